@@ -1,0 +1,58 @@
+"""Lapilli: neural-network inference on any Vulkan GPU, with every dispatch on record."""
+
+from lapilli import ops
+from lapilli.base.errors import (
+    ArgumentError,
+    CaptureError,
+    CheckError,
+    CompileError,
+    DeviceError,
+    DTypeError,
+    EngineMismatchError,
+    FormatError,
+    LapilliError,
+    LimitError,
+    OutOfMemoryError,
+    OutOfRangeError,
+    ShapeError,
+    UnsupportedError,
+)
+from lapilli.base.version import __version__
+from lapilli.engine import hooks as _hooks
+from lapilli.engine.bindings.device import Device
+from lapilli.engine.bindings.discovery import devices
+from lapilli.engine.engine import Engine, default_engine
+from lapilli.engine.layout import Spec
+from lapilli.engine.matrix import Matrix
+from lapilli.engine.plan import Plan
+from lapilli.ops import operators as _operators
+from lapilli.trace import recording as _recording
+
+_hooks.operators = _operators
+_hooks.tracing = _recording
+
+__all__ = [
+    "ArgumentError",
+    "CaptureError",
+    "CheckError",
+    "CompileError",
+    "DTypeError",
+    "Device",
+    "DeviceError",
+    "Engine",
+    "EngineMismatchError",
+    "FormatError",
+    "LapilliError",
+    "LimitError",
+    "Matrix",
+    "OutOfMemoryError",
+    "OutOfRangeError",
+    "Plan",
+    "ShapeError",
+    "Spec",
+    "UnsupportedError",
+    "__version__",
+    "default_engine",
+    "devices",
+    "ops",
+]

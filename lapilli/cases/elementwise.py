@@ -1,0 +1,98 @@
+"""Cases of the operators, the activations and the copies."""
+
+import operator
+from math import inf, nan
+from typing import Any
+
+from lapilli.cases.case import Case, Input
+
+SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.1, -2.5, 3.0, 1e-20, 14, -14, 100, -100, 1e30, inf, -inf, nan]
+_COLUMN, _ROW = Input((16, 1), values=SPECIAL), Input((16,), values=SPECIAL)
+_ROUNDINGS = [
+    1 + 3 / 4096,
+    1 + 1 / 2048,
+    1 + 3 / 256,
+    1 + 1 / 256,
+    70000,
+    65519,
+    3e-8,
+    2.9e-8,
+    5e-5,
+]
+_OPERATORS = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "power": operator.pow,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "negative": operator.neg,
+}
+
+
+def _operator(name: str, *operands: Any) -> Case:
+    return Case(name, *operands, call=_OPERATORS[name])
+
+
+def _astype(x: Input, dtype: str) -> Case:
+    return Case("astype", x, dtype, call=lambda x, dtype: x.astype(dtype))
+
+
+def _ints(*shape: int, low: int = -9) -> Input:
+    return Input(shape, "int32", low=low, high=9)
+
+
+CASES = [
+    *(_operator(name, _COLUMN, _ROW) for name in _OPERATORS if name != "negative"),
+    *(_operator(name, _ints(5, 7), _ints(7, low=1)) for name in _OPERATORS if name != "negative"),
+    _operator("negative", _ROW),
+    _operator("negative", _ints(9)),
+    _operator("add", Input((33, 128)), Input((33, 128))),
+    _operator("add", Input((2, 1, 3, 1, 5, 2)), Input((3, 1, 2, 1, 2), view="sliced")),
+    _operator("add", Input((7, 5), "float16", "offset"), Input((7, 5), "float16", "transposed")),
+    _operator("add", Input((3, 8), "float16"), Input((3, 1), "bfloat16")),
+    _operator("add", Input((3, 8), "float16"), Input(())),
+    _operator("add", Input((11,), "bool"), Input((11,), "bool")),
+    _operator("add", Input((0, 3)), Input((3,))),
+    _operator("add", _ints(9), 0.5),
+    _operator("subtract", 1, Input((3, 5), "bfloat16")),
+    _operator("multiply", Input((6, 4), "bool"), Input((6, 4))),
+    _operator("multiply", _ints(9), 1000003),
+    _operator("divide", 2, Input((13,), low=0.5)),
+    _operator("power", Input((13,)), 2),
+    _operator("power", Input((40,), low=0.01, high=50), Input((40,), low=-8, high=8)),
+    _operator("less", Input((4,), "float16", values=[0.1, 0.2, 0, 1]), 0.1),
+    *(
+        Case(name, x)
+        for name in ("relu", "gelu", "silu", "tanh", "sigmoid", "exp", "log", "sqrt")
+        for x in (_ROW, Input((2000,), low=-12, high=12), Input((3, 7), "float16"))
+    ),
+    Case("gelu", _ROW, approximate="tanh"),
+    Case("gelu", Input((2000,), low=-22, high=22), approximate="tanh"),
+    Case("tanh", Input((2000,), low=-0.4, high=0.4)),
+    Case("log", Input((2000,), low=0.9, high=1.1)),
+    Case("exp", Input((2000,), low=-95, high=95)),
+    Case("relu", _ints(9)),
+    Case("sqrt", _ints(9, low=0)),
+    Case("where", Input((5, 1), "bool"), Input((5, 7)), Input((7,), "float16")),
+    Case("where", Input((16,), "bool"), _ROW, -inf),
+    Case("where", Input((9,), "bool"), 1, 0),
+    *(
+        _astype(Input((9,), values=_ROUNDINGS), dtype)
+        for dtype in ("float16", "bfloat16", "int32", "bool")
+    ),
+    _astype(_ROW, "float16"),
+    _astype(_ROW, "bfloat16"),
+    _astype(Input((5, 3), "bool", "transposed"), "float16"),
+    _astype(Input((4, 8), "bfloat16"), "float32"),
+    _astype(Input((6,), "int32", low=-2e9, high=2e9, view="sliced"), "int32"),
+    Case("concat", [Input((2, 3)), Input((0, 3)), Input((4, 3), view="transposed")]),
+    Case("concat", [Input((3, 3), "float16"), Input((3, 4), "float16")], axis=-1),
+    Case("concat", [Input((3, 1), "bool"), Input((3, 2), "bool")], axis=1),
+    Case("concat", [_ints(2, 2, 3), Input((2, 1, 3))], axis=1),
+]

@@ -1,0 +1,31 @@
+"""What the subcommands share. Results go to standard output, and all else to standard error."""
+
+import argparse
+import json
+import sys
+from typing import Any
+
+from lapilli import Engine
+
+FINE, FAULT, BAD_INPUT = 0, 1, 2
+
+
+def add_engine_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="an index or a part of a name, from `lapilli devices`")
+    parser.add_argument("--binding", choices=("kompute", "direct"), help="how to reach Vulkan")
+
+
+def add_json_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print a machine-readable result")
+
+
+def open_engine(arguments: argparse.Namespace) -> Engine:
+    return Engine(arguments.device, arguments.binding)
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def print_json(document: Any) -> None:
+    print(json.dumps(document, indent=2, allow_nan=False))

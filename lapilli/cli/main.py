@@ -1,0 +1,65 @@
+"""The `lapilli` command: picks a subcommand, and turns errors into messages and exit statuses.
+
+Each subcommand is a module of this package with `configure(parser)` and `run(arguments) -> int`.
+Only the one that is asked for is imported.
+"""
+
+import argparse
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from lapilli import CheckError, LapilliError, __version__
+from lapilli.cli.common import BAD_INPUT, FAULT, FINE, say
+
+COMMANDS = {
+    "devices": "list the Vulkan devices",
+    "doctor": "check the loader, driver, compiler and binding",
+    "embed": "turn texts into vectors",
+    "classify": "name what is in photos",
+    "run": "run an ONNX model",
+    "bench": "measure ops against the device's limits",
+    "tune": "find the fastest kernels for this device",
+    "trace": "show, check, replay, diff, reduce, export or view a trace",
+}
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="lapilli", description="Neural-network inference on any Vulkan GPU."
+    )
+    parser.add_argument("--version", action="version", version=f"lapilli {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    parsers = {
+        name: commands.add_parser(name, help=summary, description=summary)
+        for name, summary in COMMANDS.items()
+    }
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: say(f"lapilli: warning: {message}")
+        try:
+            if not words or words[0] not in COMMANDS:
+                parser.parse_args(words)
+            module = importlib.import_module(f"lapilli.cli.{words[0]}")
+            module.configure(parsers[words[0]])
+            status: int = module.run(parser.parse_args(words))
+            sys.stdout.flush()
+        except BrokenPipeError:  # the reader, such as `head`, has had enough
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return FINE
+        except (LapilliError, OSError) as error:
+            say(f"lapilli: error: {_describe(error)}")
+            return FAULT if isinstance(error, CheckError) else BAD_INPUT
+        except KeyboardInterrupt:
+            say("lapilli: interrupted")
+            return _INTERRUPTED
+    return status
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)

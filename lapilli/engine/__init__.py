@@ -1,0 +1,1 @@
+"""Matrices, engines, contracts, plans, scheduling and the shader compiler."""

@@ -1,0 +1,97 @@
+"""What a device is and what it can do."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from lapilli.base import settings
+from lapilli.base.errors import ArgumentError
+
+FEATURES = {
+    "subgroup_arithmetic": "reductions inside a subgroup, without shared memory",
+    "subgroup_shuffle": "operands passed between lanes in the register-tiled kernels",
+    "subgroup_size_control": "a fixed subgroup size, which cooperative matrices need",
+    "storage16": "16-bit stores in place of atomic updates of packed words",
+    "float16": "float16 arithmetic, which cooperative matrices need",
+    "int64": "64-bit loads and stores on software drivers",
+    "cooperative_matrix": "matrix hardware for float16 products",
+    "unified_memory": "transfers without a staging buffer",
+    "coherent_memory": "transfers without flushing host caches",
+    "buffer_offsets": "matrices past the storage range, and one arena for a captured program",
+    "timestamps": "the device's own clock in traces",
+}
+VENDORS = {
+    0x1002: "AMD",
+    0x106B: "Apple",
+    0x10DE: "NVIDIA",
+    0x13B5: "Arm",
+    0x1AE0: "Google",
+    0x5143: "Qualcomm",
+    0x8086: "Intel",
+    0x10005: "Mesa",
+}
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Sizes that a dispatch must respect. The defaults are the least that Vulkan guarantees."""
+
+    workgroups: tuple[int, int, int] = (65535, 65535, 65535)
+    invocations: int = 128
+    shared_bytes: int = 16384
+    push_bytes: int = 128
+    storage_buffers: int = 8  # Vulkan guarantees 4; Lapilli requires 8
+    storage_range: int = 2**27
+    offset_alignment: int = 256
+    allocations: int = 4096
+    allocation_bytes: int = 2**30
+    memory_bytes: int = 2**31
+    subgroup_size: int = 1
+    subgroup_sizes: tuple[int, int] = (1, 128)  # the least and the most that a pipeline may get
+    cooperative_shapes: tuple[tuple[int, int, int], ...] = ()  # M, N, K of float16 to float32
+
+
+@dataclass(frozen=True)
+class Device:
+    """A Vulkan device. An engine's `device` lists only the features that the engine uses."""
+
+    index: int
+    name: str
+    vendor: str
+    type: str  # "discrete", "integrated", "virtual", "cpu" or "other"
+    driver: str
+    limits: Limits
+    features: frozenset[str]
+    uuid: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.type}, {self.driver})"
+
+    @property
+    def is_software(self) -> bool:
+        return self.type == "cpu"
+
+    @property
+    def largest_buffer(self) -> int:
+        if "buffer_offsets" in self.features:
+            return self.limits.allocation_bytes
+        return min(self.limits.allocation_bytes, self.limits.storage_range)
+
+    def without(self, features: Iterable[str]) -> "Device":
+        left = self.features.difference(features)
+        if not {"float16", "subgroup_size_control"} <= left:
+            left -= {"cooperative_matrix"}
+        return replace(self, features=left)
+
+
+def disabled_features() -> frozenset[str]:
+    """The features that `LAPILLI_DISABLE` names."""
+    names = set(
+        (settings.text("DISABLE") or "").lower().replace("-", "_").replace(",", " ").split()
+    )
+    unknown = names - {"all", *FEATURES}
+    if unknown:
+        raise ArgumentError(
+            f"LAPILLI_DISABLE names {', '.join(sorted(unknown))}; "
+            f"the features are {', '.join(FEATURES)}, or all"
+        )
+    return frozenset(FEATURES if "all" in names else names)

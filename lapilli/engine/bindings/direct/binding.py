@@ -1,0 +1,140 @@
+"""The binding protocol on plain Vulkan: submissions, waits and transfers."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lapilli.base.interrupts import Uninterrupted
+from lapilli.engine.bindings.device import Device
+from lapilli.engine.bindings.direct.batches import Batch, Recorder
+from lapilli.engine.bindings.direct.context import Context
+from lapilli.engine.bindings.direct.memory import (
+    DEVICE_LOCAL,
+    HOST_CACHED,
+    HOST_COHERENT,
+    HOST_VISIBLE,
+    Heap,
+)
+from lapilli.engine.bindings.direct.pipelines import Pipeline, Pipelines
+from lapilli.engine.bindings.loader import check, struct
+from lapilli.engine.bindings.protocol import Buffer, Bytes, PipelineSource, Stages
+
+_IN_FLIGHT = 4
+_RING_BYTES = 32 * 2**20
+_PIECE_BYTES = _RING_BYTES // 4
+_WAIT_SLICE_NS = 50_000_000  # Python looks for Ctrl-C between slices
+
+
+class DirectBinding:
+    name = "direct"
+
+    def __init__(self, device: Device) -> None:
+        self.submissions = 0
+        self._context = context = Context(device)
+        try:
+            coherent = "coherent_memory" in device.features
+            cached = HOST_VISIBLE | HOST_CACHED  # the host reads uncached memory very slowly
+            unified = [DEVICE_LOCAL | cached] if "unified_memory" in device.features else []
+            self._memory = Heap(context, [*unified, DEVICE_LOCAL, 0], trust_coherence=coherent)
+            staging = [cached | HOST_COHERENT, cached, HOST_VISIBLE]
+            self._staging = Heap(context, staging, trust_coherence=coherent)
+            self._pipelines = Pipelines(context)
+            self._recorder = Recorder(context, device)
+        except BaseException:
+            context.close()
+            raise
+        self.device = device.without([] if self._memory.mapped else ["unified_memory"])
+        self._ring: Buffer | None = None
+        self._ring_used = 0
+        self._fences: list[Any] = []
+        self._running: deque[tuple[Any, Sequence[Batch]]] = deque()
+        self._submit_info = struct("VkSubmitInfo")
+
+    def allocate(self, size: int) -> Buffer:
+        with Uninterrupted():
+            return self._memory.allocate(size)
+
+    def free(self, buffers: Sequence[Buffer]) -> None:
+        self._context.collect()
+        for buffer in buffers:
+            self._memory.free(buffer)
+
+    def upload(self, buffer: Buffer, data: Bytes) -> None:
+        if self._memory.mapped:
+            self._memory.write(buffer, 0, data)
+            return
+        for start in range(0, data.size, _PIECE_BYTES):
+            piece = data[start : start + _PIECE_BYTES]
+            ring, place = self._reserve(piece.size)
+            self._staging.write(ring, place, piece)
+            with Uninterrupted():
+                self.submit([self._recorder.copy(ring, place, buffer, start, piece.size)])
+            self._retire(keep=16 * _IN_FLIGHT)
+
+    def download(self, buffer: Buffer, offset: int, size: int) -> Bytes:
+        data = np.empty(size, np.uint8)
+        if self._memory.mapped:
+            self._memory.read(buffer, offset, data)
+            return data
+        for start in range(0, size, _PIECE_BYTES):
+            piece = data[start : start + _PIECE_BYTES]
+            ring, place = self._reserve(piece.size)
+            with Uninterrupted():
+                self.submit([self._recorder.copy(buffer, offset + start, ring, place, piece.size)])
+            self.wait()
+            self._staging.read(ring, place, piece)
+        return data
+
+    def pipeline(self, source: PipelineSource) -> Pipeline:
+        return self._pipelines.build(source)
+
+    def prepare(self, stages: Stages) -> Batch:
+        return self._recorder.dispatches(stages)
+
+    def submit(self, batches: Sequence[Batch]) -> None:
+        context, info = self._context, self._submit_info
+        if not self._fences:
+            self._fences.append(context.create("Fence"))
+        handles = context.ffi.new("VkCommandBuffer[]", [batch.handle for batch in batches])
+        info.commandBufferCount, info.pCommandBuffers = len(batches), handles
+        check(context.lib.vkQueueSubmit(context.queue, 1, info, self._fences[-1]), "submit work")
+        self._running.append((self._fences.pop(), batches))
+        self.submissions += 1
+
+    def throttle(self) -> None:
+        self._retire(keep=_IN_FLIGHT)
+
+    def wait(self) -> None:
+        self._retire(keep=0)
+        self._ring_used = 0
+
+    def close(self) -> None:
+        self._pipelines.save()
+        self._context.close()
+
+    def _retire(self, keep: int) -> None:
+        context = self._context
+        while len(self._running) > keep:
+            fence, batches = self._running[0]
+            result = context.lib.vkWaitForFences(context.handle, 1, [fence], 1, _WAIT_SLICE_NS)
+            check(result, "wait for the device")
+            if result == context.vk.VK_TIMEOUT:
+                continue
+            for batch in batches:
+                if batch.timings:
+                    self._recorder.read_timings(batch)
+            self._running.popleft()
+            check(context.lib.vkResetFences(context.handle, 1, [fence]), "reset a fence")
+            self._fences.append(fence)
+
+    def _reserve(self, size: int) -> tuple[Buffer, int]:
+        """Room in the staging ring. When the ring wraps, its earlier copies must be over."""
+        if self._ring is None:
+            self._ring = self._staging.allocate(_RING_BYTES)
+        if self._ring_used + size > _RING_BYTES:
+            self.wait()
+        place = self._ring_used
+        self._ring_used += -(-size // 256) * 256
+        return self._ring, place

@@ -1,0 +1,131 @@
+"""A logical device with its features enabled, and the lifetime of the objects made on it."""
+
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from lapilli.base.errors import DeviceError
+from lapilli.engine.bindings.device import Device
+from lapilli.engine.bindings.discovery import compute_queue, extensions
+from lapilli.engine.bindings.loader import Instance, Names, api, chain, check, struct
+
+# feature -> the extension that brings it, its structure, and the members to switch on
+_REQUESTS = {
+    "storage16": [("", "VkPhysicalDevice16BitStorageFeatures", ["storageBuffer16BitAccess"])],
+    "float16": [
+        (
+            "VK_KHR_shader_float16_int8",
+            "VkPhysicalDeviceShaderFloat16Int8Features",
+            ["shaderFloat16"],
+        )
+    ],
+    "subgroup_size_control": [
+        (
+            "VK_EXT_subgroup_size_control",
+            "VkPhysicalDeviceSubgroupSizeControlFeatures",
+            ["subgroupSizeControl", "computeFullSubgroups"],
+        )
+    ],
+    "cooperative_matrix": [
+        (
+            "VK_KHR_cooperative_matrix",
+            "VkPhysicalDeviceCooperativeMatrixFeaturesKHR",
+            ["cooperativeMatrix"],
+        ),
+        (
+            "VK_KHR_vulkan_memory_model",
+            "VkPhysicalDeviceVulkanMemoryModelFeatures",
+            ["vulkanMemoryModel", "vulkanMemoryModelDeviceScope"],
+        ),
+    ],
+    "statistics": [
+        (
+            "VK_KHR_pipeline_executable_properties",
+            "VkPhysicalDevicePipelineExecutablePropertiesFeaturesKHR",
+            ["pipelineExecutableInfo"],
+        )
+    ],
+}
+
+
+class Context:
+    def __init__(self, device: Device) -> None:
+        self.vk = api()
+        self.lib, self.ffi = self.vk.lib, self.vk.ffi
+        self.objects: dict[int, tuple[str, Any]] = {}  # all that `create` made and is still there
+        self._garbage: deque[Callable[[], None]] = deque()
+        self.instance = Instance()
+        try:
+            handles = self.instance.physical_devices()
+            if device.index >= len(handles):
+                raise DeviceError(f"the device {device.name} is gone")
+            self.physical = handles[device.index]
+            self.family, self.timestamp_bits = compute_queue(self.physical)
+            self.properties = self.ffi.new("VkPhysicalDeviceProperties*")
+            self.lib.vkGetPhysicalDeviceProperties(self.physical, self.properties)
+            self.handle = self._open(device.features)
+        except BaseException:
+            self.instance.close()
+            raise
+        queue = self.ffi.new("VkQueue*")
+        self.lib.vkGetDeviceQueue(self.handle, self.family, 0, queue)
+        self.queue = queue[0]
+
+    def _open(self, features: frozenset[str]) -> Any:
+        requests = [request for name in features for request in _REQUESTS.get(name, [])]
+        structs = [struct(kind, **dict.fromkeys(members, 1)) for _, kind, members in requests]
+        core = struct("VkPhysicalDeviceFeatures2", features={"shaderInt64": "int64" in features})
+        # A portability driver requires that its users acknowledge this extension.
+        wanted = {name for name, _, _ in requests} | {"VK_KHR_portability_subset"}
+        names = Names(sorted(wanted & extensions(self.physical)))
+        priority = self.ffi.new("float*", 1.0)
+        queue = struct(
+            "VkDeviceQueueCreateInfo",
+            queueFamilyIndex=self.family,
+            queueCount=1,
+            pQueuePriorities=priority,
+        )
+        info = struct(
+            "VkDeviceCreateInfo",
+            pNext=chain(core, *structs),
+            queueCreateInfoCount=1,
+            pQueueCreateInfos=queue,
+            enabledExtensionCount=names.count,
+            ppEnabledExtensionNames=names.array,
+        )
+        handle = self.ffi.new("VkDevice*")
+        result = self.lib.vkCreateDevice(self.physical, info, self.ffi.NULL, handle)
+        check(result, "open the device")
+        return handle[0]
+
+    def create(self, kind: str, **fields: Any) -> Any:
+        """Call vkCreate<kind> with a Vk<kind>CreateInfo of these fields."""
+        info = struct(f"Vk{kind}CreateInfo", **fields)
+        handle = self.ffi.new(f"Vk{kind}*")
+        function = getattr(self.lib, f"vkCreate{kind}")
+        check(function(self.handle, info, self.ffi.NULL, handle), f"create a Vk{kind}")
+        return self.adopt(f"vkDestroy{kind}", handle[0])
+
+    def adopt(self, destructor: str, handle: Any) -> Any:
+        self.objects[id(handle)] = (destructor, handle)
+        return handle
+
+    def destroy(self, handle: Any) -> None:
+        destructor, _ = self.objects.pop(id(handle))
+        getattr(self.lib, destructor)(self.handle, handle, self.ffi.NULL)
+
+    def when_collected(self, owner: object, release: Callable[[], None]) -> None:
+        """Have `collect` call `release` once `owner` is gone, which may happen on any thread."""
+        weakref.finalize(owner, self._garbage.append, release).atexit = False
+
+    def collect(self) -> None:
+        while self._garbage:
+            self._garbage.popleft()()
+
+    def close(self) -> None:
+        self.lib.vkDeviceWaitIdle(self.handle)  # a lost device fails here, and may be destroyed
+        for _, handle in reversed(list(self.objects.values())):
+            self.destroy(handle)
+        self.lib.vkDestroyDevice(self.handle, self.ffi.NULL)
+        self.instance.close()

@@ -1,0 +1,122 @@
+"""Compute pipelines, and the driver's pipeline cache on disk."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from lapilli.base import settings
+from lapilli.base.files import BlobCache
+from lapilli.engine.bindings.direct.context import Context
+from lapilli.engine.bindings.loader import check, enumerate_all, string, struct
+from lapilli.engine.bindings.protocol import PipelineSource
+
+_LARGEST_CACHE = 64 * 2**20
+
+
+@dataclass(eq=False)
+class Pipeline:
+    handle: Any
+    layout: Any
+    set_layout: Any
+
+
+class Pipelines:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._layouts: dict[tuple[int, int], tuple[Any, Any]] = {}
+        self._disk = BlobCache(settings.cache_dir() / "pipelines", capacity=16)
+        properties = context.properties
+        self._key = (
+            f"{properties.vendorID:x}-{properties.deviceID:x}-{properties.driverVersion:x}-"
+            f"{bytes(list(properties.pipelineCacheUUID)).hex()}"
+        )
+        stored = self._disk.get(self._key) or b""
+        self._stored_bytes = len(stored)
+        data = context.ffi.from_buffer(stored)
+        self._cache = context.create(
+            "PipelineCache", initialDataSize=len(stored), pInitialData=data
+        )
+
+    def build(self, source: PipelineSource, flags: int = 0) -> Pipeline:
+        context, vk, ffi = self._context, self._context.vk, self._context.ffi
+        layout, set_layout = self._layout(source.bindings, source.push_bytes)
+        code = ffi.from_buffer("uint32_t[]", source.spirv)
+        module = context.create("ShaderModule", codeSize=len(source.spirv), pCode=code)
+        count = len(source.constants)
+        entries = ffi.new("VkSpecializationMapEntry[]", [(i, 4 * i, 4) for i in range(count)])
+        words = ffi.new("uint32_t[]", source.constants)
+        constants = ffi.new("VkSpecializationInfo*", (count, entries, 4 * count, words))
+        entry_point = ffi.new("char[]", b"main")
+        stage = struct(
+            "VkPipelineShaderStageCreateInfo",
+            stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
+            module=module,
+            pName=entry_point,
+            pSpecializationInfo=constants,
+        )
+        subgroup = struct(
+            "VkPipelineShaderStageRequiredSubgroupSizeCreateInfo",
+            requiredSubgroupSize=source.subgroup_size,
+        )
+        if source.subgroup_size:
+            stage.pNext = subgroup
+            stage.flags = vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
+        info = struct("VkComputePipelineCreateInfo", flags=flags, stage=stage[0], layout=layout)
+        out = ffi.new("VkPipeline*")
+        try:
+            result = context.lib.vkCreateComputePipelines(
+                context.handle, self._cache, 1, info, ffi.NULL, out
+            )
+        finally:
+            context.destroy(module)
+        check(result, "build a pipeline")
+        pipeline = Pipeline(context.adopt("vkDestroyPipeline", out[0]), layout, set_layout)
+        context.when_collected(pipeline, functools.partial(context.destroy, pipeline.handle))
+        return pipeline
+
+    def statistics(self, source: PipelineSource) -> dict[str, int]:
+        """What the driver's compiler says of a shader. The context needs "statistics"."""
+        context = self._context
+        pipeline = self.build(source, context.vk.VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR)
+        entries = enumerate_all(
+            context.instance.function("vkGetPipelineExecutableStatisticsKHR"),
+            "VkPipelineExecutableStatisticKHR",
+            context.handle,
+            struct("VkPipelineExecutableInfoKHR", pipeline=pipeline.handle),
+            typed=True,
+        )
+        return {string(entry.name): entry.value.u64 for entry in entries}
+
+    def save(self) -> None:
+        """Store the driver's cache if it grew. One that grew too large starts again."""
+        context, ffi = self._context, self._context.ffi
+        size = ffi.new("size_t*")
+        read = functools.partial(context.lib.vkGetPipelineCacheData, context.handle, self._cache)
+        if read(size, ffi.NULL) != 0 or size[0] <= self._stored_bytes:
+            return
+        data = ffi.new("char[]", size[0])
+        if read(size, data) == 0:
+            fits = size[0] <= _LARGEST_CACHE
+            self._disk.put(self._key, bytes(ffi.buffer(data, size[0])) if fits else b"")
+
+    def _layout(self, bindings: int, push_bytes: int) -> tuple[Any, Any]:
+        if (bindings, push_bytes) not in self._layouts:
+            context, vk, ffi = self._context, self._context.vk, self._context.ffi
+            kind, stage = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, vk.VK_SHADER_STAGE_COMPUTE_BIT
+            slots = ffi.new(
+                "VkDescriptorSetLayoutBinding[]", [(i, kind, 1, stage) for i in range(bindings)]
+            )
+            set_layout = context.create(
+                "DescriptorSetLayout", bindingCount=bindings, pBindings=slots
+            )
+            sets = ffi.new("VkDescriptorSetLayout*", set_layout)
+            push = ffi.new("VkPushConstantRange*", (stage, 0, push_bytes))
+            layout = context.create(
+                "PipelineLayout",
+                setLayoutCount=1,
+                pSetLayouts=sets,
+                pushConstantRangeCount=1,
+                pPushConstantRanges=push,
+            )
+            self._layouts[bindings, push_bytes] = (layout, set_layout)
+        return self._layouts[bindings, push_bytes]

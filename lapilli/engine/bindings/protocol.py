@@ -1,0 +1,98 @@
+"""The narrow interface between the engine and a Vulkan library."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lapilli.engine.bindings.device import Device
+
+Bytes = NDArray[np.uint8]
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    """Device memory of `size` bytes, a multiple of 16. Only its binding looks at `native`."""
+
+    size: int
+    native: Any
+
+
+class Region(NamedTuple):
+    """The bytes that one binding of a dispatch can reach."""
+
+    buffer: Buffer
+    offset: int
+    size: int
+
+
+class PipelineSource(NamedTuple):
+    spirv: bytes
+    bindings: int
+    push_bytes: int
+    constants: tuple[int, ...]  # 32-bit words, by constant_id
+    subgroup_size: int = 0  # 0 leaves it to the driver
+
+
+@dataclass(eq=False, slots=True)
+class Timing:
+    """When a dispatch ran, in nanoseconds from an arbitrary start. None until it has run."""
+
+    start: int | None = None
+    end: int | None = None
+
+
+class Command(NamedTuple):
+    """One dispatch, ready to run."""
+
+    pipeline: Any
+    regions: tuple[Region, ...]
+    writes: tuple[bool, ...]
+    push: bytes
+    workgroups: tuple[int, int, int]
+    cost: float = 0.0
+    timing: Timing | None = None
+
+
+Stages = Sequence[Sequence[Command]]
+"""Commands with their hazards marked: none inside a stage, and a barrier after each stage."""
+
+
+class Binding(Protocol):
+    """One open device. The engine calls it from one thread at a time."""
+
+    name: str
+    device: Device
+    submissions: int  # how many times work went to the device's queue
+
+    def allocate(self, size: int) -> Buffer:
+        """A buffer of undefined contents, or `OutOfMemoryError`."""
+
+    def free(self, buffers: Sequence[Buffer]) -> None:
+        """Destroy buffers that no unfinished work uses."""
+
+    def upload(self, buffer: Buffer, data: Bytes) -> None:
+        """Fill the start of a buffer that no unfinished work uses."""
+
+    def download(self, buffer: Buffer, offset: int, size: int) -> Bytes:
+        """A fresh copy of some of a buffer, after `wait`."""
+
+    def pipeline(self, source: PipelineSource) -> Any:
+        """A pipeline for `Command`s. It is destroyed when nothing refers to it."""
+
+    def prepare(self, stages: Stages) -> Any:
+        """A batch that can be submitted any number of times."""
+
+    def submit(self, batches: Sequence[Any]) -> None:
+        """Queue batches behind all earlier ones, without waiting."""
+
+    def throttle(self) -> None:
+        """Wait, if too much is queued. Ctrl-C may break in, and loses nothing."""
+
+    def wait(self) -> None:
+        """Finish all queued work and fill in its timings. Ctrl-C loses nothing."""
+
+    def close(self) -> None:
+        """Release everything. Work that has not started may be dropped."""

@@ -1,0 +1,106 @@
+"""What an op means, apart from how any device runs it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from lapilli.engine.dtypes import FLOAT16, FLOATS, Array, DType
+from lapilli.engine.layout import Spec
+
+UNIT = 2.0**-24  # the relative error of one float32 rounding
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_FLOAT32_TINY = float(np.finfo(np.float32).tiny)  # devices may flush anything smaller to zero
+
+
+class Expected(NamedTuple):
+    """An output's exact value, and how far a float32 computation may stray before it is stored."""
+
+    value: Array
+    error: Array | float = 0.0
+
+
+@dataclass(frozen=True)
+class Contract:
+    """An op's name, its rule for shapes and types, its reference and its error bound.
+
+    `infer(*specs, **attributes)` validates, and gives a Spec, or a tuple with a Spec or None for
+    each output. `reference(*arrays, **attributes, **scalars)` gives an `Expected` in the place of
+    each Spec. An absent input is None in both. `scalars` names the keywords that are data: they
+    may change from call to call without a new plan.
+    """
+
+    name: str
+    infer: Callable[..., Any] = field(repr=False)
+    reference: Callable[..., Any] = field(repr=False)
+    bound: str = field(default="exact", repr=False)  # the error bound in words
+    scalars: tuple[str, ...] = field(default=(), repr=False)
+    version: int = 1
+
+    def outputs(
+        self, specs: Sequence[Spec | None], attributes: Mapping[str, Any]
+    ) -> tuple[Spec | None, ...]:
+        keywords = {name: value for name, value in attributes.items() if name not in self.scalars}
+        result = self.infer(*specs, **keywords)
+        return (result,) if isinstance(result, Spec) else tuple(result)
+
+    def expect(
+        self, arrays: Sequence[Array | None], attributes: Mapping[str, Any]
+    ) -> tuple[Expected | None, ...]:
+        with np.errstate(all="ignore"):
+            result = self.reference(*arrays, **attributes)
+        return (result,) if isinstance(result, Expected) else tuple(result)
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """A contract and its lowerings: `lower(builder, *inputs, *outputs, **attributes)`."""
+
+    contract: Contract
+    lower: Callable[..., None]
+    in_place: bool = False  # an output may be the very same view as an input
+    seed: str | None = None  # the scalar that the engine draws anew when it is None
+
+
+REGISTRY: dict[str, Op] = {}
+
+
+def register(
+    contract: Contract,
+    lower: Callable[..., None],
+    *,
+    in_place: bool = False,
+    seed: str | None = None,
+) -> Op:
+    """Make an op that traces can find by its contract's name."""
+    REGISTRY[contract.name] = Op(contract, lower, in_place, seed)
+    return REGISTRY[contract.name]
+
+
+def allowance(expected: Expected, dtype: DType) -> Array:
+    """Per element, the contract's error plus the rounding to `dtype`."""
+    value = np.asarray(expected.value, np.float64)
+    if dtype not in FLOATS:
+        return np.zeros_like(value) + expected.error
+    rounding = float(ml_dtypes.finfo(dtype).eps) / 2 + UNIT
+    smallest = 2.0**-25 if dtype == FLOAT16 else _FLOAT32_TINY
+    with np.errstate(all="ignore"):
+        return np.asarray(expected.error + rounding * (np.abs(value) + expected.error) + smallest)
+
+
+def excess(actual: Array, expected: Expected) -> Array:
+    """Each element's error as a multiple of its allowance: above 1 breaks the contract."""
+    with np.errstate(all="ignore"):
+        got, value = actual.astype(np.float64), np.asarray(expected.value, np.float64)
+        allowed = allowance(expected, actual.dtype)
+        ratio = np.nan_to_num(np.abs(got - value) / allowed, nan=np.inf, posinf=np.inf)
+        fine = (got == value) | (np.isnan(got) & np.isnan(value))
+        if actual.dtype in FLOATS:
+            largest = float(ml_dtypes.finfo(actual.dtype).max)
+            fine |= np.isinf(got) & (np.sign(got) * value + allowed > largest) & np.isfinite(value)
+        # Where the operands overflow float32, the contract cannot say which non-number results.
+        unbounded = ~(np.asarray(expected.error) < _FLOAT32_MAX * UNIT)
+        fine |= unbounded & (np.isfinite(value) | ~np.isfinite(got)) & ~np.isfinite(allowed * got)
+        return np.where(fine, 0.0, ratio)

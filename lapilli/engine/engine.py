@@ -1,0 +1,205 @@
+"""`Engine`: one open device, its matrices and its queue of work."""
+
+import atexit
+import random
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from numpy.typing import ArrayLike, DTypeLike
+
+from lapilli.base import settings
+from lapilli.base.errors import CaptureError, DTypeError
+from lapilli.engine import bindings, dtypes, hooks
+from lapilli.engine.bindings import discovery
+from lapilli.engine.bindings.device import Device
+from lapilli.engine.builder import check_buffer
+from lapilli.engine.call import Observer, diversion, refuse_read
+from lapilli.engine.dtypes import Array, DType
+from lapilli.engine.layout import Layout, Spec, as_shape
+from lapilli.engine.matrix import Matrix
+from lapilli.engine.memory import MemoryUse
+from lapilli.engine.plan import Plan, make_plan
+from lapilli.engine.planner import Planner
+from lapilli.engine.runtime import Runtime
+
+
+class _PerThread(threading.local):
+    scope = ""
+    observers: tuple[Observer, ...] = ()
+
+
+class Engine:
+    """A Vulkan device, ready for ops. Threads may share one.
+
+    `device` is an index or a part of a name from `lapilli.devices()`, and `binding` is "kompute"
+    or "direct". Left out, they come from LAPILLI_DEVICE and LAPILLI_BINDING, or else are the most
+    capable device, and Kompute wherever it is installed.
+    """
+
+    def __init__(
+        self, device: int | str | Device | None = None, binding: str | None = None
+    ) -> None:
+        name = bindings.choose_name(binding)
+        wanted = settings.text("DEVICE") if device is None else device
+        self._runtime = Runtime(discovery.choose(discovery.devices(), wanted), name)
+        self._release = weakref.finalize(self, self._runtime.close)
+        self._release.atexit = False
+        self._planner = Planner(self._runtime)
+        self._thread = _PerThread()
+        self._seeds = random.Random()
+        self._global_observers = tuple(hooks.tracing.observers(self))
+        _engines.add(self)
+        # Registered anew so as to run before the exit handlers of the libraries just loaded.
+        atexit.unregister(_close_all)
+        atexit.register(_close_all)
+
+    @property
+    def device(self) -> Device:
+        return self._runtime.device
+
+    @property
+    def binding(self) -> str:
+        return self._runtime.binding.name
+
+    def matrix(self, array: ArrayLike, dtype: DTypeLike | None = None) -> Matrix:
+        """A copy of `array` on the device. float64 arrives as float32, and integers as int32."""
+        target = None if dtype is None else dtypes.resolve(dtype, "matrix")
+        if isinstance(array, Matrix) and array.engine is self:
+            return array.astype(array.dtype if target is None else target)
+        return self._upload(array, target, "matrix")
+
+    def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Matrix:
+        return hooks.operators.zeros(self, self._spec(shape, dtype, "zeros"))
+
+    def empty(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Matrix:
+        """A matrix whose values are whatever its memory held."""
+        if diversion.handler is not None:  # a captured function needs a new one on each replay
+            return self.zeros(shape, dtype)
+        spec = self._spec(shape, dtype, "empty")
+        with self._runtime.lock:
+            self._runtime.check_usable("empty")
+            storage = self._runtime.allocate(spec.nbytes, "empty")
+        return Matrix(self, storage, Layout.dense(spec.shape, spec.dtype))
+
+    def synchronize(self) -> None:
+        """Wait for all recorded work."""
+        with self._runtime.lock:
+            self._runtime.check_usable("synchronize")
+            self._runtime.synchronize()
+
+    def memory(self) -> MemoryUse:
+        with self._runtime.lock:
+            return self._runtime.pool.use()
+
+    def plan(
+        self, op: Callable[..., Any], /, *arguments: Any, prefer: str = "fastest", **keywords: Any
+    ) -> Plan:
+        """Plan `op(*arguments, **keywords)` with a `Spec` in the place of each matrix.
+
+        `prefer` is "fastest", "portable" (no optional device feature) or "least-memory".
+        """
+        return make_plan(self, op, arguments, keywords, prefer)
+
+    def record(self, values: str = "all") -> AbstractContextManager[Any]:
+        """A block whose ops, on this thread, go into the `Trace` that it gives.
+
+        `values` is "all", "inputs" (enough to replay) or "none".
+        """
+        return hooks.tracing.record(self, values)
+
+    @contextmanager
+    def scope(self, name: str) -> Iterator[None]:
+        """Name the ops that this thread records inside the block. Nested names join with "/"."""
+        if not isinstance(name, str):
+            raise DTypeError(f"scope: the name must be text, not {name!r}")
+        outer = self._thread.scope
+        self._thread.scope = f"{outer}/{name}" if outer else name
+        try:
+            yield
+        finally:
+            self._thread.scope = outer
+
+    def close(self) -> None:
+        """Release the device. Its matrices are gone; arrays read from them stay valid."""
+        with self._runtime.lock:
+            try:
+                if self._runtime.unusable is None:
+                    for observer in self._observers():
+                        observer.finish()
+            finally:
+                self._release()
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Engine {self.device.name!r} through {self.binding} at {id(self):#x}>"
+
+    def _spec(self, shape: int | Sequence[int], dtype: DTypeLike, op: str) -> Spec:
+        spec = Spec(as_shape(shape, op), dtypes.resolve(dtype, op))
+        spec.check_u32(op, "the matrix")
+        check_buffer(self.device, spec.nbytes, op, str(spec))
+        return spec
+
+    def _upload(self, value: ArrayLike, dtype: DType | None, op: str) -> Matrix:
+        array = dtypes.as_array(value, op)
+        spec = self._spec(array.shape, dtypes.natural(array) if dtype is None else dtype, op)
+        array = dtypes.convert(array, spec.dtype, op)
+        with self._runtime.lock:
+            self._runtime.check_usable(op)
+            storage = self._runtime.upload(array, op)
+        return Matrix(self, storage, Layout.dense(spec.shape, spec.dtype))
+
+    def _read(self, matrix: Matrix) -> Array:
+        if diversion.handler is not None:
+            raise refuse_read("numpy()")
+        if matrix._storage.region is None and matrix._storage.nbytes:
+            raise CaptureError(
+                "numpy: this matrix was made inside a captured function and has no values; "
+                "return it from that function"
+            )
+        with self._runtime.lock:
+            self._runtime.check_usable("numpy")
+            return self._runtime.download(matrix._storage, matrix._layout)
+
+    def _scope(self) -> str:
+        return self._thread.scope
+
+    def _observers(self) -> tuple[Observer, ...]:
+        return self._thread.observers + self._global_observers
+
+    @contextmanager
+    def _observed_by(self, observer: Observer) -> Iterator[None]:
+        self._thread.observers += (observer,)
+        try:
+            yield
+        finally:
+            self._thread.observers = tuple(o for o in self._thread.observers if o is not observer)
+
+    def _draw_seed(self) -> int:
+        return self._seeds.getrandbits(63)
+
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+_default: Engine | None = None
+_default_lock = threading.Lock()
+
+
+def default_engine() -> Engine:
+    """The engine that `engine=None` stands for: made on first use, and again if it was closed."""
+    global _default
+    with _default_lock:
+        if _default is None or _default._runtime.unusable or _default._runtime.queue.lost:
+            _default = Engine()
+        return _default
+
+
+def _close_all() -> None:
+    for engine in list(_engines):
+        engine.close()

@@ -1,0 +1,157 @@
+"""Storages, and the pool that their buffers come from and return to."""
+
+import heapq
+import itertools
+from collections import deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lapilli.base import settings
+from lapilli.base.errors import OutOfMemoryError
+from lapilli.base.interrupts import Uninterrupted
+from lapilli.engine.bindings.protocol import Binding, Region
+
+_SMALLEST = 64
+_IDLE_BYTES = 256 * 2**20
+_IDLE_BUFFERS = 512
+_HEADROOM = 0.9  # of the heap; the driver needs the rest
+_identities = itertools.count()
+
+
+class Lease(NamedTuple):
+    """A pooled buffer, as a whole region."""
+
+    serial: int
+    region: Region
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    """Device memory in bytes. Repacked weights and scratch buffers count as live."""
+
+    live_bytes: int
+    peak_bytes: int
+    pooled_bytes: int  # idle buffers that the engine keeps for reuse
+
+
+class Storage:
+    """The memory behind a matrix and its views.
+
+    One without a pool has no buffer: it is empty, or a stand-in while planning or capturing.
+    """
+
+    __slots__ = ("_lease", "_returns", "id", "nbytes", "packed", "region", "version")
+
+    def __init__(self, nbytes: int, pool: "Pool | None" = None, *, idle: bool = False) -> None:
+        self._lease: Lease | None = None
+        self.id = next(_identities)
+        self.nbytes = nbytes
+        self.version = 0
+        self.packed: dict[Hashable, Packed] | None = None
+        self.region: Region | None = None
+        if pool is not None and nbytes:
+            self._returns = pool.returns
+            self._lease = pool.take(nbytes, idle=idle)
+            self.region = self._lease.region
+
+    def __del__(self) -> None:
+        # This may run on any thread and inside any call, so it only leaves a note.
+        if self._lease is not None:
+            self._returns.append(self._lease)
+
+
+@dataclass(eq=False)
+class Packed:
+    """Data computed from some storages, and their versions when it was."""
+
+    storage: Storage
+    versions: tuple[int, ...] | None = None
+
+
+class Pool:
+    """Buffers by size class.
+
+    A returned buffer can go to the next op at once, since the queue orders their accesses. The
+    host writes to it, or destroys it, only after the device has finished. The oldest free buffer
+    is always taken first, so a repeated program gets the same buffers and Kompute's cache hits.
+    """
+
+    def __init__(self, binding: Binding, wait: Callable[[], None]) -> None:
+        self.returns: deque[Lease] = deque()
+        self._binding = binding
+        self._wait = wait
+        self._largest = binding.device.largest_buffer
+        available = int(binding.device.limits.memory_bytes * _HEADROOM)
+        self._budget = min(available, settings.megabytes("MEMORY_LIMIT") or available)
+        self._free: dict[int, list[Lease]] = {}
+        self._busy: set[int] = set()  # serials of free buffers that queued work may still use
+        self._serials = itertools.count()
+        self._live = self._peak = self._idle = self._idle_count = 0
+
+    def use(self) -> MemoryUse:
+        self._collect()
+        return MemoryUse(self._live, self._peak, self._idle)
+
+    def take(self, nbytes: int, *, idle: bool = False) -> Lease:
+        """A buffer of at least `nbytes`; with `idle`, one that no queued work uses."""
+        if self.returns:
+            self._collect()
+        step = max(_SMALLEST, 1 << max(0, nbytes.bit_length() - 4))  # at most an eighth is wasted
+        size = min(-(-nbytes // step) * step, self._largest)
+        free = self._free.get(size)
+        lease = None
+        if free and not (idle and free[0].serial in self._busy):
+            lease = heapq.heappop(free)
+        elif free and (lease := min((e for e in free if e.serial not in self._busy), default=None)):
+            free.remove(lease)
+            heapq.heapify(free)
+        if lease is None:
+            lease = self._allocate(size)
+        else:
+            self._idle -= size
+            self._idle_count -= 1
+        self._live += size
+        if self._live > self._peak:
+            self._peak = self._live
+        return lease
+
+    def settle(self) -> None:
+        """Note that the device has finished all that was queued."""
+        self._collect()
+        self._busy.clear()
+
+    def _collect(self) -> None:
+        while self.returns:
+            lease = self.returns.popleft()
+            size = lease.region.size
+            self._busy.add(lease.serial)
+            heapq.heappush(self._free.setdefault(size, []), lease)
+            self._live -= size
+            self._idle += size
+            self._idle_count += 1
+
+    def _allocate(self, size: int) -> Lease:
+        crowded = self._idle > max(_IDLE_BYTES, self._live) or self._idle_count > _IDLE_BUFFERS
+        if crowded or self._live + self._idle + size > self._budget:
+            self._trim()
+        if self._live + size > self._budget:
+            raise OutOfMemoryError(
+                f"out of memory: {size} more bytes are needed, with {self._live} in use of the "
+                f"{self._budget} that the device offers; delete matrices, or use smaller batches"
+            )
+        try:
+            buffer = self._binding.allocate(size)
+        except OutOfMemoryError:
+            self._trim()
+            buffer = self._binding.allocate(size)
+        return Lease(next(self._serials), Region(buffer, 0, size))
+
+    def _trim(self) -> None:
+        self._wait()
+        with Uninterrupted():
+            self.settle()
+            buffers = [lease.region.buffer for free in self._free.values() for lease in free]
+            self._free.clear()
+            self._idle = self._idle_count = 0
+            self._binding.free(buffers)

@@ -1,0 +1,84 @@
+"""Checks that many ops share. Attributes are normalised here, since they key the plan cache."""
+
+import math
+import numbers
+import operator
+from typing import Any
+
+import numpy as np
+
+from lapilli.base.errors import ArgumentError, DTypeError, ShapeError
+from lapilli.engine.dtypes import FLOATS
+from lapilli.engine.layout import Shape, Spec
+
+
+def integer(value: Any, op: str, name: str, least: int | None = None) -> int:
+    if type(value) is not int:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise DTypeError(f"{op}: {name} must be an integer, not {value!r}")
+        value = operator.index(value)
+    if least is not None and value < least:
+        raise ArgumentError(f"{op}: {name} must be at least {least}, not {value}")
+    return int(value)
+
+
+def real(value: Any, op: str, name: str, low: float = -math.inf, high: float = math.inf) -> float:
+    if type(value) is not float and not isinstance(value, numbers.Real):
+        raise DTypeError(f"{op}: {name} must be a number, not {value!r}")
+    number = float(value) if abs(value) <= 3.4e38 else math.nan
+    if not low <= number <= high:
+        span = f" from {low:g} to {high:g}" if high < math.inf else f", {low:g} or more"
+        wanted = "a finite number" + (span if low > -math.inf else "")
+        raise ArgumentError(f"{op}: {name} must be {wanted}, not {value}")
+    return number
+
+
+def flag(value: Any, op: str, name: str) -> bool:
+    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
+        raise DTypeError(f"{op}: {name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def pair(value: Any, op: str, name: str, least: int) -> tuple[int, int]:
+    """One integer for both of an image's axes, or one for each."""
+    items = value if isinstance(value, list | tuple) else (value,)
+    if len(items) not in (1, 2):
+        raise ArgumentError(f"{op}: {name} must be an integer or a pair, not {value!r}")
+    return integer(items[0], op, name, least), integer(items[-1], op, name, least)
+
+
+def wanted_outputs(mask: Any, op: str, results: dict[str, bool]) -> tuple[bool, ...]:
+    """A backward op's `output_mask`. `results` says which of its results can be computed."""
+    if mask is None:
+        return tuple(results.values())
+    if not isinstance(mask, list | tuple) or len(mask) != len(results):
+        raise ArgumentError(
+            f"{op}: output_mask needs one bool for each of {', '.join(results)}; got {mask!r}"
+        )
+    wanted = tuple(flag(entry, op, "each entry of output_mask") for entry in mask)
+    for asked, (name, possible) in zip(wanted, results.items(), strict=True):
+        if asked and not possible:
+            raise ArgumentError(f"{op}: output_mask asks for {name}, but there is no weight")
+    return wanted
+
+
+def require(op: str, **specs: Spec | None) -> None:
+    for name, spec in specs.items():
+        if spec is None:
+            raise DTypeError(f"{op}: {name} must be a Matrix, not None")
+
+
+def floating(op: str, **specs: Spec | None) -> None:
+    for name, spec in specs.items():
+        if spec is not None and spec.dtype not in FLOATS:
+            raise DTypeError(
+                f"{op}: {name} is {spec}, but must be float32, float16 or bfloat16; use astype"
+            )
+
+
+def shaped(op: str, shape: Shape, why: str, **specs: Spec | None) -> None:
+    for name, spec in specs.items():
+        if spec is not None and spec.shape != shape:
+            raise ShapeError(
+                f"{op}: {name} has shape {list(spec.shape)}, but must be {list(shape)} ({why})"
+            )

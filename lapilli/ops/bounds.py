@@ -1,0 +1,45 @@
+"""Pieces of the float64 references and their error bounds."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from lapilli.engine.contract import UNIT, Expected
+from lapilli.engine.dtypes import Array
+
+# No kernel adds more terms than this into one accumulator, short of running out of workspace.
+LONGEST_CHAIN = 8192
+SUM_BOUND = "(min(n, 8192) / 2 + 8) * 2^-24 times the sum of the n terms' magnitudes"
+
+
+def wide(array: Array) -> Array:
+    return np.asarray(array, np.float64)
+
+
+def sum_error(terms: int, magnitude: Array) -> Array:
+    """How far a float32 sum may stray, in any order, given the sum of its terms' magnitudes.
+
+    Each addition errs by at most UNIT times its partial sum, and a partial sum averages half of
+    the whole. Cancellation does not tighten the bound, so it raises no alarm.
+    """
+    return np.asarray((min(terms, LONGEST_CHAIN) / 2 + 8) * UNIT * magnitude)
+
+
+def product(a: Array, b: Array) -> Expected:
+    """`a @ b`."""
+    a, b = wide(a), wide(b)
+    return Expected(a @ b, sum_error(a.shape[-1], np.abs(a) @ np.abs(b)))
+
+
+def plus(first: Expected, term: Array | None) -> Expected:
+    if term is None:
+        return first
+    value = first.value + wide(term)
+    return Expected(value, first.error + 2 * UNIT * (np.abs(first.value) + np.abs(value)))
+
+
+def through(function: Callable[[Array], Expected], x: Expected) -> Expected:
+    """An elementwise function of an uncertain value: its own error, and how far `x`'s moves it."""
+    centre = function(x.value)
+    moved = [np.abs(function(x.value + sign * x.error).value - centre.value) for sign in (-1, 1)]
+    return Expected(centre.value, centre.error + np.maximum(*moved))

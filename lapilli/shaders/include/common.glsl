@@ -1,0 +1,54 @@
+// Included first by every kernel.
+//
+// Specialization constants 0 to 7 describe the bindings of the same number (elements.glsl), 8 is
+// the workgroup's size, and a kernel's own start at 9. Every push block starts with first_group
+// and has a <name>_offset for each binding.
+#extension GL_EXT_control_flow_attributes : require
+#ifdef SUBGROUP_ARITHMETIC
+#extension GL_KHR_shader_subgroup_arithmetic : require
+#endif
+#ifdef SUBGROUP_SHUFFLE
+#extension GL_KHR_shader_subgroup_shuffle : require
+#endif
+#ifdef STORAGE16
+#extension GL_EXT_shader_16bit_storage : require
+#endif
+#ifdef WIDE_ACCESS
+#extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
+#endif
+
+layout(local_size_x_id = 8) in;
+layout(constant_id = 8) const uint GROUP_SIZE = 64;
+
+// The engine lays a kernel's workgroups over as many axes and dispatches as the device needs.
+#define GROUP (push.first_group + gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x)
+#define LANE gl_LocalInvocationID.x
+#define INVOCATION (GROUP * GROUP_SIZE + LANE)
+#define UNROLL [[unroll]]
+
+// Compilers may assume that no float is NaN or infinite, so these go by bit patterns.
+#define NAN uintBitsToFloat(0x7FC00000u)
+#define INFINITY uintBitsToFloat(0x7F800000u)
+#define MINUS_INFINITY uintBitsToFloat(0xFF800000u)
+const float LOWEST = -3.4028234e38;
+
+uvec4 magnitude_bits(vec4 v) { return floatBitsToUint(v) & 0x7FFFFFFFu; }
+bvec4 is_nan(vec4 v) { return greaterThan(magnitude_bits(v), uvec4(0x7F800000u)); }
+bvec4 is_infinite(vec4 v) { return equal(magnitude_bits(v), uvec4(0x7F800000u)); }
+bvec4 is_minus_infinity(vec4 v) { return equal(floatBitsToUint(v), uvec4(0xFF800000u)); }
+bool is_nan(float v) { return (floatBitsToUint(v) & 0x7FFFFFFFu) > 0x7F800000u; }
+bvec4 either(bvec4 a, bvec4 b) { return mix(a, bvec4(true), b); }
+bvec4 both(bvec4 a, bvec4 b) { return mix(bvec4(false), a, b); }
+
+// An integer that orders as the float does, with both zeros alike and every NaN on top.
+int rank_of(float v) {
+    int magnitude = floatBitsToInt(v) & 0x7FFFFFFF;
+    return is_nan(v) ? 0x7FFFFFFF : floatBitsToInt(v) < 0 ? -magnitude : magnitude;
+}
+
+uint ceil_div(uint a, uint b) { return a / b + uint(a % b != 0u); }
+// How many of `length` places remain from `index` on.
+uint left(uint length, uint index) { return length - min(index, length); }
+// Which components of a quad are among the first n.
+bvec4 first(uint n) { return lessThan(uvec4(0, 1, 2, 3), uvec4(n)); }
+float total(vec4 v) { return (v.x + v.y) + (v.z + v.w); }

@@ -1,0 +1,1 @@
+"""Traces: recording, the file format, and the debugger's verbs."""

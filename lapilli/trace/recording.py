@@ -1,0 +1,2 @@
+def observers(engine):
+    return ()

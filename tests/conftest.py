@@ -1,0 +1,63 @@
+"""Every test runs under synchronization validation, and fails if the layer says anything.
+
+LAPILLI_TEST_BINDINGS (by default "kompute,direct") limits the `engine` fixture, and
+LAPILLI_TEST_VALIDATION=0 turns the layer off.
+"""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+if os.environ.get("LAPILLI_TEST_VALIDATION") != "0":
+    os.environ["VK_INSTANCE_LAYERS"] = "VK_LAYER_KHRONOS_validation"
+    os.environ["VK_LAYER_ENABLES"] = "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT"
+os.environ["LAPILLI_CACHE_DIR"] = str(Path(__file__).parent.parent / ".cache" / "tests")
+
+import lapilli as lp
+
+BINDINGS = os.environ.get("LAPILLI_TEST_BINDINGS", "kompute,direct").split(",")
+VALIDATION_MESSAGE = re.compile(r"Validation (Error|Warning)|SYNC-HAZARD|VUID-")
+
+
+@pytest.fixture(scope="session")
+def engines():
+    """Gives the shared engine of a binding."""
+    opened = {}
+
+    def engine_of(binding):
+        if binding not in opened:
+            opened[binding] = lp.Engine(binding=binding)
+        return opened[binding]
+
+    yield engine_of
+    for engine in opened.values():
+        engine.close()
+
+
+@pytest.fixture(params=BINDINGS)
+def binding(request):
+    return request.param
+
+
+@pytest.fixture
+def engine(engines, binding):
+    """A shared engine on each binding in turn. A test that closes or breaks one opens its own."""
+    return engines(binding)
+
+
+@pytest.fixture
+def one_engine(engines):
+    """A shared engine, for tests that do not depend on the binding."""
+    return engines(BINDINGS[-1])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    said = "".join(text for name, text in report.sections if name.endswith(call.when))
+    if report.passed and VALIDATION_MESSAGE.search(said):
+        report.outcome = "failed"
+        report.longrepr = f"the validation layer complained:\n{said[:4000]}"
+    return report
