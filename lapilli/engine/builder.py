@@ -183,6 +183,7 @@ class Builder:
                     scalars,
                     grid,
                     cost * math.prod(grid) / groups,
+                    flops * math.prod(grid) / groups,
                     subgroup_size,
                     self._packing,
                 )

@@ -49,6 +49,7 @@ class Step:
     scalars: tuple[tuple[int, Scalar], ...]  # by byte offset into `push`
     workgroups: tuple[int, int, int]
     cost: float  # floating-point operations, with memory traffic counted as some
+    flops: float = 0.0  # the arithmetic alone
     subgroup_size: int = 0
     packs: int | None = None  # the packed slot that it fills; skipped while that is fresh
     pipeline: Any = field(default=None, repr=False)

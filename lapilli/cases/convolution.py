@@ -1,0 +1,43 @@
+"""Cases of `conv2d` and of its transpose."""
+
+import functools
+
+from lapilli.cases.case import Case, Input
+from lapilli.ops.convolution import conv_transpose2d
+
+_conv = functools.partial(Case, "conv2d")
+_transposed = functools.partial(Case, "conv_transpose2d", call=conv_transpose2d)
+_HALF = "float16"
+
+CASES = [
+    _conv(Input((2, 8, 9, 11)), Input((18, 8, 3, 3)), Input((18,)), padding=1, activation="relu"),
+    _conv(Input((1, 3, 17, 15)), Input((10, 3, 7, 7)), stride=2, padding=3),
+    _conv(Input((2, 6, 5, 7)), Input((20, 6, 1, 1)), Input((20,))),
+    _conv(Input((1, 5, 7, 7), view="transposed"), Input((3, 5, 1, 1)), stride=2),
+    _conv(
+        *(Input((2, 6, 9, 8), view="sliced"), Input((4, 3, 2, 3)), Input((4,))),
+        stride=(2, 1),
+        padding=(0, 2, 1, 0),
+        dilation=(1, 2),
+        groups=2,
+    ),
+    _conv(Input((1, 64, 4, 4)), Input((6, 32, 4, 4)), Input((6,)), padding="same", groups=2),
+    _conv(Input((1, 8, 7, 5), _HALF), Input((12, 8, 3, 3), _HALF), Input((12,)), padding=1),
+    _conv(Input((2, 5, 9, 10)), Input((5, 1, 3, 3)), Input((5,)), padding=1, groups=5),
+    _conv(
+        *(Input((1, 3, 11, 13), "bfloat16", "offset"), Input((6, 1, 5, 3), _HALF, "transposed")),
+        stride=2,
+        padding=(2, 1),
+        dilation=2,
+        groups=3,
+        activation="silu",
+    ),
+    _conv(Input((0, 2, 4, 4)), Input((3, 2, 3, 3))),
+    _transposed(Input((2, 4, 3, 5)), Input((4, 3, 3, 2)), Input((6,)), stride=2, groups=2),
+    _transposed(
+        *(Input((1, 3, 4, 4)), Input((3, 10, 2, 3))),
+        stride=(3, 2),
+        padding=(3, 1, -1, 0),
+        dilation=(1, 2),
+    ),
+]

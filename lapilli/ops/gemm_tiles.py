@@ -1,0 +1,151 @@
+"""The GEMM kernels' shapes, and which suits a device and a problem best."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lapilli.engine.bindings.device import Device
+from lapilli.engine.kernel import Kernel
+
+REGISTER = Kernel("gemm/register")
+TILED = Kernel("gemm/tiled")
+VECTOR = Kernel("gemm/vector")
+COOPERATIVE = Kernel("gemm/cooperative")
+VECTOR_ROWS = 8
+# Workgroups that keep a device busy. Vulkan does not tell how many compute units there are.
+_SATURATION = {"discrete": 128, "cpu": 4}
+_OTHER_SATURATION = 32
+# Tile rows and columns, then an invocation's rows and quads of columns.
+_SHARED_TILES = ((128, 128, 8, 2), (128, 64, 8, 1), (64, 64, 4, 1), (32, 32, 4, 1))
+
+
+class Problem(NamedTuple):
+    batches: int
+    m: int
+    n: int
+    k: int
+    a_along_k: bool  # whether consecutive steps of k are neighbours in memory
+    b_along_k: bool
+    float16: bool  # both operands
+
+
+@dataclass(frozen=True)
+class Tiling:
+    name: str
+    kernel: Kernel
+    rows: int
+    columns: int
+    invocations: int
+    constants: Mapping[str, int] = field(default_factory=dict)
+    defines: Mapping[str, str] = field(default_factory=dict)
+    subgroup_size: int = 0
+
+    def count(self, problem: Problem) -> int:
+        return problem.batches * -(-problem.m // self.rows) * -(-problem.n // self.columns)
+
+
+def saturation(device: Device) -> int:
+    return _SATURATION.get(device.type, _OTHER_SATURATION)
+
+
+def shuffle_lanes(device: Device) -> int:
+    """The subgroup size where a kernel can count on it and shuffle within it, else 0."""
+    least, most = device.limits.subgroup_sizes
+    fixed = device.is_software and least == most and "subgroup_shuffle" in device.features
+    return most if fixed and 4 <= most <= 16 else 0
+
+
+def tilings(device: Device, problem: Problem) -> list[Tiling]:
+    """The candidates, the default first."""
+    vector = _vector(device, problem) if problem.m <= VECTOR_ROWS else []
+    register = _register(device, problem)
+    shared = _cooperative(device, problem) + _tiled(device, problem)
+    if vector:
+        return [*vector, shared[-1]]
+    return register + shared if device.is_software else shared + register
+
+
+def _vector(device: Device, problem: Problem) -> list[Tiling]:
+    teams = [1, 64]
+    if problem.b_along_k and problem.k >= 64 and not device.is_software:
+        teams = [64, 16, 1] if problem.k >= 1024 else [16, 64, 1]
+    size = (shuffle_lanes(device) or 8) if device.is_software else 64
+    rows = 1 << (problem.m - 1).bit_length()
+    return [
+        Tiling(f"vector-{t}", VECTOR, rows, 4 * max(size, t) // t, max(size, t), {"TEAM": t})
+        for t in teams
+    ]
+
+
+def _register(device: Device, problem: Problem) -> list[Tiling]:
+    lanes = shuffle_lanes(device)
+    if not lanes:
+        size = 8 if device.is_software else 32
+        return [Tiling("register-8x4", REGISTER, 8, 4 * size, size)]
+    shapes = ((16, 4), (32, 4), (64, 4), (32, 8), (48, 8), (64, 8))
+    defines = {"SUBGROUP_SHUFFLE": "1"}
+    found = [
+        Tiling(f"register-{rows}x{columns}", REGISTER, rows, columns * lanes, lanes, {}, defines)
+        for rows, columns in shapes
+    ]
+
+    def cost(tiling: Tiling) -> float:
+        # One load of a vector takes a software driver about as long as 20 multiply-adds.
+        loads = (tiling.rows + tiling.columns) / lanes
+        step = 20 * loads + tiling.rows * tiling.columns / lanes
+        return max(tiling.count(problem), 2) * step
+
+    return sorted(found, key=cost)[: 6 if problem.m * problem.n * problem.k >= 2**22 else 1]
+
+
+def _staging(problem: Problem) -> dict[str, int]:
+    return {"A_ALONG_K": problem.a_along_k, "B_ALONG_K": problem.b_along_k}
+
+
+def _ranked(found: list[Tiling], device: Device, problem: Problem) -> list[Tiling]:
+    """Large tiles reuse operands best, but pad more and may leave compute units idle."""
+
+    def cost(tiling: Tiling) -> float:
+        step = tiling.rows * tiling.columns + 32 * (tiling.rows + tiling.columns)
+        return max(tiling.count(problem), saturation(device)) * step
+
+    ranked = sorted(found, key=cost)
+    return [tiling for tiling in ranked if cost(tiling) <= 4 * cost(ranked[0])]
+
+
+def _tiled(device: Device, problem: Problem) -> list[Tiling]:
+    found = []
+    for rows, columns, own_rows, own_quads in _SHARED_TILES:
+        invocations = rows // own_rows * (columns // (4 * own_quads))
+        shared_bytes = 64 * (rows + columns + 12)
+        # Intel's invocations have too few registers for 64 sums.
+        roomy = device.vendor != "Intel" or own_rows * own_quads < 16
+        limits = device.limits
+        if roomy and invocations <= limits.invocations and shared_bytes <= limits.shared_bytes:
+            constants = {"ROWS": own_rows, "COLUMN_QUADS": own_quads, **_staging(problem)}
+            name = f"tiled-{rows}x{columns}"
+            found.append(Tiling(name, TILED, rows, columns, invocations, constants))
+    return _ranked(found, device, problem)
+
+
+def _cooperative(device: Device, problem: Problem) -> list[Tiling]:
+    shapes = [
+        (m, n, k)
+        for m, n, k in device.limits.cooperative_shapes
+        if 32 % m == 0 and 32 % n == 0 and 32 % k == 0 and n % 4 == 0
+    ]
+    if not (problem.float16 and shapes and "cooperative_matrix" in device.features):
+        return []
+    m, n, k = shapes[0]
+    least, most = device.limits.subgroup_sizes
+    # Intel's matrix engines work at their narrowest subgroup, the others' at 32 lanes.
+    lanes = least if device.vendor == "Intel" else min(max(32, least), most)
+    constants = {"MATRIX_M": m, "MATRIX_N": n, "MATRIX_K": k, **_staging(problem)}
+    found = [
+        Tiling(f"cooperative-{side}", COOPERATIVE, side, side, 4 * lanes, constants, {}, lanes)
+        for side in (128, 64, 32)
+        if side // 2 % max(m, n) == 0
+        and side * side <= 512 * lanes  # at most 128 sums in a lane
+        and 160 * side + 16 * m * n <= device.limits.shared_bytes
+    ]
+    return _ranked(found, device, problem)

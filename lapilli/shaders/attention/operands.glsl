@@ -1,0 +1,98 @@
+// What the attention kernels share. They go through the keys once, and keep for each query its
+// highest score so far, the sum of its weights and the weighted sum of values, so the scores are
+// never stored. With `splits`, each run of keys gives its own y and stats, for merge.comp.
+layout(push_constant) uniform Push {
+    uint first_group, heads, queries, keys, width, value_width, keys_per_split, splits;
+    float scale;
+    uint q_offset, q_batch, q_head, q_row, q_step;
+    uint k_offset, k_batch, k_head, k_row, k_step;
+    uint v_offset, v_batch, v_head, v_row, v_step;
+    uint mask_offset, mask_batch, mask_head, mask_row, mask_step;
+    uint y_offset, stats_offset;
+} push;
+layout(constant_id = 9) const bool CAUSAL = false;
+layout(constant_id = 10) const uint HEADS_PER_KEY = 1;
+layout(constant_id = 11) const uint HEADS_PER_VALUE = 1;
+layout(constant_id = 12) const uint TILE_QUERIES = 1;  // what one workgroup computes
+layout(constant_id = 13) const uint VALUE_QUADS = 8;
+layout(constant_id = 14) const uint KEY_QUADS = 8;  // how much of a key is held at once
+layout(constant_id = 15) const uint ROWS = 1;       // queries per invocation
+
+#include "include/elements.glsl"
+#include "attention/weights.glsl"
+INPUT(0, q)
+INPUT(1, k)
+INPUT(2, v)
+INPUT(3, mask)
+OUTPUT(4, y)
+OUTPUT(5, stats)
+
+// This workgroup's share, set by locate_tile().
+uint first_query, first_value, key_begin, key_end, split, plane;
+uint q_base, k_base, v_base, mask_base;
+
+void locate_tile() {
+    uint tiles = ceil_div(push.queries, TILE_QUERIES);
+    uint strips = ceil_div(push.value_width, 4u * VALUE_QUADS), rest = GROUP / tiles;
+    first_query = GROUP % tiles * TILE_QUERIES;
+    first_value = rest % strips * 4u * VALUE_QUADS;
+    split = rest / strips % push.splits;
+    plane = rest / strips / push.splits;
+    key_begin = split * push.keys_per_split;
+    key_end = min(key_begin + push.keys_per_split, push.keys);
+    if (CAUSAL) key_end = min(key_end, left(first_query + TILE_QUERIES + push.keys, push.queries));
+    uint batch = plane / push.heads, head = plane % push.heads;
+    q_base = batch * push.q_batch + head * push.q_head;
+    k_base = batch * push.k_batch + head / HEADS_PER_KEY * push.k_head;
+    v_base = batch * push.v_batch + head / HEADS_PER_VALUE * push.v_head;
+    mask_base = batch * push.mask_batch + head * push.mask_head;
+}
+
+// Quads of a row from element d, and zeros past the end of the row or of the keys.
+vec4 query_quad(uint query, uint d) {
+    uint row = q_base + min(query, push.queries - 1u) * push.q_row;
+    return q_load4(row + d * push.q_step, push.q_step, left(push.width, d));
+}
+
+vec4 key_quad(uint key, uint d) {
+    uint n = key < key_end ? left(push.width, d) : 0u;
+    return k_load4(k_base + key * push.k_row + d * push.k_step, push.k_step, n);
+}
+
+vec4 value_quad(uint key, uint d) {
+    uint n = key < key_end ? left(push.value_width, d) : 0u;
+    return v_load4(v_base + key * push.v_row + d * push.v_step, push.v_step, n);
+}
+
+// Turns a query's products with four keys into scores. Keys that it may not see get LOWEST.
+bvec4 score(inout vec4 products, uint query, uint key) {
+    uint end = CAUSAL ? min(key_end, left(query + 1u + push.keys, push.queries)) : key_end;
+    bvec4 kept = first(left(end, key));
+    products *= push.scale;
+    if (mask_present) {
+        uint place = mask_base + min(query, push.queries - 1u) * push.mask_row + key * push.mask_step;
+        uvec4 bits = mask_bits4(place, push.mask_step, left(push.keys, key));
+        if (mask_type == BOOL) {
+            kept = both(kept, bvec4(bits));
+        } else {
+            vec4 added = as_floats(bits, mask_type);
+            kept = both(kept, not(is_minus_infinity(added)));
+            products += added;
+        }
+    }
+    kept = both(kept, not(is_minus_infinity(products)));
+    products = mix(vec4(LOWEST), products, kept);
+    return kept;
+}
+
+float highest(vec4 s) { return max(max(s.x, s.y), max(s.z, s.w)); }
+
+void finish(uint query, uint d, vec4 sums, float top, float weight) {
+    if (query >= push.queries) return;
+    uint row = (plane * push.queries + query) * push.splits + split;
+    y_store4(row * push.value_width + d, 1u, left(push.value_width, d), averaged(sums, weight));
+    if (stats_present && d == 0u) {
+        stats_store(2u * row, top);
+        stats_store(2u * row + 1u, weight);
+    }
+}

@@ -1,0 +1,54 @@
+import torch
+import torch.nn.functional as functional
+
+
+def _activated(y, activation):
+    return y if activation is None else getattr(functional, activation)(y)
+
+
+def _linear(x, weight, bias=None, activation=None):
+    return _activated(functional.linear(x, weight, bias), activation)
+
+
+def _linear_backward(x, weight, grad, output_mask=(True, True, True)):
+    leaves = [t.requires_grad_() for t in (x, weight, torch.zeros_like(weight[:, 0]))]
+    gradients = torch.autograd.grad(functional.linear(*leaves), leaves, grad)
+    return [g if wanted else None for g, wanted in zip(gradients, output_mask, strict=True)]
+
+
+def _conv2d(x, weight, bias=None, padding=0, activation=None, **geometry):
+    if isinstance(padding, tuple) and len(padding) == 4:
+        top, left, bottom, right = padding
+        x, padding = functional.pad(x, (left, right, top, bottom)), 0
+    return _activated(functional.conv2d(x, weight, bias, padding=padding, **geometry), activation)
+
+
+def _conv_transpose2d(x, weight, bias=None, padding=(0, 0, 0, 0), **geometry):
+    top, left, bottom, right = padding
+    full = functional.conv_transpose2d(x, weight, **geometry)
+    y = functional.pad(full, (-left, -right, -top, -bottom))
+    return y if bias is None else y + bias[:, None, None]
+
+
+def _attention(q, k, v, mask=None, causal=False, scale=None):
+    queries, keys = q.shape[-2], k.shape[-2]
+    if causal:  # PyTorch's own flag aligns the first query with the first key
+        seen = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+        if mask is None or mask.dtype == torch.bool:
+            mask = seen if mask is None else mask & seen
+        else:
+            mask = torch.where(seen, mask, -torch.inf)
+    if mask is not None:
+        mask = torch.atleast_2d(mask)
+    grouped = min(q.ndim, k.ndim, v.ndim) > 2
+    return functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=grouped)
+
+
+ORACLES = {
+    "linear": _linear,
+    "linear_backward": _linear_backward,
+    "matmul": torch.matmul,
+    "conv2d": _conv2d,
+    "conv_transpose2d": _conv_transpose2d,
+    "attention": _attention,
+}
