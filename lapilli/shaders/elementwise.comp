@@ -17,6 +17,7 @@ layout(constant_id = 9) const uint RANK = 1;  // how many of the last axes are i
 
 #include "include/elements.glsl"
 #include "include/functions.glsl"
+#include "include/mathematics.glsl"
 INPUT(0, a)
 INPUT(1, b)
 INPUT(2, c)

@@ -1,0 +1,113 @@
+// The functions of ops/mathematics.py: signs, rounding, remainders, and special functions.
+#include "include/functions.glsl"
+
+bvec4 is_finite(vec4 x) { return lessThan(magnitude_bits(x), uvec4(0x7F800000u)); }
+bvec4 size_below(vec4 x, float limit) { return lessThan(magnitude_bits(x), uvec4(floatBitsToUint(limit))); }
+
+vec4 op_absolute(vec4 x) { return uintBitsToFloat(magnitude_bits(x)); }
+vec4 op_sign(vec4 x) { return keep_nan(x, mix(with_sign_of(x, vec4(1)), vec4(0), is_zero(x))); }
+vec4 op_minimum(vec4 a, vec4 b) { return mix(a, b, either(op_less(b, a), is_nan(b))); }
+vec4 op_maximum(vec4 a, vec4 b) { return mix(a, b, either(op_less(a, b), is_nan(b))); }
+ivec4 op_absolute(ivec4 x) { return abs(x); }
+ivec4 op_sign(ivec4 x) { return sign(x); }
+ivec4 op_minimum(ivec4 a, ivec4 b) { return min(a, b); }
+ivec4 op_maximum(ivec4 a, ivec4 b) { return max(a, b); }
+
+// From 2^23 on every float is whole, and infinity and NaN pass through with them.
+vec4 op_floor(vec4 x) { return mix(x, floor(x), size_below(x, 8388608.0)); }
+vec4 op_ceil(vec4 x) { return mix(x, ceil(x), size_below(x, 8388608.0)); }
+vec4 op_round(vec4 x) { return mix(x, roundEven(x), size_below(x, 8388608.0)); }
+
+// GLSL leaves negative operands and a zero divisor undefined. Here a zero divisor gives zero.
+ivec4 op_quotient(ivec4 a, ivec4 b) {
+    ivec4 size = ivec4(uvec4(abs(a)) / max(uvec4(abs(b)), 1u));
+    return size * sign(a) * sign(b);
+}
+
+ivec4 op_fmod(ivec4 a, ivec4 b) { return ivec4(uvec4(abs(a)) % max(uvec4(abs(b)), 1u)) * sign(a); }
+
+ivec4 op_remainder(ivec4 a, ivec4 b) {
+    ivec4 r = op_fmod(a, b);
+    return mix(r, r + b, lessThan(sign(r) * sign(b), ivec4(0)));
+}
+
+// A finite |x| is digits_of(x) * 2^(exponent_of(x) - 150).
+uvec4 exponent_of(vec4 x) { return max(magnitude_bits(x) >> 23, 1u); }
+uvec4 digits_of(vec4 x) { return magnitude_bits(x) - (exponent_of(x) - 1u << 23); }
+
+// Long division of the digits, eight bits a step: a - b * trunc(a / b) loses them all for large a.
+vec4 op_fmod(vec4 a, vec4 b) {
+    uvec4 divisor = max(digits_of(b), 1u), rest = digits_of(a) % divisor;
+    uvec4 places = exponent_of(a) - min(exponent_of(a), exponent_of(b));
+    while (any(notEqual(places, uvec4(0)))) {
+        uvec4 shift = min(places, 8u);
+        rest = (rest << shift) % divisor;
+        places -= shift;
+    }
+    precise vec4 size = vec4(rest) * (1.0 / 8388608.0) * uintBitsToFloat(exponent_of(b) << 23);
+    vec4 r = mix(with_sign_of(a, size), a, lessThan(magnitude_bits(a), magnitude_bits(b)));
+    return mix(vec4(NAN), r, both(is_finite(a), not(either(is_zero(b), is_nan(b)))));
+}
+
+vec4 op_remainder(vec4 a, vec4 b) {
+    vec4 r = op_fmod(a, b);
+    bvec4 opposed = both(notEqual(sign_bit(r), sign_bit(b)), not(is_zero(r)));
+    return keep_nan(r, with_sign_of(b, mix(r, op_add(r, b), opposed)));
+}
+
+vec4 op_erf(vec4 x) {
+    vec4 size = size_up_to(x, 0.5), s = size * size;
+    // Near zero 1 - erfc cancels, so the Taylor series stands in.
+    vec4 series = 1.12837917 * size * (1.0 + s * (-1.0 / 3.0 + s * (0.1 + s * (-1.0 / 42.0 + s * (1.0 / 216.0 - s / 1320.0)))));
+    return keep_nan(x, with_sign_of(x, mix(1.0 - erfc_of_size(x), series, size_below(x, 0.5))));
+}
+
+// The factor x / (u - 1) undoes the rounding of u = 1 + x.
+vec4 op_log1p(vec4 x) {
+    precise vec4 u = 1.0 + x, back = u - 1.0;
+    vec4 factor = mix(vec4(1), op_divide(x, back), size_below(x, 16777216.0));
+    return mix(op_log(u) * factor, x, is_zero(back));
+}
+
+vec4 op_expm1(vec4 x) {
+    vec4 near = with_sign_of(x, size_up_to(x, 0.5)), series = vec4(1);
+    UNROLL for (int n = 9; n > 1; n--) series = 1.0 + series * near * (1.0 / float(n));
+    return mix(op_exp(x) - 1.0, near * series, size_below(x, 0.5));
+}
+
+vec4 op_softplus(vec4 x) { return op_relu(x) + op_log1p(decay(x)); }
+
+// 32 bits of 1 / (2 pi), from the one worth 2^(31 - place) on.
+uvec4 turn_bits(uvec4 place) {
+    const uint WORDS[7] = {0u, 0x28BE60DBu, 0x9391054Au, 0x7F09D5F4u, 0x7D4D3770u, 0x36D8A566u, 0x4F10E410u};
+    uvec4 bits;
+    UNROLL for (int i = 0; i < 4; i++) {
+        uint word = place[i] >> 5, shift = place[i] & 31u;
+        bits[i] = WORDS[word] << shift | WORDS[word + 1u] >> 1 >> 31u - shift;
+    }
+    return bits;
+}
+
+// sin(|x| + quarters * pi / 2). Vulkan holds its own sin only to 2^-11, and only within one turn,
+// so the fraction of a turn is found in 64-bit fixed point (Payne and Hanek), and a series follows.
+vec4 sine_of_size(vec4 x, uint quarters) {
+    uvec4 place = max(exponent_of(x), 126u) - 118u, high, low;
+    umulExtended(digits_of(x), turn_bits(place + 32u), high, low);
+    high += digits_of(x) * turn_bits(place);
+    bvec4 small = size_below(x, 0.5);
+    uvec4 quadrant = mix(high + 0x20000000u >> 30, uvec4(0), small);
+    vec4 rest = vec4(ivec4(high - (quadrant << 30))) + vec4(low >> 8) * (1.0 / 16777216.0);
+    vec4 r = mix(rest * (6.28318531 / 4294967296.0), size_up_to(x, 0.5), small), s = r * r;
+    vec4 sine = r * (1.0 + s * (-1.0 / 6.0 + s * (1.0 / 120.0 + s * (-1.0 / 5040.0 + s * (1.0 / 362880.0)))));
+    vec4 cosine = 1.0 + s * (-0.5 + s * (1.0 / 24.0 + s * (-1.0 / 720.0 + s * (1.0 / 40320.0))));
+    quadrant += quarters;
+    vec4 y = mix(sine, cosine, bvec4(quadrant & 1u));
+    return mix(vec4(NAN), mix(y, -y, bvec4(quadrant & 2u)), is_finite(x));
+}
+
+vec4 op_sin(vec4 x) {
+    vec4 y = sine_of_size(x, 0u);
+    return mix(y, op_negative(y), sign_bit(x));
+}
+
+vec4 op_cos(vec4 x) { return sine_of_size(x, 1u); }
