@@ -1,0 +1,154 @@
+"""`capture`: a function, and the programs that it has been recorded as."""
+
+import functools
+import threading
+import types
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+from lapilli.base.errors import DTypeError
+from lapilli.base.lru import Lru
+from lapilli.capture import trees
+from lapilli.capture.graph import without_dead_ops
+from lapilli.capture.program import Program
+from lapilli.capture.recorder import Place, record
+from lapilli.engine.call import diversion
+from lapilli.engine.matrix import Matrix
+
+KEPT_PROGRAMS = 32
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+_Arguments = tuple[Sequence[Any], dict[str, Any]]
+
+
+def capture(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """A function that records `function`'s ops once, optimises them, and from then on replays.
+
+    It records again for each new set of matrix shapes and types and of other arguments. Matrices
+    that `function` finds elsewhere, such as weights, are read anew by every replay; its Python
+    code runs only while it is recorded. Each result is a fresh matrix.
+
+    >>> @lp.capture
+    ... def block(x):
+    ...     return ops.layer_norm(x + ops.linear(x, weight, bias))
+    """
+    if not callable(function):
+        raise DTypeError(f"capture: expected a function, got {type(function).__name__}")
+    return Captured(function)
+
+
+class _Entry(NamedTuple):
+    program: Program | None
+    returned: Any  # what the function gave, with a `Place` for each matrix
+    minds_strides: bool
+
+
+class _Programs:
+    """The programs of a function, or of a method on one object."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._entries: Lru[Hashable, _Entry] = Lru(KEPT_PROGRAMS)
+        self._lock = threading.RLock()
+        self._recording = threading.RLock()  # so that threads that start together record once
+
+    def call(self, function: Callable[..., Any], arguments: _Arguments) -> Any:
+        if (
+            diversion.handler is not None
+        ):  # an outer capture takes these ops as its own
+            return function(*arguments[0], **arguments[1])
+        matrices: list[Matrix] = []
+        key = trees.signature(arguments if arguments[1] else arguments[0], matrices)
+        if matrices:  # before any lock: in a forked child, its holder may be gone
+            matrices[0]._engine._runtime.check_usable(self._name)
+        entry = self._entry((key, None), function, arguments)
+        if entry.minds_strides and not all(m._layout.is_contiguous for m in matrices):
+            strides = tuple(matrix._layout.strides for matrix in matrices)
+            entry = self._entry((key, strides), function, arguments)
+        if entry.program is not None and not entry.program.can_take(matrices):
+            return trees.mapped(function(*arguments[0], **arguments[1]), _fresh)
+        results = entry.program.run(matrices) if entry.program else []
+        if type(entry.returned) is Place:
+            return results[0]
+        return trees.mapped(
+            entry.returned, lambda leaf: results[leaf.index] if type(leaf) is Place else leaf
+        )
+
+    def _entry(
+        self, key: tuple[Hashable, Hashable], function: Callable[..., Any], arguments: _Arguments
+    ) -> _Entry:
+        entry = self._find(key)
+        if entry is None:
+            with self._recording:
+                entry = self._find(key)
+                if entry is None:
+                    entry = self._record(function, arguments, keep_strides=key[1] is not None)
+                    with self._lock:
+                        self._entries.put(key, entry)
+        return entry
+
+    def _find(self, key: Hashable) -> _Entry | None:
+        with self._lock:
+            entry = self._entries.get(key)
+        closed = entry and entry.program and entry.program.engine._runtime.unusable
+        return None if closed else entry  # a function without arguments may use a new engine
+
+    def _record(
+        self, function: Callable[..., Any], arguments: _Arguments, *, keep_strides: bool
+    ) -> _Entry:
+        graph, returned = record(self._name, function, arguments, keep_strides=keep_strides)
+        if graph is None:
+            return _Entry(None, returned, minds_strides=False)
+        # Strides decide whether `reshape` gives a view or a copy, which only a write can tell.
+        minds_strides = any(block.storage is None for block in graph.overwritten())
+        with graph.engine._runtime.lock:
+            graph.engine._runtime.check_usable(self._name)
+            return _Entry(Program(self._name, without_dead_ops(graph)), returned, minds_strides)
+
+
+class Captured:
+    """What `capture` gives. As a method, it keeps each object's programs while the object lives."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._name = getattr(function, "__name__", type(function).__name__)
+        self._programs = _Programs(self._name)
+        self._by_object: dict[int, _Programs] = {}
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        return self._programs.call(self._function, (arguments, keywords))
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., Any]:
+        if instance is None:
+            return self
+        programs = self._by_object.get(id(instance))
+        if programs is None:
+            try:
+                weakref.finalize(instance, self._by_object.pop, id(instance), None).atexit = False
+            except TypeError:  # it has no weak references, so it is an argument like any other
+                return types.MethodType(self, instance)
+            programs = self._by_object.setdefault(id(instance), _Programs(self._name))
+        method = types.MethodType(self._function, instance)
+
+        def bound(*arguments: Any, **keywords: Any) -> Any:
+            return programs.call(method, (arguments, keywords))
+
+        bound.__name__, bound.__doc__ = self._name, self.__doc__
+        bound.__dict__["__wrapped__"] = method
+        return bound
+
+    def __reduce__(self) -> Any:
+        """A copy starts without programs. A decorated function goes by its name, as others do."""
+        name = getattr(self, "__qualname__", "")
+        if getattr(self._function, "__globals__", {}).get(name) is self:
+            return name
+        return Captured, (self._function,)
+
+    def __repr__(self) -> str:
+        return f"<captured {self._name}>"
+
+
+def _fresh(leaf: Any) -> Any:
+    return leaf.astype(leaf.dtype) if isinstance(leaf, Matrix) else leaf

@@ -1,0 +1,100 @@
+"""The semantic record of a captured function: ops over views of blocks of memory."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from lapilli.engine.contract import Op
+from lapilli.engine.engine import Engine
+from lapilli.engine.layout import Layout, Spec
+from lapilli.engine.memory import Storage
+from lapilli.engine.recipe import Recipe
+
+
+@dataclass(eq=False)
+class Block:
+    """Memory that the program plans, unless it is a `storage` from outside, such as a weight."""
+
+    nbytes: int
+    storage: Storage | None = None
+
+
+class Value(NamedTuple):
+    block: Block
+    layout: Layout
+
+    @staticmethod
+    def new(spec: Spec) -> "Value":
+        return Value(Block(spec.nbytes), Layout.dense(spec.shape, spec.dtype))
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has all of its block's elements, in their order."""
+        view = self.layout
+        return view.is_contiguous and view.byte_span == (0, self.block.nbytes)
+
+
+Values = tuple[Value | None, ...]
+
+
+@dataclass(eq=False)
+class Node:
+    """One call of an op."""
+
+    op: Op
+    inputs: Values
+    outputs: Values
+    attributes: Mapping[str, Any]
+    scalars: Mapping[str, Any]
+    scope: str  # inside whatever scope the captured function is called in
+    source: str
+    overwrites: bool = False  # its outputs existed before, as in `assign`
+    parts: tuple["Node", ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.op.contract.name
+
+    @property
+    def result(self) -> Value:
+        """The first output, of an op that always has one."""
+        assert self.outputs[0] is not None
+        return self.outputs[0]
+
+    def recipe(self, engine: Engine) -> Recipe:
+        outputs = layouts(self.outputs) if self.overwrites else None
+        return engine._planner.recipe(self.op, layouts(self.inputs), self.attributes, outputs)
+
+
+@dataclass(frozen=True)
+class Graph:
+    engine: Engine
+    arguments: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    results: tuple[Value, ...]
+
+    def overwritten(self) -> set[Block]:
+        return {block for node in self.nodes if node.overwrites for block in blocks(node.outputs)}
+
+    def used(self) -> set[Block]:
+        touched = {block for node in self.nodes for block in blocks(node.inputs + node.outputs)}
+        return touched | set(blocks(self.results))
+
+
+def blocks(values: Iterable[Value | None]) -> Iterator[Block]:
+    return (value.block for value in values if value is not None)
+
+
+def layouts(values: Values) -> tuple[Layout | None, ...]:
+    return tuple(value and value.layout for value in values)
+
+
+def without_dead_ops(graph: Graph) -> Graph:
+    """Keep what leads to a result, or to a write that the caller can see."""
+    needed = set(blocks(graph.results + graph.arguments))
+    kept = []
+    for node in reversed(graph.nodes):
+        if any(block in needed or block.storage for block in blocks(node.outputs)):
+            needed.update(blocks(node.inputs))
+            kept.append(node)
+    return Graph(graph.engine, graph.arguments, tuple(reversed(kept)), graph.results)

@@ -1,0 +1,105 @@
+"""Running a program's ops one by one, so that traces and checks see each of them."""
+
+from collections.abc import Sequence
+
+from lapilli.capture.graph import Block, Graph, Node, Value, Values, blocks, layouts
+from lapilli.engine import call
+from lapilli.engine.call import Call, Matrices, Origin
+from lapilli.engine.layout import Layout
+from lapilli.engine.matrix import Matrix
+from lapilli.engine.memory import Storage
+from lapilli.engine.recipe import Recipe
+
+
+class Stepwise:
+    """The recipes of a replay, on storages from the pool. Callers hold the engine's lock."""
+
+    def __init__(self, graph: Graph, recipes: Sequence[Recipe]) -> None:
+        self._graph = graph
+        self._recipes = recipes
+        self._overwritten, self._used = graph.overwritten(), graph.used()
+        last_uses = {b: node for node in graph.nodes for b in blocks(node.inputs + node.outputs)}
+        for block in blocks(graph.results + graph.arguments):
+            last_uses.pop(block, None)
+        self._dying: dict[Node, list[Block]] = {node: [] for node in graph.nodes}
+        for block, node in last_uses.items():
+            self._dying[node].append(block)
+        self._scope: str | None = None
+        self._origins: list[Origin] = []
+
+    def run(self, arguments: Sequence[Matrix]) -> list[Matrix]:
+        graph, engine = self._graph, self._graph.engine
+        if self._scope != engine._scope():
+            self._origins = [self._origin(node, engine._scope()) for node in graph.nodes]
+            self._scope = engine._scope()
+        given = [
+            (value, matrix)
+            for value, matrix in zip(graph.arguments, arguments, strict=True)
+            if value.block in self._used
+        ]
+        storages = {value.block: self._laid_out(matrix, value) for value, matrix in given}
+
+        def view(value: Value) -> Matrix:
+            return Matrix(engine, value.block.storage or storages[value.block], value.layout)
+
+        def views(values: Values) -> Matrices:
+            return tuple([value and view(value) for value in values])
+
+        def run(node: Node, recipe: Recipe, origin: Origin) -> None:
+            out = views(node.outputs) if node.overwrites else None
+            made = call.run(
+                engine, recipe, views(node.inputs), node.scalars, out=out, origin=origin
+            )
+            for value, matrix in zip(node.outputs, made, strict=True):
+                if value is not None and matrix is not None:
+                    storages[value.block] = matrix._storage
+            for block in self._dying[node]:
+                storages.pop(block, None)
+
+        for step in zip(graph.nodes, self._recipes, self._origins, strict=True):
+            run(*step)
+        for value, matrix in given:
+            if value.block in self._overwritten and storages[value.block] is not matrix._storage:
+                matrix.assign(view(value))
+        results, taken = [], set(blocks(graph.arguments))
+        for value in graph.results:
+            matrix = view(value)
+            fresh = value.is_whole and value.block.storage is None and value.block not in taken
+            results.append(matrix if fresh else matrix.astype(matrix.dtype))
+            taken.add(value.block)
+        return results
+
+    def _laid_out(self, matrix: Matrix, wanted: Value) -> Storage:
+        """A storage that holds an argument as the recipes expect it."""
+        view, engine = matrix._layout, matrix.engine
+        if view == wanted.layout or (view.is_contiguous and not view.offset and wanted.is_whole):
+            return matrix._storage
+        if wanted.layout == Layout.dense(view.shape, view.dtype):
+            return matrix.astype(matrix.dtype)._storage
+        storage = engine._runtime.allocate(wanted.block.nbytes, "assign")
+        Matrix(engine, storage, wanted.layout).assign(matrix)
+        return storage
+
+    def _origin(self, node: Node, outer: str) -> Origin:
+        stand_ins: dict[Block, Storage] = {}
+
+        def views(values: Values) -> Matrices:
+            for block in blocks(values):
+                stand_ins.setdefault(block, block.storage or Storage(block.nbytes))
+            engine = self._graph.engine
+            return tuple(v and Matrix(engine, stand_ins[v.block], v.layout) for v in values)
+
+        parts = tuple(
+            Call(
+                _unlowered(p), views(p.inputs), views(p.outputs), p.scalars, self._origin(p, outer)
+            )
+            for p in node.parts
+        )
+        return Origin("/".join(filter(None, (outer, node.scope))), node.source, parts)
+
+
+def _unlowered(part: Node) -> Recipe:
+    """A part of a fused op has a meaning, but no dispatches of its own."""
+    sizes = tuple(value.block.nbytes if value else 0 for value in part.outputs)
+    views = layouts(part.inputs), layouts(part.outputs)
+    return Recipe(part.op, *views, part.attributes, (), (), {}, {}, sizes)
