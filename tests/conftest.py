@@ -1,7 +1,6 @@
 """Every test runs under synchronization validation, and fails if the layer says anything.
 
-LAPILLI_TEST_BINDINGS (by default "kompute,direct") limits the `engine` fixture, and
-LAPILLI_TEST_VALIDATION=0 turns the layer off.
+docs/testing.md lists the LAPILLI_TEST_* variables.
 """
 
 import os
@@ -12,13 +11,25 @@ import pytest
 
 if os.environ.get("LAPILLI_TEST_VALIDATION") != "0":
     os.environ["VK_INSTANCE_LAYERS"] = "VK_LAYER_KHRONOS_validation"
-    os.environ["VK_LAYER_ENABLES"] = "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT"
+    # Layers before 1.3.250 know only the first setting, and later ones need the other two.
+    if os.environ.get("LAPILLI_TEST_VALIDATION") != "recent":
+        os.environ["VK_LAYER_ENABLES"] = (
+            "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT"
+        )
+    os.environ["VK_KHRONOS_VALIDATION_VALIDATE_SYNC"] = "true"
+    os.environ["VK_KHRONOS_VALIDATION_SYNCVAL_SHADER_ACCESSES_HEURISTIC"] = "true"
 os.environ["LAPILLI_CACHE_DIR"] = str(Path(__file__).parent.parent / ".cache" / "tests")
 
 import lapilli as lp
+from lapilli.engine.bindings import has_kompute
 
 BINDINGS = os.environ.get("LAPILLI_TEST_BINDINGS", "kompute,direct").split(",")
 VALIDATION_MESSAGE = re.compile(r"Validation (Error|Warning)|SYNC-HAZARD|VUID-")
+
+
+def require(binding):
+    if binding == "kompute" and not has_kompute():
+        pytest.skip("kp is not installed")
 
 
 @pytest.fixture(scope="session")
@@ -27,6 +38,7 @@ def engines():
     opened = {}
 
     def engine_of(binding):
+        require(binding)
         if binding not in opened:
             opened[binding] = lp.Engine(binding=binding)
         return opened[binding]
@@ -38,6 +50,7 @@ def engines():
 
 @pytest.fixture(params=BINDINGS)
 def binding(request):
+    require(request.param)
     return request.param
 
 

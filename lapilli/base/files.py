@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -26,6 +27,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         except OSError as error:
             raise type(error)(error.errno, error.strerror, str(path)) from None
         with file:
+            with suppress(OSError):  # a private file stays private
+                shutil.copymode(target, partial)
             yield file
         os.replace(partial, target)
     finally:

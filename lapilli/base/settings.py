@@ -41,4 +41,5 @@ def megabytes(name: str) -> int | None:
 
 def cache_dir() -> Path:
     """Where compiled shaders, pipelines and tuning results live. It need not exist."""
-    return Path(text("CACHE_DIR") or platformdirs.user_cache_dir("lapilli", appauthor=False))
+    folder = text("CACHE_DIR") or platformdirs.user_cache_dir("lapilli", appauthor=False)
+    return Path(os.path.expanduser(folder))

@@ -138,7 +138,8 @@ def apply(
         return diversion.handler(Request(engine, op, inputs, attributes, scalars, out))
     with engine._runtime.lock:
         engine._runtime.check_usable(name)
-        recipe = engine._planner.recipe(op, layouts(inputs), attributes, out and layouts(out))
+        views = layouts(out) if out else None
+        recipe = engine._planner.recipe(op, layouts(inputs), attributes, views)
         return run(engine, recipe, inputs, scalars, out=out, origin=origin)
 
 
@@ -185,9 +186,7 @@ def run(
         written.append(workspace)
     observers = engine._observers()
     if not observers:
-        runtime.launch(recipe, storages, scalars, workspace=workspace)
-        for storage in written:
-            runtime.note_write(storage)
+        runtime.launch(recipe, storages, scalars, workspace=workspace, written=written)
     else:
         origin = origin or Origin(engine._scope(), caller())
         call = Call(recipe, inputs, results, scalars, origin, overwrites=bool(out))
@@ -196,13 +195,18 @@ def run(
             for observer in observers:
                 observer.before(call)
                 told.append(observer)
-            runtime.launch(recipe, storages, scalars, workspace=workspace, timings=call.timings)
+            runtime.launch(
+                recipe,
+                storages,
+                scalars,
+                workspace=workspace,
+                written=written,
+                timings=call.timings,
+            )
         except BaseException:
             for observer in told:
                 observer.abandon(call)
             raise
-        for storage in written:
-            runtime.note_write(storage)
         for observer in observers:
             observer.after(call)
     runtime.queue.relieve()

@@ -1,11 +1,12 @@
 """`Engine`: one open device, its matrices and its queue of work."""
 
 import atexit
+import os
 import random
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike
@@ -45,8 +46,7 @@ class Engine:
         name = bindings.choose_name(binding)
         wanted = settings.text("DEVICE") if device is None else device
         self._runtime = Runtime(discovery.choose(discovery.devices(), wanted), name)
-        self._release = weakref.finalize(self, self._runtime.close)
-        self._release.atexit = False
+        weakref.finalize(self, self._runtime.close).atexit = False
         self._planner = Planner(self._runtime)
         self._thread = _PerThread()
         self._seeds = random.Random()
@@ -130,7 +130,7 @@ class Engine:
                     for observer in self._observers():
                         observer.finish()
             finally:
-                self._release()
+                self._runtime.close()
 
     def __enter__(self) -> "Engine":
         return self
@@ -201,5 +201,15 @@ def default_engine() -> Engine:
 
 
 def _close_all() -> None:
-    for engine in list(_engines):
-        engine.close()
+    with ExitStack() as stack:  # one that raises must not keep the others open
+        for engine in list(_engines):
+            stack.callback(engine.close)
+
+
+def _renew_lock() -> None:
+    global _default_lock
+    _default_lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)

@@ -193,7 +193,8 @@ class Layout(NamedTuple):
     def view(self, *shape: int) -> "Layout":
         """`reshape` where it is known to be possible."""
         reshaped = self.reshape(shape)
-        assert reshaped is not None and reshaped.size == self.size, (self, shape)
+        assert reshaped is not None, (self, shape)
+        assert reshaped.size == self.size, (self, shape)
         return reshaped
 
     def select(self, key: Any) -> "Layout":

@@ -17,6 +17,8 @@ _IDLE_BYTES = 256 * 2**20
 _IDLE_BUFFERS = 512
 _HEADROOM = 0.9  # of the heap; the driver needs the rest
 _identities = itertools.count()
+# What each open pool holds, and on which device: the engines of a process share its budget.
+_held: dict[int, tuple[int, int]] = {}
 
 
 class Lease(NamedTuple):
@@ -82,8 +84,9 @@ class Pool:
         self._binding = binding
         self._wait = wait
         self._largest = binding.device.largest_buffer
-        available = int(binding.device.limits.memory_bytes * _HEADROOM)
-        self._budget = min(available, settings.megabytes("MEMORY_LIMIT") or available)
+        self._id = next(_identities)
+        self._available = int(binding.device.limits.memory_bytes * _HEADROOM)
+        self._limit = settings.megabytes("MEMORY_LIMIT") or self._available
         self._free: dict[int, list[Lease]] = {}
         self._busy: set[int] = set()  # serials of free buffers that queued work may still use
         self._serials = itertools.count()
@@ -121,6 +124,9 @@ class Pool:
         self._collect()
         self._busy.clear()
 
+    def close(self) -> None:
+        _held.pop(self._id, None)
+
     def _collect(self) -> None:
         while self.returns:
             lease = self.returns.popleft()
@@ -133,19 +139,28 @@ class Pool:
 
     def _allocate(self, size: int) -> Lease:
         crowded = self._idle > max(_IDLE_BYTES, self._live) or self._idle_count > _IDLE_BUFFERS
-        if crowded or self._live + self._idle + size > self._budget:
+        budget = min(self._limit, self._available - self._held_by_others())
+        if crowded or self._live + self._idle + size > budget:
             self._trim()
-        if self._live + size > self._budget:
+        if self._live + size > budget:
+            limited = budget == self._limit < self._available
+            giver = "LAPILLI_MEMORY_LIMIT allows" if limited else "the device offers"
             raise OutOfMemoryError(
                 f"out of memory: {size} more bytes are needed, with {self._live} in use of the "
-                f"{self._budget} that the device offers; delete matrices, or use smaller batches"
+                f"{budget} that {giver} this engine; delete matrices, or use smaller batches"
             )
         try:
             buffer = self._binding.allocate(size)
         except OutOfMemoryError:
             self._trim()
             buffer = self._binding.allocate(size)
+        _held[self._id] = (self._binding.device.index, self._live + self._idle + size)
         return Lease(next(self._serials), Region(buffer, 0, size))
+
+    def _held_by_others(self) -> int:
+        device = self._binding.device.index
+        pools = _held.copy().items()
+        return sum(size for pool, (index, size) in pools if index == device and pool != self._id)
 
     def _trim(self) -> None:
         self._wait()
@@ -154,4 +169,5 @@ class Pool:
             buffers = [lease.region.buffer for free in self._free.values() for lease in free]
             self._free.clear()
             self._idle = self._idle_count = 0
+            _held[self._id] = (self._binding.device.index, self._live)
             self._binding.free(buffers)

@@ -108,7 +108,7 @@ class Plan:
 
     def _launch(self, inputs: Matrices, outputs: Matrices, workspace: Matrix | None) -> Matrices:
         views = tuple(
-            spec and Layout.dense(spec.shape, spec.dtype) if matrix is None else matrix._layout
+            _dense(spec) if matrix is None else matrix._layout
             for matrix, spec in zip(outputs, self.outputs, strict=True)
         )
         start = 0 if workspace is None else workspace._layout.byte_span[0]
@@ -118,6 +118,7 @@ class Plan:
             recipe = self._recipes.get(key) or self._recipes.put(
                 key, self._lower(key[0], outputs=views, choices=self._choices, workspace=start)
             )
+            assert workspace is None or recipe.scratch_bytes <= workspace._layout.byte_span[1]
             return run(
                 self._engine,
                 recipe,
@@ -199,6 +200,10 @@ class Plan:
             others[name] = matrix
 
 
+def _dense(spec: Spec | None) -> Layout | None:
+    return None if spec is None else Layout.dense(spec.shape, spec.dtype)
+
+
 def _sku(recipe: Recipe) -> str:
     contract = recipe.op.contract
     kernels = "+".join(dict.fromkeys(step.variant.kernel.name for step in recipe.steps))
@@ -222,21 +227,24 @@ def make_plan(
     given: list[Matrix] = []
     requests: list[Request] = []
 
+    def hollow(spec: Spec) -> Matrix:
+        return Matrix(engine, Storage(spec.nbytes), Layout.dense(spec.shape, spec.dtype))
+
     def stand_in(value: Any) -> Any:
         if isinstance(value, list | tuple):
-            return type(value)(map(stand_in, value))
+            return (list if isinstance(value, list) else tuple)(map(stand_in, value))
         if isinstance(value, Matrix | np.ndarray):
             raise DTypeError(f"plan: expected a Spec in the place of {type(value).__name__}")
         if not isinstance(value, Spec):
             return value
-        given.append(Matrix(engine, Storage(value.nbytes), Layout.dense(value.shape, value.dtype)))
+        given.append(hollow(value))
         return given[-1]
 
     def note(request: Request) -> Matrices:
         requests.append(request)
         specs = [view and view.spec for view in layouts(request.inputs)]
         return tuple(
-            spec and Matrix(engine, Storage(spec.nbytes), Layout.dense(spec.shape, spec.dtype))
+            None if spec is None else hollow(spec)
             for spec in request.op.contract.outputs(specs, request.attributes)
         )
 

@@ -40,7 +40,7 @@ class Queue:
         """
         free = whole and self._binding.device.is_software
         costs = [0.0 if free else command.cost for command in commands]
-        with self._guarded():
+        with self.guarded():
             return [
                 Prepared(self._binding.prepare(schedule.stages(commands[run])), sum(costs[run]))
                 for run in schedule.runs(costs, self._budget)
@@ -69,7 +69,7 @@ class Queue:
 
     def flush(self) -> None:
         self._seal()
-        with self._guarded():
+        with self.guarded():
             for run in list(schedule.runs([batch.cost for batch in self._ready], self._budget)):
                 count = run.stop - run.start
                 with Uninterrupted():
@@ -81,7 +81,7 @@ class Queue:
     def wait(self) -> None:
         if not self.idle:
             self.flush()
-            with self._guarded():
+            with self.guarded():
                 self._binding.wait()
             self._names.clear()
             self.idle = True
@@ -92,7 +92,8 @@ class Queue:
             self._ready, self._commands = self._ready + batches, []
 
     @contextmanager
-    def _guarded(self) -> Iterator[None]:
+    def guarded(self) -> Iterator[None]:
+        """A block that talks to the device. If that is lost, so is the engine."""
         try:
             yield
         except OutOfMemoryError:

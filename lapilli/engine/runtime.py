@@ -82,7 +82,8 @@ class Runtime:
             self.pool.settle()
         storage = self.allocate(array.nbytes, op, idle=True)
         if storage.region is not None:
-            self.binding.upload(storage.region.buffer, array.reshape(-1).view(np.uint8))
+            with self.queue.guarded():
+                self.binding.upload(storage.region.buffer, array.reshape(-1).view(np.uint8))
         return storage
 
     def download(self, storage: Storage, layout: Layout) -> Array:
@@ -90,8 +91,9 @@ class Runtime:
         low, high = layout.byte_span
         if storage.region is None or low == high:
             return np.empty(layout.shape, layout.dtype)
-        data = self.binding.download(storage.region.buffer, storage.region.offset + low, high - low)
-        view = layout.over(data)
+        buffer, offset, _ = storage.region
+        with self.queue.guarded():
+            view = layout.over(self.binding.download(buffer, offset + low, high - low))
         return view if view.flags.c_contiguous and view.flags.aligned else view.copy()
 
     def synchronize(self) -> None:
@@ -135,11 +137,13 @@ class Runtime:
         scalars: Mapping[str, Any],
         *,
         workspace: Storage | None = None,
+        written: Sequence[Storage] = (),
         timings: list[Timing | None] | None = None,
     ) -> None:
         """Queue a recipe on the storages of its inputs and outputs, or raise and queue nothing.
 
-        `timings` receives an entry for each step: None where a kept repack made it needless.
+        The versions of `written` rise. `timings` receives an entry for each step: None where a
+        kept repack made it needless.
         """
         if not recipe.ready:
             self.build(recipe)
@@ -170,6 +174,8 @@ class Runtime:
             clocks = {step: Timing() for step in steps}
             commands = [step.bind(regions, scalars, clocks[step]) for step in steps]
             timings.extend(map(clocks.get, recipe.steps))
+        for storage in written:  # first, so that Ctrl-C cannot leave a repack looking fresh
+            self.note_write(storage)
         if commands:
             self.queue.push(name, commands)
         for kept, versions in stale:
@@ -184,6 +190,7 @@ class Runtime:
             if self.unusable is None:
                 with Uninterrupted():
                     self.unusable = "the engine is closed; make a new Engine"
+                    self.pool.close()
                     self.binding.close()
 
     def _transfer_kernel(self) -> PipelineSource:
@@ -195,11 +202,13 @@ class Runtime:
         return Region(buffer, 0, 16)
 
     def _raise_fault(self) -> None:
-        words = self.binding.download(self.fault.buffer, 0, 12)
+        with self.queue.guarded():
+            words = self.binding.download(self.fault.buffer, 0, 12)
+            code, length = words.view(np.uint32)[[0, 2]]
+            if code:
+                self.binding.upload(self.fault.buffer, np.zeros(16, np.uint8))
         self.faults_possible = False
-        code, length = words.view(np.uint32)[[0, 2]]
         if code:
-            self.binding.upload(self.fault.buffer, np.zeros(16, np.uint8))
             name = next((name for name in REGISTRY if fault_code(name) == code), "an op")
             raise OutOfRangeError(
                 f"{name}: the index {words.view(np.int32)[1]} is out of range for {length} "

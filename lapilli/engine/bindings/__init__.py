@@ -6,6 +6,7 @@ from collections.abc import Callable
 from lapilli.base import settings
 from lapilli.base.errors import ArgumentError
 from lapilli.engine.bindings.device import Device
+from lapilli.engine.bindings.loader import exclusive
 from lapilli.engine.bindings.protocol import Binding, PipelineSource
 
 NAMES = ("kompute", "direct")
@@ -13,22 +14,28 @@ NAMES = ("kompute", "direct")
 
 def choose_name(wanted: str | None) -> str:
     """The binding to use: the one asked for, else Kompute wherever it is installed."""
-    name = wanted or settings.text("BINDING")
-    if name is None:
-        return "kompute" if importlib.util.find_spec("kp") else "direct"
-    if name not in NAMES:
-        raise ArgumentError(f"binding is {name!r}; expected 'kompute' or 'direct'")
-    return name
+    if wanted is None and settings.text("BINDING"):
+        return settings.choice("BINDING", NAMES)
+    if wanted is None:
+        return "kompute" if has_kompute() else "direct"
+    if wanted not in NAMES:
+        raise ArgumentError(f"binding is {wanted!r}; expected 'kompute' or 'direct'")
+    return wanted
+
+
+def has_kompute() -> bool:
+    return importlib.util.find_spec("kp") is not None
 
 
 def open_binding(
     name: str, device: Device, transfer_kernel: Callable[[], PipelineSource]
 ) -> Binding:
     """Open a device, using no more of its features than `device` lists."""
-    if name == "kompute":
-        from lapilli.engine.bindings.kompute import KomputeBinding
+    with exclusive():
+        if name == "kompute":
+            from lapilli.engine.bindings.kompute import KomputeBinding
 
-        return KomputeBinding(device, transfer_kernel)
-    from lapilli.engine.bindings.direct import DirectBinding
+            return KomputeBinding(device, transfer_kernel())
+        from lapilli.engine.bindings.direct import DirectBinding
 
-    return DirectBinding(device)
+        return DirectBinding(device)

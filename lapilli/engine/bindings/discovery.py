@@ -1,5 +1,6 @@
 """Listing the Vulkan devices with their limits and features, and choosing one."""
 
+import numbers
 import warnings
 from contextlib import closing
 from typing import Any
@@ -12,6 +13,7 @@ from lapilli.engine.bindings.loader import (
     api,
     chain,
     enumerate_all,
+    exclusive,
     string,
     struct,
 )
@@ -23,7 +25,7 @@ _warned_of_software = False
 
 def devices() -> list[Device]:
     """Every device with Vulkan 1.1 or later. Raises `DeviceError` without a loader or driver."""
-    with closing(Instance()) as instance:
+    with exclusive(), closing(Instance()) as instance:
         handles = instance.physical_devices()
         found = [describe(instance, handle, index) for index, handle in enumerate(handles)]
     return [device for device in found if device is not None]
@@ -35,12 +37,12 @@ def choose(found: list[Device], wanted: int | str | Device | None) -> Device:
         raise DeviceError(f"no device with Vulkan 1.1 was found; {INSTALL_ADVICE}")
     if isinstance(wanted, Device):
         wanted = wanted.index
-    if isinstance(wanted, bool) or not isinstance(wanted, int | str | None):
+    if isinstance(wanted, bool) or not isinstance(wanted, numbers.Integral | str | None):
         raise DTypeError(f"device must be an index or a part of a name, not {wanted!r}")
     text = "" if wanted is None else str(wanted).strip().lower()
     matches = [device for device in found if str(device.index) == text]
     # A short number is an index; a longer one, such as 4090, is a part of a name.
-    if not matches and not isinstance(wanted, int) and not (text.isdigit() and len(text) < 3):
+    if not matches and isinstance(wanted, str | None) and not (text.isdigit() and len(text) < 3):
         matches = [d for d in found if text in f"{d.vendor} {d.name} {d.driver}".lower()]
     if not matches:
         listing = "; ".join(f"{device.index}: {device.name}" for device in found)
@@ -58,7 +60,7 @@ def _warn_of_software(device: Device) -> None:
         warnings.warn(
             f"no GPU was found, so Lapilli runs on the software driver {device.name}, which is "
             "much slower; set LAPILLI_DEVICE to choose it without this warning",
-            stacklevel=5,
+            stacklevel=4,
         )
 
 

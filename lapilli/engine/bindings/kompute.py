@@ -1,22 +1,24 @@
 """The Kompute binding.
 
 Kompute has no barrier between dispatches, so each stage is a submission of its own. It ignores
-Vulkan's result codes, so whatever could fail is checked before Kompute sees it.
+Vulkan's result codes, so whatever could fail is checked before Kompute sees it, and the device
+must show that it is still there before any result is believed.
 """
 
 import logging
+import sys
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lapilli.base.errors import DeviceError, OutOfMemoryError
-from lapilli.base.extras import needs
+from lapilli.base.errors import DeviceError, MissingExtraError, OutOfMemoryError
 from lapilli.base.interrupts import Uninterrupted
 from lapilli.base.lru import Lru
 from lapilli.engine.bindings.device import FEATURES, Device
+from lapilli.engine.bindings.loader import Instance, exclusive
 from lapilli.engine.bindings.protocol import (
     Buffer,
     Bytes,
@@ -53,27 +55,38 @@ def _import_kp() -> Any:
     guard = logging.NullHandler()  # kp calls basicConfig, which leaves a root with handlers alone
     root.addHandler(guard)
     try:
-        with needs("kompute"):
-            import kp
+        import kp
+    except ImportError as error:  # absent, or built against libraries that have since changed
+        raise MissingExtraError(
+            f"Kompute cannot be imported ({error}); use binding='direct', or build Lapilli's "
+            "'kompute' extra with scripts/setup"
+        ) from error
     finally:
         root.removeHandler(guard)
-    logger = logging.getLogger("kp")
-    if logger.level == logging.NOTSET:
-        logger.setLevel(logging.WARNING)
     return kp
+
+
+def _check_visible(device: Device) -> None:
+    """Kompute does not ask for portability drivers such as MoltenVK, and aborts with no driver."""
+    try:
+        Instance(portable=False).close()
+    except DeviceError:
+        raise DeviceError(f"Kompute cannot see {device.name}; use binding='direct'") from None
 
 
 class KomputeBinding:
     name = "kompute"
 
-    def __init__(self, device: Device, transfer_kernel: Callable[[], PipelineSource]) -> None:
+    def __init__(self, device: Device, transfer_kernel: PipelineSource) -> None:
         self._kp = _import_kp()
+        if sys.platform == "darwin":
+            _check_visible(device)
         # Kompute cannot ask for memory that is both mappable and fast for a GPU.
         unusable = set(FEATURES) - _USABLE | (set() if device.is_software else {"unified_memory"})
         self.device = device.without(unusable)
         self.submissions = 0
         self._mapped = "unified_memory" in self.device.features
-        self._transfer = None if self._mapped else _Pipeline(transfer_kernel())
+        self._transfer = _Pipeline(transfer_kernel)
         try:
             self._manager = self._kp.Manager(device.index)
         except RuntimeError as error:
@@ -83,6 +96,8 @@ class KomputeBinding:
             raise DeviceError(f"Kompute cannot see {device.name}; use binding='direct'")
         self._allocations = 0
         self._staging: Buffer | None = None
+        self._pulse = self._tensor(16, self._kp.TensorTypes.host)
+        self._confirmed = 0  # how many submissions are known to have run
         self._algorithms: Lru[tuple[Any, ...], Any] = Lru(2048)
         self._sequences: Lru[tuple[Command, ...], Any] = Lru(1024)
         self._backlog: deque[_Submission] = deque()
@@ -130,6 +145,7 @@ class KomputeBinding:
         for start in range(0, data.size, staging.size):
             piece = data[start : start + staging.size]
             self._move(buffer, offset - lead + start, staging, 0, piece.size)
+            self._confirm()
             piece[:] = _host_bytes(staging)[: piece.size]
         return data[lead:]
 
@@ -160,23 +176,28 @@ class KomputeBinding:
             with Uninterrupted():
                 sequence, timing = self._backlog.popleft()
                 start = time.perf_counter_ns()
-                self._evaluate(sequence)
+                self.submissions += 1
+                _evaluate(sequence)
                 if timing:
                     timing.start, timing.end = start, time.perf_counter_ns()
+        self._confirm()
 
     def close(self) -> None:
         self._backlog.clear()
         self._sequences.clear()
         self._algorithms.clear()
         self._staging = None
-        self._manager.destroy()
+        with exclusive():
+            self._manager.destroy()
 
-    def _evaluate(self, sequence: Any) -> None:
-        self.submissions += 1
-        try:
-            sequence.eval()
-        except RuntimeError as error:
-            raise DeviceError(f"the device was lost: {error}") from error
+    def _confirm(self) -> None:
+        """Have the device echo a word. Kompute would let a lost device pass for a finished one."""
+        if self._confirmed != self.submissions:
+            _host_bytes(self._pulse)[[0, 4]] = 1, 0
+            _evaluate(self._copier(self._pulse, 0, self._pulse, 4, 4))
+            if _host_bytes(self._pulse)[4] != 1:
+                raise DeviceError("the device was lost: it no longer runs what is submitted")
+            self._confirmed = self.submissions
 
     def _tensor(self, size: int, kind: Any) -> Buffer:
         try:
@@ -205,10 +226,9 @@ class KomputeBinding:
         if algorithm is None:
             tensors = [region.buffer.native for region in command.regions]
             pipeline = command.pipeline
-            with Uninterrupted():  # Kompute logs through Python, where a signal would be raised
-                algorithm = self._manager.algorithm(
-                    tensors, pipeline.spirv, command.workgroups, pipeline.constants, push
-                )
+            algorithm = self._manager.algorithm(
+                tensors, pipeline.spirv, command.workgroups, pipeline.constants, push
+            )
             self._algorithms.put(key, algorithm)
         return self._kp.OpAlgoDispatch(algorithm, push)
 
@@ -218,6 +238,10 @@ class KomputeBinding:
         return self._staging
 
     def _move(self, source: Buffer, start: int, target: Buffer, place: int, size: int) -> None:
+        self.submissions += 1
+        _evaluate(self._copier(source, start, target, place, size))
+
+    def _copier(self, source: Buffer, start: int, target: Buffer, place: int, size: int) -> Any:
         words = -(-size // 4)
         command = Command(
             self._transfer,
@@ -226,7 +250,14 @@ class KomputeBinding:
             np.array([start // 4, place // 4, words], np.uint32).tobytes(),
             (-(-words // _TRANSFER_WORDS), 1, 1),
         )
-        self._evaluate(self._sequence((command,)))
+        return self._sequence((command,))
+
+
+def _evaluate(sequence: Any) -> None:
+    try:
+        sequence.eval()
+    except RuntimeError as error:
+        raise DeviceError(f"the device was lost: {error}") from error
 
 
 def _host_bytes(buffer: Buffer) -> Bytes:

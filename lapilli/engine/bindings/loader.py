@@ -2,9 +2,12 @@
 
 import ctypes
 import functools
+import itertools
 import os
 import sys
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from lapilli.base.errors import DeviceError, OutOfMemoryError
@@ -30,6 +33,21 @@ FORKED = (
     "fork; start workers with multiprocessing's 'spawn' method"
 )
 _started_in: int | None = None
+_lifetimes = threading.RLock()
+
+
+@contextmanager
+def exclusive() -> Iterator[None]:
+    """Guards the making and destroying of instances and devices, which loads and unloads drivers.
+
+    Older loaders and layers keep global tables that two threads must not change at once.
+    """
+    global _started_in
+    if _started_in not in (None, os.getpid()):
+        raise DeviceError(FORKED)
+    _started_in = os.getpid()
+    with _lifetimes:
+        yield
 
 
 @functools.cache
@@ -74,7 +92,7 @@ def struct(name: str, **fields: Any) -> Any:
 
 def chain(*structs: Any) -> Any:
     """Link structures through pNext, and give the first."""
-    for first, second in zip(structs, structs[1:], strict=False):
+    for first, second in itertools.pairwise(structs):
         first.pNext = second
     return structs[0]
 
@@ -108,12 +126,8 @@ class Names:
 class Instance:
     """A VkInstance of version 1.1 or, where the loader has it, 1.2."""
 
-    def __init__(self) -> None:
-        global _started_in
-        if _started_in not in (None, os.getpid()):
-            raise DeviceError(FORKED)
+    def __init__(self, *, portable: bool = True) -> None:
         vk = api()
-        _started_in = os.getpid()
         version = vk.ffi.new("uint32_t*")
         check(vk.lib.vkEnumerateInstanceVersion(version), "read the loader's version")
         self.version = min(version[0], vk.VK_MAKE_VERSION(1, 2, 0))
@@ -121,7 +135,7 @@ class Instance:
             vk.lib.vkEnumerateInstanceExtensionProperties, "VkExtensionProperties", vk.ffi.NULL
         )
         # MoltenVK is listed only to an instance that asks for portability drivers.
-        portable = any(string(entry.extensionName) == _PORTABILITY for entry in offered)
+        portable &= any(string(entry.extensionName) == _PORTABILITY for entry in offered)
         extensions = Names([_PORTABILITY] if portable else [])
         application = struct("VkApplicationInfo", apiVersion=self.version)
         info = struct(

@@ -18,7 +18,7 @@ from lapilli.engine.bindings.direct.memory import (
     Heap,
 )
 from lapilli.engine.bindings.direct.pipelines import Pipeline, Pipelines
-from lapilli.engine.bindings.loader import check, struct
+from lapilli.engine.bindings.loader import check, exclusive, struct
 from lapilli.engine.bindings.protocol import Buffer, Bytes, PipelineSource, Stages
 
 _IN_FLIGHT = 4
@@ -57,6 +57,7 @@ class DirectBinding:
             return self._memory.allocate(size)
 
     def free(self, buffers: Sequence[Buffer]) -> None:
+        self.wait()  # an upload's copy may still be running
         self._context.collect()
         for buffer in buffers:
             self._memory.free(buffer)
@@ -112,7 +113,10 @@ class DirectBinding:
 
     def close(self) -> None:
         self._pipelines.save()
-        self._context.close()
+        self._memory.forget()
+        self._staging.forget()
+        with exclusive():
+            self._context.close()
 
     def _retire(self, keep: int) -> None:
         context = self._context
@@ -132,7 +136,8 @@ class DirectBinding:
     def _reserve(self, size: int) -> tuple[Buffer, int]:
         """Room in the staging ring. When the ring wraps, its earlier copies must be over."""
         if self._ring is None:
-            self._ring = self._staging.allocate(_RING_BYTES)
+            with Uninterrupted():
+                self._ring = self._staging.allocate(_RING_BYTES)
         if self._ring_used + size > _RING_BYTES:
             self.wait()
         place = self._ring_used

@@ -20,7 +20,7 @@ DEVICE_LOCAL, HOST_VISIBLE, HOST_COHERENT, HOST_CACHED = 1, 2, 4, 8
 class Block:
     memory: Any
     size: int
-    host: Bytes | None
+    host: Bytes | None = field(repr=False)
     holes: list[tuple[int, int]] = field(default_factory=list)  # start and end, in order
 
     def carve(self, size: int, alignment: int) -> int | None:
@@ -101,6 +101,11 @@ class Heap:
             self._blocks.remove(place.block)
             place.block.host = None
             self._context.destroy(place.block.memory)
+
+    def forget(self) -> None:
+        """Drop the views of mapped memory, which is about to go with its device."""
+        for block in self._blocks:
+            block.host = None
 
     def write(self, buffer: Buffer, offset: int, data: Bytes) -> None:
         start = buffer.native.offset + offset
