@@ -1,0 +1,40 @@
+"""Texts grouped into batches of a few shapes, so that captured programs are reused."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+_SHORTEST = 16
+_MOST_TOKENS = 4096  # fills a GPU, and keeps BERT-large's activations inside any storage range
+_MOST_ROWS = 128
+
+
+@dataclass(frozen=True)
+class Batch:
+    members: list[int]  # indices of texts; there may be fewer than rows
+    rows: int
+    length: int
+
+
+def padded_length(length: int, max_length: int) -> int:
+    """The next of 16, 32, 48, 64, 96, 128, 192, 256, ..."""
+    size = max(_SHORTEST, next_power_of_two(length))
+    if size >= 4 * _SHORTEST and length <= size * 3 // 4:
+        size = size * 3 // 4
+    return min(size, max_length)
+
+
+def next_power_of_two(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def batches(lengths: Sequence[int], max_length: int) -> Iterator[Batch]:
+    """Longest first, so that shorter texts can fill the rows that would be padding."""
+    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    sizes = [padded_length(lengths[index], max_length) for index in order]
+    start = 0
+    while start < len(order):
+        length = sizes[start]
+        most = min(_MOST_ROWS, next_power_of_two(_MOST_TOKENS // length + 1) // 2 or 1)
+        rows = next_power_of_two(sizes[start : start + most].count(length))
+        yield Batch(order[start : start + rows], rows, length)
+        start += rows

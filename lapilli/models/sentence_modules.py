@@ -1,0 +1,142 @@
+"""What a sentence-transformers model does after its encoder: pooling, dense layers, a norm."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import lapilli as lp
+from lapilli import Matrix, ops
+from lapilli.models.files import Config, ModelFiles, read_json
+from lapilli.models.layers import Linear
+from lapilli.models.weights import Weights
+
+# Each pooling mode's flag in the older files, in the order in which their results are joined.
+_MODE_FLAGS = {
+    "cls": "pooling_mode_cls_token",
+    "max": "pooling_mode_max_tokens",
+    "mean": "pooling_mode_mean_tokens",
+    "mean_sqrt_len_tokens": "pooling_mode_mean_sqrt_len_tokens",
+    "weightedmean": "pooling_mode_weightedmean_tokens",
+    "lasttoken": "pooling_mode_lasttoken",
+}
+_DENSE_ACTIVATIONS: dict[str, Callable[[Matrix], Matrix]] = {
+    "Identity": lambda x: x,
+    "Tanh": ops.tanh,
+    "ReLU": ops.relu,
+    "GELU": ops.gelu,
+}
+
+
+@dataclass(frozen=True)
+class Modules:
+    """A model's modules.json. Folders are empty or end in a slash."""
+
+    encoder_folder: str = ""
+    pooling: tuple[str, ...] = ("mean",)
+    pools_prompt: bool = True
+    after: tuple[tuple[str, str], ...] = ()  # kind and folder
+
+
+def read_modules(files: ModelFiles) -> Modules:
+    """A bare encoder has no list, and gets mean pooling, as in sentence-transformers."""
+    path = files.find("modules.json")
+    if path is None:
+        return Modules()
+    listed = read_json(path)
+    if not isinstance(listed, list):
+        raise lp.FormatError(f"{path}: expected a list of modules, got {listed!r:.60}")
+    entries = [Config(entry, str(path)) for entry in listed]
+    kinds = [e.get("type", str) for e in entries]
+    kinds = [k.rpartition(".")[2] if k.startswith("sentence_transformers.") else k for k in kinds]
+    if kinds[:2] != ["Transformer", "Pooling"] or not {"Dense", "Normalize"} >= set(kinds[2:]):
+        raise lp.UnsupportedError(
+            f"{files.name} has the modules {', '.join(kinds)}; TextEncoder knows a Transformer, "
+            "then a Pooling, then any of Dense and Normalize"
+        )
+    folders = [f"{name}/" if (name := e.get("path", str, "")) else "" for e in entries]
+    pooling = files.config(f"{folders[1]}config.json")
+    after = tuple(zip(kinds[2:], folders[2:], strict=True))
+    return Modules(
+        folders[0], _read_modes(pooling), pooling.get("include_prompt", bool, True), after
+    )
+
+
+def _read_modes(config: Config) -> tuple[str, ...]:
+    modes = config.raw("pooling_mode") or [m for m, flag in _MODE_FLAGS.items() if config.raw(flag)]
+    modes = tuple(map(str, modes if isinstance(modes, list) else [modes])) or ("mean",)
+    for mode in modes:
+        if mode not in _MODE_FLAGS:
+            raise lp.UnsupportedError(
+                f"{config.origin}: TextEncoder does not know the pooling {mode!r}; "
+                f"it knows {', '.join(_MODE_FLAGS)}"
+            )
+    return modes
+
+
+class Head:
+    """Token vectors to one float32 vector per text."""
+
+    def __init__(
+        self,
+        files: ModelFiles,
+        modules: Modules,
+        engine: lp.Engine,
+        dtype: np.dtype[Any],
+        width: int,
+        max_length: int,
+    ) -> None:
+        self._modes = modules.pooling
+        self._ranks = engine.matrix(np.arange(1, max_length + 1).reshape(-1, 1), "float32")
+        self._steps: list[Callable[[Matrix], Matrix]] = []
+        self.dimension = width * len(self._modes)
+        for kind, folder in modules.after:
+            if kind == "Dense":
+                config = files.config(f"{folder}config.json")
+                self._add_dense(config, Weights(files, folder, engine, dtype))
+            else:
+                self._steps.append(_normalize)
+
+    def __call__(self, tokens: Matrix, mask: Matrix) -> Matrix:
+        with tokens.engine.scope("pooling"):
+            keep = mask.reshape(*mask.shape, 1)
+            pooled = [self._pool(mode, tokens, keep) for mode in self._modes]
+            x = ops.concat(pooled, axis=1) if len(pooled) > 1 else pooled[0]
+            for step in self._steps:
+                x = step(x)
+            return x
+
+    def _pool(self, mode: str, tokens: Matrix, keep: Matrix) -> Matrix:
+        if mode == "cls":
+            return tokens[:, 0].astype("float32")
+        if mode == "max":
+            return ops.max(ops.where(keep, tokens, -np.inf), axis=1).astype("float32")
+        shares = keep.astype("float32")
+        ranks = self._ranks[: tokens.shape[1]]
+        if mode == "weightedmean":
+            shares = shares * ranks
+        elif mode == "lasttoken":
+            shares = (ranks == ops.sum(shares, axis=1, keepdims=True)).astype("float32")
+        total = ops.sum(shares, axis=1)
+        divisor = ops.sqrt(total) if mode == "mean_sqrt_len_tokens" else total
+        return ops.sum(tokens * shares, axis=1) / divisor
+
+    def _add_dense(self, config: Config, weights: Weights) -> None:
+        activation = config.get("activation_function", str, "Tanh").rpartition(".")[2]
+        if activation not in _DENSE_ACTIVATIONS or config.raw("use_residual"):
+            raise lp.UnsupportedError(
+                f"{config.origin}: TextEncoder knows Dense modules with no residual and one of "
+                f"{', '.join(_DENSE_ACTIVATIONS)}; this one has {activation} and "
+                f"{'a' if config.raw('use_residual') else 'no'} residual"
+            )
+        outputs, bias = config.count("out_features"), config.get("bias", bool, True)
+        dense = Linear(weights, "linear", inputs=self.dimension, outputs=outputs, bias=bias)
+        self._steps += [dense, _DENSE_ACTIVATIONS[activation]]
+        self.dimension = outputs
+
+
+def _normalize(x: Matrix) -> Matrix:
+    """To unit length, which is a root mean square of 1 / sqrt(width). Zeros stay zeros."""
+    width = x.shape[-1]
+    return ops.rms_norm(x, eps=1e-24 / width) * float(width**-0.5)
