@@ -1,0 +1,69 @@
+// Max and average pooling over the last two axes. A team computes a strip of neighbouring outputs,
+// one after another, and its members share out each window's columns. Most teams are of one.
+// The grid of teams.glsl is planes by output rows, and a segment is a strip.
+#version 450
+#include "include/common.glsl"
+
+layout(push_constant) uniform Push {
+    uint first_group, tasks, rows, columns, width, segment, first_column;
+    uint x_offset, x_step0, x_step2, x_step;
+    uint y_offset, y_step0, y_step1, y_step;
+    // For each axis. The divisor counts the taps from counted_from up to counted_to.
+    int size_y, taps_y, stride_y, dilation_y, before_y, counted_from_y, counted_to_y;
+    int size_x, taps_x, stride_x, dilation_x, before_x, counted_from_x, counted_to_x;
+} push;
+layout(constant_id = 13) const bool MAXIMUM = true;
+layout(constant_id = 14) const bool DILATED = false;
+
+#include "include/elements.glsl"
+#include "include/teams.glsl"
+INPUT(0, x)
+OUTPUT(1, y)
+
+const bool INTEGERS = x_type == INT32;
+
+// How many taps of a window that begins at `start` lie before `edge`.
+int taps_before(int edge, int start, int taps, int dilation) {
+    int distance = max(edge - start, 0);
+    return min(DILATED ? (distance + dilation - 1) / dilation : distance, taps);
+}
+
+// A window along one axis: where it starts, its taps from `from` up to `to` that meet the input,
+// and how many count in an average.
+struct Window { int start, from, to, counted; };
+
+#define WINDOW(NAME, A)                                                                            \
+    Window NAME(uint index) {                                                                      \
+        int start = int(index) * push.stride_##A - push.before_##A;                                \
+        return Window(start, BEFORE(0, A), BEFORE(push.size_##A, A),                               \
+                      BEFORE(push.counted_to_##A, A) - BEFORE(push.counted_from_##A, A));          \
+    }
+#define BEFORE(edge, A) taps_before(edge, start, push.taps_##A, push.dilation_##A)
+WINDOW(window_y, y)
+WINDOW(window_x, x)
+
+void pool(Window down, uint at, bool wanted) {
+    Window across = window_x(at);
+    int best = INTEGERS ? LEAST_RANK : MINUS_INFINITY_RANK;
+    float sum = 0.0;
+    for (int i = down.from; i < down.to; i++) {
+        uint line = cell.x * push.x_step0 + uint(down.start + i * push.dilation_y) * push.x_step2;
+        for (int j = across.from + int(MEMBER); j < across.to; j += int(TEAM)) {
+            uint place = line + uint(across.start + j * push.dilation_x) * push.x_step;
+            if (MAXIMUM) best = max(best, INTEGERS ? x_int(place) : rank_of(x_load(place)));
+            else sum += x_load(place);
+        }
+    }
+    if (MAXIMUM) best = team_max(best);
+    else sum = team_sum(sum) / max(float(down.counted) * float(across.counted), 1.0);
+    if (!wanted) return;
+    if (INTEGERS) y_put(AT(y, at), uint(best));
+    else y_store(AT(y, at), MAXIMUM ? ranked(best) : sum);
+}
+
+void main() {
+    take(TEAM_INDEX);
+    Window down = window_y(push.first_column + cell.y);
+    if (TEAM > 1u) pool(down, begin, leader);  // idle teams too, for the barriers
+    else for (uint at = begin; at < end; at++) pool(down, at, true);
+}
