@@ -1,8 +1,7 @@
-"""What the row norms share, forward and backward: how `x` falls into rows, and rows into weights."""
+"""What the row norms share: how `x` falls into rows, and how rows meet their weights."""
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from lapilli.base.errors import ShapeError
 from lapilli.engine.builder import Builder
@@ -48,7 +47,17 @@ class Rows:
         return bounds.wide(array).reshape(self.samples, self.groups, 1, 1)
 
 
-def rows_of(op: str, shape: Shape, *, begin_axis: int | None = None, groups: Any = None) -> Rows:
+def checked_axes(op: str, axes: dict[str, int]) -> dict[str, int]:
+    """`begin_axis` or `groups`, whichever the norm has."""
+    return {
+        name: arguments.integer(value, op, name, 1 if name == "groups" else None)
+        for name, value in axes.items()
+    }
+
+
+def rows_of(
+    op: str, shape: Shape, *, begin_axis: int | None = None, groups: int | None = None
+) -> Rows:
     """Validate a shape for a norm over trailing axes, over groups, or else over each channel."""
     if begin_axis is not None:
         axis = resolve_axis(begin_axis, len(shape), op)

@@ -13,7 +13,7 @@ from lapilli.engine.kernel import Kernel
 from lapilli.engine.layout import Layout, Spec
 from lapilli.engine.matrix import Matrix
 from lapilli.ops import arguments, bounds, teams
-from lapilli.ops.norm_rows import Grid, Rows, rows_of
+from lapilli.ops.norm_rows import Grid, Rows, checked_axes, rows_of
 
 KERNEL = Kernel("norm")
 _MOST_ROUNDS = 16
@@ -116,14 +116,6 @@ def _call(
     attributes = {"eps": arguments.real(eps, op, "eps", 0), **checked_axes(op, axes)}
     results: tuple[Matrix, ...] = apply(NORMS[op], inputs, attributes)
     return results
-
-
-def checked_axes(op: str, axes: dict[str, int]) -> dict[str, int]:
-    """`begin_axis` or `groups`, whichever the norm has."""
-    return {
-        name: arguments.integer(value, op, name, 1 if name == "groups" else None)
-        for name, value in axes.items()
-    }
 
 
 def _returned(op: str, rows: Rows, y: Any, mean: Any, rstd: Any) -> Any:

@@ -112,15 +112,15 @@ def _reference(kind: str, x: Array, *, axis: Axes, keepdims: bool) -> Expected:
 def _lower(kind: str, b: Builder, x: Layout, y: Layout, *, axis: Axes, keepdims: bool) -> None:
     empty = Layout.dense((1, y.size, 0), x.dtype)
     rows = teams.grid(b, x, _axes(kind, x.shape, axis)) if x.size else empty
-    reduce_rows(b, kind, rows, y, tuned=True)
+    reduce_rows(b, kind, rows, y, key="row")
 
 
-def reduce_rows(b: Builder, kind: str, x: Layout, y: Layout, *, tuned: bool = False) -> None:
+def reduce_rows(b: Builder, kind: str, x: Layout, y: Layout, *, key: str | None = None) -> None:
     """Reduce each row of the grid `x` to an element of `y`, through partial results if need be."""
     lines, columns, count = x.shape
     finds, places = kind.startswith("arg"), None
     while True:
-        workers = _reachable(b, teams.choose(b, x, tuned=tuned), x)
+        workers = _reachable(b, teams.choose(b, x, key=key), x)
         shape = (lines, columns, workers.segments)
         if workers.segments == 1:
             values, found = (None, y.view(*shape)) if finds else (y.view(*shape), None)
@@ -140,7 +140,7 @@ def reduce_rows(b: Builder, kind: str, x: Layout, y: Layout, *, tuned: bool = Fa
             teams.dispatch(b, KERNEL, part, views, push, {"KIND": _KINDS[kind]})
         if workers.segments == 1 or values is None:
             return
-        x, places, tuned = values, found, False
+        x, places, key = values, found, None
 
 
 def _reach(b: Builder, x: Layout) -> int:

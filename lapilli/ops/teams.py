@@ -69,17 +69,21 @@ def grid(b: Builder, x: Layout, axes: Sequence[int]) -> Layout:
     return strided.reshaped(b, moved, outer.size // columns, columns, math.prod(moved.shape[kept:]))
 
 
-def choose(b: Builder, x: Layout, *, hold: bool = False, tuned: bool = True) -> Teams:
-    """Teams that reduce the rows of a grid. `hold` says that the kernel can use `HELD`."""
+def choose(b: Builder, x: Layout, *, hold: bool = False, key: str | None = "row") -> Teams:
+    """Teams that reduce the rows of a grid.
+
+    `hold` says that the kernel can use `HELD`. `key` names the choices, and without one the tuner
+    is offered none.
+    """
     kinds = _kinds(b.device, x)
-    teams = _of_kind(b, b.choose("team", kinds) if tuned else kinds[0], x.shape[-1])
+    teams = _of_kind(b, b.choose(f"{key}-team", kinds) if key else kinds[0], x.shape[-1])
     if hold and teams.turns <= _most_held(b.device, teams):
         return replace(teams, held=next(held for held in _HELD if held >= teams.turns))
     fewest = ceil_div(teams.turns, LONGEST_LOOP)
     worthwhile = teams.turns // (64 if b.device.is_software else 4)
     wanted = ceil_div(enough(b.device, teams), x.shape[0] * x.shape[1])
     segments = max(fewest, min(wanted, worthwhile, math.isqrt(teams.width)))
-    if tuned and segments > fewest and b.choose("segments", ["many", "few"]) == "few":
+    if key and segments > fewest and b.choose(f"{key}-segments", ["many", "few"]) == "few":
         segments = fewest
     return replace(teams, segment=4 * teams.size * ceil_div(teams.turns, segments))
 
