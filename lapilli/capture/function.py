@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 from lapilli.base.errors import DTypeError
 from lapilli.base.lru import Lru
 from lapilli.capture import trees
+from lapilli.capture.fusion import fused
 from lapilli.capture.graph import without_dead_ops
 from lapilli.capture.program import Program
 from lapilli.capture.recorder import Place, record
@@ -54,9 +55,7 @@ class _Programs:
         self._recording = threading.RLock()  # so that threads that start together record once
 
     def call(self, function: Callable[..., Any], arguments: _Arguments) -> Any:
-        if (
-            diversion.handler is not None
-        ):  # an outer capture takes these ops as its own
+        if diversion.handler is not None:  # an outer capture takes these ops as its own
             return function(*arguments[0], **arguments[1])
         matrices: list[Matrix] = []
         key = trees.signature(arguments if arguments[1] else arguments[0], matrices)
@@ -104,7 +103,8 @@ class _Programs:
         minds_strides = any(block.storage is None for block in graph.overwritten())
         with graph.engine._runtime.lock:
             graph.engine._runtime.check_usable(self._name)
-            return _Entry(Program(self._name, without_dead_ops(graph)), returned, minds_strides)
+            program = Program(self._name, fused(without_dead_ops(graph)))
+        return _Entry(program, returned, minds_strides)
 
 
 class Captured:

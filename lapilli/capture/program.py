@@ -124,13 +124,14 @@ class Program:
             batches += self._seeded(segment) if isinstance(segment, Launch) else segment
         batches += self._copy(written + results, inward=False)
         self._launches.refresh()
-        if batches:
-            runtime.queue.push_prepared(name, batches)
         runtime.faults_possible |= self._faults
+        # Versions rise first, so that Ctrl-C cannot leave a repack looking fresh.
         for storage in self._outside_written:
             runtime.note_write(storage)
         for matrix in written:
             runtime.note_write(matrix._storage)
+        if batches:
+            runtime.queue.push_prepared(name, batches)
         runtime.queue.relieve()
         return results
 
