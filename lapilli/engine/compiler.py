@@ -69,6 +69,8 @@ class Compiler:
         key = source_key(variant)
         if (PREBUILT / f"{key}.spv").is_file():
             return (PREBUILT / f"{key}.spv").read_bytes()
+        if self.path is None:
+            raise CompileError(f"{variant.kernel.name}: {self._absence()}")
         key = f"{key}-{self.version}"
         module = self._cache.get(key)
         if module is None:
@@ -92,12 +94,13 @@ class Compiler:
             raise CompileError(f"{variant.kernel.name}: glslang's output is not SPIR-V")
         return module
 
+    def _absence(self) -> str:
+        where = f" at {self._named} (LAPILLI_GLSLANG)" if self._named else ""
+        return f"the shader compiler glslang was not found{where}; {INSTALL_ADVICE}"
+
     def _run(self, arguments: list[str], source: str = "") -> subprocess.CompletedProcess[str]:
         if self.path is None:
-            where = f" at {self._named} (LAPILLI_GLSLANG)" if self._named else ""
-            raise CompileError(
-                f"the shader compiler glslang was not found{where}; {INSTALL_ADVICE}"
-            )
+            raise CompileError(self._absence())
         try:
             return subprocess.run(
                 [self.path, *arguments],

@@ -1,5 +1,6 @@
 """Shapes, and where the elements of a view lie in its storage. Nothing here touches data."""
 
+import itertools
 import math
 import operator
 from collections.abc import Iterable, Sequence
@@ -23,15 +24,20 @@ from lapilli.engine.dtypes import Array, DType
 Shape = tuple[int, ...]
 MAX_RANK = 32
 U32_MAX = 2**32 - 1
+_MOST_INTEGERS = 1024  # data passed in the place of a shape is not read to its end
 
 
 def as_integers(values: Any, op: str, name: str) -> tuple[int, ...]:
     """One integer or a sequence of them, as a tuple."""
     try:
         several = isinstance(values, Iterable) and getattr(values, "ndim", 1) != 0
-        return tuple(map(operator.index, values if several else (values,)))
+        items = itertools.islice(values, _MOST_INTEGERS + 1) if several else (values,)
+        integers = tuple(map(operator.index, items))
     except TypeError:
         raise DTypeError(f"{op}: {name} must be one or more integers, not {values!r}") from None
+    if len(integers) > _MOST_INTEGERS:
+        raise LimitError(f"{op}: {name} is far too long; the limit on rank is {MAX_RANK}")
+    return integers
 
 
 def as_shape(shape: int | Sequence[int], op: str) -> Shape:

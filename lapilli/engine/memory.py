@@ -59,8 +59,9 @@ class Storage:
 
     def __del__(self) -> None:
         # This may run on any thread and inside any call, so it only leaves a note.
-        if self._lease is not None:
-            self._returns.append(self._lease)
+        lease = getattr(self, "_lease", None)  # Ctrl-C may have cut __init__ short
+        if lease is not None:
+            self._returns.append(lease)
 
 
 @dataclass(eq=False)
@@ -102,18 +103,10 @@ class Pool:
             self._collect()
         step = max(_SMALLEST, 1 << max(0, nbytes.bit_length() - 4))  # at most an eighth is wasted
         size = min(-(-nbytes // step) * step, self._largest)
-        free = self._free.get(size)
-        lease = None
-        if free and not (idle and free[0].serial in self._busy):
-            lease = heapq.heappop(free)
-        elif free and (lease := min((e for e in free if e.serial not in self._busy), default=None)):
-            free.remove(lease)
-            heapq.heapify(free)
-        if lease is None:
-            lease = self._allocate(size)
-        else:
-            self._idle -= size
-            self._idle_count -= 1
+        while (lease := self._reuse(size, idle)) is None:
+            self._grow(size)
+        self._idle -= size
+        self._idle_count -= 1
         self._live += size
         if self._live > self._peak:
             self._peak = self._live
@@ -137,7 +130,19 @@ class Pool:
             self._idle += size
             self._idle_count += 1
 
-    def _allocate(self, size: int) -> Lease:
+    def _reuse(self, size: int, idle: bool) -> Lease | None:
+        free = self._free.get(size)
+        if not free:
+            return None
+        if not (idle and free[0].serial in self._busy):
+            return heapq.heappop(free)
+        lease = min((lease for lease in free if lease.serial not in self._busy), default=None)
+        if lease is not None:
+            free.remove(lease)
+            heapq.heapify(free)
+        return lease
+
+    def _grow(self, size: int) -> None:
         crowded = self._idle > max(_IDLE_BYTES, self._live) or self._idle_count > _IDLE_BUFFERS
         budget = min(self._limit, self._available - self._held_by_others())
         if crowded or self._live + self._idle + size > budget:
@@ -150,12 +155,18 @@ class Pool:
                 f"{budget} that {giver} this engine; delete matrices, or use smaller batches"
             )
         try:
-            buffer = self._binding.allocate(size)
+            self._allocate(size)
         except OutOfMemoryError:
             self._trim()
-            buffer = self._binding.allocate(size)
-        _held[self._id] = (self._binding.device.index, self._live + self._idle + size)
-        return Lease(next(self._serials), Region(buffer, 0, size))
+            self._allocate(size)
+
+    def _allocate(self, size: int) -> None:
+        with Uninterrupted():
+            lease = Lease(next(self._serials), Region(self._binding.allocate(size), 0, size))
+            heapq.heappush(self._free.setdefault(size, []), lease)
+            self._idle += size
+            self._idle_count += 1
+            _held[self._id] = (self._binding.device.index, self._live + self._idle)
 
     def _held_by_others(self) -> int:
         device = self._binding.device.index

@@ -201,8 +201,9 @@ def _memory_budget(handle: Any, offered: set[str]) -> int:
     asked = [budget] if "VK_EXT_memory_budget" in offered else []
     vk.lib.vkGetPhysicalDeviceMemoryProperties2(handle, chain(memory, *asked))
     heaps = memory.memoryProperties
-    return max(
+    sizes = [
         int(budget.heapBudget[index] or heaps.memoryHeaps[index].size)
         for index in range(heaps.memoryHeapCount)
         if heaps.memoryHeaps[index].flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT
-    )
+    ]
+    return max(sizes, default=0)  # a compile-only device has no heap

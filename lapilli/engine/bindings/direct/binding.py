@@ -53,8 +53,7 @@ class DirectBinding:
         self._submit_info = struct("VkSubmitInfo")
 
     def allocate(self, size: int) -> Buffer:
-        with Uninterrupted():
-            return self._memory.allocate(size)
+        return self._memory.allocate(size)
 
     def free(self, buffers: Sequence[Buffer]) -> None:
         self.wait()  # an upload's copy may still be running
@@ -89,7 +88,8 @@ class DirectBinding:
         return data
 
     def pipeline(self, source: PipelineSource) -> Pipeline:
-        return self._pipelines.build(source)
+        with Uninterrupted():  # the driver's compiler takes long enough for a signal to land here
+            return self._pipelines.build(source)
 
     def prepare(self, stages: Stages) -> Batch:
         return self._recorder.dispatches(stages)

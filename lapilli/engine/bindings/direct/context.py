@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lapilli.base.errors import DeviceError
+from lapilli.base.interrupts import Uninterrupted
 from lapilli.engine.bindings.device import Device
 from lapilli.engine.bindings.discovery import compute_queue, extensions
 from lapilli.engine.bindings.loader import Instance, Names, api, chain, check, struct
@@ -104,8 +105,9 @@ class Context:
         info = struct(f"Vk{kind}CreateInfo", **fields)
         handle = self.ffi.new(f"Vk{kind}*")
         function = getattr(self.lib, f"vkCreate{kind}")
-        check(function(self.handle, info, self.ffi.NULL, handle), f"create a Vk{kind}")
-        return self.adopt(f"vkDestroy{kind}", handle[0])
+        with Uninterrupted():
+            check(function(self.handle, info, self.ffi.NULL, handle), f"create a Vk{kind}")
+            return self.adopt(f"vkDestroy{kind}", handle[0])
 
     def adopt(self, destructor: str, handle: Any) -> Any:
         self.objects[id(handle)] = (destructor, handle)
@@ -120,8 +122,10 @@ class Context:
         weakref.finalize(owner, self._garbage.append, release).atexit = False
 
     def collect(self) -> None:
-        while self._garbage:
-            self._garbage.popleft()()
+        if self._garbage:
+            with Uninterrupted():
+                while self._garbage:
+                    self._garbage.popleft()()
 
     def close(self) -> None:
         self.lib.vkDeviceWaitIdle(self.handle)  # a lost device fails here, and may be destroyed

@@ -11,6 +11,7 @@ from lapilli.engine.bindings.loader import check, enumerate_all, string, struct
 from lapilli.engine.bindings.protocol import PipelineSource
 
 _LARGEST_CACHE = 64 * 2**20
+_REQUIRE_FULL_SUBGROUPS = 0x2  # a stage flag that the `vulkan` package does not name
 
 
 @dataclass(eq=False)
@@ -60,7 +61,7 @@ class Pipelines:
         )
         if source.subgroup_size:
             stage.pNext = subgroup
-            stage.flags = vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
+            stage.flags = _REQUIRE_FULL_SUBGROUPS
         info = struct("VkComputePipelineCreateInfo", flags=flags, stage=stage[0], layout=layout)
         out = ffi.new("VkPipeline*")
         try:
