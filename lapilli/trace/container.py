@@ -95,6 +95,8 @@ class Container:
     def commit(self, ending: Ending) -> None:
         """Make the frames so far a part of the file."""
         header = _HEADER.pack(MAGIC, VERSION, ending, self.length)
+        if ending == Ending.FINISHED:  # an interrupted append may have left a part of a frame
+            self._file.truncate(self.length)
         self._write(0, header + _CHECKSUM.pack(zlib.crc32(header)))
 
     def rewind(self, length: int) -> None:
@@ -135,9 +137,10 @@ class Container:
     def _write(self, position: int, *pieces: bytes | memoryview) -> None:
         with self._lock:
             self._file.seek(position)
-            for piece in map(memoryview, pieces):
-                while piece:  # an unbuffered file may take less than it is given
-                    piece = piece[self._file.write(piece) :]
+            for piece in pieces:
+                rest = memoryview(piece)
+                while rest:  # an unbuffered file may take less than it is given
+                    rest = rest[self._file.write(rest) :]
 
     def _read_header(self) -> Ending:
         head = self.read(0, _HEADER_BYTES)

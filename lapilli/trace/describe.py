@@ -120,6 +120,6 @@ def _launch(step: Step, spirv: bytes) -> Launch:
         tuple(map(int, step.constants)),
         (int(step.workgroups[0]), int(step.workgroups[1]), int(step.workgroups[2])),
         step.subgroup_size,
-        float(getattr(step, "flops", 0.0)),
+        float(step.flops),
         float(step.cost),
     )

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lapilli.base.errors import DeviceError
+from lapilli.base.errors import ArgumentError, DeviceError
 from lapilli.base.lru import Lru
 from lapilli.engine.bindings.protocol import Timing
 from lapilli.engine.call import Call, Matrices
@@ -19,8 +19,13 @@ from lapilli.trace.container import Container, Frame
 from lapilli.trace.records import ARRAY, Lineage, Log, Operand, SemanticDispatch, Value
 
 Operands = tuple[Operand | None, ...]
-VALUES = ("all", "inputs", "none")
+_VALUES = ("all", "inputs", "none")
 _REMEMBERED = 2**14
+
+
+def check_values(values: str, verb: str) -> None:
+    if values not in _VALUES:
+        raise ArgumentError(f"{verb}: values is {values!r}; expected one of {', '.join(_VALUES)}")
 
 
 def read_span(runtime: Runtime, matrix: Matrix) -> Array:

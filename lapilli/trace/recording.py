@@ -3,24 +3,33 @@
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
-from lapilli.base.errors import ArgumentError
+from lapilli.base import settings
 from lapilli.engine.call import Observer
 from lapilli.engine.engine import Engine
-from lapilli.trace.recorder import VALUES, recorded
+from lapilli.trace.live import Checker
+from lapilli.trace.recorder import check_values, recorded
+from lapilli.trace.replay import replaying
+from lapilli.trace.stream import StreamRecorder, stream_to
 from lapilli.trace.trace import Trace
 
 
 def record(engine: Engine, values: str) -> AbstractContextManager[Trace]:
-    if values not in VALUES:
-        raise ArgumentError(f"record: values is {values!r}; expected one of {', '.join(VALUES)}")
+    check_values(values, "record")
     return _recording(engine, values)
 
 
 def observers(engine: Engine) -> Sequence[Observer]:
-    return ()
+    """The stream comes first, so that the op at which the checker raises is in the file."""
+    found: list[Observer] = []
+    check, path = settings.flag("CHECK"), settings.text("TRACE")
+    if path and not replaying.active:
+        found.append(StreamRecorder(stream_to(path), engine._runtime))
+    if check:
+        found.append(Checker(engine._runtime))
+    return found
 
 
 @contextmanager
 def _recording(engine: Engine, values: str) -> Iterator[Trace]:
     with recorded(engine, values) as log:
-        yield Trace(log)
+        yield Trace(log, engine)

@@ -34,7 +34,7 @@ class Machine:
     versions: dict[str, str]
 
     def __str__(self) -> str:
-        return f"{self.device} ({self.driver}) through {self.binding}"
+        return f"{self.device}, driver {self.driver}, through {self.binding}"
 
 
 class Value(NamedTuple):
@@ -236,6 +236,20 @@ class Log:
     in_flight: list[SemanticDispatch] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     ending: Ending = Ending.FINISHED
+    replayed: bool = False
+
+    @property
+    def complete(self) -> bool:
+        return self.ending == Ending.FINISHED and not self.in_flight
+
+    @property
+    def values(self) -> str:
+        """Which values it has: "all", "inputs" or "none"."""
+        ops = self.ops + self.in_flight
+        if any(output.value for op in ops for output in filter(None, op.outputs)):
+            return "all"
+        valued = any(operand.value for op in ops for operand in filter(None, op.inputs))
+        return "inputs" if valued else "none"
 
 
 class Lineage:

@@ -1,12 +1,197 @@
-"""`Trace`: the ops of a run."""
+"""`Trace`: the ops of a run, and the debugger's verbs."""
 
-from lapilli.base.tables import table
-from lapilli.trace.records import Log
+import io
+import json
+import operator
+import os
+import weakref
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from lapilli.base.errors import ArgumentError, DTypeError, LapilliError, OutOfRangeError
+from lapilli.base.files import replacing
+from lapilli.engine.engine import Engine, default_engine
+from lapilli.trace import export, reader, show, viewer, writer
+from lapilli.trace.check import CheckReport, check
+from lapilli.trace.diff import DiffReport, diff
+from lapilli.trace.recorder import check_values
+from lapilli.trace.records import Log, Machine, SemanticDispatch
+from lapilli.trace.reduce import reduce
+from lapilli.trace.replay import lacks_inputs, replay, unwatched
+from lapilli.trace.script import script
+from lapilli.trace.strip import strip
+
+PathLike = str | os.PathLike[str]
 
 
 class Trace:
-    def __init__(self, log: Log) -> None:
-        self.ops = log.ops
+    """What `Engine.record`, `Trace.load` and `LAPILLI_TRACE` give.
+
+    Its values include the program's weights and inputs; `save(path, values="none")` omits them.
+    """
+
+    def __init__(self, log: Log, engine: Engine | None = None) -> None:
+        self._log = log
+        self._engine = engine and weakref.ref(engine)
+
+    @property
+    def ops(self) -> list[SemanticDispatch]:
+        return self._log.ops
+
+    @property
+    def in_flight(self) -> list[SemanticDispatch]:
+        """The ops that were running when the program died or lost its device."""
+        return self._log.in_flight
+
+    @property
+    def complete(self) -> bool:
+        """Whether the recording went on to the end of its program."""
+        return self._log.complete
+
+    @property
+    def machines(self) -> list[Machine]:
+        """The device, driver and software of each engine that was recorded."""
+        return self._log.machines
+
+    @property
+    def notes(self) -> list[str]:
+        """Why the recording stopped, or how the trace was reduced."""
+        return self._log.notes
+
+    @staticmethod
+    def load(source: PathLike | bytes) -> "Trace":
+        """Open a file, or its bytes. Values stay in the file until they are needed."""
+        if isinstance(source, bytes | bytearray):
+            return Trace(reader.read(io.BytesIO(source), "the trace"))
+        path = _path(source, "load")
+        return Trace(reader.read(path.open("rb"), str(path)))
+
+    def save(self, path: PathLike, *, values: str = "all") -> None:
+        """Write the trace, with at most these values: "all", "inputs" or "none"."""
+        check_values(values, "save")
+        writer.save(self._log if values == "all" else strip(self._log, values), _path(path, "save"))
+
+    def show(
+        self, *, scope: str | None = None, contract: str | None = None, dispatches: bool = False
+    ) -> str:
+        """The ops as a tree by scope, then the time by contract. The filters are glob patterns."""
+        ops = show.select(self.ops, scope, contract)
+        return show.as_tree(self._log, ops, dispatches=dispatches)
+
+    def check(self, engine: Engine | None = None) -> CheckReport:
+        """Hold each op to its contract. A trace without outputs is replayed on `engine` first."""
+        _check_engine(engine, "check")
+        if self._needs_replay():
+            return check(replay(replace(self._log, in_flight=[]), engine or default_engine()))
+        return check(self._log)
+
+    def replay(
+        self, engine: Engine | None = None, *, same_kernels: bool = False, exact: bool = False
+    ) -> "Trace":
+        """Run the ops again, planned anew for `engine`, and give that run's trace with all values.
+
+        `same_kernels` makes the recorded run's choices of lowering wherever this device offers
+        them. `exact` runs the recorded dispatches themselves, and so the trace's own SPIR-V: use
+        it only on a file that you trust.
+        """
+        _check_engine(engine, "replay")
+        engine = engine or default_engine()
+        return Trace(replay(self._log, engine, same_kernels=same_kernels, exact=exact), engine)
+
+    def diff(self, other: "Trace") -> DiffReport:
+        """Find the first op at which two runs differ by more than its inputs and bounds explain."""
+        if not isinstance(other, Trace):
+            raise DTypeError(f"diff: expected a Trace, got {type(other).__name__}")
+        return diff(self._log, other._log)
+
+    def reduce(self, index: int, engine: Engine | None = None) -> "Trace":
+        """A trace of one op alone, made smaller for as long as it still breaks its contract.
+
+        Smaller cases are run again on `engine`, or else on the device that recorded the op if it
+        is here. Where the fault does not show, the recorded values are sliced; `notes` says which.
+        """
+        _check_engine(engine, "reduce")
+        op = self._op(index)
+        if op.index >= len(self.ops):
+            return Trace(reduce(op, lambda: None, in_flight=True))
+        start = replace(self._log, ops=self.ops[: op.index + 1], in_flight=[])
+        if self._needs_replay():
+            engine = engine or self._live_engine() or default_engine()
+            op = replay(start, engine, same_kernels=True).ops[-1]
+        with ExitStack() as opened:
+            card = engine or self._live_engine()
+            return Trace(reduce(op, lambda: card or _open_like(op.machine, opened)), card)
+
+    def export(self, path: PathLike) -> None:
+        """Write Chrome's trace-event JSON, which Perfetto opens."""
+        _write(path, "export", json.dumps(export.chrome_trace(self._log), allow_nan=False))
+
+    def view(self, path: PathLike) -> None:
+        """Write one HTML file that shows the trace and its check, and needs no network."""
+        _write(path, "view", viewer.page(self._log))
+
+    def script(self, path: PathLike) -> None:
+        """Write a Python script that holds the trace, replays it and checks the result."""
+        if lacks_inputs(self.ops + self.in_flight):
+            raise ArgumentError("script: the trace lacks the values that a replay needs")
+        _write(path, "script", script(strip(self._log, "inputs")))
 
     def __str__(self) -> str:
-        return table(("#", "op", "scope"), [(o.index, o.contract.name, o.scope) for o in self.ops])
+        return show.as_table(self._log)
+
+    def __repr__(self) -> str:
+        return f"<Trace of {len(self.ops)} ops>"
+
+    def _op(self, index: int) -> SemanticDispatch:
+        ops = self.ops + self.in_flight
+        try:
+            return ops[operator.index(index)]
+        except TypeError:
+            raise DTypeError(f"reduce: expected an op's index, got {index!r}") from None
+        except IndexError:
+            raise OutOfRangeError(f"reduce: there is no op {index} among {len(ops)}") from None
+
+    def _needs_replay(self) -> bool:
+        """Whether there are no outputs to judge, and a replay could make them."""
+        lacking = not all(
+            output.has_value for op in self.ops for output in filter(None, op.outputs)
+        )
+        known = all(op.lowering.op for op in self.ops)
+        return lacking and known and self._log.values != "all" and not lacks_inputs(self.ops)
+
+    def _live_engine(self) -> Engine | None:
+        engine = self._engine() if self._engine else None
+        return (
+            None
+            if engine is None or engine._runtime.unusable or engine._runtime.queue.lost
+            else engine
+        )
+
+
+def _open_like(machine: Machine, opened: ExitStack) -> Engine | None:
+    """An engine on the device that a trace names, if this computer has one."""
+    for binding in dict.fromkeys((machine.binding, "direct")):
+        try:
+            with unwatched():
+                return opened.enter_context(Engine(machine.device, binding))
+        except LapilliError:
+            continue
+    return None
+
+
+def _check_engine(engine: object, verb: str) -> None:
+    if engine is not None and not isinstance(engine, Engine):
+        raise DTypeError(f"{verb}: expected an Engine or None, got {engine!r}")
+
+
+def _path(path: PathLike, verb: str) -> Path:
+    try:
+        return Path(path)
+    except TypeError:
+        raise DTypeError(f"{verb}: expected a path, got {type(path).__name__}") from None
+
+
+def _write(path: PathLike, verb: str, contents: str) -> None:
+    with replacing(_path(path, verb)) as file:
+        file.write(contents.encode(errors="backslashreplace"))

@@ -1,0 +1,34 @@
+"""`view`: a trace as one HTML file. Its policy lets it run its own script and load nothing."""
+
+import base64
+import hashlib
+import json
+from pathlib import Path
+from string import Template
+
+from lapilli.trace.records import Log
+from lapilli.trace.viewer.data import page_data
+
+_FOLDER = Path(__file__).parent
+_SCRIPTS = ("dom.js", "tree.js", "timeline.js", "details.js", "main.js")
+
+
+def page(log: Log) -> str:
+    style = _read("viewer.css")
+    script = '"use strict";\n' + "\n".join(map(_read, _SCRIPTS))
+    # With every "<" escaped, no text in the trace can close the element that holds it.
+    data = json.dumps(page_data(log), separators=(",", ":"), allow_nan=False)
+    return Template(_read("viewer.html")).substitute(
+        policy=f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}",
+        style=style,
+        script=script,
+        data=data.replace("<", "\\u003c"),
+    )
+
+
+def _read(name: str) -> str:
+    return (_FOLDER / name).read_text(encoding="utf-8")
+
+
+def _hash(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
