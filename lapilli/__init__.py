@@ -1,5 +1,8 @@
 """Lapilli: neural-network inference on any Vulkan GPU, with every dispatch on record."""
 
+import importlib
+from types import ModuleType
+
 from lapilli import ops
 from lapilli.base.errors import (
     ArgumentError,
@@ -18,6 +21,7 @@ from lapilli.base.errors import (
     UnsupportedError,
 )
 from lapilli.base.version import __version__
+from lapilli.capture import capture
 from lapilli.engine import hooks as _hooks
 from lapilli.engine.bindings.device import Device
 from lapilli.engine.bindings.discovery import devices
@@ -26,7 +30,9 @@ from lapilli.engine.layout import Spec
 from lapilli.engine.matrix import Matrix
 from lapilli.engine.plan import Plan
 from lapilli.ops import operators as _operators
+from lapilli.ops.custom import define_op
 from lapilli.trace import recording as _recording
+from lapilli.trace.trace import Trace
 
 _hooks.operators = _operators
 _hooks.tracing = _recording
@@ -50,9 +56,19 @@ __all__ = [
     "Plan",
     "ShapeError",
     "Spec",
+    "Trace",
     "UnsupportedError",
     "__version__",
+    "capture",
     "default_engine",
+    "define_op",
     "devices",
     "ops",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`lapilli.models`, `lapilli.onnx` and `lapilli.ray` load when they are first named."""
+    if name in ("models", "onnx", "ray"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -90,10 +90,12 @@ class Case:
     def fill(self, make: Callable[[Input, Array], Any]) -> tuple[list[Any], dict[str, Any]]:
         """The arguments and keywords, with `make(input, its seeded values)` for each `Input`."""
         random = np.random.default_rng(zlib.crc32(str(self).encode()))
+        return self.substitute(lambda wanted: make(wanted, wanted.array(random)))
 
+    def substitute(self, make: Callable[[Input], Any]) -> tuple[list[Any], dict[str, Any]]:
         def filled(value: Any) -> Any:
             if isinstance(value, list):
                 return [filled(item) for item in value]
-            return make(value, value.array(random)) if isinstance(value, Input) else value
+            return make(value) if isinstance(value, Input) else value
 
         return filled(list(self.arguments)), {k: filled(v) for k, v in self.keywords.items()}

@@ -50,7 +50,7 @@ def recipes(request: Request, device: Device) -> Iterator[Recipe]:
     """Every lowering of a call for `device`, the default first, writing between guards."""
     inputs = layouts(request.inputs)
     specs = request.op.contract.outputs([view and view.spec for view in inputs], request.attributes)
-    outputs = [spec and guarded(spec) for spec in specs]
+    outputs = [guarded(spec) if spec else None for spec in specs]
 
     def build(choices: Mapping[str, str]) -> Recipe:
         op, attributes = request.op, request.attributes
@@ -98,5 +98,5 @@ def _fault(memory: Array, view: Layout, expected: Expected) -> str | None:
     worst = tuple(map(int, np.unravel_index(ratios.argmax(), ratios.shape)))
     return (
         f"{np.count_nonzero(ratios > 1)} of {ratios.size} elements break the bound; at {worst} "
-        f"expected {expected.value[worst]}, got {actual[worst]} ({ratios[worst]:.3g} times the bound)"
+        f"expected {expected.value[worst]}, got {actual[worst]} ({ratios[worst]:.3g} bounds off)"
     )

@@ -305,7 +305,7 @@ def lower(
     for spec in filter(None, results):
         check_buffer(device, spec.nbytes, name, f"the result ({spec})")
     if outputs is None:
-        outputs = [spec and Layout.dense(spec.shape, spec.dtype) for spec in results]
+        outputs = [Layout.dense(s.shape, s.dtype) if s else None for s in results]
     views = [view and view._replace(slot=slot) for slot, view in enumerate([*inputs, *outputs])]
     builder = Builder(op, device, len(views), choices or {}, workspace)
     if any(spec and spec.size for spec in results):

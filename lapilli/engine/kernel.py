@@ -43,7 +43,7 @@ class Kernel:
     @functools.cached_property
     def text(self) -> str:
         """The source with each include in place, once, and lines numbered as in their files."""
-        return "\n".join(self._expand(f"{self.name}.comp")) + "\n"
+        return "\n".join(self._expand(f"{self.name}.comp", set())) + "\n"
 
     @functools.cached_property
     def interface(self) -> Interface:
@@ -66,13 +66,14 @@ class Kernel:
             },
         )
 
-    def _expand(self, file: str) -> Iterator[str]:
+    def _expand(self, file: str, included: set[str]) -> Iterator[str]:
         for number, line in enumerate(self.files[file].splitlines(), start=1):
             include = _INCLUDE.match(line)
-            if include and include[1] not in self.files:
+            if include and include[1] not in included:
+                included.add(include[1])
                 self.files[include[1]] = _read(include[1])
                 yield f'#line 1 "{include[1]}"'
-                yield from self._expand(include[1])
+                yield from self._expand(include[1], included)
             elif not include:
                 yield line
             if include or line.startswith("#version"):

@@ -35,12 +35,11 @@ def where(cond: Matrix, a: Matrix | float, b: Matrix | float) -> Matrix:
 def elementwise(name: str, *operands: Any) -> Matrix:
     """Apply the function `name` to matrices and Python numbers."""
     function = FUNCTIONS[name]
-    result: Matrix
     for operand in operands:
         if not isinstance(operand, Matrix):
             break
     else:
-        (result,) = apply(function.op, operands)
+        result: Matrix = apply(function.op, operands)[0]
         return result
     kinds = tuple([None if isinstance(o, Matrix) else _kind(name, o) for o in operands])
     inputs = tuple([None if kind else o for kind, o in zip(kinds, operands, strict=True)])
@@ -52,7 +51,7 @@ def elementwise(name: str, *operands: Any) -> Matrix:
             scalars[key] = _number(name, operand, kind, floats)
     if name == "power" and not floats and scalars.get("b", 0) < 0:
         raise ArgumentError(f"power: integers have no negative powers, got {scalars['b']}")
-    (result,) = apply(function.op, inputs, {"kinds": kinds}, scalars)
+    result = apply(function.op, inputs, {"kinds": kinds}, scalars)[0]
     return result
 
 
@@ -180,7 +179,7 @@ class Function:
         strided.evaluate(b, self.source(kinds, common in FLOATS), inputs, y, scalars)
 
     def _round(self, value: float, common: DType) -> float:
-        """A number as the shader gets it. As in PyTorch, a comparison sees it in the common type."""
+        """A number as the shader gets it. As in PyTorch, comparisons round it to their type."""
         if common not in FLOATS:
             return value
         with np.errstate(over="ignore"):

@@ -23,7 +23,7 @@ _SHORTEST_SPLIT = 256
 class Epilogue:
     """y = activation(product * scale + bias + residual).
 
-    `bias` and `scale` have a value for each output feature or channel, and `residual` has y's shape.
+    `bias` and `scale` have a value for each output feature or channel; `residual` has y's shape.
     """
 
     bias: Layout | None = None

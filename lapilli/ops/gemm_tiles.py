@@ -82,7 +82,7 @@ def _register(device: Device, problem: Problem) -> list[Tiling]:
     if not lanes:
         size = 8 if device.is_software else 32
         return [Tiling("register-8x4", REGISTER, 8, 4 * size, size)]
-    shapes = ((16, 4), (32, 4), (64, 4), (32, 8), (48, 8), (64, 8))
+    shapes = ((16, 4), (32, 4), (64, 4), (32, 8))
     defines = {"SUBGROUP_SHUFFLE": "1"}
     found = [
         Tiling(f"register-{rows}x{columns}", REGISTER, rows, columns * lanes, lanes, {}, defines)
@@ -95,7 +95,7 @@ def _register(device: Device, problem: Problem) -> list[Tiling]:
         step = 20 * loads + tiling.rows * tiling.columns / lanes
         return max(tiling.count(problem), 2) * step
 
-    return sorted(found, key=cost)[: 6 if problem.m * problem.n * problem.k >= 2**22 else 1]
+    return sorted(found, key=cost)[: 4 if problem.m * problem.n * problem.k >= 2**22 else 1]
 
 
 def _staging(problem: Problem) -> dict[str, int]:
@@ -113,13 +113,18 @@ def _ranked(found: list[Tiling], device: Device, problem: Problem) -> list[Tilin
     return [tiling for tiling in ranked if cost(tiling) <= 4 * cost(ranked[0])]
 
 
+def _holds_64_sums(device: Device) -> bool:
+    """That takes 136 registers: too many on Intel, and one subgroup per SIMD on AMD's GCN."""
+    gcn = device.vendor == "AMD" and device.limits.subgroup_sizes[0] != 32
+    return device.vendor != "Intel" and not gcn
+
+
 def _tiled(device: Device, problem: Problem) -> list[Tiling]:
     found = []
     for rows, columns, own_rows, own_quads in _SHARED_TILES:
         invocations = rows // own_rows * (columns // (4 * own_quads))
         shared_bytes = 64 * (rows + columns + 12)
-        # Intel's invocations have too few registers for 64 sums.
-        roomy = device.vendor != "Intel" or own_rows * own_quads < 16
+        roomy = own_rows * own_quads < 16 or _holds_64_sums(device)
         limits = device.limits
         if roomy and invocations <= limits.invocations and shared_bytes <= limits.shared_bytes:
             constants = {"ROWS": own_rows, "COLUMN_QUADS": own_quads, **_staging(problem)}

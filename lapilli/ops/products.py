@@ -16,6 +16,7 @@ from lapilli.ops import arguments, bounds, strided
 from lapilli.ops.activations import activated, fused_activation
 from lapilli.ops.gemm import PLAIN, Epilogue, gemm
 from lapilli.ops.gemm_tiles import VECTOR_ROWS
+from lapilli.ops.reductions import reduce_rows
 
 _GRADIENTS = {"dx": True, "dweight": True, "dbias": True}
 
@@ -172,10 +173,7 @@ def _lower_backward(
     if dweight is not None:
         lower_linear(b, grad.move_last(0), _rows(b, x).move_last(0), dweight, PLAIN, "dweight")
     if dbias is not None:
-        one = b.temporary((1,))
-        strided.evaluate(b, "RESULT(vec4(1))", [], one)
-        ones = one.broadcast_to((1, grad.shape[0]))
-        lower_linear(b, ones, grad.move_last(0), dbias.select(None), PLAIN, "dbias")
+        reduce_rows(b, "sum", grad.move_last(0).select(None), dbias, key="dbias")
 
 
 def lower_matmul(b: Builder, left: Layout, right: Layout, y: Layout, epilogue: Epilogue) -> None:

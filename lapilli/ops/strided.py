@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from lapilli.base.errors import LimitError
 from lapilli.engine.builder import Builder
 from lapilli.engine.dtypes import FLOATS
 from lapilli.engine.kernel import Kernel
@@ -12,6 +13,8 @@ from lapilli.engine.recipe import Scalar
 ELEMENTWISE = Kernel("elementwise")
 OPERANDS = "abcd"
 _AXES = 4
+_SOFTWARE_TURNS = 32
+MOST_PIECES = 4096
 COPY, FROM_FLOATS, FROM_INTS, ZEROS = "BITS(a)", "RESULT(FLOATS(a))", "RESULT(INTS(a))", "uvec4(0)"
 
 
@@ -20,7 +23,7 @@ def evaluate(
     expression: str,
     inputs: Sequence[Layout | None],
     y: Layout,
-    scalars: Mapping[str, Scalar] | None = None,
+    scalars: Mapping[str, Scalar | int] | None = None,
 ) -> None:
     """Fill `y` with an expression of `elementwise.comp` over inputs that broadcast to it."""
     if y.size:
@@ -29,12 +32,17 @@ def evaluate(
 
 
 def _dispatch(
-    b: Builder, expression: str, named: dict[str, Layout], scalars: Mapping[str, Scalar]
+    b: Builder, expression: str, named: dict[str, Layout], scalars: Mapping[str, Scalar | int]
 ) -> None:
     views = collapse(list(named.values()))
     shape = views[0].shape
     pieces: list[tuple[int, int, int]] = []
     if len(shape) > _AXES:
+        if math.prod(sorted(shape)[:-_AXES]) > MOST_PIECES:
+            raise LimitError(
+                f"{b.name}: these views have {len(shape)} axes that do not merge ({list(shape)}), "
+                f"which would take more than {MOST_PIECES} dispatches; transpose in several steps"
+            )
         axis = shape.index(min(shape))
         pieces = [(axis, index, 1) for index in range(shape[axis])]
     elif "buffer_offsets" in b.device.features and (large := [v for v in views if not b.fits(v)]):
@@ -53,13 +61,15 @@ def _dispatch(
     push |= {f"size{axis}": sizes[axis] for axis in range(1, _AXES)}
     for name, view in zip(named, views, strict=True):
         push |= {f"{name}_step{_AXES - len(shape) + i}": s for i, s in enumerate(view.strides)}
-    size = b.group_size()
+    size, turns = b.group_size(), 1
+    if b.device.is_software:  # where starting a subgroup costs more than a quad's work
+        size, turns = b.device.limits.subgroup_size, _SOFTWARE_TURNS
     b.dispatch(
         ELEMENTWISE,
-        -(-quads // size),
+        -(-quads // (size * turns)),
         dict(zip(named, views, strict=True)),
         push,
-        {"GROUP_SIZE": size, "RANK": max(1, len(shape))},
+        {"GROUP_SIZE": size, "TURNS": turns, "RANK": max(1, len(shape))},
         defines={"EXPRESSION": expression},
     )
 

@@ -1,6 +1,6 @@
 // y = EXPRESSION of up to four operands that broadcast to y's shape: every elementwise op, copy,
 // cast and fill, and the chains that capture fuses.
-// An invocation computes one quad along the last of four axes.
+// An invocation computes TURNS quads along the last of four axes.
 #version 450
 #include "include/common.glsl"
 
@@ -14,6 +14,7 @@ layout(push_constant) uniform Push {
     uint scalar0, scalar1;  // the bits of operands that are Python numbers
 } push;
 layout(constant_id = 9) const uint RANK = 1;  // how many of the last axes are in use
+layout(constant_id = 10) const uint TURNS = 1;
 
 #include "include/elements.glsl"
 #include "include/functions.glsl"
@@ -33,9 +34,7 @@ OUTPUT(4, y)
 #define INT_OF(bits) ivec4(bits)
 #define RESULT(value) as_bits(value, y_type)
 
-void main() {
-    uint index = INVOCATION;
-    if (index >= push.quads) return;
+void compute(uint index) {
     uvec4 at = uvec4(0, 0, 0, index);
     if (RANK > 1u) {
         uint across = ceil_div(push.size3, 4u);
@@ -53,4 +52,14 @@ void main() {
     at.w *= 4u;
     uint n = push.size3 - at.w;
     y_put4(PLACE(y), push.y_step3, n, EXPRESSION);
+}
+
+void main() {
+    uint index = GROUP * GROUP_SIZE * TURNS + LANE;
+    if (index >= push.quads) return;
+    uint end = min(push.quads, index + GROUP_SIZE * TURNS);
+    [[dont_unroll]] do {
+        compute(index);
+        index += GROUP_SIZE;
+    } while (TURNS > 1u && index < end);
 }

@@ -1,0 +1,64 @@
+"""The kernels that ops are measured against. They have contracts, so tests hold them to account."""
+
+from lapilli import Matrix, Spec
+from lapilli.engine.builder import Builder
+from lapilli.engine.call import apply
+from lapilli.engine.contract import UNIT, Contract, Expected, Op
+from lapilli.engine.dtypes import Array
+from lapilli.engine.kernel import Kernel
+from lapilli.engine.layout import Layout
+from lapilli.ops import bounds
+
+MULTIPLY_ADD = Kernel("bench/multiply_add")
+PLAIN_LINEAR = Kernel("bench/plain_linear")
+LANES = 128
+_CHAINS, _STEPS = 16, 32
+
+
+def multiply_add(x: Matrix, groups: int, rounds: int) -> Matrix:
+    """Run chains of multiply-adds, with each lane's factor and term from x `[LANES, 2]`."""
+    result: Matrix = apply(_MULTIPLY_ADD, (x,), {"groups": groups, "rounds": rounds})[0]
+    return result
+
+
+def multiply_add_flops(groups: int, rounds: int) -> float:
+    return 2.0 * groups * LANES * rounds * _CHAINS * _STEPS
+
+
+def plain_linear(x: Matrix, weight: Matrix) -> Matrix:
+    """`x @ weight.T` with one invocation per output."""
+    result: Matrix = apply(_PLAIN_LINEAR, (x, weight))[0]
+    return result
+
+
+def _reference_chains(x: Array, *, groups: int, rounds: int) -> Expected:
+    (factor, term), steps = bounds.wide(x).T, rounds * _STEPS
+    decay = factor**steps
+    value = decay * sum(range(_CHAINS)) + _CHAINS * term * (1 - decay) / (1 - factor)
+    values = value[None].repeat(groups, 0)
+    return Expected(values, (2 * steps + _CHAINS) * UNIT * values)
+
+
+def _lower_chains(b: Builder, x: Layout, y: Layout, *, groups: int, rounds: int) -> None:
+    flops, constants = multiply_add_flops(groups, rounds), {"GROUP_SIZE": LANES}
+    b.dispatch(MULTIPLY_ADD, groups, {"x": x, "y": y}, {"rounds": rounds}, constants, flops=flops)
+
+
+def _lower_plain(b: Builder, x: Layout, weight: Layout, y: Layout) -> None:
+    (n, k), size = weight.shape, b.group_size()
+    buffers, push = {"x": x, "weight": weight, "y": y}, {"outputs": y.size, "n": n, "k": k}
+    b.dispatch(PLAIN_LINEAR, -(-y.size // size), buffers, push, {"GROUP_SIZE": size})
+
+
+_MULTIPLY_ADD = Op(
+    Contract("multiply_add", lambda x, groups, rounds: Spec((groups, LANES)), _reference_chains),
+    _lower_chains,
+)
+_PLAIN_LINEAR = Op(
+    Contract(
+        "plain_linear",
+        lambda x, weight: Spec((x.shape[0], weight.shape[0])),
+        lambda x, weight: bounds.product(x, weight.T),
+    ),
+    _lower_plain,
+)

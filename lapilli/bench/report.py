@@ -1,0 +1,96 @@
+"""Running the benchmark, as a document that `--json` prints and the tables are drawn from."""
+
+import dataclasses
+import platform
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from lapilli import ArgumentError, Engine, Spec, __version__, capture, ops
+from lapilli.bench import rows, timing
+from lapilli.bench.rows import Row
+
+Figure = dict[str, Any]
+
+
+def pose_as_gpu(engine: Engine) -> None:
+    """Give every op the lowering that a discrete GPU would get by default."""
+    planner = engine._planner
+    planner.device, planner.mode = dataclasses.replace(engine.device, type="discrete"), "off"
+    planner.forget()
+
+
+def figure(name: str, value: float, unit: str) -> Figure:
+    return {"name": name, "value": value, "unit": unit}
+
+
+def describe(engine: Engine) -> dict[str, Any]:
+    device = dataclasses.asdict(engine.device) | {"features": sorted(engine.device.features)}
+    del device["uuid"]  # a report is meant to be sent to others
+    return {
+        "lapilli": __version__,
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "binding": engine.binding,
+        "device": device,
+    }
+
+
+def measure_ops(engine: Engine, only: Sequence[str], rounds: int) -> dict[str, Any]:
+    """The limits, and the rows whose names contain one of `only`, with their baselines."""
+    every = rows.op_rows(engine)
+    asked = [row for row in every if not only or any(word in row.name for word in only)]
+    if not asked:
+        listing = ", ".join(row.name for row in every)
+        raise ArgumentError(f"bench: no row matches {' or '.join(only)}; the rows are {listing}")
+    names = {name for row in asked for name in (row.name, row.baseline)}
+    chosen = {row.name: row for row in rows.limit_rows(engine)}
+    chosen |= {row.name: row for row in every if row.name in names}
+    seconds = timing.interleaved(engine, {name: row.work for name, row in chosen.items()}, rounds)
+    flops = chosen[rows.MULTIPLY_ADD].flops / seconds[rows.MULTIPLY_ADD]
+    bandwidth = chosen[rows.COPY].nbytes / seconds[rows.COPY]
+
+    def result(row: Row) -> dict[str, Any]:
+        least = {"arithmetic": row.flops / flops, "memory": row.nbytes / bandwidth}
+        bound = max(least, key=least.__getitem__)
+        baseline = row.baseline if row.baseline in seconds else None
+        return {
+            "name": row.name,
+            "seconds": seconds[row.name],
+            "flops": row.flops,
+            "bytes": row.nbytes,
+            "bound": bound,
+            "share_of_limit": least[bound] / seconds[row.name],
+            "baseline": baseline,
+            "time_over_baseline": baseline and seconds[row.name] / seconds[baseline],
+        }
+
+    return {
+        "limits": {"flops_per_second": flops, "bytes_per_second": bandwidth},
+        "rows": [result(row) for row in chosen.values()],
+    }
+
+
+def measure_overheads(engine: Engine) -> Iterable[Figure]:
+    """What Python costs, and how attention's memory grows."""
+    x, weight = engine.matrix(np.ones((4, 8))), engine.matrix(np.eye(8))
+    call = timing.python_seconds(engine, lambda: ops.linear(x, weight))
+    yield figure("Python in a cached op call", call * 1e6, "us")
+    for length in (2, 200):
+
+        def chain(y: Any, length: int = length) -> Any:
+            for _ in range(length):
+                y = ops.linear(y, weight)
+            return y
+
+        program = capture(chain)
+        replay = timing.python_seconds(engine, lambda: program(x), calls=10)  # noqa: B023
+        yield figure(f"Python in a replay of {length} ops", replay * 1e6, "us")
+
+    def attention_bytes(length: int) -> int:
+        plan = engine.plan(ops.attention, *[Spec((1, 12, length, 64))] * 3)
+        return plan.workspace_size + sum(spec.nbytes for spec in plan.outputs if spec)
+
+    growth = attention_bytes(10240) / attention_bytes(1024)
+    yield figure("attention's memory at 10 times the length", growth, "times")

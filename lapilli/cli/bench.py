@@ -1,0 +1,71 @@
+"""`lapilli bench`: ops against their baselines and the device's limits."""
+
+import argparse
+from collections.abc import Mapping
+from typing import Any
+
+from lapilli import ArgumentError
+from lapilli.base.tables import table
+from lapilli.bench import report, roofline
+from lapilli.cli import common
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("only", nargs="*", metavar="ROW", help="a part of a row's name")
+    parser.add_argument("--models", action="store_true", help="time MiniLM and ResNet-18 too")
+    parser.add_argument("--rounds", type=int, default=9, help="samples for each median (9)")
+    parser.add_argument(
+        "--gpu-defaults", action="store_true", help="use a GPU's kernels on any device"
+    )
+    common.add_engine_options(parser)
+    common.add_json_option(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.rounds < 1:
+        raise ArgumentError(f"bench: --rounds must be at least 1, not {arguments.rounds}")
+    with common.open_engine(arguments) as engine:
+        if arguments.gpu_defaults:
+            report.pose_as_gpu(engine)
+        common.say(f"measuring {engine.device} through {engine.binding}")
+        document = report.describe(engine) | {"gpu_defaults": arguments.gpu_defaults}
+        document |= report.measure_ops(engine, arguments.only, arguments.rounds)
+        document["figures"] = [] if arguments.only else list(report.measure_overheads(engine))
+        if arguments.models:
+            from lapilli.bench.models import measure_models
+
+            document["figures"] += measure_models(engine, arguments.rounds)
+    if arguments.json:
+        common.print_json(document)
+    else:
+        print(_text(document))
+    return common.FINE
+
+
+def _text(document: Mapping[str, Any]) -> str:
+    device, letters = document["device"], roofline.marks(document["rows"])
+    kind = "a software driver, not a GPU" if device["type"] == "cpu" else device["type"]
+    header = ("", "row", "ms", "rate", "of its limit", "time / baseline", "baseline")
+    rows = [(letters.get(row["name"], ""), *_cells(row)) for row in document["rows"]]
+    figures = [(f["name"], f"{f['value']:.4g}", f["unit"]) for f in document["figures"]]
+    parts = [
+        f"{device['name']} ({kind}), {device['driver']}, {document['binding']} binding",
+        table(header, rows, right=(2, 3, 4, 5)),
+        roofline.draw(document["limits"], document["rows"]),
+        table(("figure", "value", ""), figures, right=(1,)) if figures else "",
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def _cells(row: Mapping[str, Any]) -> tuple[str, ...]:
+    amount, unit = (
+        (row["flops"], "GFLOP/s") if row["bound"] == "arithmetic" else (row["bytes"], "GB/s")
+    )
+    return (
+        row["name"],
+        f"{row['seconds'] * 1e3:.3f}",
+        f"{amount / row['seconds'] / 1e9:.1f} {unit}",
+        f"{row['share_of_limit']:.0%}",
+        f"{row['time_over_baseline']:.3g}" if row["baseline"] else "",
+        row["baseline"] or "",
+    )

@@ -1,0 +1,41 @@
+"""Every `python` block in the README and the docs runs, and every link between them leads on."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def as_parameter(page):
+    downloads = re.search("from_pretrained|hf_hub_download", "".join(examples(page)))
+    return pytest.param(page, id=page.name, marks=[pytest.mark.pretrained] if downloads else [])
+
+
+@pytest.mark.parametrize("page", [as_parameter(page) for page in PAGES if examples(page)])
+def test_the_examples_run(page, tmp_path):
+    script = tmp_path / "examples.py"
+    script.write_text("\n".join(examples(page)))
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    assert subprocess.run([sys.executable, script], cwd=tmp_path, env=environment).returncode == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
