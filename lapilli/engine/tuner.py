@@ -41,9 +41,9 @@ def tune(runtime: Runtime, default: Recipe) -> Result:
     if not right:
         return Result({}, math.nan, math.nan)
     seconds = dict.fromkeys(right, math.inf)
-    for _ in range(_ROUNDS):  # interleaved, so that a change of clock speed favours none
+    for turn in range(_ROUNDS):  # interleaved, so that a change of clock speed favours none
         for recipe in right:
-            if seconds[recipe] <= 3 * min(seconds.values()):
+            if turn < 2 or seconds[recipe] <= 3 * min(seconds.values()):
                 seconds[recipe] = min(seconds[recipe], trial.time(recipe))
     usual = seconds.get(candidates[0], math.inf)
     best = min(right, key=seconds.__getitem__)
