@@ -1,0 +1,48 @@
+"""ONNX's element types, and what becomes of each."""
+
+import numpy as np
+from onnx import TensorProto
+
+from lapilli.engine.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOATS, INT32, DType
+
+FLOAT64: DType = np.dtype(np.float64)
+INT64: DType = np.dtype(np.int64)
+NUMPY_TYPES: dict[int, DType] = {
+    TensorProto.FLOAT: FLOAT32,
+    TensorProto.FLOAT16: FLOAT16,
+    TensorProto.BFLOAT16: BFLOAT16,
+    TensorProto.BOOL: BOOL,
+    TensorProto.INT8: np.dtype(np.int8),
+    TensorProto.UINT8: np.dtype(np.uint8),
+    TensorProto.INT16: np.dtype(np.int16),
+    TensorProto.UINT16: np.dtype(np.uint16),
+    TensorProto.INT32: INT32,
+    TensorProto.INT64: INT64,
+    TensorProto.DOUBLE: FLOAT64,
+    TensorProto.UINT32: np.dtype(np.uint32),
+    TensorProto.UINT64: np.dtype(np.uint64),
+}
+# The device could only approximate these, so they serve in constants and shape arithmetic alone.
+HOST_ONLY = frozenset({TensorProto.DOUBLE, TensorProto.UINT32, TensorProto.UINT64})
+_NAMES = {number: f"tensor({name.lower()})" for name, number in TensorProto.DataType.items()}
+_NUMBERS = {name: number for number, name in _NAMES.items()}
+
+
+def type_name(element: int) -> str:
+    """As ONNX's schemas and ONNX Runtime write it: "tensor(float)"."""
+    return _NAMES.get(element, f"tensor(type {element})")
+
+
+def element_named(name: str) -> int:
+    return _NUMBERS.get(name, TensorProto.UNDEFINED)
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype in FLOATS or dtype == FLOAT64
+
+
+def on_device(dtype: DType) -> DType:
+    """The matrix type that holds values of `dtype`: every integer type is held as int32."""
+    if dtype in FLOATS or dtype == BOOL:
+        return dtype
+    return FLOAT32 if dtype == FLOAT64 else INT32

@@ -1,0 +1,120 @@
+"""Calling one node's operator, on the host or on the device, and giving its results their types."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from lapilli.base.errors import LapilliError, LimitError, ShapeError
+from lapilli.engine.dtypes import FLOAT32, Array, DType
+from lapilli.engine.matrix import Matrix
+from lapilli.onnx import limits, values
+from lapilli.onnx.elements import INT64, on_device
+from lapilli.onnx.graph import Node
+from lapilli.onnx.values import Value
+
+Values = Sequence[Value | None]
+_ROOM_PER_WEIGHT = 6  # a weight may be widened, scaled and transposed on its way
+
+
+@contextmanager
+def blamed(node: Node, operands: Values) -> Iterator[None]:
+    """Name the node in whatever its operator raises."""
+    try:
+        yield
+    except LapilliError as error:
+        raise type(error)(f"{node}: {error}") from None
+    except (ValueError, IndexError, ArithmeticError) as error:
+        # A model's shapes and attributes are the user's input, and can disagree in endless ways.
+        shapes = ", ".join(str(list(value.shape)) for value in operands if value is not None)
+        raise ShapeError(
+            f"{node}: its inputs ({shapes}) do not fit each other or its attributes: {error}"
+        ) from error
+
+
+def _call(node: Node, operands: Values) -> list[Any]:
+    with np.errstate(all="ignore"):
+        results = node.operator.lower(*operands, **node.attributes)
+    results = list(results) if isinstance(results, tuple | list) else [results]
+    return (results + [None] * len(node.outputs))[: len(node.outputs)]
+
+
+class Folder:
+    """Computes nodes on the host, within one allowance of memory for all their results."""
+
+    def __init__(self, allowance: int = limits.FOLDED_BYTES) -> None:
+        self.allowance = allowance
+        self._spent = 0
+
+    def allow_for(self, weight: Array) -> None:
+        self.allowance += _ROOM_PER_WEIGHT * weight.nbytes
+
+    def fold(self, node: Node, operands: Values) -> list[Array | None]:
+        with blamed(node, operands):
+            pairs = zip(_call(node, operands), node.outputs, strict=True)
+            results = [tensor and _converted(result, tensor.dtype) for result, tensor in pairs]
+            arrays = [operand for operand in operands if isinstance(operand, np.ndarray)]
+            for result in results:
+                if result is not None and not any(np.may_share_memory(result, a) for a in arrays):
+                    self._spent += values.compact(result).nbytes
+            if self._spent > self.allowance:
+                raise LimitError(
+                    f"the model's computed constants pass the limit of {self.allowance} bytes"
+                )
+        return results
+
+
+def _converted(result: Any, dtype: DType) -> Array:
+    array = np.asarray(result)
+    if array.dtype == dtype:
+        return array
+    with np.errstate(all="ignore"):
+        return np.broadcast_to(values.compact(array).astype(dtype), array.shape)
+
+
+def record(node: Node, operands: Values) -> tuple[list[Value | None], Matrix | None]:
+    """A node's results on the device, and for int64 arithmetic whether any left int32's range."""
+    with blamed(node, operands):
+        results = _call(node, operands)
+        first, overflowed = node.outputs[0], None
+        if node.operator.overflows and first is not None and first.dtype == INT64:
+            overflowed = _overflowed(node, operands, results[0])
+        pairs = zip(results, node.outputs, strict=True)
+        return [
+            tensor and _stored(node, result, tensor.dtype) for result, tensor in pairs
+        ], overflowed
+
+
+def _stored(node: Node, result: Value, dtype: DType) -> Value:
+    if not isinstance(result, Matrix):
+        return _converted(result, dtype)
+    result = values.cast(result, on_device(dtype))
+    if node.operator.overflows and dtype.kind in "iu" and dtype.itemsize < 4:
+        low, span = int(np.iinfo(dtype).min), 256**dtype.itemsize
+        return values.apply("remainder", result - low, span) + low
+    return result
+
+
+def _overflowed(node: Node, operands: Values, result: Value) -> Matrix | None:
+    """Do the same arithmetic in float32: a result that has wrapped is 2^32 or more away from it."""
+    if not isinstance(result, Matrix) or not result.size:
+        return None
+    if node.operator.converts:
+        if result.dtype not in values.FLOATS:
+            return None
+        exact = values.cast(result, FLOAT32)
+        wrong = (exact >= 2.0**31) + (exact < -(2.0**31))
+    else:
+        floats = [
+            value
+            if value is None or slot in node.operator.host_slots
+            else values.cast(value, FLOAT32)
+            for slot, value in enumerate(operands)
+        ]
+        estimate = _call(node, floats)[0]
+        whole = values.cast(values.cast(result, on_device(INT64)), FLOAT32)
+        wrong = values.apply("absolute", estimate - whole) >= 2.0**31
+        if result.dtype in values.FLOATS:  # its conversion saturates, where integers wrap
+            wrong = wrong + (values.apply("absolute", estimate) > 2.0**31)
+    return values.reduce("max", values.cast(wrong, FLOAT32), range(wrong.ndim)).reshape(1)

@@ -1,0 +1,141 @@
+"""Activations, Softmax and Dropout. Those of several steps work in float32 and round once."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from lapilli import ops
+from lapilli.base.errors import UnsupportedError
+from lapilli.engine.dtypes import BOOL, FLOAT32, Array
+from lapilli.engine.matrix import Matrix
+from lapilli.onnx import values
+from lapilli.onnx.operators.registry import Attributes, operator
+from lapilli.onnx.values import Value, apply, cast
+from lapilli.ops.softmax import log_softmax
+
+_TRAINING = "in training mode, where it is random"
+
+
+@operator("Gelu", choices={"approximate": ("none", "tanh")})
+def gelu(x: Matrix, *, approximate: str) -> Matrix:
+    return ops.gelu(x, approximate)
+
+
+@operator("Swish")
+def swish(x: Matrix, *, alpha: float) -> Matrix:
+    return ops.silu(x) if alpha == 1 else x * ops.sigmoid(alpha * cast(x, FLOAT32))
+
+
+@operator("LeakyRelu")
+def leaky_relu(x: Matrix, *, alpha: float) -> Matrix:
+    return ops.where(x < 0, x * alpha, x)
+
+
+@operator("PRelu", overflows=True)
+def parametric_relu(x: Matrix, slope: Matrix) -> Matrix:
+    return ops.where(x < 0, x * values.broadcast(slope, x.shape), x)
+
+
+@operator("ThresholdedRelu")
+def thresholded_relu(x: Matrix, *, alpha: float) -> Matrix:
+    return ops.where(cast(x, FLOAT32) > alpha, x, 0)
+
+
+@operator("Elu")
+def elu(x: Matrix, *, alpha: float) -> Matrix:
+    x = cast(x, FLOAT32)
+    return ops.where(x < 0, alpha * apply("expm1", x), x)
+
+
+@operator("Selu")
+def selu(x: Matrix, *, alpha: float, gamma: float) -> Matrix:
+    return gamma * elu(x, alpha=alpha)
+
+
+@operator("Celu")
+def celu(x: Matrix, *, alpha: float) -> Matrix:
+    x = cast(x, FLOAT32)
+    return ops.where(x < 0, alpha * apply("expm1", x / alpha), x)
+
+
+@operator("HardSigmoid")
+def hard_sigmoid(x: Matrix, *, alpha: float, beta: float) -> Value:
+    return apply("minimum", ops.relu(alpha * cast(x, FLOAT32) + beta), 1)
+
+
+@operator("HardSwish")
+def hard_swish(x: Matrix) -> Value:
+    return apply("multiply", x, hard_sigmoid(x, alpha=1 / 6, beta=0.5))
+
+
+@operator("Mish")
+def mish(x: Matrix) -> Value:
+    return apply("multiply", x, apply("tanh", apply("softplus", cast(x, FLOAT32))))
+
+
+@operator("Softsign")
+def softsign(x: Matrix) -> Value:
+    return apply("divide", x, 1 + apply("absolute", cast(x, FLOAT32)))
+
+
+@operator("Shrink")
+def shrink(x: Matrix, *, bias: float, lambd: float) -> Matrix:
+    x = cast(x, FLOAT32)
+    return ops.where(x < -lambd, x + bias, ops.where(x > lambd, x - bias, 0))
+
+
+def _by_rows(
+    function: Callable[[Matrix, int], Matrix], x: Matrix, axis: int, version: int
+) -> Matrix:
+    """Before opset 13, a row is all the axes from `axis` on."""
+    axis = values.axis_of(axis, x.ndim)
+    if not x.size:
+        return x
+    if version >= 13 or axis == x.ndim - 1:
+        return function(x, axis)
+    return function(x.reshape(math.prod(x.shape[:axis]), -1), 1).reshape(x.shape)
+
+
+@operator("Softmax")
+def softmax(x: Matrix, *, axis: int, version: int) -> Matrix:
+    return _by_rows(ops.softmax, x, axis, version)
+
+
+@operator("LogSoftmax")
+def logarithm_of_softmax(x: Matrix, *, axis: int, version: int) -> Matrix:
+    return _by_rows(log_softmax, x, axis, version)
+
+
+@operator("Hardmax")
+def hardmax(x: Matrix, *, axis: int, version: int) -> Matrix:
+    def mark_greatest(rows: Matrix, axis: int) -> Matrix:
+        places = values.arange(rows.shape[axis]).reshape(-1, *[1] * (rows.ndim - 1 - axis))
+        marks: Matrix = apply("equal", ops.argmax(rows, axis, keepdims=True), places)
+        return marks
+
+    return _by_rows(mark_greatest, x, axis, version)
+
+
+def _check_dropout(
+    attributes: Attributes, types: Sequence[int], constants: Sequence[Array | None]
+) -> str | None:
+    ratio, training = (*constants, None, None)[1:3]
+    drops = types[1:2] == [0] or (ratio is not None and ratio.any())
+    return _TRAINING if drops and training is not None and training.any() else None
+
+
+@operator(
+    "Dropout",
+    host=("ratio", "training_mode"),
+    folds=True,
+    ignores=("seed",),
+    check=_check_dropout,
+    note="Not in training mode",
+)
+def dropout(
+    x: Value, ratio: Array | float | None = None, training_mode: Array | None = None
+) -> tuple[Value, Value]:
+    if training_mode is not None and training_mode.any() and (ratio is None or np.any(ratio)):
+        raise UnsupportedError(f"it is not supported {_TRAINING}")
+    return x, values.full(x.shape, True, BOOL)

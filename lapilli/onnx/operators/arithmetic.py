@@ -1,0 +1,148 @@
+"""Arithmetic, comparison, logic and conversion."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from lapilli.base.errors import ArgumentError
+from lapilli.engine.dtypes import FLOAT32
+from lapilli.onnx.elements import INT64, is_float
+from lapilli.onnx.operators.registry import operator
+from lapilli.onnx.values import Value, apply, cast
+
+_elementwise = functools.partial(operator, folds=True, takes_numbers=True)
+_OVERFLOWING = {"Add", "Sub", "Mul", "Sum", "Neg", "Abs"}
+_UNARY = {
+    "Neg": "negative",
+    "Abs": "absolute",
+    **{name: name.lower() for name in ("Sign", "Floor", "Ceil", "Round", "Sqrt", "Exp", "Expm1")},
+    **{name: name.lower() for name in ("Log", "Log1p", "Erf", "Sin", "Cos")},
+    **{name: name.lower() for name in ("Relu", "Sigmoid", "Tanh", "Softplus")},
+}
+_JOINING = {
+    "Add": "add",
+    "Sum": "add",
+    "Sub": "subtract",
+    "Mul": "multiply",
+    "Min": "minimum",
+    "Max": "maximum",
+    "Less": "less",
+    "LessOrEqual": "less_equal",
+    "Greater": "greater",
+    "GreaterOrEqual": "greater_equal",
+    "Equal": "equal",
+    "And": "multiply",
+    "Or": "add",
+    "Xor": "not_equal",
+}
+
+
+def _unary(function: str) -> Callable[[Value], Value]:
+    return lambda x: apply(function, x)
+
+
+def _joining(function: str) -> Callable[..., Value]:
+    return lambda *operands: functools.reduce(functools.partial(apply, function), operands)
+
+
+for _table, _make in ((_UNARY, _unary), (_JOINING, _joining)):
+    for _name, _function in _table.items():
+        _elementwise(_name, overflows=_name in _OVERFLOWING)(_make(_function))
+
+
+@_elementwise("Div", overflows=True)
+def divide(a: Value, b: Value) -> Value:
+    if is_float(a.dtype):
+        return apply("divide", a, b)
+    _check_divisor(b)
+    return apply("quotient", a, b)
+
+
+@_elementwise("Mod", choices={"fmod": (0, 1)})
+def modulo(a: Value, b: Value, *, fmod: int) -> Value:
+    if not is_float(a.dtype):
+        _check_divisor(b)
+    return apply("fmod" if fmod else "remainder", a, b)
+
+
+def _check_divisor(divisor: Value) -> None:
+    if isinstance(divisor, np.ndarray) and not divisor.all():
+        raise ArgumentError("it divides an integer by zero")
+
+
+@_elementwise("Pow", overflows=True)
+def power(base: Value, exponent: Value) -> Value:
+    if is_float(base.dtype) or not is_float(exponent.dtype):
+        return apply("power", base, exponent)
+    if isinstance(base, np.ndarray) and isinstance(exponent, np.ndarray):
+        return apply("power", base.astype(float), exponent.astype(float))
+    # The result is truncated, so one that is whole must not come out a rounding too low.
+    exponent = cast(exponent, FLOAT32)
+    estimate = apply("power", cast(base, FLOAT32), exponent)
+    nearest = apply("round", estimate)
+    close = apply("absolute", estimate - nearest) <= 2.0**-18 * apply("absolute", nearest)
+    rough = cast(apply("where", close, nearest, estimate), INT64)
+    whole = apply("equal", apply("absolute", apply("floor", exponent)), exponent)
+    return apply("where", whole, apply("power", base, cast(exponent, INT64)), rough)
+
+
+@_elementwise("Reciprocal")
+def reciprocal(x: Value) -> Value:
+    return apply("divide", 1.0, x)
+
+
+@_elementwise("Tan")
+def tangent(x: Value) -> Value:
+    x = cast(x, FLOAT32) if x.dtype.itemsize < 4 else x
+    return apply("divide", apply("sin", x), apply("cos", x))
+
+
+@operator("Mean", folds=True)
+def mean(*operands: Value) -> Value:
+    wide = [cast(x, FLOAT32) if x.dtype.itemsize < 4 else x for x in operands]
+    return apply("divide", _joining("add")(*wide), len(operands))
+
+
+@_elementwise("Clip")
+def clip(x: Value, min: Value | float | None = None, max: Value | float | None = None) -> Value:
+    if min is not None:
+        x = apply("maximum", x, min)
+    return x if max is None else apply("minimum", x, max)
+
+
+@_elementwise("Not")
+def logical_not(x: Value) -> Value:
+    return apply("equal", x, False)
+
+
+@_elementwise("IsNaN")
+def is_nan(x: Value) -> Value:
+    return apply("not_equal", x, x)
+
+
+@_elementwise("IsInf")
+def is_infinite(x: Value, *, detect_negative: int, detect_positive: int) -> Value:
+    if detect_negative and detect_positive:
+        return apply("equal", apply("absolute", x), math.inf)
+    sought = math.inf if detect_positive else -math.inf if detect_negative else math.nan
+    return apply("equal", x, sought)
+
+
+@_elementwise("Where")
+def where(condition: Value, a: Value, b: Value) -> Value:
+    return apply("where", condition, a, b)
+
+
+_conversion = functools.partial(
+    operator, folds=True, converts=True, overflows=True, ignores=("saturate", "round_mode", "to")
+)
+
+
+@_conversion("Identity")
+@_conversion("CastLike", operands=1)
+@_conversion("Cast", result_type=lambda attributes, types: attributes["to"])
+def convert(x: Value) -> Value:
+    """Every result is stored in its output's type, which leaves nothing to do here."""
+    return x

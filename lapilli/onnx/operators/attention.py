@@ -1,0 +1,160 @@
+"""Attention and RotaryEmbedding."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from lapilli import ops
+from lapilli.base.errors import ArgumentError, ShapeError
+from lapilli.engine.dtypes import BOOL, FLOAT32, INT32
+from lapilli.engine.matrix import Matrix
+from lapilli.onnx import values
+from lapilli.onnx.operators.registry import operator
+from lapilli.onnx.values import apply, cast
+
+
+@operator(
+    "Attention", ignores=("softmax_precision",), choices={"qk_matmul_output_mode": (0, 1, 2, 3)}
+)
+def attention(
+    q: Matrix,
+    k: Matrix,
+    v: Matrix,
+    mask: Matrix | None = None,
+    past_key: Matrix | None = None,
+    past_value: Matrix | None = None,
+    lengths: Matrix | None = None,
+    *,
+    is_causal: int,
+    softcap: float,
+    qk_matmul_output_mode: int,
+    outputs: Sequence[bool],
+    scale: float | None = None,
+    q_num_heads: int = 0,
+    kv_num_heads: int = 0,
+    left_window_size: int = -1,
+    right_window_size: int = -1,
+) -> tuple[Matrix | None, ...]:
+    packed = q.ndim == 3
+    q, k, v = _by_heads(q, q_num_heads), _by_heads(k, kv_num_heads), _by_heads(v, kv_num_heads)
+    queries = q.shape[2]
+    offset: Matrix | int = 0  # the keys that come before the first query
+    if past_key is not None and past_value is not None and lengths is None:
+        offset, k, v = (
+            past_key.shape[2],
+            ops.concat([past_key, k], 2),
+            ops.concat([past_value, v], 2),
+        )
+    elif past_key is not None or past_value is not None:
+        raise ArgumentError("past_key and past_value go together, and not with nonpad_kv_seqlen")
+    keys = k.shape[2]
+    mask = None if mask is None else _widened(mask, keys)
+    if lengths is not None:
+        lengths = lengths.reshape(-1, 1, 1, 1)
+        mask, offset = (
+            _keeping(mask, apply("less", values.arange(keys), lengths)),
+            lengths - queries,
+        )
+
+    fused = softcap <= 0 and not any(outputs[3:])
+    # The kernel's own causal mask aligns the last query with the last key.
+    causal = bool(is_causal) and fused and isinstance(offset, int) and offset == keys - queries
+    ahead = 0 if is_causal and not causal else right_window_size
+    if left_window_size >= 0 or ahead >= 0:
+        places = apply("add", values.beside(q, values.arange(queries)[:, None]), offset)
+        distances = apply("subtract", values.arange(keys), places)
+        if left_window_size >= 0:
+            mask = _keeping(mask, distances >= -min(left_window_size, keys + queries))
+        if ahead >= 0:
+            mask = _keeping(mask, distances <= min(ahead, keys + queries))
+
+    shown = None
+    if fused:
+        y = ops.attention(q, k, v, mask, causal=causal, scale=scale)
+    else:
+        stages = _stages(q, k, mask, q.shape[-1] ** -0.5 if scale is None else scale, softcap)
+        y, shown = stages[-1] @ _for_each_head(v, q.shape[1]), stages[qk_matmul_output_mode]
+    return _side_by_side(y) if packed else y, k, v, shown
+
+
+def _by_heads(x: Matrix, heads: int) -> Matrix:
+    """`[batch, heads, length, width]`, from that or from `[batch, length, heads * width]`."""
+    if x.ndim == 4:
+        return x
+    if x.ndim != 3 or heads < 1 or x.shape[2] % heads:
+        raise ShapeError(
+            f"{list(x.shape)} must have rank 4, or rank 3 and a number of heads that divides its "
+            f"last axis; that number is {heads or 'not given'}"
+        )
+    return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).transpose(0, 2, 1, 3)
+
+
+def _side_by_side(x: Matrix) -> Matrix:
+    batch, heads, length, width = x.shape
+    return x.transpose(0, 2, 1, 3).reshape(batch, length, heads * width)
+
+
+def _widened(mask: Matrix, keys: int) -> Matrix:
+    """A mask that is shorter than the keys drops the rest of them."""
+    mask = cast(mask, FLOAT32) if mask.dtype == INT32 else mask
+    if not mask.ndim or mask.shape[-1] >= keys:
+        return mask
+    dropped = False if mask.dtype == BOOL else -math.inf
+    rest = values.full((*mask.shape[:-1], keys - mask.shape[-1]), dropped, mask.dtype)
+    return ops.concat([mask, values.beside(mask, rest)], -1)
+
+
+def _keeping(mask: Matrix | None, kept: Matrix) -> Matrix:
+    if mask is None:
+        return kept
+    return mask * kept if mask.dtype == BOOL else ops.where(kept, mask, -math.inf)
+
+
+def _for_each_head(x: Matrix, heads: int) -> Matrix:
+    batch, shared, length, width = x.shape
+    repeated = values.broadcast(x[:, :, None], (batch, shared, heads // shared, length, width))
+    return values.reshape(repeated, (batch, heads, length, width))
+
+
+def _stages(q: Matrix, k: Matrix, mask: Matrix | None, scale: float, cap: float) -> list[Matrix]:
+    """The scores: raw, capped, masked, and as weights."""
+    raw = (cast(q, FLOAT32) @ _for_each_head(k, q.shape[1]).transpose(0, 1, 3, 2)) * scale
+    capped = masked = cap * ops.tanh(raw / cap) if cap > 0 else raw
+    if mask is not None:
+        mask = values.broadcast(mask, raw.shape)
+        masked = ops.where(mask, capped, -math.inf) if mask.dtype == BOOL else capped + mask
+    sees_none = ops.max(masked, -1, keepdims=True) == -math.inf
+    return [raw, capped, masked, ops.where(sees_none, 0, ops.softmax(masked))]
+
+
+@operator("RotaryEmbedding")
+def rotary_embedding(
+    x: Matrix,
+    cosines: Matrix,
+    sines: Matrix,
+    positions: Matrix | None = None,
+    *,
+    interleaved: int = 0,
+    rotary_embedding_dim: int = 0,
+    num_heads: int = 0,
+) -> Matrix:
+    heads = _by_heads(x, num_heads).transpose(0, 2, 1, 3)
+    width = rotary_embedding_dim or heads.shape[-1]
+    if positions is not None:
+        cosines, sines = ops.embedding(positions, cosines), ops.embedding(positions, sines)
+    if cosines.ndim != 3 or not 2 * cosines.shape[-1] == width <= heads.shape[-1]:
+        raise ShapeError(
+            f"the angles {list(cosines.shape)} must be [batch, length, {width} / 2] for the "
+            f"input {list(x.shape)}"
+        )
+    cosines, sines = (cast(table, FLOAT32)[:, :, None] for table in (cosines, sines))
+    halves: tuple[Any, ...] = (slice(width // 2), slice(width // 2, width))
+    if interleaved:
+        halves = (slice(0, width, 2), slice(1, width, 2))
+    first, second = (heads[..., half] for half in halves)
+    turned = [first * cosines - second * sines, first * sines + second * cosines]
+    if interleaved:
+        pairs = ops.concat([part[..., None] for part in turned], -1)
+        turned = [pairs.reshape(*heads.shape[:-1], width)]
+    y = values.reshape(ops.concat([*turned, heads[..., width:]], -1), heads.shape)
+    return y.reshape(x.shape) if x.ndim == 3 else y.transpose(0, 2, 1, 3)

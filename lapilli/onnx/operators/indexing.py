@@ -1,0 +1,138 @@
+"""Operators that pick elements: slices, gathers, padding and triangles."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from lapilli.base.errors import ArgumentError, ShapeError
+from lapilli.engine.dtypes import Array
+from lapilli.onnx import values
+from lapilli.onnx.elements import INT64
+from lapilli.onnx.operators.registry import operator
+from lapilli.onnx.values import Integers, Value, along, apply, axes_of, integers, number, resized
+
+
+@operator("Slice", host=("starts", "ends", "axes", "steps"), folds=True)
+def slice_of(
+    x: Value,
+    starts: Integers,
+    ends: Integers,
+    axes: Integers | None = None,
+    steps: Integers | None = None,
+) -> Value:
+    firsts = integers(starts)
+    chosen = axes_of(range(len(firsts)) if axes is None else axes, x.ndim)
+    strides = [1] * len(firsts) if steps is None else integers(steps)
+    for axis, start, end, step in zip(chosen, firsts, integers(ends), strides, strict=True):
+        if not step:
+            raise ArgumentError(f"the steps {strides} hold a zero")
+        # Going backwards from before the axis, ONNX starts at its first element; Python is empty.
+        x = along(x, axis, slice(max(start, -x.shape[axis]), end, step))
+    return x
+
+
+@operator("Gather", folds=True, takes_numbers=True)
+def gather(x: Value, indices: Value, *, axis: int) -> Value:
+    return values.gather(x, indices, axis)
+
+
+@operator("GatherElements", folds=True)
+def gather_elements(x: Value, indices: Value, *, axis: int) -> Value:
+    return values.gather_elements(x, indices, axis)
+
+
+@operator("GatherND", folds=True)
+def gather_by_tuples(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    batch, end = x.shape[:batch_dims], batch_dims + indices.shape[-1]
+    if not 0 <= batch_dims < min(indices.ndim, end) or end > x.ndim:
+        raise ShapeError(f"the indices {list(indices.shape)} do not address {list(x.shape)}")
+    if indices.shape[:batch_dims] != batch:
+        raise ShapeError(f"{list(indices.shape)} and {list(x.shape)} differ in their batch axes")
+    step = math.prod(x.shape[batch_dims:end])
+    firsts = values.arange(math.prod(batch)) * step
+    rows = firsts.reshape(batch + (1,) * (indices.ndim - 1 - batch_dims))
+    for place, size in enumerate(x.shape[batch_dims:end]):
+        step //= size or 1
+        # Looking each coordinate up wraps a negative one, and reports one that is out of range.
+        offsets = values.gather(values.arange(size) * step, along(indices, -1, place), 0)
+        rows = apply("add", offsets, rows)
+    return values.gather(values.reshape(x, (math.prod(x.shape[:end]), *x.shape[end:])), rows, 0)
+
+
+@operator("OneHot", host=("depth",), folds=True)
+def one_hot(indices: Value, depth: Array, off_and_on: Value, *, axis: int, version: int) -> Value:
+    count, axis = int(number(depth, "depth")), values.axis_of(axis, indices.ndim + 1)
+    if off_and_on.shape != (2,):
+        raise ShapeError(f"values must be [off, on], but has shape {list(off_and_on.shape)}")
+    indices = values.cast(indices, INT64).reshape(*indices.shape[:axis], 1, *indices.shape[axis:])
+    places = values.arange(count).reshape(count, *[1] * (indices.ndim - 1 - axis))
+    hot = apply("equal", indices, places)
+    if version >= 11:
+        hot = apply("add", hot, apply("equal", indices, places - count))
+    return apply("where", hot, along(off_and_on, 0, 1), along(off_and_on, 0, 0))
+
+
+@operator("Trilu", host=("k",), folds=True)
+def triangle(x: Value, k: Array | None = None, *, upper: int) -> Value:
+    rows, columns = x.shape[-2:]
+    shift = 0 if k is None else max(-rows, min(number(k, "k"), columns))
+    diagonal = values.arange(rows)[:, None] + shift
+    kept = apply("greater_equal" if upper else "less_equal", values.arange(columns), diagonal)
+    return apply("where", kept, x, np.zeros((), x.dtype))
+
+
+@operator(
+    "Pad",
+    host=("pads", "axes"),
+    folds=True,
+    choices={"mode": ("constant", "reflect", "edge", "wrap")},
+)
+def pad(
+    x: Value,
+    pads: Integers,
+    value: Value | float | None = None,
+    axes: Integers | None = None,
+    *,
+    mode: str = "constant",
+) -> Value:
+    amounts = integers(pads)
+    chosen: Sequence[int] = range(x.ndim) if axes is None else axes_of(axes, x.ndim)
+    if len(amounts) != 2 * len(chosen):
+        raise ShapeError(f"the pads {amounts} must have two entries for each of {len(chosen)} axes")
+    if value is None or isinstance(value, float) or not value.size:
+        value = np.array(value if isinstance(value, float) else 0, x.dtype)
+    for axis, before, after in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
+        if mode == "constant":
+            x = _pad_with(x, axis, before, after, values.reshape(value, ()))
+        elif before or after:
+            x = values.gather(x, _padded_places(x.shape[axis], before, after, mode), axis)
+    return x
+
+
+def _pad_with(x: Value, axis: int, before: int, after: int, fill: Value) -> Value:
+    """A negative amount crops."""
+    size = x.shape[axis]
+    length = before + size + after
+    if length < 0:
+        raise ShapeError(f"the pads {before} and {after} crop more than an axis of {size}")
+    kept = along(x, axis, slice(max(-before, 0), max(size + min(after, 0), 0)))
+    lead = min(max(before, 0), length)
+    trail = length - lead - kept.shape[axis]
+    if not lead and not trail:
+        return kept
+    first, last = (values.broadcast(fill, resized(x.shape, axis, n)) for n in (lead, trail))
+    return values.concat([first, kept, last], axis)
+
+
+def _padded_places(size: int, before: int, after: int, mode: str) -> Array:
+    """The index that each element comes from. As in ONNX Runtime, cropping comes first."""
+    start, count = max(-before, 0), size + min(before, 0) + min(after, 0)
+    if count < 1:
+        raise ShapeError(f"mode {mode!r} has no element left to repeat on an axis of {size}")
+    places = values.arange(max(before, 0) + count + max(after, 0)) - max(before, 0)
+    if mode == "wrap":
+        return start + places % count
+    if mode == "edge" or count == 1:
+        return np.asarray(start + places.clip(0, count - 1))
+    return np.asarray(start + count - 1 - np.abs(places % (2 * count - 2) - (count - 1)))

@@ -1,0 +1,164 @@
+"""The pools, over any number of axes. Each is separable, so further axes go one at a time."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lapilli import ops
+from lapilli.base.errors import ShapeError
+from lapilli.engine.dtypes import FLOAT32, FLOATS
+from lapilli.engine.matrix import Matrix
+from lapilli.onnx import limits, values
+from lapilli.onnx.operators.registry import operator
+from lapilli.onnx.operators.windows import (
+    AUTO_PADS,
+    Window,
+    auto_padded,
+    given_windows,
+    keywords_2d,
+)
+from lapilli.onnx.values import Value, apply, cast
+from lapilli.ops.pooling import pool2d
+
+Sizes = Sequence[int] | None
+
+
+@operator("MaxPool", choices={**AUTO_PADS, "storage_order": (0, 1)})
+def max_pool(
+    x: Matrix,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str,
+    storage_order: int,
+    outputs: Sequence[bool],
+    strides: Sizes = None,
+    dilations: Sizes = None,
+    pads: Sizes = None,
+    ceil_mode: int = 0,
+) -> tuple[Matrix, Value | None]:
+    windows = given_windows(x.shape, kernel_shape, strides, dilations, pads)
+    windows = auto_padded(windows, x.shape[2:], auto_pad)
+    x = x if x.dtype in FLOATS else cast(x, FLOAT32)  # only 8-bit integers, which it holds
+    y = _pool("max", x, windows, ceil_mode=bool(ceil_mode))
+    return y, _places_of_maxima(x, y, windows, storage_order) if any(outputs[1:]) else None
+
+
+@operator("AveragePool", choices=AUTO_PADS)
+def average_pool(
+    x: Matrix,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str,
+    count_include_pad: int,
+    strides: Sizes = None,
+    dilations: Sizes = None,
+    pads: Sizes = None,
+    ceil_mode: int = 0,
+) -> Matrix:
+    windows = given_windows(x.shape, kernel_shape, strides, dilations, pads)
+    windows = auto_padded(windows, x.shape[2:], auto_pad)
+    x = cast(x, FLOAT32) if len(windows) > 2 else x
+    return _pool(
+        "avg", x, windows, ceil_mode=bool(ceil_mode), count_include_pad=bool(count_include_pad)
+    )
+
+
+@operator("LpPool", choices=AUTO_PADS)
+def norm_pool(
+    x: Matrix,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str,
+    p: int,
+    strides: Sizes = None,
+    dilations: Sizes = None,
+    pads: Sizes = None,
+    ceil_mode: int = 0,
+) -> Matrix:
+    given = given_windows(x.shape, kernel_shape, strides, dilations, pads)
+    windows = []  # padded so far that every window counts all its taps
+    for window, size in zip(auto_padded(given, x.shape[2:], auto_pad), x.shape[2:], strict=True):
+        end = (window.count(size, bool(ceil_mode)) - 1) * window.stride + window.reach
+        windows.append(window._replace(after=max(window.after, end - window.before - size)))
+    means = _pool("avg", _powers(x, p), windows, count_include_pad=True)
+    return (means * float(math.prod(kernel_shape))) ** (1 / p)
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(x: Matrix) -> Value:
+    return values.reduce("mean", x, range(2, x.ndim), keepdims=True)
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(x: Matrix) -> Value:
+    return values.reduce("max", x, range(2, x.ndim), keepdims=True)
+
+
+@operator("GlobalLpPool")
+def global_norm_pool(x: Matrix, *, p: int) -> Value:
+    return apply("power", values.reduce("sum", _powers(x, p), range(2, x.ndim), True), 1 / p)
+
+
+@operator("LRN")
+def local_response_norm(x: Matrix, *, size: int, alpha: float, beta: float, bias: float) -> Matrix:
+    x = cast(x, FLOAT32)
+    window = Window(size, before=(size - 1) // 2, after=size // 2)
+    means = _pool_axis("avg", x * x, 1, window, count_include_pad=True)
+    return x / (bias + alpha * means) ** beta
+
+
+def _powers(x: Matrix, p: int) -> Matrix:
+    sizes: Matrix = apply("absolute", cast(x, FLOAT32))
+    return sizes**p
+
+
+def _pool(kind: str, x: Matrix, windows: Sequence[Window], **options: Any) -> Matrix:
+    if len(windows) == 2:
+        return _pool_2d(kind, x, *windows, **options)
+    for axis, window in enumerate(windows, start=2):
+        x = _pool_axis(kind, x, axis, window, **options)
+    return x
+
+
+def _pool_2d(kind: str, x: Matrix, down: Window, across: Window, **options: Any) -> Matrix:
+    return pool2d(kind, x, (down.taps, across.taps), **(keywords_2d(down, across) | options))
+
+
+def _pool_axis(kind: str, x: Matrix, axis: int, window: Window, **options: Any) -> Matrix:
+    outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
+    if inner == 1:
+        y = _pool_2d(kind, x.reshape(outer, 1, 1, x.shape[axis]), Window(), window, **options)
+    else:
+        y = _pool_2d(kind, x.reshape(outer, 1, x.shape[axis], inner), window, Window(), **options)
+    return y.reshape(values.resized(x.shape, axis, y.shape[3 if inner == 1 else 2]))
+
+
+def _places_of_maxima(x: Matrix, y: Matrix, windows: Sequence[Window], by_columns: int) -> Value:
+    """Each window's first greatest element, as an index into all of `x`."""
+    sizes, counts = x.shape[2:], y.shape[2:]
+    coordinates = []  # for each axis, over [*windows, *taps]
+    for axis, (window, size, count) in enumerate(zip(windows, sizes, counts, strict=True)):
+        places = window.places(count)
+        inside = (places >= 0) & (places < size)
+        if not inside.any(1).all():
+            raise ShapeError(f"a window of axis {axis + 2} holds only padding, and has no index")
+        # A tap in the padding repeats the window's first real one.
+        places = np.where(inside, places, np.take_along_axis(places, inside.argmax(1)[:, None], 1))
+        shape = [1] * 2 * len(sizes)
+        shape[axis], shape[len(sizes) + axis] = places.shape
+        coordinates.append(places.reshape(shape))
+    limits.check_folded([*counts, *(window.taps for window in windows)])
+    planes, area = math.prod(x.shape[:2]), math.prod(sizes)
+    read, named = (
+        np.asarray(np.ravel_multi_index(coordinates, sizes, order=order)).reshape(
+            math.prod(counts), -1
+        )
+        for order in ("C", "F" if by_columns else "C")
+    )
+    best = ops.argmax(values.gather(x.reshape(planes, area), read, 1), -1)
+    found = values.gather(
+        named.ravel(), apply("add", best, np.arange(0, named.size, named.shape[1])), 0
+    )
+    return values.reshape(apply("add", found, values.arange(planes)[:, None] * area), y.shape)

@@ -1,0 +1,127 @@
+"""Reductions, ArgMax and ArgMin, and running sums."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from lapilli.base.errors import ShapeError
+from lapilli.engine.dtypes import BOOL, FLOAT32, Array
+from lapilli.engine.matrix import Matrix
+from lapilli.onnx import limits, values
+from lapilli.onnx.elements import is_float
+from lapilli.onnx.operators.registry import operator
+from lapilli.onnx.values import Integers, Value, apply, cast, reduce
+from lapilli.ops.cumsum import cumsum, running_sums
+
+Reduction = Callable[[Value, Sequence[int], bool], Value]
+_BACKWARDS = slice(None, None, -1)
+
+
+def _reduction(name: str, **traits: Any) -> Callable[[Reduction], Reduction]:
+    def register(function: Reduction) -> Reduction:
+        @operator(name, host=("axes",), folds=True, **traits)
+        def lower(
+            x: Value, axes: Integers | None = None, *, keepdims: int, noop_with_empty_axes: int = 0
+        ) -> Value:
+            chosen = values.axes_of(() if axes is None else axes, x.ndim)
+            if not chosen and not noop_with_empty_axes:
+                chosen = list(range(x.ndim))
+            return function(x, chosen, bool(keepdims))
+
+        return function
+
+    return register
+
+
+def _wide(x: Value) -> Value:
+    """16-bit floats as float32, for a reduction of several steps."""
+    return cast(x, FLOAT32) if is_float(x.dtype) and x.dtype.itemsize < 4 else x
+
+
+def _real(x: Value) -> Value:
+    return _wide(x) if is_float(x.dtype) else cast(x, np.dtype(np.float64))
+
+
+def _extreme(kind: str, x: Value, axes: Sequence[int], keepdims: bool) -> Value:
+    if all(x.shape[axis] for axis in axes):
+        return reduce(kind, x, axes, keepdims)
+    shape = [1 if a in axes else n for a, n in enumerate(x.shape) if keepdims or a not in axes]
+    if is_float(x.dtype):
+        return values.full(shape, -math.inf if kind == "max" else math.inf, x.dtype)
+    if x.dtype == BOOL:
+        return values.full(shape, kind == "min", BOOL)
+    raise ShapeError(f"the integers {list(x.shape)} have no elements along the axes {list(axes)}")
+
+
+_reduction("ReduceSum", overflows=True)(functools.partial(reduce, "sum"))
+_reduction("ReduceProd", overflows=True)(functools.partial(reduce, "prod"))
+_reduction("ReduceMax")(functools.partial(_extreme, "max"))
+_reduction("ReduceMin")(functools.partial(_extreme, "min"))
+
+
+@_reduction("ReduceMean", overflows=True)
+def _mean(x: Value, axes: Sequence[int], keepdims: bool) -> Value:
+    if is_float(x.dtype):
+        return reduce("mean", x, axes, keepdims)
+    count = math.prod(x.shape[axis] for axis in axes)
+    return apply("quotient", reduce("sum", x, axes, keepdims), count)
+
+
+@_reduction("ReduceL1", overflows=True)
+def _sum_of_sizes(x: Value, axes: Sequence[int], keepdims: bool) -> Value:
+    return reduce("sum", apply("absolute", x), axes, keepdims)
+
+
+@_reduction("ReduceSumSquare", overflows=True)
+def _sum_of_squares(x: Value, axes: Sequence[int], keepdims: bool) -> Value:
+    x = _wide(x)
+    return reduce("sum", apply("multiply", x, x), axes, keepdims)
+
+
+@_reduction("ReduceL2", overflows=True)
+def _length(x: Value, axes: Sequence[int], keepdims: bool) -> Value:
+    return apply("sqrt", _sum_of_squares(_real(x), axes, keepdims))
+
+
+@_reduction("ReduceLogSum")
+def _log_sum(x: Value, axes: Sequence[int], keepdims: bool) -> Value:
+    return apply("log", reduce("sum", _real(x), axes, keepdims))
+
+
+@_reduction("ReduceLogSumExp")
+def _log_sum_exp(x: Value, axes: Sequence[int], keepdims: bool) -> Value:
+    x = _real(x)
+    if not x.size:
+        return _log_sum(x, axes, keepdims)
+    top = reduce("max", x, axes, keepdims=True)
+    top = apply("where", apply("less", apply("absolute", top), math.inf), top, 0.0)
+    logarithm = _log_sum(apply("exp", apply("subtract", x, top)), axes, keepdims)
+    return apply("add", logarithm, top.reshape(logarithm.shape))
+
+
+def _position(
+    kind: str, x: Value, *, axis: int, keepdims: int, select_last_index: int = 0
+) -> Value:
+    axis = values.axis_of(axis, x.ndim)
+    if not select_last_index:
+        return values.arg_reduce(kind, x, axis, bool(keepdims))
+    from_end = values.arg_reduce(kind, values.along(x, axis, _BACKWARDS), axis, bool(keepdims))
+    return apply("subtract", x.shape[axis] - 1, from_end)
+
+
+operator("ArgMax", folds=True)(functools.partial(_position, "argmax"))
+operator("ArgMin", folds=True)(functools.partial(_position, "argmin"))
+
+
+@operator("CumSum", host=("axis",), folds=True, overflows=True)
+def running_sum(x: Value, axis: Array, *, exclusive: int, reverse: int) -> Value:
+    chosen = values.axis_of(values.number(axis, "axis"), x.ndim)
+    order = _BACKWARDS if reverse else slice(None)
+    x = values.along(x, chosen, order)
+    if isinstance(x, Matrix):
+        return values.along(cumsum(x, chosen, exclusive=bool(exclusive)), chosen, order)
+    limits.check_folded(x.shape)
+    return values.along(running_sums(np.asarray(_wide(x)), chosen, bool(exclusive)), chosen, order)

@@ -1,0 +1,67 @@
+"""How an operator is declared.
+
+Its function takes the node's inputs in order, and its attributes as keywords in snake case, with
+the defaults of the model's opset filled in. So a list that is an attribute in one opset and an
+input in the next arrives in the same parameter. A function that names them also gets `version`,
+the opset in which this form of the operator appeared, and `outputs`, which of those are wanted.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from lapilli.engine.dtypes import Array
+
+Lowering = TypeVar("Lowering", bound=Callable[..., Any])
+Attributes = Mapping[str, Any]
+Check = Callable[[Attributes, Sequence[int], Sequence[Array | None]], str | None]
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    name: str
+    lower: Callable[..., Any]
+    host: Collection[str] = ()  # inputs that decide shapes, and so arrive as arrays
+    folds: bool = False  # it also computes on the host, if every input is there
+    reads_shape: bool = False  # it looks only at its input's shape
+    takes_numbers: bool = False  # a constant of one element need not be uploaded
+    overflows: bool = False  # an integer result can leave its type's range
+    converts: bool = False  # it gives its input, in the output's type
+    operands: int | None = None  # how many inputs it reads, if not all
+    ignores: Collection[str] = ()  # attributes that change nothing for the types we have
+    choices: Mapping[str, Collection[Any]] = field(default_factory=dict)  # of an attribute
+    check: Check | None = None  # from attributes, input types and constants: why it cannot run
+    result_type: Callable[[Attributes, Sequence[int]], int] | None = None  # if the schema can't say
+    note: str = ""  # for the table in the docs
+
+    @functools.cached_property
+    def keywords(self) -> tuple[str, ...]:
+        return tuple(inspect.signature(self.lower).parameters)
+
+    @functools.cached_property
+    def host_slots(self) -> frozenset[int]:
+        return frozenset(map(self.keywords.index, self.host))
+
+    def refusal(
+        self, attributes: Attributes, types: Sequence[int], constants: Sequence[Array | None]
+    ) -> str | None:
+        for name, value in attributes.items():
+            allowed = self.choices.get(name)
+            if name not in self.keywords or (allowed is not None and value not in allowed):
+                return f"with {name} {value!r}"
+        return self.check(attributes, types, constants) if self.check else None
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def operator(name: str, **traits: Any) -> Callable[[Lowering], Lowering]:
+    """Register a function as the operator `name`. The traits are `Operator`'s fields."""
+
+    def register(lower: Lowering) -> Lowering:
+        OPERATORS[name] = Operator(name, lower, **traits)
+        return lower
+
+    return register

@@ -1,0 +1,223 @@
+"""What operators are written in. A value is a NumPy array on the host or a Matrix on the device.
+
+Each function computes on the host if all its operands are there, and else on the device, so one
+definition of an operator both folds constants and records ops.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from lapilli import ops
+from lapilli.base.errors import AxisError, LimitError, OutOfRangeError, ShapeError
+from lapilli.engine import dtypes
+from lapilli.engine.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT32_RANGE, Array, DType
+from lapilli.engine.engine import Engine
+from lapilli.engine.layout import Shape, Spec, broadcast_shapes
+from lapilli.engine.matrix import Matrix
+from lapilli.onnx import limits
+from lapilli.onnx.elements import on_device
+from lapilli.ops import gather as gathers
+from lapilli.ops import reductions
+from lapilli.ops.elementwise import FUNCTIONS, elementwise
+
+Value: TypeAlias = Matrix | Array
+Integers: TypeAlias = Array | Sequence[int]  # an input in one opset, an attribute in another
+SameKind = TypeVar("SameKind", bound=Value)
+
+
+def integers(given: Integers) -> list[int]:
+    if np.size(given) > limits.HOST_INPUT_ELEMENTS:
+        raise LimitError(f"a list of sizes or axes has {np.size(given)} entries")
+    return [int(entry) for entry in np.ravel(given)]
+
+
+def number(value: Value | float, what: str) -> Any:
+    array = np.asarray(value)
+    if array.size != 1:
+        raise ShapeError(f"{what} must be one value, but has shape {list(array.shape)}")
+    return _widened(array).item()
+
+
+def axis_of(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise AxisError(f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def axes_of(axes: Integers, rank: int) -> list[int]:
+    resolved = [axis_of(axis, rank) for axis in integers(axes)]
+    if len(set(resolved)) != len(resolved):
+        raise ShapeError(f"the axes {integers(axes)} name one axis twice")
+    return resolved
+
+
+def compact(array: Array) -> Array:
+    """A broadcast array without its repeats."""
+    return array[(*(slice(1 if step == 0 else None) for step in array.strides), ...)]
+
+
+def upload(engine: Engine, array: Array, what: str) -> Matrix:
+    converted = dtypes.convert(compact(array), on_device(array.dtype), what)
+    matrix = engine.matrix(converted)
+    return matrix if matrix.shape == array.shape else broadcast(matrix, array.shape)
+
+
+def beside(matrix: Matrix, value: Value) -> Matrix:
+    """`value` on the device of `matrix`."""
+    return value if isinstance(value, Matrix) else upload(matrix.engine, value, "an operand")
+
+
+def _together(operands: Sequence[Value]) -> list[Matrix] | None:
+    """All the operands on the device, or None if all are on the host."""
+    first = next((value for value in operands if isinstance(value, Matrix)), None)
+    return None if first is None else [beside(first, value) for value in operands]
+
+
+def _widened(array: Array) -> Array:
+    return array.astype(FLOAT32) if array.dtype in FLOATS and array.dtype != FLOAT32 else array
+
+
+def cast(x: SameKind, dtype: DType) -> SameKind:
+    if x.dtype == (on_device(dtype) if isinstance(x, Matrix) else dtype):
+        return x
+    converted: Any = (
+        x.astype(on_device(dtype)) if isinstance(x, Matrix) else compact(x).astype(dtype)
+    )
+    return broadcast(converted, x.shape)  # type: ignore[no-any-return]
+
+
+def apply(function: str, *operands: Value | float) -> Any:
+    """An elementwise function by its contract's name. Lone host values go as numbers."""
+    shapes = [np.shape(o) if isinstance(o, int | float) else o.shape for o in operands]
+    shape = broadcast_shapes(shapes, function)
+    first = next((operand for operand in operands if isinstance(operand, Matrix)), None)
+    if first is None:
+        limits.check_folded(shape)
+        return np.asarray(FUNCTIONS[function].compute(*(_widened(np.asarray(o)) for o in operands)))
+    given = [_operand(first, operand) for operand in operands]
+    if function == "where" and not isinstance(given[0], Matrix):
+        given[0] = beside(first, np.asarray(given[0]))
+    result = elementwise(function, *given)
+    return result if result.shape == shape else result.reshape(shape)
+
+
+def _operand(first: Matrix, operand: Value | float) -> Any:
+    if not isinstance(operand, np.ndarray):
+        return operand
+    if operand.size != 1:
+        return beside(first, operand)
+    value = number(operand, "an operand")
+    if isinstance(value, int) and value not in INT32_RANGE:
+        raise LimitError(f"the value {value} does not fit int32, which holds int64 on the device")
+    return value
+
+
+def broadcast(x: SameKind, shape: Sequence[int]) -> SameKind:
+    """A view of `x` that repeats it."""
+    target = tuple(shape)
+    if x.shape == target:
+        return x
+    limits.check_shape(target)
+    if broadcast_shapes([x.shape, target], "broadcast") != target:
+        raise ShapeError(f"the shape {list(x.shape)} does not broadcast to {list(target)}")
+    if isinstance(x, Matrix):
+        Spec(target, x.dtype).check_u32("broadcast", "the result")
+        return x._view(x._layout.broadcast_to(target))  # type: ignore[return-value]
+    return np.broadcast_to(x, target)  # type: ignore[return-value]
+
+
+def full(shape: Sequence[int], value: float, dtype: DType) -> Array:
+    return broadcast(np.array(value, dtype), shape)
+
+
+def reshape(x: SameKind, shape: Sequence[int]) -> SameKind:
+    limits.check_shape(shape)
+    if math.prod(shape) != x.size:
+        raise ShapeError(
+            f"{list(x.shape)} has {x.size} elements, which do not fill the shape {list(shape)}"
+        )
+    if isinstance(x, np.ndarray) and compact(x).size != x.size:  # this may spell out its repeats
+        limits.check_folded(shape)
+    return x.reshape(tuple(shape))  # type: ignore[return-value]
+
+
+def along(x: SameKind, axis: int, key: slice | int) -> SameKind:
+    """A slice or an index on one axis."""
+    return x[(*(slice(None),) * axis_of(axis, x.ndim), key, ...)]  # type: ignore[return-value]
+
+
+def move_axis(x: SameKind, source: int, target: int) -> SameKind:
+    order = [axis for axis in range(x.ndim) if axis != source % x.ndim]
+    order.insert(target % x.ndim, source % x.ndim)
+    return x.transpose(order)  # type: ignore[return-value]
+
+
+def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
+    """`shape` with `sizes` in the place of one axis."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def arange(count: int) -> Array:
+    limits.check_folded([count])
+    return np.arange(count)
+
+
+def concat(parts: Sequence[Value], axis: int) -> Any:
+    if matrices := _together(parts):
+        return ops.concat(matrices, axis)
+    axis = axis_of(axis, parts[0].ndim)
+    limits.check_folded([sum(part.size for part in parts)])
+    return np.concatenate([np.asarray(part) for part in parts], axis)
+
+
+def check_indices(indices: Array, length: int) -> None:
+    for index in (compact(indices).min(), compact(indices).max()) if indices.size else ():
+        if not -length <= index < length:
+            raise OutOfRangeError(f"the index {index} is out of range for an axis of {length}")
+
+
+def gather(x: Value, indices: Value, axis: int) -> Any:
+    """Negative indices count from the end."""
+    axis = axis_of(axis, x.ndim)
+    if isinstance(indices, np.ndarray):
+        check_indices(indices, x.shape[axis])
+        if indices.size == 1:  # a view
+            picked = along(x, axis, int(indices.item()))
+            return reshape(picked, resized(x.shape, axis, *indices.shape))
+    if matrices := _together([x, indices]):
+        return gathers.gather(matrices[0], matrices[1], axis)
+    limits.check_folded(resized(x.shape, axis, *indices.shape))
+    limits.check_folded(x.shape if compact(np.asarray(x)).size != x.size else ())
+    return np.take(np.asarray(x), np.asarray(indices), axis)
+
+
+def gather_elements(x: Value, indices: Value, axis: int) -> Any:
+    axis = axis_of(axis, x.ndim)
+    if matrices := _together([x, indices]):
+        return gathers.gather_elements(matrices[0], matrices[1], axis)
+    check_indices(np.asarray(indices), x.shape[axis])
+    limits.check_folded(indices.shape)
+    used = [slice(None if a == axis else size) for a, size in enumerate(indices.shape)]
+    return np.take_along_axis(np.asarray(x)[tuple(used)], np.asarray(indices), axis)
+
+
+def reduce(kind: str, x: Value, axes: Iterable[int], keepdims: bool = False) -> Any:
+    """`kind` is "sum", "mean", "prod", "max" or "min". Over no axes, it gives `x`."""
+    axes = tuple(axes)
+    if not axes:
+        return x
+    if isinstance(x, Matrix):
+        return reductions.reduce(kind, x, axes, keepdims)
+    limits.check_folded(x.shape if compact(x).size != x.size else ())
+    return np.asarray(getattr(np, kind)(_widened(x), axis=axes, keepdims=keepdims))
+
+
+def arg_reduce(kind: str, x: Value, axis: int, keepdims: bool = False) -> Any:
+    """`kind` is "argmax" or "argmin"; ties go to the first."""
+    if isinstance(x, Matrix):
+        return reductions.reduce(kind, cast(x, INT32) if x.dtype == BOOL else x, axis, keepdims)
+    limits.check_folded(x.shape)
+    return np.asarray(getattr(np, kind)(_widened(x), axis=axis, keepdims=keepdims))
