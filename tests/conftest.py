@@ -9,22 +9,31 @@ from pathlib import Path
 
 import pytest
 
-if os.environ.get("LAPILLI_TEST_VALIDATION") != "0":
-    os.environ["VK_INSTANCE_LAYERS"] = "VK_LAYER_KHRONOS_validation"
-    # Layers before 1.3.250 know only the first setting, and later ones need the other two.
-    if os.environ.get("LAPILLI_TEST_VALIDATION") != "recent":
-        os.environ["VK_LAYER_ENABLES"] = (
-            "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT"
-        )
-    os.environ["VK_KHRONOS_VALIDATION_VALIDATE_SYNC"] = "true"
-    os.environ["VK_KHRONOS_VALIDATION_SYNCVAL_SHADER_ACCESSES_HEURISTIC"] = "true"
-os.environ["LAPILLI_CACHE_DIR"] = str(Path(__file__).parent.parent / ".cache" / "tests")
-
 import lapilli as lp
-from lapilli.engine.bindings import has_kompute
+from lapilli.engine.bindings import has_kompute, loader
 
 BINDINGS = os.environ.get("LAPILLI_TEST_BINDINGS", "kompute,direct").split(",")
+VALIDATING = os.environ.get("LAPILLI_TEST_VALIDATION") != "0"
+VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
 VALIDATION_MESSAGE = re.compile(r"Validation (Error|Warning)|SYNC-HAZARD|VUID-")
+
+
+def validation_settings():
+    """Older layers know only one way to ask for synchronization checks, and newer ones scold it."""
+    vk = loader.api()
+    layers = loader.enumerate_all(vk.lib.vkEnumerateInstanceLayerProperties, "VkLayerProperties")
+    versions = {loader.string(layer.layerName): layer.specVersion for layer in layers}
+    if versions.get(VALIDATION_LAYER, 0) < vk.VK_MAKE_VERSION(1, 3, 280):
+        return {"VK_LAYER_ENABLES": "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT"}
+    return {
+        "VK_KHRONOS_VALIDATION_VALIDATE_SYNC": "true",
+        "VK_KHRONOS_VALIDATION_SYNCVAL_SHADER_ACCESSES_HEURISTIC": "true",
+    }
+
+
+if VALIDATING:
+    os.environ.update(validation_settings(), VK_INSTANCE_LAYERS=VALIDATION_LAYER)
+os.environ["LAPILLI_CACHE_DIR"] = str(Path(__file__).parent.parent / ".cache" / "tests")
 
 
 def require(binding):

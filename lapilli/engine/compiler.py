@@ -70,7 +70,7 @@ class Compiler:
         if (PREBUILT / f"{key}.spv").is_file():
             return (PREBUILT / f"{key}.spv").read_bytes()
         if self.path is None:
-            raise CompileError(f"{variant.kernel.name}: {self._absence()}")
+            raise CompileError(f"{variant.kernel.name}: {self.absence}")
         key = f"{key}-{self.version}"
         module = self._cache.get(key)
         if module is None:
@@ -94,13 +94,14 @@ class Compiler:
             raise CompileError(f"{variant.kernel.name}: glslang's output is not SPIR-V")
         return module
 
-    def _absence(self) -> str:
+    @property
+    def absence(self) -> str:
         where = f" at {self._named} (LAPILLI_GLSLANG)" if self._named else ""
         return f"the shader compiler glslang was not found{where}; {INSTALL_ADVICE}"
 
     def _run(self, arguments: list[str], source: str = "") -> subprocess.CompletedProcess[str]:
         if self.path is None:
-            raise CompileError(self._absence())
+            raise CompileError(self.absence)
         try:
             return subprocess.run(
                 [self.path, *arguments],

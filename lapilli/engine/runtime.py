@@ -37,15 +37,19 @@ def fault_code(name: str) -> int:
     return zlib.crc32(name.encode()) | 1
 
 
+def check_storage_buffers(device: Device) -> None:
+    if device.limits.storage_buffers < _REQUIRED_BUFFERS:
+        raise UnsupportedError(
+            f"{device.name} binds {device.limits.storage_buffers} storage buffers per "
+            f"shader, and Lapilli needs {_REQUIRED_BUFFERS}"
+        )
+
+
 class Runtime:
     """Callers hold `lock` around every method."""
 
     def __init__(self, device: Device, binding: str) -> None:
-        if device.limits.storage_buffers < _REQUIRED_BUFFERS:
-            raise UnsupportedError(
-                f"{device.name} binds {device.limits.storage_buffers} storage buffers per "
-                f"shader, and Lapilli needs {_REQUIRED_BUFFERS}"
-            )
+        check_storage_buffers(device)
         self.lock = threading.RLock()
         self.compiler = Compiler()
         device = device.without([*disabled_features(), *self.compiler.lacking()])

@@ -1,11 +1,20 @@
-"""Each lowering of each case keeps its contract, agrees with PyTorch and stays inside its guards."""
+"""Each lowering of each case keeps its contract, agrees with PyTorch and stays inside its guards.
+
+LAPILLI_TEST_SHARE=k/n keeps every nth case, from the kth on.
+"""
+
+import os
 
 import pytest
 import torch
 
 from lapilli.cases import all_cases, runner
 from lapilli.engine.contract import Expected, excess
+from tests.engine.profiles import CARDS, LEAST, posing
 from tests.ops.oracles import ORACLES, wide_tensor
+
+FIRST, STEP = map(int, os.environ.get("LAPILLI_TEST_SHARE", "0/1").split("/"))
+CASES = all_cases()[FIRST % STEP :: STEP]
 
 
 def pytorch_results(case):
@@ -15,10 +24,9 @@ def pytorch_results(case):
     return [None if result is None else result.detach().numpy() for result in results]
 
 
-def check_lowerings(engine, case, device):
-    request = runner.request_of(engine, case)
+def check_lowerings(case, request, recipes):
     expected, theirs = runner.expectation(request), pytorch_results(case)
-    for recipe in runner.recipes(request, device):
+    for recipe in recipes:
         outcome = runner.attempt(request, recipe, expected)
         assert outcome.fault is None, f"{recipe.lowering}: {outcome.fault}"
         for ours, their, bound in zip(outcome.outputs, theirs, expected, strict=True):
@@ -29,6 +37,23 @@ def check_lowerings(engine, case, device):
                 assert worst <= 1, f"{recipe.lowering} is {worst:.3g} bounds from PyTorch"
 
 
-@pytest.mark.parametrize("case", all_cases(), ids=str)
+@pytest.mark.parametrize("case", CASES, ids=str)
 def test_every_lowering(engine, case):
-    check_lowerings(engine, case, engine.device)
+    request = runner.request_of(engine, case)
+    check_lowerings(case, request, runner.recipes(request, engine.device))
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_the_default_under_the_least_vulkan(one_engine, case):
+    request = runner.request_of(one_engine, case)
+    check_lowerings(
+        case, request, [next(runner.recipes(request, posing(one_engine.device, LEAST)))]
+    )
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_the_defaults_of_real_cards(one_engine, case):
+    request = runner.request_of(one_engine, case)
+    defaults = [next(runner.recipes(request, posing(one_engine.device, card))) for card in CARDS]
+    distinct = {tuple((s.variant, s.constants) for s in r.steps): r for r in defaults}
+    check_lowerings(case, request, distinct.values())

@@ -78,6 +78,17 @@ def check(result: int, action: str) -> None:
     raise DeviceError(f"could not {action} ({name})")
 
 
+def version() -> tuple[int, int, int]:
+    """The loader's version."""
+    vk = api()
+    packed = vk.ffi.new("uint32_t*")
+    try:
+        check(vk.lib.vkEnumerateInstanceVersion(packed), "read the loader's version")
+    except AttributeError:
+        raise DeviceError(f"the Vulkan loader predates Vulkan 1.1; {INSTALL_ADVICE}") from None
+    return packed[0] >> 22 & 0x7F, packed[0] >> 12 & 0x3FF, packed[0] & 0xFFF
+
+
 @functools.cache
 def _structure_types() -> dict[str, int]:
     names = api().ffi.typeof("VkStructureType").relements
@@ -128,9 +139,7 @@ class Instance:
 
     def __init__(self, *, portable: bool = True) -> None:
         vk = api()
-        version = vk.ffi.new("uint32_t*")
-        check(vk.lib.vkEnumerateInstanceVersion(version), "read the loader's version")
-        self.version = min(version[0], vk.VK_MAKE_VERSION(1, 2, 0))
+        self.version = vk.VK_MAKE_VERSION(*min(version(), (1, 2, 0)))
         offered = enumerate_all(
             vk.lib.vkEnumerateInstanceExtensionProperties, "VkExtensionProperties", vk.ffi.NULL
         )

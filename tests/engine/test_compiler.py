@@ -1,0 +1,140 @@
+"""glslang, its cache and the modules that a wheel carries."""
+
+import errno
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import lapilli as lp
+from lapilli.engine import compiler, kernel
+from lapilli.engine.compiler import Compiler, source_key
+from lapilli.engine.kernel import Kernel, Variant
+
+SOURCE = "#version 450\nlayout(local_size_x = SIZE) in;\nvoid main() {}\n"
+SMALL = Variant(Kernel("small", SOURCE), (("SIZE", "1"),))
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("LAPILLI_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(compiler, "PREBUILT", tmp_path / "prebuilt")
+    return tmp_path / "cache" / "spirv"
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The variants that glslang has been run on."""
+    variants, real = [], Compiler.compile
+    monkeypatch.setattr(Compiler, "compile", lambda self, v: variants.append(v) or real(self, v))
+    return variants
+
+
+def fake_glslang(folder, monkeypatch, script):
+    path = folder / "glslang"
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+    monkeypatch.setenv("LAPILLI_GLSLANG", str(path))
+
+
+def test_a_module_is_compiled_once_across_engines(cache, compiled):
+    assert Compiler().spirv(SMALL) == Compiler().spirv(SMALL)
+    assert compiled == [SMALL]
+
+
+def test_the_key_covers_defines_includes_and_the_compilers_version(cache, compiled, monkeypatch):
+    assert source_key(SMALL) != source_key(SMALL._replace(defines=(("SIZE", "2"),)))
+    keys = set()
+    for text in ("// one", "// two"):
+        monkeypatch.setattr(kernel, "_read", lambda file, text=text: text)
+        keys.add(source_key(Variant(Kernel("a", '#version 450\n#include "part.glsl"\n'))))
+    assert len(keys) == 2
+    newer = Compiler()
+    newer.version = "99.0.0"
+    Compiler().spirv(SMALL)
+    newer.spirv(SMALL)
+    assert len(compiled) == 2
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-4], lambda b: b[:-1] + b"\xff"])
+def test_a_damaged_entry_is_compiled_again_and_mended(cache, compiled, damage):
+    module = Compiler().spirv(SMALL)
+    (entry,) = cache.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert Compiler().spirv(SMALL) == Compiler().spirv(SMALL) == module
+    assert len(compiled) == 2
+
+
+def test_an_engine_works_with_no_place_for_a_cache(tmp_path, monkeypatch, binding):
+    (tmp_path / "file").touch()  # no folder can be made below a file, even by root
+    monkeypatch.setenv("LAPILLI_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    with lp.Engine(binding=binding) as engine:
+        assert engine.zeros(1).numpy() == 0
+
+
+def test_a_full_disk_leaves_nothing_in_the_cache(cache, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "replace", full)
+    assert Compiler().spirv(SMALL).startswith(b"\x03\x02\x23\x07")
+    assert list(cache.iterdir()) == []
+
+
+def test_processes_share_a_cold_cache(cache):
+    script = "import lapilli as lp; print((lp.Engine(binding='direct').zeros(1) + 1).numpy())"
+    command = [sys.executable, "-W", "ignore", "-c", script]
+    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(3)]
+    assert [process.communicate()[0] for process in processes] == ["[1.]\n"] * 3
+    assert not list(cache.parent.rglob("*.part"))
+
+
+def test_an_error_shows_the_shaders_line_after_includes():
+    source = '#version 450\n#include "include/common.glsl"\nvoid main() {\n    oops = 1;\n}\n'
+    with pytest.raises(lp.CompileError, match=r"broken.comp:4: 'oops' .*\n    oops = 1;"):
+        Compiler().compile(Variant(Kernel("broken", source)))
+
+
+def test_without_glslang_only_prebuilt_modules_load(cache, monkeypatch):
+    module = Compiler().compile(SMALL)
+    monkeypatch.setenv("LAPILLI_GLSLANG", str(cache / "absent"))
+    assert not Compiler().can_build(SMALL)
+    with pytest.raises(lp.CompileError, match=r"small: .*not found at .*absent.*get glslang with"):
+        Compiler().spirv(SMALL)
+    compiler.PREBUILT.mkdir()
+    (compiler.PREBUILT / f"{source_key(SMALL)}.spv").write_bytes(module)
+    assert Compiler().can_build(SMALL)
+    assert Compiler().spirv(SMALL) == module
+
+
+def test_no_glslang_at_all_is_an_error_and_no_crash(cache, layer, binding, monkeypatch):
+    monkeypatch.delenv("LAPILLI_GLSLANG", raising=False)
+    monkeypatch.setenv("PATH", str(cache))
+    with pytest.raises(lp.CompileError, match="get glslang"), lp.Engine(binding=binding) as engine:
+        engine.zeros(1)
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        ("echo hello", "does not answer as glslang does"),
+        ("echo Glslang Version: 11:12.0.0", "left no module"),
+        ('echo Glslang Version: 11:12.0.0; [ $# = 1 ] || echo no > "$8"', "not SPIR-V"),
+        ("echo Glslang Version: 11:12.0.0; [ $# = 1 ] || kill -9 $$", "did not compile"),
+    ],
+)
+@pytest.mark.skipif(not shutil.which("sh"), reason="needs a POSIX shell")
+def test_a_broken_compiler_is_reported(cache, tmp_path, monkeypatch, script, message):
+    fake_glslang(tmp_path, monkeypatch, script)
+    with pytest.raises(lp.CompileError, match=message):
+        Compiler().spirv(SMALL)
+    assert not cache.exists()
+
+
+@pytest.mark.parametrize(("version", "old"), [("11:12.0.0", True), ("11:16.6.0", False)])
+@pytest.mark.skipif(not shutil.which("sh"), reason="needs a POSIX shell")
+def test_an_old_compiler_rules_out_cooperative_matrices(tmp_path, monkeypatch, version, old):
+    fake_glslang(tmp_path, monkeypatch, f"echo Glslang Version: {version}")
+    assert list(Compiler().lacking()) == ["cooperative_matrix"] * old

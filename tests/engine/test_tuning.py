@@ -1,0 +1,180 @@
+"""The tuner and its file, on an op whose lowerings are known to be slow, fast and wrong."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import lapilli as lp
+from lapilli import ops
+from lapilli.engine import tuner, tuning
+from lapilli.engine.call import apply
+from lapilli.engine.contract import Contract, Expected, Op
+from lapilli.engine.tuning import TuningFile
+from lapilli.ops import strided
+from lapilli.ops.elementwise import FUNCTIONS
+
+VERSION_1 = (Path(__file__).parent / "data" / "tuning-v1.json").read_bytes()
+SECONDS = {"first": 2.0, "second": 1.0, "wrong": 0.1, "idle": 0.1}
+QUICK = settings(max_examples=300, derandomize=True, deadline=None, database=None)
+
+
+def lower_doubled(b, x, y):
+    way = b.choose("way", list(SECONDS))
+    if way == "wrong":
+        strided.copy(b, x, y)
+    elif way != "idle":  # that one writes nothing, and must not pass on its predecessor's result
+        FUNCTIONS["add"].lower(b, x, x, y)
+
+
+DOUBLED = Op(Contract("doubled", lambda x: x, lambda x: Expected(2.0 * x)), lower_doubled)
+
+
+def doubled(x):
+    return apply(DOUBLED, (x,))[0]
+
+
+def way_taken(size=100, **options):
+    with lp.Engine(binding="direct") as engine:
+        x = engine.matrix(np.ones(size))
+        assert (doubled(x).numpy() == 2).all()
+        sku = engine.plan(doubled, lp.Spec(size), **options).sku
+        assert engine.memory().live_bytes < 8 * size  # the tuner's scratch is gone
+        return sku.split("way=")[1].split("]")[0]
+
+
+@pytest.fixture
+def file(tmp_path, monkeypatch, one_engine):
+    monkeypatch.setenv("LAPILLI_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv("LAPILLI_TUNE", raising=False)
+    (tmp_path / "tuning").mkdir()
+    return TuningFile(one_engine.device, "direct").path
+
+
+@pytest.fixture
+def timed(monkeypatch):
+    """Stands in for the clock, and lists the lowerings that were timed."""
+    ways = []
+
+    def time(self, recipe):
+        ways.append(recipe.choices["way"])
+        return SECONDS[ways[-1]]
+
+    monkeypatch.setattr(tuner._Trial, "time", time)
+    return ways
+
+
+def tune(monkeypatch):
+    monkeypatch.setenv("LAPILLI_TUNE", "on")
+    with pytest.warns(UserWarning, match="gave a wrong result|is ignored") as warned:
+        way = way_taken()
+    monkeypatch.delenv("LAPILLI_TUNE")
+    return way, " ".join(str(warning.message) for warning in warned)
+
+
+def test_the_fastest_right_lowering_wins_and_is_remembered(file, timed, monkeypatch):
+    assert (way_taken(), timed, file.exists()) == ("first", [], False)
+    way, warnings = tune(monkeypatch)
+    assert (way, set(timed)) == ("second", {"first", "second"})
+    assert "way=wrong" in warnings
+    assert "way=idle" in warnings
+    timed.clear()
+    assert (way_taken(128), way_taken(129), timed) == ("second", "first", [])
+    assert way_taken(prefer="portable") == "first"
+    monkeypatch.setenv("LAPILLI_TUNE", "off")
+    assert way_taken() == "first"
+
+
+def test_a_rival_within_the_noise_does_not_replace_the_default(file, timed, monkeypatch):
+    monkeypatch.setitem(SECONDS, "second", 1.99)
+    assert tune(monkeypatch)[0] == "first"
+
+
+def test_tuning_a_real_op_leaves_its_operands_and_the_trace_alone(file, binding, monkeypatch):
+    monkeypatch.setenv("LAPILLI_TUNE", "on")
+    with lp.Engine(binding=binding) as engine, engine.record("none") as trace:
+        x, weight = engine.matrix(np.ones((4, 8))), engine.matrix(np.ones((4, 8)))
+        assert (ops.linear(x, weight).numpy() == 8).all()
+    assert len(trace.ops) == 1
+    (key,) = tuning.parse(TuningFile(engine.device, binding).path.read_bytes())
+    assert key.startswith("linear float32[4x8] float32[4x8]")
+
+
+def test_a_version_1_file_is_obeyed(file):
+    file.write_bytes(VERSION_1)
+    assert way_taken() == "second"
+
+
+def test_a_lowering_that_no_longer_exists_gives_the_default(file):
+    file.write_bytes(VERSION_1.replace(b"second", b"retired"))
+    assert way_taken() == "first"
+
+
+def test_a_damaged_file_is_ignored_with_a_warning_and_then_replaced(file, timed, monkeypatch):
+    file.write_bytes(VERSION_1[:-20])
+    way, warnings = tune(monkeypatch)
+    assert (way, "is ignored: it is cut or damaged" in warnings) == ("second", True)
+    assert tuning.parse(file.read_bytes()) == tuning.parse(VERSION_1)
+
+
+def test_a_newer_file_is_never_overwritten(file, one_engine):
+    newer = VERSION_1.replace(b'"version": 1', b'"version": 2')
+    file.write_bytes(newer)
+    with pytest.warns(UserWarning, match="newer"):
+        TuningFile(one_engine.device, "direct").put("key", {"way": "first"})
+    assert file.read_bytes() == newer
+
+
+def test_writers_keep_each_others_results_up_to_a_bound(file, one_engine, monkeypatch):
+    monkeypatch.setattr(tuning, "_MOST_ENTRIES", 3)
+    writers = [TuningFile(one_engine.device, "direct") for _ in range(2)]
+    for number, key in enumerate("abcd"):
+        writers[number % 2].put(key, {"way": key})
+    assert sorted(tuning.parse(file.read_bytes())) == ["b", "c", "d"]
+
+
+def test_results_that_cannot_be_stored_are_still_used(file, one_engine):
+    file.mkdir()
+    results = TuningFile(one_engine.device, "direct")
+    with pytest.warns(UserWarning, match="not stored"):
+        results.put("key", {"way": "second"})
+    assert results.get("key") == {"way": "second"}
+
+
+def parses_or_refuses(data):
+    try:
+        winners = tuning.parse(data)
+    except lp.FormatError:
+        return True
+    return all(isinstance(c, str) for choices in winners.values() for c in choices.values())
+
+
+@QUICK
+@given(st.integers(0, len(VERSION_1)), st.integers(0, 9), st.binary(max_size=4))
+def test_the_reader_survives_changed_bytes(place, removed, inserted):
+    assert parses_or_refuses(VERSION_1[:place] + inserted + VERSION_1[place + removed :])
+
+
+LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3)
+JSON = st.recursive(
+    LEAVES,
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(max_size=3), inner),
+    max_leaves=5,
+)
+
+
+@QUICK
+@given(st.sampled_from(["format", "version", "winners"]), JSON)
+def test_the_reader_survives_changed_fields(field, value):
+    assert parses_or_refuses(json.dumps({**json.loads(VERSION_1), field: value}).encode())
+
+
+@pytest.mark.parametrize(
+    "text", ["[" * 10**5, "9" * 10**5, " " * 2**25], ids=["deep", "long", "big"]
+)
+def test_the_reader_refuses_extremes(text):
+    with pytest.raises(lp.FormatError):
+        tuning.parse(text.encode())
