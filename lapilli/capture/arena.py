@@ -46,6 +46,10 @@ class Arena:
         self.users[user] = sizes
         self._known_users = len(self.users)
 
+    def leave(self, user: Any) -> None:
+        self.users.pop(user, None)
+        self._shrink(slack=1)
+
     def tidy(self) -> None:
         """Give back what only programs that are now gone needed."""
         if len(self.users) < self._known_users:
@@ -58,12 +62,12 @@ class Arena:
             return whole
         return Region(whole.buffer, whole.offset + place.offset, place.size)
 
-    def _shrink(self) -> None:
+    def _shrink(self, slack: int = 2) -> None:
         demands = list(self.users.values())
         self._known_users = len(demands)
         needed = dict(enumerate(map(max, itertools.zip_longest(*demands, fillvalue=0))))
         for index in list(self._buffers):
-            if self._buffers[index].nbytes > 2 * needed.get(index, 0):
+            if self._buffers[index].nbytes > slack * needed.get(index, 0):
                 self._release(index)
 
     def _release(self, index: int) -> None:

@@ -1,6 +1,7 @@
 """`capture`: a function, and the programs that it has been recorded as."""
 
 import functools
+import inspect
 import threading
 import types
 import weakref
@@ -121,7 +122,8 @@ class Captured:
         return self._programs.call(self._function, (arguments, keywords))
 
     def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., Any]:
-        if instance is None:
+        binds = hasattr(type(self._function), "__get__") and not inspect.ismethod(self._function)
+        if instance is None or not binds:
             return self
         programs = self._by_object.get(id(instance))
         if programs is None:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from lapilli.base.errors import LapilliError
+from lapilli.base.errors import LapilliError, OutOfMemoryError
 from lapilli.base.lru import Lru
 from lapilli.capture import memory
 from lapilli.capture.arena import Arena
@@ -98,7 +98,12 @@ class Program:
             runtime.check_usable(self.name)
             if self.engine._observers():
                 return self._stepwise.run(arguments)
-            return self._replay(arguments)
+            try:
+                return self._replay(arguments)
+            except OutOfMemoryError:  # the caller may try smaller inputs, and will need the room
+                self._generation = -1
+                self._arena.leave(self)
+                raise
 
     def footprint(self) -> Footprint:
         lives = memory.lives(self._moments())

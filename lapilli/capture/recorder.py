@@ -89,7 +89,7 @@ class _Recorder:
             spec.check_u32(name, "the result")
             check_buffer(engine.device, spec.nbytes, name, f"the result ({spec})")
         if request.out is None:
-            outputs = tuple(spec and Value.new(spec) for spec in specs)
+            outputs = tuple(None if spec is None else Value.new(spec) for spec in specs)
             matrices = tuple(value and self._stand_in(engine, value) for value in outputs)
         else:
             matrices = request.out

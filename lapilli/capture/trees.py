@@ -14,7 +14,7 @@ MAX_DEPTH = 64
 _PLAIN = frozenset({int, str, bool, type(None)})
 
 
-def signature(value: Any, matrices: list[Matrix], depth: int = 0) -> Hashable:
+def signature(value: Any, matrices: list[Matrix], depth: int = 0) -> Any:
     """All that selects a program: everything in `value` but its matrices' elements.
 
     The matrices are appended to `matrices`, in the order in which `mapped` meets them.
@@ -67,13 +67,13 @@ def _items(value: Any, depth: int) -> Iterable[Any] | None:
         return value.values()
     if isinstance(value, slice):
         return value.start, value.stop, value.step
-    kind = type(value)
-    if hasattr(kind, "__dataclass_fields__") and kind.__eq__ is not object.__eq__:
+    options = getattr(type(value), "__dataclass_params__", None)
+    if options and options.eq:  # one that compares by identity is an object like any other
         return [getattr(value, field.name) for field in dataclasses.fields(value)]
     return None
 
 
-def _token(value: Any) -> Hashable:
+def _token(value: Any) -> Any:
     """Equal only where the function could not tell two values apart: 0.0 is not -0.0."""
     if isinstance(value, np.generic):
         return value.tobytes()
