@@ -25,7 +25,7 @@ NUMPY_TYPES: dict[int, DType] = {
 # The device could only approximate these, so they serve in constants and shape arithmetic alone.
 HOST_ONLY = frozenset({TensorProto.DOUBLE, TensorProto.UINT32, TensorProto.UINT64})
 _NAMES = {number: f"tensor({name.lower()})" for name, number in TensorProto.DataType.items()}
-_NUMBERS = {name: number for number, name in _NAMES.items()}
+_NUMBERS: dict[str, int] = {name: number for number, name in _NAMES.items()}
 
 
 def type_name(element: int) -> str:

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from lapilli.base.errors import LapilliError, LimitError, ShapeError
-from lapilli.engine.dtypes import FLOAT32, Array, DType
+from lapilli.engine.dtypes import FLOAT32, FLOATS, Array, DType
 from lapilli.engine.matrix import Matrix
 from lapilli.onnx import limits, values
 from lapilli.onnx.elements import INT64, on_device
 from lapilli.onnx.graph import Node
 from lapilli.onnx.values import Value
+from lapilli.ops.elementwise import elementwise
 
 Values = Sequence[Value | None]
 _ROOM_PER_WEIGHT = 6  # a weight may be widened, scaled and transposed on its way
@@ -53,7 +54,7 @@ class Folder:
     def fold(self, node: Node, operands: Values) -> list[Array | None]:
         with blamed(node, operands):
             pairs = zip(_call(node, operands), node.outputs, strict=True)
-            results = [tensor and _converted(result, tensor.dtype) for result, tensor in pairs]
+            results = [_converted(result, t.dtype) if t else None for result, t in pairs]
             arrays = [operand for operand in operands if isinstance(operand, np.ndarray)]
             for result in results:
                 if result is not None and not any(np.may_share_memory(result, a) for a in arrays):
@@ -81,9 +82,7 @@ def record(node: Node, operands: Values) -> tuple[list[Value | None], Matrix | N
         if node.operator.overflows and first is not None and first.dtype == INT64:
             overflowed = _overflowed(node, operands, results[0])
         pairs = zip(results, node.outputs, strict=True)
-        return [
-            tensor and _stored(node, result, tensor.dtype) for result, tensor in pairs
-        ], overflowed
+        return [_stored(node, result, t.dtype) if t else None for result, t in pairs], overflowed
 
 
 def _stored(node: Node, result: Value, dtype: DType) -> Value:
@@ -92,7 +91,7 @@ def _stored(node: Node, result: Value, dtype: DType) -> Value:
     result = values.cast(result, on_device(dtype))
     if node.operator.overflows and dtype.kind in "iu" and dtype.itemsize < 4:
         low, span = int(np.iinfo(dtype).min), 256**dtype.itemsize
-        return values.apply("remainder", result - low, span) + low
+        return elementwise("remainder", result - low, span) + low
     return result
 
 
@@ -101,20 +100,20 @@ def _overflowed(node: Node, operands: Values, result: Value) -> Matrix | None:
     if not isinstance(result, Matrix) or not result.size:
         return None
     if node.operator.converts:
-        if result.dtype not in values.FLOATS:
+        if result.dtype not in FLOATS:
             return None
         exact = values.cast(result, FLOAT32)
         wrong = (exact >= 2.0**31) + (exact < -(2.0**31))
     else:
         floats = [
             value
-            if value is None or slot in node.operator.host_slots
+            if value is None or node.operator.needs_on_host(slot)
             else values.cast(value, FLOAT32)
             for slot, value in enumerate(operands)
         ]
-        estimate = _call(node, floats)[0]
+        estimate: Matrix = _call(node, floats)[0]
         whole = values.cast(values.cast(result, on_device(INT64)), FLOAT32)
         wrong = values.apply("absolute", estimate - whole) >= 2.0**31
-        if result.dtype in values.FLOATS:  # its conversion saturates, where integers wrap
+        if result.dtype in FLOATS:  # its conversion saturates, where integers wrap
             wrong = wrong + (values.apply("absolute", estimate) > 2.0**31)
     return values.reduce("max", values.cast(wrong, FLOAT32), range(wrong.ndim)).reshape(1)

@@ -14,8 +14,9 @@ from lapilli.engine.dtypes import FLOAT32, Array
 from lapilli.engine.layout import broadcast_shapes
 from lapilli.engine.matrix import Matrix
 from lapilli.onnx import values
-from lapilli.onnx.operators.activations import softmax
+from lapilli.onnx.operators.activations import log_softmax, softmax
 from lapilli.onnx.operators.norms import normalize
+from lapilli.onnx.operators.products import gemm
 from lapilli.onnx.operators.registry import Operator
 from lapilli.onnx.values import Value, apply
 
@@ -92,13 +93,12 @@ def _fits_kernel(
     return one_scale and masked == scores and axis in (-1, q.ndim - 1)
 
 
-class _Attention(Operator):
-    @property
-    def host_slots(self) -> frozenset[int]:  # type: ignore[override]
-        return frozenset(range(5, 5 + MOST_FACTORS))
+def _log_softmax(x: Matrix, *, axis: int) -> Matrix:
+    return log_softmax(x, axis=axis, version=13)
 
 
-MOST_FACTORS = 6
 NORM = Operator("a spelled-out norm", _norm)
 ACTIVATION = Operator("a spelled-out activation", _activation)
-ATTENTION = _Attention("spelled-out attention", _attention)
+ATTENTION = Operator("spelled-out attention", _attention, host=("factors",))
+LOG_SOFTMAX = Operator("a spelled-out LogSoftmax", _log_softmax)
+LINEAR = Operator("a product with a constant", gemm)

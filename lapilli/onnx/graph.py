@@ -55,7 +55,7 @@ class Node:
     def operands(self, *, on_host: bool) -> list[Tensor]:
         """The inputs whose values the host must know, or else the others."""
         pairs = enumerate(self.inputs)
-        return [t for slot, t in pairs if t and (slot in self.operator.host_slots) == on_host]
+        return [t for slot, t in pairs if t and self.operator.needs_on_host(slot) == on_host]
 
 
 @dataclass

@@ -15,6 +15,7 @@ from onnx import (
     OperatorSetIdProto,
     TensorProto,
     ValueInfoProto,
+    defs,
     helper,
 )
 
@@ -297,7 +298,7 @@ class Importer:
             attributes["version"] = schema.version
         if "outputs" in operator.keywords:
             attributes["outputs"] = tuple(tensor is not None for tensor in outputs)
-        constants = [tensor and tensor.constant for tensor in inputs]
+        constants = [tensor.constant if tensor else None for tensor in inputs]
         if cause := operator.refusal(attributes, elements, constants):
             return self._refuse(use, f"{use.kind} {cause}")
         self._place(Node(use.name, operator, inputs, outputs, attributes, use.frame.guard))
@@ -313,7 +314,7 @@ class Importer:
         """Fold a node of constants, and keep any other."""
         if node.operator.folds and all(t.constant is not None for t in filter(None, node.inputs)):
             try:
-                results = self.folder.fold(node, [t and t.constant for t in node.inputs])
+                results = self.folder.fold(node, [t.constant if t else None for t in node.inputs])
             except LapilliError as error:
                 if not node.guard or not isinstance(error, ShapeError | IndexError):
                     raise  # in a branch, it matters only if the branch is taken
@@ -355,8 +356,10 @@ def _wrong_opset(use: _Use, schema: schemas.Schema | None) -> str | None:
     if use.domain:
         return None
     span = f"the opsets are {schemas.OLDEST_OPSET} to {schemas.NEWEST_OPSET}"
-    if use.opset > schemas.NEWEST_OPSET:
+    if use.opset > defs.onnx_opset_version():
         return f"opset {use.opset} ({span})"
+    if schema and schema.version > schemas.NEWEST_OPSET and use.kind in OPERATORS:
+        return f"{use.kind} as opset {schema.version} changed it ({span})"
     if use.opset < schemas.OLDEST_OPSET:
         oldest = schemas.find("", use.kind, schemas.OLDEST_OPSET)
         if oldest and (schema is None or schema.version != oldest.version):

@@ -141,7 +141,7 @@ class _Walk:
 
 def _goes_to_device(node: Node, slot: int, value: Array) -> bool:
     operator = node.operator
-    return slot not in operator.host_slots and not (operator.takes_numbers and value.size == 1)
+    return not (operator.needs_on_host(slot) or (operator.takes_numbers and value.size == 1))
 
 
 def _constant_uses(graph: Graph) -> Iterator[tuple[Tensor, Array, bool]]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
 from onnx import ModelProto, TensorProto, numpy_helper
 
 from lapilli.base.errors import DTypeError, FormatError, LimitError, ShapeError

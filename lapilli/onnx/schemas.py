@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from onnx import AttributeProto, FunctionProto, NodeProto, TensorProto, defs, helper
 
@@ -17,9 +18,9 @@ _OPTION = defs.OpSchema.FormalParameterOption
 class Schema:
     """One version of an operator. It copies what it needs, since each access builds a list anew."""
 
-    def __init__(self, schema: defs.OpSchema) -> None:
+    def __init__(self, schema: Any) -> None:  # an OpSchema, whose published types are incomplete
         self._schema = schema
-        self.version = schema.since_version
+        self.version: int = schema.since_version
         self.is_function = schema.has_function or schema.has_context_dependent_function
         self._inputs, self._outputs = schema.inputs, schema.outputs
         self._allowed = {
@@ -59,7 +60,7 @@ class Schema:
                 raise FormatError(f"its attribute {name} is missing")
 
     def output_types(self, inputs: Sequence[Tensor | None], outputs: int) -> list[int]:
-        """Check the inputs' types, and give the outputs'; UNDEFINED where those do not settle it."""
+        """Check the inputs' types, and give the outputs': UNDEFINED where they do not follow."""
         bound: dict[str, int] = {}
         for formal, tensor in zip(_padded(self._inputs, len(inputs)), inputs, strict=True):
             if tensor is None or not tensor.element or not formal.is_homogeneous:
@@ -79,12 +80,12 @@ class Schema:
         """The function that ONNX defines this node as, or None if it cannot build one."""
         schema = self._schema
         if schema.has_function:
-            version = _nearest(schema.function_opset_versions, opset)  # type: ignore[attr-defined]
-            data = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+            version = _nearest(schema.function_opset_versions, opset)
+            data = schema.get_function_with_opset_version(version)
         else:
-            version = _nearest(schema.context_dependent_function_opset_versions, opset)  # type: ignore[attr-defined]
+            version = _nearest(schema.context_dependent_function_opset_versions, opset)
             try:
-                data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+                data = schema.get_context_dependent_function_with_opset_version(
                     version, node.SerializeToString(), [_serialized_type(t) for t in inputs]
                 )
             except Exception:  # onnx raises several unrelated kinds for a node that it dislikes

@@ -6,7 +6,7 @@ definition of an operator both folds constants and records ops.
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, overload
 
 import numpy as np
 
@@ -89,7 +89,13 @@ def cast(x: SameKind, dtype: DType) -> SameKind:
     return broadcast(converted, x.shape)  # type: ignore[no-any-return]
 
 
-def apply(function: str, *operands: Value | float) -> Any:
+@overload
+def apply(function: str, a: Matrix, /, *others: Value | float) -> Matrix: ...
+@overload
+def apply(function: str, a: Value | float, b: Matrix, /, *others: Value | float) -> Matrix: ...
+@overload
+def apply(function: str, /, *operands: Value | float) -> Value: ...
+def apply(function: str, /, *operands: Value | float) -> Value:
     """An elementwise function by its contract's name. Lone host values go as numbers."""
     shapes = [np.shape(o) if isinstance(o, int | float) else o.shape for o in operands]
     shape = broadcast_shapes(shapes, function)
@@ -165,12 +171,12 @@ def arange(count: int) -> Array:
     return np.arange(count)
 
 
-def concat(parts: Sequence[Value], axis: int) -> Any:
+def concat(parts: Sequence[Value], axis: int) -> Value:
     if matrices := _together(parts):
         return ops.concat(matrices, axis)
     axis = axis_of(axis, parts[0].ndim)
     limits.check_folded([sum(part.size for part in parts)])
-    return np.concatenate([np.asarray(part) for part in parts], axis)
+    return np.asarray(np.concatenate([np.asarray(part) for part in parts], axis))
 
 
 def check_indices(indices: Array, length: int) -> None:
@@ -179,7 +185,11 @@ def check_indices(indices: Array, length: int) -> None:
             raise OutOfRangeError(f"the index {index} is out of range for an axis of {length}")
 
 
-def gather(x: Value, indices: Value, axis: int) -> Any:
+@overload
+def gather(x: Matrix, indices: Value, axis: int) -> Matrix: ...
+@overload
+def gather(x: Value, indices: Value, axis: int) -> Value: ...
+def gather(x: Value, indices: Value, axis: int) -> Value:
     """Negative indices count from the end."""
     axis = axis_of(axis, x.ndim)
     if isinstance(indices, np.ndarray):
@@ -191,10 +201,10 @@ def gather(x: Value, indices: Value, axis: int) -> Any:
         return gathers.gather(matrices[0], matrices[1], axis)
     limits.check_folded(resized(x.shape, axis, *indices.shape))
     limits.check_folded(x.shape if compact(np.asarray(x)).size != x.size else ())
-    return np.take(np.asarray(x), np.asarray(indices), axis)
+    return np.asarray(np.take(np.asarray(x), np.asarray(indices), axis))
 
 
-def gather_elements(x: Value, indices: Value, axis: int) -> Any:
+def gather_elements(x: Value, indices: Value, axis: int) -> Value:
     axis = axis_of(axis, x.ndim)
     if matrices := _together([x, indices]):
         return gathers.gather_elements(matrices[0], matrices[1], axis)
@@ -204,7 +214,11 @@ def gather_elements(x: Value, indices: Value, axis: int) -> Any:
     return np.take_along_axis(np.asarray(x)[tuple(used)], np.asarray(indices), axis)
 
 
-def reduce(kind: str, x: Value, axes: Iterable[int], keepdims: bool = False) -> Any:
+@overload
+def reduce(kind: str, x: Matrix, axes: Iterable[int], keepdims: bool = False) -> Matrix: ...
+@overload
+def reduce(kind: str, x: Value, axes: Iterable[int], keepdims: bool = False) -> Value: ...
+def reduce(kind: str, x: Value, axes: Iterable[int], keepdims: bool = False) -> Value:
     """`kind` is "sum", "mean", "prod", "max" or "min". Over no axes, it gives `x`."""
     axes = tuple(axes)
     if not axes:
@@ -215,7 +229,7 @@ def reduce(kind: str, x: Value, axes: Iterable[int], keepdims: bool = False) -> 
     return np.asarray(getattr(np, kind)(_widened(x), axis=axes, keepdims=keepdims))
 
 
-def arg_reduce(kind: str, x: Value, axis: int, keepdims: bool = False) -> Any:
+def arg_reduce(kind: str, x: Value, axis: int, keepdims: bool = False) -> Value:
     """`kind` is "argmax" or "argmin"; ties go to the first."""
     if isinstance(x, Matrix):
         return reductions.reduce(kind, cast(x, INT32) if x.dtype == BOOL else x, axis, keepdims)

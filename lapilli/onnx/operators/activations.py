@@ -12,7 +12,7 @@ from lapilli.engine.matrix import Matrix
 from lapilli.onnx import values
 from lapilli.onnx.operators.registry import Attributes, operator
 from lapilli.onnx.values import Value, apply, cast
-from lapilli.ops.softmax import log_softmax
+from lapilli.ops.softmax import log_softmax as rough_log_softmax
 
 _TRAINING = "in training mode, where it is random"
 
@@ -103,8 +103,15 @@ def softmax(x: Matrix, *, axis: int, version: int) -> Matrix:
 
 
 @operator("LogSoftmax")
-def logarithm_of_softmax(x: Matrix, *, axis: int, version: int) -> Matrix:
-    return _by_rows(log_softmax, x, axis, version)
+def log_softmax(x: Matrix, *, axis: int, version: int) -> Matrix:
+    def refined(rows: Matrix, axis: int) -> Matrix:
+        """The log of a share near 1 is lost in rounding, so it comes from the other shares."""
+        y = rough_log_softmax(cast(rows, FLOAT32), axis)
+        dominant = y > math.log(0.75)
+        others = ops.sum(ops.where(dominant, 0, ops.exp(y)), axis, keepdims=True)
+        return ops.where(dominant, apply("log1p", -others), y)
+
+    return _by_rows(refined, x, axis, version)
 
 
 @operator("Hardmax")

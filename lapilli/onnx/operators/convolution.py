@@ -119,7 +119,7 @@ def _convolve(
 def _sources(window: Window, size: int, transposed: bool) -> Array:
     """`[outputs, taps]`: the input that each tap meets, or `size` where it meets none."""
     cropped = _full_size(window, size) - window.before - window.after
-    count = cropped if transposed else window.count(size)
+    count = cropped if transposed else window.outputs(size)
     if count < 1:
         raise ShapeError(f"a window of {window.reach} leaves no output on an axis of {size}")
     if transposed:
@@ -135,6 +135,6 @@ def _sources(window: Window, size: int, transposed: bool) -> Array:
 
 def _unfolded(x: Matrix, places: Array) -> Matrix:
     zeros = values.full(values.resized(x.shape, 2, 1), 0, x.dtype)
-    taps: Matrix = values.gather(values.concat([x, zeros], 2), places, 2)
+    taps = values.gather(ops.concat([x, values.beside(x, zeros)], 2), places, 2)
     outputs, count = places.shape
     return values.move_axis(taps, 2, 1).reshape(len(x) * outputs, x.shape[1] * count, *x.shape[3:])

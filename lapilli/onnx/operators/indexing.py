@@ -7,6 +7,7 @@ import numpy as np
 
 from lapilli.base.errors import ArgumentError, ShapeError
 from lapilli.engine.dtypes import Array
+from lapilli.engine.matrix import Matrix
 from lapilli.onnx import values
 from lapilli.onnx.elements import INT64
 from lapilli.onnx.operators.registry import operator
@@ -51,7 +52,7 @@ def gather_by_tuples(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
         raise ShapeError(f"{list(indices.shape)} and {list(x.shape)} differ in their batch axes")
     step = math.prod(x.shape[batch_dims:end])
     firsts = values.arange(math.prod(batch)) * step
-    rows = firsts.reshape(batch + (1,) * (indices.ndim - 1 - batch_dims))
+    rows: Value = firsts.reshape(batch + (1,) * (indices.ndim - 1 - batch_dims))
     for place, size in enumerate(x.shape[batch_dims:end]):
         step //= size or 1
         # Looking each coordinate up wraps a negative one, and reports one that is out of range.
@@ -77,8 +78,10 @@ def one_hot(indices: Value, depth: Array, off_and_on: Value, *, axis: int, versi
 def triangle(x: Value, k: Array | None = None, *, upper: int) -> Value:
     rows, columns = x.shape[-2:]
     shift = 0 if k is None else max(-rows, min(number(k, "k"), columns))
-    diagonal = values.arange(rows)[:, None] + shift
-    kept = apply("greater_equal" if upper else "less_equal", values.arange(columns), diagonal)
+    diagonal: Array = values.arange(rows)[:, None] + shift
+    places = values.arange(columns)
+    across = values.beside(x, places) if isinstance(x, Matrix) else places
+    kept = apply("greater_equal" if upper else "less_equal", across, diagonal)
     return apply("where", kept, x, np.zeros((), x.dtype))
 
 

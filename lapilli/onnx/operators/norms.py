@@ -15,7 +15,7 @@ _STASH = ("stash_type",)
 
 
 def over_rows(parameter: Matrix | None, x: Matrix, axis: int) -> Matrix | None:
-    """A weight or a bias in the shape of x's axes from `axis` on, if it is the same for each row."""
+    """A weight or a bias in the shape of x's axes from `axis` on, if all rows share it."""
     if parameter is None or parameter.ndim > x.ndim:
         return None
     shape = (1,) * (x.ndim - parameter.ndim) + parameter.shape

@@ -80,7 +80,7 @@ def norm_pool(
     given = given_windows(x.shape, kernel_shape, strides, dilations, pads)
     windows = []  # padded so far that every window counts all its taps
     for window, size in zip(auto_padded(given, x.shape[2:], auto_pad), x.shape[2:], strict=True):
-        end = (window.count(size, bool(ceil_mode)) - 1) * window.stride + window.reach
+        end = (window.outputs(size, bool(ceil_mode)) - 1) * window.stride + window.reach
         windows.append(window._replace(after=max(window.after, end - window.before - size)))
     means = _pool("avg", _powers(x, p), windows, count_include_pad=True)
     return (means * float(math.prod(kernel_shape))) ** (1 / p)
@@ -161,4 +161,5 @@ def _places_of_maxima(x: Matrix, y: Matrix, windows: Sequence[Window], by_column
     found = values.gather(
         named.ravel(), apply("add", best, np.arange(0, named.size, named.shape[1])), 0
     )
-    return values.reshape(apply("add", found, values.arange(planes)[:, None] * area), y.shape)
+    firsts: Value = values.arange(planes)[:, None] * area
+    return values.reshape(apply("add", found, firsts), y.shape)

@@ -41,8 +41,12 @@ class Operator:
         return tuple(inspect.signature(self.lower).parameters)
 
     @functools.cached_property
-    def host_slots(self) -> frozenset[int]:
-        return frozenset(map(self.keywords.index, self.host))
+    def _inputs(self) -> list[str]:
+        parameters = inspect.signature(self.lower).parameters.values()
+        return [each.name for each in parameters if each.kind != each.KEYWORD_ONLY]
+
+    def needs_on_host(self, slot: int) -> bool:
+        return bool(self.host) and self._inputs[min(slot, len(self._inputs) - 1)] in self.host
 
     def refusal(
         self, attributes: Attributes, types: Sequence[int], constants: Sequence[Array | None]

@@ -1,7 +1,7 @@
 """Resize and Upsample: along each axis, a gather by indices and weights that the host works out."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,9 +14,8 @@ from lapilli.engine.matrix import Matrix
 from lapilli.onnx import limits, values
 from lapilli.onnx.elements import NUMPY_TYPES, is_float
 from lapilli.onnx.operators.registry import Attributes, operator
-from lapilli.onnx.values import apply
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda places: np.ceil(places - 0.5),
     "round_prefer_ceil": lambda places: np.floor(places + 0.5),
     "floor": np.floor,
@@ -41,7 +40,7 @@ _FEW_TAPS = 4  # up to this many are added one by one, which capture fuses
 
 class _Axis(NamedTuple):
     size: int
-    count: int  # its new size
+    length: int  # its new size
     scale: float
     start: float = 0.0  # the region of interest, as fractions of the axis
     end: float = 1.0
@@ -140,9 +139,9 @@ def _targets(
 
 
 def _resample(x: Matrix, axis: int, target: _Axis, method: _Method) -> Matrix:
-    if not target.count:
+    if not target.length:
         return values.along(x, axis, slice(0))
-    _check_weights(target.count)
+    _check_weights(target.length)
     places = _places(target, method.coordinates)
     after = (1,) * (x.ndim - 1 - axis)
     if method.mode == "nearest":
@@ -156,7 +155,7 @@ def _resample(x: Matrix, axis: int, target: _Axis, method: _Method) -> Matrix:
         y = _weighted_sum(terms, factors, axis)
     outside = (places < 0) | (places > target.size - 1)
     if method.coordinates == "tf_crop_and_resize" and outside.any():
-        y = apply("where", outside.reshape(-1, *after), np.array(method.extrapolation, y.dtype), y)
+        y = ops.where(values.beside(y, outside.reshape(-1, *after)), method.extrapolation, y)
     return y
 
 
@@ -169,16 +168,16 @@ def _check_weights(count: int) -> None:
 
 def _places(axis: _Axis, coordinates: str) -> Array:
     """Where each output element lies on the input's axis."""
-    steps, last = np.arange(axis.count, dtype=np.float64), axis.size - 1
+    steps, last = np.arange(axis.length, dtype=np.float64), axis.size - 1
     if coordinates in ("align_corners", "tf_crop_and_resize"):
-        if axis.count == 1:
+        if axis.length == 1:
             return steps + (coordinates != "align_corners") * (axis.start + axis.end) * last / 2
-        return axis.start * last + steps * (axis.end - axis.start) * last / (axis.count - 1)
-    if coordinates == "asymmetric" or (coordinates == "pytorch_half_pixel" and axis.count == 1):
+        return axis.start * last + steps * (axis.end - axis.start) * last / (axis.length - 1)
+    if coordinates == "asymmetric" or (coordinates == "pytorch_half_pixel" and axis.length == 1):
         return steps / axis.scale
     centres = (steps + 0.5) / axis.scale
     if coordinates == "half_pixel_symmetric":
-        centres += (axis.size - axis.count / axis.scale) / 2
+        centres += (axis.size - axis.length / axis.scale) / 2
     return centres if coordinates == "tf_half_pixel_for_nn" else centres - 0.5
 
 
@@ -186,7 +185,7 @@ def _taps(places: Array, axis: _Axis, method: _Method) -> tuple[Array, Array]:
     """Indices and weights, each `[taps, outputs]`. Antialiasing stretches the filter."""
     narrowing = min(axis.scale, 1.0) if method.antialias else 1.0
     radius = math.ceil((1 if method.mode == "linear" else 2) / narrowing)
-    _check_weights(2 * radius * axis.count)
+    _check_weights(2 * radius * axis.length)
     indices = np.floor(places) + np.arange(1 - radius, radius + 1)[:, None]
     distance = np.abs(indices - places) * narrowing
     if method.mode == "linear":

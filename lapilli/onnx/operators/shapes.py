@@ -44,7 +44,8 @@ def _given_type(attributes: Attributes, types: Sequence[int]) -> int:
 @operator("EyeLike", folds=True, reads_shape=True, result_type=_given_type, ignores=("dtype",))
 def eye_like(x: Value, *, k: int) -> Value:
     rows, columns = x.shape
-    return values.apply("equal", values.arange(rows)[:, None] + k, values.arange(columns))
+    ones: Array = values.arange(rows)[:, None] + k
+    return values.apply("equal", ones, values.arange(columns))
 
 
 def _fill_type(attributes: Attributes, types: Sequence[int]) -> int:
@@ -62,10 +63,7 @@ def range_of(start: Array, limit: Array, delta: Array) -> Array:
     first, last, step = number(start, "start"), number(limit, "limit"), number(delta, "delta")
     if not step:
         raise ArgumentError("delta is zero")
-    if isinstance(step, int):
-        count = -((first - last) // step)
-    else:
-        count = math.ceil((last - first) / step)
+    count = -((first - last) // step) if isinstance(step, int) else math.ceil((last - first) / step)
     return np.asarray(first + step * values.arange(max(count, 0)))
 
 

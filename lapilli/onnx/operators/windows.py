@@ -1,7 +1,9 @@
 """The geometry that convolutions and pools share, one spatial axis at a time."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from lapilli.base.errors import ArgumentError, ShapeError
 from lapilli.engine.dtypes import Array
@@ -28,7 +30,7 @@ class Window(NamedTuple):
         before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
         return self._replace(before=before, after=total - before)
 
-    def count(self, size: int, ceil_mode: bool = False) -> int:
+    def outputs(self, size: int, ceil_mode: bool = False) -> int:
         room = self.before + size + self.after - self.reach
         if not ceil_mode:
             return room // self.stride + 1
@@ -39,7 +41,7 @@ class Window(NamedTuple):
         """`[count, taps]`: the coordinate of each tap of each window, padding included."""
         limits.check_folded([count, self.taps])
         starts = values.arange(count)[:, None] * self.stride - self.before
-        return starts + values.arange(self.taps) * self.dilation
+        return np.asarray(starts + values.arange(self.taps) * self.dilation)
 
 
 def given_windows(
@@ -82,7 +84,7 @@ def auto_padded(windows: Sequence[Window], sizes: Sequence[int], auto_pad: str) 
     return [window.padded_by(needed(window, size), auto_pad) for window, size in pairs]
 
 
-def keywords_2d(down: Window, across: Window) -> dict[str, tuple[int, ...]]:
+def keywords_2d(down: Window, across: Window) -> dict[str, Any]:
     return {
         "stride": (down.stride, across.stride),
         "dilation": (down.dilation, across.dilation),
