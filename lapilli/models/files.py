@@ -90,6 +90,8 @@ class ModelFiles:
 
     def require(self, name: str, advice: str = "") -> Path:
         path = self._locate(name)
+        if path is None and self._folder is None and self._cache()[1] is None:
+            raise _unknown_model(self.name)
         if path is None:
             raise MissingFileError(f"{self.name} has no {name}{advice}")
         return path
@@ -135,6 +137,9 @@ def _download(model: str, name: str, commit: str | None) -> Path | None:
     try:
         return Path(hf_hub_download(model, name, revision=commit))
     except errors.LocalEntryNotFoundError as error:
+        response = getattr(error.__cause__, "response", None)
+        if getattr(response, "status_code", None) == 404:  # a mirror's, without the hub's headers
+            return None
         raise DownloadError(
             f"{model} is not a folder, its {name} is not cached, and the Hugging Face Hub did not "
             f"give it: {_first_line(error.__cause__ or error)}"
@@ -144,12 +149,16 @@ def _download(model: str, name: str, commit: str | None) -> Path | None:
     except errors.GatedRepoError as error:
         raise DownloadError(f"{model} is gated: ask for access, then `hf auth login`") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise MissingFileError(
-            f"{model} is neither a folder nor a model that the Hugging Face Hub shows you; "
-            "names there have the form owner/model"
-        ) from error
+        raise _unknown_model(model) from error
     except Exception as error:  # the hub's HTTP library, and so its errors, vary by version
         raise DownloadError(f"{model}: could not download {name}: {_first_line(error)}") from error
+
+
+def _unknown_model(name: str) -> MissingFileError:
+    return MissingFileError(
+        f"{name} is neither a folder nor a model that the Hugging Face Hub shows you; "
+        "names there have the form owner/model"
+    )
 
 
 def _first_line(error: BaseException) -> str:

@@ -136,5 +136,5 @@ class ImageClassifier:
 
 def _listed(images: Iterable[Photo]) -> list[Photo]:
     if isinstance(images, str | bytes) or not isinstance(images, Iterable):
-        return [images]  # type: ignore[list-item]  # a lone image; open_photo refuses all else
+        return [images]  # a lone image; open_photo refuses all else
     return list(images)

@@ -10,7 +10,7 @@ import lapilli as lp
 from lapilli.base.extras import needs
 
 with needs("models"):
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
 _HEIF_BRANDS = (b"ftypheic", b"ftypheix", b"ftypmif1")
 
@@ -34,7 +34,7 @@ def _decode(source: Image.Image | io.BufferedReader, name: str) -> Image.Image:
         return _as_rgb(ImageOps.exif_transpose(image))
     except Image.DecompressionBombError as error:
         raise lp.LimitError(f"{name} is too large to decode: {error}") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         cause = "is not an image in a format that Pillow reads" if opening else "is empty"
         if opening[4:] in _HEIF_BRANDS:
             cause = "is a HEIC photo, which Pillow does not read; export it as JPEG"

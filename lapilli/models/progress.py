@@ -12,7 +12,7 @@ _LOG_SECONDS = 10.0
 def progress_bar(unit: str, total: int | None, shown: bool | None) -> Any:
     """A tqdm bar. `shown=None` means on a terminal only; a log gets few updates."""
     with needs("models"):
-        from tqdm import tqdm
+        from tqdm import tqdm  # type: ignore[import-untyped,unused-ignore]
     on_terminal = sys.stderr is not None and sys.stderr.isatty()
     return tqdm(
         total=total,

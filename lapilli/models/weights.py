@@ -55,7 +55,7 @@ class Weights:
             self._file: Any = safe_open(self._path, framework="numpy")
         except SafetensorError as error:
             raise damaged(self._path, "a safetensors file", error) from None
-        stored = self._file.keys()
+        stored = self._file.keys()  # type: ignore[no-untyped-call,unused-ignore]
         self._names = {rename(name): name for name in stored}
 
     def read(self, name: str, shape: Sequence[int | None]) -> NDArray[Any]:

@@ -1,3 +1,5 @@
+import struct
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -52,6 +54,17 @@ def test_exif_rotation_is_applied_once(tmp_path, suffix, orientation):
 def test_colour_modes_show_the_same_picture(reopened, mode, suffix):
     image = Image.fromarray(COLOURS).convert(mode, palette=Image.Palette.ADAPTIVE)
     assert_allclose(reopened(image, suffix), COLOURS, atol=2)
+
+
+def test_inks_are_read_through_their_profile(reopened):
+    """The least ICC profile of a press: one table, which prints every ink as a grey of L* = 50."""
+    curve = bytes(range(256))
+    identity = struct.pack(">9i", *(np.eye(3, dtype=int).ravel() << 16))
+    table = b"mft1\0\0\0\0\4\3\2\0" + identity + curve * 4 + b"\x80" * 48 + curve * 3
+    header = struct.pack(">I4xI12s12x4s", 144 + len(table), 2 << 24, b"prtrCMYKLab ", b"acsp")
+    profile = header.ljust(128, b"\0") + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
+    image = Image.fromarray(COLOURS).convert("CMYK")
+    assert_allclose(reopened(image, "jpg", icc_profile=profile), 119, atol=2)
 
 
 def test_an_unreadable_ink_profile_is_passed_over(reopened):

@@ -1,0 +1,121 @@
+"""`lapilli embed`: texts to vectors, a chunk at a time, here or on a Ray cluster."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lapilli import ArgumentError, CheckError
+from lapilli.cli.common import FINE, add_engine_options, add_json_option, open_engine, say
+from lapilli.cli.texts.readers import FORMATS, SUFFIXES, checked_unicode, read_rows
+from lapilli.cli.texts.rows import Columns, Row, chunks
+from lapilli.cli.texts.writers import Results, write_results
+from lapilli.models import TextEncoder
+from lapilli.models.progress import progress_bar
+from lapilli.models.weights import DTYPES
+
+DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+_Embedded = Generator[tuple[list[Row], NDArray[np.float32]], None, None]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("texts", nargs="*", metavar="TEXT", help="without these or --input, read standard input")
+    add("-i", "--input", type=Path, metavar="FILE", help="a file of texts, or - for standard input")
+    add("-o", "--output", type=Path, metavar="FILE", help="a .npy, .jsonl or .parquet file")
+    add("--model", default=DEFAULT_MODEL, help="a name on the Hugging Face Hub, or a folder")
+    add("--dtype", default="float32", choices=DTYPES, help="the type of weights and activations")
+    add("--format", choices=FORMATS, help="the input's; by default from its name, or else text")
+    add("--column", metavar="NAME", help="the texts' column; by default text or sentence")
+    add("--id-column", metavar="NAME", help="by default id, or else rows are numbered from 0")
+    add("--encoding", help="the input's, where it is not UTF-8, UTF-16 or Windows-1252")
+    add("--ray", nargs="?", const="", metavar="ADDRESS", help="use that Ray cluster, or start one")
+    add("--workers", type=int, metavar="N", help="with --ray; by default one for each GPU")
+    add_engine_options(parser)
+    add_json_option(parser)  # accepted as everywhere, though the output is JSON Lines already
+
+
+def run(arguments: argparse.Namespace) -> int:
+    source, output = (None if p == Path("-") else p for p in (arguments.input, arguments.output))
+    if source and output and output.exists() and output.samefile(source):
+        raise ArgumentError(f"--output {output} would replace the input")
+    if arguments.workers is not None and (arguments.ray is None or arguments.workers < 1):
+        raise ArgumentError(f"--workers {arguments.workers}: needs --ray, and must be 1 or more")
+    rows = _given_rows(arguments) or _file_rows(arguments, source)
+    with progress_bar("texts", None, shown=True) as bar:
+        embed = _embed_here if arguments.ray is None else _embed_on_ray
+        with closing(embed(arguments, rows, bar.update)) as results:
+            write_results(output, _finite(results))
+    if output:
+        say(f"wrote {output}")
+    return FINE
+
+
+def _given_rows(arguments: argparse.Namespace) -> Iterator[Row] | None:
+    texts: list[str] = arguments.texts
+    if texts in ([], ["-"]):
+        return None
+    for text in texts:
+        # Embedding a file's name would succeed, and be a silent mistake.
+        if Path(text).suffix.lower() in SUFFIXES and (" " not in text or os.path.exists(text)):
+            raise ArgumentError(
+                f"{text} looks like a file; read it with --input {text} (to embed the name "
+                "itself, give it on standard input)"
+            )
+    for option in ("input", "format", "column", "id_column", "encoding"):
+        if getattr(arguments, option) is not None:
+            raise ArgumentError(f"give either texts or --{option.replace('_', '-')}, not both")
+    return (Row(n, checked_unicode(text, f"text {n + 1}")) for n, text in enumerate(texts))
+
+
+def _file_rows(arguments: argparse.Namespace, source: Path | None) -> Iterator[Row]:
+    if source is None and sys.stdin is None:
+        raise ArgumentError("standard input is closed; give texts or --input")
+    if source is None and sys.stdin.isatty():
+        say("type one text on each line, and end with Ctrl-D")
+    columns = Columns(arguments.column, arguments.id_column)
+    return read_rows(source, arguments.format, columns, arguments.encoding)
+
+
+def _embed_here(
+    arguments: argparse.Namespace, rows: Iterator[Row], advance: Callable[[int], object]
+) -> _Embedded:
+    pieces = chunks(rows)
+    first = next(pieces)  # a wrong file is refused before the model is fetched
+    with open_engine(arguments) as engine:
+        encoder = TextEncoder.from_pretrained(arguments.model, engine, arguments.dtype)
+        for chunk in chain([first], pieces):
+            yield chunk, encoder._encode([row.text for row in chunk], advance)
+
+
+def _embed_on_ray(
+    arguments: argparse.Namespace, rows: Iterator[Row], advance: Callable[[int], object]
+) -> _Embedded:
+    from lapilli.ray.job import BLOCK_ROWS, connected, embed_blocks
+
+    pieces = chunks(rows, BLOCK_ROWS)
+    first = next(pieces)
+    model = os.path.abspath(arguments.model) if os.path.isdir(arguments.model) else arguments.model
+    options = {name: getattr(arguments, name) for name in ("dtype", "device", "binding")}
+    with connected(arguments.ray):
+        blocks = embed_blocks(chain([first], pieces), arguments.workers, model=model, **options)
+        for pairs, vectors in blocks:
+            advance(len(pairs))
+            yield [Row(*pair) for pair in pairs], vectors
+
+
+def _finite(results: Results) -> Results:
+    for rows, vectors in results:
+        faulty = np.flatnonzero(~np.isfinite(vectors).all(axis=1))
+        if faulty.size:
+            raise CheckError(
+                f"the vector of row {rows[faulty[0]].id!r} is not finite: the model overflows "
+                "in this --dtype, or its weights are damaged"
+            )
+        yield rows, vectors
