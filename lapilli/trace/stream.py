@@ -39,12 +39,11 @@ class Stream:
         self._lock = threading.RLock()
         self._owner = os.getpid()
         self._engines = 0
-        self._exiting = False
         self.stopped = False
         self.running: set[int] = set()  # the calls that have no result yet
         try:
-            file = _claim(path)
-            self._container = Container(file, str(file.name))
+            self._file = _claim(path)
+            self._container = Container(self._file, str(self._file.name))
             self._container.commit(Ending.UNFINISHED)
         except OSError as error:
             raise ArgumentError(f"LAPILLI_TRACE: cannot write {path}: {error.strerror}") from None
@@ -63,8 +62,7 @@ class Stream:
             try:
                 yield self._writer
                 if not self.stopped:
-                    over = self._exiting or not self._engines
-                    self._container.commit(Ending.FINISHED if over else Ending.UNFINISHED)
+                    self._container.commit(Ending.UNFINISHED if self._engines else Ending.FINISHED)
                     self._committed = self._container.length
             except FullError:
                 limit = f"{self._limit / 2**20:g} MiB"
@@ -99,8 +97,10 @@ class Stream:
 
     def _exit(self) -> None:
         if os.getpid() == self._owner:  # a forked child inherits the handler and the file
-            with self.writing():
-                self._exiting = True
+            with self._lock:
+                self.count_engines(-self._engines)
+                self.stopped = True
+                self._file.close()
 
 
 class StreamRecorder:
