@@ -45,7 +45,11 @@ def max_pool(
     return y, _places_of_maxima(x, y, windows, storage_order) if any(outputs[1:]) else None
 
 
-@operator("AveragePool", choices=AUTO_PADS)
+@operator(
+    "AveragePool",
+    choices=AUTO_PADS,
+    note="`count_include_pad` counts what `ceil_mode` adds only in a dilated window",
+)
 def average_pool(
     x: Matrix,
     *,
@@ -60,6 +64,10 @@ def average_pool(
     windows = given_windows(x.shape, kernel_shape, strides, dilations, pads)
     windows = auto_padded(windows, x.shape[2:], auto_pad)
     x = cast(x, FLOAT32) if len(windows) > 2 else x
+    # Whether what ceil_mode adds counts as padding: not in PyTorch, whose exports must hold, but it
+    # does in ONNX's own case of a dilated window, which PyTorch cannot export.
+    if count_include_pad and max(dilations or [1]) > 1:
+        return _pool("avg", x, _covered(windows, x, ceil_mode), count_include_pad=True)
     return _pool(
         "avg", x, windows, ceil_mode=bool(ceil_mode), count_include_pad=bool(count_include_pad)
     )
@@ -77,11 +85,8 @@ def norm_pool(
     pads: Sizes = None,
     ceil_mode: int = 0,
 ) -> Matrix:
-    given = given_windows(x.shape, kernel_shape, strides, dilations, pads)
-    windows = []  # padded so far that every window counts all its taps
-    for window, size in zip(auto_padded(given, x.shape[2:], auto_pad), x.shape[2:], strict=True):
-        end = (window.outputs(size, bool(ceil_mode)) - 1) * window.stride + window.reach
-        windows.append(window._replace(after=max(window.after, end - window.before - size)))
+    windows = given_windows(x.shape, kernel_shape, strides, dilations, pads)
+    windows = _covered(auto_padded(windows, x.shape[2:], auto_pad), x, ceil_mode)
     means = _pool("avg", _powers(x, p), windows, count_include_pad=True)
     return (means * float(math.prod(kernel_shape))) ** (1 / p)
 
@@ -107,6 +112,15 @@ def local_response_norm(x: Matrix, *, size: int, alpha: float, beta: float, bias
     window = Window(size, before=(size - 1) // 2, after=size // 2)
     means = _pool_axis("avg", x * x, 1, window, count_include_pad=True)
     return x / (bias + alpha * means) ** beta
+
+
+def _covered(windows: Sequence[Window], x: Matrix, ceil_mode: int) -> list[Window]:
+    """Padded so far that every window counts all its taps."""
+    covered = []
+    for window, size in zip(windows, x.shape[2:], strict=True):
+        end = (window.outputs(size, bool(ceil_mode)) - 1) * window.stride + window.reach
+        covered.append(window._replace(after=max(window.after, end - window.before - size)))
+    return covered
 
 
 def _powers(x: Matrix, p: int) -> Matrix:

@@ -1,0 +1,20 @@
+"""The small real models against ONNX Runtime. `scripts/onnx-models` takes them all."""
+
+import pytest
+
+from scripts import onnx_models
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize(
+    ("name", "fused"),
+    [
+        ("minilm", {"attention": 6, "layer_norm": 13, "gelu": 6}),
+        ("distilgpt2", {"attention": 6, "layer_norm": 13, "gelu_tanh": 6}),
+    ],
+)
+def test_it_agrees_with_onnx_runtime(one_engine, tmp_path, name, fused):
+    path = onnx_models.model_file(name, tmp_path)
+    error, ops = onnx_models.compare(path, onnx_models.MODELS[name].feeds, one_engine)
+    assert error <= onnx_models.TOLERANCE
+    assert {op: ops[op] for op in fused} == fused
