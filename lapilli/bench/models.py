@@ -1,6 +1,7 @@
 """The pretrained models that `lapilli bench --models` times. They are downloaded on first use."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from lapilli import Engine
 from lapilli.bench import timing
 from lapilli.bench.report import Figure, figure
+from lapilli.capture.program import footprints
 from lapilli.models import ImageClassifier, TextEncoder
 
 ENCODER, CLASSIFIER = "sentence-transformers/all-MiniLM-L6-v2", "timm/resnet18.a1_in1k"
@@ -27,21 +29,31 @@ def measure_models(engine: Engine, rounds: int) -> Iterable[Figure]:
     def classify(batches: int) -> object:
         return classifier(engine.matrix(pixels[:batches])).numpy()
 
-    def recorded(work: timing.Work) -> None:
-        with engine.record(values="none"):
-            work()
+    yield from _measure(engine, "MiniLM-L6 8x64", embed, rounds)
+    yield from _measure(engine, "ResNet-18", classify, rounds)
 
-    for name, model in (("MiniLM-L6 8x64", embed), ("ResNet-18", classify)):
-        once = partial(model, 1)
-        works: dict[str, timing.Work] = {
-            "once": once,
-            "recorded": partial(recorded, once),
-            "tenfold": partial(model, 10),
-        }
-        seconds = timing.interleaved(engine, works, rounds)
-        with engine.record(values="none") as trace:
+
+def _measure(
+    engine: Engine, name: str, model: Callable[[int], object], rounds: int
+) -> Iterable[Figure]:
+    once = partial(model, 1)
+
+    def recorded() -> None:
+        with engine.record(values="none"):
             once()
-        yield figure(name, seconds["once"] * 1e3, "ms")
-        yield figure(f"{name}, dispatches", sum(len(op.dispatches) for op in trace.ops), "")
-        yield figure(f"{name}, 10 times the batch", seconds["tenfold"] / seconds["once"], "times")
-        yield figure(f"{name}, recorded", seconds["recorded"] / seconds["once"], "times")
+
+    once()
+    memory = footprints(engine)[-1]
+    works: dict[str, timing.Work] = {"once": once, "recorded": recorded}
+    seconds = timing.interleaved(engine, works | {"tenfold": partial(model, 10)}, rounds)
+    with engine.record(values="none") as trace:
+        once()
+    layers = Counter(op.scope.partition("/")[0] for op in trace.ops for _ in op.dispatches)
+    yield figure(name, seconds["once"] * 1e3, "ms")
+    yield figure(f"{name}, dispatches", layers.total(), "")
+    yield figure(f"{name}, most dispatches in a layer", max(layers.values()), "")
+    yield figure(
+        f"{name}, memory over the activations live", memory.arena / memory.activations, "times"
+    )
+    yield figure(f"{name}, 10 times the batch", seconds["tenfold"] / seconds["once"], "times")
+    yield figure(f"{name}, recorded", seconds["recorded"] / seconds["once"], "times")

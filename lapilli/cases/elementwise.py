@@ -1,6 +1,7 @@
 """Cases of the operators, the activations and the copies."""
 
 import operator
+from collections.abc import Callable
 from math import inf, nan
 from typing import Any
 
@@ -19,7 +20,7 @@ _ROUNDINGS = [
     2.9e-8,
     5e-5,
 ]
-_OPERATORS = {
+_OPERATORS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,

@@ -38,9 +38,9 @@ CASES = [
     Case("instance_norm_backward", _SHORT, Input((4,), "float16"), _SHORT, *_statistics(3, 4)),
     Case(
         "instance_norm_backward",
-        Input((2, 2, 4400)),
+        Input((2, 2, 4400), low=1),  # a long sum that cancels would hide a small fault
         Input((2,)),
-        Input((2, 2, 4400)),
+        Input((2, 2, 4400), low=0),
         *_statistics(2, 2),
         output_mask=(False, True, False),
     ),

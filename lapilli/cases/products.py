@@ -8,6 +8,7 @@ CASES = [
     Case("linear", Input((37, 29)), Input((45, 29)), Input((45,))),
     Case("linear", Input((2, 70, 128)), Input((260, 128)), Input((260,)), activation="gelu"),
     Case("linear", Input((1, 1100)), Input((37, 1100)), Input((37,)), activation="tanh"),
+    Case("linear", Input((3, 200), _HALF), Input((22, 200), _HALF)),
     Case("linear", Input((5, 64)), Input((40, 64), view="transposed"), activation="silu"),
     Case("linear", Input((50, 7)), Input((3, 7)), Input((3,), view="sliced"), activation="relu"),
     Case("linear", Input((12, 8300), low=0), Input((12, 8300), low=0)),
@@ -20,7 +21,7 @@ CASES = [
     Case("linear_backward", Input((0, 4)), Input((3, 4)), Input((0, 3))),
     Case(
         "linear_backward",
-        *(Input((9000, 3)), Input((2, 3)), Input((9000, 2))),
+        *(Input((9000, 3), low=0), Input((2, 3)), Input((9000, 2), low=0)),
         output_mask=(False, True, True),
     ),
     Case("matmul", Input((3, 17, 9)), Input((3, 9, 21))),

@@ -1,4 +1,4 @@
-"""Activations and the other functions of one matrix. Integers give float32, except in `relu`."""
+"""Activations and the other functions of one matrix."""
 
 import functools
 import math
@@ -103,15 +103,14 @@ def _gelu_error(y: Array, x: Array) -> Array:
 
 
 _unary_float = functools.partial(Function, arity=1, types="float")
+_gated = functools.partial(Function, arity=1, types="floats only")
 _EXP = "(16 + 4 |x|) * 2^-24 of the result"
 _GELU = "16 * 2^-24 of |x| plus the result"
 define(
     Function("relu", 1, lambda x: np.maximum(x, 0), bools=False),
-    _unary_float(
-        "gelu", compute=lambda x: x * erfc(-x / 2**0.5) / 2, error=_gelu_error, bound=_GELU
-    ),
-    _unary_float("gelu_tanh", compute=_gelu_tanh, error=_gelu_error, bound=_GELU),
-    _unary_float("silu", compute=lambda x: x * _sigmoid(x), error=_exp_error, bound=_EXP),
+    _gated("gelu", compute=lambda x: x * erfc(-x / 2**0.5) / 2, error=_gelu_error, bound=_GELU),
+    _gated("gelu_tanh", compute=_gelu_tanh, error=_gelu_error, bound=_GELU),
+    _gated("silu", compute=lambda x: x * _sigmoid(x), error=_exp_error, bound=_EXP),
     _unary_float("sigmoid", compute=_sigmoid, error=_exp_error, bound=_EXP),
     _unary_float("exp", compute=np.exp, error=_exp_error, bound=_EXP),
     _unary_float("tanh", compute=np.tanh, ulps=32),

@@ -25,7 +25,7 @@ def integer(value: Any, op: str, name: str, least: int | None = None) -> int:
 def real(value: Any, op: str, name: str, low: float = -math.inf, high: float = math.inf) -> float:
     if type(value) is not float and not isinstance(value, int | float | np.integer | np.floating):
         raise DTypeError(f"{op}: {name} must be a number, not {value!r}")
-    number = float(value) if abs(value) <= 3.4e38 else math.nan
+    number = float(value) if -3.4e38 <= value <= 3.4e38 else math.nan
     if not low <= number <= high:
         span = f" from {low:g} to {high:g}" if high < math.inf else f", {low:g} or more"
         wanted = "a finite number" + (span if low > -math.inf else "")

@@ -51,8 +51,8 @@ def elementwise(name: str, *operands: Any) -> Matrix:
             scalars[key] = _number(name, operand, kind, floats)
     if name == "power" and not floats and scalars.get("b", 0) < 0:
         raise ArgumentError(f"power: integers have no negative powers, got {scalars['b']}")
-    result = apply(function.op, inputs, {"kinds": kinds}, scalars)[0]
-    return result
+    with_numbers: Matrix = apply(function.op, inputs, {"kinds": kinds}, scalars)[0]
+    return with_numbers
 
 
 def _kind(name: str, operand: Any) -> str:
@@ -81,9 +81,9 @@ def _number(name: str, operand: Any, kind: str, floats: bool) -> float:
 class Function:
     """One function of `functions.glsl`, and its contract.
 
-    `types` is "same" (the promoted type), "float" (integers give float32), "test" (gives bool) or
-    "select" (a bool operand, then "same"). `ulps` bounds the float32 error as a multiple of UNIT
-    times the result, unless `error(result, *operands)` gives the bound itself.
+    `types` is "same" (the promoted type), "float" (integers give float32), "floats only", "test"
+    (gives bool) or "select" (a bool operand, then "same"). `ulps` bounds the float32 error as a
+    multiple of UNIT times the result, unless `error(result, *operands)` gives the bound itself.
     """
 
     name: str
@@ -125,6 +125,10 @@ class Function:
             raise DTypeError(f"{self.name}: cond is {specs[0]}, but must be bool; compare first")
         common = self.common_type(specs, kinds)
         values = [spec for spec in specs if spec is not None]
+        if (self.types == "floats only" and common not in FLOATS) or (
+            self.name == "power" and common == BOOL
+        ):
+            raise DTypeError(f"{self.name}: is not defined for {common.name} matrices; use astype")
         if not self.bools and (common == BOOL or any(spec.dtype == BOOL for spec in values)):
             raise DTypeError(f"{self.name}: is not defined for bool matrices; use astype")
         shape = broadcast_shapes([spec.shape for spec in values], self.name)

@@ -233,6 +233,8 @@ def _depth(b: Builder, workers: teams.Teams, grid: Layout, large: Sequence[Layou
     samples, columns, _ = grid.shape
     wanted = teams.enough(b.device, workers) / (columns * workers.segments)
     wanted = min(wanted, samples * workers.turns / 8)
+    if b.device.is_software and workers.turns == 1:
+        wanted = max(wanted, samples / 32)  # a deeper walk down the columns misses the caches
     reach = max(abs(view.strides[0]) * view.dtype.itemsize for view in large) or 1
     most = min(teams.LONGEST_LOOP // workers.turns, b.device.limits.storage_range // 2 // reach)
     depths: dict[int, str] = {}

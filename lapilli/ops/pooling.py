@@ -172,7 +172,8 @@ def _axes(
     count_include_pad: bool = False,
 ) -> list[_Axis]:
     columns = zip(shape[-2:], kernel_size, stride, dilation, padding[:2], padding[2:], strict=True)
-    return [_Axis(*column, ceil_mode, count_include_pad) for column in columns]
+    axis = functools.partial(_Axis, ceil_mode=ceil_mode, counts_padding=count_include_pad)
+    return [axis(*column) for column in columns]
 
 
 def _infer(kind: str, x: Spec, **attributes: Any) -> Spec:
@@ -281,8 +282,9 @@ def _dispatch(
 
 
 def _define(kind: str, bound: str) -> Op:
-    infer, reference, lower = (functools.partial(f, kind) for f in (_infer, _reference, _lower))
-    return register(Contract(f"{kind}_pool2d", infer, reference, bound), lower)
+    infer, reference = functools.partial(_infer, kind), functools.partial(_reference, kind)
+    contract = Contract(f"{kind}_pool2d", infer, reference, bound)
+    return register(contract, functools.partial(_lower, kind))
 
 
 POOLS = {"max": _define("max", "exact"), "avg": _define("avg", f"{bounds.SUM_BOUND}, over n")}

@@ -164,8 +164,9 @@ def _stretches(
 
 
 def _define(kind: str, bound: str) -> Op:
-    infer, reference, lower = (functools.partial(f, kind) for f in (_infer, _reference, _lower))
-    return register(Contract(kind, infer, reference, bound), lower)
+    infer, reference = functools.partial(_infer, kind), functools.partial(_reference, kind)
+    contract = Contract(kind, infer, reference, bound)
+    return register(contract, functools.partial(_lower, kind))
 
 
 REDUCTIONS = {

@@ -82,6 +82,8 @@ def choose(b: Builder, x: Layout, *, hold: bool = False, key: str | None = "row"
     fewest = ceil_div(teams.turns, LONGEST_LOOP)
     worthwhile = teams.turns // (64 if b.device.is_software else 4)
     wanted = ceil_div(enough(b.device, teams), x.shape[0] * x.shape[1])
+    if b.device.is_software and teams.size == 1 and _interleaved(x):
+        wanted = worthwhile = teams.turns // 16  # so that the next rows find their lines in cache
     segments = max(fewest, min(wanted, worthwhile, math.isqrt(teams.width)))
     if key and segments > fewest and b.choose(f"{key}-segments", ["many", "few"]) == "few":
         segments = fewest
@@ -98,7 +100,9 @@ def spread(b: Builder, width: int, turns: int | None = None) -> Teams:
     if turns is None:
         kinds = ["strips", "quads"] if b.device.is_software else ["quads", "strips"]
         turns = 32 if quads > 1 and b.choose("spread", kinds) == "strips" else 1
-    group_size = b.group_size()
+        group_size = b.group_size()
+    else:
+        group_size = largest_team(b.device)
     if turns == 1:
         size = min(power_of_two(quads), group_size)
     else:
@@ -199,6 +203,11 @@ def _divisible(b: Builder, view: Layout) -> bool:
     return "buffer_offsets" in b.device.features and high - low <= room
 
 
+def _interleaved(x: Layout) -> bool:
+    """Whether neighbours in memory belong to neighbouring rows, as in a sum over axis 0."""
+    return x.shape[1] >= 16 and abs(x.strides[1]) < abs(x.strides[-1])
+
+
 def _kinds(device: Device, x: Layout) -> list[str]:
     """The kinds of team that can take these rows, the best guess first."""
     width = x.shape[-1]
@@ -208,8 +217,7 @@ def _kinds(device: Device, x: Layout) -> list[str]:
         "subgroup": width > 4 and least == most > 1 and "subgroup_arithmetic" in device.features,
         "workgroup": width > 4,
     }
-    interleaved = x.shape[1] >= 16 and abs(x.strides[1]) < abs(x.strides[-1])
-    if interleaved or width <= (32 if device.is_software else 16):
+    if _interleaved(x) or width <= (32 if device.is_software else 16):
         order = ["invocation", "subgroup", "workgroup"]
     elif device.is_software:
         order = ["subgroup", "invocation", "workgroup"]

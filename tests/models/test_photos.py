@@ -57,13 +57,13 @@ def test_colour_modes_show_the_same_picture(reopened, mode, suffix):
 
 
 def test_inks_are_read_through_their_profile(reopened):
-    """The least ICC profile of a press: one table, which prints every ink as a grey of L* = 50."""
-    curve = bytes(range(256))
+    """The least ICC profile of a press: one table, which prints any colour as a grey of L* = 50."""
+    curve, corners = bytes(range(256)), bytes([128, 128, 128, 0, 128, 128]) * 8  # black is black
     identity = struct.pack(">9i", *(np.eye(3, dtype=int).ravel() << 16))
-    table = b"mft1\0\0\0\0\4\3\2\0" + identity + curve * 4 + b"\x80" * 48 + curve * 3
+    table = b"mft1\0\0\0\0\4\3\2\0" + identity + curve * 4 + corners + curve * 3
     header = struct.pack(">I4xI12s12x4s", 144 + len(table), 2 << 24, b"prtrCMYKLab ", b"acsp")
     profile = header.ljust(128, b"\0") + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
-    image = Image.fromarray(COLOURS).convert("CMYK")
+    image = Image.new("CMYK", (8, 8), (200, 40, 0, 0))
     assert_allclose(reopened(image, "jpg", icc_profile=profile), 119, atol=2)
 
 

@@ -1,6 +1,7 @@
 """Each lowering of each case keeps its contract, agrees with PyTorch and stays inside its guards.
 
-LAPILLI_TEST_SHARE=k/n keeps every nth case, from the kth on.
+LAPILLI_TEST_SHARE=k/n keeps every nth case, from the kth on. LAPILLI_TEST_POSING does the same for
+the tests in which the device poses as another.
 """
 
 import os
@@ -13,8 +14,10 @@ from lapilli.engine.contract import Expected, excess
 from tests.engine.profiles import CARDS, LEAST, posing
 from tests.ops.oracles import ORACLES, wide_tensor
 
-FIRST, STEP = map(int, os.environ.get("LAPILLI_TEST_SHARE", "0/1").split("/"))
-CASES = all_cases()[FIRST % STEP :: STEP]
+
+def share(variable):
+    first, step = map(int, os.environ.get(variable, "0/1").split("/"))
+    return all_cases()[first % step :: step]
 
 
 def pytorch_results(case):
@@ -37,13 +40,13 @@ def check_lowerings(case, request, recipes):
                 assert worst <= 1, f"{recipe.lowering} is {worst:.3g} bounds from PyTorch"
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", share("LAPILLI_TEST_SHARE"), ids=str)
 def test_every_lowering(engine, case):
     request = runner.request_of(engine, case)
     check_lowerings(case, request, runner.recipes(request, engine.device))
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", share("LAPILLI_TEST_POSING"), ids=str)
 def test_the_default_under_the_least_vulkan(one_engine, case):
     request = runner.request_of(one_engine, case)
     check_lowerings(
@@ -51,7 +54,7 @@ def test_the_default_under_the_least_vulkan(one_engine, case):
     )
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", share("LAPILLI_TEST_POSING"), ids=str)
 def test_the_defaults_of_real_cards(one_engine, case):
     request = runner.request_of(one_engine, case)
     defaults = [next(runner.recipes(request, posing(one_engine.device, card))) for card in CARDS]

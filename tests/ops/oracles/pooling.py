@@ -29,7 +29,7 @@ def _dropout(x, p, training=True, seed=None):
         return functional.dropout(x.nan_to_num() if p == 1 else x, p, training)
     counters = np.outer(np.arange(x.numel()), [1, 0, 0, 0])
     uniform = philox(counters, seed).ravel()[: x.numel()].reshape(x.shape) / 2**32
-    return torch.ops.aten.native_dropout_backward(x, torch.from_numpy(uniform >= p), 1 / (1 - p))
+    return torch.ops.aten.native_dropout_backward(x, torch.tensor(uniform >= p), 1 / (1 - p))
 
 
 ORACLES = {
