@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from lapilli import ops
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -39,3 +41,14 @@ def test_the_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_operator_table_is_the_importers():
+    from scripts import onnx_operators
+
+    assert onnx_operators.table() in onnx_operators.PAGE.read_text()
+
+
+def test_every_public_op_is_documented():
+    page = (ROOT / "docs" / "ops.md").read_text()
+    assert [name for name in ops.__all__ if not re.search(rf"`{name}\b", page)] == []

@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import os
+import select
 import statistics
 import subprocess
 import sys
@@ -28,6 +29,7 @@ HOME = settings.cache_dir() / "peers"
 FILES = HOME / "rows"
 _AGREEMENT = 1e-3  # of the result's scale
 _SLOW_SECONDS = 2.0  # an engine this slow is timed only three times
+_PATIENCE_SECONDS = 300
 Cell = dict[str, Any]
 
 
@@ -66,6 +68,9 @@ class Worker:
             self._process.wait()
 
     def _answer(self) -> Cell:
+        if not select.select([self._process.stdout], [], [], _PATIENCE_SECONDS)[0]:
+            self._process.kill()
+            return {"error": f"it gave no answer in {_PATIENCE_SECONDS} s"}
         line = self._process.stdout.readline()
         return json.loads(line) if line else {"error": f"it crashed ({self._process.wait()})"}
 

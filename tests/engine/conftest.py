@@ -5,6 +5,7 @@ import textwrap
 
 import pytest
 
+from lapilli.engine import memory
 from tests.engine.fault_layer import FaultLayer
 
 
@@ -18,6 +19,7 @@ def layer(built_layer, monkeypatch):
     """The fault layer, below every engine that the test opens. They must leave no object behind."""
     for name, value in built_layer.environment().items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setattr(memory, "_held", {})  # the shared engines do not count against its heap
     before = built_layer.objects
     yield built_layer
     built_layer.reset()

@@ -20,7 +20,13 @@ atomic_long objects, allocated_bytes, submissions, cache_bytes_given;
 #define KEY(handle) (*(void **)(handle))
 #define MOST 4096
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct Owner { void *key; VkInstance instance; VkDevice device; PFN_vkVoidFunction next; int lost; } owners[MOST];
+static struct Owner {  // an instance or a device
+    void *key;
+    VkInstance instance;
+    VkDevice device;
+    PFN_vkVoidFunction next, DestroyInstance, GetPhysicalDeviceProperties, GetPhysicalDeviceMemoryProperties;
+    int lost;
+} owners[MOST];
 static struct Memory { void *key; size_t size; char *real, *copy; } memories[MOST];
 
 #define FINDER(name, Type, table)                                                                   \
@@ -36,7 +42,7 @@ FINDER(find_owner, Owner, owners)
 FINDER(find_memory, Memory, memories)
 #define OWNER(handle) find_owner(KEY(handle), NULL)
 #define NEXT(name, handle) ((PFN_vk##name)((PFN_vkGetDeviceProcAddr)OWNER(handle)->next)(OWNER(handle)->device, "vk" #name))
-#define NEXT_OF_INSTANCE(name, handle) ((PFN_vk##name)((PFN_vkGetInstanceProcAddr)OWNER(handle)->next)(OWNER(handle)->instance, "vk" #name))
+#define NEXT_OF_INSTANCE(name, handle) ((PFN_vk##name)OWNER(handle)->name)
 #define ALLOCATOR const VkAllocationCallbacks *allocator
 #define FIND_LINK(Type, tag)                                                                        \
     Type *link = (Type *)info->pNext;                                                               \
@@ -50,6 +56,10 @@ static VkResult CreateInstance(const VkInstanceCreateInfo *info, ALLOCATOR, VkIn
     if (result < 0) return result;
     struct Owner *owner = find_owner(NULL, KEY(*out));
     owner->instance = *out, owner->next = (PFN_vkVoidFunction)next, objects++;
+    // Asked any later, the loader would answer with the top of the chain.
+    owner->DestroyInstance = next(*out, "vkDestroyInstance");
+    owner->GetPhysicalDeviceProperties = next(*out, "vkGetPhysicalDeviceProperties");
+    owner->GetPhysicalDeviceMemoryProperties = next(*out, "vkGetPhysicalDeviceMemoryProperties");
     return result;
 }
 
@@ -99,13 +109,15 @@ static VkResult AllocateMemory(VkDevice device, const VkMemoryAllocateInfo *info
     VkResult result = NEXT(AllocateMemory, device)(device, info, allocator, out);
     if (result < 0) return result;
     find_memory(NULL, *out)->size = info->allocationSize;
-    objects++, allocated_bytes += info->allocationSize;
+    objects++;
+    allocated_bytes += info->allocationSize;
     return result;
 }
 
 static void FreeMemory(VkDevice device, VkDeviceMemory handle, ALLOCATOR) {
     struct Memory *memory = find_memory(handle, NULL);
-    objects--, allocated_bytes -= memory->size;
+    objects--;
+    allocated_bytes -= memory->size;
     free(memory->copy);
     memory->key = NULL;
     NEXT(FreeMemory, device)(device, handle, allocator);
@@ -151,7 +163,8 @@ static VkResult CreateComputePipelines(VkDevice device, VkPipelineCache cache, u
 }
 
 static VkResult CreatePipelineCache(VkDevice device, const VkPipelineCacheCreateInfo *info, ALLOCATOR, VkPipelineCache *out) {
-    cache_bytes_given = info->initialDataSize, objects++;
+    cache_bytes_given = info->initialDataSize;
+    objects++;
     return NEXT(CreatePipelineCache, device)(device, info, allocator, out);
 }
 

@@ -1,5 +1,7 @@
 """Barriers, transfers, windows, timestamps and the pipeline cache."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -22,6 +24,14 @@ def test_the_validation_layer_catches_a_missing_barrier(binding, monkeypatch, ca
         monkeypatch.setattr(schedule, "stages", lambda commands: [list(commands)])
         (x + 1 + 1).numpy()
     assert "SYNC-HAZARD-READ-AFTER-WRITE" in capfd.readouterr().out
+
+
+def test_results_do_not_depend_on_the_subgroup_size(engine):
+    size = engine.device.limits.subgroup_size
+    assert size == int(os.environ.get("LAPILLI_TEST_SUBGROUP", size))  # the matrix got its way
+    product = engine.matrix(np.ones((65, 128))) @ engine.matrix(np.ones((128, 45)))
+    assert (product.numpy() == 128).all()
+    assert np.allclose(ops.softmax(engine.zeros((1, 1000))).numpy(), 0.001, rtol=1e-6, atol=0)
 
 
 def round_trips(engine, large):

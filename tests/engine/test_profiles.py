@@ -148,6 +148,7 @@ def test_with_no_compiler_every_lowering_is_among_a_wheels_modules(
         for device in (host, CARDS[0], CARDS[-1])
         for recipes in lowerings(device.without(Compiler().lacking())).values()
         for recipe in recipes
+        if not recipe.op.contract.name.startswith("fused")  # capture then leaves these unfused
         for step in recipe.steps
     }
     assert len(needed) > 50
