@@ -12,7 +12,7 @@ CASES = [
     Case("linear", Input((5, 64)), Input((40, 64), view="transposed"), activation="silu"),
     Case("linear", Input((50, 7)), Input((3, 7)), Input((3,), view="sliced"), activation="relu"),
     Case("linear", Input((12, 8300), low=0), Input((12, 8300), low=0)),
-    Case("linear", Input((35, 72), _HALF), Input((68, 72), _HALF), Input((68,))),
+    Case("linear", Input((70, 520), _HALF), Input((100, 520), _HALF), Input((100,))),
     Case("linear", Input((11, 9), _HALF, "offset"), Input((13, 9), _HALF, "sliced")),
     Case("linear", Input((2, 9, 5), _BRAIN, "transposed"), Input((11, 5)), Input((11,), _HALF)),
     Case("linear", Input((0, 4)), Input((3, 4)), Input((3,))),

@@ -113,18 +113,14 @@ def _ranked(found: list[Tiling], device: Device, problem: Problem) -> list[Tilin
     return [tiling for tiling in ranked if cost(tiling) <= 4 * cost(ranked[0])]
 
 
-def _holds_64_sums(device: Device) -> bool:
-    """That takes 136 registers: too many on Intel, and one subgroup per SIMD on AMD's GCN."""
-    gcn = device.vendor == "AMD" and device.limits.subgroup_sizes[0] != 32
-    return device.vendor != "Intel" and not gcn
-
-
 def _tiled(device: Device, problem: Problem) -> list[Tiling]:
     found = []
     for rows, columns, own_rows, own_quads in _SHARED_TILES:
         invocations = rows // own_rows * (columns // (4 * own_quads))
         shared_bytes = 64 * (rows + columns + 12)
-        roomy = own_rows * own_quads < 16 or _holds_64_sums(device)
+        # 64 sums take 136 registers. Intel has 128, as has RDNA 3 under Mesa 22, and on AMD's GCN
+        # they would leave one subgroup per SIMD.
+        roomy = own_rows * own_quads < 16 or device.vendor not in ("AMD", "Intel")
         limits = device.limits
         if roomy and invocations <= limits.invocations and shared_bytes <= limits.shared_bytes:
             constants = {"ROWS": own_rows, "COLUMN_QUADS": own_quads, **_staging(problem)}
@@ -150,7 +146,7 @@ def _cooperative(device: Device, problem: Problem) -> list[Tiling]:
         Tiling(f"cooperative-{side}", COOPERATIVE, side, side, 4 * lanes, constants, {}, lanes)
         for side in (128, 64, 32)
         if side // 2 % max(m, n) == 0
-        and side * side <= 512 * lanes  # at most 128 sums in a lane
+        and (side * side <= 512 * lanes or device.is_software)  # a lane's registers hold 128 sums
         and 160 * side + 16 * m * n <= device.limits.shared_bytes
     ]
     return _ranked(found, device, problem)

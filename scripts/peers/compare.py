@@ -5,6 +5,7 @@ import json
 import math
 import os
 import select
+import signal
 import statistics
 import subprocess
 import sys
@@ -30,7 +31,13 @@ FILES = HOME / "rows"
 _AGREEMENT = 1e-3  # of the result's scale
 _SLOW_SECONDS = 2.0  # an engine this slow is timed only three times
 _PATIENCE_SECONDS = 300
+_RESERVE = 0.25  # of the machine's memory, which is also a software driver's device memory
 Cell = dict[str, Any]
+
+
+def _free_share() -> float:
+    sizes = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+    return int(sizes["MemAvailable:"]) / int(sizes["MemTotal:"])
 
 
 class Worker:
@@ -47,6 +54,7 @@ class Worker:
                 stderr=log,
                 text=True,
                 env=os.environ | (environment or {}),
+                start_new_session=True,  # so that the tools it starts end with it
             )
         self.cell = self._answer()
         self.start_seconds = time.perf_counter() - start
@@ -64,13 +72,21 @@ class Worker:
         try:
             self._process.communicate(timeout=20)  # a clean exit lets it save its caches
         except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait()
+            self._kill()
+
+    def _kill(self) -> None:
+        os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
 
     def _answer(self) -> Cell:
-        if not select.select([self._process.stdout], [], [], _PATIENCE_SECONDS)[0]:
-            self._process.kill()
-            return {"error": f"it gave no answer in {_PATIENCE_SECONDS} s"}
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not select.select([self._process.stdout], [], [], 0.05)[0]:
+            if _free_share() < _RESERVE:
+                self._kill()
+                return {"error": "it was about to use up the machine's memory"}
+            if time.monotonic() > deadline:
+                self._kill()
+                return {"error": f"it gave no answer in {_PATIENCE_SECONDS} s"}
         line = self._process.stdout.readline()
         return json.loads(line) if line else {"error": f"it crashed ({self._process.wait()})"}
 

@@ -16,7 +16,14 @@ ivec4 op_maximum(ivec4 a, ivec4 b) { return max(a, b); }
 // From 2^23 on every float is whole, and infinity and NaN pass through with them.
 vec4 op_floor(vec4 x) { return mix(x, floor(x), size_below(x, 8388608.0)); }
 vec4 op_ceil(vec4 x) { return mix(x, ceil(x), size_below(x, 8388608.0)); }
-vec4 op_round(vec4 x) { return mix(x, roundEven(x), size_below(x, 8388608.0)); }
+
+// Halves go to the even side. roundEven takes them away from zero on lavapipe 22.3 with 16 lanes.
+vec4 op_round(vec4 x) {
+    vec4 size = size_up_to(x, 8388608.0), whole = floor(size), rest = size - whole;
+    bvec4 odd = bvec4(ivec4(whole) & 1);
+    bvec4 up = either(greaterThan(rest, vec4(0.5)), both(equal(rest, vec4(0.5)), odd));
+    return mix(x, with_sign_of(x, whole + vec4(up)), size_below(x, 8388608.0));
+}
 
 // GLSL leaves negative operands and a zero divisor undefined. Here a zero divisor gives zero.
 ivec4 op_quotient(ivec4 a, ivec4 b) {
