@@ -22,6 +22,13 @@ CASES = [
         groups=2,
     ),
     _conv(Input((1, 64, 4, 4)), Input((6, 32, 4, 4)), Input((6,)), padding="same", groups=2),
+    _conv(
+        *(Input((2, 14, 29, 27)), Input((136, 7, 3, 3)), Input((136,))),
+        stride=2,
+        padding=1,
+        groups=2,
+    ),
+    _conv(Input((1, 35, 17, 15), _HALF), Input((68, 35, 1, 1))),
     _conv(Input((1, 8, 7, 5), _HALF), Input((12, 8, 3, 3), _HALF), Input((12,)), padding=1),
     _conv(Input((2, 5, 9, 10)), Input((5, 1, 3, 3)), Input((5,)), padding=1, groups=5),
     _conv(

@@ -28,6 +28,7 @@ CASES = [
     Case("matmul", Input((2, 1, 3, 10, 9)), Input((2, 1, 9, 11))),
     Case("matmul", Input((2, 2, 600)), Input((2, 600, 5), _HALF)),
     Case("matmul", Input((2, 20, 33), _HALF, "transposed"), Input((2, 33, 18), _HALF)),
+    Case("matmul", Input((2, 131, 67), view="offset"), Input((67, 75), _BRAIN)),
     Case("matmul", Input((7,)), Input((7,))),
     Case("matmul", Input((7,)), Input((2, 7, 3))),
     Case("matmul", Input((2, 3, 7)), Input((7,))),

@@ -276,16 +276,20 @@ class Builder:
         return int(value) & U32_MAX  # a negative stride wraps, and so does the shader's sum
 
 
+def moves_in_quads(view: Layout) -> bool:
+    """Whether a shader can load and store four elements of the last axis as one vector."""
+    if not view.ndim or view.strides[-1] != 1:
+        return False
+    outer = [s for n, s in zip(view.shape[:-1], view.strides[:-1], strict=True) if n > 1]
+    return all(number % 4 == 0 for number in (view.offset, view.shape[-1], *outer))
+
+
 def _form(view: Layout | None) -> int:
     if view is None:
         return 0
-    pattern = _STRIDED
+    pattern = _QUADS if moves_in_quads(view) else _STRIDED
     if view.ndim and view.strides[-1] == 0:
         pattern = _REPEATED
-    elif view.ndim and view.strides[-1] == 1:
-        outer = [s for n, s in zip(view.shape[:-1], view.strides[:-1], strict=True) if n > 1]
-        if all(number % 4 == 0 for number in (view.offset, view.shape[-1], *outer)):
-            pattern = _QUADS
     return CODES[view.dtype] | pattern << 4
 
 

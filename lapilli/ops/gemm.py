@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from lapilli.engine.builder import Builder, aligned
+from lapilli.engine.builder import Builder, aligned, moves_in_quads
 from lapilli.engine.dtypes import FLOAT16
 from lapilli.engine.kernel import Kernel
 from lapilli.engine.layout import Layout
 from lapilli.ops import strided
 from lapilli.ops.activations import ACTIVATIONS
 from lapilli.ops.bounds import LONGEST_CHAIN
-from lapilli.ops.gemm_tiles import Problem, Tiling, saturation, tilings
+from lapilli.ops.gemm_tiles import PANEL, Problem, Tiling, saturation, tilings
 
 MERGE = Kernel("gemm/merge")
 _LONGEST_LOOP = 2**17  # steps of k; lavapipe ends a shader's loops after 65,535 rounds in all
@@ -91,7 +91,7 @@ def gemm(
         return
     float16 = left.dtype == right.dtype == FLOAT16
     along_k = (left.strides[-1] == 1, right.strides[-1] == 1)
-    problem = Problem(outer * inner, m, n, k, *along_k, float16)
+    problem = Problem(outer * inner, m, n, k, *along_k, float16, by_row)
     candidates = {tiling.name: tiling for tiling in tilings(b.device, problem)}
     tiling = candidates[b.choose(key, list(candidates))]
     k_per_split = aligned(-(-k // _splits(b, key, problem, tiling)), 32)
@@ -99,15 +99,23 @@ def gemm(
 
     target = y if splits == 1 else b.temporary((splits, *y.shape))
     finish = epilogue if splits == 1 else PLAIN
+    results = {"y": target, **finish.buffers()}
+    whole_quads = right.shape[-1] % 4 == 0
+    if tiling.kernel is PANEL and by_row:
+        left = _in_quads(b, left)
+        for name in ("y", "residual"):
+            results[name] = (view := results[name]) and view.move_last(-2)
+    elif tiling.kernel is PANEL:
+        right = _in_quads(b, right)
     push = {"m": m, "n": n, "k": k, "k_per_split": k_per_split, "splits": splits}
     push |= {"inner_batches": inner, "y_split": y.size, **_strides("a", left.strides)}
     push |= _strides("b", right.strides[:2] + right.strides[-2:]) | _strides("y", target.strides)
     constants = {"GROUP_SIZE": tiling.invocations, "TILE_M": tiling.rows, "TILE_N": tiling.columns}
-    constants |= {"WHOLE_QUADS": right.shape[-1] % 4 == 0, **finish.constants(by_row)}
+    constants |= {"WHOLE_QUADS": whole_quads, **finish.constants(by_row)}
     b.dispatch(
         tiling.kernel,
         tiling.count(problem) * splits,
-        {"a": left, "b": right, "y": target, **finish.buffers()},
+        {"a": left, "b": right, **results},
         push | dict(window.push if window else {}),
         constants | dict(tiling.constants) | dict(window.constants if window else {}),
         defines=tiling.defines,
@@ -116,6 +124,18 @@ def gemm(
     )
     if splits > 1:
         _merge(b, target, splits, y, epilogue, by_row)
+
+
+def _in_quads(b: Builder, view: Layout) -> Layout:
+    """The operand with rows of contiguous, aligned quads: if need be a copy, ending in zeros."""
+    if moves_in_quads(view):
+        return view
+    *outer, k = view.shape
+    distinct = view.select(tuple(slice(None if stride else 1) for stride in view.strides[:-1]))
+    padded = b.temporary((*distinct.shape[:-1], aligned(k, 4)), view.dtype)
+    strided.zero(b, padded.narrow(3, k, -k % 4))
+    strided.copy(b, distinct, padded.narrow(3, 0, k))
+    return padded.broadcast_to((*outer, aligned(k, 4)))
 
 
 def _strides(name: str, strides: tuple[int, ...]) -> dict[str, int]:

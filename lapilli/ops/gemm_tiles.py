@@ -1,13 +1,17 @@
 """The GEMM kernels' shapes, and which suits a device and a problem best."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from lapilli.engine.bindings.device import Device
 from lapilli.engine.kernel import Kernel
 
 REGISTER = Kernel("gemm/register")
+PANEL = Kernel("gemm/panel")
 TILED = Kernel("gemm/tiled")
 VECTOR = Kernel("gemm/vector")
 COOPERATIVE = Kernel("gemm/cooperative")
@@ -15,6 +19,9 @@ VECTOR_ROWS = 8
 # Workgroups that keep a device busy. Vulkan does not tell how many compute units there are.
 _SATURATION = {"discrete": 128, "cpu": 4}
 _OTHER_SATURATION = 32
+# A panel kernel takes the driver seconds to compile, so only products of this many terms get it.
+_PANEL_OFFERED, _PANEL_DEFAULT = 2**19, 2**22
+_LONGEST_PANEL_SUM = 2**14  # lavapipe ends a shader's loops after 65,535 rounds in all
 # Tile rows and columns, then an invocation's rows and quads of columns.
 _SHARED_TILES = ((128, 128, 8, 2), (128, 64, 8, 1), (64, 64, 4, 1), (32, 32, 4, 1))
 
@@ -27,6 +34,7 @@ class Problem(NamedTuple):
     a_along_k: bool  # whether consecutive steps of k are neighbours in memory
     b_along_k: bool
     float16: bool  # both operands
+    by_row: bool  # a has the weights, as in a convolution
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,15 @@ def shuffle_lanes(device: Device) -> int:
     return most if fixed and 4 <= most <= 16 else 0
 
 
+@functools.cache
+def few_vector_registers() -> bool:
+    """Whether this processor, which runs any software driver, has 16 vector registers, not 32."""
+    show_config: Any = np.show_config  # NumPy 1's stubs lack `mode`
+    extensions = show_config(mode="dicts").get("SIMD Extensions", {})
+    found = {*extensions.get("baseline", ()), *extensions.get("found", ())}
+    return not found & {"AVX512_SKX", "X86_V4", "ASIMD"}
+
+
 def tilings(device: Device, problem: Problem) -> list[Tiling]:
     """The candidates, the default first."""
     vector = _vector(device, problem) if problem.m <= VECTOR_ROWS else []
@@ -62,7 +79,11 @@ def tilings(device: Device, problem: Problem) -> list[Tiling]:
     shared = _cooperative(device, problem) + _tiled(device, problem)
     if vector:
         return [*vector, shared[-1]]
-    return register + shared if device.is_software else shared + register
+    if not device.is_software:
+        return shared + register
+    panels = _panels(device, problem)
+    large = problem.batches * problem.m * problem.n * problem.k >= _PANEL_DEFAULT
+    return (panels + register if large and few_vector_registers() else register + panels) + shared
 
 
 def _vector(device: Device, problem: Problem) -> list[Tiling]:
@@ -96,6 +117,20 @@ def _register(device: Device, problem: Problem) -> list[Tiling]:
         return max(tiling.count(problem), 2) * step
 
     return sorted(found, key=cost)[: 4 if problem.m * problem.n * problem.k >= 2**22 else 1]
+
+
+def _panels(device: Device, problem: Problem) -> list[Tiling]:
+    lanes = shuffle_lanes(device)
+    held, streamed = (problem.m, problem.n) if problem.by_row else (problem.n, problem.m)
+    if device.vendor != "Mesa" or not lanes or (problem.by_row and held % 4):
+        return []
+    width = 8 * lanes
+    fills = held >= 0.5 * width and streamed >= 16 and 32 <= problem.k <= _LONGEST_PANEL_SUM
+    if not fills or problem.m * problem.n * problem.k < _PANEL_OFFERED:
+        return []
+    length = min(device.limits.shared_bytes // (4 * width), 128)
+    rows, columns = (width, length) if problem.by_row else (length, width)
+    return [Tiling("panel", PANEL, rows, columns, lanes, {"HOLD_A": problem.by_row})]
 
 
 def _staging(problem: Problem) -> dict[str, int]:

@@ -70,22 +70,30 @@ vec4 a_quad(uint line, uint k) {
     return a_load4(line + k * push.a_step, push.a_step, WHOLE_QUADS ? 4u : k_end - k);
 }
 
-vec4 b_quad(uvec2 line, uint k) {
+// What k means in every row of b: a channel, and how far into the window it lies.
+struct Tap { uint channel; uvec2 shift; };
+
+Tap b_tap(uint k) {
+    if (WINDOW_WIDTH == 0u) return Tap(k, uvec2(0));
+    uint padded = (push.channels + 3u) & ~3u, tap = k / padded, window = max(WINDOW_WIDTH, 1u);
+    return Tap(k - tap * padded, uvec2(tap % window * DILATION_X, tap / window * DILATION_Y));
+}
+
+vec4 b_quad(uvec2 line, Tap tap) {
     if (WINDOW_WIDTH == 0u) {
-        return b_load4(line.x + k * push.b_step, push.b_step, WHOLE_QUADS ? 4u : k_end - k);
+        return b_load4(line.x + tap.channel * push.b_step, push.b_step, WHOLE_QUADS ? 4u : k_end - tap.channel);
     }
-    uint padded = (push.channels + 3u) & ~3u, tap = k / padded, channel = k - tap * padded;
-    uint window = max(WINDOW_WIDTH, 1u);
-    uvec2 spread = uvec2(SPREAD_X, SPREAD_Y);
-    uvec2 at = line + uvec2(tap % window * DILATION_X, tap / window * DILATION_Y);
+    uvec2 spread = uvec2(SPREAD_X, SPREAD_Y), at = line + tap.shift;
     uvec2 pixel = at / spread;  // left of or above the image, `at` has wrapped to a huge number
     vec4 values = vec4(0);
     if (pixel.x < push.width && pixel.y < push.height && pixel * spread == at) {
-        uint place = b_base + channel * push.b_step + pixel.y * push.b_line + pixel.x * push.b_row;
-        values = b_load4(place, push.b_step, WHOLE_QUADS ? 4u : push.channels - channel);
+        uint place = b_base + tap.channel * push.b_step + pixel.y * push.b_line + pixel.x * push.b_row;
+        values = b_load4(place, push.b_step, WHOLE_QUADS ? 4u : push.channels - tap.channel);
     }
     return values;
 }
+
+vec4 b_quad(uvec2 line, uint k) { return b_quad(line, b_tap(k)); }
 
 // Stores y[i, j..j+3], as far as they exist.
 void finish(uint i, uint j, vec4 sums) {
