@@ -1,6 +1,7 @@
 """Lapilli beside other Vulkan engines, interleaved in one run. Run it as scripts/bench --peers."""
 
 import argparse
+import atexit
 import json
 import math
 import os
@@ -30,7 +31,7 @@ HOME = settings.cache_dir() / "peers"
 FILES = HOME / "rows"
 _AGREEMENT = 1e-3  # of the result's scale
 _SLOW_SECONDS = 2.0  # an engine this slow is timed only three times
-_PATIENCE_SECONDS = 300
+_PATIENCE_SECONDS = 90
 _RESERVE = 0.25  # of the machine's memory, which is also a software driver's device memory
 Cell = dict[str, Any]
 
@@ -56,6 +57,7 @@ class Worker:
                 env=os.environ | (environment or {}),
                 start_new_session=True,  # so that the tools it starts end with it
             )
+        atexit.register(self._kill)
         self.cell = self._answer()
         self.start_seconds = time.perf_counter() - start
         if "error" not in self.cell and engine != "ort-cpu" and not self._loaded_vulkan(engine):
@@ -75,8 +77,9 @@ class Worker:
             self._kill()
 
     def _kill(self) -> None:
-        os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
 
     def _answer(self) -> Cell:
         deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -180,6 +183,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the workers end too
     engines = list(dict.fromkeys([OURS, *arguments.engines]))
 
     prepare.install(HOME / "venv")

@@ -93,7 +93,9 @@ def _export(row: str, folder: Path, inputs: tuple[torch.Tensor, ...]) -> None:
 def _convert(row: str, folder: Path, tools: Path, inputs: list[np.ndarray]) -> None:
     kinds = {"float32": "f32", "int32": "i32"}
     shapes = ",".join(f"{[1, *x.shape[1:]]}{kinds[x.dtype.name]}".replace(" ", "") for x in inputs)
-    iree = ["--iree-hal-target-device=vulkan", "--iree-opt-level=O3"]
+    # From O2 on, a norm that IREE 3.14 compiled does not finish in minutes.
+    level = "O0" if row in ("layer_norm", "group_norm", "minilm") else "O3"
+    iree = ["--iree-hal-target-device=vulkan", f"--iree-opt-level={level}"]
     commands = [
         ["pnnx", f"{row}.pt", f"inputshape={shapes}", "fp16=0"],
         ["iree-import-onnx", f"{row}.onnx", "-o", f"{row}.mlir"],
