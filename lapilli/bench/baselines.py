@@ -1,5 +1,7 @@
 """The kernels that ops are measured against. They have contracts, so tests hold them to account."""
 
+import numpy as np
+
 from lapilli import Matrix, Spec
 from lapilli.engine.builder import Builder
 from lapilli.engine.call import apply
@@ -12,17 +14,18 @@ from lapilli.ops import bounds
 MULTIPLY_ADD = Kernel("bench/multiply_add")
 PLAIN_LINEAR = Kernel("bench/plain_linear")
 LANES = 128
-_CHAINS, _STEPS = 16, 32
+_VALUES, _STEPS = 12, 32
+_NEIGHBOURS = [4, 5, 6, 7, 8, 9, 10, 11, 1, 2, 3, 0]
 
 
 def multiply_add(x: Matrix, groups: int, rounds: int) -> Matrix:
-    """Run chains of multiply-adds, with each lane's factor and term from x `[LANES, 2]`."""
+    """Run rounds of multiply-adds, with each lane's factor from x `[LANES]`."""
     result: Matrix = apply(_MULTIPLY_ADD, (x,), {"groups": groups, "rounds": rounds})[0]
     return result
 
 
 def multiply_add_flops(groups: int, rounds: int) -> float:
-    return 2.0 * groups * LANES * rounds * _CHAINS * _STEPS
+    return 2.0 * groups * LANES * rounds * _VALUES * _STEPS
 
 
 def plain_linear(x: Matrix, weight: Matrix) -> Matrix:
@@ -31,15 +34,17 @@ def plain_linear(x: Matrix, weight: Matrix) -> Matrix:
     return result
 
 
-def _reference_chains(x: Array, *, groups: int, rounds: int) -> Expected:
-    (factor, term), steps = bounds.wide(x).T, rounds * _STEPS
-    decay = factor**steps
-    value = decay * sum(range(_CHAINS)) + _CHAINS * term * (1 - decay) / (1 - factor)
-    values = value[None].repeat(groups, 0)
-    return Expected(values, (2 * steps + _CHAINS) * UNIT * values)
+def _reference_rounds(x: Array, *, groups: int, rounds: int) -> Expected:
+    factor, steps = bounds.wide(x)[:, None], rounds * _STEPS
+    values = magnitudes = np.arange(float(_VALUES))[None]
+    for _ in range(steps):
+        values = values * factor + values[:, _NEIGHBOURS]
+        magnitudes = magnitudes * np.abs(factor) + magnitudes[:, _NEIGHBOURS]
+    error = (2 * steps + _VALUES) * UNIT * magnitudes.sum(1)
+    return Expected(np.tile(values.sum(1), (groups, 1)), error)
 
 
-def _lower_chains(b: Builder, x: Layout, y: Layout, *, groups: int, rounds: int) -> None:
+def _lower_rounds(b: Builder, x: Layout, y: Layout, *, groups: int, rounds: int) -> None:
     flops, constants = multiply_add_flops(groups, rounds), {"GROUP_SIZE": LANES}
     b.dispatch(MULTIPLY_ADD, groups, {"x": x, "y": y}, {"rounds": rounds}, constants, flops=flops)
 
@@ -51,8 +56,8 @@ def _lower_plain(b: Builder, x: Layout, weight: Layout, y: Layout) -> None:
 
 
 _MULTIPLY_ADD = Op(
-    Contract("multiply_add", lambda x, groups, rounds: Spec((groups, LANES)), _reference_chains),
-    _lower_chains,
+    Contract("multiply_add", lambda x, groups, rounds: Spec((groups, LANES)), _reference_rounds),
+    _lower_rounds,
 )
 _PLAIN_LINEAR = Op(
     Contract(

@@ -39,10 +39,10 @@ class _Maker:
 def limit_rows(engine: Engine) -> list[Row]:
     """Large enough on a GPU to fill it, and to leave its caches behind."""
     groups, rounds, elements = (64, 128, 2**21) if engine.device.is_software else (4096, 32, 2**24)
-    coefficients = engine.matrix(np.tile([0.999, 0.001], (baselines.LANES, 1)))
-    chains = partial(baselines.multiply_add, coefficients, groups, rounds)
+    factors = engine.matrix(np.full(baselines.LANES, -1e-4))
+    arithmetic = partial(baselines.multiply_add, factors, groups, rounds)
     flops = baselines.multiply_add_flops(groups, rounds)
-    return [Row(MULTIPLY_ADD, chains, flops, 0), _copy(COPY, engine.zeros(elements))]
+    return [Row(MULTIPLY_ADD, arithmetic, flops, 0), _copy(COPY, engine.zeros(elements))]
 
 
 def op_rows(engine: Engine) -> list[Row]:

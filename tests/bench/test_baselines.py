@@ -10,7 +10,7 @@ CASES = [
     Case("plain_linear", Input((9, 13)), Input((7, 13)), call=baselines.plain_linear),
     Case(
         "multiply_add",
-        *(Input((baselines.LANES, 2), low=0.97, high=0.999), 3, 2),
+        *(Input((baselines.LANES,), low=-0.02, high=0.02), 3, 2),
         call=baselines.multiply_add,
     ),
 ]
