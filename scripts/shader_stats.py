@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 
 from lapilli import Device, Matrix, devices
 from lapilli.base.tables import table
@@ -45,6 +46,8 @@ def large_cases() -> Iterator[Case]:
         for images, channels, side in [(1, 64, 56), (32, 64, 56), (32, 128, 28), (1, 512, 7)]:
             x = matrix(images, channels, side, side)
             yield Case("conv2d", x, matrix(channels, channels, 3, 3), padding=1, activation="relu")
+        yield Case("conv2d", matrix(1, 256, 14, 14), matrix(256, 256, 3, 3), padding=1)
+        yield Case("conv2d", matrix(8, 64, 56, 56), matrix(128, 64, 3, 3), stride=2, padding=1)
         yield Case("conv2d", matrix(32, 3, 224, 224), matrix(64, 3, 7, 7), stride=2, padding=3)
         yield Case("conv2d", matrix(8, 96, 56, 56), matrix(96, 1, 7, 7), padding=3, groups=96)
         for queries, width in [(1024, 32), (1024, 64), (1024, 128), (1, 64)]:
@@ -59,7 +62,7 @@ def large_cases() -> Iterator[Case]:
 
 def default_steps(case: Case, device: Device) -> list[Step]:
     steps: list[Step] = []
-    engine = object()  # nothing runs, so the matrices need only agree on their engine
+    engine = SimpleNamespace(_planner=SimpleNamespace(device=device))  # nothing runs
 
     def plan(request: Request) -> Matrices:
         recipe = lower(request.op, device, layouts(request.inputs), request.attributes)

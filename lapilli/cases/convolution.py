@@ -1,13 +1,27 @@
 """Cases of `conv2d` and of its transpose."""
 
 import functools
+from typing import Any
 
 from lapilli.cases.case import Case, Input
-from lapilli.ops.convolution import conv_transpose2d
+from lapilli.engine.call import apply
+from lapilli.engine.matrix import Matrix
+from lapilli.ops.convolution import CONV2D, conv_transpose2d
 
 _conv = functools.partial(Case, "conv2d")
 _transposed = functools.partial(Case, "conv_transpose2d", call=conv_transpose2d)
 _HALF = "float16"
+
+
+def _winograd(tile: int, *inputs: Input, padding: tuple[int, ...], **keywords: Any) -> Case:
+    """With this tile on any device, at sizes for which `conv2d` would not choose it."""
+
+    def call(x: Matrix, weight: Matrix, bias: Matrix | None = None, **given: Any) -> Any:
+        plain = {"stride": (1, 1), "dilation": (1, 1), "groups": 1, "activation": None}
+        return apply(CONV2D, (x, weight, bias), {**plain, **given, "winograd": tile})[0]
+
+    return Case("conv2d", *inputs, call=call, padding=padding, **keywords)
+
 
 CASES = [
     _conv(Input((2, 8, 9, 11)), Input((18, 8, 3, 3)), Input((18,)), padding=1, activation="relu"),
@@ -39,6 +53,14 @@ CASES = [
         groups=3,
         activation="silu",
     ),
+    _conv(Input((1, 64, 44, 44), low=0), Input((64, 64, 3, 3)), padding=1),
+    _winograd(
+        4,
+        *(Input((2, 5, 9, 11), view="sliced"), Input((7, 5, 3, 3)), Input((7,))),
+        padding=(0, 2, 1, 0),
+        activation="relu",
+    ),
+    _winograd(2, Input((1, 9, 7, 8)), Input((64, 9, 3, 3), view="transposed"), padding=(1,) * 4),
     _conv(Input((0, 2, 4, 4)), Input((3, 2, 3, 3))),
     _transposed(Input((2, 4, 3, 5)), Input((4, 3, 3, 2)), Input((6,)), stride=2, groups=2),
     _transposed(

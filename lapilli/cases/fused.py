@@ -23,9 +23,9 @@ def _cases(
     return [Case(f"{op}_{label}", *inputs, call=call) for inputs in calls]
 
 
-def _conv(*operands: int | None, groups: int = 1) -> tuple[Any, ...]:
+def _conv(*operands: int | None, groups: int = 1, winograd: int = 0) -> tuple[Any, ...]:
     geometry = {"stride": (1, 1), "dilation": (1, 1), "padding": (1, 1, 1, 1), "groups": groups}
-    return _part("conv2d", *operands, **geometry, activation=None)
+    return _part("conv2d", *operands, **geometry, activation=None, winograd=winograd)
 
 
 def _inputs(*shapes: tuple[int, ...], dtype: str = "float32") -> tuple[Input, ...]:
@@ -78,6 +78,16 @@ CASES = [
             *_statistics(64),
             *_inputs((64,), (64,), (1, 64, 10, 10)),
         ),
+    ),
+    *_cases(
+        "winograd",
+        "fused_conv2d",
+        [
+            _conv(0, 1, None, winograd=2),
+            _part("batch_norm", 5, 2, 3, None, None, eps=1e-5),
+            _part("add", 6, 4),
+        ],
+        (*_inputs((2, 6, 6, 8), (5, 6, 3, 3)), *_statistics(5), Input((2, 5, 6, 8))),
     ),
     *_cases(
         "depthwise",

@@ -25,6 +25,7 @@ CASES = [
         output_mask=(False, True, True),
     ),
     Case("matmul", Input((3, 17, 9)), Input((3, 9, 21))),
+    Case("matmul", Input((19, 10)), Input((10, 44), _BRAIN)),
     Case("matmul", Input((2, 1, 3, 10, 9)), Input((2, 1, 9, 11))),
     Case("matmul", Input((2, 2, 600)), Input((2, 600, 5), _HALF)),
     Case("matmul", Input((2, 20, 33), _HALF, "transposed"), Input((2, 33, 18), _HALF)),

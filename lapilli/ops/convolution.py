@@ -1,4 +1,4 @@
-"""Convolution over `[N, C, H, W]`: an implicit GEMM, with paths for 1 x 1 and depthwise."""
+"""Convolution over `[N, C, H, W]`: an implicit GEMM, with paths for 1 x 1, 3 x 3 and depthwise."""
 
 import math
 from collections.abc import Sequence
@@ -9,12 +9,13 @@ import numpy as np
 from lapilli.base.errors import ArgumentError, LimitError, ShapeError
 from lapilli.engine.builder import Builder, aligned
 from lapilli.engine.call import apply
-from lapilli.engine.contract import Contract, Expected, register
-from lapilli.engine.dtypes import Array
+from lapilli.engine.contract import UNIT, Contract, Expected, register
+from lapilli.engine.dtypes import FLOAT32, Array
 from lapilli.engine.kernel import Kernel
 from lapilli.engine.layout import Layout, Spec
 from lapilli.engine.matrix import Matrix
 from lapilli.ops import arguments, bounds, strided
+from lapilli.ops import winograd as by_winograd
 from lapilli.ops.activations import activated, fused_activation
 from lapilli.ops.gemm import Epilogue, Window, gemm
 
@@ -44,6 +45,7 @@ def conv2d(
     attributes = _geometry("conv2d", stride, dilation, groups)
     attributes["padding"] = _padding(padding, weight, attributes)
     attributes["activation"] = fused_activation(activation, "conv2d")
+    attributes["winograd"] = _winograd_tile(x, weight, attributes)
     result: Matrix = apply(CONV2D, (x, weight, bias), attributes)[0]
     return result
 
@@ -94,6 +96,20 @@ def _padding(padding: Any, weight: Matrix, geometry: dict[str, Any]) -> Sides:
     return down // 2, across // 2, down - down // 2, across - across // 2
 
 
+def _winograd_tile(x: Matrix, weight: Matrix, geometry: dict[str, Any]) -> int:
+    """Operands that make no sense get 0, and are the contract's to report."""
+    usable = all(isinstance(m, Matrix) and m.ndim == 4 and m.dtype == FLOAT32 for m in (x, weight))
+    if not usable or not _is_plain(geometry["stride"], geometry["dilation"], geometry["groups"]):
+        return 0
+    top, left, bottom, right = geometry["padding"]
+    y = (x.shape[0], weight.shape[0], x.shape[2] + top + bottom - 2, x.shape[3] + left + right - 2)
+    return by_winograd.tile_for(x.engine._planner.device, weight.shape, y)
+
+
+def _is_plain(stride: Pair, dilation: Pair, groups: int) -> bool:
+    return (*stride, *dilation, groups) == (1, 1, 1, 1, 1)
+
+
 def _reach(weight: Sequence[int], dilation: Pair) -> list[int]:
     """The height and width that a dilated window covers."""
     return [(size - 1) * step + 1 for size, step in zip(weight[2:], dilation, strict=True)]
@@ -131,6 +147,7 @@ def _infer(
     dilation: Pair,
     groups: int,
     activation: str | None,
+    winograd: int = 0,
 ) -> Spec:
     both = _check_operands("conv2d", x, weight, bias, groups)
     if x.shape[1] != weight.shape[1] * groups:
@@ -143,6 +160,11 @@ def _infer(
     sizes = [(padded[axis] - reach[axis]) // stride[axis] + 1 for axis in (0, 1)]
     if min(sizes) < 1:
         raise ShapeError(f"conv2d: the window {reach} exceeds the padded image {padded} {both}")
+    fits = weight.shape[2:] == (3, 3) and x.shape[1] <= by_winograd.MOST_CHANNELS
+    if winograd and not (
+        winograd in by_winograd.POINTS and fits and _is_plain(stride, dilation, groups)
+    ):
+        raise ArgumentError(f"conv2d: Winograd's tile of {winograd} does not apply {both}")
     return _result("conv2d", x, bias, weight.shape[0], sizes, padded)
 
 
@@ -194,10 +216,16 @@ def _reference(
     dilation: Pair,
     groups: int,
     activation: str | None,
+    winograd: int = 0,
 ) -> Expected:
     top, left, bottom, right = padding
     padded = np.pad(bounds.wide(x), [(0, 0), (0, 0), (top, bottom), (left, right)])
-    return activated(_correlate(padded, weight, bias, stride, dilation, groups), activation)
+    value, error = _correlate(padded, weight, bias, stride, dilation, groups)
+    if winograd:
+        error = np.fmax(
+            error, by_winograd.error(padded, weight, winograd) + 4 * UNIT * np.abs(value)
+        )
+    return activated(Expected(value, error), activation)
 
 
 def _reference_transposed(
@@ -235,7 +263,11 @@ def lower_conv2d(
     padding: Sides,
     dilation: Pair,
     groups: int,
+    winograd: int = 0,
 ) -> None:
+    if winograd and b.choose("conv", ["winograd", "gemm"]) == "winograd":
+        by_winograd.lower(b, x, weight, y, epilogue, padding[:2], winograd)
+        return
     filters, channels, height, width = weight.shape
     span = 3 * stride[1] + (width - 1) * dilation[1] + 1
     depthwise = channels == 1 and filters <= 4 * groups and max(span, height) <= _WIDEST_SPAN
@@ -352,7 +384,8 @@ def _depthwise(
     )
 
 
-CONV2D = register(Contract("conv2d", _infer, _reference, bounds.SUM_BOUND), _lower)
+BOUND = f"{bounds.SUM_BOUND}; with `winograd`, {by_winograd.BOUND}"
+CONV2D = register(Contract("conv2d", _infer, _reference, BOUND), _lower)
 CONV_TRANSPOSE2D = register(
     Contract("conv_transpose2d", _infer_transposed, _reference_transposed, bounds.SUM_BOUND),
     _lower_transposed,

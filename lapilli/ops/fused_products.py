@@ -136,7 +136,8 @@ def _folded(b: Builder, bias: Layout | None, *statistics: Any, eps: float) -> Ep
 
 
 def _define(product: str) -> Op:
-    bound = f"{bounds.SUM_BOUND}, carried through each later part"
+    own = convolution.BOUND if product == "conv2d" else bounds.SUM_BOUND
+    bound = f"{own}, carried through each later part"
     contract = Contract(f"fused_{product}", functools.partial(_infer, product), _reference, bound)
     return register(contract, functools.partial(_lower, product))
 

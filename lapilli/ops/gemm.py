@@ -12,7 +12,7 @@ from lapilli.engine.layout import Layout
 from lapilli.ops import strided
 from lapilli.ops.activations import ACTIVATIONS
 from lapilli.ops.bounds import LONGEST_CHAIN
-from lapilli.ops.gemm_tiles import PANEL, Problem, Tiling, saturation, tilings
+from lapilli.ops.gemm_tiles import PANEL, REGISTER, Problem, Tiling, saturation, tilings
 
 MERGE = Kernel("gemm/merge")
 _LONGEST_LOOP = 2**17  # steps of k; lavapipe ends a shader's loops after 65,535 rounds in all
@@ -107,11 +107,14 @@ def gemm(
             results[name] = (view := results[name]) and view.move_last(-2)
     elif tiling.kernel is PANEL:
         right = _in_quads(b, right)
+    along_n = tiling.kernel is REGISTER and not window and moves_in_quads(right.move_last(-2))
     push = {"m": m, "n": n, "k": k, "k_per_split": k_per_split, "splits": splits}
     push |= {"inner_batches": inner, "y_split": y.size, **_strides("a", left.strides)}
     push |= _strides("b", right.strides[:2] + right.strides[-2:]) | _strides("y", target.strides)
     constants = {"GROUP_SIZE": tiling.invocations, "TILE_M": tiling.rows, "TILE_N": tiling.columns}
     constants |= {"WHOLE_QUADS": whole_quads, **finish.constants(by_row)}
+    if along_n:
+        right, constants["B_ALONG_N"] = right.move_last(-2), True
     b.dispatch(
         tiling.kernel,
         tiling.count(problem) * splits,

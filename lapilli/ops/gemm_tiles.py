@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lapilli.engine.bindings.device import Device
+from lapilli.engine.builder import aligned
 from lapilli.engine.kernel import Kernel
 
 REGISTER = Kernel("gemm/register")
@@ -19,8 +20,8 @@ VECTOR_ROWS = 8
 # Workgroups that keep a device busy. Vulkan does not tell how many compute units there are.
 _SATURATION = {"discrete": 128, "cpu": 4}
 _OTHER_SATURATION = 32
-# A panel kernel takes the driver seconds to compile, so only products of this many terms get it.
-_PANEL_OFFERED, _PANEL_DEFAULT = 2**19, 2**22
+# A software driver may take seconds over a kernel, so only products of many terms get special ones.
+_PANEL_OFFERED, _LARGE = 2**19, 2**22
 _LONGEST_PANEL_SUM = 2**14  # lavapipe ends a shader's loops after 65,535 rounds in all
 # Tile rows and columns, then an invocation's rows and quads of columns.
 _SHARED_TILES = ((128, 128, 8, 2), (128, 64, 8, 1), (64, 64, 4, 1), (32, 32, 4, 1))
@@ -35,6 +36,10 @@ class Problem(NamedTuple):
     b_along_k: bool
     float16: bool  # both operands
     by_row: bool  # a has the weights, as in a convolution
+
+    @property
+    def terms(self) -> int:
+        return self.batches * self.m * self.n * self.k
 
 
 @dataclass(frozen=True)
@@ -82,7 +87,7 @@ def tilings(device: Device, problem: Problem) -> list[Tiling]:
     if not device.is_software:
         return shared + register
     panels = _panels(device, problem)
-    large = problem.batches * problem.m * problem.n * problem.k >= _PANEL_DEFAULT
+    large = problem.terms >= _LARGE and (problem.by_row or problem.m >= 32)
     return (panels + register if large and few_vector_registers() else register + panels) + shared
 
 
@@ -103,7 +108,14 @@ def _register(device: Device, problem: Problem) -> list[Tiling]:
     if not lanes:
         size = 8 if device.is_software else 32
         return [Tiling("register-8x4", REGISTER, 8, 4 * size, size)]
-    shapes = ((16, 4), (32, 4), (64, 4), (32, 8))
+    large = problem.terms >= _LARGE
+
+    def fitted(most: int) -> int:
+        """Rows that share m out evenly, where that gains enough to compile another kernel."""
+        even = -(-problem.m // -(-problem.m // most))
+        return aligned(even, 4) if large and problem.m <= 4 * most else most
+
+    shapes = dict.fromkeys((fitted(rows), n) for rows, n in ((16, 4), (32, 4), (64, 4), (32, 8)))
     defines = {"SUBGROUP_SHUFFLE": "1"}
     found = [
         Tiling(f"register-{rows}x{columns}", REGISTER, rows, columns * lanes, lanes, {}, defines)
@@ -112,11 +124,11 @@ def _register(device: Device, problem: Problem) -> list[Tiling]:
 
     def cost(tiling: Tiling) -> float:
         # One load of a vector takes a software driver about as long as 20 multiply-adds.
-        loads = (tiling.rows + tiling.columns) / lanes
+        loads = (aligned(tiling.rows, lanes) + tiling.columns) / lanes
         step = 20 * loads + tiling.rows * tiling.columns / lanes
         return max(tiling.count(problem), 2) * step
 
-    return sorted(found, key=cost)[: 4 if problem.m * problem.n * problem.k >= 2**22 else 1]
+    return sorted(found, key=cost)[: 4 if large else 1]
 
 
 def _panels(device: Device, problem: Problem) -> list[Tiling]:
@@ -126,7 +138,7 @@ def _panels(device: Device, problem: Problem) -> list[Tiling]:
         return []
     width = 8 * lanes
     fills = held >= 0.5 * width and streamed >= 16 and 32 <= problem.k <= _LONGEST_PANEL_SUM
-    if not fills or problem.m * problem.n * problem.k < _PANEL_OFFERED:
+    if not fills or problem.terms < _PANEL_OFFERED:
         return []
     length = min(device.limits.shared_bytes // (4 * width), 128)
     rows, columns = (width, length) if problem.by_row else (length, width)

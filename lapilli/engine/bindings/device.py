@@ -14,6 +14,7 @@ FEATURES = {
     "float16": "float16 arithmetic, which cooperative matrices need",
     "int64": "64-bit loads and stores on software drivers",
     "cooperative_matrix": "matrix hardware for float16 products",
+    "winograd": "3 x 3 convolutions with fewer multiplications, and other rounding errors",
     "unified_memory": "transfers without a staging buffer",
     "coherent_memory": "transfers without flushing host caches",
     "buffer_offsets": "matrices past the storage range, and one arena for a captured program",

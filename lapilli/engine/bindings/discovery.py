@@ -104,7 +104,7 @@ def describe(instance: Instance, handle: Any, index: int) -> Device | None:
 
     kind = _TYPES[basic.deviceType]
     features = _shader_features(handle, offered, subgroup, control)
-    features |= {"buffer_offsets", "coherent_memory"}
+    features |= {"buffer_offsets", "coherent_memory", "winograd"}
     if timestamp_bits:
         features.add("timestamps")
     if kind in ("cpu", "integrated"):

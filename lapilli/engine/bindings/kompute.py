@@ -31,7 +31,13 @@ from lapilli.engine.bindings.protocol import (
 
 # Kompute enables no device feature and binds whole buffers. Its timestamp pool is never reset,
 # which Vulkan forbids, so dispatches are timed by the host's clock.
-_USABLE = {"subgroup_arithmetic", "subgroup_shuffle", "unified_memory", "coherent_memory"}
+_USABLE = {
+    "subgroup_arithmetic",
+    "subgroup_shuffle",
+    "unified_memory",
+    "coherent_memory",
+    "winograd",
+}
 _STAGING_BYTES = 16 * 2**20
 _SPARE_ALLOCATIONS = 64  # the driver and the layers need some of their own
 _TRANSFER_WORDS = 1024  # words that one workgroup of the transfer kernel moves

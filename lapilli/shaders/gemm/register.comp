@@ -6,6 +6,7 @@
 #include "include/common.glsl"
 #include "gemm/operands.glsl"
 
+layout(constant_id = 23) const bool B_ALONG_N = false;  // b is then bound transposed, in quads
 const uint QUADS_N = TILE_N / (4u * GROUP_SIZE) + uint(TILE_N < 4u * GROUP_SIZE);
 const uint ROWS_AT_ONCE = 4;
 
@@ -21,7 +22,15 @@ void main() {
     uint k = k_begin;
     do {
         vec4 right[QUADS_N * 4u];
-        UNROLL for (uint j = 0; j < QUADS_N * 4u; j++) right[j] = b_quad(columns[j], k);
+        UNROLL for (uint j = 0; j < QUADS_N * 4u; j++) {
+            if (B_ALONG_N) {
+                uint step = k + j % 4u;
+                vec4 across = b_load4(columns[j & ~3u].x + step * push.b_step, 1u, WHOLE_QUADS || step < k_end ? 4u : 0u);
+                UNROLL for (uint i = 0; i < 4u; i++) right[(j & ~3u) + i][j % 4u] = across[i];
+            } else {
+                right[j] = b_quad(columns[j], k);
+            }
+        }
         vec4 loaded;
         UNROLL for (uint i = 0; i < TILE_M; i++) {
 #ifdef SUBGROUP_SHUFFLE

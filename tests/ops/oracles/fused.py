@@ -41,6 +41,9 @@ ORACLES = {
     "fused_matmul_bias_residual": lambda a, b, bias, residual: a @ b + bias + residual,
     "fused_conv2d_norm_residual_relu": _conv_block,
     "fused_conv2d_depthwise": _depthwise,
+    "fused_conv2d_winograd": lambda x, weight, mean, variance, residual: (
+        functional.batch_norm(functional.conv2d(x, weight, padding=1), mean, variance) + residual
+    ),
     "fused_norm_layer": _layer_norm,
     "fused_norm_rms_with_stats": _rms_norm,
     "fused_elementwise_scaled_sum": lambda x, y: (x.float() * 0.3).double() + y,
