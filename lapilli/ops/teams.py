@@ -151,6 +151,9 @@ def dispatch(
             known[f"{name}_step"] = view.strides[-1]
         declared = {name: value for name, value in known.items() if name in kernel.interface.push}
         groups = ceil_div(tasks, rounds * teams.group_size // teams.size)
+        alone = teams.size == teams.group_size
+        none_idle = alone or tasks % (rounds * teams.group_size // teams.size) == 0
+        constants["FILLED"] = none_idle and 0 < 4 * teams.held * teams.size == teams.width
         values, share = {**declared, **(push or {})}, flops * lines * columns / rows
         b.dispatch(kernel, groups, piece, values, constants, defines=defines, flops=share)
 

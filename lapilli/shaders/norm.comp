@@ -66,19 +66,19 @@ void from_registers(uint task) {
     start_row(task);
     vec4 row[SLOTS], sums = vec4(0), squares = vec4(0);
     EACH_HELD(k, at) {
-        row[k] = only(left(end, at), minus(element(at, left(end, at)), origin));
+        row[k] = only(REST(at), minus(element(at, REST(at)), origin));
         sums += row[k];
     }
     float centre = CENTRED ? team_sum(total(sums)) / float(push.width) : 0.0;
     EACH_HELD(k, at) {
-        row[k] = only(left(end, at), minus(row[k], centre));
+        row[k] = only(REST(at), minus(row[k], centre));
         squares += row[k] * row[k];
     }
     float scale = conclude(centre, team_sum(total(squares)));
     weight_start(0u);
     bias_start(0u);
     EACH_HELD(k, at) {
-        uint n = left(end, at);
+        uint n = REST(at);
         vec4 w = ROUNDS ? weights[k] : weight_at(at, n), b = ROUNDS ? biases[k] : bias_at(at, n);
         STORE(y, at, n, row[k] * scale * w + b);
     }
@@ -143,7 +143,8 @@ void main() {
             weights[k] = weight_at(at, left(push.width, at));
             biases[k] = bias_at(at, left(push.width, at));
         }
-        for (uint i = 0u; i < push.rounds; i++) from_registers(TEAM_INDEX * push.rounds + i);
+        uint task = TEAM_INDEX * push.rounds, stop = FILLED ? min(task + push.rounds, push.tasks) : task + push.rounds;
+        do from_registers(task); while (++task < stop);
     } else {
         from_registers(TEAM_INDEX);
     }

@@ -47,11 +47,11 @@ void from_registers() {
     vec4 h[SLOTS], g[SLOTS];
     weight_start(0u);
     EACH_HELD(k, at) {
-        load(at, left(end, at), h[k], g[k]);
+        load(at, REST(at), h[k], g[k]);
         accumulate(h[k], g[k]);
     }
     vec2 averages = team_sums() / float(push.width);
-    EACH_HELD(k, at) write(at, left(end, at), h[k], g[k], averages);
+    EACH_HELD(k, at) write(at, REST(at), h[k], g[k], averages);
 }
 
 void from_memory() {

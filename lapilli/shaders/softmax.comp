@@ -35,20 +35,20 @@ float normaliser() { return LOGARITHM ? log(sum) : 1.0 / sum; }
 
 void write(uint at, vec4 v, float by) {
     v = LOGARITHM ? v - by : v * by;
-    STORE(y, at, left(end, at), abs(top) < 0x7F800000 ? v : vec4(NAN));
+    STORE(y, at, REST(at), abs(top) < 0x7F800000 ? v : vec4(NAN));
 }
 
 void from_registers() {
     vec4 row[SLOTS];
     EACH_HELD(k, at) {
-        row[k] = LOAD(x, at, left(end, at));
-        top = max(top, top_of(row[k], left(end, at)));
+        row[k] = LOAD(x, at, REST(at));
+        top = max(top, top_of(row[k], REST(at)));
     }
     top = team_max(top);
     EACH_HELD(k, at) {
         precise vec4 below = row[k] - ranked(top);
         vec4 weight = decay(below);
-        sum += total(only(left(end, at), weight));
+        sum += total(only(REST(at), weight));
         row[k] = LOGARITHM ? below : weight;
     }
     sum = team_sum(sum);

@@ -8,6 +8,7 @@
 layout(constant_id = 9) const uint TEAM = 1;
 layout(constant_id = 10) const bool TEAM_IS_SUBGROUP = false;
 layout(constant_id = 11) const uint HELD = 0;  // quads per invocation of a row kept in registers
+layout(constant_id = 20) const bool FILLED = false;  // the row fills them, and no team is idle
 const uint SLOTS = HELD > 0u ? HELD : 1u;
 
 // Where the team is the workgroup, the compiler can see that its task is uniform.
@@ -48,6 +49,7 @@ void take(uint task) {
 
 #define EACH_QUAD(at, from, to) for (uint at = from + 4u * MEMBER; at < to; at += 4u * TEAM)
 #define EACH_HELD(k, at) UNROLL for (uint k = 0u, at = 4u * MEMBER; k < HELD; k++, at += 4u * TEAM)
+#define REST(at) (FILLED ? 4u : left(end, at))  // a constant spares the masks and the branches
 
 vec4 only(uint n, vec4 v) { return mix(vec4(0), v, first(n)); }
 
