@@ -21,6 +21,10 @@ class Target:
     recipe: Recipe
     calls: int = 0
 
+    def __str__(self) -> str:
+        shapes = ("x".join(map(str, view.shape)) for view in self.recipe.inputs[:2] if view)
+        return " ".join([self.recipe.op.contract.name, *shapes])
+
 
 class _Collector:
     def __init__(self) -> None:

@@ -40,14 +40,15 @@ def run(arguments: argparse.Namespace) -> int:
                 timed = math.isfinite(result.default_seconds)  # not if the default was wrong
                 results.append(
                     {
-                        "shapes": target.key,
+                        "shapes": str(target),
+                        "key": target.key,
                         "calls": target.calls,
                         "choices": dict(result.choices),
                         "default_seconds": result.default_seconds if timed else None,
                         "seconds": result.seconds if timed else None,
                     }
                 )
-                common.say(f"[{len(results)}/{len(targets)}] {target.key}")
+                common.say(f"[{len(results)}/{len(targets)}] {target}")
         finally:  # after Ctrl-C too, since what was tuned is kept
             _print(results, len(targets), str(engine._planner.tuning.path), arguments.json)
     return common.FINE
@@ -93,7 +94,7 @@ def _print(results: list[dict[str, Any]], total: int, path: str, as_json: bool) 
         return
     cells = [
         (
-            result["shapes"][:70],
+            result["shapes"],
             ",".join(result["choices"].values()),
             f"{result['default_seconds'] * 1e3:.3f}",
             f"{result['seconds'] * 1e3:.3f}",

@@ -53,7 +53,7 @@ def test_an_interrupted_run_keeps_what_it_has(capsys, monkeypatch):
     report = json.loads(capsys.readouterr().out)
     (result,) = report["results"]
     stored = json.loads(Path(report["file"]).read_text())["winners"]
-    assert (stored, report["not_tuned"]) == ({result["shapes"]: result["choices"]}, 1)
+    assert (stored, report["not_tuned"]) == ({result["key"]: result["choices"]}, 1)
 
 
 def test_a_spent_budget_stops_the_tuning(capsys):
