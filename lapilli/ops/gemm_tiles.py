@@ -1,6 +1,7 @@
 """The GEMM kernels' shapes, and which suits a device and a problem best."""
 
 import functools
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ _SATURATION = {"discrete": 128, "cpu": 4}
 _OTHER_SATURATION = 32
 # A software driver may take seconds over a kernel, so only products of many terms get special ones.
 _PANEL_OFFERED, _LARGE = 2**19, 2**22
+_PANEL_MESA = 26  # lavapipe 22.3 runs it seven times as slowly as the register kernel
 _LONGEST_PANEL_SUM = 2**14  # lavapipe ends a shader's loops after 65,535 rounds in all
 # Tile rows and columns, then an invocation's rows and quads of columns.
 _SHARED_TILES = ((128, 128, 8, 2), (128, 64, 8, 1), (64, 64, 4, 1), (32, 32, 4, 1))
@@ -125,8 +127,9 @@ def _register(device: Device, problem: Problem) -> list[Tiling]:
     def cost(tiling: Tiling) -> float:
         # One load of a vector takes a software driver about as long as 20 multiply-adds.
         loads = (aligned(tiling.rows, lanes) + tiling.columns) / lanes
-        step = 20 * loads + tiling.rows * tiling.columns / lanes
-        return max(tiling.count(problem), 2) * step
+        sums = tiling.rows * tiling.columns / lanes
+        spills = 1.6 if sums > 64 and few_vector_registers() else 1
+        return max(tiling.count(problem), 2) * (20 * loads + sums) * spills
 
     return sorted(found, key=cost)[: 4 if large else 1]
 
@@ -134,7 +137,8 @@ def _register(device: Device, problem: Problem) -> list[Tiling]:
 def _panels(device: Device, problem: Problem) -> list[Tiling]:
     lanes = shuffle_lanes(device)
     held, streamed = (problem.m, problem.n) if problem.by_row else (problem.n, problem.m)
-    if device.vendor != "Mesa" or not lanes or (problem.by_row and held % 4):
+    mesa = re.search(r"Mesa (\d+)", device.driver)
+    if not mesa or int(mesa[1]) < _PANEL_MESA or not lanes or (problem.by_row and held % 4):
         return []
     width = 8 * lanes
     fills = held >= 0.5 * width and streamed >= 16 and 32 <= problem.k <= _LONGEST_PANEL_SUM

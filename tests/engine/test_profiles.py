@@ -4,6 +4,7 @@ import functools
 import itertools
 import shutil
 import subprocess
+from dataclasses import replace
 
 import pytest
 
@@ -14,6 +15,7 @@ from lapilli.engine.compiler import Compiler
 from lapilli.engine.kernel import Kernel, Variant
 from lapilli.engine.matrix import Matrix
 from lapilli.engine.memory import Storage
+from lapilli.ops import gemm_tiles
 from tests.engine.profiles import CARDS, LEAST, Module, posing
 
 REAL_SIZES = [
@@ -176,3 +178,21 @@ def test_spirv_val_accepts_every_variant(listed):
         command = [beside or "spirv-val", "--target-env", target, "-"]
         verdict = subprocess.run(command, input=compiler().spirv(variant), capture_output=True)
         assert (verdict.returncode, verdict.stderr) == (0, b""), variant
+
+
+@pytest.mark.parametrize(
+    ("driver", "few_registers", "default"),
+    [
+        ("llvmpipe Mesa 26.2.3 (LLVM 23.1.1)", True, "panel"),
+        ("llvmpipe Mesa 26.2.3 (LLVM 23.1.1)", False, "register-64x4"),
+        ("llvmpipe Mesa 22.3.6 (LLVM 15.0.6)", True, "register-16x4"),
+    ],
+)
+def test_the_panel_gemm_is_the_default_only_where_it_is_faster(
+    monkeypatch, driver, few_registers, default
+):
+    monkeypatch.setattr(gemm_tiles, "few_vector_registers", lambda: few_registers)
+    limits = replace(CARDS[0].limits, subgroup_size=8, subgroup_sizes=(8, 8))
+    device = replace(CARDS[0], vendor="Mesa", type="cpu", driver=driver, limits=limits)
+    problem = gemm_tiles.Problem(1, 512, 768, 768, True, True, float16=False, by_row=False)
+    assert gemm_tiles.tilings(device, problem)[0].name == default

@@ -65,10 +65,19 @@ uvec2 b_line(uint j) {
     return uvec2((j - down * push.out_width) * STRIDE_X - PAD_LEFT, down * STRIDE_Y - PAD_TOP);
 }
 
-// Four steps of a row from k, which is a multiple of 4 below k_end.
-vec4 a_quad(uint line, uint k) {
-    return a_load4(line + k * push.a_step, push.a_step, WHOLE_QUADS ? 4u : k_end - k);
-}
+// Four steps of a row from k, which is a multiple of 4 below k_end. Steps past the end load the
+// last one and drop it, since a branch around each load would halve a software driver's rate.
+#define STEPS(NAME, line, k)                                                                       \
+    vec4 steps;                                                                                    \
+    if (WHOLE_QUADS || NAME##_pattern == QUADS) {                                                  \
+        steps = NAME##_load4(line + k * push.NAME##_step, push.NAME##_step, 4u);                   \
+    } else {                                                                                       \
+        UNROLL for (uint i = 0; i < 4u; i++) steps[i] = NAME##_load(line + min(k + i, k_end - 1u) * push.NAME##_step); \
+        steps = mix(vec4(0), steps, first(k_end - k));                                             \
+    }                                                                                              \
+    return steps
+
+vec4 a_quad(uint line, uint k) { STEPS(a, line, k); }
 
 // What k means in every row of b: a channel, and how far into the window it lies.
 struct Tap { uint channel; uvec2 shift; };
@@ -80,9 +89,7 @@ Tap b_tap(uint k) {
 }
 
 vec4 b_quad(uvec2 line, Tap tap) {
-    if (WINDOW_WIDTH == 0u) {
-        return b_load4(line.x + tap.channel * push.b_step, push.b_step, WHOLE_QUADS ? 4u : k_end - tap.channel);
-    }
+    if (WINDOW_WIDTH == 0u) { STEPS(b, line.x, tap.channel); }
     uvec2 spread = uvec2(SPREAD_X, SPREAD_Y), at = line + tap.shift;
     uvec2 pixel = at / spread;  // left of or above the image, `at` has wrapped to a huge number
     vec4 values = vec4(0);

@@ -25,7 +25,9 @@ void main() {
         UNROLL for (uint j = 0; j < QUADS_N * 4u; j++) {
             if (B_ALONG_N) {
                 uint step = k + j % 4u;
-                vec4 across = b_load4(columns[j & ~3u].x + step * push.b_step, 1u, WHOLE_QUADS || step < k_end ? 4u : 0u);
+                bool inside = WHOLE_QUADS || step < k_end;
+                vec4 across = b_load4(columns[j & ~3u].x + (inside ? step : k) * push.b_step, 1u, 4u);
+                across = mix(vec4(0), across, bvec4(inside));
                 UNROLL for (uint i = 0; i < 4u; i++) right[(j & ~3u) + i][j % 4u] = across[i];
             } else {
                 right[j] = b_quad(columns[j], k);
