@@ -111,8 +111,11 @@ def compare_row(row: str, engines: list[str], rounds: int) -> dict[str, Cell]:
             if "error" not in cell:
                 theirs = np.load(FILES / f"{row}.{engine}.result.npy").ravel()
                 gap = np.abs(theirs - ours).max() if theirs.shape == ours.shape else math.inf
-                if not gap <= _AGREEMENT * np.abs(ours).max():
-                    cell["error"] = f"its result differs from ours by {gap:.3g}"
+                share = gap / np.abs(ours).max()
+                if not share <= _AGREEMENT:
+                    # One that is only a little off still counts against us, with a note.
+                    said = f"its {row} differs from ours by {share:.2g} of the scale"
+                    cell["note" if share <= 10 * _AGREEMENT else "error"] = said
         samples: dict[str, list[float]] = {e: [] for e in engines if "error" not in cells[e]}
         for _ in range(rounds + 1):
             for engine, taken in samples.items():
