@@ -104,9 +104,8 @@ class KomputeBinding:
         self._staging: Buffer | None = None
         self._pulse = self._tensor(16, self._kp.TensorTypes.host)
         self._confirmed = 0  # how many submissions are known to have run
-        kept = 512 if device.is_software else 2048  # lavapipe takes 2 MiB for each pipeline
-        self._algorithms: Lru[tuple[Any, ...], Any] = Lru(kept)
-        self._sequences: Lru[tuple[Command, ...], Any] = Lru(kept // 2)
+        self._algorithms: Lru[tuple[Any, ...], Any] = Lru(2048)
+        self._sequences: Lru[tuple[Command, ...], Any] = Lru(1024)
         self._backlog: deque[_Submission] = deque()
 
     def allocate(self, size: int) -> Buffer:
