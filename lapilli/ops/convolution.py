@@ -160,10 +160,8 @@ def _infer(
     sizes = [(padded[axis] - reach[axis]) // stride[axis] + 1 for axis in (0, 1)]
     if min(sizes) < 1:
         raise ShapeError(f"conv2d: the window {reach} exceeds the padded image {padded} {both}")
-    fits = weight.shape[2:] == (3, 3) and x.shape[1] <= by_winograd.MOST_CHANNELS
-    if winograd and not (
-        winograd in by_winograd.POINTS and fits and _is_plain(stride, dilation, groups)
-    ):
+    fits = by_winograd.can_take(weight.shape) and _is_plain(stride, dilation, groups)
+    if winograd and not (winograd in by_winograd.POINTS and fits):
         raise ArgumentError(f"conv2d: Winograd's tile of {winograd} does not apply {both}")
     return _result("conv2d", x, bias, weight.shape[0], sizes, padded)
 
@@ -347,8 +345,7 @@ def _taps_first(b: Builder, weight: Layout) -> Layout:
     shape = (groups, filters, height, width, aligned(channels, 4))
 
     def fill(target: Layout) -> None:
-        strided.zero(b, target.narrow(4, channels, shape[4] - channels))
-        strided.copy(b, weight.move_last(2), target.narrow(4, 0, channels))
+        strided.copy_padded(b, weight.move_last(2), target)
 
     packed = b.packed("taps-first", [weight], shape, weight.dtype, fill)
     return packed.view(groups, filters, math.prod(shape[2:]))

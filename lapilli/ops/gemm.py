@@ -52,6 +52,11 @@ class Epilogue:
     def buffers(self) -> dict[str, Layout | None]:
         return {"bias": self.bias, "scale": self.scale, "residual": self.residual}
 
+    def results_along(self, y: Layout, axis: int) -> dict[str, Layout | None]:
+        """The buffers and y, for a kernel whose quads of y and the residual run along `axis`."""
+        residual = self.residual and self.residual.move_last(axis)
+        return {**self.buffers(), "y": y.move_last(axis), "residual": residual}
+
     def constants(self, by_row: bool) -> dict[str, int]:
         per_row = by_row and (self.bias or self.scale) is not None
         return {"ACTIVATION": ACTIVATIONS.index(self.activation), "BY_ROW": per_row}
@@ -103,8 +108,7 @@ def gemm(
     whole_quads = right.shape[-1] % 4 == 0
     if tiling.kernel is PANEL and by_row:
         left = _in_quads(b, left)
-        for name in ("y", "residual"):
-            results[name] = (view := results[name]) and view.move_last(-2)
+        results = finish.results_along(target, -2)
     elif tiling.kernel is PANEL:
         right = _in_quads(b, right)
     along_n = tiling.kernel is REGISTER and not window and moves_in_quads(right.move_last(-2))
@@ -136,8 +140,7 @@ def _in_quads(b: Builder, view: Layout) -> Layout:
     *outer, k = view.shape
     distinct = view.select(tuple(slice(None if stride else 1) for stride in view.strides[:-1]))
     padded = b.temporary((*distinct.shape[:-1], aligned(k, 4)), view.dtype)
-    strided.zero(b, padded.narrow(3, k, -k % 4))
-    strided.copy(b, distinct, padded.narrow(3, 0, k))
+    strided.copy_padded(b, distinct, padded)
     return padded.broadcast_to((*outer, aligned(k, 4)))
 
 

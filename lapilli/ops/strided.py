@@ -87,6 +87,13 @@ def zero(b: Builder, target: Layout | None) -> None:
         evaluate(b, ZEROS, [], target)
 
 
+def copy_padded(b: Builder, source: Layout, target: Layout) -> None:
+    """Copy into a target with a longer last axis, and fill the rest of that with zeros."""
+    axis, length = source.ndim - 1, source.shape[-1]
+    zero(b, target.narrow(axis, length, target.shape[-1] - length))
+    copy(b, source, target.narrow(axis, 0, length))
+
+
 def contiguous(b: Builder, view: Layout) -> Layout:
     """The view itself if it is contiguous, else a temporary copy."""
     return view.view(*view.shape) if view.is_contiguous else _copied(b, view)

@@ -132,6 +132,7 @@ def dispatch(
     defines = {} if teams.reduction == "shared" else {"SUBGROUP_ARITHMETIC": "1"}
     present = {name: view for name, view in views.items() if view}
     rows = math.prod(next(iter(present.values())).shape[:2])
+    per_group = rounds * teams.group_size // teams.size
     for first_column, piece in pieces(b, present):
         lines, columns = next(iter(piece.values())).shape[:2]
         tasks = lines * columns * teams.segments
@@ -150,9 +151,8 @@ def dispatch(
             known |= {f"{name}_step{axis}": step for axis, step in enumerate(steps)}
             known[f"{name}_step"] = view.strides[-1]
         declared = {name: value for name, value in known.items() if name in kernel.interface.push}
-        groups = ceil_div(tasks, rounds * teams.group_size // teams.size)
-        alone = teams.size == teams.group_size
-        none_idle = alone or tasks % (rounds * teams.group_size // teams.size) == 0
+        groups = ceil_div(tasks, per_group)
+        none_idle = teams.size == teams.group_size or tasks % per_group == 0
         constants["FILLED"] = none_idle and 0 < 4 * teams.held * teams.size == teams.width
         values, share = {**declared, **(push or {})}, flops * lines * columns / rows
         b.dispatch(kernel, groups, piece, values, constants, defines=defines, flops=share)

@@ -23,19 +23,23 @@ FILTERS = Kernel("winograd/filters")
 RESULT = Kernel("winograd/result")
 # The points of each tile size, besides infinity. These err less than the usual 0, ±1 and ±2.
 POINTS = {4: (0, 0.625, -0.625, 1.5, -1.5), 2: (0, 1, -1)}
-MOST_CHANNELS = 2048  # lavapipe ends a shader's loops after 65,535 rounds in all
+_MOST_CHANNELS = 2048  # lavapipe ends a shader's loops after 65,535 rounds in all
 BOUND = "(channels / 2 + 32) * 2^-24 times the same algorithm on magnitudes, if that is more"
 _TRANSFORM_ROUNDINGS = 24
 _BLOCK = 32  # filters that a software driver takes at once
 _SKEW = 16  # elements between two points' matrices, which would else compete for a cache's sets
 
 
+def can_take(weight: Shape) -> bool:
+    return weight[2:] == (3, 3) and weight[1] <= _MOST_CHANNELS
+
+
 def tile_for(device: Device, weight: Shape, y: Shape) -> int:
     """The tile that pays for a dense float32 convolution with stride 1, or 0 if none does."""
-    (filters, channels, *window), (images, _, height, width) = weight, y
+    (filters, channels, _, _), (images, _, height, width) = weight, y
     least_channels, least_tiles = (32, 16) if device.is_software else (64, 32)
-    wide = least_channels <= min(filters, channels) and channels <= MOST_CHANNELS
-    if "winograd" not in device.features or window != [3, 3] or not wide:
+    wide = least_channels <= min(filters, channels)
+    if "winograd" not in device.features or not can_take(weight) or not wide:
         return 0
     for tile in POINTS:
         points, tiles = (tile + 2) ** 2, images * -(-height // tile) * -(-width // tile)
@@ -84,16 +88,13 @@ def lower(
     (images, filters, height, width), channels = y.shape, x.shape[1]
     down, across = -(-height // tile), -(-width // tile)
     count, size = images * down * across, b.group_size(128)
-    taps = strided.flat(b, weight)
-    assert taps is not None
+    taps = strided.contiguous(b, weight).view(weight.size)
     band = _band(b.device, count, 4 * (tile + 2) ** 2 * (channels + filters))
     packed = _filters(b, taps, filters, tile, band)
     inputs, products = (_points(b, tile, band, depth) for depth in (channels, filters))
     epilogue = epilogue.contiguous(b).like(y, y.offset)
-    results = {"y": y, **epilogue.buffers()}
-    if tile == 2:  # its rows are no quads, whatever the alignment
-        for name in ("y", "residual"):
-            results[name] = (view := results[name]) and view.move_last(1)
+    # The rows of a tile of 2 are no quads, whatever their alignment, so they are bound as strided.
+    results = epilogue.results_along(y, 1 if tile == 2 else 3)
 
     push = {"tiles_across": across, "tiles_down": down, "depth": channels}
     push |= {"out_height": height, "out_width": width}

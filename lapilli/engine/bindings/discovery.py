@@ -18,7 +18,6 @@ from lapilli.engine.bindings.loader import (
     struct,
 )
 
-_MESA = 0x10005
 _TYPES = ("other", "integrated", "discrete", "virtual", "cpu")  # by VkPhysicalDeviceType
 _PREFERENCE = ("discrete", "integrated", "virtual", "other", "cpu")
 _warned_of_software = False
@@ -112,7 +111,7 @@ def describe(instance: Instance, handle: Any, index: int) -> Device | None:
         features.add("unified_memory")
     modern = min(basic.apiVersion, instance.version) >= vk.VK_MAKE_VERSION(1, 2, 0)
     shapes = _matrix_shapes(instance, handle) if modern and "cooperative_matrix" in features else ()
-    if basic.vendorID == _MESA and subgroup.subgroupSize != 8:
+    if VENDORS.get(basic.vendorID) == "Mesa" and subgroup.subgroupSize != 8:
         shapes = ()  # lavapipe 26.2 offers them at any width, and its compiler then crashes
     if not shapes:
         features.discard("cooperative_matrix")
