@@ -222,12 +222,7 @@ class Builder:
         if "storage16" in features and any(v and w and v.dtype.itemsize == 2 for v, w in pairs):
             macros["STORAGE16"] = "1"
         # A software driver moves a vector one element at a time, so wider elements halve the work.
-        # With 16 lanes of them, lavapipe 26.2 overruns its own stack.
-        if (
-            "int64" in features
-            and self.device.is_software
-            and self.device.limits.subgroup_size <= 8
-        ):
+        if "int64" in features and self.device.is_software:
             macros["WIDE_ACCESS"] = "1"
         return macros
 

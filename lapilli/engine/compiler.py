@@ -56,7 +56,8 @@ class Compiler:
     def lacking(self) -> dict[str, str]:
         """The device features whose shaders cannot be built here, each with the reason."""
         if self.path is None:
-            return dict.fromkeys(("cooperative_matrix", "storage16", "int64"), "needs glslang")
+            built = ("cooperative_matrix", "storage16", "int64", "buffer_addresses")
+            return dict.fromkeys(built, "needs glslang")
         if tuple(map(int, re.findall(r"\d+", self.version))) < _FIRST_WITH_COOPERATIVE_MATRIX:
             reason = f"glslang {self.version} predates GL_KHR_cooperative_matrix (12.3)"
             return {"cooperative_matrix": reason}

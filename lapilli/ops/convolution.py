@@ -14,10 +14,11 @@ from lapilli.engine.dtypes import FLOAT32, Array
 from lapilli.engine.kernel import Kernel
 from lapilli.engine.layout import Layout, Spec
 from lapilli.engine.matrix import Matrix
-from lapilli.ops import arguments, bounds, strided
+from lapilli.ops import arguments, bounds, convolution_strips, strided
 from lapilli.ops import winograd as by_winograd
 from lapilli.ops.activations import activated, fused_activation
-from lapilli.ops.gemm import Epilogue, Window, gemm
+from lapilli.ops.epilogue import Epilogue
+from lapilli.ops.gemm import Window, gemm
 
 DEPTHWISE = Kernel("convolution/depthwise")
 Pair = tuple[int, int]
@@ -325,16 +326,19 @@ def _implicit_gemm(
     images, _, height, width = x.shape
     right = x.view(images, groups, channels, height, width).move_last(2)
     pointwise = window_height == window_width == 1
-    left = weight.view(groups, filters, channels) if pointwise else _taps_first(b, weight)
     unmoved = pointwise and not any(padding) and all(p == (1, 1) for p in geometry.values())
     dense = right.reshape((images, groups, height * width, channels)) if unmoved else None
+    epilogue = epilogue.contiguous(b)
+    if not dense and convolution_strips.lower(b, right, weight, y, epilogue, geometry, padding):
+        return
+    left = weight.view(groups, filters, channels) if pointwise else _taps_first(b, weight)
     push = {"channels": channels, "height": height, "width": width, "out_width": y.shape[3]}
     constants = {"WINDOW_WIDTH": window_width, "PAD_TOP": padding[0], "PAD_LEFT": padding[1]}
     for name, (down, across) in geometry.items():
         constants |= {f"{name}_Y": down, f"{name}_X": across}
     window = None if dense else Window({**push, "b_line": right.strides[2]}, constants)
     y = y.view(images, groups, filters, y.shape[2] * y.shape[3])
-    epilogue = epilogue.contiguous(b).like(y, y.offset)
+    epilogue = epilogue.like(y, y.offset)
     left = left.broadcast_to((images, *left.shape))
     gemm(b, left, dense or right, y, epilogue, by_row=True, window=window)
 

@@ -17,8 +17,8 @@ from lapilli.engine.dtypes import FLOAT32, FLOATS, Array
 from lapilli.engine.layout import Layout, Shape, Spec
 from lapilli.ops import bounds, convolution, fused_parts, products, strided
 from lapilli.ops.activations import ACTIVATIONS
+from lapilli.ops.epilogue import Epilogue
 from lapilli.ops.fused_parts import Part, Parts
-from lapilli.ops.gemm import Epilogue
 
 STAGES = ("product", "bias", "batch_norm", "residual", "activation")
 # weight / sqrt(variance + eps), and (the product's bias - mean) * that + BatchNorm's bias.

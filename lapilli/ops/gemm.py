@@ -2,67 +2,20 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from lapilli.engine.builder import Builder, aligned, moves_in_quads
 from lapilli.engine.dtypes import FLOAT16
 from lapilli.engine.kernel import Kernel
 from lapilli.engine.layout import Layout
-from lapilli.ops import strided
-from lapilli.ops.activations import ACTIVATIONS
+from lapilli.ops import gemm_strips, strided
 from lapilli.ops.bounds import LONGEST_CHAIN
-from lapilli.ops.gemm_tiles import PANEL, REGISTER, Problem, Tiling, saturation, tilings
+from lapilli.ops.epilogue import PLAIN, Epilogue
+from lapilli.ops.gemm_tiles import PANEL, REGISTER, STRIPS, Problem, Tiling, saturation, tilings
 
 MERGE = Kernel("gemm/merge")
 _LONGEST_LOOP = 2**17  # steps of k; lavapipe ends a shader's loops after 65,535 rounds in all
 _SHORTEST_SPLIT = 256
-
-
-@dataclass(frozen=True)
-class Epilogue:
-    """y = activation(product * scale + bias + residual).
-
-    `bias` and `scale` have a value for each output feature or channel; `residual` has y's shape.
-    """
-
-    bias: Layout | None = None
-    scale: Layout | None = None
-    residual: Layout | None = None
-    activation: str | None = None
-
-    def contiguous(self, b: Builder) -> "Epilogue":
-        """The same values as contiguous vectors."""
-        views = (strided.flat(b, view) for view in (self.bias, self.scale, self.residual))
-        bias, scale, residual = views
-        return Epilogue(bias, scale, residual, self.activation)
-
-    def like(self, y: Layout, start: int) -> "Epilogue":
-        """With the contiguous residual viewed as `y` views an output that begins at `start`."""
-        if self.residual is None:
-            return self
-        offset = self.residual.offset + y.offset - start
-        view = self.residual._replace(shape=y.shape, strides=y.strides, offset=offset)
-        return replace(self, residual=view)
-
-    def features(self, start: int, count: int) -> "Epilogue":
-        bias, scale = (view and view.narrow(0, start, count) for view in (self.bias, self.scale))
-        return replace(self, bias=bias, scale=scale)
-
-    def buffers(self) -> dict[str, Layout | None]:
-        return {"bias": self.bias, "scale": self.scale, "residual": self.residual}
-
-    def results_along(self, y: Layout, axis: int) -> dict[str, Layout | None]:
-        """The buffers and y, for a kernel whose quads of y and the residual run along `axis`."""
-        residual = self.residual and self.residual.move_last(axis)
-        return {**self.buffers(), "y": y.move_last(axis), "residual": residual}
-
-    def constants(self, by_row: bool) -> dict[str, int]:
-        per_row = by_row and (self.bias or self.scale) is not None
-        return {"ACTIVATION": ACTIVATIONS.index(self.activation), "BY_ROW": per_row}
-
-
-PLAIN = Epilogue()
 
 
 class Window(NamedTuple):
@@ -81,12 +34,13 @@ def gemm(
     *,
     by_row: bool = False,
     window: Window | None = None,
+    keep: bool = False,
     key: str = "gemm",
 ) -> None:
     """y[p, q, i, j] = the sum over k of left[p, q, i, k] * right[p, q, j, k], then the epilogue.
 
     The residual must have y's strides. With a window, `right` is [p, q, height, width, channels].
-    `key` names this product's choices.
+    With `keep`, `right` is a weight whose repack is worth keeping. `key` names the choices.
     """
     if not y.size:
         return
@@ -97,51 +51,69 @@ def gemm(
     float16 = left.dtype == right.dtype == FLOAT16
     along_k = (left.strides[-1] == 1, right.strides[-1] == 1)
     problem = Problem(outer * inner, m, n, k, *along_k, float16, by_row)
-    candidates = {tiling.name: tiling for tiling in tilings(b.device, problem)}
+    found = tilings(b.device, problem)
+    if window is None:
+        found = gemm_strips.among(found, b.device, problem, left, right, keep)
+    candidates = {tiling.name: tiling for tiling in found}
     tiling = candidates[b.choose(key, list(candidates))]
     k_per_split = aligned(-(-k // _splits(b, key, problem, tiling)), 32)
     splits = -(-k // k_per_split)
 
     target = y if splits == 1 else b.temporary((splits, *y.shape))
     finish = epilogue if splits == 1 else PLAIN
-    results = {"y": target, **finish.buffers()}
+    push = {"m": m, "n": n, "k": k, "k_per_split": k_per_split, "splits": splits}
+    push |= {"inner_batches": inner, "y_split": y.size, **_strides("y", target.strides)}
+    if tiling.kernel is STRIPS:
+        gemm_strips.product(b, tiling, left, right, target, finish, push, by_row=by_row, keep=keep)
+    else:
+        _in_tiles(b, problem, tiling, left, right, target, finish, push, window)
+    if splits > 1:
+        _merge(b, target, splits, y, epilogue, by_row)
+
+
+def _in_tiles(
+    b: Builder,
+    problem: Problem,
+    tiling: Tiling,
+    left: Layout,
+    right: Layout,
+    y: Layout,
+    epilogue: Epilogue,
+    push: dict[str, int],
+    window: Window | None,
+) -> None:
+    """Dispatch one of the kernels that are written on `gemm/operands.glsl`."""
+    results = {"y": y, **epilogue.buffers()}
     whole_quads = right.shape[-1] % 4 == 0
-    if tiling.kernel is PANEL and by_row:
+    if tiling.kernel is PANEL and problem.by_row:
         left = _in_quads(b, left)
-        results = finish.results_along(target, -2)
+        results = epilogue.results_along(y, -2)
     elif tiling.kernel is PANEL:
         right = _in_quads(b, right)
     along_n = tiling.kernel is REGISTER and not window and moves_in_quads(right.move_last(-2))
-    push = {"m": m, "n": n, "k": k, "k_per_split": k_per_split, "splits": splits}
-    push |= {"inner_batches": inner, "y_split": y.size, **_strides("a", left.strides)}
-    push |= _strides("b", right.strides[:2] + right.strides[-2:]) | _strides("y", target.strides)
+    push = push | _strides("a", left.strides)
+    push |= _strides("b", right.strides[:2] + right.strides[-2:])
     constants = {"GROUP_SIZE": tiling.invocations, "TILE_M": tiling.rows, "TILE_N": tiling.columns}
-    constants |= {"WHOLE_QUADS": whole_quads, **finish.constants(by_row)}
+    constants |= {"WHOLE_QUADS": whole_quads, **epilogue.constants(problem.by_row)}
     if along_n:
         right, constants["B_ALONG_N"] = right.move_last(-2), True
     b.dispatch(
         tiling.kernel,
-        tiling.count(problem) * splits,
+        tiling.count(problem) * push["splits"],
         {"a": left, "b": right, **results},
         push | dict(window.push if window else {}),
         constants | dict(tiling.constants) | dict(window.constants if window else {}),
         defines=tiling.defines,
-        flops=2.0 * y.size * k,
+        flops=2.0 * problem.terms,
         subgroup_size=tiling.subgroup_size,
     )
-    if splits > 1:
-        _merge(b, target, splits, y, epilogue, by_row)
 
 
 def _in_quads(b: Builder, view: Layout) -> Layout:
     """The operand with rows of contiguous, aligned quads: if need be a copy, ending in zeros."""
     if moves_in_quads(view):
         return view
-    *outer, k = view.shape
-    distinct = view.select(tuple(slice(None if stride else 1) for stride in view.strides[:-1]))
-    padded = b.temporary((*distinct.shape[:-1], aligned(k, 4)), view.dtype)
-    strided.copy_padded(b, distinct, padded)
-    return padded.broadcast_to((*outer, aligned(k, 4)))
+    return strided.padded(b, view, aligned(view.shape[-1], 4), view.dtype)
 
 
 def _strides(name: str, strides: tuple[int, ...]) -> dict[str, int]:

@@ -1,7 +1,6 @@
 """The GEMM kernels' shapes, and which suits a device and a problem best."""
 
 import functools
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from lapilli.engine.kernel import Kernel
 
 REGISTER = Kernel("gemm/register")
 PANEL = Kernel("gemm/panel")
+STRIPS = Kernel("gemm/strips")
 TILED = Kernel("gemm/tiled")
 VECTOR = Kernel("gemm/vector")
 COOPERATIVE = Kernel("gemm/cooperative")
@@ -68,6 +68,11 @@ def shuffle_lanes(device: Device) -> int:
     least, most = device.limits.subgroup_sizes
     fixed = device.is_software and least == most and "subgroup_shuffle" in device.features
     return most if fixed and 4 <= most <= 16 else 0
+
+
+def address_lanes(device: Device) -> int:
+    """The subgroup size for a kernel that reads as `addresses.glsl` does, or 0 if none may."""
+    return shuffle_lanes(device) if "buffer_addresses" in device.features else 0
 
 
 @functools.cache
@@ -137,8 +142,7 @@ def _register(device: Device, problem: Problem) -> list[Tiling]:
 def _panels(device: Device, problem: Problem) -> list[Tiling]:
     lanes = shuffle_lanes(device)
     held, streamed = (problem.m, problem.n) if problem.by_row else (problem.n, problem.m)
-    mesa = re.search(r"Mesa (\d+)", device.driver)
-    if not mesa or int(mesa[1]) < _PANEL_MESA or not lanes or (problem.by_row and held % 4):
+    if device.mesa < _PANEL_MESA or not lanes or (problem.by_row and held % 4):
         return []
     width = 8 * lanes
     fills = held >= 0.5 * width and streamed >= 16 and 32 <= problem.k <= _LONGEST_PANEL_SUM

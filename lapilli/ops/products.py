@@ -14,7 +14,8 @@ from lapilli.engine.layout import Layout, Shape, Spec, broadcast_shapes, collaps
 from lapilli.engine.matrix import Matrix
 from lapilli.ops import arguments, bounds, strided
 from lapilli.ops.activations import activated, fused_activation
-from lapilli.ops.gemm import PLAIN, Epilogue, gemm
+from lapilli.ops.epilogue import PLAIN, Epilogue
+from lapilli.ops.gemm import gemm
 from lapilli.ops.gemm_tiles import VECTOR_ROWS
 from lapilli.ops.reductions import reduce_rows
 
@@ -123,9 +124,13 @@ def _rows(b: Builder, view: Layout) -> Layout:
 
 
 def lower_linear(
-    b: Builder, x: Layout, weight: Layout, y: Layout, epilogue: Epilogue, key: str = "gemm"
+    b: Builder, x: Layout, weight: Layout, y: Layout, epilogue: Epilogue, gradient: str = ""
 ) -> None:
-    """y = x @ weight.T, and the epilogue. A weight past the storage range goes in pieces."""
+    """y = x @ weight.T, and the epilogue. A weight past the storage range goes in pieces.
+
+    A gradient's product is named, and keeps no repack: training changes both of its operands.
+    """
+    key, keep = gradient or "gemm", not gradient
     x, y, epilogue = _rows(b, x), _rows(b, y), epilogue.contiguous(b)
     features = piece = weight.shape[0]
     if "buffer_offsets" in b.device.features and not b.fits(weight):
@@ -143,7 +148,7 @@ def lower_linear(
             left, right, part = right, left, part.move_last(0)
         left, right, part = (view.select((None, None)) for view in (left, right, part))
         finish = epilogue.features(start, count).like(part, y.offset)
-        gemm(b, left, right, part, finish, by_row=swapped, key=key)
+        gemm(b, left, right, part, finish, by_row=swapped, keep=keep and not swapped, key=key)
 
 
 def _lower_linear(

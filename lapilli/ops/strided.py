@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from lapilli.base.errors import LimitError
 from lapilli.engine.builder import Builder
-from lapilli.engine.dtypes import FLOATS
+from lapilli.engine.dtypes import FLOATS, DType
 from lapilli.engine.kernel import Kernel
 from lapilli.engine.layout import Layout, collapse
 from lapilli.engine.recipe import Scalar
@@ -92,6 +92,19 @@ def copy_padded(b: Builder, source: Layout, target: Layout) -> None:
     axis, length = source.ndim - 1, source.shape[-1]
     zero(b, target.narrow(axis, length, target.shape[-1] - length))
     copy(b, source, target.narrow(axis, 0, length))
+
+
+def distinct(view: Layout, axes: int) -> Layout:
+    """The view with a length of 1 along those of its first axes that only repeat it."""
+    return view.select(tuple(slice(None if stride else 1) for stride in view.strides[:axes]))
+
+
+def padded(b: Builder, view: Layout, length: int, dtype: DType) -> Layout:
+    """A temporary copy whose last axis is contiguous, and filled up to `length` with zeros."""
+    source = distinct(view, view.ndim - 1)
+    target = b.temporary((*source.shape[:-1], length), dtype)
+    copy_padded(b, source, target)
+    return target.broadcast_to((*view.shape[:-1], length))
 
 
 def contiguous(b: Builder, view: Layout) -> Layout:

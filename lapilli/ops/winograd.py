@@ -15,8 +15,9 @@ from lapilli.engine.contract import UNIT
 from lapilli.engine.dtypes import FLOAT32, Array
 from lapilli.engine.kernel import Kernel
 from lapilli.engine.layout import Layout, Shape
-from lapilli.ops import bounds, strided
-from lapilli.ops.gemm import Epilogue, gemm
+from lapilli.ops import bounds, gemm_strips, strided
+from lapilli.ops.epilogue import Epilogue
+from lapilli.ops.gemm import gemm
 
 IMAGE = Kernel("winograd/image")
 FILTERS = Kernel("winograd/filters")
@@ -140,16 +141,19 @@ def _points(b: Builder, tile: int, tiles: int, channels: int) -> Layout:
 def _filters(b: Builder, taps: Layout, filters: int, tile: int, tiles: int) -> Layout:
     """[points, blocks, filters, channels], kept from call to call.
 
-    With few tiles a processor waits for the filters, so they are laid out in the order of reading.
+    They lie in the order of reading for the GEMM in strips, and wherever a processor has so few
+    tiles that it waits for the filters.
     """
     channels = taps.size // (9 * filters)
-    streamed = b.device.is_software and tiles < 32 and filters % _BLOCK == 0
+    strips = gemm_strips.tilings(b.device, tiles, filters, channels)
+    block = strips[0].columns if strips else _BLOCK
+    streamed = b.device.is_software and (bool(strips) or tiles < 32) and filters % block == 0
 
     def arranged(room: Layout) -> Layout:
         if not streamed:
             return _skewed(room, filters, channels)
-        shape = (room.shape[0], filters // _BLOCK, _BLOCK, channels)
-        return room._replace(shape=shape, strides=(room.strides[0], _BLOCK * channels, 1, _BLOCK))
+        shape = (room.shape[0], filters // block, block, channels)
+        return room._replace(shape=shape, strides=(room.strides[0], block * channels, 1, block))
 
     def fill(room: Layout) -> None:
         points, size = arranged(room), b.group_size()
@@ -159,7 +163,7 @@ def _filters(b: Builder, taps: Layout, filters: int, tile: int, tiles: int) -> L
         buffers, constants = {"weight": taps, "points": room}, {"GROUP_SIZE": size, "TILE": tile}
         b.dispatch(FILTERS, -(-filters * channels // size), buffers, push, constants)
 
-    tag = ("winograd", filters, streamed)
+    tag = ("winograd", filters, streamed and block)
     return arranged(b.packed(tag, [taps], _room(tile, filters, channels), FLOAT32, fill))
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from lapilli.engine.bindings.protocol import ADDRESS_CAPABILITY, ADDRESSES_AT
 from lapilli.trace.container import Frame
 
 LARGEST = 16 * 2**20
@@ -28,6 +29,7 @@ _FEATURES = {
     4433: "storage16",
     5345: "cooperative_matrix",
     5346: "cooperative_matrix",
+    ADDRESS_CAPABILITY: "buffer_addresses",
     6022: "cooperative_matrix",
 }
 
@@ -72,7 +74,9 @@ def _note(module: Module, opcode: int, operands: list[int]) -> None:
             raise ValueError(f"it uses descriptor set {operands[2]}")
     elif opcode == _MEMBER_DECORATE and len(operands) == 4 and operands[2] == _OFFSET:
         # Buffer blocks have one member, so only the push block has an offset above zero.
-        module.push_bytes = max(module.push_bytes, operands[3] + 4)
+        from_binding = operands[3] == ADDRESSES_AT and "buffer_addresses" in module.features
+        if not from_binding:
+            module.push_bytes = max(module.push_bytes, operands[3] + 4)
 
 
 def _inflate(frame: Frame) -> bytes:

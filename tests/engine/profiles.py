@@ -29,7 +29,7 @@ def _card(name, vendor, kind, shared_kib, range_gib, push, alignment, subgroups,
         cooperative_shapes=(matrix,) if matrix else (),
     )
     device = Device(0, name, vendor, kind, "", limits, frozenset(FEATURES))
-    return device.without([] if matrix else ["cooperative_matrix"])
+    return device.without(["buffer_addresses", *([] if matrix else ["cooperative_matrix"])])
 
 
 CARDS = [
@@ -69,6 +69,7 @@ _FEATURE_OF_CAPABILITY = {
     4433: "storage16",
     5345: "cooperative_matrix",  # VulkanMemoryModel
     5346: "cooperative_matrix",  # VulkanMemoryModelDeviceScope
+    5347: "buffer_addresses",
     6022: "cooperative_matrix",
 }
 _OPERATIONS = {

@@ -1,5 +1,6 @@
 """What a device is and what it can do."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -13,6 +14,7 @@ FEATURES = {
     "storage16": "16-bit stores in place of atomic updates of packed words",
     "float16": "float16 arithmetic, which cooperative matrices need",
     "int64": "64-bit loads and stores on software drivers",
+    "buffer_addresses": "whole vectors loaded at once on lavapipe, without its range checks",
     "cooperative_matrix": "matrix hardware for float16 products",
     "winograd": "3 x 3 convolutions with fewer multiplications, and other rounding errors",
     "unified_memory": "transfers without a staging buffer",
@@ -72,6 +74,12 @@ class Device:
         return self.type == "cpu"
 
     @property
+    def mesa(self) -> int:
+        """The major version of a driver from Mesa, else 0."""
+        found = re.search(r"Mesa (\d+)", self.driver)
+        return int(found[1]) if found else 0
+
+    @property
     def largest_buffer(self) -> int:
         if "buffer_offsets" in self.features:
             return self.limits.allocation_bytes
@@ -81,6 +89,8 @@ class Device:
         left = self.features.difference(features)
         if not {"float16", "subgroup_size_control"} <= left:
             left -= {"cooperative_matrix"}
+        if not {"int64", "subgroup_shuffle"} <= left:
+            left -= {"buffer_addresses"}
         return replace(self, features=left)
 
 

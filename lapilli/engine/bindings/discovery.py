@@ -17,6 +17,7 @@ from lapilli.engine.bindings.loader import (
     string,
     struct,
 )
+from lapilli.engine.bindings.protocol import ADDRESSES_END
 
 _TYPES = ("other", "integrated", "discrete", "virtual", "cpu")  # by VkPhysicalDeviceType
 _PREFERENCE = ("discrete", "integrated", "virtual", "other", "cpu")
@@ -113,6 +114,8 @@ def describe(instance: Instance, handle: Any, index: int) -> Device | None:
     shapes = _matrix_shapes(instance, handle) if modern and "cooperative_matrix" in features else ()
     if VENDORS.get(basic.vendorID) == "Mesa" and subgroup.subgroupSize != 8:
         shapes = ()  # lavapipe 26.2 offers them at any width, and its compiler then crashes
+    if kind == "cpu" and subgroup.subgroupSize > 8:
+        features.discard("int64")  # with 16 lanes of 64 bits, lavapipe 26.2 overruns its own stack
     if not shapes:
         features.discard("cooperative_matrix")
     sizes = (control.minSubgroupSize, control.maxSubgroupSize)
@@ -135,7 +138,7 @@ def describe(instance: Instance, handle: Any, index: int) -> Device | None:
         cooperative_shapes=shapes,
     )
     driver_text = f"{string(driver.driverName)} {string(driver.driverInfo)}".strip()
-    return Device(
+    device = Device(
         index=index,
         name=string(basic.deviceName),
         vendor=VENDORS.get(basic.vendorID, f"0x{basic.vendorID:04x}"),
@@ -144,7 +147,15 @@ def describe(instance: Instance, handle: Any, index: int) -> Device | None:
         limits=limits,
         features=frozenset(features),
         uuid=bytes(list(identity.deviceUUID)).hex(),
-    ).without(())
+    )
+    return device.without([] if _gains_by_addresses(device) else ["buffer_addresses"])
+
+
+def _gains_by_addresses(device: Device) -> bool:
+    """Only lavapipe does, and 22.3 still loads from an address lane by lane."""
+    least, most = device.limits.subgroup_sizes
+    fitting = least == most >= 4 and device.limits.push_bytes >= ADDRESSES_END
+    return device.is_software and device.mesa >= 26 and fitting
 
 
 def _shader_features(handle: Any, offered: set[str], subgroup: Any, control: Any) -> set[str]:
@@ -155,7 +166,9 @@ def _shader_features(handle: Any, offered: set[str], subgroup: Any, control: Any
     sizes = struct("VkPhysicalDeviceSubgroupSizeControlFeatures")
     matrix = struct("VkPhysicalDeviceCooperativeMatrixFeaturesKHR")
     model = struct("VkPhysicalDeviceVulkanMemoryModelFeatures")
+    addresses = struct("VkPhysicalDeviceBufferDeviceAddressFeatures")
     optional = {
+        "VK_KHR_buffer_device_address": addresses,
         "VK_KHR_shader_float16_int8": half,
         "VK_EXT_subgroup_size_control": sizes,
         "VK_KHR_cooperative_matrix": matrix,
@@ -174,6 +187,7 @@ def _shader_features(handle: Any, offered: set[str], subgroup: Any, control: Any
         "storage16": storage.storageBuffer16BitAccess,
         "float16": half.shaderFloat16,
         "int64": core.features.shaderInt64,
+        "buffer_addresses": addresses.bufferDeviceAddress,
         "cooperative_matrix": matrix.cooperativeMatrix
         and model.vulkanMemoryModel
         and model.vulkanMemoryModelDeviceScope,

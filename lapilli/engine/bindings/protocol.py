@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 from lapilli.engine.bindings.device import Device
 
 Bytes = NDArray[np.uint8]
+# With "buffer_addresses", a shader that has the capability finds the address of each of its regions
+# in the push constants, from this byte on. The binding puts them there.
+ADDRESS_CAPABILITY, ADDRESSES_AT, ADDRESSES_END = 5347, 128, 192
 
 
 @dataclass(eq=False, slots=True)

@@ -16,6 +16,14 @@
 #ifdef WIDE_ACCESS
 #extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
 #endif
+#ifdef ADDRESSES
+#extension GL_EXT_buffer_reference : require
+#extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
+// The binding puts each buffer's address here, so no record of a dispatch holds one.
+#define ADDRESS_FIELDS layout(offset = 128) uint64_t addresses[8];
+#else
+#define ADDRESS_FIELDS
+#endif
 
 layout(local_size_x_id = 8) in;
 layout(constant_id = 8) const uint GROUP_SIZE = 64;

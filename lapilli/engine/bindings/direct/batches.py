@@ -1,13 +1,21 @@
 """Recording command buffers: dispatches with their barriers, and copies."""
 
 import functools
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
 from lapilli.engine.bindings.device import Device
 from lapilli.engine.bindings.direct.context import Context
 from lapilli.engine.bindings.loader import check, struct
-from lapilli.engine.bindings.protocol import Buffer, Command, Stages, Timing
+from lapilli.engine.bindings.protocol import (
+    ADDRESSES_AT,
+    ADDRESSES_END,
+    Buffer,
+    Command,
+    Stages,
+    Timing,
+)
 
 
 @dataclass(eq=False)
@@ -19,6 +27,14 @@ class Batch:
     pipelines: list[Any] = field(default_factory=list)
     timings: list[Timing] = field(default_factory=list)
     queries: Any = None
+
+
+def _with_addresses(command: Command) -> bytes:
+    starts = (region.buffer.native.address + region.offset for region in command.regions)
+    addresses = b"".join(start.to_bytes(8, sys.byteorder) for start in starts)
+    return (command.push.ljust(ADDRESSES_AT, b"\0") + addresses).ljust(ADDRESSES_END, b"\0")[
+        :ADDRESSES_END
+    ]
 
 
 class Recorder:
@@ -96,6 +112,8 @@ class Recorder:
         lib.vkCmdBindPipeline(handle, point, pipeline.handle)
         lib.vkCmdBindDescriptorSets(handle, point, pipeline.layout, 0, 1, [descriptors], 0, null)
         stage = vk.VK_SHADER_STAGE_COMPUTE_BIT
+        if pipeline.takes_addresses:
+            push = _with_addresses(command)
         lib.vkCmdPushConstants(handle, pipeline.layout, stage, 0, len(push), push)
         if command.timing is None or not self._timestamps:
             lib.vkCmdDispatch(handle, *command.workgroups)

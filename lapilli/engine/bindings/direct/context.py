@@ -40,6 +40,13 @@ _REQUESTS = {
             ["vulkanMemoryModel", "vulkanMemoryModelDeviceScope"],
         ),
     ],
+    "buffer_addresses": [
+        (
+            "VK_KHR_buffer_device_address",
+            "VkPhysicalDeviceBufferDeviceAddressFeatures",
+            ["bufferDeviceAddress"],
+        )
+    ],
     "statistics": [
         (
             "VK_KHR_pipeline_executable_properties",
@@ -56,6 +63,7 @@ class Context:
         self.lib, self.ffi = self.vk.lib, self.vk.ffi
         self.objects: dict[int, tuple[str, Any]] = {}  # all that `create` made and is still there
         self._garbage: deque[Callable[[], None]] = deque()
+        self.addresses = "buffer_addresses" in device.features
         self.instance = Instance()
         try:
             handles = self.instance.physical_devices()

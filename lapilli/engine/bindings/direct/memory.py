@@ -51,6 +51,7 @@ class Placement:
     block: Block
     offset: int
     size: int
+    address: int  # 0 without the feature "buffer_addresses"
 
 
 class Heap:
@@ -86,8 +87,9 @@ class Heap:
         except OutOfMemoryError:
             context.destroy(handle)
             raise
-        buffer = Buffer(size, Placement(handle, block, offset, padded))
         result = context.lib.vkBindBufferMemory(context.handle, handle, block.memory, offset)
+        address = self._address(handle) if context.addresses and result >= 0 else 0
+        buffer = Buffer(size, Placement(handle, block, offset, padded, address))
         if result < 0:
             self.free(buffer)
         check(result, "bind a buffer's memory")
@@ -132,10 +134,16 @@ class Heap:
             | vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
             | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
         )
+        if context.addresses:
+            usage |= context.lib.VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT
         handle = context.create("Buffer", size=size, usage=usage)
         needs = context.ffi.new("VkMemoryRequirements*")
         context.lib.vkGetBufferMemoryRequirements(context.handle, handle, needs)
         return handle, needs
+
+    def _address(self, handle: Any) -> int:
+        query = self._context.instance.function("vkGetBufferDeviceAddressKHR")
+        return int(query(self._context.handle, struct("VkBufferDeviceAddressInfo", buffer=handle)))
 
     def _find_room(self, size: int, alignment: int) -> tuple[Block, int]:
         for block in self._blocks:
@@ -152,6 +160,11 @@ class Heap:
     def _new_block(self, size: int) -> Block:
         context, ffi = self._context, self._context.ffi
         info = struct("VkMemoryAllocateInfo", allocationSize=size, memoryTypeIndex=self._type)
+        flags = struct(
+            "VkMemoryAllocateFlagsInfo", flags=context.lib.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT
+        )
+        if context.addresses:
+            info.pNext = flags
         handle = ffi.new("VkDeviceMemory*")
         result = context.lib.vkAllocateMemory(context.handle, info, ffi.NULL, handle)
         check(result, f"allocate {size} bytes")

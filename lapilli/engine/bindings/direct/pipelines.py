@@ -1,6 +1,7 @@
 """Compute pipelines, and the driver's pipeline cache on disk."""
 
 import functools
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +9,10 @@ from lapilli.base import settings
 from lapilli.base.files import BlobCache
 from lapilli.engine.bindings.direct.context import Context
 from lapilli.engine.bindings.loader import check, enumerate_all, string, struct
-from lapilli.engine.bindings.protocol import PipelineSource
+from lapilli.engine.bindings.protocol import ADDRESS_CAPABILITY, ADDRESSES_END, PipelineSource
 
 _LARGEST_CACHE = 64 * 2**20
+_OP_CAPABILITY = 2 << 16 | 17
 _REQUIRE_FULL_SUBGROUPS = 0x2  # a stage flag that the `vulkan` package does not name
 
 
@@ -19,6 +21,14 @@ class Pipeline:
     handle: Any
     layout: Any
     set_layout: Any
+    takes_addresses: bool
+
+
+def _capabilities(spirv: bytes) -> set[int]:
+    """They open a module, after its header."""
+    words = memoryview(spirv).cast("I")
+    pairs = zip(words[5::2], words[6::2], strict=False)
+    return {name for _, name in itertools.takewhile(lambda pair: pair[0] == _OP_CAPABILITY, pairs)}
 
 
 class Pipelines:
@@ -40,7 +50,9 @@ class Pipelines:
 
     def build(self, source: PipelineSource, flags: int = 0) -> Pipeline:
         context, vk, ffi = self._context, self._context.vk, self._context.ffi
-        layout, set_layout = self._layout(source.bindings, source.push_bytes)
+        addresses = context.addresses and ADDRESS_CAPABILITY in _capabilities(source.spirv)
+        push_bytes = max(source.push_bytes, ADDRESSES_END if addresses else 0)
+        layout, set_layout = self._layout(source.bindings, push_bytes)
         code = ffi.from_buffer("uint32_t[]", source.spirv)
         module = context.create("ShaderModule", codeSize=len(source.spirv), pCode=code)
         count = len(source.constants)
@@ -71,7 +83,9 @@ class Pipelines:
         finally:
             context.destroy(module)
         check(result, "build a pipeline")
-        pipeline = Pipeline(context.adopt("vkDestroyPipeline", out[0]), layout, set_layout)
+        pipeline = Pipeline(
+            context.adopt("vkDestroyPipeline", out[0]), layout, set_layout, addresses
+        )
         context.when_collected(pipeline, functools.partial(context.destroy, pipeline.handle))
         return pipeline
 
