@@ -14,6 +14,8 @@ CASES = [
     _case(Input((1, 4, 19, 5)), Input((1, 2, 9, 5)), Input((1, 2, 9, 3)), causal=True, scale=0.7),
     _case(Input((3, 4)), Input((5, 4)), Input((5, 4)), Input((3, 5), values=_ADDED)),
     _case(Input((1, 1, 4)), Input((1, 300, 4)), Input((1, 300, 4)), Input((300,), "bool")),
+    _case(Input((2, 33, 20)), Input((2, 48, 20), view="offset"), Input((2, 48, 132)), causal=True),
+    _case(Input((2, 4)), Input((3, 4)), Input((3, 4), values=[1] * 8 + [inf, -inf, 0, 2])),
     _case(Input((1, 5, 133)), Input((1, 6, 133)), Input((1, 6, 141))),
     _case(
         Input((2, 3, 2, 9, 7), "float16", "transposed"),

@@ -19,7 +19,7 @@ _COMMON = "include/common.glsl"  # it mentions every switch, but only to enable 
 
 def common_variants() -> list[Variant]:
     """All that an engine without a compiler can need."""
-    return [variant for variant in built_in_variants() if not is_cooperative(variant)]
+    return [v for v in built_in_variants() if not is_cooperative(v) and not _is_addressed(v)]
 
 
 def built_in_variants() -> Iterator[Variant]:
@@ -42,6 +42,10 @@ def switched(variant: Variant, names: tuple[str, ...]) -> Iterator[Variant]:
 
 def is_cooperative(variant: Variant) -> bool:
     return "GL_KHR_cooperative_matrix" in variant.kernel.text
+
+
+def _is_addressed(variant: Variant) -> bool:
+    return "#define ADDRESSES" in variant.text
 
 
 def _switches(kernel: Kernel) -> tuple[str, ...]:

@@ -10,15 +10,16 @@ from lapilli.engine.bindings.device import Device
 from lapilli.engine.builder import Builder, aligned
 from lapilli.engine.call import apply
 from lapilli.engine.contract import UNIT, Contract, Expected, register
-from lapilli.engine.dtypes import BOOL, INT32, Array
+from lapilli.engine.dtypes import BOOL, FLOAT32, INT32, Array
 from lapilli.engine.kernel import Kernel
 from lapilli.engine.layout import Layout, Spec, broadcast_shapes
 from lapilli.engine.matrix import Matrix
-from lapilli.ops import arguments, bounds, strided
-from lapilli.ops.gemm_tiles import saturation, shuffle_lanes
+from lapilli.ops import arguments, bounds, gemm_strips, strided
+from lapilli.ops.gemm_tiles import address_lanes, saturation, shuffle_lanes
 
 TILED = Kernel("attention/tiled")
 REGISTER = Kernel("attention/register")
+ADDRESSED = Kernel("attention/addressed")
 MERGE = Kernel("attention/merge")
 WIDEST_HEAD = 2**16
 _TILED_INVOCATIONS, _TILED_KEYS = 128, 32
@@ -167,6 +168,32 @@ def _tilings(
     return found | {name: tiled[name] for name in sorted(tiled, key=cost)}
 
 
+def _with_addressed(
+    others: dict[str, _Tiling], device: Device, k: Layout, v: Layout, queries: int
+) -> dict[str, _Tiling]:
+    """With the kernel that reads through addresses: first, unless few queries wait for a copy."""
+    lanes, register = address_lanes(device), next(iter(others.values()))
+    copies = [
+        (*view.shape[:-1], aligned(view.shape[-1], 4 * quads))
+        for view, quads in ((k, register.key_quads), (v, register.value_quads))
+        if not _is_addressable(view, quads)
+    ]
+    if not lanes or register.kernel is not REGISTER or not gemm_strips.fits(device, *copies):
+        return others
+    own = {"addressed": register._replace(kernel=ADDRESSED, rows=1, queries=lanes)}
+    return others | own if copies and queries < 32 else own | others
+
+
+def _is_addressable(view: Layout, quads: int) -> bool:
+    return view.dtype == FLOAT32 and view.strides[-1] == 1 and view.shape[-1] % (4 * quads) == 0
+
+
+def _addressable(b: Builder, view: Layout, quads: int) -> Layout:
+    if _is_addressable(view, quads):
+        return view
+    return strided.padded(b, view, aligned(view.shape[-1], 4 * quads), FLOAT32)
+
+
 def _four_axes(b: Builder, view: Layout, batch: tuple[int, ...]) -> Layout:
     """An operand as [batch, heads, length, width]."""
     view = view.select((None,) * max(0, 3 - view.ndim))
@@ -202,7 +229,11 @@ def _lower(
             (q.shape[0], heads, queries, keys)
         )
     candidates = _tilings(b.device, planes, queries, width, values)
+    candidates = _with_addressed(candidates, b.device, k, v, queries)
     tiling = candidates[b.choose("attention", list(candidates))]
+    if tiling.kernel is ADDRESSED:
+        operands["k"] = _addressable(b, k, tiling.key_quads)
+        operands["v"] = _addressable(b, v, tiling.value_quads)
     groups = planes * -(-queries // tiling.queries) * -(-values // (4 * tiling.value_quads))
     run = _keys_per_split(b, tiling, groups, keys, y.size)
     splits, rows = -(-keys // run), planes * queries
@@ -225,6 +256,8 @@ def _lower(
         "KEY_QUADS": tiling.key_quads,
         "ROWS": tiling.rows,
     }
+    if tiling.kernel is ADDRESSED:
+        constants["RAGGED"] = keys % tiling.invocations > 0
     buffers = {**operands, "y": partial, "stats": stats}
     flops = 2.0 * rows * keys * (width + values)
     b.dispatch(tiling.kernel, groups * splits, buffers, push, constants, flops=flops)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from lapilli.engine.builder import Builder, aligned, moves_in_quads
-from lapilli.engine.dtypes import FLOAT16
+from lapilli.engine.dtypes import FLOAT16, FLOAT32
 from lapilli.engine.kernel import Kernel
 from lapilli.engine.layout import Layout
 from lapilli.ops import gemm_strips, strided
@@ -50,13 +50,14 @@ def gemm(
         return
     float16 = left.dtype == right.dtype == FLOAT16
     along_k = (left.strides[-1] == 1, right.strides[-1] == 1)
-    problem = Problem(outer * inner, m, n, k, *along_k, float16, by_row)
+    addressable = left.dtype == right.dtype == FLOAT32 and all(along_k) and window is None
+    problem = Problem(outer * inner, m, n, k, *along_k, float16, by_row, addressable)
     found = tilings(b.device, problem)
     if window is None:
         found = gemm_strips.among(found, b.device, problem, left, right, keep)
     candidates = {tiling.name: tiling for tiling in found}
     tiling = candidates[b.choose(key, list(candidates))]
-    k_per_split = aligned(-(-k // _splits(b, key, problem, tiling)), 32)
+    k_per_split = aligned(-(-k // _splits(b, key, problem, tiling)), tiling.split_at)
     splits = -(-k // k_per_split)
 
     target = y if splits == 1 else b.temporary((splits, *y.shape))

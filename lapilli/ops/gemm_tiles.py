@@ -1,6 +1,7 @@
 """The GEMM kernels' shapes, and which suits a device and a problem best."""
 
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ PANEL = Kernel("gemm/panel")
 STRIPS = Kernel("gemm/strips")
 TILED = Kernel("gemm/tiled")
 VECTOR = Kernel("gemm/vector")
+DOTS = Kernel("gemm/dots")
 COOPERATIVE = Kernel("gemm/cooperative")
 VECTOR_ROWS = 8
 # Workgroups that keep a device busy. Vulkan does not tell how many compute units there are.
@@ -38,6 +40,7 @@ class Problem(NamedTuple):
     b_along_k: bool
     float16: bool  # both operands
     by_row: bool  # a has the weights, as in a convolution
+    addressable: bool = False  # both are float32 matrices with contiguous rows
 
     @property
     def terms(self) -> int:
@@ -54,6 +57,7 @@ class Tiling:
     constants: Mapping[str, int] = field(default_factory=dict)
     defines: Mapping[str, str] = field(default_factory=dict)
     subgroup_size: int = 0
+    split_at: int = 32  # a sum is cut at multiples of this
 
     def count(self, problem: Problem) -> int:
         return problem.batches * -(-problem.m // self.rows) * -(-problem.n // self.columns)
@@ -90,7 +94,7 @@ def tilings(device: Device, problem: Problem) -> list[Tiling]:
     register = _register(device, problem)
     shared = _cooperative(device, problem) + _tiled(device, problem)
     if vector:
-        return [*vector, shared[-1]]
+        return [*_dots(device, problem), *vector, shared[-1]]
     if not device.is_software:
         return shared + register
     panels = _panels(device, problem)
@@ -108,6 +112,14 @@ def _vector(device: Device, problem: Problem) -> list[Tiling]:
         Tiling(f"vector-{t}", VECTOR, rows, 4 * max(size, t) // t, max(size, t), {"TEAM": t})
         for t in teams
     ]
+
+
+def _dots(device: Device, problem: Problem) -> list[Tiling]:
+    lanes = address_lanes(device)
+    if not (lanes and problem.addressable) or problem.m > 2 or problem.k < 64 or problem.k % lanes:
+        return []
+    depth = math.gcd(problem.k // lanes, 16)
+    return [Tiling("dots", DOTS, problem.m, 4, lanes, {"DEPTH": depth}, split_at=depth * lanes)]
 
 
 def _register(device: Device, problem: Problem) -> list[Tiling]:

@@ -36,6 +36,7 @@ class Teams:
     segment: int
     held: int = 0  # quads that each invocation keeps in registers; 0 reads the row twice
     reduction: str = "shared"  # or "subgroup" where a team is one, or "subgroups"
+    addressed: bool = False  # the kernel is built with ADDRESSES
 
     @property
     def segments(self) -> int:
@@ -130,6 +131,7 @@ def dispatch(
         **(constants or {}),
     }
     defines = {} if teams.reduction == "shared" else {"SUBGROUP_ARITHMETIC": "1"}
+    defines |= {"ADDRESSES": "1"} if teams.addressed else {}
     present = {name: view for name, view in views.items() if view}
     rows = math.prod(next(iter(present.values())).shape[:2])
     per_group = rounds * teams.group_size // teams.size

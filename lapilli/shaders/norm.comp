@@ -13,6 +13,7 @@ layout(push_constant) uniform Push {
     uint partials_offset, partials_step0, partials_step1;
     uint weight_offset, bias_offset, mean_offset, rstd_offset, rstd_step0, rstd_step1;
     float eps;
+    ADDRESS_FIELDS
 } push;
 layout(constant_id = 14) const bool CENTRED = true;  // RMSNorm takes the mean as zero
 layout(constant_id = 15) const uint SUM_TYPE = 1;    // to which x + residual is rounded
@@ -84,10 +85,42 @@ void from_registers(uint task) {
     }
 }
 
+#ifdef ADDRESSES
+#include "include/addresses.glsl"
+const uint BLOCK_QUADS = 4, BLOCK = 4u * BLOCK_QUADS * GROUP_SIZE;
+
+// Measures the whole blocks that begin a row of contiguous float32, and gives where they end.
+// The row is one segment of at least one block, and the team is the workgroup.
+uint measure_blocks(inout vec4 counts, inout vec4 means, inout vec4 squares) {
+    uint at = 0u;
+    [[dont_unroll]] do {
+        Floats block = Floats(ADDRESS(0, x, ROW(x) + at));
+        vec4 v[BLOCK_QUADS], centre = vec4(0);
+        UNROLL for (uint q = 0; q < BLOCK_QUADS; q++) {
+            UNROLL for (uint c = 0; c < 4u; c++) v[q][c] = dealt(block, (4u * q + c) * GROUP_SIZE);
+            v[q] = minus(v[q], origin);
+            if (CENTRED) centre += v[q] * (1.0 / float(BLOCK_QUADS));
+        }
+        UNROLL for (uint q = 0; q < BLOCK_QUADS; q++) squares += (v[q] - centre) * (v[q] - centre);
+        if (CENTRED) {
+            vec4 surprise = centre - means;
+            counts += float(BLOCK_QUADS);
+            means += surprise * (float(BLOCK_QUADS) / counts.x);
+            squares += float(BLOCK_QUADS) * surprise * (centre - means);
+        }
+        at += BLOCK;
+    } while (at + BLOCK <= push.width);
+    return at;
+}
+#else
+#define measure_blocks(counts, means, squares) begin
+#endif
+
 // The mean of the team's segment and its sum of squared deviations, by Welford's update.
 vec2 measure() {
     vec4 counts = vec4(0), means = vec4(0), squares = vec4(0);
-    EACH_QUAD(at, begin, end) {
+    uint rest = measure_blocks(counts, means, squares);
+    EACH_QUAD(at, rest, end) {
         vec4 v = minus(element(at, end - at), origin);
         vec4 surprise = only(end - at, v - means);
         if (CENTRED) {

@@ -9,6 +9,7 @@ layout(push_constant) uniform Push {
     uint v_offset, v_batch, v_head, v_row, v_step;
     uint mask_offset, mask_batch, mask_head, mask_row, mask_step;
     uint y_offset, stats_offset;
+    ADDRESS_FIELDS
 } push;
 layout(constant_id = 9) const bool CAUSAL = false;
 layout(constant_id = 10) const uint HEADS_PER_KEY = 1;

@@ -10,6 +10,7 @@ layout(push_constant) uniform Push {
     uint y_offset, y_outer, y_inner, y_row, y_step, y_split;
     uint bias_offset, scale_offset, residual_offset;
     uint channels, height, width, out_width, b_line;
+    ADDRESS_FIELDS
 } push;
 layout(constant_id = 11) const bool WHOLE_QUADS = false;  // k (or channels) is a multiple of 4
 layout(constant_id = 12) const uint WINDOW_WIDTH = 0;

@@ -49,6 +49,17 @@ uint step_place(uint k) {
     return line * push.run_down + (run - line * push.runs_across) * push.run_across + k - run * push.run;
 }
 
+// Four dealt vectors in a row, as one quad for each lane.
+vec4 as_quads(vec4 vectors) {
+    vec4 own;
+    UNROLL for (uint c = 0; c < 4u; c++) {
+        vec4 found = subgroupShuffle(vectors, (4u * lane + c) % GROUP_SIZE);
+        uint which = 4u * lane / GROUP_SIZE;
+        own[c] = mix(mix(found.x, found.y, which == 1u), mix(found.z, found.w, which == 3u), which > 1u);
+    }
+    return own;
+}
+
 void main() {
     uint strips = ceil_div(push.n, WIDTH), tiles = ceil_div(push.m, push.tile_rows);
     uint strip = GROUP % strips, tile = GROUP / strips % tiles, rest = GROUP / strips / tiles;

@@ -24,14 +24,3 @@ float dealt(Floats source, uint from) {
     UNROLL for (uint l = 1; l < GROUP_SIZE; l++) own = mix(own, source.at[from + l], lane == l);
     return own;
 }
-
-// Four dealt vectors in a row, as one quad for each lane.
-vec4 as_quads(vec4 vectors) {
-    vec4 own;
-    UNROLL for (uint c = 0; c < 4u; c++) {
-        vec4 found = subgroupShuffle(vectors, (4u * lane + c) % GROUP_SIZE);
-        uint which = 4u * lane / GROUP_SIZE;
-        own[c] = mix(mix(found.x, found.y, which == 1u), mix(found.z, found.w, which == 3u), which > 1u);
-    }
-    return own;
-}
