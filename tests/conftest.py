@@ -75,6 +75,15 @@ def one_engine(engines):
     return engines(BINDINGS[-1])
 
 
+@pytest.fixture
+def forking(monkeypatch):
+    """For a test whose subprocess forks. Newer layers hang at a child's exit, so they stay out."""
+    if not hasattr(os, "fork"):
+        pytest.skip("this system cannot fork")
+    if "VK_LAYER_ENABLES" not in os.environ:
+        monkeypatch.delenv("VK_INSTANCE_LAYERS", raising=False)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield

@@ -83,7 +83,7 @@ def product(
 
 
 def pack(b: Builder, right: Layout, length: int, columns: int, *, keep: bool) -> Layout:
-    """[p, q, j, ..., k] as float32 [p, q, strip, ..., k, j], with zeros up to `length` steps of k.
+    """[p, q, j, ..., k] as [p, q, strip, ..., k, j], with zeros up to `length` steps of k.
 
     Zeros fill the last strip too.
     """
@@ -100,8 +100,8 @@ def pack(b: Builder, right: Layout, length: int, columns: int, *, keep: bool) ->
                 strided.copy_padded(b, source, steps.narrow(2, first, count))
 
     if keep:
-        return b.packed("strips", [right], shape, FLOAT32, fill)
-    strips = b.temporary(shape)
+        return b.packed("strips", [right], shape, right.dtype, fill)
+    strips = b.temporary(shape, right.dtype)
     fill(strips)
     return strips
 

@@ -274,7 +274,12 @@ def _along_rows(b: Builder, kind: str, x: Layout, y: Layout, across: _Axis) -> N
 def _dispatch(
     b: Builder, kind: str, x: Layout, y: Layout, down: _Axis, across: _Axis, workers: teams.Teams
 ) -> None:
-    constants = {"MAXIMUM": kind == "max", "DILATED": max(down.dilation, across.dilation) > 1}
+    side = max(down.reads, across.reads)
+    constants = {
+        "MAXIMUM": kind == "max",
+        "DILATED": max(down.dilation, across.dilation) > 1,
+        "SMALL": side if side <= 3 and workers.size == 1 else 0,
+    }
     push = down.push("y") | across.push("x")
     cost = 8.0 * y.size * down.reads * across.reads
     views = {"y": y, "x": x.view(x.shape[0], 1, *x.shape[1:])}

@@ -14,6 +14,7 @@ layout(push_constant) uniform Push {
 } push;
 layout(constant_id = 13) const bool MAXIMUM = true;
 layout(constant_id = 14) const bool DILATED = false;
+layout(constant_id = 15) const uint SMALL = 0;  // if not 0, neither side of a window has more taps
 
 #include "include/elements.glsl"
 #include "include/teams.glsl"
@@ -42,16 +43,31 @@ struct Window { int start, from, to, counted; };
 WINDOW(window_y, y)
 WINDOW(window_x, x)
 
+uint place_of(Window down, Window across, int i, int j) {
+    uint line = cell.x * push.x_step0 + uint(down.start + i * push.dilation_y) * push.x_step2;
+    return line + uint(across.start + j * push.dilation_x) * push.x_step;
+}
+
+void meet(uint place, bool counts, inout int best, inout float sum) {
+    if (MAXIMUM) best = max(best, mix(LEAST_RANK, INTEGERS ? x_int(place) : rank_of(x_load(place)), counts));
+    else sum += mix(0.0, x_load(place), counts);
+}
+
 void pool(Window down, uint at, bool wanted) {
     Window across = window_x(at);
     int best = INTEGERS ? LEAST_RANK : MINUS_INFINITY_RANK;
     float sum = 0.0;
-    for (int i = down.from; i < down.to; i++) {
-        uint line = cell.x * push.x_step0 + uint(down.start + i * push.dilation_y) * push.x_step2;
-        for (int j = across.from + int(MEMBER); j < across.to; j += int(TEAM)) {
-            uint place = line + uint(across.start + j * push.dilation_x) * push.x_step;
-            if (MAXIMUM) best = max(best, INTEGERS ? x_int(place) : rank_of(x_load(place)));
-            else sum += x_load(place);
+    if (SMALL > 0u) {  // with no loop and no branch, either of which costs a software driver more than a load
+        UNROLL for (int tap = 0; tap < int(SMALL * SMALL); tap++) {
+            int i = down.from + tap / int(max(SMALL, 1u)), j = across.from + tap % int(max(SMALL, 1u));
+            bool inside = all(lessThan(ivec2(i, j), ivec2(down.to, across.to)));
+            meet(mix(0u, place_of(down, across, i, j), inside), inside, best, sum);
+        }
+    } else {
+        for (int i = down.from; i < down.to; i++) {
+            for (int j = across.from + int(MEMBER); j < across.to; j += int(TEAM)) {
+                meet(place_of(down, across, i, j), true, best, sum);
+            }
         }
     }
     if (MAXIMUM) best = team_max(best);

@@ -68,8 +68,7 @@ def test_a_trace_and_a_scope_belong_to_their_thread(one_engine):
     assert in_threads(3, work) == [[str(number)] * 5 for number in range(3)]
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
-def test_a_forked_child_is_told_to_spawn_and_the_parent_goes_on(python, binding):
+def test_a_forked_child_is_told_to_spawn_and_the_parent_goes_on(python, binding, forking):
     said = python(
         """
         import os, sys, threading, warnings, lapilli as lp

@@ -51,6 +51,7 @@ def test_published_models_agree_with_pytorch(one_engine, name, max_length):
 @pytest.mark.pretrained
 def test_a_minilm_layer_takes_at_most_ten_dispatches(one_engine):
     encoder = TextEncoder.from_pretrained(MINILM, one_engine)
+    encoder.encode(["a cat " * 31] * 8)  # the first call may also repack the weights
     with one_engine.record(values="none") as trace:
         encoder.encode(["a cat " * 31] * 8)
     for layer in range(6):

@@ -1,6 +1,5 @@
 """LAPILLI_TRACE."""
 
-import os
 import signal
 import subprocess
 import sys
@@ -96,8 +95,7 @@ def test_a_second_process_records_beside_the_first(path):
     assert [names(lp.Trace.load(file)) for file in (path, other)] == [["multiply"], ["add"]]
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_forked_child_that_exits_leaves_the_file_alone(path):
+def test_a_forked_child_that_exits_leaves_the_file_alone(path, forking):
     python("""
         if os.fork() == 0:
             sys.exit()

@@ -2,7 +2,6 @@
 // An invocation holds one whole query and its result, and a step takes as many keys as there are lanes.
 // Rows of k and v are contiguous float32: KEY_QUADS long, and a multiple of VALUE_QUADS.
 #version 450
-#define SUBGROUP_SHUFFLE
 #define ADDRESSES
 #include "include/common.glsl"
 #include "attention/operands.glsl"
@@ -12,7 +11,9 @@ layout(constant_id = 16) const bool RAGGED = false;  // the keys may end inside 
 const uint STEP_QUADS = GROUP_SIZE / 4u;
 const uint CHAIN = 4;  // quads; LLVM runs chains of multiply-adds one by one, and short ones overlap
 
-vec4 quad_of(Floats row, uint d) { return vec4(row.at[4u * d], row.at[4u * d + 1u], row.at[4u * d + 2u], row.at[4u * d + 3u]); }
+vec4 quad_of(Words row, uint d) {
+    return uintBitsToFloat(uvec4(row.at[4u * d], row.at[4u * d + 1u], row.at[4u * d + 2u], row.at[4u * d + 3u]));
+}
 
 // The last key stands in for those past it.
 uint stand_in(uint key) { return RAGGED ? min(key, push.keys - 1u) : key; }
@@ -36,7 +37,7 @@ void main() {
     [[dont_unroll]] do {  // with no key to see, one pass changes nothing
         vec4 scores[STEP_QUADS];
         UNROLL for (uint j = 0; j < GROUP_SIZE; j++) {
-            Floats row = Floats(ADDRESS(1, k, k_base + stand_in(key + j) * push.k_row));
+            Words row = Words(ADDRESS(1, k, k_base + stand_in(key + j) * push.k_row));
             float product = 0.0, part = 0.0;
             UNROLL for (uint d = 0; d < KEY_QUADS; d++) {
                 vec4 u = query[d], w = quad_of(row, d);
@@ -63,7 +64,7 @@ void main() {
         UNROLL for (uint d = 0; d < VALUE_QUADS; d++) {
             sums[d] *= fade;
             UNROLL for (uint j = 0; j < GROUP_SIZE; j++) {
-                Floats row = Floats(ADDRESS(2, v, v_base + stand_in(key + j) * push.v_row + first_value));
+                Words row = Words(ADDRESS(2, v, v_base + stand_in(key + j) * push.v_row + first_value));
                 sums[d] = fma(vec4(scores[j / 4u][j % 4u]), quad_of(row, d), sums[d]);
             }
         }

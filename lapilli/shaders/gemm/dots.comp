@@ -18,9 +18,9 @@ void main() {
     [[dont_unroll]] do {
         UNROLL for (uint d = 0; d < DEPTH; d++) {
             vec4 right;
-            UNROLL for (uint j = 0; j < 4u; j++) right[j] = dealt(Floats(ADDRESS(1, b, b_line(tile_column + j).x + k)), d * GROUP_SIZE);
+            UNROLL for (uint j = 0; j < 4u; j++) right[j] = dealt(Words(ADDRESS(1, b, b_line(tile_column + j).x + k)), d * GROUP_SIZE);
             UNROLL for (uint i = 0; i < TILE_M; i++) {
-                sums[i] = fma(vec4(dealt(Floats(ADDRESS(0, a, a_line(i) + k)), d * GROUP_SIZE)), right, sums[i]);
+                sums[i] = fma(vec4(dealt(Words(ADDRESS(0, a, a_line(i) + k)), d * GROUP_SIZE)), right, sums[i]);
             }
         }
         k += DEPTH * GROUP_SIZE;

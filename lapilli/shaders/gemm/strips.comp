@@ -1,8 +1,8 @@
 // A GEMM as a processor does it, for lavapipe: y[i, j] = the sum over k of a[i, k] * b[j, k].
 //
-// b lies in strips that are VECTORS wide, [strip, k, j], and a's rows are contiguous. A workgroup
-// takes one strip and `tile_rows` rows, ROWS at a time, whose sums fill the vector registers. The
-// driver blends each sum once a round, so a round has DEPTH steps; k is a multiple of that.
+// b lies in strips that are VECTORS wide, [strip, k, j], and a's rows are contiguous float32.
+// A workgroup takes one strip and `tile_rows` rows, ROWS at a time, whose sums fill the registers.
+// The driver blends each sum once a round, so a round has DEPTH steps; k is a multiple of that.
 //
 // With WINDOW, a is a padded image with its channels last and this is a convolution: i is an output
 // pixel, and k runs over the window in contiguous runs, `runs_across` to a line.
@@ -36,6 +36,8 @@ INPUT(4, residual)
 OUTPUT(5, y)
 #include "gemm/epilogue.glsl"
 
+const uint STEP_WORDS = b_narrow ? WIDTH / 2u : WIDTH;
+
 // Rows past the edge repeat the last one, and are never stored.
 uint row_place(uint i) {
     i = min(i, push.m - 1u);
@@ -49,12 +51,21 @@ uint step_place(uint k) {
     return line * push.run_down + (run - line * push.runs_across) * push.run_across + k - run * push.run;
 }
 
-// Four dealt vectors in a row, as one quad for each lane.
+// Two vectors of a 16-bit strip come from the same words: their even columns, then their odd ones.
+float strip_vector(Words steps, uint from, uint j) {
+    if (!b_narrow) return dealt(steps, from + j * GROUP_SIZE);
+    uint pair = dealt_word(steps, from + j / 2u * GROUP_SIZE);
+    if (b_type == FLOAT16) return unpackHalf2x16(pair)[j % 2u];
+    return uintBitsToFloat(j % 2u == 0u ? pair << 16 : pair & 0xFFFF0000u);
+}
+
+// Four such vectors in a row, as a quad of neighbouring columns for each lane.
 vec4 as_quads(vec4 vectors) {
     vec4 own;
     UNROLL for (uint c = 0; c < 4u; c++) {
-        vec4 found = subgroupShuffle(vectors, (4u * lane + c) % GROUP_SIZE);
-        uint which = 4u * lane / GROUP_SIZE;
+        uint word = b_narrow ? 2u * lane + c / 2u : 4u * lane + c;
+        uint which = b_narrow ? word / GROUP_SIZE * 2u + c % 2u : word / GROUP_SIZE;
+        vec4 found = subgroupShuffle(vectors, word % GROUP_SIZE);
         own[c] = mix(mix(found.x, found.y, which == 1u), mix(found.z, found.w, which == 3u), which > 1u);
     }
     return own;
@@ -85,16 +96,16 @@ void main() {
         UNROLL for (uint s = 0; s < SUMS; s++) sums[s] = 0.0;
         uint k = k_begin;
         [[dont_unroll]] do {
-            Floats steps = floats(b_base, k * WIDTH);
+            Words steps = words(b_base, k * STEP_WORDS);
             uint further = step_place(k);
             k += DEPTH;
             // Added to `sums` directly, LLVM would run the round's last steps one sum after another.
             float parts[SUMS];
             UNROLL for (uint d = 0; d < DEPTH; d++) {
                 float right[VECTORS];
-                UNROLL for (uint j = 0; j < VECTORS; j++) right[j] = dealt(steps, d * WIDTH + j * GROUP_SIZE);
+                UNROLL for (uint j = 0; j < VECTORS; j++) right[j] = strip_vector(steps, d * STEP_WORDS, j);
                 UNROLL for (uint s = 0; s < SUMS; s++) {
-                    float element = floats(rows[s / VECTORS], further).at[d];
+                    float element = float_at(words(rows[s / VECTORS], further), d);
                     parts[s] = d == 0u ? element * right[s % VECTORS] : fma(element, right[s % VECTORS], parts[s]);
                 }
             }

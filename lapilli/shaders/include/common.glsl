@@ -18,6 +18,7 @@
 #endif
 #ifdef ADDRESSES
 #extension GL_EXT_buffer_reference : require
+#extension GL_KHR_shader_subgroup_basic : require
 #extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
 // The binding puts each buffer's address here, so no record of a dispatch holds one.
 #define ADDRESS_FIELDS layout(offset = 128) uint64_t addresses[8];
