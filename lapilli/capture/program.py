@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from lapilli.base.errors import LapilliError, OutOfMemoryError
@@ -60,7 +61,7 @@ class Program:
             for spec in (value.layout.spec for value in graph.results)
         ]
 
-        recipes = [self._recipe(node) for node in graph.nodes]
+        recipes = self._recipes(graph.nodes)
         self._faults = any(e.kind == "fault" for recipe in recipes for e in recipe.extras)
         self._stepwise = Stepwise(graph, recipes)
         self._launches = Launches(runtime, overwritten)
@@ -140,15 +141,17 @@ class Program:
         runtime.queue.relieve()
         return results
 
-    def _recipe(self, node: Node) -> Recipe:
-        try:
-            recipe = node.recipe(self.engine)
+    def _recipes(self, nodes: Sequence[Node]) -> list[Recipe]:
+        recipes = []
+        for node in nodes:
+            with _blaming(node):
+                recipes.append(node.recipe(self.engine))
+        self._runtime.compile_ahead(recipes)
+        for node, recipe in zip(nodes, recipes, strict=True):
             if not recipe.ready:
-                self._runtime.build(recipe)
-        except LapilliError as error:
-            error.add_note(f"{node.name} was called at {node.source}")
-            raise
-        return recipe
+                with _blaming(node):
+                    self._runtime.build(recipe)
+        return recipes
 
     def _copied(self, *, inward: bool) -> list[Value]:
         arguments = self._graph.arguments
@@ -214,6 +217,15 @@ class Program:
             runtime.build(recipe)
         regions = [region or runtime.absent for region in (source[0], target[0], None)]
         return [step.bind(regions, {}) for step in recipe.steps]
+
+
+@contextmanager
+def _blaming(node: Node) -> Iterator[None]:
+    try:
+        yield
+    except LapilliError as error:
+        error.add_note(f"{node.name} was called at {node.source}")
+        raise
 
 
 def _overlap(first: Matrix, second: Matrix) -> bool:

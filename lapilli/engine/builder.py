@@ -79,6 +79,14 @@ class Builder:
         self.choices[key] = wanted if wanted is not None and wanted in options else options[0]
         return self.choices[key]
 
+    def is_chosen(self, key: str) -> bool:
+        """Whether a trace or a tuning file has an option for this choice."""
+        return key in self._wanted
+
+    def keeps(self, *sources: Layout) -> bool:
+        """Whether what `packed` computes from these lasts beyond the call."""
+        return self._workspace is None and all(s.slot < self._first_extra for s in sources)
+
     def temporary(self, shape: Shape, dtype: DType = FLOAT32) -> Layout:
         """A contiguous scratch matrix, of undefined contents, that lasts for the call."""
         nbytes = aligned(math.prod(shape) * dtype.itemsize)
@@ -100,7 +108,7 @@ class Builder:
         """A matrix that `fill` computes from inputs, again only after one of them is written."""
         used = [source for source in sources if source is not None]
         slots = tuple(source.slot for source in used)
-        if self._workspace is not None or max(slots) >= self._first_extra:
+        if not self.keeps(*used):
             target = self.temporary(shape, dtype)
             fill(target)
             return target

@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -112,6 +112,13 @@ class Runtime:
             spirv = self._modules.put(step.variant, self.compiler.spirv(step.variant))
         sizes = len(step.slots), len(step.push)
         return PipelineSource(spirv, *sizes, step.constants, step.subgroup_size)
+
+    def compile_ahead(self, recipes: Iterable[Recipe]) -> None:
+        """Run glslang on all cores for these recipes. Its errors are left for `build` to raise."""
+        wanted = dict.fromkeys(step.variant for r in recipes if not r.ready for step in r.steps)
+        missing = [variant for variant in wanted if self._modules.get(variant) is None]
+        for variant, spirv in self.compiler.several(missing).items():
+            self._modules.put(variant, spirv)
 
     def build(self, recipe: Recipe) -> None:
         """Give a recipe's steps their pipelines."""

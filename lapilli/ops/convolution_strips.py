@@ -53,6 +53,7 @@ def lower(
         return False
     # Wide strides, dilations or padding can make the copy larger than the product.
     pays = y.size * k >= max(gemm_strips.WORTHWHILE, 16 * math.prod(shape))
+    pays = pays and not b.is_chosen("gemm")  # by a device that did not have this choice
     tiling = own.get(b.choose("windows", [*own, "gathered"] if pays else ["gathered", *own]))
     if tiling is None:
         return False

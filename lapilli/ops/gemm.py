@@ -54,7 +54,7 @@ def gemm(
     problem = Problem(outer * inner, m, n, k, *along_k, float16, by_row, addressable)
     found = tilings(b.device, problem)
     if window is None:
-        found = gemm_strips.among(found, b.device, problem, left, right, keep)
+        found = gemm_strips.among(found, b.device, problem, left, right, keep and b.keeps(right))
     candidates = {tiling.name: tiling for tiling in found}
     tiling = candidates[b.choose(key, list(candidates))]
     k_per_split = aligned(-(-k // _splits(b, key, problem, tiling)), tiling.split_at)

@@ -5,6 +5,7 @@ matrix product for each point. Its rounding errors are not those of the plain su
 its `winograd` attribute which tile it uses, and its contract has the matching bound.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -89,9 +90,9 @@ def lower(
     (images, filters, height, width), channels = y.shape, x.shape[1]
     down, across = -(-height // tile), -(-width // tile)
     count, size = images * down * across, b.group_size(128)
-    taps = strided.contiguous(b, weight).view(weight.size)
+    taps = _taps(b, weight)
     band = _band(b.device, count, 4 * (tile + 2) ** 2 * (channels + filters))
-    packed = _filters(b, taps, filters, tile, band)
+    packed = _filters(b, weight, taps, tile, band)
     inputs, products = (_points(b, tile, band, depth) for depth in (channels, filters))
     epilogue = epilogue.contiguous(b).like(y, y.offset)
     # The rows of a tile of 2 are no quads, whatever their alignment, so they are bound as strided.
@@ -138,13 +139,21 @@ def _points(b: Builder, tile: int, tiles: int, channels: int) -> Layout:
     return view if along_channels else view.move_last(2)
 
 
-def _filters(b: Builder, taps: Layout, filters: int, tile: int, tiles: int) -> Layout:
+def _taps(b: Builder, weight: Layout) -> Layout:
+    """The weight as a vector: of a strided view, a copy that is kept from call to call."""
+    if not weight.is_contiguous:
+        fill = functools.partial(strided.copy, b, weight)
+        weight = b.packed("contiguous", [weight], weight.shape, weight.dtype, fill)
+    return weight.view(weight.size)
+
+
+def _filters(b: Builder, weight: Layout, taps: Layout, tile: int, tiles: int) -> Layout:
     """[points, blocks, filters, channels], kept from call to call.
 
     They lie in the order of reading for the GEMM in strips, and wherever a processor has so few
     tiles that it waits for the filters.
     """
-    channels = taps.size // (9 * filters)
+    filters, channels = weight.shape[:2]
     strips = gemm_strips.tilings(b.device, tiles, filters, channels)
     block = strips[0].columns if strips else _BLOCK
     streamed = b.device.is_software and (bool(strips) or tiles < 32) and filters % block == 0
@@ -164,7 +173,7 @@ def _filters(b: Builder, taps: Layout, filters: int, tile: int, tiles: int) -> L
         b.dispatch(FILTERS, -(-filters * channels // size), buffers, push, constants)
 
     tag = ("winograd", filters, streamed and block)
-    return arranged(b.packed(tag, [taps], _room(tile, filters, channels), FLOAT32, fill))
+    return arranged(b.packed(tag, [weight], _room(tile, filters, channels), FLOAT32, fill))
 
 
 def _room(tile: int, rows: int, columns: int) -> Shape:

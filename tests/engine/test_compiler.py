@@ -44,6 +44,14 @@ def test_a_module_is_compiled_once_across_engines(cache, compiled):
     assert compiled == [SMALL]
 
 
+def test_several_modules_are_compiled_at_once_and_a_bad_one_is_left_out(cache, compiled):
+    other, bad = (SMALL._replace(defines=(("SIZE", size),)) for size in ("2", "nonsense"))
+    expected = {SMALL: Compiler().spirv(SMALL), other: Compiler().compile(other)}
+    compiled.clear()
+    assert Compiler().several([SMALL, bad, other]) == expected
+    assert set(compiled) == {other, bad}
+
+
 def test_the_key_covers_defines_includes_and_the_compilers_version(cache, compiled, monkeypatch):
     assert source_key(SMALL) != source_key(SMALL._replace(defines=(("SIZE", "2"),)))
     keys = set()

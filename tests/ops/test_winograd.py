@@ -53,8 +53,15 @@ def test_with_it_disabled_a_huge_pixel_leaves_its_neighbours_alone(monkeypatch):
     assert_allclose(ours, theirs, rtol=1e-5, atol=1e-5)
 
 
-def test_the_repacked_filters_follow_an_assignment(engine):
-    x, weight = engine.matrix(IMAGE), engine.matrix(WEIGHT)
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (3, 2, 0, 1)], ids=["contiguous", "strided"])
+def test_the_repacked_filters_are_kept_until_an_assignment(engine, axes):
+    x, stored = engine.matrix(IMAGE), engine.matrix(WEIGHT.transpose(np.argsort(axes)))
+    weight = stored.transpose(*axes)
     before = ops.conv2d(x, weight, padding=1).numpy()
-    weight.assign(weight * 2)
+    with engine.record() as trace:
+        ops.conv2d(x, weight, padding=1)
+    kernels = {dispatch.kernel for dispatch in trace.ops[0].dispatches}
+    assert "winograd/image" in kernels
+    assert not kernels & {"winograd/filters", "elementwise"}
+    stored.assign(stored * 2)
     assert_allclose(ops.conv2d(x, weight, padding=1).numpy(), 2 * before)

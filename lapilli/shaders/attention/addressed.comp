@@ -12,7 +12,7 @@ const uint STEP_QUADS = GROUP_SIZE / 4u;
 const uint CHAIN = 4;  // quads; LLVM runs chains of multiply-adds one by one, and short ones overlap
 
 vec4 quad_of(Words row, uint d) {
-    return uintBitsToFloat(uvec4(row.at[4u * d], row.at[4u * d + 1u], row.at[4u * d + 2u], row.at[4u * d + 3u]));
+    return vec4(float_at(row, 4u * d), float_at(row, 4u * d + 1u), float_at(row, 4u * d + 2u), float_at(row, 4u * d + 3u));
 }
 
 // The last key stands in for those past it.

@@ -27,7 +27,6 @@ layout(constant_id = 14) const uint VECTORS = 2;  // or 4
 const uint WIDTH = VECTORS * GROUP_SIZE, SUMS = ROWS * VECTORS;
 
 #include "include/elements.glsl"
-#include "include/addresses.glsl"
 INPUT(0, a)
 INPUT(1, b)
 INPUT(2, bias)
@@ -35,6 +34,7 @@ INPUT(3, scale)
 INPUT(4, residual)
 OUTPUT(5, y)
 #include "gemm/epilogue.glsl"
+#include "include/addresses.glsl"
 
 const uint STEP_WORDS = b_narrow ? WIDTH / 2u : WIDTH;
 

@@ -18,12 +18,13 @@ uint lane = gl_SubgroupInvocationID;
     (push.addresses[SLOT] + (NAME##_narrow ? 2ul : 4ul) * uint64_t(push.NAME##_offset + (index)))
 
 Words words(uint64_t address, uint further) { return Words(address + 4ul * uint64_t(further)); }
-float float_at(Words source, uint index) { return uintBitsToFloat(source.at[index]); }
+uint word_at(Words source, uint index) { return source.at[index]; }
+float float_at(Words source, uint index) { return uintBitsToFloat(word_at(source, index)); }
 
 // Word `from + lane`.
 uint dealt_word(Words source, uint from) {
-    uint own = source.at[from];
-    UNROLL for (uint l = 1; l < GROUP_SIZE; l++) own = mix(own, source.at[from + l], lane == l);
+    uint own = word_at(source, from);
+    UNROLL for (uint l = 1; l < GROUP_SIZE; l++) own = mix(own, word_at(source, from + l), lane == l);
     return own;
 }
 

@@ -1,0 +1,138 @@
+"""The kernels that read through buffer addresses, where a stray read could end the process."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import lapilli as lp
+from lapilli import ops
+from lapilli.cases import runner
+from lapilli.cases.case import Case, Input
+from lapilli.engine import builder, call
+from lapilli.engine.kernel import Kernel
+from lapilli.ops.convolution import conv_transpose2d
+
+RANDOM = np.random.default_rng(0)
+READ = "uint word_at(Words source, uint index) { return source.at[index]; }"
+# Each ends inside a tile, a strip or a step, along every axis that it can.
+RAGGED = [
+    Case("linear", Input((13, 8)), Input((37, 8))),
+    Case("linear", Input((1, 72), view="sliced"), Input((5, 72), "float16")),
+    Case("linear", Input((2, 80)), Input((5, 80), view="offset")),
+    Case("matmul", Input((2, 5, 8)), Input((2, 8, 16))),
+    Case("conv2d", Input((2, 4, 6, 5)), Input((6, 2, 2, 3)), stride=2, padding=1, groups=2),
+    Case("conv2d", Input((1, 3, 5, 7)), Input((2, 3, 2, 2)), dilation=2),
+    Case("conv_transpose2d", Input((1, 2, 2, 3)), Input((2, 3, 2, 2)), call=conv_transpose2d),
+    Case("attention", Input((2, 19, 4)), Input((2, 11, 4)), Input((2, 11, 8)), causal=True),
+    Case("group_norm", Input((2, 4, 13, 13)), 2, Input((4,))),
+]
+
+
+@pytest.fixture
+def engine(engines):
+    if "buffer_addresses" not in engines("direct").device.features:
+        pytest.skip("only lavapipe 26 and later reads through addresses")
+    return engines("direct")
+
+
+def normal(*shape):
+    return RANDOM.standard_normal(shape, np.float32)
+
+
+def watched(step, slip=0):
+    """The step, storing NaN once it has read a guard or outside its bindings, used or not."""
+    kernel = step.variant.kernel
+    if "#define ADDRESSES" not in step.variant.text:
+        return step
+    inside = " || ".join(
+        f"at - push.addresses[{slot}] < 4ul * uint64_t({name}_words.length())"
+        for slot, name in enumerate(list(kernel.interface.bindings)[:3])
+    )
+    checked = f"""uint word_at(Words source, uint index) {{
+        uint64_t at = uint64_t(source) + 4ul * uint64_t(index + {slip}u);
+        bool inside = {inside};
+        uint word = Words(inside ? at : push.addresses[0]).at[0];
+        strayed |= inside && word != ~0u ? 0u : ~0u;
+        return word;
+    }}"""
+    assert kernel.text.count(".at[") == 1, "a read bypasses word_at"
+    text = kernel.text
+    for old, new in (
+        (READ, checked),
+        ("const uint FLOAT32", "uint strayed = 0u; const uint FLOAT32"),
+        ("as_bits(v, NAME", "strayed | as_bits(v, NAME"),
+    ):
+        assert text.count(old) == 1
+        text = text.replace(old, new)
+    copy = Kernel(kernel.name, text)
+    copy.text = text
+    return replace(step, variant=step.variant._replace(kernel=copy))
+
+
+def faults(engine, case, slip=0):
+    request = runner.request_of(engine, case)
+    expected, found = runner.expectation(request), []
+    for recipe in runner.recipes(request, engine.device):
+        steps = tuple(watched(step, slip) for step in recipe.steps)
+        if any(ours is not theirs for ours, theirs in zip(steps, recipe.steps, strict=True)):
+            found.append(runner.attempt(request, replace(recipe, steps=steps), expected).fault)
+    return found
+
+
+@pytest.mark.parametrize("case", RAGGED, ids=str)
+def test_no_read_leaves_its_operand(engine, case):
+    assert set(faults(engine, case)) == {None}
+
+
+def test_a_read_one_element_too_far_is_caught(engine):
+    assert all("got nan" in fault for fault in faults(engine, RAGGED[0], slip=1))
+
+
+def test_a_trace_replays_exactly_at_other_addresses(engine, tmp_path):
+    with engine.record() as trace:
+        y = ops.linear(engine.matrix(normal(64, 96)), engine.matrix(normal(80, 96)))
+    assert trace.ops[0].dispatches[-1].kernel == "gemm/strips"
+    trace.save(tmp_path / "run.lptrace")
+    with lp.Engine(binding="direct") as other:
+        again = lp.Trace.load(tmp_path / "run.lptrace").replay(other, exact=True)
+        assert_array_equal(again.ops[0].outputs[0].numpy(), y.numpy())
+
+
+def test_without_the_feature_a_trace_replays_by_its_contract_alone(engine, monkeypatch):
+    with engine.record() as trace:
+        ops.linear(engine.matrix(normal(64, 96)), engine.matrix(normal(80, 96)))
+    monkeypatch.setenv("LAPILLI_DISABLE", "buffer_addresses")
+    with lp.Engine(binding="direct") as other:
+        assert trace.replay(other, same_kernels=True).diff(trace).ok
+        with pytest.raises(lp.UnsupportedError, match="needs buffer_addresses"):
+            trace.replay(other, exact=True)
+
+
+def test_a_convolution_repeats_the_choices_of_a_device_without_the_feature(engine):
+    case = Case("conv2d", Input((1, 8, 32, 32)), Input((32, 8, 3, 3)))
+    request = runner.request_of(engine, case)
+
+    def lowered(device, choices):
+        arguments = request.op, device, call.layouts(request.inputs), request.attributes
+        recipe = builder.lower(*arguments, choices=choices)
+        return recipe.steps[-1].variant.kernel.name, recipe.choices
+
+    kernel, choices = lowered(engine.device.without(["buffer_addresses"]), {})
+    assert lowered(engine.device, {})[0] == "gemm/strips" != kernel
+    assert lowered(engine.device, choices)[0] == kernel
+
+
+@pytest.mark.parametrize("captured", [False, True])
+def test_strips_follow_a_weight_that_is_assigned_or_computed(engine, captured):
+    x, weight = normal(64, 96), normal(80, 96)
+    stored = engine.matrix(weight)
+
+    def twice(x):
+        return ops.linear(x, stored) + ops.matmul(x, (stored * 2).T)
+
+    function = lp.capture(twice) if captured else twice
+    for scale in (1, 1, 5):
+        stored.assign(engine.matrix(weight * scale))
+        assert_allclose(function(engine.matrix(x)).numpy(), 3 * scale * x @ weight.T, atol=1e-3)
