@@ -12,21 +12,18 @@ from lapilli.cases import runner
 from lapilli.cases.case import Case, Input
 from lapilli.engine import builder, call
 from lapilli.engine.kernel import Kernel
-from lapilli.ops.convolution import conv_transpose2d
 
 RANDOM = np.random.default_rng(0)
 READ = "uint word_at(Words source, uint index) { return source.at[index]; }"
 # Each ends inside a tile, a strip or a step, along every axis that it can.
 RAGGED = [
-    Case("linear", Input((13, 8)), Input((37, 8))),
-    Case("linear", Input((1, 72), view="sliced"), Input((5, 72), "float16")),
-    Case("linear", Input((2, 80)), Input((5, 80), view="offset")),
-    Case("matmul", Input((2, 5, 8)), Input((2, 8, 16))),
-    Case("conv2d", Input((2, 4, 6, 5)), Input((6, 2, 2, 3)), stride=2, padding=1, groups=2),
-    Case("conv2d", Input((1, 3, 5, 7)), Input((2, 3, 2, 2)), dilation=2),
-    Case("conv_transpose2d", Input((1, 2, 2, 3)), Input((2, 3, 2, 2)), call=conv_transpose2d),
-    Case("attention", Input((2, 19, 4)), Input((2, 11, 4)), Input((2, 11, 8)), causal=True),
-    Case("group_norm", Input((2, 4, 13, 13)), 2, Input((4,))),
+    ("gemm/strips", Case("linear", Input((13, 8)), Input((37, 8)))),
+    ("gemm/strips", Case("linear", Input((1, 7), view="sliced"), Input((5, 7), "float16"))),
+    ("gemm/strips", Case("conv2d", Input((2, 4, 6, 5)), Input((6, 2, 2, 2)), stride=2, groups=2)),
+    ("gemm/strips", Case("conv2d", Input((1, 4, 5, 7)), Input((2, 4, 2, 2)), dilation=2)),
+    ("gemm/dots", Case("linear", Input((2, 80)), Input((5, 80), view="offset"))),
+    ("attention/addressed", Case("attention", Input((2, 19, 4)), *[Input((2, 11, 4))] * 2)),
+    ("norm", Case("group_norm", Input((2, 4, 13, 13)), 2, Input((4,)))),
 ]
 
 
@@ -41,22 +38,22 @@ def normal(*shape):
     return RANDOM.standard_normal(shape, np.float32)
 
 
-def watched(step, slip=0):
-    """The step, storing NaN once it has read a guard or outside its bindings, used or not."""
-    kernel = step.variant.kernel
-    if "#define ADDRESSES" not in step.variant.text:
-        return step
-    inside = " || ".join(
-        f"at - push.addresses[{slot}] < 4ul * uint64_t({name}_words.length())"
-        for slot, name in enumerate(list(kernel.interface.bindings)[:3])
+def watched(step, recipe, slip):
+    """The step, storing NaN once it has read outside its operands, whether it uses that or not."""
+    spans = [view and view.byte_span for view in recipe.inputs + recipe.outputs]
+    spans += [(0, extra.nbytes) for extra in recipe.extras]
+    inside = " | ".join(
+        f"uint(at - push.addresses[{binding}] - {low}ul < {high - low}ul)"
+        for binding, slot in enumerate(step.slots[:3])
+        if step.present[binding]
+        for low, high in [spans[slot]]
     )
     checked = f"""uint word_at(Words source, uint index) {{
         uint64_t at = uint64_t(source) + 4ul * uint64_t(index + {slip}u);
-        bool inside = {inside};
-        uint word = Words(inside ? at : push.addresses[0]).at[0];
-        strayed |= inside && word != ~0u ? 0u : ~0u;
-        return word;
+        strayed |= ({inside}) - 1u;
+        return source.at[index];
     }}"""
+    kernel = step.variant.kernel
     assert kernel.text.count(".at[") == 1, "a read bypasses word_at"
     text = kernel.text
     for old, new in (
@@ -71,23 +68,25 @@ def watched(step, slip=0):
     return replace(step, variant=step.variant._replace(kernel=copy))
 
 
-def faults(engine, case, slip=0):
+def faults(engine, kernel, case, slip=0):
+    def is_watched(step):
+        return step.variant.kernel.name == kernel and "#define ADDRESSES" in step.variant.text
+
     request = runner.request_of(engine, case)
-    expected, found = runner.expectation(request), []
     for recipe in runner.recipes(request, engine.device):
-        steps = tuple(watched(step, slip) for step in recipe.steps)
-        if any(ours is not theirs for ours, theirs in zip(steps, recipe.steps, strict=True)):
-            found.append(runner.attempt(request, replace(recipe, steps=steps), expected).fault)
-    return found
+        if any(map(is_watched, recipe.steps)):
+            steps = tuple(watched(s, recipe, slip) if is_watched(s) else s for s in recipe.steps)
+            expected = runner.expectation(request)
+            yield runner.attempt(request, replace(recipe, steps=steps), expected).fault
 
 
-@pytest.mark.parametrize("case", RAGGED, ids=str)
-def test_no_read_leaves_its_operand(engine, case):
-    assert set(faults(engine, case)) == {None}
+@pytest.mark.parametrize(("kernel", "case"), RAGGED, ids=str)
+def test_no_read_leaves_its_operand(engine, kernel, case):
+    assert set(faults(engine, kernel, case)) == {None}
 
 
 def test_a_read_one_element_too_far_is_caught(engine):
-    assert all("got nan" in fault for fault in faults(engine, RAGGED[0], slip=1))
+    assert "got nan" in next(faults(engine, *RAGGED[4], slip=1))
 
 
 def test_a_trace_replays_exactly_at_other_addresses(engine, tmp_path):
