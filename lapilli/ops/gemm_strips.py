@@ -3,17 +3,22 @@
 import math
 from collections.abc import Mapping
 
+import numpy as np
+
 from lapilli.engine.bindings.device import Device
 from lapilli.engine.builder import Builder, aligned
-from lapilli.engine.dtypes import FLOAT32
+from lapilli.engine.dtypes import FLOAT16, FLOAT32
+from lapilli.engine.kernel import Kernel
 from lapilli.engine.layout import Layout, Shape
 from lapilli.ops import gemm_tiles, strided
 from lapilli.ops.epilogue import Epilogue
 from lapilli.ops.gemm_tiles import STRIPS, VECTOR_ROWS, Problem, Tiling
 
+PACK = Kernel("gemm/pack")
 WORTHWHILE = 2**18  # terms; a smaller product does not repay the copies' dispatches
 DEEPEST = 40  # steps in a round; the driver's time to compile grows faster than the code
 _CACHED_FLOATS = 2**16  # of a's rows, which stay in the second-level cache while the strips pass
+_WIDENING_ROWS = 256  # for which float16 strips are converted once, and not for every few rows
 _REPAYING_ROWS = 32  # for which a repack of b in every call pays
 
 
@@ -74,34 +79,52 @@ def product(
     if left.dtype != FLOAT32 or left.strides[-1] != 1 or left.shape[-1] != k:
         left = strided.padded(b, left, k, FLOAT32)
     if _is_strip(right, tiling.columns):
-        strips = right.move_last(2).select((slice(None), slice(None), None))
+        strips = right.move_last(2).select(np.s_[:, :, None])
     else:
-        strips = pack(b, strided.distinct(right, 2), k, tiling.columns, keep=keep)
+        untapped = strided.distinct(right, 2).select(np.s_[:, :, :, None, None])
+        strips = pack(b, untapped, k, tiling.columns, keep=keep)
     own = {"k": k, "inner_features": push["m"] if by_row else 0, "a_row": left.strides[2]}
     constants = {"DEPTH": _depth(k), **epilogue.constants(by_row)}
     dispatch(b, tiling, left, strips, y, epilogue, {**push, **own}, constants)
 
 
 def pack(b: Builder, right: Layout, length: int, columns: int, *, keep: bool) -> Layout:
-    """[p, q, j, ..., k] as [p, q, strip, ..., k, j], with zeros up to `length` steps of k.
+    """[p, q, j, tap, tap, k] as [p, q, strip, tap, tap, k, j], with `length` steps of k.
 
-    Zeros fill the last strip too.
+    Zeros fill what is left. Strips that are kept have the same type, and the others float32.
     """
-    (outer, inner, n, *taps, k), (whole, rest) = right.shape, divmod(right.shape[2], columns)
+    outer, inner, n, *taps, k = right.shape
     shape = (outer, inner, -(-n // columns), *taps, length, columns)
+    along_k, size = abs(right.strides[-1]) < abs(right.strides[2]), b.device.limits.subgroup_size
+    across, down = (1, 32) if along_k else (8, 4)
+    tiles = -(-aligned(n, columns) // (4 * size * across)) * -(-length // (4 * down))
 
     def fill(strips: Layout) -> None:
-        steps = strips.narrow(strips.ndim - 2, 0, k)
-        strided.zero(b, strips.narrow(strips.ndim - 2, k, length - k))
-        for first, count, filled in ((0, whole, columns), (whole, 1, rest)):
-            if count and filled:
-                lines = right.narrow(2, first * columns, count * filled)
-                source = lines.view(outer, inner, count, filled, *taps, k).move_last(3)
-                strided.copy_padded(b, source, steps.narrow(2, first, count))
+        push = {"n": n, "k": k, "padded_k": length, "y_strip": strips.strides[2]}
+        push |= {"x_row": right.strides[2], "x_step": right.strides[-1]}
+        for number, axis in enumerate((0, 1, 3, 4)):
+            push |= {
+                f"x_step{number}": right.strides[axis],
+                f"y_step{number}": strips.strides[axis],
+            }
+            push |= {f"size{number}": right.shape[axis]} if number else {}
+        b.dispatch(
+            PACK,
+            outer * inner * math.prod(taps) * tiles,
+            {"x": right if along_k else right.move_last(2), "y": strips},
+            push,
+            {
+                "GROUP_SIZE": size,
+                "WIDTH": columns,
+                "ALONG_K": along_k,
+                "ACROSS": across,
+                "DOWN": down,
+            },
+        )
 
-    if keep:
+    if keep and b.keeps(right):
         return b.packed("strips", [right], shape, right.dtype, fill)
-    strips = b.temporary(shape, right.dtype)
+    strips = b.temporary(shape)
     fill(strips)
     return strips
 
@@ -118,6 +141,9 @@ def dispatch(
 ) -> None:
     """Add what follows from the operands to the push constants and constants, and dispatch."""
     m, batches = push["m"], a.shape[:2]
+    if strips.dtype == FLOAT16 and m >= _WIDENING_ROWS and fits(b.device, strips.shape):
+        narrow, strips = strips, b.temporary(strips.shape)
+        strided.copy(b, narrow, strips)
     strips = strips.broadcast_to((*batches, *strips.shape[2:]))
     own = dict(zip(("a_outer", "a_inner"), a.strides, strict=False))
     own |= dict(zip(("b_outer", "b_inner", "b_strip"), strips.strides, strict=False))
