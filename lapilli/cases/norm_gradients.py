@@ -8,6 +8,7 @@ def _statistics(*shape: int, centre: float = 0) -> tuple[Input, Input]:
 
 
 _X, _IMAGE, _SHORT = Input((67, 96)), Input((2, 6, 28, 25)), Input((3, 4, 3, 3))
+_EVEN = Input((5, 4, 16, 20), view="offset")
 
 CASES = [
     Case("layer_norm_backward", _X, Input((96,)), _X, *_statistics(67)),
@@ -32,6 +33,7 @@ CASES = [
     Case("layer_norm_backward", Input((0, 4)), Input((4,)), Input((0, 4)), *_statistics(0)),
     Case("rms_norm_backward", Input((3, 4)), Input((4,)), Input((3, 4)), Input((3,), low=0.5)),
     Case("group_norm_backward", _IMAGE, 2, Input((6,)), _IMAGE, *_statistics(2, 2)),
+    Case("group_norm_backward", _EVEN, 2, Input((4,)), _EVEN, *_statistics(5, 2)),
     Case(
         "group_norm_backward", Input((37, 6)), 3, Input((6,)), Input((37, 6)), *_statistics(37, 3)
     ),

@@ -52,7 +52,8 @@ def _switches(kernel: Kernel) -> tuple[str, ...]:
     mentions = _SWITCH.findall(kernel.text)
     for name in _SWITCH.findall(kernel.files.get(_COMMON, "")):
         mentions.remove(name)
-    return tuple(sorted(set(mentions) - set(FEATURE_DEFINES)))
+    unused = set() if "include/addresses.glsl" in kernel.files else {"ADDRESSES"}
+    return tuple(sorted(set(mentions) - set(FEATURE_DEFINES) - unused))
 
 
 def _expressions() -> list[str]:

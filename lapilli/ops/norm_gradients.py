@@ -187,7 +187,8 @@ def _input_gradient(
         "rstd": grid.statistic(operands["rstd"]),
     }
     outputs, constants = {"dx": grid.elements(dx)}, {"MAPPING": grid.mapping}
-    teams.measure_and_apply(b, INPUT_KERNEL, grid.teams, inputs, outputs, grid.push, constants)
+    workers = teams.addressing(b, grid.teams, grid.x, inputs["grad"], run=grid.uniform_run)
+    teams.measure_and_apply(b, INPUT_KERNEL, workers, inputs, outputs, grid.push, constants)
 
 
 def _parameter_gradients(
@@ -199,7 +200,9 @@ def _parameter_gradients(
     columns, width = (1, parameters) if along else (parameters, rows.inner)
     grad = operands["grad"].view(rows.samples, columns, width)
     workers = teams.spread(b, width, 1) if along else teams.choose(b, grad, key="channel")
-    depth = _depth(b, workers, grad, [operands[name] for name in operands.keys() & {"x", "grad"}])
+    large = [operands[name] for name in operands.keys() & {"x", "grad"}]
+    workers = teams.addressing(b, workers, *large, run=width)
+    depth = _depth(b, workers, grad, large)
     partitions = teams.ceil_div(rows.samples, depth)
     per_partition = 1 if along else workers.segments
     merged = partitions * per_partition > 1

@@ -88,7 +88,7 @@ class Grid:
     """The teams of a norm's kernel, and its operands as that kernel takes them."""
 
     def __init__(self, b: Builder, rows: Rows, x: Layout, *, weighted: bool) -> None:
-        self._b, self._rows = b, rows
+        self._b, self._rows, self._weighted = b, rows, weighted
         # Where all rows have the same weights they are columns of one line, found with no division.
         self._shape = (1, rows.samples) if rows.groups == 1 else (rows.samples, rows.groups)
         x = strided.reshaped(b, x, *self._shape, rows.width)
@@ -104,6 +104,13 @@ class Grid:
     def same_weights(self) -> bool:
         """Whether the quads of every row meet the same quads of the weights."""
         return self._rows.groups == 1 and self.mapping == _ALONG
+
+    @property
+    def uniform_run(self) -> int:
+        """The length of the kernel's runs if each has one weight or none, else 1."""
+        if self.mapping == _RUNS:
+            return self._rows.inner
+        return 1 if self._weighted else self._rows.width
 
     def elements(self, view: Layout | None) -> Layout | None:
         rows = self._rows

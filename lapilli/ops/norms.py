@@ -1,7 +1,6 @@
 """LayerNorm, RMSNorm, GroupNorm and InstanceNorm: one kernel, and a contract for each."""
 
 import functools
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,12 +8,11 @@ import numpy as np
 from lapilli.engine.builder import Builder
 from lapilli.engine.call import apply
 from lapilli.engine.contract import UNIT, Contract, Expected, Op, register
-from lapilli.engine.dtypes import CODES, FLOAT32, Array
+from lapilli.engine.dtypes import CODES, Array
 from lapilli.engine.kernel import Kernel
 from lapilli.engine.layout import Layout, Spec
 from lapilli.engine.matrix import Matrix
 from lapilli.ops import arguments, bounds, teams
-from lapilli.ops.gemm_tiles import address_lanes
 from lapilli.ops.norm_rows import Grid, Rows, checked_axes, rows_of
 
 KERNEL = Kernel("norm")
@@ -208,16 +206,8 @@ def lower_norm(
         "ROUNDS": rounds > 1,
     }
     push = {**grid.push, "eps": eps}
-    workers = replace(grid.teams, addressed=residual is None and _is_addressable(b, grid))
+    workers = grid.teams if residual else teams.addressing(b, grid.teams, grid.x)
     teams.measure_and_apply(b, KERNEL, workers, inputs, outputs, push, constants, rounds=rounds)
-
-
-def _is_addressable(b: Builder, grid: Grid) -> bool:
-    """Whether `measure_blocks` of norm.comp can take the rows."""
-    x, workers, lanes = grid.x, grid.teams, address_lanes(b.device)
-    whole = workers.reduction == "subgroup" and workers.segments == 1 and not workers.held
-    plain = x is not None and x.dtype == FLOAT32 and x.strides[-1] == 1
-    return whole and plain and 0 < 16 * lanes <= workers.width
 
 
 def _rounds(b: Builder, grid: Grid, rows: Rows) -> int:

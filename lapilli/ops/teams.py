@@ -10,10 +10,12 @@ from dataclasses import dataclass, replace
 
 from lapilli.engine.bindings.device import Device
 from lapilli.engine.builder import Builder
+from lapilli.engine.dtypes import FLOAT32
 from lapilli.engine.kernel import Kernel
 from lapilli.engine.layout import Layout, collapse
 from lapilli.engine.recipe import Scalar
 from lapilli.ops import bounds, strided
+from lapilli.ops.gemm_tiles import address_lanes
 
 Views = Mapping[str, Layout | None]
 Push = Mapping[str, int | float | Scalar]
@@ -89,6 +91,19 @@ def choose(b: Builder, x: Layout, *, hold: bool = False, key: str | None = "row"
     if key and segments > fewest and b.choose(f"{key}-segments", ["many", "few"]) == "few":
         segments = fewest
     return replace(teams, segment=4 * teams.size * ceil_div(teams.turns, segments))
+
+
+def addressing(b: Builder, teams: Teams, *views: Layout | None, run: int = 0) -> Teams:
+    """The teams, reading these rows through their addresses if they can.
+
+    `run` is the length of the runs that `EACH_TERM` is used on, if the kernel uses it.
+    """
+    lanes = address_lanes(b.device)
+    whole = teams.reduction == "subgroup" and teams.segments == 1 and not teams.held
+    plain = all(view.dtype == FLOAT32 and view.strides[-1] == 1 for view in views if view)
+    if not (whole and plain and 0 < 16 * lanes <= teams.width) or run % (4 * lanes):
+        return teams
+    return replace(teams, addressed=True)
 
 
 def spread(b: Builder, width: int, turns: int | None = None) -> Teams:

@@ -94,11 +94,10 @@ const uint BLOCK_QUADS = 4, BLOCK = 4u * BLOCK_QUADS * GROUP_SIZE;
 uint measure_blocks(inout vec4 counts, inout vec4 means, inout vec4 squares) {
     uint at = 0u;
     [[dont_unroll]] do {
-        Words block = Words(ADDRESS(0, x, ROW(x) + at));
+        uint64_t block = ADDRESS(0, x, ROW(x) + at);
         vec4 v[BLOCK_QUADS], centre = vec4(0);
         UNROLL for (uint q = 0; q < BLOCK_QUADS; q++) {
-            UNROLL for (uint c = 0; c < 4u; c++) v[q][c] = dealt(block, (4u * q + c) * GROUP_SIZE);
-            v[q] = minus(v[q], origin);
+            v[q] = minus(dealt4(words(block, 4u * q * GROUP_SIZE)), origin);
             if (CENTRED) centre += v[q] * (1.0 / float(BLOCK_QUADS));
         }
         UNROLL for (uint q = 0; q < BLOCK_QUADS; q++) squares += (v[q] - centre) * (v[q] - centre);

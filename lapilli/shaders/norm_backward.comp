@@ -12,6 +12,7 @@ layout(push_constant) uniform Push {
     uint dx_offset, dx_step0, dx_step1, dx_step;
     uint partials_offset, partials_step0, partials_step1;
     uint weight_offset, mean_offset, rstd_offset, rstd_step0, rstd_step1;
+    ADDRESS_FIELDS
 } push;
 
 #include "include/elements.glsl"
@@ -25,16 +26,21 @@ OUTPUT(5, dx)
 INOUT(6, partials)
 #include "include/segments.glsl"
 #include "include/channels.glsl"
+#ifdef ADDRESSES
+#include "include/addresses.glsl"
+#endif
 PARAMETER(weight, 1.0)
 
 float centre = 0.0, scale;
 vec2 sums = vec2(0);  // of g and of g * h
 
-void load(uint at, uint n, out vec4 h, out vec4 g) {
-    precise vec4 centred = LOAD(x, at, n) - centre;
+void prepare(vec4 x, vec4 grad, uint at, uint n, out vec4 h, out vec4 g) {
+    precise vec4 centred = x - centre;
     h = only(n, centred * scale);
-    g = only(n, LOAD(grad, at, n) * weight_at(at, n));
+    g = only(n, grad * weight_at(at, n));
 }
+
+void load(uint at, uint n, out vec4 h, out vec4 g) { prepare(LOAD(x, at, n), LOAD(grad, at, n), at, n, h, g); }
 
 void accumulate(vec4 h, vec4 g) { sums += vec2(total(g), total(g * h)); }
 vec2 team_sums() { return vec2(mean_present ? team_sum(sums.x) : 0.0, team_sum(sums.y)); }
@@ -60,8 +66,8 @@ void from_memory() {
         EACH_SEGMENT(s) sums += partial(s);
     } else EACH_RUN(from, to) {
         weight_start(from);
-        EACH_QUAD(at, from, to) {
-            load(at, to - at, h, g);
+        EACH_TERM(at, from, to) {
+            prepare(TERMS(0, x, 0u, at, to - at), TERMS(1, grad, 0u, at, to - at), at, to - at, h, g);
             accumulate(h, g);
         }
     }

@@ -11,6 +11,7 @@ layout(push_constant) uniform Push {
     uint grad_offset, grad_step0, grad_step1, grad_step2, grad_step;
     uint mean_offset, rstd_offset, rstd_step0, rstd_step2;
     uint dweight_offset, dbias_offset, sums_step0, sums_step1, sums_step;
+    ADDRESS_FIELDS
 } push;
 layout(constant_id = 13) const bool ALONG = false;
 
@@ -22,8 +23,11 @@ INPUT(2, mean)
 INPUT(3, rstd)
 OUTPUT(4, dweight)
 OUTPUT(5, dbias)
+#ifdef ADDRESSES
+#include "include/addresses.glsl"
+#endif
 
-#define OF_SAMPLE(NAME) NAME##_load4(AT(NAME, at) + i * push.NAME##_step2, push.NAME##_step, end - at)
+#define OF_SAMPLE(SLOT, NAME) TERMS(SLOT, NAME, min(i, push.depth - 1u) * push.NAME##_step2, at, end - at)
 
 void main() {
     take(TEAM_INDEX);
@@ -34,11 +38,11 @@ void main() {
         float centre = 0.0, scale = 0.0;
         if (mean_present) centre = mean_load(row);
         if (rstd_present) scale = rstd_load(row);
-        EACH_QUAD(at, begin, end) {
-            vec4 g = OF_SAMPLE(grad);
+        EACH_TERM(at, begin, end) {
+            vec4 g = OF_SAMPLE(0, grad);
             for_bias += g;
             if (dweight_present) {
-                precise vec4 centred = OF_SAMPLE(x) - centre;
+                precise vec4 centred = OF_SAMPLE(1, x) - centre;
                 for_weight += only(end - at, g * (centred * scale));
             }
         }

@@ -15,6 +15,8 @@ from lapilli.engine.kernel import Kernel
 
 RANDOM = np.random.default_rng(0)
 READ = "uint word_at(Words source, uint index) { return source.at[index]; }"
+IMAGE, STATISTIC = Input((3, 4, 10, 16)), Input((3, 2), low=0.5)
+BACKWARD = Case("group_norm_backward", IMAGE, 2, Input((4,)), IMAGE, STATISTIC, STATISTIC)
 # Each ends inside a tile, a strip or a step, along every axis that it can.
 RAGGED = [
     ("gemm/strips", Case("linear", Input((13, 8)), Input((37, 8)))),
@@ -24,6 +26,8 @@ RAGGED = [
     ("gemm/dots", Case("linear", Input((2, 80)), Input((5, 80), view="offset"))),
     ("attention/addressed", Case("attention", Input((2, 19, 4)), *[Input((2, 11, 4))] * 2)),
     ("norm", Case("group_norm", Input((2, 4, 13, 13)), 2, Input((4,)))),
+    ("norm_backward", BACKWARD),
+    ("norm_parameters", BACKWARD),
 ]
 
 

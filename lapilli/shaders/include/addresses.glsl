@@ -5,7 +5,7 @@
 // joins neighbours that are dealt out to the lanes into one vector load.
 //
 // So an address must always be valid, even where no lane is active, since lavapipe runs a short
-// branch regardless and a `for` loop once more. Clamp indices, and loop with `do`.
+// branch regardless and a `for` loop once more. Clamp indices, or loop with `do`.
 //
 // The kernel defines ADDRESSES, ends its push block with ADDRESS_FIELDS, and writes through its
 // bindings as any other does.
@@ -29,3 +29,7 @@ uint dealt_word(Words source, uint from) {
 }
 
 float dealt(Words source, uint from) { return uintBitsToFloat(dealt_word(source, from)); }
+
+vec4 dealt4(Words source) {
+    return vec4(dealt(source, 0u), dealt(source, GROUP_SIZE), dealt(source, 2u * GROUP_SIZE), dealt(source, 3u * GROUP_SIZE));
+}

@@ -51,6 +51,17 @@ void take(uint task) {
 #define EACH_HELD(k, at) UNROLL for (uint k = 0u, at = 4u * MEMBER; k < HELD; k++, at += 4u * TEAM)
 #define REST(at) (FILLED ? 4u : left(end, at))  // a constant spares the masks and the branches
 
+// EACH_QUAD and LOAD for a sum, in which it does not matter who takes which element. With ADDRESSES
+// the team is the workgroup, and rows are contiguous float32 in runs of whole quads for every member.
+#ifdef ADDRESSES
+#define EACH_TERM(at, from, to) for (uint at = from; at < to; at += 4u * TEAM)
+#define TERMS(SLOT, NAME, further, at, n) \
+    dealt4(Words(ADDRESS(SLOT, NAME, ROW(NAME) + (further) + min(at, push.width - 4u * TEAM))))
+#else
+#define EACH_TERM(at, from, to) EACH_QUAD(at, from, to)
+#define TERMS(SLOT, NAME, further, at, n) NAME##_load4(AT(NAME, at) + (further), push.NAME##_step, n)
+#endif
+
 vec4 only(uint n, vec4 v) { return mix(vec4(0), v, first(n)); }
 
 // TEAM_REDUCTION declares a function that combines a value of each member and gives all the result.
