@@ -19,7 +19,7 @@ _COMMON = "include/common.glsl"  # it mentions every switch, but only to enable 
 
 def common_variants() -> list[Variant]:
     """All that an engine without a compiler can need."""
-    return [v for v in built_in_variants() if not is_cooperative(v) and not _is_addressed(v)]
+    return [v for v in built_in_variants() if not is_cooperative(v) and not is_addressed(v)]
 
 
 def built_in_variants() -> Iterator[Variant]:
@@ -44,7 +44,7 @@ def is_cooperative(variant: Variant) -> bool:
     return "GL_KHR_cooperative_matrix" in variant.kernel.text
 
 
-def _is_addressed(variant: Variant) -> bool:
+def is_addressed(variant: Variant) -> bool:
     return "#define ADDRESSES" in variant.text
 
 

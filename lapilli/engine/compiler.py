@@ -71,28 +71,25 @@ class Compiler:
         return self.path is not None or (PREBUILT / f"{source_key(variant)}.spv").is_file()
 
     def spirv(self, variant: Variant) -> bytes:
-        module = self._stored(variant)
+        key = source_key(variant)
+        if (PREBUILT / f"{key}.spv").is_file():
+            return (PREBUILT / f"{key}.spv").read_bytes()
+        if self.path is None:
+            raise CompileError(f"{variant.kernel.name}: {self.absence}")
+        key = f"{key}-{self.version}"
+        module = self._cache.get(key)
         if module is None:
-            if self.path is None:
-                raise CompileError(f"{variant.kernel.name}: {self.absence}")
             module = self.compile(variant)
-            self._cache.put(f"{source_key(variant)}-{self.version}", module)
+            self._cache.put(key, module)
         return module
 
     def several(self, variants: Sequence[Variant]) -> dict[Variant, bytes]:
         """The modules of those that compile, with a glslang on each core."""
-        found = {variant: module for variant in variants if (module := self._stored(variant))}
-        # An interpreter that is shutting down, or out of threads, leaves them all to `spirv`.
+        jobs = {}
+        # An interpreter that is shutting down, or out of threads, leaves them to `spirv`.
         with suppress(RuntimeError), ThreadPoolExecutor(os.cpu_count()) as pool:
-            jobs = {v: pool.submit(self.spirv, v) for v in variants if v not in found}
-            found |= {v: job.result() for v, job in jobs.items() if not job.exception()}
-        return found
-
-    def _stored(self, variant: Variant) -> bytes | None:
-        key = source_key(variant)
-        if (PREBUILT / f"{key}.spv").is_file():
-            return (PREBUILT / f"{key}.spv").read_bytes()
-        return self._cache.get(f"{key}-{self.version}") if self.path else None
+            jobs = {variant: pool.submit(self.spirv, variant) for variant in variants}
+        return {variant: job.result() for variant, job in jobs.items() if not job.exception()}
 
     def compile(self, variant: Variant) -> bytes:
         """Run glslang, whatever the caches hold."""

@@ -10,7 +10,7 @@ from lapilli.engine.bindings.device import Device
 from lapilli.engine.builder import Builder, aligned
 from lapilli.engine.call import apply
 from lapilli.engine.contract import UNIT, Contract, Expected, register
-from lapilli.engine.dtypes import BOOL, FLOAT32, INT32, Array
+from lapilli.engine.dtypes import BOOL, INT32, Array
 from lapilli.engine.kernel import Kernel
 from lapilli.engine.layout import Layout, Spec, broadcast_shapes
 from lapilli.engine.matrix import Matrix
@@ -174,9 +174,9 @@ def _with_addressed(
     """With the kernel that reads through addresses: first, unless few queries wait for a copy."""
     lanes, register = address_lanes(device), next(iter(others.values()))
     copies = [
-        (*view.shape[:-1], aligned(view.shape[-1], 4 * quads))
-        for view, quads in ((k, register.key_quads), (v, register.value_quads))
-        if not _is_addressable(view, quads)
+        (*view.shape[:-1], length)
+        for view, length in zip((k, v), _addressed_lengths(register, v), strict=True)
+        if not strided.is_addressable(view, length)
     ]
     if not lanes or register.kernel is not REGISTER or not gemm_strips.fits(device, *copies):
         return others
@@ -184,14 +184,9 @@ def _with_addressed(
     return others | own if copies and queries < 32 else own | others
 
 
-def _is_addressable(view: Layout, quads: int) -> bool:
-    return view.dtype == FLOAT32 and view.strides[-1] == 1 and view.shape[-1] % (4 * quads) == 0
-
-
-def _addressable(b: Builder, view: Layout, quads: int) -> Layout:
-    if _is_addressable(view, quads):
-        return view
-    return strided.padded(b, view, aligned(view.shape[-1], 4 * quads), FLOAT32)
+def _addressed_lengths(tiling: _Tiling, v: Layout) -> tuple[int, int]:
+    """How much of each key and of each value the kernel reads."""
+    return 4 * tiling.key_quads, aligned(v.shape[-1], 4 * tiling.value_quads)
 
 
 def _four_axes(b: Builder, view: Layout, batch: tuple[int, ...]) -> Layout:
@@ -232,8 +227,8 @@ def _lower(
     candidates = _with_addressed(candidates, b.device, k, v, queries)
     tiling = candidates[b.choose("attention", list(candidates))]
     if tiling.kernel is ADDRESSED:
-        operands["k"] = _addressable(b, k, tiling.key_quads)
-        operands["v"] = _addressable(b, v, tiling.value_quads)
+        for name, length in zip("kv", _addressed_lengths(tiling, v), strict=True):
+            operands[name] = strided.addressable(b, operands[name], length)
     groups = planes * -(-queries // tiling.queries) * -(-values // (4 * tiling.value_quads))
     run = _keys_per_split(b, tiling, groups, keys, y.size)
     splits, rows = -(-keys // run), planes * queries

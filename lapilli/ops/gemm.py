@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from lapilli.engine.builder import Builder, aligned, moves_in_quads
-from lapilli.engine.dtypes import FLOAT16, FLOAT32
+from lapilli.engine.dtypes import FLOAT16
 from lapilli.engine.kernel import Kernel
 from lapilli.engine.layout import Layout
 from lapilli.ops import gemm_strips, strided
@@ -50,7 +50,7 @@ def gemm(
         return
     float16 = left.dtype == right.dtype == FLOAT16
     along_k = (left.strides[-1] == 1, right.strides[-1] == 1)
-    addressable = left.dtype == right.dtype == FLOAT32 and all(along_k) and window is None
+    addressable = window is None and all(map(strided.is_addressable, (left, right)))
     problem = Problem(outer * inner, m, n, k, *along_k, float16, by_row, addressable)
     found = tilings(b.device, problem)
     if window is None:

@@ -76,8 +76,7 @@ def product(
 ) -> None:
     """The operands are `gemm`'s, and `push` has the sizes, the splits and y's strides."""
     k = _padded(left.shape[-1])
-    if left.dtype != FLOAT32 or left.strides[-1] != 1 or left.shape[-1] != k:
-        left = strided.padded(b, left, k, FLOAT32)
+    left = strided.addressable(b, left, k)
     if _is_strip(right, tiling.columns):
         strips = right.move_last(2).select(np.s_[:, :, None])
     else:
@@ -141,7 +140,7 @@ def dispatch(
 ) -> None:
     """Add what follows from the operands to the push constants and constants, and dispatch."""
     m, batches = push["m"], a.shape[:2]
-    if strips.dtype == FLOAT16 and m >= _WIDENING_ROWS and fits(b.device, strips.shape):
+    if strips.dtype == FLOAT16 and m >= _WIDENING_ROWS:
         narrow, strips = strips, b.temporary(strips.shape)
         strided.copy(b, narrow, strips)
     strips = strips.broadcast_to((*batches, *strips.shape[2:]))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from lapilli.base.errors import LimitError
 from lapilli.engine.builder import Builder
-from lapilli.engine.dtypes import FLOATS, DType
+from lapilli.engine.dtypes import FLOAT32, FLOATS, DType
 from lapilli.engine.kernel import Kernel
 from lapilli.engine.layout import Layout, collapse
 from lapilli.engine.recipe import Scalar
@@ -105,6 +105,16 @@ def padded(b: Builder, view: Layout, length: int, dtype: DType) -> Layout:
     target = b.temporary((*source.shape[:-1], length), dtype)
     copy_padded(b, source, target)
     return target.broadcast_to((*view.shape[:-1], length))
+
+
+def is_addressable(view: Layout, length: int | None = None) -> bool:
+    """Whether its rows are contiguous float32, as `addresses.glsl` wants, and of this length."""
+    return view.dtype == FLOAT32 and view.strides[-1] == 1 and length in (None, view.shape[-1])
+
+
+def addressable(b: Builder, view: Layout, length: int) -> Layout:
+    """The view itself if it is addressable at this length, else a padded copy that is."""
+    return view if is_addressable(view, length) else padded(b, view, length, FLOAT32)
 
 
 def contiguous(b: Builder, view: Layout) -> Layout:

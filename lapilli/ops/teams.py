@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 
 from lapilli.engine.bindings.device import Device
 from lapilli.engine.builder import Builder
-from lapilli.engine.dtypes import FLOAT32
 from lapilli.engine.kernel import Kernel
 from lapilli.engine.layout import Layout, collapse
 from lapilli.engine.recipe import Scalar
@@ -100,7 +99,7 @@ def addressing(b: Builder, teams: Teams, *views: Layout | None, run: int = 0) ->
     """
     lanes = address_lanes(b.device)
     whole = teams.reduction == "subgroup" and teams.segments == 1 and not teams.held
-    plain = all(view.dtype == FLOAT32 and view.strides[-1] == 1 for view in views if view)
+    plain = all(strided.is_addressable(view) for view in views if view)
     if not (whole and plain and 0 < 16 * lanes <= teams.width) or run % (4 * lanes):
         return teams
     return replace(teams, addressed=True)

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import lapilli as lp
 from lapilli import ops
-from lapilli.cases import runner
+from lapilli.cases import runner, variants
 from lapilli.cases.case import Case, Input
 from lapilli.engine import builder, call
 from lapilli.engine.kernel import Kernel
@@ -74,7 +74,7 @@ def watched(step, recipe, slip):
 
 def faults(engine, kernel, case, slip=0):
     def is_watched(step):
-        return step.variant.kernel.name == kernel and "#define ADDRESSES" in step.variant.text
+        return step.variant.kernel.name == kernel and variants.is_addressed(step.variant)
 
     request = runner.request_of(engine, case)
     for recipe in runner.recipes(request, engine.device):

@@ -5,10 +5,10 @@
 #define ADDRESSES
 #include "include/common.glsl"
 #include "attention/operands.glsl"
+#include "attention/step.glsl"
 #include "include/addresses.glsl"
 
 layout(constant_id = 16) const bool RAGGED = false;  // the keys may end inside a step
-const uint STEP_QUADS = GROUP_SIZE / 4u;
 const uint CHAIN = 4;  // quads; LLVM runs chains of multiply-adds one by one, and short ones overlap
 
 vec4 quad_of(Words row, uint d) {
@@ -47,18 +47,7 @@ void main() {
             scores[j / 4u][j % 4u] = product;
         }
 
-        bvec4 kept[STEP_QUADS];
-        float old = top;
-        UNROLL for (uint j = 0; j < STEP_QUADS; j++) {
-            kept[j] = score(scores[j], first_query + lane, key + 4u * j);
-            top = max(top, highest(scores[j]));
-        }
-        float fade = weight_of(old, top);
-        weight *= fade;
-        UNROLL for (uint j = 0; j < STEP_QUADS; j++) {
-            scores[j] = mix(vec4(0), weights_of(scores[j], top), kept[j]);
-            weight += total(scores[j]);
-        }
+        float fade = weigh_step(scores, first_query + lane, key, top, weight);
         if (RAGGED) share_last(scores, push.keys - 1u - key);
 
         UNROLL for (uint d = 0; d < VALUE_QUADS; d++) {

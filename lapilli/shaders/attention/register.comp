@@ -5,8 +5,7 @@
 #define SUBGROUP_SHUFFLE
 #include "include/common.glsl"
 #include "attention/operands.glsl"
-
-const uint STEP_QUADS = (GROUP_SIZE + 3u) / 4u;
+#include "attention/step.glsl"
 
 void main() {
     locate_tile();
@@ -24,8 +23,8 @@ void main() {
 
     uint key = key_begin;
     do {  // with no key to see, one pass changes nothing
-        vec4 scores[ROWS * STEP_QUADS];
-        UNROLL for (uint i = 0; i < ROWS * STEP_QUADS; i++) scores[i] = vec4(0);
+        vec4 scores[ROWS][STEP_QUADS];
+        UNROLL for (uint i = 0; i < ROWS * STEP_QUADS; i++) scores[i / STEP_QUADS][i % STEP_QUADS] = vec4(0);
         vec4 loaded[KEY_QUADS];
         UNROLL for (uint d = 0; d < KEY_QUADS; d++) loaded[d] = key_quad(key + lane, 4u * d);
         UNROLL for (uint d = 0; d < KEY_QUADS; d++) {
@@ -33,26 +32,14 @@ void main() {
                 vec4 w = subgroupShuffle(loaded[d], j);
                 UNROLL for (uint r = 0; r < ROWS; r++) {
                     vec4 u = queries[r * KEY_QUADS + d];
-                    uint at = r * STEP_QUADS + j / 4u;
-                    scores[at][j % 4u] = fma(u.w, w.w, fma(u.z, w.z, fma(u.y, w.y, fma(u.x, w.x, scores[at][j % 4u]))));
+                    float sum = scores[r][j / 4u][j % 4u];
+                    scores[r][j / 4u][j % 4u] = fma(u.w, w.w, fma(u.z, w.z, fma(u.y, w.y, fma(u.x, w.x, sum))));
                 }
             }
         }
         float fade[ROWS];
         UNROLL for (uint r = 0; r < ROWS; r++) {
-            bvec4 kept[STEP_QUADS];
-            float old = top[r];
-            UNROLL for (uint j = 0; j < STEP_QUADS; j++) {
-                kept[j] = score(scores[r * STEP_QUADS + j], first_query + r * GROUP_SIZE + lane, key + 4u * j);
-                top[r] = max(top[r], highest(scores[r * STEP_QUADS + j]));
-            }
-            fade[r] = weight_of(old, top[r]);
-            weight[r] *= fade[r];
-            UNROLL for (uint j = 0; j < STEP_QUADS; j++) {
-                uint at = r * STEP_QUADS + j;
-                scores[at] = mix(vec4(0), weights_of(scores[at], top[r]), kept[j]);
-                weight[r] += total(scores[at]);
-            }
+            fade[r] = weigh_step(scores[r], first_query + r * GROUP_SIZE + lane, key, top[r], weight[r]);
         }
         UNROLL for (uint d = 0; d < VALUE_QUADS; d++) {
             vec4 value = value_quad(key + lane, first_value + 4u * d);
@@ -61,7 +48,7 @@ void main() {
                 vec4 w = subgroupShuffle(value, j);
                 UNROLL for (uint r = 0; r < ROWS; r++) {
                     uint at = r * VALUE_QUADS + d;
-                    sums[at] = fma(vec4(scores[r * STEP_QUADS + j / 4u][j % 4u]), w, sums[at]);
+                    sums[at] = fma(vec4(scores[r][j / 4u][j % 4u]), w, sums[at]);
                 }
             }
         }

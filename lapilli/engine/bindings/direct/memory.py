@@ -1,6 +1,7 @@
 """Buffers carved out of a few large allocations."""
 
 import bisect
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -141,9 +142,13 @@ class Heap:
         context.lib.vkGetBufferMemoryRequirements(context.handle, handle, needs)
         return handle, needs
 
+    @functools.cached_property
+    def _address_query(self) -> Any:
+        return self._context.instance.function("vkGetBufferDeviceAddressKHR")
+
     def _address(self, handle: Any) -> int:
-        query = self._context.instance.function("vkGetBufferDeviceAddressKHR")
-        return int(query(self._context.handle, struct("VkBufferDeviceAddressInfo", buffer=handle)))
+        info = struct("VkBufferDeviceAddressInfo", buffer=handle)
+        return int(self._address_query(self._context.handle, info))
 
     def _find_room(self, size: int, alignment: int) -> tuple[Block, int]:
         for block in self._blocks:
