@@ -14,8 +14,8 @@ class ShaderHook(BuildHookInterface):
         if version == "editable":
             return
         sys.path.insert(0, self.root)
-        from lapilli.cases.variants import common_variants
-        from lapilli.engine.compiler import INSTALL_ADVICE, PREBUILT, Compiler, source_key
+        from lapilli.conformance.variants import common_variants
+        from lapilli.engine.runtime.compiler import INSTALL_ADVICE, PREBUILT, Compiler, source_key
 
         compiler, folder = Compiler(), Path(self._folder.name)
         if compiler.path is None:

@@ -29,8 +29,9 @@ from lapilli.engine.engine import Engine, default_engine
 from lapilli.engine.layout import Spec
 from lapilli.engine.matrix import Matrix
 from lapilli.engine.plan import Plan
+from lapilli.ops import catalogue as _catalogue  # noqa: F401
 from lapilli.ops import operators as _operators
-from lapilli.ops.custom import define_op
+from lapilli.ops.custom.definition import define_op
 from lapilli.trace import recording as _recording
 from lapilli.trace.trace import Trace
 

@@ -14,16 +14,16 @@ from types import SimpleNamespace
 
 from lapilli import Device, Matrix, devices
 from lapilli.base.tables import table
-from lapilli.cases import all_cases
-from lapilli.cases.case import Case, Input
+from lapilli.conformance.table import all_cases
 from lapilli.engine.bindings.direct.context import Context
 from lapilli.engine.bindings.direct.pipelines import Pipelines
 from lapilli.engine.bindings.protocol import PipelineSource
-from lapilli.engine.builder import lower
 from lapilli.engine.call import Matrices, Request, diverted, layouts
-from lapilli.engine.compiler import Compiler
-from lapilli.engine.memory import Storage
-from lapilli.engine.recipe import Step
+from lapilli.engine.lowering.builder import lower
+from lapilli.engine.lowering.recipe import Step
+from lapilli.engine.runtime.compiler import Compiler
+from lapilli.engine.runtime.memory import Storage
+from lapilli.ops.case import Case, Input
 
 FAMILIES = ("gfx1100", "navi21", "polaris10")
 DRIVERS = Path("/usr/share/vulkan/icd.d")

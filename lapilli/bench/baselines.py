@@ -3,12 +3,12 @@
 import numpy as np
 
 from lapilli import Matrix, Spec
-from lapilli.engine.builder import Builder
 from lapilli.engine.call import apply
 from lapilli.engine.contract import UNIT, Contract, Expected, Op
 from lapilli.engine.dtypes import Array
-from lapilli.engine.kernel import Kernel
 from lapilli.engine.layout import Layout
+from lapilli.engine.lowering.builder import Builder
+from lapilli.engine.lowering.kernel import Kernel
 from lapilli.ops import bounds
 
 MULTIPLY_ADD = Kernel("bench/multiply_add")

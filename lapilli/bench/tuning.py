@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from lapilli import Engine
 from lapilli.bench.timing import Work
-from lapilli.engine import tuner
-from lapilli.engine.builder import lower
 from lapilli.engine.call import Call
-from lapilli.engine.recipe import Recipe
-from lapilli.engine.tuning import shape_class
+from lapilli.engine.lowering import tuner
+from lapilli.engine.lowering.builder import lower
+from lapilli.engine.lowering.recipe import Recipe
+from lapilli.engine.lowering.tuning import shape_class
 
 
 @dataclass

@@ -11,8 +11,8 @@ from typing import Any
 
 from lapilli.capture.memory import Placement
 from lapilli.engine.bindings.protocol import Region
-from lapilli.engine.memory import Storage
-from lapilli.engine.runtime import Runtime
+from lapilli.engine.runtime.memory import Storage
+from lapilli.engine.runtime.runtime import Runtime
 
 _arenas: "weakref.WeakValueDictionary[Runtime, Arena]" = weakref.WeakValueDictionary()
 

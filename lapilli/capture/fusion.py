@@ -9,12 +9,12 @@ from lapilli.capture.graph import Block, Graph, Node, Value, Values, blocks
 from lapilli.engine.contract import Op
 from lapilli.engine.dtypes import FLOATS
 from lapilli.engine.layout import Layout, Shape
-from lapilli.ops import fused_chains
-from lapilli.ops.activations import ACTIVATIONS
-from lapilli.ops.fused_norms import FUSED_NORM
-from lapilli.ops.fused_products import FUSED_PRODUCTS, STAGES, bias_shape, feature_axis
-from lapilli.ops.norms import NORMS
-from lapilli.ops.strided import OPERANDS
+from lapilli.ops.elementwise.activations import ACTIVATIONS
+from lapilli.ops.elementwise.strided import OPERANDS
+from lapilli.ops.fused import chains
+from lapilli.ops.fused.norms import FUSED_NORM
+from lapilli.ops.fused.products import FUSED_PRODUCTS, STAGES, bias_shape, feature_axis
+from lapilli.ops.norm.norms import NORMS
 
 # A node, and its inputs as the fused op takes them, which may be reshaped or in another order.
 _Member = tuple[Node, Values]
@@ -197,7 +197,7 @@ def _chain(last: Node, flow: _Flow) -> tuple[Op, Sequence[_Member]] | None:
 
     A smaller op is left alone, since the chain would repeat it for each place it broadcasts to.
     """
-    if not fused_chains.can_chain(last.name):
+    if not chains.can_chain(last.name):
         return None
     shape = last.result.layout.shape
     uses = {last: 1}  # how often the expression spells each member out
@@ -206,20 +206,15 @@ def _chain(last: Node, flow: _Flow) -> tuple[Op, Sequence[_Member]] | None:
     while candidates := {node for v in inputs if (node := flow.producer(v))} - refused:
         node = max(candidates, key=flow.order.__getitem__)
         refused.add(node)
-        if not fused_chains.can_chain(node.name) or not flow.readers(node) <= uses.keys():
+        if not chains.can_chain(node.name) or not flow.readers(node) <= uses.keys():
             continue
         block = node.result.block
         reads = [(r, v) for r in flow.readers(node) for v in r.inputs if v and v.block is block]
         count = sum(uses[reader] for reader, _ in reads)
         wider = {v for v in inputs if v.block is not block} | {v for v in node.inputs if v}
         shapes = {node.result.layout.shape, *(value.layout.shape for _, value in reads)}
-        fits = len(wider) <= fused_chains.MOST_INPUTS
-        if (
-            count
-            and fits
-            and shapes == {shape}
-            and sum(uses.values(), count) <= fused_chains.MOST_TERMS
-        ):
+        fits = len(wider) <= chains.MOST_INPUTS
+        if count and fits and shapes == {shape} and sum(uses.values(), count) <= chains.MOST_TERMS:
             uses[node], inputs = count, wider
     members = sorted(uses, key=flow.order.__getitem__)
-    return fused_chains.FUSED_CHAIN, [(node, node.inputs) for node in members]
+    return chains.FUSED_CHAIN, [(node, node.inputs) for node in members]

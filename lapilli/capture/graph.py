@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from lapilli.engine.contract import Op
 from lapilli.engine.engine import Engine
 from lapilli.engine.layout import Layout, Spec
-from lapilli.engine.memory import Storage
-from lapilli.engine.recipe import Recipe
+from lapilli.engine.lowering.recipe import Recipe
+from lapilli.engine.runtime.memory import Storage
 
 
 @dataclass(eq=False)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from lapilli.capture.graph import Block, Node
 from lapilli.engine.bindings.protocol import Command, Region
-from lapilli.engine.memory import Packed, Storage
-from lapilli.engine.recipe import Recipe, Step
-from lapilli.engine.runtime import Runtime
+from lapilli.engine.lowering.recipe import Recipe, Step
+from lapilli.engine.runtime.memory import Packed, Storage
+from lapilli.engine.runtime.runtime import Runtime
 
 _VERSION = operator.attrgetter("version")
 

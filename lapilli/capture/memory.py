@@ -8,7 +8,7 @@ import numpy as np
 
 from lapilli.capture.graph import Block
 from lapilli.engine.bindings.device import Device
-from lapilli.engine.builder import aligned
+from lapilli.engine.lowering.builder import aligned
 
 Lives = Mapping[Block, tuple[int, int]]  # the first and the last moment at which each is used
 

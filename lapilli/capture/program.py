@@ -16,11 +16,11 @@ from lapilli.capture.stepwise import Stepwise
 from lapilli.engine.bindings.protocol import Command, Region
 from lapilli.engine.engine import Engine
 from lapilli.engine.layout import Layout
+from lapilli.engine.lowering.recipe import Recipe
 from lapilli.engine.matrix import Matrix
-from lapilli.engine.queue import Prepared
-from lapilli.engine.recipe import Recipe
-from lapilli.engine.schedule import submission_budget
-from lapilli.ops.copies import ASSIGN
+from lapilli.engine.runtime.queue import Prepared
+from lapilli.engine.runtime.schedule import submission_budget
+from lapilli.ops.elementwise.copies import ASSIGN
 
 _KEPT_COPIES = 32
 _LONG_REPLAYS_PER_SUBMISSION = 8

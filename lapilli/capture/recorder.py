@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from lapilli.base.errors import CaptureError, EngineMismatchError
 from lapilli.capture import trees
 from lapilli.capture.graph import Block, Graph, Node, Value, blocks
-from lapilli.engine.builder import check_buffer
 from lapilli.engine.call import Matrices, Request, caller, diverted
 from lapilli.engine.engine import Engine
 from lapilli.engine.layout import Layout
+from lapilli.engine.lowering.builder import check_buffer
 from lapilli.engine.matrix import Matrix
-from lapilli.engine.memory import Storage
-from lapilli.ops.copies import COPY
+from lapilli.engine.runtime.memory import Storage
+from lapilli.ops.elementwise.copies import COPY
 
 
 class Place:

@@ -6,9 +6,9 @@ from lapilli.capture.graph import Block, Graph, Node, Value, Values, blocks, lay
 from lapilli.engine import call
 from lapilli.engine.call import Call, Matrices, Origin
 from lapilli.engine.layout import Layout
+from lapilli.engine.lowering.recipe import Recipe
 from lapilli.engine.matrix import Matrix
-from lapilli.engine.memory import Storage
-from lapilli.engine.recipe import Recipe
+from lapilli.engine.runtime.memory import Storage
 
 
 class Stepwise:

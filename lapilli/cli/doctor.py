@@ -13,16 +13,17 @@ from lapilli import Device, Engine, LapilliError, __version__, devices, ops
 from lapilli.base import settings
 from lapilli.base.errors import CheckError, CompileError
 from lapilli.base.tables import table
-from lapilli.cases import all_cases, runner
-from lapilli.cases.case import Case
 from lapilli.cli.common import FAULT, FINE, add_engine_options, add_json_option, print_json, say
 from lapilli.cli.devices import as_json
-from lapilli.engine import compiler
+from lapilli.conformance import runner
+from lapilli.conformance.table import all_cases
 from lapilli.engine.bindings import choose_name, discovery, loader
 from lapilli.engine.bindings.device import FEATURES, disabled_features
 from lapilli.engine.call import Request
-from lapilli.engine.recipe import Recipe
-from lapilli.engine.runtime import check_storage_buffers
+from lapilli.engine.lowering.recipe import Recipe
+from lapilli.engine.runtime import compiler
+from lapilli.engine.runtime.runtime import check_storage_buffers
+from lapilli.ops.case import Case
 
 FAULTS_FOLDER = Path("lapilli-faults")
 

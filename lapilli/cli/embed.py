@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from lapilli import ArgumentError, CheckError
 from lapilli.cli.common import FINE, add_engine_options, add_json_option, open_engine, say
-from lapilli.cli.texts.readers import FORMATS, SUFFIXES, checked_unicode, read_rows
-from lapilli.cli.texts.rows import Columns, Row, chunks
-from lapilli.cli.texts.writers import Results, write_results
+from lapilli.io.readers import FORMATS, SUFFIXES, checked_unicode, read_rows
+from lapilli.io.rows import Columns, Row, chunks
+from lapilli.io.writers import Results, write_results
 from lapilli.models import TextEncoder
 from lapilli.models.progress import progress_bar
 from lapilli.models.weights import DTYPES

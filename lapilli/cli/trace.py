@@ -18,9 +18,9 @@ from lapilli.cli.common import (
     print_json,
     say,
 )
-from lapilli.trace import show, text
-from lapilli.trace.check import CheckReport
-from lapilli.trace.diff import DiffReport
+from lapilli.trace.analysis import show, text
+from lapilli.trace.analysis.check import CheckReport
+from lapilli.trace.analysis.diff import DiffReport
 
 Verb = Callable[[Trace, argparse.Namespace], int]
 _PRIVACY = "it holds the program's weights and inputs; `lapilli trace strip` removes them"

@@ -12,9 +12,9 @@ from lapilli.base.errors import CaptureError, DTypeError, EngineMismatchError
 from lapilli.engine.bindings.protocol import Timing
 from lapilli.engine.contract import Op
 from lapilli.engine.layout import Layout
+from lapilli.engine.lowering.recipe import Recipe
 from lapilli.engine.matrix import Matrix
-from lapilli.engine.memory import Storage
-from lapilli.engine.recipe import Recipe
+from lapilli.engine.runtime.memory import Storage
 
 if TYPE_CHECKING:
     from lapilli.engine.engine import Engine

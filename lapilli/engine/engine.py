@@ -16,15 +16,15 @@ from lapilli.base.errors import CaptureError, DTypeError
 from lapilli.engine import bindings, dtypes, hooks
 from lapilli.engine.bindings import discovery
 from lapilli.engine.bindings.device import Device
-from lapilli.engine.builder import check_buffer
 from lapilli.engine.call import Observer, diversion, refuse_read
 from lapilli.engine.dtypes import Array, DType
 from lapilli.engine.layout import Layout, Spec, as_shape
+from lapilli.engine.lowering.builder import check_buffer
+from lapilli.engine.lowering.planner import Planner
 from lapilli.engine.matrix import Matrix
-from lapilli.engine.memory import MemoryUse
 from lapilli.engine.plan import Plan, make_plan
-from lapilli.engine.planner import Planner
-from lapilli.engine.runtime import Runtime
+from lapilli.engine.runtime.memory import MemoryUse
+from lapilli.engine.runtime.runtime import Runtime
 
 
 class _PerThread(threading.local):

@@ -10,7 +10,7 @@ from lapilli.base.errors import ArgumentError, DTypeError, ShapeError
 from lapilli.engine import dtypes, hooks
 from lapilli.engine.dtypes import Array, DType
 from lapilli.engine.layout import Layout, Shape, Spec, as_integers, as_shape, resolve_axis
-from lapilli.engine.memory import Storage
+from lapilli.engine.runtime.memory import Storage
 
 if TYPE_CHECKING:
     from lapilli.engine.engine import Engine

@@ -11,13 +11,13 @@ import numpy as np
 from lapilli.base.errors import ArgumentError, DTypeError, EngineMismatchError, ShapeError
 from lapilli.base.lru import Lru
 from lapilli.engine.bindings.device import FEATURES
-from lapilli.engine.builder import alternatives, lower
 from lapilli.engine.call import Matrices, Request, apply, diversion, diverted, layouts, run
 from lapilli.engine.dtypes import FLOAT32, FLOATS, INT32, DType
 from lapilli.engine.layout import Layout, Spec
+from lapilli.engine.lowering.builder import alternatives, lower
+from lapilli.engine.lowering.recipe import Recipe
 from lapilli.engine.matrix import Matrix
-from lapilli.engine.memory import Storage
-from lapilli.engine.recipe import Recipe
+from lapilli.engine.runtime.memory import Storage
 
 if TYPE_CHECKING:
     from lapilli.engine.engine import Engine

@@ -13,7 +13,7 @@ from lapilli.onnx import limits, values
 from lapilli.onnx.elements import INT64, on_device
 from lapilli.onnx.graph import Node
 from lapilli.onnx.values import Value
-from lapilli.ops.elementwise import elementwise
+from lapilli.ops.elementwise.functions import elementwise
 
 Values = Sequence[Value | None]
 _ROOM_PER_WEIGHT = 6  # a weight may be widened, scaled and transposed on its way

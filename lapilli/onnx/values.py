@@ -19,9 +19,9 @@ from lapilli.engine.layout import Shape, Spec, broadcast_shapes
 from lapilli.engine.matrix import Matrix
 from lapilli.onnx import limits
 from lapilli.onnx.elements import on_device
-from lapilli.ops import gather as gathers
-from lapilli.ops import reductions
-from lapilli.ops.elementwise import FUNCTIONS, elementwise
+from lapilli.ops.elementwise.functions import FUNCTIONS, elementwise
+from lapilli.ops.index import gather as gathers
+from lapilli.ops.reduce import reductions
 
 Value: TypeAlias = Matrix | Array
 Integers: TypeAlias = Array | Sequence[int]  # an input in one opset, an attribute in another

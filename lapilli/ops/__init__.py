@@ -3,24 +3,22 @@
 Semantics are PyTorch's unless a docstring says otherwise. Only the names in `__all__` are public.
 """
 
-import importlib
-import pkgutil
-
-from lapilli.ops.activations import exp, gelu, log, relu, sigmoid, silu, sqrt, tanh
-from lapilli.ops.attention import attention
-from lapilli.ops.batch_norm import batch_norm
-from lapilli.ops.convolution import conv2d
-from lapilli.ops.copies import concat
-from lapilli.ops.dropout import dropout
-from lapilli.ops.elementwise import where
-from lapilli.ops.gather import embedding
-from lapilli.ops.norm_gradients import (
+from lapilli.ops.attention.attention import attention
+from lapilli.ops.conv.convolution import conv2d
+from lapilli.ops.elementwise.activations import exp, gelu, log, relu, sigmoid, silu, sqrt, tanh
+from lapilli.ops.elementwise.copies import concat
+from lapilli.ops.elementwise.dropout import dropout
+from lapilli.ops.elementwise.functions import where
+from lapilli.ops.index.gather import embedding
+from lapilli.ops.linear.products import linear, linear_backward, matmul
+from lapilli.ops.norm.batch_norm import batch_norm
+from lapilli.ops.norm.gradients import (
     group_norm_backward,
     instance_norm_backward,
     layer_norm_backward,
     rms_norm_backward,
 )
-from lapilli.ops.norms import (
+from lapilli.ops.norm.norms import (
     group_norm,
     group_norm_with_stats,
     instance_norm,
@@ -30,10 +28,9 @@ from lapilli.ops.norms import (
     rms_norm,
     rms_norm_with_stats,
 )
-from lapilli.ops.pooling import avg_pool2d, max_pool2d
-from lapilli.ops.products import linear, linear_backward, matmul
-from lapilli.ops.reductions import argmax, max, mean, sum
-from lapilli.ops.softmax import softmax
+from lapilli.ops.norm.softmax import softmax
+from lapilli.ops.pool.pooling import avg_pool2d, max_pool2d
+from lapilli.ops.reduce.reductions import argmax, max, mean, sum
 
 __all__ = [
     "argmax",
@@ -74,7 +71,3 @@ __all__ = [
     "tanh",
     "where",
 ]
-
-# A trace names its ops by contract, so every family registers, public or not.
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")

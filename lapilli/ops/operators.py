@@ -1,7 +1,7 @@
 """The ops behind `Matrix`'s operators and methods, as `engine.hooks.Operators` asks for them."""
 
-from lapilli.ops.copies import assign, copy, zeros
-from lapilli.ops.elementwise import elementwise
-from lapilli.ops.products import matmul
+from lapilli.ops.elementwise.copies import assign, copy, zeros
+from lapilli.ops.elementwise.functions import elementwise
+from lapilli.ops.linear.products import matmul
 
 __all__ = ["assign", "copy", "elementwise", "matmul", "zeros"]

@@ -6,10 +6,10 @@ from contextlib import AbstractContextManager, contextmanager
 from lapilli.base import settings
 from lapilli.engine.call import Observer
 from lapilli.engine.engine import Engine
-from lapilli.trace.live import Checker
-from lapilli.trace.recorder import check_values, recorded
-from lapilli.trace.replay import replaying
-from lapilli.trace.stream import StreamRecorder, stream_to
+from lapilli.trace.analysis.live import Checker
+from lapilli.trace.analysis.replay import replaying
+from lapilli.trace.record.recorder import check_values, recorded
+from lapilli.trace.record.stream import StreamRecorder, stream_to
 from lapilli.trace.trace import Trace
 
 

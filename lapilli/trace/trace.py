@@ -12,15 +12,17 @@ from pathlib import Path
 from lapilli.base.errors import ArgumentError, DTypeError, LapilliError, OutOfRangeError
 from lapilli.base.files import replacing
 from lapilli.engine.engine import Engine, default_engine
-from lapilli.trace import export, reader, show, viewer, writer
-from lapilli.trace.check import CheckReport, check
-from lapilli.trace.diff import DiffReport, diff
-from lapilli.trace.recorder import check_values
-from lapilli.trace.records import Log, Machine, SemanticDispatch
-from lapilli.trace.reduce import reduce
-from lapilli.trace.replay import lacks_inputs, replay, unwatched
-from lapilli.trace.script import script
-from lapilli.trace.strip import strip
+from lapilli.trace import viewer
+from lapilli.trace.analysis import export, show
+from lapilli.trace.analysis.check import CheckReport, check
+from lapilli.trace.analysis.diff import DiffReport, diff
+from lapilli.trace.analysis.reduce import reduce
+from lapilli.trace.analysis.replay import lacks_inputs, replay, unwatched
+from lapilli.trace.analysis.script import script
+from lapilli.trace.analysis.strip import strip
+from lapilli.trace.format import reader, writer
+from lapilli.trace.format.records import Log, Machine, SemanticDispatch
+from lapilli.trace.record.recorder import check_values
 
 PathLike = str | os.PathLike[str]
 

@@ -3,8 +3,8 @@
 import pytest
 
 from lapilli.bench import baselines, roofline
-from lapilli.cases import runner
-from lapilli.cases.case import Case, Input
+from lapilli.conformance import runner
+from lapilli.ops.case import Case, Input
 
 CASES = [
     Case("plain_linear", Input((9, 13)), Input((7, 13)), call=baselines.plain_linear),

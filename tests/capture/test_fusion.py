@@ -8,7 +8,7 @@ import pytest
 
 import lapilli as lp
 from lapilli import ops
-from lapilli.engine.compiler import Compiler
+from lapilli.engine.runtime.compiler import Compiler
 
 
 @pytest.fixture(scope="module")

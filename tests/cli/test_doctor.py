@@ -6,13 +6,13 @@ import json
 import pytest
 
 import lapilli as lp
-from lapilli.cases.case import Case, Input
 from lapilli.cli import doctor
 from lapilli.cli.main import main
-from lapilli.engine import compiler
 from lapilli.engine.bindings import discovery
 from lapilli.engine.bindings.device import FEATURES
-from lapilli.ops.elementwise import FUNCTIONS
+from lapilli.engine.runtime import compiler
+from lapilli.ops.case import Case, Input
+from lapilli.ops.elementwise.functions import FUNCTIONS
 
 
 @pytest.fixture

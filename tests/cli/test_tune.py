@@ -9,7 +9,7 @@ from lapilli import ops
 from lapilli.bench.rows import Row
 from lapilli.cli import tune
 from lapilli.cli.main import main
-from lapilli.engine import tuner
+from lapilli.engine.lowering import tuner
 
 
 def small_rows(engine):

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from lapilli.engine import memory
+from lapilli.engine.runtime import memory
 from tests.engine.fault_layer import FaultLayer
 
 

@@ -7,10 +7,10 @@ import pytest
 
 import lapilli as lp
 from lapilli import ops
-from lapilli.engine import schedule
 from lapilli.engine.bindings.direct.memory import Block
 from lapilli.engine.call import layouts
-from lapilli.ops.elementwise import FUNCTIONS
+from lapilli.engine.runtime import schedule
+from lapilli.ops.elementwise.functions import FUNCTIONS
 from tests.conftest import VALIDATING
 from tests.engine.fault_layer import DISCRETE
 

@@ -9,12 +9,13 @@ import sys
 import pytest
 
 import lapilli as lp
-from lapilli.engine import compiler, kernel
-from lapilli.engine.compiler import Compiler, source_key
-from lapilli.engine.kernel import Kernel, Variant
+from lapilli.engine.lowering import kernel
+from lapilli.engine.lowering.kernel import Kernel, Variant
+from lapilli.engine.runtime import compiler
+from lapilli.engine.runtime.compiler import Compiler, source_key
 
 SOURCE = "#version 450\nlayout(local_size_x = SIZE) in;\nvoid main() {}\n"
-SMALL = Variant(Kernel("small", SOURCE), (("SIZE", "1"),))
+SMALL = Variant(Kernel("small", source=SOURCE), (("SIZE", "1"),))
 
 
 @pytest.fixture
@@ -57,7 +58,7 @@ def test_the_key_covers_defines_includes_and_the_compilers_version(cache, compil
     keys = set()
     for text in ("// one", "// two"):
         monkeypatch.setattr(kernel, "_read", lambda file, text=text: text)
-        keys.add(source_key(Variant(Kernel("a", '#version 450\n#include "part.glsl"\n'))))
+        keys.add(source_key(Variant(Kernel("a", source='#version 450\n#include "part.glsl"\n'))))
     assert len(keys) == 2
     newer = Compiler()
     newer.version = "99.0.0"
@@ -102,7 +103,7 @@ def test_processes_share_a_cold_cache(cache):
 def test_an_error_shows_the_shaders_line_after_includes():
     source = '#version 450\n#include "include/common.glsl"\nvoid main() {\n    oops = 1;\n}\n'
     with pytest.raises(lp.CompileError, match=r"broken.comp:4: 'oops' .*\n    oops = 1;"):
-        Compiler().compile(Variant(Kernel("broken", source)))
+        Compiler().compile(Variant(Kernel("broken", source=source)))
 
 
 def test_without_glslang_only_prebuilt_modules_load(cache, monkeypatch):

@@ -5,7 +5,7 @@ import pytest
 
 import lapilli as lp
 from lapilli import Spec, ops
-from lapilli.cases import all_cases
+from lapilli.conformance.table import all_cases
 from lapilli.engine.call import layouts
 from lapilli.engine.plan import PREFERENCES
 

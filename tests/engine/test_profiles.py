@@ -8,14 +8,15 @@ from dataclasses import replace
 
 import pytest
 
-from lapilli.cases import all_cases, runner, variants
-from lapilli.cases.case import Case, Input
+from lapilli.conformance import runner, variants
+from lapilli.conformance.table import all_cases
 from lapilli.engine.call import diverted
-from lapilli.engine.compiler import Compiler
-from lapilli.engine.kernel import Kernel, Variant
+from lapilli.engine.lowering.kernel import Kernel, Variant
 from lapilli.engine.matrix import Matrix
-from lapilli.engine.memory import Storage
-from lapilli.ops import gemm_tiles
+from lapilli.engine.runtime.compiler import Compiler
+from lapilli.engine.runtime.memory import Storage
+from lapilli.ops.case import Case, Input
+from lapilli.ops.linear import tiles
 from tests.engine.profiles import CARDS, LEAST, Module, posing
 
 REAL_SIZES = [
@@ -92,7 +93,7 @@ def test_shared_memory_is_read_from_a_module_under_its_constants():
         shared vec4 a[N > 4u ? N * 2u + 1u : 1u][3];
         shared float b;
         void main() { a[0][0] = vec4(subgroupAdd(b)); }"""
-    module = module_of(Variant(Kernel("sized", source)))
+    module = module_of(Variant(Kernel("sized", source=source)))
     assert (module.shared_bytes([0, 8]), module.shared_bytes([0, 2])) == (17 * 48 + 4, 52)
     assert module.features == {"subgroup_arithmetic"}
 
@@ -144,9 +145,9 @@ def test_with_no_compiler_every_lowering_is_among_a_wheels_modules(
 ):
     host = engines("direct").device
     monkeypatch.setenv("LAPILLI_GLSLANG", str(tmp_path / "absent"))
-    carried = {(variant.kernel.name, variant.defines) for variant in variants.common_variants()}
+    carried = {(variant.kernel.file, variant.defines) for variant in variants.common_variants()}
     needed = {
-        (step.variant.kernel.name, step.variant.defines)
+        (step.variant.kernel.file, step.variant.defines)
         for device in (host, CARDS[0], CARDS[-1])
         for recipes in lowerings(device.without(Compiler().lacking())).values()
         for recipe in recipes
@@ -191,8 +192,8 @@ def test_spirv_val_accepts_every_variant(listed):
 def test_the_panel_gemm_is_the_default_only_where_it_is_faster(
     monkeypatch, driver, few_registers, default
 ):
-    monkeypatch.setattr(gemm_tiles, "few_vector_registers", lambda: few_registers)
+    monkeypatch.setattr(tiles, "few_vector_registers", lambda: few_registers)
     limits = replace(CARDS[0].limits, subgroup_size=8, subgroup_sizes=(8, 8))
     device = replace(CARDS[0], vendor="Mesa", type="cpu", driver=driver, limits=limits)
-    problem = gemm_tiles.Problem(1, 512, 768, 768, True, True, float16=False, by_row=False)
-    assert gemm_tiles.tilings(device, problem)[0].name == default
+    problem = tiles.Problem(1, 512, 768, 768, True, True, float16=False, by_row=False)
+    assert tiles.tilings(device, problem)[0].name == default

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lapilli as lp
-from lapilli.engine import schedule
 from lapilli.engine.bindings.protocol import Buffer, Command, Region
+from lapilli.engine.runtime import schedule
 
 BUFFERS = [Buffer(8, None), Buffer(8, None)]
 REGIONS = st.builds(Region, st.sampled_from(BUFFERS), st.integers(0, 4), st.integers(1, 4))

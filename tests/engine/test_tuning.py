@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 import lapilli as lp
 from lapilli import ops
-from lapilli.engine import tuner, tuning
 from lapilli.engine.call import apply
 from lapilli.engine.contract import Contract, Expected, Op
-from lapilli.engine.tuning import TuningFile
-from lapilli.ops import strided
-from lapilli.ops.elementwise import FUNCTIONS
+from lapilli.engine.lowering import tuner, tuning
+from lapilli.engine.lowering.tuning import TuningFile
+from lapilli.ops.elementwise import strided
+from lapilli.ops.elementwise.functions import FUNCTIONS
 
 VERSION_1 = (Path(__file__).parent / "data" / "tuning-v1.json").read_bytes()
 SECONDS = {"first": 2.0, "second": 1.0, "wrong": 0.1, "idle": 0.1}

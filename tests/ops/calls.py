@@ -11,7 +11,7 @@ from dataclasses import replace
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
-from lapilli.cases.case import Case, Input
+from lapilli.ops.case import Case, Input
 
 FLOATS = ("float32", "float32", "float16", "bfloat16")
 ANY_TYPE = (*FLOATS, "int32", "bool")

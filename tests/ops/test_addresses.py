@@ -8,10 +8,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import lapilli as lp
 from lapilli import ops
-from lapilli.cases import runner, variants
-from lapilli.cases.case import Case, Input
-from lapilli.engine import builder, call
-from lapilli.engine.kernel import Kernel
+from lapilli.conformance import runner, variants
+from lapilli.engine import call
+from lapilli.engine.lowering import builder
+from lapilli.engine.lowering.kernel import Kernel
+from lapilli.ops.case import Case, Input
 
 RANDOM = np.random.default_rng(0)
 READ = "uint word_at(Words source, uint index) { return source.at[index]; }"

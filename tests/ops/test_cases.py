@@ -9,7 +9,8 @@ import os
 import pytest
 import torch
 
-from lapilli.cases import all_cases, runner
+from lapilli.conformance import runner
+from lapilli.conformance.table import all_cases
 from lapilli.engine.contract import Expected, excess
 from tests.engine.profiles import CARDS, LEAST, posing
 from tests.ops.oracles import ORACLES, wide_tensor

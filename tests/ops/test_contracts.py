@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from lapilli.cases import all_cases, runner
-from lapilli.cases.case import Case, Input
+from lapilli.conformance import runner
+from lapilli.conformance.table import all_cases
 from lapilli.engine.contract import excess
 from lapilli.engine.dtypes import FLOATS
+from lapilli.ops.case import Case, Input
 
 X, IMAGE, ROW = Input((67, 96)), Input((2, 6, 28, 25)), Input((9001,))
 SUMMED_BY_MANY = [

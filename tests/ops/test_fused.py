@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import lapilli as lp
-from lapilli.cases.fused import CASES
-from lapilli.cases.runner import expectation, request_of
+from lapilli.conformance.runner import expectation, request_of
 from lapilli.engine.contract import REGISTRY, excess
+from lapilli.ops.fused.cases import CASES
 
 CHAIN = REGISTRY["fused_elementwise"].contract
 

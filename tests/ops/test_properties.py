@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, Phase, assume, given, note, settings
 from hypothesis import strategies as st
 
 import lapilli as lp
-from lapilli.cases import runner
+from lapilli.conformance import runner
 from lapilli.engine.contract import Expected, excess
 from tests.ops import calls
 from tests.ops.oracles import ORACLES, wide_tensor

@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 
 import lapilli as lp
-from lapilli.cases import runner
-from lapilli.cases.case import Case, Input
-from lapilli.engine.builder import lower
+from lapilli.conformance import runner
 from lapilli.engine.dtypes import FLOAT32
 from lapilli.engine.layout import Layout
-from lapilli.ops.gather import gather, gather_elements
-from lapilli.ops.norms import NORMS
+from lapilli.engine.lowering.builder import lower
+from lapilli.ops.case import Case, Input
+from lapilli.ops.index.gather import gather, gather_elements
+from lapilli.ops.norm.norms import NORMS
 
 RANGE = 4096
 X, IMAGE, SIX = Input((67, 96)), Input((2, 6, 12, 25)), Input((6,))

@@ -7,9 +7,9 @@ import pytest
 
 import lapilli as lp
 from lapilli import ops
-from lapilli.cases import all_cases
-from lapilli.cases.case import Case, Input
-from lapilli.ops.gather import gather, gather_elements
+from lapilli.conformance.table import all_cases
+from lapilli.ops.case import Case, Input
+from lapilli.ops.index.gather import gather, gather_elements
 
 
 def f(*shape):

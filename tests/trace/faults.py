@@ -4,7 +4,7 @@ import struct
 from contextlib import contextmanager
 from dataclasses import replace
 
-from lapilli.engine.kernel import Kernel, Variant
+from lapilli.engine.lowering.kernel import Kernel, Variant
 
 
 def _with_push(step, change):

@@ -4,8 +4,8 @@ import io
 import json
 from unittest import mock
 
-from lapilli.trace import writer
-from lapilli.trace.container import Container, Ending
+from lapilli.trace.format import writer
+from lapilli.trace.format.container import Container, Ending
 
 _ROOM = 200  # frames are named by their position, so an edit must keep a frame's size
 JSON_KINDS = (b"MACH", b"LOWR", b"CALL", b"DONE")

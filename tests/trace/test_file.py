@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import lapilli as lp
-from lapilli.trace import schema, show
+from lapilli.trace.analysis import show
+from lapilli.trace.format import schema
 from tests.trace import frames, programs
 from tests.trace.programs import names, random
 

@@ -8,10 +8,11 @@ from numpy.testing import assert_array_equal
 
 import lapilli as lp
 from lapilli import ops
-from lapilli.engine import builder, call
+from lapilli.engine import call
 from lapilli.engine.contract import REGISTRY
-from lapilli.engine.recipe import Step
-from lapilli.ops import strided
+from lapilli.engine.lowering import builder
+from lapilli.engine.lowering.recipe import Step
+from lapilli.ops.elementwise import strided
 from tests.trace import frames, programs
 from tests.trace.programs import names, random, result
 

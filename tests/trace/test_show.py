@@ -5,7 +5,7 @@ import pytest
 
 import lapilli as lp
 from lapilli.engine.bindings.protocol import Timing
-from lapilli.trace.records import Log
+from lapilli.trace.format.records import Log
 from tests.trace.programs import random
 
 

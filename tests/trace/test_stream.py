@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import lapilli as lp
-from lapilli.trace.container import Container
+from lapilli.trace.format.container import Container
 from tests.trace import programs
 from tests.trace.faults import WRONG_EPS, broken
 from tests.trace.programs import names, random

@@ -12,7 +12,7 @@ from lapilli.engine.matrix import Matrix
 from lapilli.onnx import values
 from lapilli.onnx.operators.registry import Attributes, operator
 from lapilli.onnx.values import Value, apply, cast
-from lapilli.ops.softmax import log_softmax as rough_log_softmax
+from lapilli.ops.norm.softmax import log_softmax as rough_log_softmax
 
 _TRAINING = "in training mode, where it is random"
 

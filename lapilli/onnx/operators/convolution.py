@@ -18,7 +18,7 @@ from lapilli.onnx.operators.windows import (
     given_windows,
     keywords_2d,
 )
-from lapilli.ops.convolution import conv_transpose2d
+from lapilli.ops.conv.convolution import conv_transpose2d
 
 Sizes = Sequence[int] | None
 

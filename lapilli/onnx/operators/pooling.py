@@ -20,7 +20,7 @@ from lapilli.onnx.operators.windows import (
     keywords_2d,
 )
 from lapilli.onnx.values import Value, apply, cast
-from lapilli.ops.pooling import pool2d
+from lapilli.ops.pool.pooling import pool2d
 
 Sizes = Sequence[int] | None
 

@@ -14,7 +14,7 @@ from lapilli.onnx import limits, values
 from lapilli.onnx.elements import is_float
 from lapilli.onnx.operators.registry import operator
 from lapilli.onnx.values import Integers, Value, apply, cast, reduce
-from lapilli.ops.cumsum import cumsum, running_sums
+from lapilli.ops.reduce.cumsum import cumsum, running_sums
 
 Reduction = Callable[[Value, Sequence[int], bool], Value]
 _BACKWARDS = slice(None, None, -1)

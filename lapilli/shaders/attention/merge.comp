@@ -22,9 +22,9 @@ void main() {
     for (uint run = row * push.splits; run < (row + 1u) * push.splits; run++) {
         float old = top, its_top = stats_load(2u * run);
         top = max(top, its_top);
-        float fade = weight_of(old, top), its_weight = stats_load(2u * run + 1u) * weight_of(its_top, top);
-        sums = sums * fade + its_weight * partial_load4(run * push.width + d, 1u, n);
-        weight = weight * fade + its_weight;
+        float rescale = weight_of(old, top), its_weight = stats_load(2u * run + 1u) * weight_of(its_top, top);
+        sums = sums * rescale + its_weight * partial_load4(run * push.width + d, 1u, n);
+        weight = weight * rescale + its_weight;
     }
     y_store4(row * push.width + d, 1u, n, averaged(sums, weight));
 }

@@ -69,11 +69,11 @@ void main() {
             uint row = r * DOWN + down;
             float old = top[r];
             UNROLL for (uint j = 0; j < ACROSS; j++) top[r] = max(top[r], shares[row * ACROSS + j]);
-            float fade = weight_of(old, top[r]);
+            float rescale = weight_of(old, top[r]);
             vec4 mine = mix(vec4(0), weights_of(scores[r], top[r]), kept[r]);
             weights[row * WEIGHT_PITCH + across] = mine;
-            weight[r] = weight[r] * fade + total(mine);
-            UNROLL for (uint c = 0; c < COLUMNS; c++) sums[r * COLUMNS + c] *= fade;
+            weight[r] = weight[r] * rescale + total(mine);
+            UNROLL for (uint c = 0; c < COLUMNS; c++) sums[r * COLUMNS + c] *= rescale;
         }
         barrier();
         [[dont_unroll]] for (uint quad = 0; quad < KEYS / 4u; quad++) {

@@ -57,7 +57,7 @@ vec4 op_gelu_tanh(vec4 x) {
     return x * op_sigmoid(1.59576912 * z * (1.0 + 0.044715 * z * z));
 }
 
-// The numbers are the positions in ACTIVATIONS of ops/activations.py.
+// The numbers are the positions in ACTIVATIONS of ops/elementwise/activations.py.
 vec4 activate(vec4 x, uint activation) {
     if (activation == 1u) return op_relu(x);
     if (activation == 2u) return op_gelu(x);

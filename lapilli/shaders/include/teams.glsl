@@ -1,4 +1,4 @@
-// How the row kernels divide their work (ops/teams.py decides).
+// How the row kernels divide their work (ops/reduce/teams.py decides).
 //
 // A matrix is a grid of rows, each of push.width elements and cut into segments. A task is one
 // segment of one row, and a team of TEAM invocations does it, taking its quads in turn.

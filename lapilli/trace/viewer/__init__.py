@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from string import Template
 
-from lapilli.trace.records import Log
+from lapilli.trace.format.records import Log
 from lapilli.trace.viewer.data import page_data
 
 _FOLDER = Path(__file__).parent

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from lapilli.engine.dtypes import Array
-from lapilli.trace import export, judge, show, text
-from lapilli.trace.check import CheckReport, check
-from lapilli.trace.records import Log, Operand, SemanticDispatch
+from lapilli.trace.analysis import export, judge, show, text
+from lapilli.trace.analysis.check import CheckReport, check
+from lapilli.trace.format.records import Log, Operand, SemanticDispatch
 
 _BINS = 32
 _FINE_MAP, _COARSE_MAP = (24, 64), (4, 16)

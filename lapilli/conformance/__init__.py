@@ -1,0 +1,1 @@
+"""Holding a device to the contracts: the case table, its runner, and the doctor."""

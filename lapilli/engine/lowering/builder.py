@@ -1,0 +1,359 @@
+"""What a lowering is written against. It sees layouts and the device's limits, never data."""
+
+import math
+import struct
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lapilli.base.errors import LimitError
+from lapilli.engine.bindings.device import Device
+from lapilli.engine.contract import Op
+from lapilli.engine.dtypes import CODES, FLOAT32, DType
+from lapilli.engine.layout import U32_MAX, Layout, Shape
+from lapilli.engine.lowering.kernel import Kernel, Variant
+from lapilli.engine.lowering.recipe import Extra, Recipe, Scalar, Step
+from lapilli.engine.runtime.schedule import submission_budget
+
+_STRIDED, _QUADS, _REPEATED = 0, 1, 2  # how an operand's last axis lies, as in elements.glsl
+_COST_PER_ELEMENT = 40  # moving an element takes about as long as this many operations
+_ALIGNMENT = 16
+
+
+def aligned(nbytes: int, to: int = _ALIGNMENT) -> int:
+    return -(-nbytes // to) * to
+
+
+def float_bits(value: float) -> int:
+    with np.errstate(over="ignore"):
+        return int(np.float32(value).view(np.uint32))
+
+
+def check_buffer(device: Device, nbytes: int, op: str, what: str) -> None:
+    """Refuse a buffer that the device cannot hold in one piece."""
+    if nbytes <= device.largest_buffer:
+        return
+    if "buffer_offsets" in device.features or nbytes > device.limits.allocation_bytes:
+        limit = f"the device's largest allocation of {device.limits.allocation_bytes}; split it"
+    else:
+        limit = (
+            f"the device's storage-buffer range of {device.limits.storage_range}; "
+            "split it, or use Engine(binding='direct'), which binds large matrices in pieces"
+        )
+    raise LimitError(f"{op}: {what} needs {nbytes} bytes, more than {limit}")
+
+
+class Builder:
+    """Collects the dispatches of one op.
+
+    With `workspace`, every temporary lies in one buffer from that byte on, and nothing is kept
+    between calls: that is how a public `Plan` runs without allocating.
+    """
+
+    def __init__(
+        self,
+        op: Op,
+        device: Device,
+        first_extra: int,
+        wanted: Mapping[str, str],
+        workspace: int | None,
+    ) -> None:
+        self.device = device
+        self.name = op.contract.name
+        self.steps: list[Step] = []
+        self.extras: list[Extra] = []
+        self.choices: dict[str, str] = {}
+        self.options: dict[str, tuple[str, ...]] = {}
+        self._wanted = wanted
+        self._first_extra = first_extra
+        self._workspace = workspace
+        self._packing: int | None = None
+        if workspace is not None:
+            self.extras.append(Extra("temporary", aligned(workspace)))
+
+    def choose(self, key: str, options: Sequence[str]) -> str:
+        """One of several ways to go on. The first is the default; the tuner tries them all."""
+        wanted = self._wanted.get(key)
+        self.options[key] = tuple(dict.fromkeys(options))
+        self.choices[key] = wanted if wanted is not None and wanted in options else options[0]
+        return self.choices[key]
+
+    def is_chosen(self, key: str) -> bool:
+        """Whether a trace or a tuning file has an option for this choice."""
+        return key in self._wanted
+
+    def keeps(self, *sources: Layout) -> bool:
+        """Whether what `packed` computes from these lasts beyond the call."""
+        return self._workspace is None and all(s.slot < self._first_extra for s in sources)
+
+    def temporary(self, shape: Shape, dtype: DType = FLOAT32) -> Layout:
+        """A contiguous scratch matrix, of undefined contents, that lasts for the call."""
+        nbytes = aligned(math.prod(shape) * dtype.itemsize)
+        if self._workspace is None:
+            return self._add(Extra("temporary", nbytes), shape, dtype)
+        start = self.extras[0].nbytes
+        check_buffer(self.device, start + nbytes, self.name, "the workspace")
+        self.extras[0] = Extra("temporary", start + nbytes)
+        return Layout.dense(shape, dtype, start // dtype.itemsize, self._first_extra)
+
+    def packed(
+        self,
+        tag: Hashable,
+        sources: Sequence[Layout | None],
+        shape: Shape,
+        dtype: DType,
+        fill: Callable[[Layout], None],
+    ) -> Layout:
+        """A matrix that `fill` computes from inputs, again only after one of them is written."""
+        used = [source for source in sources if source is not None]
+        slots = tuple(source.slot for source in used)
+        if not self.keeps(*used):
+            target = self.temporary(shape, dtype)
+            fill(target)
+            return target
+        views = tuple(source and source._replace(slot=-1) for source in sources)
+        nbytes = aligned(math.prod(shape) * dtype.itemsize)
+        target = self._add(Extra("packed", nbytes, (tag, views, shape, dtype), slots), shape, dtype)
+        self._packing = target.slot
+        fill(target)
+        self._packing = None
+        return target
+
+    def fault(self) -> Layout:
+        """The words in which `faults.glsl` reports a bad index, for the next read to raise."""
+        return self._add(Extra("fault", 16), (4,), FLOAT32)
+
+    def group_size(self, on_gpu: int = 256) -> int:
+        """Invocations per workgroup for a kernel that does not care."""
+        return min(64 if self.device.is_software else on_gpu, self.device.limits.invocations)
+
+    def dispatch(
+        self,
+        kernel: Kernel,
+        groups: int,
+        buffers: Mapping[str, Layout | None],
+        push: Mapping[str, int | float | Scalar],
+        constants: Mapping[str, int],
+        *,
+        defines: Mapping[str, str] | None = None,
+        flops: float = 0.0,
+        subgroup_size: int = 0,
+    ) -> None:
+        """Run `groups` workgroups, however many dispatches the device's limits make of that.
+
+        `buffers` has a view, or None, for the kernel's bindings. Each view fills the push constant
+        `<name>_offset`, and tells the shader its type and how its last axis lies. Push constants
+        that are not given are zero, and specialization constants keep their defaults.
+        """
+        if groups == 0:
+            return
+        interface = kernel.interface
+        unknown = {*buffers} - {*interface.bindings} | {*push} - {*interface.push}
+        assert not unknown, f"{kernel.name} declares no {unknown}"
+        views = [buffers.get(name) for name in interface.bindings]
+        writes = tuple(access != "read" for access in interface.bindings.values())
+        self._check_limits(kernel, constants.get("GROUP_SIZE", 1), groups)
+
+        values, windows = dict(push), []
+        for name, view in zip(interface.bindings, views, strict=True):
+            windows.append(self._window(name, view) if view else 0)
+            if view:
+                values[f"{name}_offset"] = view.offset - windows[-1] // view.dtype.itemsize
+        written = [i for i, view in enumerate(views) if view and writes[i]]
+        slots = [view.slot if view else -1 for view in views]
+        for index, view in enumerate(views):
+            if view is None and writes[index]:  # a shared stand-in would be a hazard between ops
+                slots[index], windows[index] = slots[written[0]], windows[written[0]]
+
+        words = [0] * (max(number for number, _ in interface.constants.values()) + 1)
+        words[: len(views)] = map(_form, views)
+        for number, default in interface.constants.values():
+            words[number] = default
+        for name, value in constants.items():
+            words[interface.constants[name][0]] = self._word(name, value)
+
+        macros = {**(defines or {}), **self._feature_macros(views, writes)}
+        variant = Variant(kernel, tuple(sorted(macros.items())))
+        cost = flops + _COST_PER_ELEMENT * max(view.size for view in views if view)
+        for first, grid in self._grids(groups, cost):
+            values["first_group"] = first
+            packed, scalars = self._pack(interface.push, values)
+            self.steps.append(
+                Step(
+                    variant,
+                    tuple(words),
+                    tuple(slots),
+                    tuple(view is not None for view in views),
+                    tuple(windows) if any(windows) else (),
+                    writes,
+                    packed,
+                    scalars,
+                    grid,
+                    cost * math.prod(grid) / groups,
+                    flops * math.prod(grid) / groups,
+                    subgroup_size,
+                    self._packing,
+                )
+            )
+
+    def fits(self, view: Layout) -> bool:
+        """Whether one binding can reach all of a view."""
+        low, high = view.byte_span
+        limits = self.device.limits
+        movable = "buffer_offsets" in self.device.features
+        start = low - low % limits.offset_alignment if movable else 0
+        return high - start <= limits.storage_range
+
+    def _add(self, extra: Extra, shape: Shape, dtype: DType) -> Layout:
+        check_buffer(self.device, extra.nbytes, self.name, f"a scratch matrix {list(shape)}")
+        self.extras.append(extra)
+        return Layout.dense(shape, dtype, 0, self._first_extra + len(self.extras) - 1)
+
+    def _window(self, name: str, view: Layout) -> int:
+        low, high = view.byte_span
+        limits = self.device.limits
+        if high <= limits.storage_range:
+            return 0
+        if not self.fits(view):
+            raise LimitError(
+                f"{self.name}: {name} {list(view.shape)} spans {high - low} bytes, more than the "
+                f"device's storage-buffer range of {limits.storage_range}; split it"
+            )
+        return low - low % limits.offset_alignment
+
+    def _feature_macros(
+        self, views: Sequence[Layout | None], writes: Sequence[bool]
+    ) -> dict[str, str]:
+        features, macros = self.device.features, {}
+        pairs = zip(views, writes, strict=True)
+        if "storage16" in features and any(v and w and v.dtype.itemsize == 2 for v, w in pairs):
+            macros["STORAGE16"] = "1"
+        # A software driver moves a vector one element at a time, so wider elements halve the work.
+        if "int64" in features and self.device.is_software:
+            macros["WIDE_ACCESS"] = "1"
+        return macros
+
+    def _check_limits(self, kernel: Kernel, invocations: int, groups: int) -> None:
+        limits, interface = self.device.limits, kernel.interface
+        for what, needed, allowed in (
+            ("invocations per workgroup", invocations, limits.invocations),
+            ("storage buffers", len(interface.bindings), limits.storage_buffers),
+            ("bytes of push constants", 4 * len(interface.push), limits.push_bytes),
+            ("workgroups", groups, U32_MAX),
+        ):
+            if needed > allowed:
+                raise LimitError(
+                    f"{self.name}: the kernel {kernel.name} needs {needed} {what}, "
+                    f"and the limit is {allowed}"
+                )
+
+    def _grids(self, groups: int, cost: float) -> Iterator[tuple[int, tuple[int, int, int]]]:
+        """Grids that cover the groups exactly, each short enough for one submission."""
+        width, height, _ = self.device.limits.workgroups
+        width = min(width, 65535)
+        pieces = max(1, math.ceil(cost / submission_budget(self.device)))
+        most = min(max(-(-groups // pieces), 256), width * height)
+        first = 0
+        while first < groups:
+            count = min(most, groups - first)
+            grid = (count, 1, 1) if count <= width else (width, count // width, 1)
+            yield first, grid
+            first += math.prod(grid)
+
+    def _pack(
+        self, fields: Mapping[str, str], values: Mapping[str, Any]
+    ) -> tuple[bytes, tuple[tuple[int, Scalar], ...]]:
+        words, scalars = [], []
+        for index, (name, kind) in enumerate(fields.items()):
+            value = values.get(name, 0)
+            if isinstance(value, Scalar):
+                scalars.append((4 * index, value))
+                value = 0
+            words.append(float_bits(value) if kind == "float" else self._word(name, value))
+        return struct.pack(f"<{len(words)}I", *words), tuple(scalars)
+
+    def _word(self, name: str, value: int) -> int:
+        if not -(2**31) <= value <= U32_MAX:
+            raise LimitError(f"{self.name}: {name} is {value}, which does not fit 32 bits")
+        return int(value) & U32_MAX  # a negative stride wraps, and so does the shader's sum
+
+
+def moves_in_quads(view: Layout) -> bool:
+    """Whether a shader can load and store four elements of the last axis as one vector."""
+    if not view.ndim or view.strides[-1] != 1:
+        return False
+    outer = [s for n, s in zip(view.shape[:-1], view.strides[:-1], strict=True) if n > 1]
+    return all(number % 4 == 0 for number in (view.offset, view.shape[-1], *outer))
+
+
+def _form(view: Layout | None) -> int:
+    if view is None:
+        return 0
+    pattern = _QUADS if moves_in_quads(view) else _STRIDED
+    if view.ndim and view.strides[-1] == 0:
+        pattern = _REPEATED
+    return CODES[view.dtype] | pattern << 4
+
+
+def lower(
+    op: Op,
+    device: Device,
+    inputs: Sequence[Layout | None],
+    attributes: Mapping[str, Any],
+    *,
+    outputs: Sequence[Layout | None] | None = None,
+    choices: Mapping[str, str] | None = None,
+    workspace: int | None = None,
+) -> Recipe:
+    """Validate a call and lower it. This needs no open device, only its description."""
+    name = op.contract.name
+    specs = [view and view.spec for view in inputs]
+    for spec in filter(None, specs):
+        spec.check_u32(name, "an input")
+    results = op.contract.outputs(specs, attributes)
+    for spec in filter(None, results):
+        spec.check_u32(name, "the result")
+    for spec in filter(None, results):
+        check_buffer(device, spec.nbytes, name, f"the result ({spec})")
+    if outputs is None:
+        outputs = [Layout.dense(s.shape, s.dtype) if s else None for s in results]
+    views = [view and view._replace(slot=slot) for slot, view in enumerate([*inputs, *outputs])]
+    builder = Builder(op, device, len(views), choices or {}, workspace)
+    if any(spec and spec.size for spec in results):
+        op.lower(builder, *views, **attributes)
+    return Recipe(
+        op,
+        tuple(inputs),
+        tuple(outputs),
+        dict(attributes),
+        tuple(builder.steps),
+        tuple(builder.extras),
+        builder.choices,
+        builder.options,
+        tuple(spec.nbytes if spec else 0 for spec in results),
+    )
+
+
+def alternatives(build: Callable[[Mapping[str, str]], Recipe]) -> Iterator[Recipe]:
+    """The default lowering, then one for each option of each choice that any of them meets."""
+    queue = [build({})]
+    seen = set(queue[0].choices.items())
+    for recipe in queue:
+        yield recipe
+        for key, options in recipe.options.items():
+            for option in options:
+                if (key, option) not in seen:
+                    seen.add((key, option))
+                    try:
+                        queue.append(build({key: option} | _deviations(recipe, key)))
+                    except LimitError:
+                        continue
+
+
+def _deviations(recipe: Recipe, but: str) -> dict[str, str]:
+    return {
+        key: option
+        for key, option in recipe.choices.items()
+        if key != but and option != recipe.options[key][0]
+    }

@@ -1,0 +1,1 @@
+"""An open device: its memory, its compiled shaders, and the queue of work."""

@@ -1,0 +1,138 @@
+"""GLSL to SPIR-V: glslang in a subprocess, behind a cache and the modules that a wheel carries."""
+
+import functools
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from lapilli.base import settings
+from lapilli.base.errors import CompileError
+from lapilli.base.files import BlobCache
+from lapilli.engine.lowering.kernel import SHADERS, Kernel, Variant
+
+PREBUILT = SHADERS / "spirv"
+_ADVICE = {
+    "linux": "`apt install glslang-tools`, `dnf install glslang` or `pacman -S glslang`",
+    "win32": "the Vulkan SDK (`winget install KhronosGroup.VulkanSDK`)",
+    "darwin": "`brew install glslang`",
+}
+INSTALL_ADVICE = (
+    f"get glslang with {_ADVICE.get(sys.platform, _ADVICE['linux'])}, "
+    "or set LAPILLI_GLSLANG to its path"
+)
+_MESSAGE = re.compile(r"ERROR: ([^:\n]+):(\d+): (.*)")
+_TIMEOUT_SECONDS = 120
+_FIRST_WITH_COOPERATIVE_MATRIX = (12, 3)
+
+
+def source_key(variant: Variant) -> str:
+    """Names all that decides a module but the compiler: source, includes, defines and target."""
+    return hashlib.sha256(f"{_target(variant)}\n{variant.text}".encode()).hexdigest()[:32]
+
+
+def _target(variant: Variant) -> str:
+    return "vulkan1.2" if "GL_KHR_cooperative_matrix" in variant.kernel.text else "vulkan1.1"
+
+
+class Compiler:
+    def __init__(self) -> None:
+        self._named = settings.text("GLSLANG")
+        names = [self._named] if self._named else ["glslang", "glslangValidator"]
+        self.path = next(filter(None, map(shutil.which, names)), None)
+        self._cache = BlobCache(settings.cache_dir() / "spirv")
+
+    @functools.cached_property
+    def version(self) -> str:
+        """Such as "12.0.0"."""
+        found = re.search(r"Glslang Version: (?:\d+:)?(\S+)", self._run(["--version"]).stdout)
+        if found is None:
+            raise CompileError(f"{self.path} does not answer as glslang does; {INSTALL_ADVICE}")
+        return found[1]
+
+    def lacking(self) -> dict[str, str]:
+        """The device features whose shaders cannot be built here, each with the reason."""
+        if self.path is None:
+            built = ("cooperative_matrix", "storage16", "int64", "buffer_addresses")
+            return dict.fromkeys(built, "needs glslang")
+        if tuple(map(int, re.findall(r"\d+", self.version))) < _FIRST_WITH_COOPERATIVE_MATRIX:
+            reason = f"glslang {self.version} predates GL_KHR_cooperative_matrix (12.3)"
+            return {"cooperative_matrix": reason}
+        return {}
+
+    def can_build(self, variant: Variant) -> bool:
+        return self.path is not None or (PREBUILT / f"{source_key(variant)}.spv").is_file()
+
+    def spirv(self, variant: Variant) -> bytes:
+        key = source_key(variant)
+        if (PREBUILT / f"{key}.spv").is_file():
+            return (PREBUILT / f"{key}.spv").read_bytes()
+        if self.path is None:
+            raise CompileError(f"{variant.kernel.name}: {self.absence}")
+        key = f"{key}-{self.version}"
+        module = self._cache.get(key)
+        if module is None:
+            module = self.compile(variant)
+            self._cache.put(key, module)
+        return module
+
+    def several(self, variants: Sequence[Variant]) -> dict[Variant, bytes]:
+        """The modules of those that compile, with a glslang on each core."""
+        jobs = {}
+        # An interpreter that is shutting down, or out of threads, leaves them to `spirv`.
+        with suppress(RuntimeError), ThreadPoolExecutor(os.cpu_count()) as pool:
+            jobs = {variant: pool.submit(self.spirv, variant) for variant in variants}
+        return {variant: job.result() for variant, job in jobs.items() if not job.exception()}
+
+    def compile(self, variant: Variant) -> bytes:
+        """Run glslang, whatever the caches hold."""
+        try:
+            with tempfile.TemporaryDirectory(prefix="lapilli-") as folder:
+                output = Path(folder) / "module.spv"
+                arguments = ["--stdin", "-S", "comp", "-V", "--target-env", _target(variant)]
+                run = self._run([*arguments, "-o", str(output)], variant.text)
+                if run.returncode != 0:
+                    raise CompileError(_explain(variant.kernel, run.stdout + run.stderr))
+                module = output.read_bytes()
+        except OSError as error:
+            raise CompileError(f"{variant.kernel.name}: glslang left no module: {error}") from error
+        if not module.startswith(b"\x03\x02\x23\x07") or len(module) % 4:
+            raise CompileError(f"{variant.kernel.name}: glslang's output is not SPIR-V")
+        return module
+
+    @property
+    def absence(self) -> str:
+        where = f" at {self._named} (LAPILLI_GLSLANG)" if self._named else ""
+        return f"the shader compiler glslang was not found{where}; {INSTALL_ADVICE}"
+
+    def _run(self, arguments: list[str], source: str = "") -> subprocess.CompletedProcess[str]:
+        if self.path is None:
+            raise CompileError(self.absence)
+        try:
+            return subprocess.run(
+                [self.path, *arguments],
+                input=source,
+                capture_output=True,
+                encoding="utf-8",
+                errors="replace",
+                timeout=_TIMEOUT_SECONDS,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise CompileError(f"{self.path} did not run: {error}; {INSTALL_ADVICE}") from error
+
+
+def _explain(kernel: Kernel, log: str) -> str:
+    """glslang's complaints, each above the line that it is about."""
+    lines = []
+    for file, number, message in _MESSAGE.findall(log):
+        if "compilation terminated" not in message:
+            source = kernel.files.get(file, "").splitlines()[int(number) - 1 : int(number)]
+            lines += [f"{file}:{number}: {message.strip()}", *(f"    {s.strip()}" for s in source)]
+    return f"the shader {kernel.name} did not compile:\n" + ("\n".join(lines) or log.strip())

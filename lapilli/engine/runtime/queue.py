@@ -1,0 +1,106 @@
+"""Work that has been recorded and has not finished."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from lapilli.base.errors import DeviceError, OutOfMemoryError
+from lapilli.base.interrupts import Uninterrupted
+from lapilli.engine.bindings.protocol import Binding, Command
+from lapilli.engine.runtime import schedule
+
+_MOST_PENDING = 256
+_NAMED_OPS = 16
+
+
+class Prepared(NamedTuple):
+    """Commands that the binding has recorded, to be queued any number of times."""
+
+    batch: Any
+    cost: float
+
+
+class Queue:
+    def __init__(self, binding: Binding) -> None:
+        self._binding = binding
+        self._budget = schedule.submission_budget(binding.device)
+        self._ready: list[Prepared] = []
+        self._commands: list[Command] = []  # these come after `_ready`
+        self._cost = 0.0
+        self._names: deque[str] = deque(maxlen=_NAMED_OPS)
+        self.idle = True
+        self.lost: str | None = None
+
+    def prepare(self, commands: Sequence[Command], *, whole: bool = False) -> list[Prepared]:
+        """Record commands for `push_prepared`.
+
+        With `whole`, a software driver, which no watchdog resets, gets one submission however
+        long it runs.
+        """
+        free = whole and self._binding.device.is_software
+        costs = [0.0 if free else command.cost for command in commands]
+        with self.guarded():
+            return [
+                Prepared(self._binding.prepare(schedule.stages(commands[run])), sum(costs[run]))
+                for run in schedule.runs(costs, self._budget)
+            ]
+
+    def push(self, name: str, commands: Sequence[Command]) -> None:
+        """Queue one op's commands, all or none. Call `relieve` when its records are made."""
+        self.idle = False
+        self._names.append(name)
+        for command in commands:
+            self._cost += command.cost
+        self._commands.extend(commands)
+
+    def push_prepared(self, name: str, batches: Sequence[Prepared]) -> None:
+        self._seal()
+        self.idle = False
+        self._names.append(name)
+        for batch in batches:
+            self._cost += batch.cost
+        self._ready.extend(batches)
+
+    def relieve(self) -> None:
+        """Submit if the queue is full."""
+        if self._cost >= self._budget or len(self._commands) + len(self._ready) >= _MOST_PENDING:
+            self.flush()
+
+    def flush(self) -> None:
+        self._seal()
+        with self.guarded():
+            for run in list(schedule.runs([batch.cost for batch in self._ready], self._budget)):
+                count = run.stop - run.start
+                with Uninterrupted():
+                    self._binding.submit([batch.batch for batch in self._ready[:count]])
+                    del self._ready[:count]
+                self._binding.throttle()
+        self._cost = 0.0
+
+    def wait(self) -> None:
+        if not self.idle:
+            self.flush()
+            with self.guarded():
+                self._binding.wait()
+            self._names.clear()
+            self.idle = True
+
+    def _seal(self) -> None:
+        if self._commands:
+            batches = self.prepare(self._commands)
+            self._ready, self._commands = self._ready + batches, []
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """A block that talks to the device. If that is lost, so is the engine."""
+        try:
+            yield
+        except OutOfMemoryError:
+            raise
+        except DeviceError as error:
+            self.lost = (
+                f"{error}; the latest ops in flight were: {', '.join(self._names) or 'none'}. "
+                "This engine's matrices are gone; make a new Engine"
+            )
+            raise DeviceError(self.lost) from error

@@ -1,0 +1,1 @@
+"""Texts, arrays and vectors in files, as people save them."""

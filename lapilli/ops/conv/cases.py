@@ -1,0 +1,74 @@
+"""Cases of `conv2d` and of its transpose."""
+
+import functools
+from typing import Any
+
+from lapilli.engine.call import apply
+from lapilli.engine.matrix import Matrix
+from lapilli.ops.case import Case, Input
+from lapilli.ops.conv.convolution import CONV2D, conv_transpose2d
+
+_conv = functools.partial(Case, "conv2d")
+_transposed = functools.partial(Case, "conv_transpose2d", call=conv_transpose2d)
+_HALF = "float16"
+
+
+def _winograd(tile: int, *inputs: Input, padding: tuple[int, ...], **keywords: Any) -> Case:
+    """With this tile on any device, at sizes for which `conv2d` would not choose it."""
+
+    def call(x: Matrix, weight: Matrix, bias: Matrix | None = None, **given: Any) -> Any:
+        plain = {"stride": (1, 1), "dilation": (1, 1), "groups": 1, "activation": None}
+        return apply(CONV2D, (x, weight, bias), {**plain, **given, "winograd": tile})[0]
+
+    return Case("conv2d", *inputs, call=call, padding=padding, **keywords)
+
+
+CASES = [
+    _conv(Input((2, 8, 9, 11)), Input((18, 8, 3, 3)), Input((18,)), padding=1, activation="relu"),
+    _conv(Input((1, 3, 17, 15)), Input((10, 3, 7, 7)), stride=2, padding=3),
+    _conv(Input((2, 6, 5, 7)), Input((20, 6, 1, 1)), Input((20,))),
+    _conv(Input((1, 5, 7, 7), view="transposed"), Input((3, 5, 1, 1)), stride=2),
+    _conv(
+        *(Input((2, 6, 9, 8), view="sliced"), Input((4, 3, 2, 3)), Input((4,))),
+        stride=(2, 1),
+        padding=(0, 2, 1, 0),
+        dilation=(1, 2),
+        groups=2,
+    ),
+    _conv(Input((1, 64, 4, 4)), Input((6, 32, 4, 4)), Input((6,)), padding="same", groups=2),
+    _conv(
+        *(Input((2, 14, 29, 27)), Input((136, 7, 3, 3)), Input((136,))),
+        stride=2,
+        padding=1,
+        groups=2,
+    ),
+    _conv(Input((1, 35, 17, 15), _HALF), Input((68, 35, 1, 1))),
+    _conv(Input((1, 8, 7, 5), _HALF), Input((12, 8, 3, 3), _HALF), Input((12,)), padding=1),
+    _conv(Input((2, 5, 9, 10)), Input((5, 1, 3, 3)), Input((5,)), padding=1, groups=5),
+    _conv(
+        *(Input((1, 3, 11, 13), "bfloat16", "offset"), Input((6, 1, 5, 3), _HALF, "transposed")),
+        stride=2,
+        padding=(2, 1),
+        dilation=2,
+        groups=3,
+        activation="silu",
+    ),
+    _conv(Input((1, 64, 44, 44), low=0), Input((64, 64, 3, 3)), padding=1),
+    _winograd(
+        4,
+        *(Input((2, 5, 9, 11), view="sliced"), Input((7, 5, 3, 3)), Input((7,))),
+        padding=(0, 2, 1, 0),
+        activation="relu",
+    ),
+    _winograd(2, Input((1, 9, 7, 8)), Input((64, 9, 3, 3), view="transposed"), padding=(1,) * 4),
+    _winograd(4, Input((1, 16, 5, 6)), Input((32, 16, 3, 3)), padding=(1,) * 4),
+    _conv(Input((1, 17, 3, 3)), Input((8, 17, 3, 3)), Input((8,)), dilation=(1, 2), padding=(0, 1)),
+    _conv(Input((0, 2, 4, 4)), Input((3, 2, 3, 3))),
+    _transposed(Input((2, 4, 3, 5)), Input((4, 3, 3, 2)), Input((6,)), stride=2, groups=2),
+    _transposed(
+        *(Input((1, 3, 4, 4)), Input((3, 10, 2, 3))),
+        stride=(3, 2),
+        padding=(3, 1, -1, 0),
+        dilation=(1, 2),
+    ),
+]

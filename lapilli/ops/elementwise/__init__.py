@@ -1,0 +1,1 @@
+"""Functions of each element, copies, and the strided kernel that other families copy with."""

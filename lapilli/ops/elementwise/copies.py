@@ -1,0 +1,121 @@
+"""Ops that move values: copies and casts, assignment, zeros and concatenation."""
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lapilli.base.errors import DTypeError, EngineMismatchError, ShapeError
+from lapilli.engine.call import apply
+from lapilli.engine.contract import Contract, Expected, register
+from lapilli.engine.dtypes import FLOATS, INT32, Array, DType, promote
+from lapilli.engine.layout import Layout, Shape, Spec, resolve_axis
+from lapilli.engine.lowering.builder import Builder
+from lapilli.engine.matrix import Matrix
+from lapilli.ops import arguments
+from lapilli.ops.elementwise import strided
+
+if TYPE_CHECKING:
+    from lapilli.engine.engine import Engine
+
+
+def concat(matrices: Sequence[Matrix], axis: int = 0) -> Matrix:
+    """Join matrices along an axis. Their other sizes must agree, and their types promote.
+
+    >>> ops.concat([keys, new_keys], axis=-2)
+    """
+    if not isinstance(matrices, list | tuple):
+        raise DTypeError(f"concat: expected a list of matrices, got {type(matrices).__name__}")
+    if not matrices:
+        raise ShapeError("concat: needs at least one matrix")
+    attributes = {"axis": arguments.integer(axis, "concat", "axis")}
+    result: Matrix = apply(CONCAT, tuple(matrices), attributes)[0]
+    return result
+
+
+def copy(x: Matrix, dtype: DType) -> Matrix:
+    """A contiguous copy of `x` as `dtype`."""
+    result: Matrix = apply(COPY, (x,), {"dtype": dtype.name})[0]
+    return result
+
+
+def assign(target: Matrix, value: Matrix) -> None:
+    if value.engine is not target.engine:
+        raise EngineMismatchError("assign: the value belongs to another engine than the target")
+    attributes: dict[str, Any] = {"shape": target.shape, "dtype": target.dtype.name}
+    _infer_assign(value._layout.spec, **attributes)
+    if value._storage is target._storage:  # the views may overlap
+        value = copy(value, value.dtype)
+    apply(ASSIGN, (value,), attributes, out=(target,))
+
+
+def zeros(engine: "Engine", spec: Spec) -> Matrix:
+    attributes = {"shape": spec.shape, "dtype": spec.dtype.name}
+    result: Matrix = apply(ZEROS, (), attributes, engine=engine)[0]
+    return result
+
+
+def _converted(x: Array, dtype: str) -> Expected:
+    if np.dtype(dtype) in FLOATS:
+        return Expected(x.astype(np.float64))
+    if np.dtype(dtype) == INT32:
+        return Expected(np.clip(np.nan_to_num(np.trunc(x.astype(np.float64))), -(2**31), 2**31 - 1))
+    return Expected(x.astype(np.float64) != 0)
+
+
+def _infer_assign(value: Spec, *, shape: Shape, dtype: str) -> Spec:
+    pairs = zip(reversed(value.shape), reversed((1,) * value.ndim + shape), strict=False)
+    if any(size not in (1, wanted) for size, wanted in pairs):
+        raise ShapeError(
+            f"assign: a value of shape {list(value.shape)} does not broadcast to {list(shape)}"
+        )
+    return Spec(shape, dtype)
+
+
+def _reference_assign(value: Array, *, shape: Shape, dtype: str) -> Expected:
+    value = value.reshape(value.shape[max(0, value.ndim - len(shape)) :])
+    return _converted(np.broadcast_to(value, shape), dtype)
+
+
+def _lower_copy(b: Builder, x: Layout, y: Layout, **attributes: Any) -> None:
+    strided.copy(b, x.view(*x.shape[max(0, x.ndim - y.ndim) :]), y)
+
+
+def _infer_concat(*specs: Spec, axis: int) -> Spec:
+    for index, spec in enumerate(specs):
+        arguments.require("concat", **{f"matrix {index}": spec})
+    first = specs[0].shape
+    axis = resolve_axis(axis, len(first), "concat")
+    for index, spec in enumerate(specs):
+        others = spec.shape[:axis] + spec.shape[axis + 1 :]
+        if spec.ndim != len(first) or others != first[:axis] + first[axis + 1 :]:
+            raise ShapeError(
+                f"concat: matrix {index} has shape {list(spec.shape)} and matrix 0 has "
+                f"{list(first)}, but they may differ only along axis {axis}"
+            )
+    shape = (*first[:axis], sum(spec.shape[axis] for spec in specs), *first[axis + 1 :])
+    return Spec(shape, functools.reduce(promote, (spec.dtype for spec in specs)))
+
+
+def _reference_concat(*arrays: Array, axis: int) -> Expected:
+    return Expected(np.concatenate([array.astype(np.float64) for array in arrays], axis))
+
+
+def _lower_concat(b: Builder, *views: Layout, axis: int) -> None:
+    *inputs, y = views
+    start = 0
+    for view in inputs:
+        strided.copy(b, view, y.narrow(axis, start, view.shape[axis]))
+        start += view.shape[axis]
+
+
+COPY = register(
+    Contract("copy", lambda x, dtype: Spec(x.shape, dtype), _converted), _lower_copy, in_place=True
+)
+ASSIGN = register(Contract("assign", _infer_assign, _reference_assign), _lower_copy)
+ZEROS = register(
+    Contract("zeros", Spec, lambda shape, dtype: Expected(np.zeros(shape))),
+    lambda b, y, shape, dtype: strided.zero(b, y),
+)
+CONCAT = register(Contract("concat", _infer_concat, _reference_concat), _lower_concat)

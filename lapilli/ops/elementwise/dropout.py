@@ -1,0 +1,115 @@
+"""Dropout. Its mask depends on the seed and each element's index alone, never on the device."""
+
+import numpy as np
+
+from lapilli.base.errors import ArgumentError
+from lapilli.engine.call import apply
+from lapilli.engine.contract import UNIT, Contract, Expected, register
+from lapilli.engine.dtypes import Array
+from lapilli.engine.layout import U32_MAX, Layout, Spec
+from lapilli.engine.lowering.builder import Builder
+from lapilli.engine.lowering.kernel import Kernel
+from lapilli.engine.lowering.recipe import Scalar
+from lapilli.engine.matrix import Matrix
+from lapilli.ops import arguments, bounds
+from lapilli.ops.elementwise import strided
+from lapilli.ops.reduce import teams
+
+KERNEL = Kernel("dropout", "elementwise/dropout.comp")
+
+
+def dropout(x: Matrix, p: float, *, training: bool = True, seed: int | None = None) -> Matrix:
+    """Zero each element with probability `p`, and scale the rest by 1 / (1 - p).
+
+    A `seed` (0 to 2^64 - 1) gives the same mask on every device. Without one, each call draws its
+    own from the engine. Unless `training`, the result is a copy.
+
+    >>> ops.dropout(x, 0.1, seed=7)
+    """
+    attributes = {
+        "p": arguments.real(p, "dropout", "p", 0, 1),
+        "training": arguments.flag(training, "dropout", "training"),
+    }
+    if seed is not None:
+        seed = arguments.integer(seed, "dropout", "seed", 0)
+        if seed >= 2**64:
+            raise ArgumentError(f"dropout: seed must be below 2^64, not {seed}")
+    elif not (training and 0 < p < 1):
+        seed = 0  # there is no mask, so nothing is taken from the engine's stream
+    result: Matrix = apply(DROPOUT, (x,), attributes, {"seed": seed})[0]
+    return result
+
+
+def philox(counter: Array, key: int) -> Array:
+    """Philox4x32-10 of each row of four 32-bit words. NumPy's own Philox is the 64-bit one."""
+    mask, shift = np.uint64(U32_MAX), np.uint64(32)
+    a, b, c, d = counter.astype(np.uint64).T
+    for step in range(10):
+        low = np.uint64((key + step * 0x9E3779B9) & U32_MAX)
+        high = np.uint64(((key >> 32) + step * 0xBB67AE85) & U32_MAX)
+        first, second = a * np.uint64(0xD2511F53), c * np.uint64(0xCD9E8D57)
+        a, b, c, d = (
+            second >> shift ^ b ^ low,
+            second & mask,
+            first >> shift ^ d ^ high,
+            first & mask,
+        )
+    return np.stack([a, b, c, d], -1)
+
+
+def _threshold(p: float) -> int:
+    return min(round(p * 2**32), U32_MAX)
+
+
+def _infer(x: Spec, *, p: float, training: bool) -> Spec:
+    arguments.require("dropout", x=x)
+    arguments.floating("dropout", x=x)
+    return x
+
+
+def _reference(x: Array, *, p: float, training: bool, seed: int) -> Expected:
+    if not training or p == 0:
+        return Expected(bounds.wide(x))
+    if p == 1:
+        return Expected(np.zeros(x.shape))
+    counter = np.outer(np.arange(teams.ceil_div(x.size, 4)), [1, 0, 0, 0])
+    words = philox(counter, seed).reshape(-1)[: x.size].reshape(x.shape)
+    value = np.where(words < _threshold(p), 0.0, bounds.wide(x) / (1 - p))
+    return Expected(value, 2 * UNIT * np.abs(np.nan_to_num(value, posinf=0, neginf=0)))
+
+
+def _lower(b: Builder, x: Layout, y: Layout, *, p: float, training: bool) -> None:
+    if not training or p == 0:
+        strided.copy(b, x, y)
+    elif p == 1:
+        strided.zero(b, y)
+    else:
+        _drop(b, strided.reshaped(b, x, x.size), y.view(y.size), p, 0)
+
+
+def _drop(b: Builder, x: Layout, y: Layout, p: float, start: int) -> None:
+    half = x.size // 8 * 4
+    if half and "buffer_offsets" in b.device.features and not (b.fits(x) and b.fits(y)):
+        for first, length in ((0, half), (half, x.size - half)):
+            _drop(b, x.narrow(0, first, length), y.narrow(0, first, length), p, start + first)
+        return
+    push: teams.Push = {
+        "size": x.size,
+        "first_quad": start // 4,
+        "seed_low": Scalar("seed", lambda seed: int(seed) & U32_MAX),
+        "seed_high": Scalar("seed", lambda seed: int(seed) >> 32),
+        "threshold": _threshold(p),
+        "x_step": x.strides[0],
+        "scale": 1 / (1 - p),
+    }
+    size = b.group_size()
+    groups = teams.ceil_div(x.size, 4 * size)
+    b.dispatch(KERNEL, groups, {"x": x, "y": y}, push, {"GROUP_SIZE": size})
+
+
+DROPOUT = register(
+    Contract("dropout", _infer, _reference, "an exact mask; 2 * 2^-24 of what is kept", ("seed",)),
+    _lower,
+    in_place=True,
+    seed="seed",
+)

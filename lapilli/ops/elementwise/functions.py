@@ -1,0 +1,225 @@
+"""Elementwise ops: NumPy's broadcasting, PyTorch's type promotion, and Python numbers as data."""
+
+import functools
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lapilli.base.errors import ArgumentError, DTypeError, LimitError
+from lapilli.engine.call import apply
+from lapilli.engine.contract import UNIT, Contract, Expected, Op, register
+from lapilli.engine.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT32_RANGE, Array, DType, promote
+from lapilli.engine.layout import Layout, Spec, broadcast_shapes
+from lapilli.engine.lowering.builder import Builder, float_bits
+from lapilli.engine.lowering.recipe import Scalar
+from lapilli.engine.matrix import Matrix
+from lapilli.ops.elementwise import strided
+
+Kinds = tuple[str | None, ...]  # for each operand: "bool", "int", "float", or None for a Matrix
+_KIND_TYPES = {"bool": BOOL, "int": INT32, "float": FLOAT32}
+
+
+def where(cond: Matrix, a: Matrix | float, b: Matrix | float) -> Matrix:
+    """`a` where `cond` is true, else `b`. All three broadcast, and `a` and `b` may be numbers.
+
+    >>> ops.where(x > 0, x, 0.1 * x)
+    """
+    if not isinstance(cond, Matrix):
+        raise DTypeError(f"where: cond must be a bool Matrix, not {type(cond).__name__}")
+    return elementwise("where", cond, a, b)
+
+
+def elementwise(name: str, *operands: Any) -> Matrix:
+    """Apply the function `name` to matrices and Python numbers."""
+    function = FUNCTIONS[name]
+    for operand in operands:
+        if not isinstance(operand, Matrix):
+            break
+    else:
+        result: Matrix = apply(function.op, operands)[0]
+        return result
+    kinds = tuple([None if isinstance(o, Matrix) else _kind(name, o) for o in operands])
+    inputs = tuple([None if kind else o for kind, o in zip(kinds, operands, strict=True)])
+    floats = function.types == "float" or "float" in kinds
+    floats = floats or any(matrix is not None and matrix.dtype in FLOATS for matrix in inputs)
+    scalars: dict[str, Any] = {}
+    for key, kind, operand in zip(strided.OPERANDS, kinds, operands, strict=False):
+        if kind:
+            scalars[key] = _number(name, operand, kind, floats)
+    if name == "power" and not floats and scalars.get("b", 0) < 0:
+        raise ArgumentError(f"power: integers have no negative powers, got {scalars['b']}")
+    with_numbers: Matrix = apply(function.op, inputs, {"kinds": kinds}, scalars)[0]
+    return with_numbers
+
+
+def _kind(name: str, operand: Any) -> str:
+    if isinstance(operand, bool | np.bool_):
+        return "bool"
+    if isinstance(operand, int | np.integer):
+        return "int"
+    if isinstance(operand, float | numbers.Real):
+        return "float"
+    raise DTypeError(
+        f"{name}: expected a Matrix or a real number, got {type(operand).__name__}; "
+        "upload arrays with engine.matrix(array)"
+    )
+
+
+def _number(name: str, operand: Any, kind: str, floats: bool) -> float:
+    if kind == "float":
+        return float(operand)
+    value = int(operand)
+    if value not in INT32_RANGE and not (floats and value.bit_length() < 1024):
+        raise LimitError(f"{name}: the number {value} does not fit int32")
+    return value
+
+
+@dataclass(eq=False)
+class Function:
+    """One function of `functions.glsl`, and its contract.
+
+    `types` is "same" (the promoted type), "float" (integers give float32), "floats only", "test"
+    (gives bool) or "select" (a bool operand, then "same"). `ulps` bounds the float32 error as a
+    multiple of UNIT times the result, unless `error(result, *operands)` gives the bound itself.
+    """
+
+    name: str
+    arity: int
+    compute: Callable[..., Array]
+    types: str = "same"
+    ulps: float = 0.0
+    error: Callable[..., Array] | None = None
+    bools: bool = True
+    bound: str = ""
+
+    def __post_init__(self) -> None:
+        words = self.bound or (f"{self.ulps:g} * 2^-24 of the result" if self.ulps else "exact")
+        scalars = tuple(strided.OPERANDS[: self.arity])
+        contract = Contract(self.name, self.infer, self.reference, words, scalars)
+        self.op: Op = register(contract, self.lower, in_place=True)
+
+    def common_type(self, operands: Sequence[Any], kinds: Kinds | None) -> DType:
+        """The type that the operands meet in.
+
+        Matrices decide first, then those of rank 0, then numbers; a later group counts only if
+        it is of a higher kind (bool, integer, float).
+        """
+        skip = self.types == "select"
+        tiers: list[list[DType]] = [[], [], []]
+        for operand, kind in list(zip(operands, kinds or [None] * self.arity, strict=True))[skip:]:
+            if kind:
+                tiers[2].append(_KIND_TYPES[kind])
+            else:
+                tiers[0 if operand.shape else 1].append(operand.dtype)
+        common = max(
+            (functools.reduce(promote, tier) for tier in tiers if tier),
+            key=lambda dtype: (dtype in FLOATS, dtype == INT32),
+        )
+        return FLOAT32 if self.types == "float" and common not in FLOATS else common
+
+    def infer(self, *specs: Spec | None, kinds: Kinds | None = None) -> Spec:
+        if self.types == "select" and specs[0] is not None and specs[0].dtype != BOOL:
+            raise DTypeError(f"{self.name}: cond is {specs[0]}, but must be bool; compare first")
+        common = self.common_type(specs, kinds)
+        values = [spec for spec in specs if spec is not None]
+        if (self.types == "floats only" and common not in FLOATS) or (
+            self.name == "power" and common == BOOL
+        ):
+            raise DTypeError(f"{self.name}: is not defined for {common.name} matrices; use astype")
+        if not self.bools and (common == BOOL or any(spec.dtype == BOOL for spec in values)):
+            raise DTypeError(f"{self.name}: is not defined for bool matrices; use astype")
+        shape = broadcast_shapes([spec.shape for spec in values], self.name)
+        return Spec(shape, BOOL if self.types == "test" else common)
+
+    def reference(
+        self, *arrays: Array | None, kinds: Kinds | None = None, **given: Any
+    ) -> Expected:
+        narrow = [  # composed references pass exact intermediates as float64
+            a.astype(FLOAT32) if a is not None and a.dtype == np.float64 else a for a in arrays
+        ]
+        common = self.common_type(narrow, kinds)
+        operands = []
+        for key, array in zip(strided.OPERANDS, arrays, strict=False):
+            if array is None:
+                array = np.asarray(self._round(given[key], common))
+            elif common in FLOATS and array.dtype == INT32:
+                array = array.astype(FLOAT32)
+            operands.append(array.astype(np.float64 if common in FLOATS else np.int64))
+        value = np.asarray(self.compute(*operands))
+        if common not in FLOATS or self.types == "test":
+            return Expected(value.astype(BOOL if self.types == "test" else common))
+        if self.error is not None:
+            return Expected(value, np.nan_to_num(self.error(value, *operands), posinf=0))
+        return Expected(value, self.ulps * UNIT * np.abs(np.nan_to_num(value, posinf=0, neginf=0)))
+
+    def expression(self, operands: Sequence[str]) -> str:
+        return f"op_{self.name}({', '.join(operands)})"
+
+    def source(self, kinds: Kinds | None, floats: bool) -> str:
+        """The `EXPRESSION` of `elementwise.comp`."""
+        load, number = ("FLOATS", "FLOAT_OF") if floats else ("INTS", "INT_OF")
+        operands = [
+            f"{number}(push.scalar{index % 2})" if kind else f"{load}({strided.OPERANDS[index]})"
+            for index, kind in enumerate(kinds or [None] * self.arity)
+        ]
+        return f"RESULT({self.expression(operands)})"
+
+    def lower(self, b: Builder, *views: Any, kinds: Kinds | None = None) -> None:
+        *inputs, y = views
+        common = self.common_type(inputs, kinds)
+
+        def encode(value: float) -> int:
+            return float_bits(self._round(value, common)) if common in FLOATS else int(value)
+
+        scalars = {
+            f"scalar{index % 2}": Scalar(strided.OPERANDS[index], encode)
+            for index, kind in enumerate(kinds or ())
+            if kind
+        }
+        assert isinstance(y, Layout)
+        strided.evaluate(b, self.source(kinds, common in FLOATS), inputs, y, scalars)
+
+    def _round(self, value: float, common: DType) -> float:
+        """A number as the shader gets it. As in PyTorch, comparisons round it to their type."""
+        if common not in FLOATS:
+            return value
+        with np.errstate(over="ignore"):
+            single = np.float32(float(value))
+            return float(single.astype(common) if self.types == "test" else single)
+
+
+FUNCTIONS: dict[str, Function] = {}
+
+
+def define(*functions: Function) -> None:
+    FUNCTIONS.update({function.name: function for function in functions})
+
+
+def _power(a: Array, b: Array) -> Array:
+    if a.dtype.kind == "f":
+        return np.asarray(a**b)
+    return np.where((b < 0) & (np.abs(a) != 1), 0, a ** np.abs(b))
+
+
+def _power_error(y: Array, a: Array, b: Array) -> Array:
+    return np.asarray((16 + 12 * np.abs(b * np.log(np.abs(a)))) * UNIT * np.abs(y))
+
+
+define(
+    Function("add", 2, np.add),
+    Function("subtract", 2, np.subtract, bools=False),
+    Function("multiply", 2, np.multiply),
+    Function("divide", 2, np.divide, "float", ulps=6),
+    Function("power", 2, _power, error=_power_error, bound="(16 + 12 |b ln a|) * 2^-24 of it"),
+    Function("negative", 1, np.negative, bools=False),
+    Function("less", 2, np.less, "test"),
+    Function("less_equal", 2, np.less_equal, "test"),
+    Function("greater", 2, np.greater, "test"),
+    Function("greater_equal", 2, np.greater_equal, "test"),
+    Function("equal", 2, np.equal, "test"),
+    Function("not_equal", 2, np.not_equal, "test"),
+    Function("where", 3, np.where, "select"),
+)

@@ -1,0 +1,138 @@
+"""The lowering of every elementwise op, and the copies that other lowerings need."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from lapilli.base.errors import LimitError
+from lapilli.engine.dtypes import FLOAT32, FLOATS, DType
+from lapilli.engine.layout import Layout, collapse
+from lapilli.engine.lowering.builder import Builder
+from lapilli.engine.lowering.kernel import Kernel
+from lapilli.engine.lowering.recipe import Scalar
+
+ELEMENTWISE = Kernel("elementwise", "elementwise/elementwise.comp")
+OPERANDS = "abcd"
+_AXES = 4
+_SOFTWARE_ITERATIONS = 32
+MOST_PIECES = 4096
+COPY, FROM_FLOATS, FROM_INTS, ZEROS = "BITS(a)", "RESULT(FLOATS(a))", "RESULT(INTS(a))", "uvec4(0)"
+
+
+def evaluate(
+    b: Builder,
+    expression: str,
+    inputs: Sequence[Layout | None],
+    y: Layout,
+    scalars: Mapping[str, Scalar | int] | None = None,
+) -> None:
+    """Fill `y` with an expression of `elementwise.comp` over inputs that broadcast to it."""
+    if y.size:
+        named = {n: v.broadcast_to(y.shape) for n, v in zip(OPERANDS, inputs, strict=False) if v}
+        _dispatch(b, expression, {**named, "y": y}, scalars or {})
+
+
+def _dispatch(
+    b: Builder, expression: str, named: dict[str, Layout], scalars: Mapping[str, Scalar | int]
+) -> None:
+    views = collapse(list(named.values()))
+    shape = views[0].shape
+    pieces: list[tuple[int, int, int]] = []
+    if len(shape) > _AXES:
+        if math.prod(sorted(shape)[:-_AXES]) > MOST_PIECES:
+            raise LimitError(
+                f"{b.name}: these views have {len(shape)} axes that do not merge ({list(shape)}), "
+                f"which would take more than {MOST_PIECES} dispatches; transpose in several steps"
+            )
+        axis = shape.index(min(shape))
+        pieces = [(axis, index, 1) for index in range(shape[axis])]
+    elif "buffer_offsets" in b.device.features and (large := [v for v in views if not b.fits(v)]):
+        axis = max(range(len(shape)), key=lambda axis: abs(large[0].strides[axis]) * shape[axis])
+        half = shape[axis] // 8 * 4 or shape[axis] // 2
+        pieces = [(axis, 0, half), (axis, half, shape[axis] - half)]
+    for piece in pieces:
+        parts = {name: view.narrow(*piece) for name, view in zip(named, views, strict=True)}
+        _dispatch(b, expression, parts, scalars)
+    if pieces:
+        return
+
+    sizes = (1,) * (_AXES - len(shape)) + shape
+    quads = math.prod(sizes[:-1]) * -(-sizes[-1] // 4)
+    push: dict[str, int | Scalar] = {"quads": quads, **scalars}
+    push |= {f"size{axis}": sizes[axis] for axis in range(1, _AXES)}
+    for name, view in zip(named, views, strict=True):
+        push |= {f"{name}_step{_AXES - len(shape) + i}": s for i, s in enumerate(view.strides)}
+    size, iterations = b.group_size(), 1
+    if b.device.is_software:  # where starting a subgroup costs more than a quad's work
+        size, iterations = b.device.limits.subgroup_size, _SOFTWARE_ITERATIONS
+    b.dispatch(
+        ELEMENTWISE,
+        -(-quads // (size * iterations)),
+        dict(zip(named, views, strict=True)),
+        push,
+        {"GROUP_SIZE": size, "ITERATIONS": iterations, "RANK": max(1, len(shape))},
+        defines={"EXPRESSION": expression},
+    )
+
+
+def copy(b: Builder, source: Layout, target: Layout) -> None:
+    """Copy, broadcasting and converting the type as needed."""
+    if source.dtype == target.dtype:
+        evaluate(b, COPY, [source], target)
+    else:
+        evaluate(b, FROM_FLOATS if source.dtype in FLOATS else FROM_INTS, [source], target)
+
+
+def zero(b: Builder, target: Layout | None) -> None:
+    if target is not None:
+        evaluate(b, ZEROS, [], target)
+
+
+def copy_padded(b: Builder, source: Layout, target: Layout) -> None:
+    """Copy into a target with a longer last axis, and fill the rest of that with zeros."""
+    axis, length = source.ndim - 1, source.shape[-1]
+    zero(b, target.narrow(axis, length, target.shape[-1] - length))
+    copy(b, source, target.narrow(axis, 0, length))
+
+
+def distinct(view: Layout, axes: int) -> Layout:
+    """The view with a length of 1 along those of its first axes that only repeat it."""
+    return view.select(tuple(slice(None if stride else 1) for stride in view.strides[:axes]))
+
+
+def padded(b: Builder, view: Layout, length: int, dtype: DType) -> Layout:
+    """A temporary copy whose last axis is contiguous, and filled up to `length` with zeros."""
+    source = distinct(view, view.ndim - 1)
+    target = b.temporary((*source.shape[:-1], length), dtype)
+    copy_padded(b, source, target)
+    return target.broadcast_to((*view.shape[:-1], length))
+
+
+def is_addressable(view: Layout, length: int | None = None) -> bool:
+    """Whether its rows are contiguous float32, as `addresses.glsl` wants, and of this length."""
+    return view.dtype == FLOAT32 and view.strides[-1] == 1 and length in (None, view.shape[-1])
+
+
+def addressable(b: Builder, view: Layout, length: int) -> Layout:
+    """The view itself if it is addressable at this length, else a padded copy that is."""
+    return view if is_addressable(view, length) else padded(b, view, length, FLOAT32)
+
+
+def contiguous(b: Builder, view: Layout) -> Layout:
+    """The view itself if it is contiguous, else a temporary copy."""
+    return view.view(*view.shape) if view.is_contiguous else _copied(b, view)
+
+
+def flat(b: Builder, view: Layout | None) -> Layout | None:
+    """An optional input as a contiguous vector."""
+    return view and contiguous(b, view).view(view.size)
+
+
+def reshaped(b: Builder, view: Layout, *shape: int) -> Layout:
+    """The view in another shape, through a temporary copy if its strides do not allow it."""
+    return view.reshape(shape) or _copied(b, view).view(*shape)
+
+
+def _copied(b: Builder, view: Layout) -> Layout:
+    target = b.temporary(view.shape, view.dtype)
+    copy(b, view, target)
+    return target

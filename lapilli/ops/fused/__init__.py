@@ -1,0 +1,1 @@
+"""The ops that capture makes of several others."""

@@ -1,0 +1,136 @@
+"""Cases of the ops that capture fuses. `parts` is written as `parts.py` describes."""
+
+from typing import Any
+
+from lapilli.engine.call import apply
+from lapilli.engine.contract import REGISTRY
+from lapilli.engine.matrix import Matrix
+from lapilli.ops.case import Case, Input
+from lapilli.ops.elementwise.cases import SPECIAL
+
+
+def _part(name: str, *operands: int | str | None, **attributes: Any) -> tuple[Any, ...]:
+    return name, operands, tuple(attributes.items())
+
+
+def _cases(
+    label: str, op: str, parts: list[tuple[Any, ...]], *calls: tuple[Input, ...]
+) -> list[Case]:
+    def call(*inputs: Matrix) -> Any:
+        results = apply(REGISTRY[op], inputs, {"parts": tuple(parts)})
+        return results[0] if len(results) == 1 else results
+
+    return [Case(f"{op}_{label}", *inputs, call=call) for inputs in calls]
+
+
+def _conv(*operands: int | None, groups: int = 1, winograd: int = 0) -> tuple[Any, ...]:
+    geometry = {"stride": (1, 1), "dilation": (1, 1), "padding": (1, 1, 1, 1), "groups": groups}
+    return _part("conv2d", *operands, **geometry, activation=None, winograd=winograd)
+
+
+def _inputs(*shapes: tuple[int, ...], dtype: str = "float32") -> tuple[Input, ...]:
+    return tuple(Input(shape, dtype) for shape in shapes)
+
+
+def _statistics(channels: int, dtype: str = "float32") -> tuple[Input, Input]:
+    return Input((channels,), dtype), Input((channels,), dtype, low=0.2)
+
+
+_NUMBER = (None, "float")
+CASES = [
+    *_cases(
+        "residual_gelu",
+        "fused_linear",
+        [_part("linear", 0, 1, 2, activation=None), _part("add", 4, 3), _part("gelu", 5)],
+        _inputs((2, 9, 20), (13, 20), (13,), (2, 9, 13)),
+    ),
+    *_cases(
+        "norm",
+        "fused_linear",
+        [
+            _part("linear", 0, 1, None, activation=None),
+            _part("batch_norm", 4, 2, 3, None, None, eps=1e-5),
+        ],
+        (*_inputs((11, 12), (5, 12), dtype="float16"), *_statistics(5, "float16")),
+    ),
+    *_cases(
+        "bias_residual",
+        "fused_matmul",
+        [_part("matmul", 0, 1), _part("add", 4, 2), _part("add", 5, 3)],
+        (*_inputs((2, 5, 7), (2, 7, 9), (9,)), Input((2, 5, 9), view="transposed")),
+    ),
+    *_cases(
+        "norm_residual_relu",
+        "fused_conv2d",
+        [
+            _conv(0, 1, 2),
+            _part("batch_norm", 8, 3, 4, 5, 6, eps=1e-5),
+            _part("add", 9, 7),
+            _part("relu", 10),
+        ],
+        (
+            *_inputs((2, 3, 5, 7), (10, 3, 3, 3), (10,)),
+            *_statistics(10),
+            *_inputs((10,), (10,), (2, 10, 5, 7)),
+        ),
+        (
+            *_inputs((1, 12, 10, 10), (64, 12, 3, 3), (64,)),
+            *_statistics(64),
+            *_inputs((64,), (64,), (1, 64, 10, 10)),
+        ),
+    ),
+    *_cases(
+        "winograd",
+        "fused_conv2d",
+        [
+            _conv(0, 1, None, winograd=2),
+            _part("batch_norm", 5, 2, 3, None, None, eps=1e-5),
+            _part("add", 6, 4),
+        ],
+        (*_inputs((2, 6, 6, 8), (5, 6, 3, 3)), *_statistics(5), Input((2, 5, 6, 8))),
+    ),
+    *_cases(
+        "depthwise",
+        "fused_conv2d",
+        [
+            _conv(0, 1, None, groups=3),
+            _part("add", 6, 2),
+            _part("batch_norm", 7, 3, 4, None, None, eps=1e-5),
+            _part("add", 8, 5),
+        ],
+        (*_inputs((1, 3, 4, 6), (3, 1, 3, 3), (3, 1, 1)), *_statistics(3), Input((1, 3, 4, 6))),
+    ),
+    *_cases(
+        "layer",
+        "fused_norm",
+        [_part("add", 0, 1), _part("layer_norm", 4, 2, 3, eps=1e-5, begin_axis=-1)],
+        _inputs((2, 3, 40), (2, 3, 40), (40,), (40,)),
+        _inputs((3, 13), (2, 3, 13), (13,), (13,), dtype="float16"),
+    ),
+    *_cases(
+        "rms_with_stats",
+        "fused_norm",
+        [_part("add", 0, 1), _part("rms_norm_with_stats", 3, 2, eps=1e-6, begin_axis=-1)],
+        _inputs((5, 24), (5, 24), (24,), dtype="bfloat16"),
+    ),
+    *_cases(
+        "scaled_sum",
+        "fused_elementwise",
+        [_part("multiply", 0, "0.3", kinds=_NUMBER), _part("add", 2, 1)],
+        _inputs((7, 12), (12,)),
+        (Input((16, 1), values=SPECIAL), Input((16,), values=SPECIAL)),
+    ),
+    *_cases(
+        "rounding",
+        "fused_elementwise",
+        [
+            _part("copy", 0, dtype="bfloat16"),
+            _part("multiply", 1, 1),
+            _part("subtract", 2, 0),
+            _part("copy", 3, dtype="int32"),
+            _part("greater", 4, "1", kinds=(None, "int")),
+            _part("where", 5, 3, "-inf", kinds=(None, None, "float")),
+        ],
+        (Input((5, 7), view="transposed", low=-3, high=3),),
+    ),
+]

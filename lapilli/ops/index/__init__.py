@@ -1,0 +1,1 @@
+"""Ops that pick entries by index."""

@@ -1,0 +1,1 @@
+"""Matrix products, and the GEMM that convolutions use too."""

@@ -1,0 +1,40 @@
+"""Cases of `linear`, its gradients and `matmul`."""
+
+from lapilli.ops.case import Case, Input
+
+_HALF, _BRAIN = "float16", "bfloat16"
+
+CASES = [
+    Case("linear", Input((37, 29)), Input((45, 29)), Input((45,))),
+    Case("linear", Input((2, 70, 128)), Input((260, 128)), Input((260,)), activation="gelu"),
+    Case("linear", Input((1, 1100)), Input((37, 1100)), Input((37,)), activation="tanh"),
+    Case("linear", Input((2, 1152)), Input((6, 1152), view="offset"), Input((6,), _HALF)),
+    Case("linear", Input((1, 8272), low=0), Input((3, 8272), low=0), activation="relu"),
+    Case("linear", Input((3, 200), _HALF), Input((22, 200), _HALF)),
+    Case("linear", Input((5, 64)), Input((40, 64), view="transposed"), activation="silu"),
+    Case("linear", Input((50, 7)), Input((3, 7)), Input((3,), view="sliced"), activation="relu"),
+    Case("linear", Input((12, 8300), low=0), Input((12, 8300), low=0)),
+    Case("linear", Input((70, 520), _HALF), Input((100, 520), _HALF), Input((100,))),
+    Case("linear", Input((11, 9), _HALF, "offset"), Input((13, 9), _HALF, "sliced")),
+    Case("linear", Input((2, 9, 5), _BRAIN, "transposed"), Input((11, 5)), Input((11,), _HALF)),
+    Case("linear", Input((0, 4)), Input((3, 4)), Input((3,))),
+    Case("linear_backward", Input((2, 19, 21)), Input((13, 21)), Input((2, 19, 13))),
+    Case("linear_backward", Input((3, 5), _HALF), Input((7, 5), _BRAIN), Input((3, 7))),
+    Case("linear_backward", Input((0, 4)), Input((3, 4)), Input((0, 3))),
+    Case(
+        "linear_backward",
+        *(Input((9000, 3), low=0), Input((2, 3)), Input((9000, 2), low=0)),
+        output_mask=(False, True, True),
+    ),
+    Case("matmul", Input((3, 17, 9)), Input((3, 9, 21))),
+    Case("matmul", Input((2, 5, 48)), Input((2, 48, 16))),
+    Case("matmul", Input((19, 10)), Input((10, 44), _BRAIN)),
+    Case("matmul", Input((2, 1, 3, 10, 9)), Input((2, 1, 9, 11))),
+    Case("matmul", Input((2, 2, 600)), Input((2, 600, 5), _HALF)),
+    Case("matmul", Input((2, 20, 33), _HALF, "transposed"), Input((2, 33, 18), _HALF)),
+    Case("matmul", Input((2, 131, 67), view="offset"), Input((67, 75), _BRAIN)),
+    Case("matmul", Input((7,)), Input((7,))),
+    Case("matmul", Input((7,)), Input((2, 7, 3))),
+    Case("matmul", Input((2, 3, 7)), Input((7,))),
+    Case("matmul", Input((3, 0)), Input((0, 5))),
+]

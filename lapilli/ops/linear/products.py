@@ -1,0 +1,225 @@
+"""Matrix products: `linear`, its gradients, and `matmul`."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from lapilli.base.errors import ShapeError
+from lapilli.engine.call import apply
+from lapilli.engine.contract import Contract, Expected, register
+from lapilli.engine.dtypes import FLOAT32, Array, promote
+from lapilli.engine.layout import Layout, Shape, Spec, broadcast_shapes, collapse
+from lapilli.engine.lowering.builder import Builder
+from lapilli.engine.matrix import Matrix
+from lapilli.ops import arguments, bounds
+from lapilli.ops.elementwise import strided
+from lapilli.ops.elementwise.activations import activated, fused_activation
+from lapilli.ops.linear.epilogue import PLAIN, Epilogue
+from lapilli.ops.linear.gemm import gemm
+from lapilli.ops.linear.tiles import VECTOR_ROWS
+from lapilli.ops.reduce.reductions import reduce_rows
+
+_GRADIENTS = {"dx": True, "dweight": True, "dbias": True}
+
+
+def linear(
+    x: Matrix, weight: Matrix, bias: Matrix | None = None, *, activation: str | None = None
+) -> Matrix:
+    """`activation(x @ weight.T + bias)` in x's type, for x `[..., in]` and weight `[out, in]`.
+
+    >>> ops.linear(x, weight, bias, activation="gelu")
+    """
+    attributes = {"activation": fused_activation(activation, "linear")}
+    result: Matrix = apply(LINEAR, (x, weight, bias), attributes)[0]
+    return result
+
+
+def linear_backward(
+    x: Matrix, weight: Matrix, grad: Matrix, *, output_mask: Sequence[bool] | None = None
+) -> tuple[Matrix | None, Matrix | None, Matrix | None]:
+    """The gradients of `linear(x, weight, bias)` for x, weight and bias, given that of its result.
+
+    A result that `output_mask` leaves out is None, and costs no work.
+
+    >>> _, dweight, dbias = ops.linear_backward(x, weight, grad, output_mask=(False, True, True))
+    """
+    mask = arguments.wanted_outputs(output_mask, "linear_backward", _GRADIENTS)
+    dx, dweight, dbias = apply(LINEAR_BACKWARD, (x, weight, grad), {"output_mask": mask})
+    return dx, dweight, dbias
+
+
+def matmul(a: Matrix, b: Matrix) -> Matrix:
+    """`a @ b` of floating matrices, with NumPy's rules for vectors and for broadcasting."""
+    result: Matrix = apply(MATMUL, (a, b))[0]
+    return result
+
+
+def _linear_shape(op: str, x: Spec, weight: Spec) -> Shape:
+    arguments.require(op, x=x, weight=weight)
+    arguments.floating(op, x=x, weight=weight)
+    both = f"(x {list(x.shape)}, weight {list(weight.shape)}); weight is [out, in]"
+    if x.ndim < 2 or weight.ndim != 2:
+        raise ShapeError(f"{op}: x needs rank 2 or more, and weight rank 2 {both}")
+    if x.shape[-1] != weight.shape[1]:
+        raise ShapeError(
+            f"{op}: x has {x.shape[-1]} features but weight expects {weight.shape[1]} {both}"
+        )
+    if 0 in weight.shape:
+        raise ShapeError(f"{op}: needs at least one input and one output feature {both}")
+    return (*x.shape[:-1], weight.shape[0])
+
+
+def _infer_linear(x: Spec, weight: Spec, bias: Spec | None, *, activation: str | None) -> Spec:
+    shape = _linear_shape("linear", x, weight)
+    arguments.floating("linear", bias=bias)
+    arguments.shaped("linear", shape[-1:], "one for each output feature", bias=bias)
+    return Spec(shape, x.dtype)
+
+
+def _reference_linear(
+    x: Array, weight: Array, bias: Array | None, *, activation: str | None
+) -> Expected:
+    return activated(bounds.plus(bounds.product(x, weight.T), bias), activation)
+
+
+def _infer_backward(
+    x: Spec, weight: Spec, grad: Spec, *, output_mask: tuple[bool, ...]
+) -> list[Spec | None]:
+    op = "linear_backward"
+    shape = _linear_shape(op, x, weight)
+    arguments.require(op, grad=grad)
+    arguments.floating(op, grad=grad)
+    arguments.shaped(op, shape, "that of linear's result", grad=grad)
+    specs = (x, weight, Spec(shape[-1:], FLOAT32))
+    return [spec if wanted else None for spec, wanted in zip(specs, output_mask, strict=True)]
+
+
+def _reference_backward(
+    x: Array, weight: Array, grad: Array, *, output_mask: tuple[bool, ...]
+) -> list[Expected | None]:
+    rows, grads = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1])
+    factors = ((grad, weight), (grads.T, rows), (grads.T, np.ones(len(rows))))
+    return [
+        bounds.product(*pair) if wanted else None
+        for pair, wanted in zip(factors, output_mask, strict=True)
+    ]
+
+
+def _infer_matmul(a: Spec, b: Spec) -> Spec:
+    arguments.require("matmul", a=a, b=b)
+    arguments.floating("matmul", a=a, b=b)
+    both = f"(a {list(a.shape)}, b {list(b.shape)})"
+    if not a.ndim or not b.ndim:
+        raise ShapeError(f"matmul: both matrices need rank 1 or more {both}; use * for a scalar")
+    depth = b.shape[-2:][0]
+    if a.shape[-1] != depth:
+        raise ShapeError(f"matmul: a has {a.shape[-1]} columns but b has {depth} rows {both}")
+    batch = broadcast_shapes([a.shape[:-2], b.shape[:-2]], f"matmul {both}")
+    columns = b.shape[-1:] if b.ndim > 1 else ()
+    return Spec((*batch, *a.shape[-2:-1], *columns), promote(a.dtype, b.dtype))
+
+
+def _rows(b: Builder, view: Layout) -> Layout:
+    return strided.reshaped(b, view, math.prod(view.shape[:-1]), view.shape[-1])
+
+
+def lower_linear(
+    b: Builder, x: Layout, weight: Layout, y: Layout, epilogue: Epilogue, gradient: str = ""
+) -> None:
+    """y = x @ weight.T, and the epilogue. A weight past the storage range goes in pieces.
+
+    A gradient's product is named, and keeps no repack: training changes both of its operands.
+    """
+    key, keep = gradient or "gemm", not gradient
+    x, y, epilogue = _rows(b, x), _rows(b, y), epilogue.contiguous(b)
+    features = piece = weight.shape[0]
+    if "buffer_offsets" in b.device.features and not b.fits(weight):
+        if abs(weight.strides[0]) < abs(weight.strides[1]):  # its rows interleave in memory
+            weight = strided.contiguous(b, weight)
+        room = b.device.limits.storage_range - 2 * b.device.limits.offset_alignment
+        rows = room // (abs(weight.strides[0]) * weight.dtype.itemsize or 1)
+        piece = max(rows // 64 * 64 or rows, 1)
+    for start in range(0, features, piece):
+        count = min(piece, features - start)
+        left, right, part = x, weight.narrow(0, start, count), y.narrow(1, start, count)
+        # The matrix-vector kernel wants the few rows on the left.
+        swapped = count <= VECTOR_ROWS < x.shape[0]
+        if swapped:
+            left, right, part = right, left, part.move_last(0)
+        left, right, part = (view.select((None, None)) for view in (left, right, part))
+        finish = epilogue.features(start, count).like(part, y.offset)
+        gemm(b, left, right, part, finish, by_row=swapped, keep=keep and not swapped, key=key)
+
+
+def _lower_linear(
+    b: Builder, x: Layout, weight: Layout, bias: Layout | None, y: Layout, *, activation: str | None
+) -> None:
+    lower_linear(b, x, weight, y, Epilogue(bias, activation=activation))
+
+
+def _lower_backward(
+    b: Builder,
+    x: Layout,
+    weight: Layout,
+    grad: Layout,
+    dx: Layout | None,
+    dweight: Layout | None,
+    dbias: Layout | None,
+    *,
+    output_mask: tuple[bool, ...],
+) -> None:
+    if not grad.size:
+        strided.zero(b, dweight)
+        strided.zero(b, dbias)
+        return
+    grad = _rows(b, grad)
+    if dx is not None:
+        lower_linear(b, grad, weight.move_last(0), dx, PLAIN, "dx")
+    if dweight is not None:
+        lower_linear(b, grad.move_last(0), _rows(b, x).move_last(0), dweight, PLAIN, "dweight")
+    if dbias is not None:
+        reduce_rows(b, "sum", grad.move_last(0).select(None), dbias, key="dbias")
+
+
+def lower_matmul(b: Builder, left: Layout, right: Layout, y: Layout, epilogue: Epilogue) -> None:
+    left = left.select(None) if left.ndim == 1 else left
+    right = right.select(None) if right.ndim == 1 else right.move_last(-2)
+    batch = broadcast_shapes([left.shape[:-2], right.shape[:-2]], "matmul")
+    (m, k), n = left.shape[-2:], right.shape[-2]
+    y = y.view(*batch, m, n)
+    if k and math.prod(right.shape[:-2]) == 1:  # one tall product reuses `right` best
+        lower_linear(b, left, right.view(n, k), y, epilogue)
+        return
+    views = [left.broadcast_to((*batch, m, k)), right.broadcast_to((*batch, n, k)), y]
+    _batched(b, views, epilogue.contiguous(b), y.offset)
+
+
+def _batched(b: Builder, views: Sequence[Layout], epilogue: Epilogue, start: int) -> None:
+    """Give the kernel its two batch axes, and loop over any more that do not merge."""
+    heads = collapse([v._replace(shape=v.shape[:-2], strides=v.strides[:-2]) for v in views])
+    views = [
+        view._replace(shape=head.shape + view.shape[-2:], strides=head.strides + view.strides[-2:])
+        for head, view in zip(heads, views, strict=True)
+    ]
+    batch = heads[0].shape
+    if len(batch) <= 2:
+        left, right, y = (view.select((None,) * (2 - len(batch))) for view in views)
+        gemm(b, left, right, y, epilogue.like(y, start))
+        return
+    axis = batch.index(min(batch))
+    for index in range(batch[axis]):
+        _batched(b, [view.narrow(axis, index, 1) for view in views], epilogue, start)
+
+
+LINEAR = register(
+    Contract("linear", _infer_linear, _reference_linear, bounds.SUM_BOUND), _lower_linear
+)
+LINEAR_BACKWARD = register(
+    Contract("linear_backward", _infer_backward, _reference_backward, bounds.SUM_BOUND),
+    _lower_backward,
+)
+MATMUL = register(
+    Contract("matmul", _infer_matmul, bounds.product, bounds.SUM_BOUND),
+    lambda b, left, right, y: lower_matmul(b, left, right, y, PLAIN),
+)

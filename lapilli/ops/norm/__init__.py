@@ -1,0 +1,1 @@
+"""The norms, their gradients, and softmax."""

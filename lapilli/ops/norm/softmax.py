@@ -1,0 +1,81 @@
+"""softmax and its logarithm."""
+
+import functools
+import math
+
+import numpy as np
+
+from lapilli.engine.call import apply
+from lapilli.engine.contract import UNIT, Contract, Expected, Op, register
+from lapilli.engine.dtypes import Array
+from lapilli.engine.layout import Layout, Spec, resolve_axis
+from lapilli.engine.lowering.builder import Builder
+from lapilli.engine.lowering.kernel import Kernel
+from lapilli.engine.matrix import Matrix
+from lapilli.ops import arguments, bounds
+from lapilli.ops.elementwise import strided
+from lapilli.ops.reduce import teams
+
+KERNEL = Kernel("softmax", "norm/softmax.comp")
+
+
+def softmax(x: Matrix, axis: int = -1) -> Matrix:
+    """exp(x) over its sum along an axis. Minus infinity gives 0, unless the row has nothing else.
+
+    >>> probabilities = ops.softmax(logits)
+    """
+    attributes = {"axis": arguments.integer(axis, "softmax", "axis")}
+    result: Matrix = apply(SOFTMAX, (x,), attributes)[0]
+    return result
+
+
+def log_softmax(x: Matrix, axis: int = -1) -> Matrix:
+    """The logarithm of `softmax`, finite even where that rounds to zero."""
+    attributes = {"axis": arguments.integer(axis, "log_softmax", "axis")}
+    result: Matrix = apply(LOG_SOFTMAX, (x,), attributes)[0]
+    return result
+
+
+def _infer(op: str, x: Spec, *, axis: int) -> Spec:
+    arguments.require(op, x=x)
+    arguments.floating(op, x=x)
+    resolve_axis(axis, max(x.ndim, 1), op)
+    return x
+
+
+def _reference(logarithm: bool, x: Array, *, axis: int) -> Expected:
+    rows = np.atleast_1d(bounds.wide(x))
+    below = rows - rows.max(axis, keepdims=True, initial=-np.inf)
+    total = np.exp(below).sum(axis, keepdims=True)
+    share = np.exp(below) / total
+    # Vulkan's exp errs in proportion to its argument, and a running sum is rescaled as it goes.
+    depth = np.nan_to_num(-below, posinf=0)
+    own = (16 + 6 * depth) * UNIT
+    shared = np.nansum(share * own, axis, keepdims=True)
+    shared += bounds.sum_error(rows.shape[axis], np.asarray(4.0))
+    if logarithm:
+        value, error = below - np.log(total), shared + UNIT * (2 * depth + 8 * np.log(total))
+    else:
+        value, error = share, share * (own + shared) + 2.0**-125
+    return Expected(value.reshape(x.shape), np.nan_to_num(error).reshape(x.shape))
+
+
+def _lower(logarithm: bool, b: Builder, x: Layout, y: Layout, *, axis: int) -> None:
+    axis %= max(x.ndim, 1)
+    before, after = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
+    shape = (before, x.size // (before * after), after)
+    order = (2, 0, 1) if after == 1 else (0, 2, 1)
+    x, y = strided.reshaped(b, x, *shape).permute(order), y.view(*shape).permute(order)
+    workers = teams.choose(b, x, hold=True)
+    teams.measure_and_apply(b, KERNEL, workers, {"x": x}, {"y": y}, None, {"LOGARITHM": logarithm})
+
+
+def _define(name: str, logarithm: bool, bound: str) -> Op:
+    infer, reference = functools.partial(_infer, name), functools.partial(_reference, logarithm)
+    lower = functools.partial(_lower, logarithm)
+    return register(Contract(name, infer, reference, bound), lower, in_place=True)
+
+
+_BOUND = "about (2 min(n, 8192) + 64 + 6 (max - x)) * 2^-24"
+SOFTMAX = _define("softmax", False, f"{_BOUND} of the result")
+LOG_SOFTMAX = _define("log_softmax", True, _BOUND)

@@ -1,0 +1,30 @@
+"""Cases of pooling."""
+
+import functools
+from math import inf, nan
+from typing import Any
+
+from lapilli.ops.case import Case, Input
+from lapilli.ops.pool.pooling import pool2d
+
+
+def _any_padding(kind: str, x: Input, window: tuple[int, int], **keywords: Any) -> Case:
+    return Case(f"{kind}_pool", x, window, call=functools.partial(pool2d, kind), **keywords)
+
+
+_IMAGE = Input((2, 3, 9, 22))
+
+CASES = [
+    Case("max_pool2d", Input((2, 3, 9, 22), high=-1), 3, stride=2, padding=1),
+    Case("max_pool2d", _IMAGE, (2, 3), stride=(3, 1), padding=1, dilation=(2, 3), ceil_mode=True),
+    Case("max_pool2d", Input((1, 1, 6), values=[1, nan, nan, 1, -inf, -inf]), (1, 2)),
+    Case("max_pool2d", Input((3, 5, 7), "float16", "transposed"), 2, ceil_mode=True),
+    Case("max_pool2d", Input((1, 4, 6), "int32", low=-2e9, high=2e9), 2),
+    Case("max_pool2d", Input((0, 2, 4, 4)), 2),
+    Case("avg_pool2d", _IMAGE, 3, stride=2, padding=1, ceil_mode=True),
+    Case("avg_pool2d", _IMAGE, (4, 3), padding=(2, 1), ceil_mode=True, count_include_pad=False),
+    Case("avg_pool2d", Input((2, 5, 7, 7), "bfloat16", "sliced"), 7),
+    Case("avg_pool2d", Input((1, 3, 70001), low=0), (2, 70000), stride=1),
+    _any_padding("max", _IMAGE, (2, 2), padding=(0, 3, 2, 1)),
+    _any_padding("avg", _IMAGE, (2, 3), stride=1, padding=(2, 0, 1, 4), dilation=(3, 2)),
+]

@@ -1,0 +1,1 @@
+"""Reductions and running sums, and the teams that every row kernel works in."""

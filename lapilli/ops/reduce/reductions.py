@@ -1,0 +1,178 @@
+"""Sums, means, products and extremes over any axes."""
+
+import builtins
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from lapilli.base.errors import DTypeError, ShapeError
+from lapilli.engine.call import apply
+from lapilli.engine.contract import UNIT, Contract, Expected, Op, register
+from lapilli.engine.dtypes import BOOL, FLOAT32, FLOATS, INT32, Array
+from lapilli.engine.layout import Layout, Shape, Spec, resolve_axis
+from lapilli.engine.lowering.builder import Builder
+from lapilli.engine.lowering.kernel import Kernel
+from lapilli.engine.matrix import Matrix
+from lapilli.ops import arguments, bounds
+from lapilli.ops.reduce import teams
+
+Axis = int | Sequence[int] | None
+Axes = tuple[int, ...] | None
+KERNEL = Kernel("reduce", "reduce/reduce.comp")
+_KINDS = {"sum": 0, "mean": 0, "prod": 1, "max": 2, "argmax": 2, "min": 3, "argmin": 3}
+_ARITHMETIC = ("sum", "mean", "prod")
+
+
+def sum(x: Matrix, axis: Axis = None, keepdims: bool = False) -> Matrix:
+    """The sum over an axis, several, or all. Integers and bools give int32, which may wrap.
+
+    >>> ops.sum(x, axis=(0, 2), keepdims=True)
+    """
+    return reduce("sum", x, axis, keepdims)
+
+
+def mean(x: Matrix, axis: Axis = None, keepdims: bool = False) -> Matrix:
+    """The mean of floats over an axis, several, or all. That of no elements is NaN."""
+    return reduce("mean", x, axis, keepdims)
+
+
+def max(x: Matrix, axis: Axis = None, keepdims: bool = False) -> Matrix:
+    """The greatest value over an axis, several, or all; NaN if there is one."""
+    return reduce("max", x, axis, keepdims)
+
+
+def argmax(x: Matrix, axis: int | None = None, keepdims: bool = False) -> Matrix:
+    """The int32 index of the first greatest value, or first NaN, along an axis or in flat `x`."""
+    return reduce("argmax", x, axis, keepdims)
+
+
+def reduce(kind: str, x: Matrix, axis: Axis = None, keepdims: bool = False) -> Matrix:
+    """One of `REDUCTIONS`. As in PyTorch, an empty list of axes stands for all of them."""
+    several = isinstance(axis, list | tuple) and not kind.startswith("arg")
+    given: Sequence[object] = axis if several else [] if axis is None else [axis]  # type: ignore[assignment]
+    attributes = {
+        "axis": tuple([arguments.integer(item, kind, "axis") for item in given]) or None,
+        "keepdims": arguments.flag(keepdims, kind, "keepdims"),
+    }
+    result: Matrix = apply(REDUCTIONS[kind], (x,), attributes)[0]
+    return result
+
+
+def _axes(op: str, shape: Shape, axis: Axes) -> tuple[int, ...]:
+    if axis is None:
+        return tuple(range(len(shape)))
+    axes = sorted(resolve_axis(item, len(shape) or 1, op) for item in axis)
+    if len(set(axes)) < len(axes):
+        raise ShapeError(f"{op}: axis {list(axis)} names an axis of {list(shape)} twice")
+    return tuple(axes) if shape else ()
+
+
+def _reduced(shape: Shape, axes: tuple[int, ...], keepdims: bool) -> Shape:
+    return tuple(1 if i in axes else n for i, n in enumerate(shape) if keepdims or i not in axes)
+
+
+def _infer(kind: str, x: Spec, *, axis: Axes, keepdims: bool) -> Spec:
+    arguments.require(kind, x=x)
+    axes = _axes(kind, x.shape, axis)
+    if kind == "mean":
+        arguments.floating(kind, x=x)
+    if kind.startswith("arg") and x.dtype == BOOL:
+        raise DTypeError(f"{kind}: is not defined for bool matrices; use astype")
+    if kind not in _ARITHMETIC and any(x.shape[item] == 0 for item in axes):
+        raise ShapeError(f"{kind}: x {list(x.shape)} has no elements along the axes {list(axes)}")
+    counts = kind.startswith("arg") or (kind in _ARITHMETIC and x.dtype == BOOL)
+    return Spec(_reduced(x.shape, axes, keepdims), INT32 if counts else x.dtype)
+
+
+def _reference(kind: str, x: Array, *, axis: Axes, keepdims: bool) -> Expected:
+    axes = _axes(kind, x.shape, axis)
+    count = math.prod(x.shape[item] for item in axes)
+    rows = np.moveaxis(x, axes, range(-len(axes), 0))
+    rows = rows.reshape(*_reduced(x.shape, axes, keepdims), count)
+    if x.dtype in (INT32, BOOL):
+        return Expected(np.asarray(getattr(rows.astype(np.int64), kind)(-1)).astype(INT32))
+    rows = bounds.wide(rows)
+    if kind not in _ARITHMETIC:
+        return Expected(np.asarray(getattr(rows, kind)(-1)))
+    if kind == "prod":
+        value = np.asarray(rows.prod(-1))
+        # Some order of the factors may leave float32's range on the way.
+        powers = np.nan_to_num(np.log2(np.abs(rows)), posinf=0, neginf=0)
+        risky = (powers.clip(min=0).sum(-1) > 127) | (powers.clip(max=0).sum(-1) < -126)
+        error = (count + 8) * UNIT * np.abs(np.nan_to_num(value, posinf=0, neginf=0))
+        return Expected(value, np.where(risky, np.inf, error))
+    magnitude = np.abs(np.nan_to_num(rows, posinf=0, neginf=0)).sum(-1)
+    error = np.where(magnitude > np.finfo(FLOAT32).max, np.inf, bounds.sum_error(count, magnitude))
+    divisor = count if kind == "mean" else 1
+    return Expected(np.asarray(rows.sum(-1) / divisor), error / (divisor or 1))
+
+
+def _lower(kind: str, b: Builder, x: Layout, y: Layout, *, axis: Axes, keepdims: bool) -> None:
+    empty = Layout.dense((1, y.size, 0), x.dtype)
+    rows = teams.grid(b, x, _axes(kind, x.shape, axis)) if x.size else empty
+    reduce_rows(b, kind, rows, y, key="row")
+
+
+def reduce_rows(b: Builder, kind: str, x: Layout, y: Layout, *, key: str | None = None) -> None:
+    """Reduce each row of the grid `x` to an element of `y`, through partial results if need be."""
+    lines, columns, count = x.shape
+    finds, places = kind.startswith("arg"), None
+    while True:
+        workers = _reachable(b, teams.choose(b, x, key=key), x)
+        shape = (lines, columns, workers.segments)
+        if workers.segments == 1:
+            values, found = (None, y.view(*shape)) if finds else (y.view(*shape), None)
+        else:
+            values = b.temporary(shape, FLOAT32 if x.dtype in FLOATS else INT32)
+            found = b.temporary(shape, INT32) if finds else None
+        divisor = count if kind == "mean" and workers.segments == 1 else 1
+        for part, start, piece in _stretches(b, workers, x):
+            first = start // workers.segment
+            views = {
+                "x": piece if count else None,
+                "places": places,
+                "y": values and values.narrow(2, first, part.segments),
+                "place": found and found.narrow(2, first, part.segments),
+            }
+            push = {"first_place": start, "divisor": float(divisor)}
+            teams.dispatch(b, KERNEL, part, views, push, {"KIND": _KINDS[kind]})
+        if workers.segments == 1 or values is None:
+            return
+        x, places, key = values, found, None
+
+
+def _reach(b: Builder, x: Layout) -> int:
+    """How many elements of a row to bind at a time, which leaves room for its neighbours."""
+    return b.device.limits.storage_range // 2 // (x.dtype.itemsize * (abs(x.strides[2]) or 1))
+
+
+def _reachable(b: Builder, workers: teams.Teams, x: Layout) -> teams.Teams:
+    """The teams, with segments that one binding reaches however far apart their elements lie."""
+    return replace(workers, segment=min(workers.segment, builtins.max(4, _reach(b, x) // 4 * 4)))
+
+
+def _stretches(
+    b: Builder, workers: teams.Teams, x: Layout
+) -> Iterator[tuple[teams.Teams, int, Layout]]:
+    """The rows cut between segments into bindable stretches, each with its teams and its start."""
+    length = builtins.max(1, _reach(b, x) // workers.segment) * workers.segment
+    for start in range(0, workers.width or 1, length):
+        width = min(length, workers.width - start)
+        yield replace(workers, width=width), start, x.narrow(2, start, width)
+
+
+def _define(kind: str, bound: str) -> Op:
+    infer, reference = functools.partial(_infer, kind), functools.partial(_reference, kind)
+    contract = Contract(kind, infer, reference, bound)
+    return register(contract, functools.partial(_lower, kind))
+
+
+REDUCTIONS = {
+    "sum": _define("sum", bounds.SUM_BOUND),
+    "mean": _define("mean", f"{bounds.SUM_BOUND}, over n"),
+    "prod": _define("prod", "(n + 8) * 2^-24 of the result"),
+    **{kind: _define(kind, "exact") for kind in ("max", "min", "argmax", "argmin")},
+}

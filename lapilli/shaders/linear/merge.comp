@@ -1,0 +1,32 @@
+// Adds up the splits of a GEMM, in a fixed order, and applies its epilogue.
+// partial is [splits, batch, m, n]. An invocation computes one quad of columns.
+#version 450
+#include "include/common.glsl"
+
+layout(push_constant) uniform Push {
+    uint first_group, quads, m, n, splits, split_size, inner_batches;
+    uint y_offset, y_outer, y_inner, y_row, y_step;
+    uint partial_offset, bias_offset, scale_offset, residual_offset;
+} push;
+
+#include "include/elements.glsl"
+INPUT(0, partial)
+INPUT(1, bias)
+INPUT(2, scale)
+INPUT(3, residual)
+OUTPUT(4, y)
+#include "linear/epilogue.glsl"
+
+void main() {
+    if (INVOCATION >= push.quads) return;
+    uint across = ceil_div(push.n, 4u), line = INVOCATION / across;
+    uint column = (INVOCATION - line * across) * 4u, n = push.n - column;
+    vec4 sums = vec4(0);
+    for (uint split = 0; split < push.splits; split++) {
+        sums += partial_load4(split * push.split_size + line * push.n + column, 1u, n);
+    }
+    uint row = line % push.m, batch = line / push.m, inner = batch % push.inner_batches;
+    uint place = batch / push.inner_batches * push.y_outer + inner * push.y_inner
+               + row * push.y_row + column * push.y_step;
+    store_finished(sums, place, push.y_step, n, inner * push.m + row, column);
+}

@@ -1,0 +1,1 @@
+"""What a trace is made of, and its file."""

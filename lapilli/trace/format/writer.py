@@ -1,0 +1,154 @@
+"""Records as frames of a trace file."""
+
+import struct
+import zlib
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+
+from lapilli.base.errors import LimitError
+from lapilli.base.files import replacing
+from lapilli.base.lru import Lru
+from lapilli.engine.layout import Layout
+from lapilli.trace.format import schema
+from lapilli.trace.format.container import Container, Frame
+from lapilli.trace.format.records import Launch, Log, Lowering, Machine, Operand, SemanticDispatch
+
+_REMEMBERED = 4096
+
+
+class Writer:
+    """Writes what a record refers to before the record, and each such thing once."""
+
+    def __init__(self, container: Container) -> None:
+        self._container = container
+        self._positions: Lru[Hashable, int] = Lru(_REMEMBERED)
+
+    def machine(self, machine: Machine) -> int:
+        return self._once(machine, lambda: self._append(schema.MACHINE, asdict(machine)))
+
+    def call(self, op: SemanticDispatch) -> int:
+        """An op is in flight from here until its `result`. Gives the position that names it."""
+        return self._append(schema.CALL, self._call(op))
+
+    def result(self, call: int, op: SemanticDispatch) -> None:
+        timings = tuple((timing.start, timing.end) if timing else None for timing in op.timings)
+        self._append(schema.RESULT, schema.Result(call, self._operands(op.outputs), timings))
+
+    def abandon(self, call: int) -> None:
+        self._append(schema.ABANDONED, call)
+
+    def note(self, text: str) -> None:
+        self._append(schema.NOTE, schema.clean(text))
+
+    def _append(self, kind: bytes, document: Any) -> int:
+        return self._container.append(kind, _json(document)).position
+
+    def _once(self, key: Hashable, write: Callable[[], int]) -> int:
+        return self._positions.get(key) or self._positions.put(key, write())
+
+    def _call(self, op: SemanticDispatch) -> schema.Call:
+        return schema.Call(
+            self.machine(op.machine),
+            self._once(op.lowering, lambda: self._lowering(op.lowering)),
+            schema.clean(op.scope),
+            schema.clean(op.source),
+            self._operands(op.inputs),
+            tuple(_operand(output, None) if output else None for output in op.outputs),
+            schema.encode_attributes(op.scalars),
+            tuple(map(_words, op.pushes)),
+            tuple(map(self._call, op.parts)),
+        )
+
+    def _operands(self, operands: Sequence[Operand | None]) -> tuple[schema.Operand | None, ...]:
+        return tuple(
+            _operand(o, self._copy(o.value.frame) if o.value else None) if o else None
+            for o in operands
+        )
+
+    def _copy(self, frame: Frame) -> int:
+        if frame.container is self._container:
+            return frame.position
+        return self._once(frame, lambda: self._container.store(frame.kind, frame.read()).position)
+
+    def _lowering(self, lowering: Lowering) -> int:
+        document = schema.Lowering(
+            *lowering.contract,
+            schema.encode_attributes(lowering.attributes),
+            tuple(map(_layout, lowering.inputs)),
+            tuple(map(_layout, lowering.outputs)),
+            dict(lowering.choices),
+            tuple(lowering.scratch),
+            tuple(map(self._launch, lowering.launches)),
+            lowering.sliced,
+        )
+        return self._container.store(schema.LOWERING, _json(document)).position
+
+    def _launch(self, launch: Launch) -> schema.Launch:
+        return schema.Launch(
+            launch.kernel,
+            dict(launch.defines),
+            self._module(launch.spirv),
+            tuple(schema.Binding(**asdict(binding)) for binding in launch.bindings),
+            dict(launch.push_types),
+            _words(launch.push),
+            dict(launch.constant_ids),
+            launch.constants,
+            launch.workgroups,
+            launch.subgroup_size,
+            launch.flops,
+            launch.cost,
+        )
+
+    def _module(self, spirv: bytes | Frame) -> int:
+        if isinstance(spirv, Frame):
+            return self._copy(spirv)
+        store = self._container.store
+        return self._once(spirv, lambda: store(schema.SPIRV, zlib.compress(spirv)).position)
+
+
+def save(log: Log, path: Path) -> None:
+    with replacing(path) as file:
+        write(log, file)
+
+
+def write(log: Log, file: IO[bytes]) -> None:
+    container = Container(file, "the new trace", owned=False)
+    writer = Writer(container)
+    for machine in log.machines:
+        writer.machine(machine)
+    for op in log.ops:
+        writer.result(writer.call(op), op)
+    for op in log.in_flight:
+        writer.call(op)
+    for text in log.notes:
+        writer.note(text)
+    if log.replayed:
+        container.append(schema.REPLAYED, b"")
+    container.commit(log.ending)
+
+
+def _json(document: Any) -> bytes:
+    data = msgspec.json.encode(document, enc_hook=lambda number: number.item())
+    if len(data) > schema.LARGEST_JSON:
+        raise LimitError(
+            f"trace: one op's description takes {len(data)} bytes, "
+            f"and a file allows {schema.LARGEST_JSON}"
+        )
+    return data
+
+
+def _words(push: bytes) -> tuple[int, ...]:
+    return struct.unpack(f"<{len(push) // 4}I", push)
+
+
+def _layout(layout: Layout | None) -> schema.Layout | None:
+    return layout and schema.Layout(layout.dtype.name, layout.shape, layout.strides, layout.offset)
+
+
+def _operand(operand: Operand, value: int | None) -> schema.Operand:
+    start = operand.value.start if value and operand.value else None
+    return schema.Operand(operand.storage, operand.version, operand.storage_bytes, value, start)

@@ -1,0 +1,1 @@
+"""Turning an engine's calls into records."""

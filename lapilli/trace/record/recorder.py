@@ -1,0 +1,165 @@
+"""The observer that turns an engine's calls into records."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+import numpy as np
+
+from lapilli.base.errors import ArgumentError, DeviceError
+from lapilli.base.lru import Lru
+from lapilli.engine.bindings.protocol import Timing
+from lapilli.engine.call import Call, Matrices
+from lapilli.engine.dtypes import Array
+from lapilli.engine.engine import Engine
+from lapilli.engine.matrix import Matrix
+from lapilli.engine.runtime.runtime import Runtime
+from lapilli.trace.format.container import Container, Frame
+from lapilli.trace.format.records import ARRAY, Lineage, Log, Operand, SemanticDispatch, Value
+from lapilli.trace.record import describe
+
+Operands = tuple[Operand | None, ...]
+_VALUES = ("all", "inputs", "none")
+_REMEMBERED = 2**14
+
+
+def check_values(values: str, verb: str) -> None:
+    if values not in _VALUES:
+        raise ArgumentError(f"{verb}: values is {values!r}; expected one of {', '.join(_VALUES)}")
+
+
+def read_span(runtime: Runtime, matrix: Matrix) -> Array:
+    """The stretch of storage that a matrix reaches.
+
+    Unlike `numpy()`, this leaves a kernel's report of a bad index for the program's own next read.
+    """
+    runtime.queue.wait()
+    region, (low, high) = matrix._storage.region, matrix._layout.byte_span
+    if region is None or low == high:
+        return np.empty(0, matrix.dtype)
+    return runtime.binding.download(region.buffer, region.offset + low, high - low).view(
+        matrix.dtype
+    )
+
+
+def as_bytes(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+class Values:
+    """Reads matrices into frames, each version of each view once."""
+
+    def __init__(self, runtime: Runtime, store: Callable[[memoryview], Frame]) -> None:
+        self._runtime = runtime
+        self._store = store
+        self._views: Lru[Hashable, Value] = Lru(_REMEMBERED)
+        self._stretches: Lru[Hashable, tuple[int, int, Value]] = Lru(_REMEMBERED)
+
+    def attach(
+        self, operands: Operands, matrices: Matrices, unless: Lineage | None = None
+    ) -> Operands:
+        return tuple(
+            operand
+            if operand is None
+            or matrix is None
+            or not matrix.size
+            or (unless and unless.knows(operand.storage, operand.version))
+            else replace(operand, value=self._value(operand, matrix))
+            for operand, matrix in zip(operands, matrices, strict=True)
+        )
+
+    def _value(self, operand: Operand, matrix: Matrix) -> Value:
+        layout, (low, high) = operand.layout, operand.layout.span
+        contents = (operand.storage, operand.version, operand.dtype)
+        stretch = self._stretches.get(contents)
+        if stretch and stretch[0] <= low and high <= stretch[1]:
+            return stretch[2]
+        value = self._views.get((contents, layout))
+        if value is not None:
+            return value
+        span = read_span(self._runtime, matrix)
+        if span.size > layout.size:  # the gaps are not this op's business
+            value = Value(self._store(as_bytes(layout.over(span))), None)
+        else:
+            value = Value(self._store(as_bytes(span)), low)
+            self._stretches.put(contents, (low, high, value))
+        return self._views.put((contents, layout), value)
+
+
+def record_of(
+    call: Call, index: int, runtime: Runtime, inputs: Operands, outputs: Operands
+) -> SemanticDispatch:
+    """Before the call is queued, its record lists every launch as still to be timed."""
+    steps, (scope, source, parts) = call.recipe.steps, call.origin
+    machine = describe.machine(runtime)
+    varies = call.scalars and any(step.scalars for step in steps)
+    return SemanticDispatch(
+        index,
+        machine,
+        describe.lowering(runtime, call.recipe),
+        inputs,
+        outputs,
+        call.scalars,
+        scope,
+        source,
+        tuple([describe.part(part, place, machine) for place, part in enumerate(parts)]),
+        tuple(call.timings or [Timing() for _ in steps]),
+        tuple([step.push_bytes(call.scalars) for step in steps]) if varies else (),
+    )
+
+
+class Recorder:
+    """Appends an engine's ops to a log."""
+
+    def __init__(self, runtime: Runtime, values: str) -> None:
+        self.log = Log([describe.machine(runtime)])
+        self._runtime = runtime
+        self._inputs: Operands = ()
+        self._lineage = Lineage() if values == "inputs" else None
+        self._values = None
+        if values != "none":
+            scratch = Container.scratch()
+            self._values = Values(runtime, lambda data: scratch.store(ARRAY, data))
+
+    def before(self, call: Call) -> None:
+        self._inputs = describe.operands(call.inputs)
+        if self._values:
+            self._inputs = self._values.attach(self._inputs, call.inputs, self._lineage)
+
+    def after(self, call: Call) -> None:
+        outputs, into = describe.operands(call.outputs), self.log.ops
+        try:
+            if self._values and not self._lineage:
+                outputs = self._values.attach(outputs, call.outputs)
+        except DeviceError as error:
+            into = self.log.in_flight
+            self.log.notes.append(str(error))
+            raise
+        finally:  # whatever interrupts the read, the op was queued
+            into.append(record_of(call, len(self.log.ops), self._runtime, self._inputs, outputs))
+        if self._lineage:
+            self._lineage.note(into[-1])
+
+    def abandon(self, call: Call) -> None:
+        pass
+
+    def finish(self) -> None:
+        with suppress(DeviceError):
+            self.wait()
+
+    def wait(self) -> None:
+        """Let the device finish, so that the timings are filled in."""
+        with self._runtime.lock:
+            if not (self._runtime.unusable or self._runtime.queue.lost):
+                self._runtime.queue.wait()
+
+
+@contextmanager
+def recorded(engine: Engine, values: str) -> Iterator[Log]:
+    """A block whose ops, on this thread, go into the log that it gives."""
+    with engine._runtime.lock:
+        engine._runtime.check_usable("record")
+    recorder = Recorder(engine._runtime, values)
+    with engine._observed_by(recorder):
+        yield recorder.log
+    recorder.wait()
