@@ -22,7 +22,8 @@ from lapilli.base.errors import (
 )
 from lapilli.base.version import __version__
 from lapilli.capture import capture
-from lapilli.engine import hooks as _hooks
+from lapilli.engine import engine as _engine
+from lapilli.engine import matrix as _matrix
 from lapilli.engine.bindings.device import Device
 from lapilli.engine.bindings.discovery import devices
 from lapilli.engine.engine import Engine, default_engine
@@ -35,8 +36,8 @@ from lapilli.ops.custom.definition import define_op
 from lapilli.trace import recording as _recording
 from lapilli.trace.trace import Trace
 
-_hooks.operators = _operators
-_hooks.tracing = _recording
+_matrix.operators = _operators
+_engine.tracing = _recording
 
 __all__ = [
     "ArgumentError",

@@ -20,6 +20,7 @@ import numpy as np
 
 import lapilli as lp
 from lapilli import ops
+from lapilli.base.integers import ceil_div
 from lapilli.base.tables import table
 from lapilli.engine.bindings import NAMES, has_kompute
 from tests.engine.fault_layer import FaultLayer
@@ -69,7 +70,7 @@ def step(engine, weight, shape):
 
 def many_ops(binding, count):
     """No shape comes twice in a round."""
-    steps = -(-count // ROUNDS // OPS_PER_STEP)
+    steps = ceil_div(ceil_div(count, ROUNDS), OPS_PER_STEP)
     shapes = list(itertools.product(range(1, math.isqrt(steps) + 2), repeat=2))
     with lp.Engine(binding=binding) as engine:
         weight = engine.matrix(np.ones((WIDTH, WIDTH)))
@@ -81,7 +82,7 @@ def many_ops(binding, count):
 
 def many_engines(binding, count):
     for _ in range(ROUNDS):
-        for _ in range(-(-count // ROUNDS)):
+        for _ in range(ceil_div(count, ROUNDS)):
             with lp.Engine(binding=binding) as engine:
                 step(engine, engine.matrix(np.ones((WIDTH, WIDTH))), (3, 5))
         yield

@@ -5,12 +5,14 @@ docs/testing.md lists the LAPILLI_TEST_* variables.
 
 import os
 import re
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 import lapilli as lp
 from lapilli.engine.bindings import has_kompute, loader
+from lapilli.engine.bindings.kompute import managers
 
 BINDINGS = os.environ.get("LAPILLI_TEST_BINDINGS", "kompute,direct").split(",")
 VALIDATING = os.environ.get("LAPILLI_TEST_VALIDATION") != "0"
@@ -73,6 +75,24 @@ def engine(engines, binding):
 def one_engine(engines):
     """A shared engine, for tests that do not depend on the binding."""
     return engines(BINDINGS[-1])
+
+
+@contextmanager
+def own_instances():
+    """A block whose engines get Vulkan instances made from the environment as it then is."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loader, "_instance", None)
+        patch.setattr(managers, "_managers", {})
+        yield
+        managers.destroy_idle()
+        if loader._instance:
+            loader._instance.close()
+
+
+@pytest.fixture
+def new_instance():
+    with own_instances():
+        yield
 
 
 @pytest.fixture

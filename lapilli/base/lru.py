@@ -11,8 +11,9 @@ Item = TypeVar("Item")
 class Lru(Generic[Key, Item]):
     """Keeps the `capacity` entries that were used last. The caller does the locking."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, evicted: Callable[[Key], None] | None = None) -> None:
         self._capacity = capacity
+        self._evicted = evicted
         self._entries: OrderedDict[Key, Item] = OrderedDict()
 
     def __len__(self) -> int:
@@ -27,7 +28,9 @@ class Lru(Generic[Key, Item]):
     def put(self, key: Key, item: Item) -> Item:
         self._entries[key] = item
         if len(self._entries) > self._capacity:
-            self._entries.popitem(last=False)
+            oldest, _ = self._entries.popitem(last=False)
+            if self._evicted:
+                self._evicted(oldest)
         return item
 
     def discard(self, unwanted: Callable[[Key], bool]) -> None:

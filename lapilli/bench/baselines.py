@@ -3,6 +3,7 @@
 import numpy as np
 
 from lapilli import Matrix, Spec
+from lapilli.base.integers import ceil_div
 from lapilli.engine.call import apply
 from lapilli.engine.contract import UNIT, Contract, Expected, Op
 from lapilli.engine.dtypes import Array
@@ -52,7 +53,7 @@ def _lower_rounds(b: Builder, x: Layout, y: Layout, *, groups: int, rounds: int)
 def _lower_plain(b: Builder, x: Layout, weight: Layout, y: Layout) -> None:
     (n, k), size = weight.shape, b.group_size()
     buffers, push = {"x": x, "weight": weight, "y": y}, {"outputs": y.size, "n": n, "k": k}
-    b.dispatch(PLAIN_LINEAR, -(-y.size // size), buffers, push, {"GROUP_SIZE": size})
+    b.dispatch(PLAIN_LINEAR, ceil_div(y.size, size), buffers, push, {"GROUP_SIZE": size})
 
 
 _MULTIPLY_ADD = Op(

@@ -10,15 +10,16 @@ import numpy as np
 from lapilli import ArgumentError, Engine, Spec, __version__, capture, ops
 from lapilli.bench import rows, timing
 from lapilli.bench.rows import Row
+from lapilli.engine.bindings.device import as_json
+from lapilli.engine.engine import core_of
 
 Figure = dict[str, Any]
 
 
 def pose_as_gpu(engine: Engine) -> None:
     """Give every op the lowering that a discrete GPU would get by default."""
-    planner = engine._planner
-    planner.device, planner.mode = dataclasses.replace(engine.device, type="discrete"), "off"
-    planner.forget()
+    core = core_of(engine)
+    core.planner.pose(core.runtime.target_for(dataclasses.replace(engine.device, type="discrete")))
 
 
 def figure(name: str, value: float, unit: str) -> Figure:
@@ -26,7 +27,7 @@ def figure(name: str, value: float, unit: str) -> Figure:
 
 
 def describe(engine: Engine) -> dict[str, Any]:
-    device = dataclasses.asdict(engine.device) | {"features": sorted(engine.device.features)}
+    device = as_json(engine.device)
     del device["uuid"]  # a report is meant to be sent to others
     return {
         "lapilli": __version__,

@@ -1,39 +1,46 @@
 """Tuning all the calls that some work makes, the costliest first."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
 
 from lapilli import Engine
+from lapilli.bench import rows
 from lapilli.bench.timing import Work
-from lapilli.engine.call import Call
+from lapilli.engine.core import Call
+from lapilli.engine.engine import core_of
 from lapilli.engine.lowering import tuner
-from lapilli.engine.lowering.builder import lower
+from lapilli.engine.lowering.lower import lower
 from lapilli.engine.lowering.recipe import Recipe
 from lapilli.engine.lowering.tuning import shape_class
 
+_TEXT_BATCHES = ((1, 12), (8, 60), (32, 120))  # texts, and words in each
+_OPEN_SIZES = (1, 64)  # for an ONNX input's dynamic axes: the first, and any other
+
 
 @dataclass
-class Target:
-    """A class of calls that has a choice of lowerings, and how often the work made one."""
+class CallClass:
+    """Calls that share a winner and have a choice of lowerings, and how many the work made."""
 
     key: str
-    recipe: Recipe
-    calls: int = 0
+    default: Recipe
+    count: int = 0
 
     def __str__(self) -> str:
-        shapes = ("x".join(map(str, view.shape)) for view in self.recipe.inputs[:2] if view)
-        return " ".join([self.recipe.op.contract.name, *shapes])
+        shapes = ("x".join(map(str, view.shape)) for view in self.default.inputs[:2] if view)
+        return " ".join([self.default.op.contract.name, *shapes])
 
 
 class _Collector:
     def __init__(self) -> None:
-        self.targets: dict[str, Target] = {}
+        self.counts: Counter[Recipe] = Counter()
 
     def before(self, call: Call) -> None:
-        if any(len(options) > 1 for options in call.recipe.options.values()):
-            key = shape_class(call.recipe)
-            self.targets.setdefault(key, Target(key, call.recipe)).calls += 1
+        self.counts[call.recipe] += 1
 
     def after(self, call: Call) -> None:
         pass
@@ -45,32 +52,62 @@ class _Collector:
         pass
 
 
-def find_targets(engine: Engine, works: Sequence[Work]) -> list[Target]:
-    collector = _Collector()
-    with engine._observed_by(collector):
+def find_classes(engine: Engine, works: Sequence[Work]) -> list[CallClass]:
+    core, collector = core_of(engine), _Collector()
+    with core.observed_by(collector):
         for work in works:
             work()
     engine.synchronize()
+    classes: dict[str, CallClass] = {}
+    for seen, count in collector.counts.items():
+        default = lower(seen.op, core.runtime.target, seen.inputs, seen.attributes)
+        if default.has_alternatives:
+            key = shape_class(default)
+            classes.setdefault(key, CallClass(key, default)).count += count
 
-    def cost(target: Target) -> float:
-        return target.calls * sum(step.cost for step in target.recipe.steps)
+    def cost(calls: CallClass) -> float:
+        return calls.count * sum(dispatch.cost for dispatch in calls.default.dispatches)
 
-    return sorted(collector.targets.values(), key=cost, reverse=True)
+    return sorted(classes.values(), key=cost, reverse=True)
 
 
-def tune_targets(
-    engine: Engine, targets: Sequence[Target], budget: float
-) -> Iterator[tuple[Target, tuner.Result]]:
+def tune_classes(
+    engine: Engine, classes: Sequence[CallClass], budget: float
+) -> Iterator[tuple[CallClass, tuner.Winner]]:
     """Tune until the seconds are spent. Each winner is stored at once, so stopping loses none."""
-    deadline = time.monotonic() + budget
-    runtime, planner = engine._runtime, engine._planner
-    for target in targets:
+    core, deadline = core_of(engine), time.monotonic() + budget
+    for calls in classes:
         if time.monotonic() >= deadline:
             return
-        seen = target.recipe
-        with runtime.lock:
-            default = lower(seen.op, runtime.device, seen.inputs, seen.attributes)
-            result = tuner.tune(runtime, default)
-            planner.tuning.put(target.key, result.choices)
-            planner.forget()
-        yield target, result
+        with core.using("tune"):
+            winner = core.planner.tune(calls.default)
+        yield calls, winner
+
+
+def works_of(engine: Engine, model: str | None, dtype: str) -> list[Work]:
+    """A model's runs at its usual sizes, or with no model the benchmark's rows."""
+    if model is None:
+        return [row.work for row in rows.op_rows(engine)]
+    if model.lower().endswith(".onnx"):
+        return [_onnx_work(engine, model)]
+    from lapilli.models import ImageClassifier, TextEncoder, files
+
+    if files.ModelFiles(model).config("config.json").raw("architecture") is not None:  # timm's key
+        net = ImageClassifier.from_pretrained(model, engine, dtype)
+        shape = net.preprocess([]).shape[1:]
+        return [partial(net, engine.zeros((images, *shape))) for images in (1, 8)]
+    encoder = TextEncoder.from_pretrained(model, engine, dtype)
+    return [partial(encoder.encode, ["word " * words] * texts) for texts, words in _TEXT_BATCHES]
+
+
+def _onnx_work(engine: Engine, path: str) -> Work:
+    from lapilli.onnx import InferenceSession
+
+    session, feeds = InferenceSession(path, engine), {}
+    for wanted in session.get_inputs():
+        shape = [
+            n if isinstance(n, int) else _OPEN_SIZES[i > 0] for i, n in enumerate(wanted.shape)
+        ]
+        name = wanted.type.removeprefix("tensor(").removesuffix(")")
+        feeds[wanted.name] = np.ones(shape, "float32" if name == "float" else name)
+    return partial(session.run, None, feeds)

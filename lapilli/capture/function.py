@@ -16,15 +16,16 @@ from lapilli.capture.graph import without_dead_ops
 from lapilli.capture.program import Program
 from lapilli.capture.recorder import Place, record
 from lapilli.engine.call import diversion
-from lapilli.engine.matrix import Matrix
+from lapilli.engine.engine import core_of
+from lapilli.engine.matrix import Matrix, layout_of
 
 KEPT_PROGRAMS = 32
 Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 _Arguments = tuple[Sequence[Any], dict[str, Any]]
 
 
-def capture(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+def capture(function: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
     """A function that records `function`'s ops once, optimises them, and from then on replays.
 
     It records again for each new set of matrix shapes and types and of other arguments. Matrices
@@ -61,10 +62,10 @@ class _Programs:
         matrices: list[Matrix] = []
         key = trees.signature(arguments if arguments[1] else arguments[0], matrices)
         if matrices:  # before any lock: in a forked child, its holder may be gone
-            matrices[0]._engine._runtime.check_usable(self._name)
+            core_of(matrices[0].engine).runtime.check_usable(self._name)
         entry = self._entry((key, None), function, arguments)
-        if entry.minds_strides and not all(m._layout.is_contiguous for m in matrices):
-            strides = tuple(matrix._layout.strides for matrix in matrices)
+        if entry.minds_strides and not all(layout_of(m).is_contiguous for m in matrices):
+            strides = tuple(layout_of(matrix).strides for matrix in matrices)
             entry = self._entry((key, strides), function, arguments)
         if entry.program is not None and not entry.program.can_take(matrices):
             return trees.mapped(function(*arguments[0], **arguments[1]), _fresh)
@@ -91,7 +92,7 @@ class _Programs:
     def _find(self, key: Hashable) -> _Entry | None:
         with self._lock:
             entry = self._entries.get(key)
-        closed = entry and entry.program and entry.program.engine._runtime.unusable
+        closed = entry and entry.program and core_of(entry.program.engine).runtime.unusable
         return None if closed else entry  # a function without arguments may use a new engine
 
     def _record(
@@ -102,8 +103,7 @@ class _Programs:
             return _Entry(None, returned, minds_strides=False)
         # Strides decide whether `reshape` gives a view or a copy, which only a write can tell.
         minds_strides = any(block.storage is None for block in graph.overwritten())
-        with graph.engine._runtime.lock:
-            graph.engine._runtime.check_usable(self._name)
+        with core_of(graph.engine).using(self._name):
             program = Program(self._name, fused(without_dead_ops(graph)))
         return _Entry(program, returned, minds_strides)
 

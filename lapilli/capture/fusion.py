@@ -4,16 +4,17 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from lapilli.base.errors import LimitError
+from lapilli.base.errors import LapilliError, LimitError
 from lapilli.capture.graph import Block, Graph, Node, Value, Values, blocks
 from lapilli.engine.contract import Op
 from lapilli.engine.dtypes import FLOATS
+from lapilli.engine.engine import core_of
 from lapilli.engine.layout import Layout, Shape
-from lapilli.ops.elementwise.activations import ACTIVATIONS
+from lapilli.ops.elementwise.functions import FUNCTIONS
 from lapilli.ops.elementwise.strided import OPERANDS
 from lapilli.ops.fused import chains
 from lapilli.ops.fused.norms import FUSED_NORM
-from lapilli.ops.fused.products import FUSED_PRODUCTS, STAGES, bias_shape, feature_axis
+from lapilli.ops.fused.products import FUSED_PRODUCTS, bias_shape, feature_axis
 from lapilli.ops.norm.norms import NORMS
 
 # A node, and its inputs as the fused op takes them, which may be reshaped or in another order.
@@ -115,52 +116,60 @@ def _can_run(node: Node, graph: Graph) -> bool:
         recipe = node.recipe(graph.engine)
     except LimitError:
         return False
-    compiler = graph.engine._runtime.compiler
-    return all(compiler.can_build(step.variant) for step in recipe.steps)
+    compiler = core_of(graph.engine).runtime.compiler
+    return all(compiler.can_build(dispatch.variant) for dispatch in recipe.dispatches)
 
 
 def _epilogue(product: Node, flow: _Flow) -> tuple[Op, Sequence[_Member]] | None:
-    if product.name not in FUSED_PRODUCTS or product.attributes.get("activation"):
-        return None
-    if any(value and value.layout.ndim < 2 for value in product.inputs[:2]):
+    """Follow the product's result for as long as the fused contract takes the next op too."""
+    op = FUSED_PRODUCTS.get(product.name)
+    if op is None:
         return None
     members: list[_Member] = [(product, product.inputs)]
-    reached = STAGES.index("bias" if any(product.inputs[2:]) else "product")
     while reader := flow.sole_reader(last := members[-1][0]):
         carried = Value(last.result.block, product.result.layout)
-        options = _stages(reader, carried, product.name)
-        stage, others = next((o for o in options if STAGES.index(o[0]) > reached), (None, ()))
-        if stage is None or reader.result.layout.spec.nbytes != carried.block.nbytes:
+        readings = ((reader, (carried, *rest)) for rest in _readings(reader, carried, product.name))
+        member = next((m for m in readings if _is_valid(_combined(op, [*members, m]))), None)
+        if member is None:
             break
-        members.append((reader, (carried, *others)))
-        reached = STAGES.index(stage)
-    return FUSED_PRODUCTS[product.name], members
+        members.append(member)
+    return op, members
 
 
-def _stages(node: Node, carried: Value, product: str) -> Iterator[tuple[str, Values]]:
-    """The stages of an epilogue that a node can be, each with the operands besides `carried`."""
-    y = carried.layout
+def _is_valid(node: Node) -> bool:
+    try:
+        node.op.contract.outputs([v and v.layout.spec for v in node.inputs], node.attributes)
+    except LapilliError:
+        return False
+    return True
+
+
+def _readings(node: Node, carried: Value, product: str) -> Iterator[Values]:
+    """A node's other operands, in each shape that keeps its meaning when it works on `carried`.
+
+    That has the product's shape, which the node may have seen reshaped.
+    """
+    y, result = carried.layout, node.result.layout
+    if (result.size, result.dtype) != (y.size, y.dtype):
+        return
+    if node.name != "add":
+        first, *rest = node.inputs
+        if first and first.block is carried.block:
+            alone = node.name in FUNCTIONS and not rest
+            if alone or first.layout.shape[:2] == y.shape[:2]:
+                yield tuple(rest)
+        return
+    (term,) = [v for v in node.inputs if v is None or v.block is not carried.block]
+    seen = term and _seen_as(term, result.shape, y.shape)
+    if term is None or seen is None or not _keeps_type(term, y):
+        return
     axis = feature_axis(product, y.ndim)
-    if node.name in ACTIVATIONS:
-        yield "activation", ()
-    elif node.name == "batch_norm":
-        x = node.inputs[0]
-        same = x is not None and x.block is carried.block and x.layout.shape[:2] == y.shape[:2]
-        if same and axis == 1 and node.attributes["eps"] > 0:  # else the scale may be infinite
-            yield "batch_norm", node.inputs[1:]
-    elif node.name == "add" and node.result.layout.dtype == y.dtype:
-        (term,) = [v for v in node.inputs if v is None or v.block is not carried.block]
-        seen = term and _seen_as(term, node.result.layout.shape, y.shape)
-        if term is None or seen is None or not _keeps_type(term, y):
-            return
-        varies = [a for a, size in enumerate(y.shape) if size > 1 and seen.layout.strides[a]]
-        if varies == [axis] or (not varies and y.shape[axis] == 1):
-            vector = seen.layout.select(
-                tuple(slice(None) if a == axis else 0 for a in range(y.ndim))
-            )
-            yield "bias", (Value(term.block, vector.view(*bias_shape(product, y.shape))),)
-        if term.layout.size == y.size:
-            yield "residual", (seen,)
+    varies = [a for a, size in enumerate(y.shape) if size > 1 and seen.layout.strides[a]]
+    if y.ndim and (varies == [axis] or (not varies and y.shape[axis] == 1)):
+        vector = seen.layout.select(tuple(slice(None) if a == axis else 0 for a in range(y.ndim)))
+        yield (Value(term.block, vector.view(*bias_shape(product, y.shape))),)
+    if term.layout.size == y.size:
+        yield (seen,)
 
 
 def _sum_before_norm(norm: Node, flow: _Flow) -> tuple[Op, Sequence[_Member]] | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lapilli.engine.contract import Op
-from lapilli.engine.engine import Engine
+from lapilli.engine.engine import Engine, core_of
 from lapilli.engine.layout import Layout, Spec
 from lapilli.engine.lowering.recipe import Recipe
 from lapilli.engine.runtime.memory import Storage
@@ -63,7 +63,9 @@ class Node:
 
     def recipe(self, engine: Engine) -> Recipe:
         outputs = layouts(self.outputs) if self.overwrites else None
-        return engine._planner.recipe(self.op, layouts(self.inputs), self.attributes, outputs)
+        return core_of(engine).planner.recipe(
+            self.op, layouts(self.inputs), self.attributes, outputs
+        )
 
 
 @dataclass(frozen=True)

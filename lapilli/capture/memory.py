@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lapilli.base.integers import aligned
 from lapilli.capture.graph import Block
-from lapilli.engine.bindings.device import Device
-from lapilli.engine.lowering.builder import aligned
+from lapilli.engine.lowering.target import Target
 
 Lives = Mapping[Block, tuple[int, int]]  # the first and the last moment at which each is used
 
@@ -41,14 +41,14 @@ def largest_live_set(lives: Lives) -> int:
     return max(itertools.accumulate(change for _, change in sorted(births + deaths)), default=0)
 
 
-def plan(lives: Lives, device: Device) -> MemoryPlan:
+def plan(lives: Lives, target: Target) -> MemoryPlan:
     """Place the largest block first, each as low as the blocks that live beside it allow.
 
     A device that cannot bind part of a buffer gets as many buffers as there are blocks live at
     once, and reuses them whole.
     """
-    alignment = max(16, device.limits.offset_alignment)
-    room = device.largest_buffer if "buffer_offsets" in device.features else 0
+    alignment = max(16, target.limits.offset_alignment)
+    room = target.largest_buffer if "buffer_offsets" in target.features else 0
     order = sorted(lives, key=lambda block: -block.nbytes)
     firsts, lasts = np.array([lives[block] for block in order], np.int64).reshape(-1, 2).T
     places: list[Placement] = []
@@ -56,7 +56,7 @@ def plan(lives: Lives, device: Device) -> MemoryPlan:
     for index, block in enumerate(order):
         beside = (firsts[:index] <= lasts[index]) & (firsts[index] <= lasts[:index])
         taken = sorted(places[other] for other in np.flatnonzero(beside).tolist())
-        place = _lowest_gap(taken, aligned(block.nbytes), alignment, room)
+        place = _lowest_gap(taken, aligned(block.nbytes, 16), alignment, room)
         places.append(place)
         sizes[place.buffer] = max(sizes.get(place.buffer, 0), place.offset + place.size)
     return MemoryPlan(dict(zip(order, places, strict=True)), tuple(sizes.values()))

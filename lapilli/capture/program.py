@@ -10,19 +10,20 @@ from lapilli.base.lru import Lru
 from lapilli.capture import memory
 from lapilli.capture.arena import Arena
 from lapilli.capture.graph import Block, Graph, Node, Value, blocks
-from lapilli.capture.launches import Launch, Launches
-from lapilli.capture.recorder import require_values
+from lapilli.capture.slots import Slots, SlottedOp
 from lapilli.capture.stepwise import Stepwise
-from lapilli.engine.bindings.protocol import Command, Region
-from lapilli.engine.engine import Engine
+from lapilli.engine.bindings.protocol import BoundDispatch, Region
+from lapilli.engine.core import require_values
+from lapilli.engine.engine import Engine, core_of
 from lapilli.engine.layout import Layout
 from lapilli.engine.lowering.recipe import Recipe
-from lapilli.engine.matrix import Matrix
+from lapilli.engine.matrix import Matrix, layout_of, storage_of
+from lapilli.engine.runtime.executable import Executable
 from lapilli.engine.runtime.queue import Prepared
-from lapilli.engine.runtime.schedule import submission_budget
+from lapilli.engine.runtime.reports import IndexReport
 from lapilli.ops.elementwise.copies import ASSIGN
 
-_KEPT_COPIES = 32
+_KEPT_BATCHES = 64
 _LONG_REPLAYS_PER_SUBMISSION = 8
 _View = tuple[Region | None, Layout]
 
@@ -39,8 +40,9 @@ class Footprint(NamedTuple):
 
 def footprints(engine: Engine) -> list[Footprint]:
     """One for each kept program that has replayed on this engine, the oldest first."""
-    with engine._runtime.lock:
-        return [program.footprint() for program in list(Arena.of(engine._runtime).users)]
+    runtime = core_of(engine).runtime
+    with runtime.lock:
+        return [program.footprint() for program in list(Arena.of(runtime).users)]
 
 
 class Program:
@@ -50,7 +52,8 @@ class Program:
         self.name = name
         self.engine = graph.engine
         self._graph = graph
-        self._runtime = runtime = graph.engine._runtime
+        self._core = core_of(graph.engine)
+        self._runtime = self._core.runtime
         used, overwritten = graph.used(), graph.overwritten()
         self._read = [i for i, value in enumerate(graph.arguments) if value.block in used]
         self._written = [i for i in self._read if graph.arguments[i].block in overwritten]
@@ -61,19 +64,15 @@ class Program:
             for spec in (value.layout.spec for value in graph.results)
         ]
 
-        recipes = self._recipes(graph.nodes)
-        self._faults = any(e.kind == "fault" for recipe in recipes for e in recipe.extras)
+        recipes, executables = self._lowered(graph.nodes)
+        self._executables = list(zip(graph.nodes, executables, strict=True))
+        self._faults = any(executable.faults for executable in executables)
         self._stepwise = Stepwise(graph, recipes)
-        self._launches = Launches(runtime, overwritten)
-        for node, recipe in zip(graph.nodes, recipes, strict=True):
-            self._launches.add(node, recipe)
-        self._plan = memory.plan(memory.lives(self._moments()), runtime.device)
-
-        self._arena = Arena.of(runtime)
-        self._generation = -1
+        self._arena = Arena.of(self._runtime)
+        self._arrange(keep=True)
         self._regions: dict[Block, Region] = {}
-        self._segments: list[list[Prepared] | Launch] = []
-        self._copies: Lru[tuple[Any, ...], list[Prepared]] = Lru(_KEPT_COPIES)
+        self._segments: list[list[Prepared] | tuple[SlottedOp, ...]] = []
+        self._batches: Lru[tuple[Any, ...], list[Prepared]] = Lru(_KEPT_BATCHES)
 
     def can_take(self, arguments: Sequence[Matrix]) -> bool:
         """False if a write must show through an argument that shares its memory.
@@ -81,23 +80,23 @@ class Program:
         The program works on copies of its arguments, which share nothing.
         """
         if self._outside_written and any(
-            arguments[index]._storage in self._outside_written for index in self._read
+            storage_of(arguments[index]) in self._outside_written for index in self._read
         ):
             return False
         for index in self._written:
             target = arguments[index]
             others = (arguments[other] for other in self._read if other != index)
-            if target._storage in self._outside or any(_overlap(target, o) for o in others):
+            if storage_of(target) in self._outside or any(_overlap(target, o) for o in others):
                 return False
         return True
 
     def run(self, arguments: Sequence[Matrix]) -> list[Matrix]:
         runtime = self._runtime
         for matrix in arguments:
-            require_values(matrix, self.name)
+            require_values(storage_of(matrix), self.name)
         with runtime.lock:
             runtime.check_usable(self.name)
-            if self.engine._observers():
+            if self._core.observers:
                 return self._stepwise.run(arguments)
             try:
                 return self._replay(arguments)
@@ -107,11 +106,11 @@ class Program:
                 raise
 
     def footprint(self) -> Footprint:
-        lives = memory.lives(self._moments())
+        lives = memory.lives(self._moments(self._slots))
         values = self._graph.used()
         return Footprint(
             self.name,
-            sum(len(launch.steps) for launch in self._launches.always),
+            sum(len(op.dispatches) for op in self._slots.ops),
             sum(self._plan.sizes),
             memory.largest_live_set(lives),
             memory.largest_live_set({b: life for b, life in lives.items() if b in values}),
@@ -121,37 +120,47 @@ class Program:
         """Whatever can fail comes before the one push, so a call that raises has done nothing."""
         runtime, name, engine = self._runtime, self.name, self.engine
         self._arena.tidy()
-        if self._generation != self._arena.generation:
-            self._bind()
         results = [Matrix(engine, runtime.allocate(n, name), view) for n, view in self._results]
+        if self._generation != self._arena.generation or not self._slots.is_intact():
+            self._bind()
+        read = [arguments[index] for index in self._read]
         written = [arguments[index] for index in self._written]
-        batches = list(self._copy([arguments[index] for index in self._read], inward=True))
+        report = runtime.open_report() if self._faults else None
+        batches = list(self._copy(read, inward=True))
         for segment in self._segments:
-            batches += self._seeded(segment) if isinstance(segment, Launch) else segment
+            batches += segment if isinstance(segment, list) else self._varying(segment, report)
         batches += self._copy(written + results, inward=False)
-        self._launches.refresh()
-        runtime.faults_possible |= self._faults
+        self._slots.refresh()
+        if runtime.reports.any_open:
+            spoilt = [*map(storage_of, written + results), *self._outside_written]
+            runtime.reports.pass_on(report, [*map(storage_of, read), *self._outside], spoilt)
         # Versions rise first, so that Ctrl-C cannot leave a repack looking fresh.
         for storage in self._outside_written:
             runtime.note_write(storage)
         for matrix in written:
-            runtime.note_write(matrix._storage)
+            runtime.note_write(storage_of(matrix))
         if batches:
             runtime.queue.push_prepared(name, batches)
         runtime.queue.relieve()
         return results
 
-    def _recipes(self, nodes: Sequence[Node]) -> list[Recipe]:
-        recipes = []
+    def _lowered(self, nodes: Sequence[Node]) -> tuple[list[Recipe], list[Executable]]:
+        recipes, executables = [], []
         for node in nodes:
             with _blaming(node):
                 recipes.append(node.recipe(self.engine))
         self._runtime.compile_ahead(recipes)
         for node, recipe in zip(nodes, recipes, strict=True):
-            if not recipe.ready:
-                with _blaming(node):
-                    self._runtime.build(recipe)
-        return recipes
+            with _blaming(node):
+                executables.append(self._runtime.executable(recipe))
+        return recipes, executables
+
+    def _arrange(self, *, keep: bool) -> None:
+        """Claim the repacked weights, and plan the memory of all else."""
+        self._generation = -1
+        slots = Slots(self._runtime, self._executables, self._graph.overwritten(), keep=keep)
+        plan = memory.plan(memory.lives(self._moments(slots)), self._runtime.target)
+        self._slots, self._plan = slots, plan
 
     def _copied(self, *, inward: bool) -> list[Value]:
         arguments = self._graph.arguments
@@ -159,64 +168,78 @@ class Program:
             return [arguments[index] for index in self._read]
         return [*(arguments[index] for index in self._written), *self._graph.results]
 
-    def _moments(self) -> Iterator[list[Block | None]]:
+    def _moments(self, slots: Slots) -> Iterator[list[Block]]:
         yield list(blocks(self._copied(inward=True)))
-        for launch in self._launches.always:
-            for step in launch.steps:
-                yield [launch.slots[slot] for slot in step.slots]
+        for op in slots.ops:
+            yield from map(op.blocks, op.dispatches)
         yield list(blocks(self._copied(inward=False)))
 
     def _bind(self) -> None:
-        """Record the program against the arena's buffers as they now are."""
+        """Record the program against the arena's buffers and the repacks as they now are."""
         self._segments = []
-        self._copies.clear()
+        self._batches.clear()
+        if not self._slots.is_intact():
+            self._arrange(keep=True)
         self._arena.reserve(self, self._plan.sizes, self.name)
+        if not self._slots.is_intact():  # the arena needed their room
+            self._arrange(keep=False)
+            self._arena.reserve(self, self._plan.sizes, self.name)
         self._regions = {b: self._arena.region(place) for b, place in self._plan.places.items()}
-        for seeded, launches in itertools.groupby(self._launches.always, lambda x: x.draws_seed):
-            if seeded:
-                self._segments += launches
+        for varies, ops in itertools.groupby(self._slots.ops, _varies):
+            if varies:
+                self._segments.append(tuple(ops))
             else:
-                commands = [c for x in launches for c in x.commands(self._runtime, self._region)]
-                self._segments.append(self._prepare(commands))
+                bound = [d for op in ops for d in op.bind(op.dispatches, self._region)]
+                self._segments.append(self._prepare(bound))
         self._generation = self._arena.generation
 
     def _region(self, block: Block) -> Region | None:
         return block.storage.region if block.storage else self._regions.get(block)
 
-    def _seeded(self, launch: Launch) -> list[Prepared]:
-        scalars = {**launch.node.scalars, str(launch.node.op.seed): self.engine._draw_seed()}
-        commands = launch.commands(self._runtime, self._region, scalars)
-        return self._runtime.queue.prepare(commands, whole=True)
+    def _varying(self, ops: Sequence[SlottedOp], report: IndexReport | None) -> list[Prepared]:
+        """The batch of ops that need this replay's own seeds, or its own report of bad indices."""
+        region = report.region if report else None
+        batches = self._batches.get((ops, region))
+        if batches is None:
+            bound = []
+            for op in ops:
+                seed = {str(op.node.op.seed): self._core.draw_seed()} if op.draws_seed else {}
+                bound += op.bind(op.dispatches, self._region, {**op.node.scalars, **seed}, region)
+            batches = self._runtime.queue.prepare(bound, whole=True)
+            if not any(op.draws_seed for op in ops):
+                self._batches.put((ops, region), batches)
+        return batches
 
-    def _prepare(self, commands: Sequence[Command]) -> list[Prepared]:
-        batches = self._runtime.queue.prepare(commands, whole=True)
+    def _prepare(self, dispatches: Sequence[BoundDispatch]) -> list[Prepared]:
+        batches = self._runtime.queue.prepare(dispatches, whole=True)
         if len(batches) == 1 and not batches[0].cost:
             # Work that counts as free would pile up without end, far ahead of the device.
-            most = submission_budget(self._runtime.device) / _LONG_REPLAYS_PER_SUBMISSION
-            share = most / (2 * sum(x.draws_seed for x in self._launches.always) + 1)
-            return [batches[0]._replace(cost=min(sum(c.cost for c in commands), share))]
+            most = self._runtime.target.submission_budget / _LONG_REPLAYS_PER_SUBMISSION
+            share = most / (2 * sum(map(_varies, self._slots.ops)) + 1)
+            return [batches[0]._replace(cost=min(sum(c.cost for c in dispatches), share))]
         return batches
 
     def _copy(self, matrices: Sequence[Matrix], *, inward: bool) -> list[Prepared]:
         """The batch that moves the caller's matrices in or out. The pool repeats its buffers."""
-        theirs = [(matrix._storage.region, matrix._layout) for matrix in matrices]
+        theirs = [(storage_of(matrix).region, layout_of(matrix)) for matrix in matrices]
         key = (inward, *theirs)
-        batches = self._copies.get(key)
+        batches = self._batches.get(key)
         if batches is None:
             ours = [(self._region(v.block), v.layout) for v in self._copied(inward=inward)]
             pairs = zip(*((theirs, ours) if inward else (ours, theirs)), strict=True)
-            commands = [command for pair in pairs for command in self._move(*pair)]
-            batches = self._copies.put(key, self._runtime.queue.prepare(commands, whole=True))
+            dispatches = [dispatch for pair in pairs for dispatch in self._move(*pair)]
+            batches = self._batches.put(key, self._runtime.queue.prepare(dispatches, whole=True))
         return batches
 
-    def _move(self, source: _View, target: _View) -> list[Command]:
+    def _move(self, source: _View, target: _View) -> list[BoundDispatch]:
         runtime, view = self._runtime, target[1]
         attributes = {"shape": view.shape, "dtype": view.dtype.name}
-        recipe = self.engine._planner.recipe(ASSIGN, (source[1],), attributes, (view,))
-        if not recipe.ready:
-            runtime.build(recipe)
-        regions = [region or runtime.absent for region in (source[0], target[0], None)]
-        return [step.bind(regions, {}) for step in recipe.steps]
+        recipe = self._core.planner.recipe(ASSIGN, (source[1],), attributes, (view,))
+        return runtime.executable(recipe).bind(recipe.dispatches, (source[0], target[0]), {})
+
+
+def _varies(op: SlottedOp) -> bool:
+    return op.draws_seed or bool(op.executable.faults)
 
 
 @contextmanager
@@ -229,7 +252,7 @@ def _blaming(node: Node) -> Iterator[None]:
 
 
 def _overlap(first: Matrix, second: Matrix) -> bool:
-    if first._storage is not second._storage:
+    if storage_of(first) is not storage_of(second):
         return False
-    (low, high), (start, end) = first._layout.span, second._layout.span
+    (low, high), (start, end) = layout_of(first).span, layout_of(second).span
     return max(low, start) < min(high, end)

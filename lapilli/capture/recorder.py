@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from lapilli.base.errors import CaptureError, EngineMismatchError
 from lapilli.capture import trees
 from lapilli.capture.graph import Block, Graph, Node, Value, blocks
-from lapilli.engine.call import Matrices, Request, caller, diverted
-from lapilli.engine.engine import Engine
+from lapilli.engine.call import Matrices, Request, diverted
+from lapilli.engine.core import caller, require_values
+from lapilli.engine.engine import Engine, core_of
 from lapilli.engine.layout import Layout
-from lapilli.engine.lowering.builder import check_buffer
-from lapilli.engine.matrix import Matrix
+from lapilli.engine.matrix import Matrix, layout_of, storage_of
 from lapilli.engine.runtime.memory import Storage
 from lapilli.ops.elementwise.copies import COPY
 
@@ -46,14 +46,6 @@ def record(
     return Recording(recorder.finish(), returned)
 
 
-def require_values(matrix: Matrix, op: str) -> None:
-    if matrix._storage.region is None and matrix._storage.nbytes:
-        raise CaptureError(
-            f"{op}: one of its matrices was made inside a captured function and has no values; "
-            "return it from that function"
-        )
-
-
 class _Recorder:
     def __init__(self, name: str, keep_strides: bool) -> None:
         self._name = name
@@ -70,8 +62,8 @@ class _Recorder:
         if not isinstance(leaf, Matrix):
             return leaf
         self._adopt(leaf.engine, self._name)
-        require_values(leaf, self._name)
-        view = leaf._layout
+        require_values(storage_of(leaf), self._name)
+        view = layout_of(leaf)
         value = Value.new(view.spec)
         if self._keep_strides:
             view = view._replace(offset=view.offset - view.span[0])
@@ -87,7 +79,7 @@ class _Recorder:
         specs = op.contract.outputs([v and v.layout.spec for v in inputs], request.attributes)
         for spec in filter(None, specs):
             spec.check_u32(name, "the result")
-            check_buffer(engine.device, spec.nbytes, name, f"the result ({spec})")
+            core_of(engine).runtime.target.check_buffer(spec.nbytes, name, f"the result ({spec})")
         if request.out is None:
             outputs = tuple(None if spec is None else Value.new(spec) for spec in specs)
             matrices = tuple(value and self._stand_in(engine, value) for value in outputs)
@@ -96,7 +88,7 @@ class _Recorder:
             outputs = tuple(None if m is None else self._value(m, name) for m in matrices)
         keywords = dict(request.attributes), dict(request.scalars)
         overwrites = request.out is not None
-        node = Node(op, inputs, outputs, *keywords, engine._scope(), caller(), overwrites)
+        node = Node(op, inputs, outputs, *keywords, core_of(engine).scope, caller(), overwrites)
         self._nodes.append(node)
         return matrices
 
@@ -124,7 +116,7 @@ class _Recorder:
             first_writes.pop(block, None)
         resets = [reset for item in first_writes.items() if (reset := self._reset(*item))]
         nodes = (*resets, *self._nodes)
-        outer = self._engine._scope()
+        outer = core_of(self._engine).scope
         for node in nodes:
             node.scope = node.scope.removeprefix(outer).removeprefix("/" if outer else "")
         return Graph(self._engine, tuple(self._arguments), nodes, tuple(self._results))
@@ -153,7 +145,7 @@ class _Recorder:
 
     def _adopt(self, engine: Engine, op: str) -> None:
         if self._engine is None:
-            engine._runtime.check_usable(op)
+            core_of(engine).runtime.check_usable(op)
             self._engine = engine
         elif engine is not self._engine:
             raise EngineMismatchError(
@@ -167,14 +159,14 @@ class _Recorder:
         return Matrix(engine, storage, value.layout)
 
     def _is_stand_in(self, item: Any) -> bool:
-        return isinstance(item, Matrix) and self._blocks.get(item._storage.id) in self._stand_ins
+        return isinstance(item, Matrix) and self._blocks.get(storage_of(item).id) in self._stand_ins
 
     def _value(self, matrix: Matrix, op: str) -> Value:
-        storage = matrix._storage
+        storage = storage_of(matrix)
         if storage.id not in self._blocks:
-            require_values(matrix, op)
+            require_values(storage, op)
             self._blocks[storage.id] = Block(storage.nbytes, storage)
-        return Value(self._blocks[storage.id], matrix._layout)
+        return Value(self._blocks[storage.id], layout_of(matrix))
 
 
 def _contents(holder: Any) -> list[Any]:

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 from lapilli.capture.graph import Block, Graph, Node, Value, Values, blocks, layouts
 from lapilli.engine import call
-from lapilli.engine.call import Call, Matrices, Origin
+from lapilli.engine.call import Matrices
+from lapilli.engine.core import Call, Origin, Views
+from lapilli.engine.engine import core_of
 from lapilli.engine.layout import Layout
 from lapilli.engine.lowering.recipe import Recipe
-from lapilli.engine.matrix import Matrix
-from lapilli.engine.runtime.memory import Storage
+from lapilli.engine.matrix import Matrix, layout_of, storage_of
+from lapilli.engine.runtime.memory import Storage, StorageView
 
 
 class Stepwise:
@@ -29,9 +31,9 @@ class Stepwise:
 
     def run(self, arguments: Sequence[Matrix]) -> list[Matrix]:
         graph, engine = self._graph, self._graph.engine
-        if self._scope != engine._scope():
-            self._origins = [self._origin(node, engine._scope()) for node in graph.nodes]
-            self._scope = engine._scope()
+        if self._scope != core_of(engine).scope:
+            self._origins = [self._origin(node, core_of(engine).scope) for node in graph.nodes]
+            self._scope = core_of(engine).scope
         given = [
             (value, matrix)
             for value, matrix in zip(graph.arguments, arguments, strict=True)
@@ -52,14 +54,14 @@ class Stepwise:
             )
             for value, matrix in zip(node.outputs, made, strict=True):
                 if value is not None and matrix is not None:
-                    storages[value.block] = matrix._storage
+                    storages[value.block] = storage_of(matrix)
             for block in self._dying[node]:
                 storages.pop(block, None)
 
-        for step in zip(graph.nodes, self._recipes, self._origins, strict=True):
-            run(*step)
+        for planned in zip(graph.nodes, self._recipes, self._origins, strict=True):
+            run(*planned)
         for value, matrix in given:
-            if value.block in self._overwritten and storages[value.block] is not matrix._storage:
+            if value.block in self._overwritten and storages[value.block] is not storage_of(matrix):
                 matrix.assign(view(value))
         results, taken = [], set(blocks(graph.arguments))
         for value in graph.results:
@@ -71,23 +73,22 @@ class Stepwise:
 
     def _laid_out(self, matrix: Matrix, wanted: Value) -> Storage:
         """A storage that holds an argument as the recipes expect it."""
-        view, engine = matrix._layout, matrix.engine
+        view, engine = layout_of(matrix), matrix.engine
         if view == wanted.layout or (view.is_contiguous and not view.offset and wanted.is_whole):
-            return matrix._storage
+            return storage_of(matrix)
         if wanted.layout == Layout.dense(view.shape, view.dtype):
-            return matrix.astype(matrix.dtype)._storage
-        storage = engine._runtime.allocate(wanted.block.nbytes, "assign")
+            return storage_of(matrix.astype(matrix.dtype))
+        storage = core_of(engine).runtime.allocate(wanted.block.nbytes, "assign")
         Matrix(engine, storage, wanted.layout).assign(matrix)
         return storage
 
     def _origin(self, node: Node, outer: str) -> Origin:
         stand_ins: dict[Block, Storage] = {}
 
-        def views(values: Values) -> Matrices:
+        def views(values: Values) -> Views:
             for block in blocks(values):
                 stand_ins.setdefault(block, block.storage or Storage(block.nbytes))
-            engine = self._graph.engine
-            return tuple(v and Matrix(engine, stand_ins[v.block], v.layout) for v in values)
+            return tuple(v and StorageView(stand_ins[v.block], v.layout) for v in values)
 
         parts = tuple(
             Call(

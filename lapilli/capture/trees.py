@@ -22,7 +22,7 @@ def signature(value: Any, matrices: list[Matrix], depth: int = 0) -> Any:
     kind = type(value)
     if isinstance(value, Matrix):
         matrices.append(value)
-        return value._layout.shape, value._layout.dtype, value._engine
+        return value.shape, value.dtype, value.engine
     if kind in _PLAIN:
         return kind, value
     items = _items(value, depth)

@@ -2,11 +2,8 @@
 
 import argparse
 import sys
-from collections.abc import Iterator
 
-import numpy as np
-
-from lapilli import ArgumentError, FormatError, LimitError
+from lapilli import ArgumentError
 from lapilli.cli.common import (
     BAD_INPUT,
     FINE,
@@ -16,8 +13,8 @@ from lapilli.cli.common import (
     print_json,
     say,
 )
-from lapilli.models.image_classifier import BATCH, ImageClassifier, Prediction
-from lapilli.models.progress import progress_bar
+from lapilli.models.image_classifier import ImageClassifier, Prediction
+from lapilli.models.jobs import classify_files
 from lapilli.models.weights import DTYPES
 
 DEFAULT_MODEL = "timm/resnet18.a1_in1k"
@@ -39,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     results = []
     with open_engine(arguments) as engine:
         net = ImageClassifier.from_pretrained(arguments.model, engine, arguments.dtype)
-        for path, predictions in _classify(net, arguments.images, arguments.top):
+        for path, predictions in classify_files(net, arguments.images, arguments.top, _complain):
             results.append({"image": path, "classes": [each._asdict() for each in predictions]})
             if not arguments.json:
                 _print(path, predictions)
@@ -54,22 +51,5 @@ def _print(path: str, predictions: list[Prediction]) -> None:
     print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding))
 
 
-def _classify(
-    net: ImageClassifier, paths: list[str], top: int
-) -> Iterator[tuple[str, list[Prediction]]]:
-    """One unreadable file is reported, and does not cost the others their results."""
-    with progress_bar("images", len(paths), shown=len(paths) > BATCH) as bar:
-        for start in range(0, len(paths), BATCH):
-            group = paths[start : start + BATCH]
-            read, pixels = [], []
-            for path in group:
-                try:
-                    pixels.append(net.preprocess([path]))
-                    read.append(path)
-                except (FormatError, LimitError) as error:
-                    say(f"lapilli: error: {error}")
-                except OSError as error:
-                    say(f"lapilli: error: {path}: {error.strerror}")
-            if read:
-                yield from zip(read, net._rank(np.concatenate(pixels), top), strict=True)
-            bar.update(len(group))
+def _complain(message: str) -> None:
+    say(f"lapilli: error: {message}")

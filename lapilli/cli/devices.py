@@ -1,12 +1,11 @@
 """`lapilli devices`."""
 
 import argparse
-import dataclasses
-from typing import Any
 
-from lapilli import Device, devices
+from lapilli import devices
 from lapilli.base.tables import table
 from lapilli.cli.common import FINE, add_json_option, print_json
+from lapilli.engine.bindings.device import as_json
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +24,3 @@ def run(arguments: argparse.Namespace) -> int:
     ]
     print(table(header, rows, right=(0, 4)))
     return FINE
-
-
-def as_json(device: Device) -> dict[str, Any]:
-    return {**dataclasses.asdict(device), "features": sorted(device.features)}

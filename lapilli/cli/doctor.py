@@ -3,63 +3,15 @@
 import argparse
 import platform
 import sys
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from dataclasses import asdict
 
 import numpy as np
 
-from lapilli import Device, Engine, LapilliError, __version__, devices, ops
-from lapilli.base import settings
-from lapilli.base.errors import CheckError, CompileError
+from lapilli import __version__
 from lapilli.base.tables import table
 from lapilli.cli.common import FAULT, FINE, add_engine_options, add_json_option, print_json, say
-from lapilli.cli.devices import as_json
-from lapilli.conformance import runner
-from lapilli.conformance.table import all_cases
-from lapilli.engine.bindings import choose_name, discovery, loader
-from lapilli.engine.bindings.device import FEATURES, disabled_features
-from lapilli.engine.call import Request
-from lapilli.engine.lowering.recipe import Recipe
-from lapilli.engine.runtime import compiler
-from lapilli.engine.runtime.runtime import check_storage_buffers
-from lapilli.ops.case import Case
-
-FAULTS_FOLDER = Path("lapilli-faults")
-
-
-@dataclass(frozen=True)
-class Check:
-    name: str
-    ok: bool
-    detail: str
-
-
-@dataclass(frozen=True)
-class Failure:
-    case: str
-    lowering: str
-    fault: str
-    trace: str | None
-
-
-@dataclass
-class Report:
-    checks: list[Check] = field(default_factory=list)
-    device: Device | None = None
-    features: dict[str, str | None] = field(default_factory=dict)  # why each is off; None if on
-    failures: list[Failure] = field(default_factory=list)
-
-    @property
-    def ok(self) -> bool:
-        return all(check.ok for check in self.checks)
-
-    def check(self, name: str, probe: Callable[[], str]) -> bool:
-        try:
-            self.checks.append(Check(name, True, probe()))
-        except LapilliError as error:
-            self.checks.append(Check(name, False, str(error)))
-        return self.checks[-1].ok
+from lapilli.conformance.doctor import FAULTS_FOLDER, Diagnosis, examine
+from lapilli.engine.bindings.device import FEATURES, as_json
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -73,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    report = _examine(arguments)
+    report = examine(arguments.device, arguments.binding, _count if arguments.full else None)
     versions = {
         "lapilli": __version__,
         "python": platform.python_version(),
@@ -89,130 +41,14 @@ def run(arguments: argparse.Namespace) -> int:
     return FINE if report.ok else FAULT
 
 
-def _examine(arguments: argparse.Namespace) -> Report:
-    report = Report()
-    binding, disabled = choose_name(arguments.binding), disabled_features()
-    has_driver = report.check("loader", _loader) and report.check("driver", _driver)
-    has_modules = report.check("compiler", _compiler)
-    if not has_driver:
-        return report
-    wanted = settings.text("DEVICE") if arguments.device is None else arguments.device
-    device = report.device = discovery.choose(devices(), wanted)
-    if not (report.check("device", lambda: _device(device)) and has_modules):
-        return report
-
-    def open_binding() -> str:
-        with Engine(device, binding) as engine:
-            report.features = {name: _why_off(name, device, engine, disabled) for name in FEATURES}
-        return binding
-
-    runs = report.check("binding", open_binding)
-    if runs and report.check("kernel", lambda: _kernel(device, binding)) and arguments.full:
-        report.check("cases", lambda: _cases(device, binding, report.failures))
-    return report
+def _count(done: int, total: int) -> None:
+    if not done:
+        say(f"running {total} cases; this takes some minutes")
+    if sys.stderr.isatty():
+        print(f"{done}/{total}", end="\r", file=sys.stderr)
 
 
-def _loader() -> str:
-    return "Vulkan {}.{}.{}".format(*loader.version())
-
-
-def _driver() -> str:
-    found = devices()
-    discovery.choose(found, "")  # raises if there is none
-    return "; ".join(f"{device.index}: {device.name}" for device in found)
-
-
-def _compiler() -> str:
-    found = compiler.Compiler()
-    if found.path is not None:
-        return f"glslang {found.version} at {found.path}"
-    if not any(compiler.PREBUILT.glob("*.spv")):
-        raise CompileError(found.absence)
-    return (
-        "none, so the built-in kernels run precompiled; for custom ops, all fusions and all "
-        f"device features, {compiler.INSTALL_ADVICE}"
-    )
-
-
-def _device(device: Device) -> str:
-    check_storage_buffers(device)
-    return f"{device}, with {device.limits.storage_buffers} storage buffers per shader"
-
-
-def _why_off(name: str, device: Device, engine: Engine, disabled: frozenset[str]) -> str | None:
-    if name in engine.device.features:
-        return None
-    if name not in device.features:
-        return "the device does not offer it"
-    if name in disabled:
-        return "LAPILLI_DISABLE names it"
-    if reason := engine._runtime.compiler.lacking().get(name):
-        return reason
-    if name not in device.without(disabled).features:
-        return "it needs a feature that LAPILLI_DISABLE names"
-    if engine.binding == "kompute":
-        return "Kompute cannot use it; the direct binding can"
-    return "the device has no fast memory that the host can read"
-
-
-def _kernel(device: Device, binding: str) -> str:
-    x = np.arange(-60, 60, dtype=np.float32).reshape(12, 10)
-    with Engine(device, binding) as engine:
-        y = ops.relu(ops.linear(engine.matrix(x), engine.matrix(x[:7]))).numpy()
-    if not np.array_equal(y, np.maximum(x @ x[:7].T, 0)):
-        raise CheckError("linear and relu gave a wrong result; please report this")
-    return "linear and relu gave the right result"
-
-
-def _cases(device: Device, binding: str, failures: list[Failure]) -> str:
-    cases, lowerings = all_cases(), 0
-    say(f"running {len(cases)} cases; this takes some minutes")
-    engine = Engine(device, binding)
-    try:
-        for number, case in enumerate(cases):
-            if sys.stderr.isatty():
-                print(f"{number}/{len(cases)}", end="\r", file=sys.stderr)
-            lowerings += _run_case(engine, case, failures)
-            if engine._runtime.queue.lost:
-                engine.close()
-                engine = Engine(device, binding)
-    finally:
-        engine.close()
-    if failures:
-        raise CheckError(f"{len(failures)} of {lowerings} lowerings failed; please report them")
-    return f"all {lowerings} lowerings of {len(cases)} cases keep their contracts"
-
-
-def _run_case(engine: Engine, case: Case, failures: list[Failure]) -> int:
-    """Run each lowering, note those that fail, and give how many were tried."""
-    tried, lowering = 0, ""
-    try:
-        request = runner.request_of(engine, case)
-        expected = runner.expectation(request)
-        for recipe in runner.recipes(request, engine.device):
-            tried, lowering = tried + 1, recipe.lowering
-            if fault := runner.attempt(request, recipe, expected).fault:
-                path = FAULTS_FOLDER / f"{len(failures) + 1}-{case.op}.lptrace"
-                failures.append(Failure(str(case), lowering, fault, _trace(request, recipe, path)))
-    except LapilliError as error:
-        failures.append(Failure(str(case), lowering, str(error), None))
-    return max(tried, 1)
-
-
-def _trace(request: Request, recipe: Recipe, path: Path) -> str | None:
-    try:
-        expected = runner.expectation(request)
-        with request.engine.record() as trace:
-            runner.attempt(request, recipe, expected)
-        path.parent.mkdir(exist_ok=True)
-        trace.reduce(0, request.engine).save(path)
-    except (LapilliError, OSError) as error:  # the failure itself must still be reported
-        say(f"lapilli: warning: {path} was not written: {error}")
-        return None
-    return str(path)
-
-
-def _print(report: Report) -> None:
+def _print(report: Diagnosis) -> None:
     rows = [(check.name, "ok" if check.ok else "FAILED", check.detail) for check in report.checks]
     print(f"\n{table(('check', 'result', ''), rows)}")
     if report.features:

@@ -3,25 +3,20 @@
 import argparse
 import os
 import sys
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
-from itertools import chain
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
-
-from lapilli import ArgumentError, CheckError
-from lapilli.cli.common import FINE, add_engine_options, add_json_option, open_engine, say
+from lapilli import ArgumentError
+from lapilli.cli.common import FINE, add_engine_options, add_json_option, say
 from lapilli.io.readers import FORMATS, SUFFIXES, checked_unicode, read_rows
-from lapilli.io.rows import Columns, Row, chunks
-from lapilli.io.writers import Results, write_results
-from lapilli.models import TextEncoder
+from lapilli.io.rows import Columns, Row
+from lapilli.io.writers import write_results
+from lapilli.models.jobs import Embedded, embed_rows, only_finite
 from lapilli.models.progress import progress_bar
 from lapilli.models.weights import DTYPES
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-_Embedded = Generator[tuple[list[Row], NDArray[np.float32]], None, None]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--format", choices=FORMATS, help="the input's; by default from its name, or else text")
     add("--column", metavar="NAME", help="the texts' column; by default text or sentence")
     add("--id-column", metavar="NAME", help="by default id, or else rows are numbered from 0")
-    add("--encoding", help="the input's, where it is not UTF-8, UTF-16 or Windows-1252")
+    add("--encoding", help="the input's; by default it is detected")
     add("--ray", nargs="?", const="", metavar="ADDRESS", help="use that Ray cluster, or start one")
     add("--workers", type=int, metavar="N", help="with --ray; by default one for each GPU")
     add_engine_options(parser)
@@ -48,10 +43,11 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.workers is not None and (arguments.ray is None or arguments.workers < 1):
         raise ArgumentError(f"--workers {arguments.workers}: needs --ray, and must be 1 or more")
     rows = _given_rows(arguments) or _file_rows(arguments, source)
-    with progress_bar("texts", None, shown=True) as bar:
-        embed = _embed_here if arguments.ray is None else _embed_on_ray
-        with closing(embed(arguments, rows, bar.update)) as results:
-            write_results(output, _finite(results))
+    with (
+        progress_bar("texts", None, shown=True) as bar,
+        closing(_embedded(arguments, rows, bar.update)) as results,
+    ):
+        write_results(output, only_finite(results))
     if output:
         say(f"wrote {output}")
     return FINE
@@ -83,39 +79,12 @@ def _file_rows(arguments: argparse.Namespace, source: Path | None) -> Iterator[R
     return read_rows(source, arguments.format, columns, arguments.encoding)
 
 
-def _embed_here(
+def _embedded(
     arguments: argparse.Namespace, rows: Iterator[Row], advance: Callable[[int], object]
-) -> _Embedded:
-    pieces = chunks(rows)
-    first = next(pieces)  # a wrong file is refused before the model is fetched
-    with open_engine(arguments) as engine:
-        encoder = TextEncoder.from_pretrained(arguments.model, engine, arguments.dtype)
-        for chunk in chain([first], pieces):
-            yield chunk, encoder._encode([row.text for row in chunk], advance)
+) -> Embedded:
+    options = {name: getattr(arguments, name) for name in ("model", "dtype", "device", "binding")}
+    if arguments.ray is None:
+        return embed_rows(rows, advance, **options)
+    from lapilli.ray.job import embed_rows_on
 
-
-def _embed_on_ray(
-    arguments: argparse.Namespace, rows: Iterator[Row], advance: Callable[[int], object]
-) -> _Embedded:
-    from lapilli.ray.job import BLOCK_ROWS, connected, embed_blocks
-
-    pieces = chunks(rows, BLOCK_ROWS)
-    first = next(pieces)
-    model = os.path.abspath(arguments.model) if os.path.isdir(arguments.model) else arguments.model
-    options = {name: getattr(arguments, name) for name in ("dtype", "device", "binding")}
-    with connected(arguments.ray):
-        blocks = embed_blocks(chain([first], pieces), arguments.workers, model=model, **options)
-        for pairs, vectors in blocks:
-            advance(len(pairs))
-            yield [Row(*pair) for pair in pairs], vectors
-
-
-def _finite(results: Results) -> Results:
-    for rows, vectors in results:
-        faulty = np.flatnonzero(~np.isfinite(vectors).all(axis=1))
-        if faulty.size:
-            raise CheckError(
-                f"the vector of row {rows[faulty[0]].id!r} is not finite: the model overflows "
-                "in this --dtype, or its weights are damaged"
-            )
-        yield rows, vectors
+    return embed_rows_on(arguments.ray, arguments.workers, rows, advance, **options)

@@ -2,20 +2,13 @@
 
 import argparse
 import math
-from functools import partial
 from typing import Any
 
-import numpy as np
-
-from lapilli import ArgumentError, Engine
+from lapilli import ArgumentError
 from lapilli.base.tables import table
-from lapilli.bench import rows
-from lapilli.bench.timing import Work
-from lapilli.bench.tuning import find_targets, tune_targets
+from lapilli.bench.tuning import find_classes, tune_classes, works_of
 from lapilli.cli import common
-
-_TEXT_BATCHES = ((1, 12), (8, 60), (32, 120))  # texts, and words in each
-_OPEN_SIZES = (1, 64)  # for an ONNX input's dynamic axes: the first, and any other
+from lapilli.engine.engine import core_of
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,52 +27,24 @@ def run(arguments: argparse.Namespace) -> int:
     results: list[dict[str, Any]] = []
     with common.open_engine(arguments) as engine:
         common.say(f"tuning for {engine.device} through {engine.binding}")
-        targets = find_targets(engine, _works(engine, arguments.model, arguments.dtype))
+        classes = find_classes(engine, works_of(engine, arguments.model, arguments.dtype))
         try:
-            for target, result in tune_targets(engine, targets, arguments.budget):
+            for calls, result in tune_classes(engine, classes, arguments.budget):
                 timed = math.isfinite(result.default_seconds)  # not if the default was wrong
                 results.append(
                     {
-                        "shapes": str(target),
-                        "key": target.key,
-                        "calls": target.calls,
+                        "shapes": str(calls),
+                        "key": calls.key,
+                        "calls": calls.count,
                         "choices": dict(result.choices),
                         "default_seconds": result.default_seconds if timed else None,
                         "seconds": result.seconds if timed else None,
                     }
                 )
-                common.say(f"[{len(results)}/{len(targets)}] {target}")
+                common.say(f"[{len(results)}/{len(classes)}] {calls}")
         finally:  # after Ctrl-C too, since what was tuned is kept
-            _print(results, len(targets), str(engine._planner.tuning.path), arguments.json)
+            _print(results, len(classes), str(core_of(engine).planner.tuning.path), arguments.json)
     return common.FINE
-
-
-def _works(engine: Engine, model: str | None, dtype: str) -> list[Work]:
-    if model is None:
-        return [row.work for row in rows.op_rows(engine)]
-    if model.lower().endswith(".onnx"):
-        return [_onnx_work(engine, model)]
-    from lapilli.models import ImageClassifier, TextEncoder, files
-
-    if files.ModelFiles(model).config("config.json").raw("architecture") is not None:  # timm's key
-        net = ImageClassifier.from_pretrained(model, engine, dtype)
-        shape = net.preprocess([]).shape[1:]
-        return [partial(net, engine.zeros((images, *shape))) for images in (1, 8)]
-    encoder = TextEncoder.from_pretrained(model, engine, dtype)
-    return [partial(encoder.encode, ["word " * words] * texts) for texts, words in _TEXT_BATCHES]
-
-
-def _onnx_work(engine: Engine, path: str) -> Work:
-    from lapilli.onnx import InferenceSession
-
-    session, feeds = InferenceSession(path, engine), {}
-    for wanted in session.get_inputs():
-        shape = [
-            n if isinstance(n, int) else _OPEN_SIZES[i > 0] for i, n in enumerate(wanted.shape)
-        ]
-        name = wanted.type.removeprefix("tensor(").removesuffix(")")
-        feeds[wanted.name] = np.ones(shape, "float32" if name == "float" else name)
-    return partial(session.run, None, feeds)
 
 
 def _print(results: list[dict[str, Any]], total: int, path: str, as_json: bool) -> None:

@@ -5,16 +5,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lapilli.engine.bindings.device import Device
 from lapilli.engine.call import Matrices, Request, diverted, layouts, run
-from lapilli.engine.contract import Expected, excess
+from lapilli.engine.contract import Expectations, Expected, excess
 from lapilli.engine.dtypes import Array
-from lapilli.engine.engine import Engine
+from lapilli.engine.engine import Engine, core_of
 from lapilli.engine.layout import Layout
-from lapilli.engine.lowering.builder import alternatives, lower
+from lapilli.engine.lowering.lower import alternatives, lower
 from lapilli.engine.lowering.recipe import Recipe
-from lapilli.engine.matrix import Matrix
+from lapilli.engine.lowering.target import Target
+from lapilli.engine.matrix import Matrix, with_layout
+from lapilli.engine.runtime.memory import Storage
 from lapilli.ops.case import Case, Input, guarded, poisoned
+
+_NO_ENGINE = object()
 
 
 @dataclass(frozen=True)
@@ -25,13 +28,17 @@ class Outcome:
     fault: str | None  # how the contract was broken, if it was
 
 
-def request_of(engine: Engine, case: Case) -> Request:
-    """Upload a case's inputs, and give the call that its op makes, without running it."""
+def request_of(engine: Engine | None, case: Case) -> Request:
+    """The call that a case's op makes, on its uploaded inputs or, with no engine, on stand-ins."""
 
     def upload(wanted: Input, array: Array) -> Matrix:
+        assert engine is not None
         layout, memory = wanted.layout, poisoned(wanted.layout)
         layout.over(memory[layout.span[0] :])[...] = array
-        return engine.matrix(memory)._view(layout)
+        return with_layout(engine.matrix(memory), layout)
+
+    def stand_in(wanted: Input) -> Matrix:
+        return Matrix(_NO_ENGINE, Storage(wanted.layout.byte_span[1]), wanted.layout)
 
     def note(request: Request) -> Matrices:
         requests.append(request)
@@ -39,39 +46,41 @@ def request_of(engine: Engine, case: Case) -> Request:
         return (None,) * len(request.op.contract.outputs(specs, request.attributes))
 
     requests: list[Request] = []
-    arguments, keywords = case.fill(upload)
+    arguments, keywords = case.fill(upload) if engine else case.substitute(stand_in)
     with diverted(note):
         case.call(*arguments, **keywords)
     (request,) = requests
     return request
 
 
-def recipes(request: Request, device: Device) -> Iterator[Recipe]:
-    """Every lowering of a call for `device`, the default first, writing between guards."""
+def recipes(
+    request: Request, target: Target, asked: Mapping[str, str] | None = None
+) -> Iterator[Recipe]:
+    """Every lowering of a call, the default first, writing between guards."""
     inputs = layouts(request.inputs)
     specs = request.op.contract.outputs([view and view.spec for view in inputs], request.attributes)
     outputs = [guarded(spec) if spec else None for spec in specs]
 
     def build(choices: Mapping[str, str]) -> Recipe:
-        op, attributes = request.op, request.attributes
-        return lower(op, device, inputs, attributes, outputs=outputs, choices=choices)
+        op, attributes, choices = request.op, request.attributes, {**(asked or {}), **choices}
+        return lower(op, target, inputs, attributes, outputs=outputs, choices=choices)
 
     return alternatives(build)
 
 
-def expectation(request: Request) -> tuple[Expected | None, ...]:
+def expectation(request: Request) -> Expectations:
     arrays = [None if matrix is None else matrix.numpy() for matrix in request.inputs]
-    return request.op.contract.expect(arrays, {**request.attributes, **request.scalars})
+    return Expectations(request.op.contract, arrays, {**request.attributes, **request.scalars})
 
 
-def attempt(request: Request, recipe: Recipe, expected: tuple[Expected | None, ...]) -> Outcome:
-    engine = request.engine
+def attempt(request: Request, recipe: Recipe, expectations: Expectations) -> Outcome:
+    engine, expected = request.engine, expectations.under(recipe.arithmetic)
     memories = [None if view is None else engine.matrix(poisoned(view)) for view in recipe.outputs]
     out = tuple(
-        None if memory is None or view is None else memory._view(view)
+        None if memory is None or view is None else with_layout(memory, view)
         for memory, view in zip(memories, recipe.outputs, strict=True)
     )
-    with engine._runtime.lock:
+    with core_of(engine).lock:
         run(engine, recipe, request.inputs, request.scalars, out=out)
     outputs = [None if matrix is None else matrix.numpy() for matrix in out]
     faults = [

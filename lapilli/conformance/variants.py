@@ -13,7 +13,7 @@ from lapilli.ops.elementwise.functions import FUNCTIONS, Function
 from lapilli.ops.fused import products
 
 # The builder adds these by itself, and never where there is no compiler.
-FEATURE_DEFINES = ("STORAGE16", "WIDE_ACCESS")
+FEATURE_DEFINES = ("STORAGE16", "WIDE_ACCESS", "PINNED")
 _SWITCH = re.compile(r"^#ifn?def (\w+)", re.MULTILINE)
 _COMMON = "include/common.glsl"  # it mentions every switch, but only to enable its extension
 
@@ -60,7 +60,7 @@ def _switches(kernel: Kernel) -> tuple[str, ...]:
 
 def _expressions() -> list[str]:
     copies = (strided.COPY, strided.FROM_FLOATS, strided.FROM_INTS, strided.ZEROS)
-    folds = (products._SCALE, products._SHIFT)
+    folds = (products.FOLDED_SCALE, products.FOLDED_SHIFT)
     functions = (text for function in FUNCTIONS.values() for text in _forms(function))
     return sorted({*copies, *folds, *functions})
 

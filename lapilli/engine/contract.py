@@ -1,5 +1,6 @@
 """What an op means, apart from how any device runs it."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -7,12 +8,16 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from lapilli.base.errors import UnsupportedError
 from lapilli.engine.dtypes import FLOAT16, FLOATS, Array, DType
 from lapilli.engine.layout import Spec
 
 UNIT = 2.0**-24  # the relative error of one float32 rounding
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _FLOAT32_TINY = float(np.finfo(np.float32).tiny)  # devices may flush anything smaller to zero
+# How a lowering departs from plain float32 sums, such as {"winograd": 4}. Empty where it does not.
+Arithmetic = Mapping[str, int | str]
+PLAIN_ARITHMETIC: Arithmetic = {}
 
 
 class Expected(NamedTuple):
@@ -29,7 +34,8 @@ class Contract:
     `infer(*specs, **attributes)` validates, and gives a Spec, or a tuple with a Spec or None for
     each output. `reference(*arrays, **attributes, **scalars)` gives an `Expected` in the place of
     each Spec. An absent input is None in both. `scalars` names the keywords that are data: they
-    may change from call to call without a new plan.
+    may change from call to call without a new plan. `arithmetics` names those that a lowering may
+    declare: each reaches the reference as a keyword, and widens the error but keeps the value.
     """
 
     name: str
@@ -38,6 +44,7 @@ class Contract:
     bound: str = field(default="exact", repr=False)  # the error bound in words
     scalars: tuple[str, ...] = field(default=(), repr=False)
     version: int = 1
+    arithmetics: tuple[str, ...] = field(default=(), repr=False)
 
     def outputs(
         self, specs: Sequence[Spec | None], attributes: Mapping[str, Any]
@@ -47,11 +54,32 @@ class Contract:
         return (result,) if isinstance(result, Spec) else tuple(result)
 
     def expect(
-        self, arrays: Sequence[Array | None], attributes: Mapping[str, Any]
+        self,
+        arrays: Sequence[Array | None],
+        attributes: Mapping[str, Any],
+        arithmetic: Arithmetic = PLAIN_ARITHMETIC,
     ) -> tuple[Expected | None, ...]:
+        if unknown := arithmetic.keys() - self.arithmetics:
+            raise UnsupportedError(f"{self.name} has no bound for the arithmetic {min(unknown)}")
         with np.errstate(all="ignore"):
-            result = self.reference(*arrays, **attributes)
+            result = self.reference(*arrays, **attributes, **arithmetic)
         return (result,) if isinstance(result, Expected) else tuple(result)
+
+
+class Expectations:
+    """What a contract expects of one call, worked out once for each arithmetic."""
+
+    def __init__(
+        self, contract: Contract, arrays: Sequence[Array | None], attributes: Mapping[str, Any]
+    ) -> None:
+        self._expect = functools.partial(contract.expect, arrays, attributes)
+        self._known: dict[str, tuple[Expected | None, ...]] = {}
+
+    def under(self, arithmetic: Arithmetic) -> tuple[Expected | None, ...]:
+        key = arithmetic_text(arithmetic)
+        if key not in self._known:
+            self._known[key] = self._expect(arithmetic)
+        return self._known[key]
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +105,10 @@ def register(
     """Make an op that traces can find by its contract's name."""
     REGISTRY[contract.name] = Op(contract, lower, in_place, seed)
     return REGISTRY[contract.name]
+
+
+def arithmetic_text(arithmetic: Arithmetic) -> str:
+    return ", ".join(f"{name}={value}" for name, value in arithmetic.items()) or "plain"
 
 
 def allowance(expected: Expected, dtype: DType) -> Array:

@@ -2,34 +2,40 @@
 
 import atexit
 import os
-import random
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 from numpy.typing import ArrayLike, DTypeLike
 
 from lapilli.base import settings
 from lapilli.base.errors import CaptureError, DTypeError
-from lapilli.engine import bindings, dtypes, hooks
+from lapilli.engine import bindings, dtypes
+from lapilli.engine import matrix as matrices
 from lapilli.engine.bindings import discovery
 from lapilli.engine.bindings.device import Device
-from lapilli.engine.call import Observer, diversion, refuse_read
+from lapilli.engine.call import diversion, refuse_read
+from lapilli.engine.core import Core, Observer
 from lapilli.engine.dtypes import Array, DType
 from lapilli.engine.layout import Layout, Spec, as_shape
-from lapilli.engine.lowering.builder import check_buffer
-from lapilli.engine.lowering.planner import Planner
 from lapilli.engine.matrix import Matrix
 from lapilli.engine.plan import Plan, make_plan
 from lapilli.engine.runtime.memory import MemoryUse
-from lapilli.engine.runtime.runtime import Runtime
 
 
-class _PerThread(threading.local):
-    scope = ""
-    observers: tuple[Observer, ...] = ()
+class Tracing(Protocol):
+    """What an engine needs of traces, which lie in a layer above."""
+
+    def record(self, engine: "Engine", values: str) -> AbstractContextManager[Any]:
+        """What `Engine.record` gives."""
+
+    def observers(self, engine: "Engine") -> Sequence[Observer]:
+        """Those that the environment asks for, to watch every thread of a new engine."""
+
+
+tracing: Tracing = NotImplemented  # lapilli/__init__.py sets it
 
 
 class Engine:
@@ -37,20 +43,19 @@ class Engine:
 
     `device` is an index or a part of a name from `lapilli.devices()`, and `binding` is "kompute"
     or "direct". Left out, they come from LAPILLI_DEVICE and LAPILLI_BINDING, or else are the most
-    capable device, and Kompute wherever it is installed.
+    capable device, and the direct binding wherever it can use something that Kompute cannot.
     """
 
     def __init__(
         self, device: int | str | Device | None = None, binding: str | None = None
     ) -> None:
-        name = bindings.choose_name(binding)
+        asked = bindings.asked_for(binding)
         wanted = settings.text("DEVICE") if device is None else device
-        self._runtime = Runtime(discovery.choose(discovery.devices(), wanted), name)
+        found = discovery.choose(discovery.devices(), wanted)
+        self._core = Core(found, (asked or bindings.default_for(found)).name)
+        self._runtime = self._core.runtime
         weakref.finalize(self, self._runtime.close).atexit = False
-        self._planner = Planner(self._runtime)
-        self._thread = _PerThread()
-        self._seeds = random.Random()
-        self._global_observers = tuple(hooks.tracing.observers(self))
+        self._core.global_observers = tuple(tracing.observers(self))
         _engines.add(self)
         # Registered anew so as to run before the exit handlers of the libraries just loaded.
         atexit.unregister(_close_all)
@@ -72,23 +77,22 @@ class Engine:
         return self._upload(array, target, "matrix")
 
     def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Matrix:
-        return hooks.operators.zeros(self, self._spec(shape, dtype, "zeros"))
+        return matrices.operators.zeros(self, self._spec(shape, dtype, "zeros"))
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Matrix:
         """A matrix whose values are whatever its memory held."""
         if diversion.handler is not None:  # a captured function needs a new one on each replay
             return self.zeros(shape, dtype)
         spec = self._spec(shape, dtype, "empty")
-        with self._runtime.lock:
-            self._runtime.check_usable("empty")
+        with self._core.using("empty"):
             storage = self._runtime.allocate(spec.nbytes, "empty")
         return Matrix(self, storage, Layout.dense(spec.shape, spec.dtype))
 
     def synchronize(self) -> None:
-        """Wait for all recorded work."""
-        with self._runtime.lock:
-            self._runtime.check_usable("synchronize")
-            self._runtime.synchronize()
+        """Wait for all recorded work. Raises a bad index of this thread's that no read has."""
+        with self._core.using("synchronize"):
+            self._runtime.wait()
+            self._runtime.reports.raise_own()
 
     def memory(self) -> MemoryUse:
         with self._runtime.lock:
@@ -108,29 +112,19 @@ class Engine:
 
         `values` is "all", "inputs" (enough to replay) or "none".
         """
-        return hooks.tracing.record(self, values)
+        return tracing.record(self, values)
 
     @contextmanager
     def scope(self, name: str) -> Iterator[None]:
         """Name the ops that this thread records inside the block. Nested names join with "/"."""
         if not isinstance(name, str):
             raise DTypeError(f"scope: the name must be text, not {name!r}")
-        outer = self._thread.scope
-        self._thread.scope = f"{outer}/{name}" if outer else name
-        try:
+        with self._core.scoped(name):
             yield
-        finally:
-            self._thread.scope = outer
 
     def close(self) -> None:
         """Release the device. Its matrices are gone; arrays read from them stay valid."""
-        with self._runtime.lock:
-            try:
-                if self._runtime.unusable is None:
-                    for observer in self._observers():
-                        observer.finish()
-            finally:
-                self._runtime.close()
+        self._core.close()
 
     def __enter__(self) -> "Engine":
         return self
@@ -144,46 +138,32 @@ class Engine:
     def _spec(self, shape: int | Sequence[int], dtype: DTypeLike, op: str) -> Spec:
         spec = Spec(as_shape(shape, op), dtypes.resolve(dtype, op))
         spec.check_u32(op, "the matrix")
-        check_buffer(self.device, spec.nbytes, op, str(spec))
+        self._runtime.target.check_buffer(spec.nbytes, op, str(spec))
         return spec
 
     def _upload(self, value: ArrayLike, dtype: DType | None, op: str) -> Matrix:
         array = dtypes.as_array(value, op)
         spec = self._spec(array.shape, dtypes.natural(array) if dtype is None else dtype, op)
         array = dtypes.convert(array, spec.dtype, op)
-        with self._runtime.lock:
-            self._runtime.check_usable(op)
+        with self._core.using(op):
             storage = self._runtime.upload(array, op)
         return Matrix(self, storage, Layout.dense(spec.shape, spec.dtype))
 
     def _read(self, matrix: Matrix) -> Array:
         if diversion.handler is not None:
             raise refuse_read("numpy()")
-        if matrix._storage.region is None and matrix._storage.nbytes:
+        if matrix._storage.is_stand_in:
             raise CaptureError(
                 "numpy: this matrix was made inside a captured function and has no values; "
                 "return it from that function"
             )
-        with self._runtime.lock:
-            self._runtime.check_usable("numpy")
+        with self._core.using("numpy"):
             return self._runtime.download(matrix._storage, matrix._layout)
 
-    def _scope(self) -> str:
-        return self._thread.scope
 
-    def _observers(self) -> tuple[Observer, ...]:
-        return self._thread.observers + self._global_observers
-
-    @contextmanager
-    def _observed_by(self, observer: Observer) -> Iterator[None]:
-        self._thread.observers += (observer,)
-        try:
-            yield
-        finally:
-            self._thread.observers = tuple(o for o in self._thread.observers if o is not observer)
-
-    def _draw_seed(self) -> int:
-        return self._seeds.getrandbits(63)
+def core_of(engine: Engine) -> Core:
+    """The inner API. As a function, it adds no public name to an Engine."""
+    return engine._core
 
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
@@ -195,7 +175,7 @@ def default_engine() -> Engine:
     """The engine that `engine=None` stands for: made on first use, and again if it was closed."""
     global _default
     with _default_lock:
-        if _default is None or _default._runtime.unusable or _default._runtime.queue.lost:
+        if _default is None or not _default._runtime.is_usable:
             _default = Engine()
         return _default
 

@@ -2,20 +2,34 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, cast
 
 from numpy.typing import ArrayLike, DTypeLike
 
 from lapilli.base.errors import ArgumentError, DTypeError, ShapeError
-from lapilli.engine import dtypes, hooks
+from lapilli.engine import dtypes
 from lapilli.engine.dtypes import Array, DType
 from lapilli.engine.layout import Layout, Shape, Spec, as_integers, as_shape, resolve_axis
 from lapilli.engine.runtime.memory import Storage
 
-if TYPE_CHECKING:
-    from lapilli.engine.engine import Engine
+Other: TypeAlias = "Matrix | float"
 
-Operand: TypeAlias = "Matrix | float"
+
+class Operators(Protocol):
+    """The ops behind `Matrix`'s operators and methods, which lie in the layer above."""
+
+    def elementwise(self, name: str, *operands: Any) -> "Matrix": ...
+
+    def matmul(self, a: "Matrix", b: "Matrix") -> "Matrix": ...
+
+    def copy(self, x: "Matrix", dtype: Any) -> "Matrix": ...
+
+    def assign(self, target: "Matrix", value: "Matrix") -> None: ...
+
+    def zeros(self, engine: Any, spec: Spec) -> "Matrix": ...
+
+
+operators: Operators = NotImplemented  # lapilli/__init__.py sets it
 
 
 class Matrix:
@@ -24,13 +38,14 @@ class Matrix:
     __slots__ = ("__weakref__", "_engine", "_layout", "_storage")
     __array_ufunc__ = None  # `array + matrix` must not compute on the host in silence
 
-    def __init__(self, engine: "Engine", storage: Storage, layout: Layout) -> None:
+    def __init__(self, engine: Any, storage: Storage, layout: Layout) -> None:
         self._engine = engine
         self._storage = storage
         self._layout = layout
 
     @property
-    def engine(self) -> "Engine":
+    def engine(self) -> Any:
+        """The `Engine` that holds it."""
         return self._engine
 
     @property
@@ -51,11 +66,12 @@ class Matrix:
 
     def numpy(self) -> Array:
         """Wait for the device, and give the values as a fresh array."""
-        return self._engine._read(self)
+        values: Array = self._engine._read(self)
+        return values
 
     def astype(self, dtype: DTypeLike) -> "Matrix":
         """A contiguous copy of another element type. Floats become integers by truncation."""
-        return hooks.operators.copy(self, dtypes.resolve(dtype, "astype"))
+        return operators.copy(self, dtypes.resolve(dtype, "astype"))
 
     def reshape(self, *shape: int | Sequence[int]) -> "Matrix":
         """The same elements in another shape, in which one size may be -1. A view if it can be."""
@@ -96,7 +112,7 @@ class Matrix:
         """Write values that broadcast to this view. Ops recorded earlier see the old ones."""
         if not isinstance(value, Matrix):
             value = self._engine._upload(value, self.dtype, "assign")
-        hooks.operators.assign(self, value)
+        operators.assign(self, cast(Matrix, value))
 
     def _view(self, layout: Layout) -> "Matrix":
         return Matrix(self._engine, self._storage, layout)
@@ -144,64 +160,80 @@ class Matrix:
         return float(self._item("float"))
 
     def __neg__(self) -> "Matrix":
-        return hooks.operators.elementwise("negative", self)
+        return operators.elementwise("negative", self)
 
     def __matmul__(self, other: "Matrix") -> "Matrix":
-        return hooks.operators.matmul(self, other)
+        return operators.matmul(self, other)
 
     def __rmatmul__(self, other: "Matrix") -> "Matrix":
-        return hooks.operators.matmul(other, self)
+        return operators.matmul(other, self)
 
-    def __add__(self, other: Operand) -> "Matrix":
-        return hooks.operators.elementwise("add", self, other)
+    def __add__(self, other: Other) -> "Matrix":
+        return operators.elementwise("add", self, other)
 
-    def __radd__(self, other: Operand) -> "Matrix":
-        return hooks.operators.elementwise("add", other, self)
+    def __radd__(self, other: Other) -> "Matrix":
+        return operators.elementwise("add", other, self)
 
-    def __sub__(self, other: Operand) -> "Matrix":
-        return hooks.operators.elementwise("subtract", self, other)
+    def __sub__(self, other: Other) -> "Matrix":
+        return operators.elementwise("subtract", self, other)
 
-    def __rsub__(self, other: Operand) -> "Matrix":
-        return hooks.operators.elementwise("subtract", other, self)
+    def __rsub__(self, other: Other) -> "Matrix":
+        return operators.elementwise("subtract", other, self)
 
-    def __mul__(self, other: Operand) -> "Matrix":
-        return hooks.operators.elementwise("multiply", self, other)
+    def __mul__(self, other: Other) -> "Matrix":
+        return operators.elementwise("multiply", self, other)
 
-    def __rmul__(self, other: Operand) -> "Matrix":
-        return hooks.operators.elementwise("multiply", other, self)
+    def __rmul__(self, other: Other) -> "Matrix":
+        return operators.elementwise("multiply", other, self)
 
-    def __truediv__(self, other: Operand) -> "Matrix":
-        return hooks.operators.elementwise("divide", self, other)
+    def __truediv__(self, other: Other) -> "Matrix":
+        return operators.elementwise("divide", self, other)
 
-    def __rtruediv__(self, other: Operand) -> "Matrix":
-        return hooks.operators.elementwise("divide", other, self)
+    def __rtruediv__(self, other: Other) -> "Matrix":
+        return operators.elementwise("divide", other, self)
 
-    def __pow__(self, other: Operand) -> "Matrix":
-        return hooks.operators.elementwise("power", self, other)
+    def __pow__(self, other: Other) -> "Matrix":
+        return operators.elementwise("power", self, other)
 
-    def __rpow__(self, other: Operand) -> "Matrix":
-        return hooks.operators.elementwise("power", other, self)
+    def __rpow__(self, other: Other) -> "Matrix":
+        return operators.elementwise("power", other, self)
 
-    def __lt__(self, other: Operand) -> "Matrix":
-        return hooks.operators.elementwise("less", self, other)
+    def __lt__(self, other: Other) -> "Matrix":
+        return operators.elementwise("less", self, other)
 
-    def __le__(self, other: Operand) -> "Matrix":
-        return hooks.operators.elementwise("less_equal", self, other)
+    def __le__(self, other: Other) -> "Matrix":
+        return operators.elementwise("less_equal", self, other)
 
-    def __gt__(self, other: Operand) -> "Matrix":
-        return hooks.operators.elementwise("greater", self, other)
+    def __gt__(self, other: Other) -> "Matrix":
+        return operators.elementwise("greater", self, other)
 
-    def __ge__(self, other: Operand) -> "Matrix":
-        return hooks.operators.elementwise("greater_equal", self, other)
+    def __ge__(self, other: Other) -> "Matrix":
+        return operators.elementwise("greater_equal", self, other)
 
-    def __eq__(self, other: Operand) -> "Matrix":  # type: ignore[override]
+    def __eq__(self, other: Other) -> "Matrix":  # type: ignore[override]
         if other is None or isinstance(other, str):
             return NotImplemented
-        return hooks.operators.elementwise("equal", self, other)
+        return operators.elementwise("equal", self, other)
 
-    def __ne__(self, other: Operand) -> "Matrix":  # type: ignore[override]
+    def __ne__(self, other: Other) -> "Matrix":  # type: ignore[override]
         if other is None or isinstance(other, str):
             return NotImplemented
-        return hooks.operators.elementwise("not_equal", self, other)
+        return operators.elementwise("not_equal", self, other)
 
     __hash__ = object.__hash__  # by identity, as in PyTorch
+
+
+# The inner API. These are functions so that a Matrix has no public name besides the documented.
+
+
+def storage_of(matrix: Matrix) -> Storage:
+    return matrix._storage
+
+
+def layout_of(matrix: Matrix) -> Layout:
+    return matrix._layout
+
+
+def with_layout(matrix: Matrix, layout: Layout) -> Matrix:
+    """Another view of the same storage."""
+    return matrix._view(layout)

@@ -4,7 +4,7 @@ import functools
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -12,15 +12,14 @@ from lapilli.base.errors import ArgumentError, DTypeError, EngineMismatchError, 
 from lapilli.base.lru import Lru
 from lapilli.engine.bindings.device import FEATURES
 from lapilli.engine.call import Matrices, Request, apply, diversion, diverted, layouts, run
+from lapilli.engine.contract import arithmetic_text
+from lapilli.engine.core import Core
 from lapilli.engine.dtypes import FLOAT32, FLOATS, INT32, DType
 from lapilli.engine.layout import Layout, Spec
-from lapilli.engine.lowering.builder import alternatives, lower
+from lapilli.engine.lowering.lower import alternatives, lower
 from lapilli.engine.lowering.recipe import Recipe
 from lapilli.engine.matrix import Matrix
 from lapilli.engine.runtime.memory import Storage
-
-if TYPE_CHECKING:
-    from lapilli.engine.engine import Engine
 
 PREFERENCES = ("fastest", "portable", "least-memory")
 _SLACK = 16  # a workspace may start at any byte, and temporaries start at multiples of 16
@@ -31,6 +30,7 @@ class Precision:
     accumulator: DType
     error_bound: str
     deterministic: bool  # the same inputs give the same bits
+    arithmetic: str = "plain"  # or how the lowering departs from float32 sums, as in "winograd=4"
 
 
 class Plan:
@@ -44,11 +44,12 @@ class Plan:
         if any(matrix is not None and id(matrix) not in places for matrix in request.inputs):
             raise DTypeError(f"plan: {self._name} needs a Spec in the place of each Matrix")
         self._places = [places.get(id(matrix)) for matrix in request.inputs]
-        planner = self._engine._planner
-        device = planner.device
+        self._core: Core = self._engine._core
+        planner, runtime = self._core.planner, self._core.runtime
+        target = planner.target
         if prefer == "portable":
-            device = device.without(set(FEATURES) - {"buffer_offsets"})
-        self._lower = functools.partial(lower, request.op, device, attributes=request.attributes)
+            target = runtime.target_for(runtime.device.without(set(FEATURES) - {"buffer_offsets"}))
+        self._lower = functools.partial(lower, request.op, target, attributes=request.attributes)
         build = functools.partial(self._lower, layouts(request.inputs), workspace=0)
         recipe = build()
         if prefer == "least-memory":
@@ -68,6 +69,7 @@ class Plan:
             FLOAT32 if floating else INT32,
             f"{request.op.contract.bound}; plus the rounding to the output's type",
             deterministic=seed is None or request.scalars[seed] is not None,
+            arithmetic=arithmetic_text(recipe.arithmetic),
         )
 
     def __repr__(self) -> str:
@@ -113,8 +115,7 @@ class Plan:
         )
         start = 0 if workspace is None else workspace._layout.byte_span[0]
         key = (layouts(inputs), views, start)
-        with self._engine._runtime.lock:
-            self._engine._runtime.check_usable(self._name)
+        with self._core.using(self._name):
             recipe = self._recipes.get(key) or self._recipes.put(
                 key, self._lower(key[0], outputs=views, choices=self._choices, workspace=start)
             )
@@ -206,14 +207,14 @@ def _dense(spec: Spec | None) -> Layout | None:
 
 def _sku(recipe: Recipe) -> str:
     contract = recipe.op.contract
-    kernels = "+".join(dict.fromkeys(step.variant.kernel.name for step in recipe.steps))
-    variants = [(s.variant.kernel.name, s.variant.defines, s.constants) for s in recipe.steps]
+    kernels = "+".join(dict.fromkeys(d.variant.kernel.name for d in recipe.dispatches))
+    variants = [(d.variant.kernel.name, d.variant.defines, d.constants) for d in recipe.dispatches]
     digest = hashlib.sha256(repr(variants).encode()).hexdigest()[:8]
     return f"{contract.name}.v{contract.version}:{kernels or 'none'}[{recipe.lowering}]#{digest}"
 
 
 def make_plan(
-    engine: "Engine",
+    engine: Any,
     op: Callable[..., Any],
     arguments: Sequence[Any],
     keywords: Mapping[str, Any],
@@ -254,6 +255,5 @@ def make_plan(
         raise ArgumentError(
             f"plan: {op!r} is not a single op (it records {len(requests)}); use lapilli.capture"
         )
-    with engine._runtime.lock:
-        engine._runtime.check_usable("plan")
+    with engine._core.using("plan"):
         return Plan(requests[0], given, prefer)

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from lapilli import ArgumentError, FormatError
+from lapilli.base.errors import ArgumentError, FormatError
 from lapilli.base.extras import needs
 from lapilli.io.lines import Line, read_lines
 from lapilli.io.rows import Columns, Row

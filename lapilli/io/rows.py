@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lapilli import FormatError
+from lapilli.base.errors import FormatError
 
 MOST_CHARACTERS = 2**22  # in one row
 _CHUNK_ROWS = 1024

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from lapilli import FormatError, LimitError
+from lapilli.base.errors import FormatError, LimitError
 from lapilli.io.lines import Line
 from lapilli.io.rows import MOST_CHARACTERS, Columns, Row
 

@@ -10,7 +10,7 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from lapilli import ArgumentError, FormatError
+from lapilli.base.errors import ArgumentError, FormatError
 from lapilli.base.extras import needs
 from lapilli.base.files import replacing
 from lapilli.io.rows import Row

@@ -120,18 +120,19 @@ class ImageClassifier:
         listed = _listed(images)
         found: list[list[Prediction]] = []
         for start in range(0, len(listed), BATCH):
-            found += self._rank(self.preprocess(listed[start : start + BATCH]), top)
+            found += rank(self, self.preprocess(listed[start : start + BATCH]), top)
         return found
 
-    def _rank(self, pixels: NDArray[np.float32], top: int) -> list[list[Prediction]]:
-        count = len(pixels)
-        padded = np.pad(pixels, [(0, next_power_of_two(count) - count), (0, 0), (0, 0), (0, 0)])
-        probabilities = ops.softmax(self(padded)).numpy()[:count]
-        best = np.argsort(-probabilities, axis=1, kind="stable")[:, :top].tolist()
-        return [
-            [Prediction(self.labels[index], float(row[index]), index) for index in indices]
-            for row, indices in zip(probabilities, best, strict=True)
-        ]
+
+def rank(net: ImageClassifier, pixels: NDArray[np.float32], top: int) -> list[list[Prediction]]:
+    count = len(pixels)
+    padded = np.pad(pixels, [(0, next_power_of_two(count) - count), (0, 0), (0, 0), (0, 0)])
+    probabilities = ops.softmax(net(padded)).numpy()[:count]
+    best = np.argsort(-probabilities, axis=1, kind="stable")[:, :top].tolist()
+    return [
+        [Prediction(net.labels[index], float(row[index]), index) for index in indices]
+        for row, indices in zip(probabilities, best, strict=True)
+    ]
 
 
 def _listed(images: Iterable[Photo]) -> list[Photo]:

@@ -91,6 +91,20 @@ class TextEncoder:
         return self._embed(self.engine.matrix(ids), self.engine.matrix(keep), positions).numpy()
 
 
+# The inner API. These are functions so that the class has no public name besides the documented.
+
+
+def encode_counting(
+    encoder: TextEncoder, texts: Sequence[str], advance: Callable[[int], object]
+) -> Vectors:
+    """`advance` is told the number of texts in each finished batch."""
+    return encoder._encode(texts, advance)  # noqa: SLF001
+
+
+def embed_tokens(encoder: TextEncoder, ids: ArrayLike, mask: ArrayLike) -> Vectors:
+    return encoder._forward(ids, mask)  # noqa: SLF001
+
+
 def _default_prompt(files: ModelFiles, modules: Modules) -> str:
     config = files.optional_config("config_sentence_transformers.json")
     name = config.get("default_prompt_name", str, "")

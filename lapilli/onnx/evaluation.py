@@ -12,15 +12,15 @@ from lapilli.engine.matrix import Matrix
 from lapilli.onnx import limits, values
 from lapilli.onnx.elements import INT64, on_device
 from lapilli.onnx.graph import Node
-from lapilli.onnx.values import Value
+from lapilli.onnx.values import Data
 from lapilli.ops.elementwise.functions import elementwise
 
-Values = Sequence[Value | None]
+Environment = Sequence[Data | None]
 _ROOM_PER_WEIGHT = 6  # a weight may be widened, scaled and transposed on its way
 
 
 @contextmanager
-def blamed(node: Node, operands: Values) -> Iterator[None]:
+def blamed(node: Node, operands: Environment) -> Iterator[None]:
     """Name the node in whatever its operator raises."""
     try:
         yield
@@ -34,7 +34,7 @@ def blamed(node: Node, operands: Values) -> Iterator[None]:
         ) from error
 
 
-def _call(node: Node, operands: Values) -> list[Any]:
+def _call(node: Node, operands: Environment) -> list[Any]:
     with np.errstate(all="ignore"):
         results = node.operator.lower(*operands, **node.attributes)
     results = list(results) if isinstance(results, tuple | list) else [results]
@@ -51,7 +51,7 @@ class Folder:
     def allow_for(self, weight: Array) -> None:
         self.allowance += _ROOM_PER_WEIGHT * weight.nbytes
 
-    def fold(self, node: Node, operands: Values) -> list[Array | None]:
+    def fold(self, node: Node, operands: Environment) -> list[Array | None]:
         with blamed(node, operands):
             pairs = zip(_call(node, operands), node.outputs, strict=True)
             results = [_converted(result, t.dtype) if t else None for result, t in pairs]
@@ -74,7 +74,7 @@ def _converted(result: Any, dtype: DType) -> Array:
         return np.broadcast_to(values.compact(array).astype(dtype), array.shape)
 
 
-def record(node: Node, operands: Values) -> tuple[list[Value | None], Matrix | None]:
+def record(node: Node, operands: Environment) -> tuple[list[Data | None], Matrix | None]:
     """A node's results on the device, and for int64 arithmetic whether any left int32's range."""
     with blamed(node, operands):
         results = _call(node, operands)
@@ -85,7 +85,7 @@ def record(node: Node, operands: Values) -> tuple[list[Value | None], Matrix | N
         return [_stored(node, result, t.dtype) if t else None for result, t in pairs], overflowed
 
 
-def _stored(node: Node, result: Value, dtype: DType) -> Value:
+def _stored(node: Node, result: Data, dtype: DType) -> Data:
     if not isinstance(result, Matrix):
         return _converted(result, dtype)
     result = values.cast(result, on_device(dtype))
@@ -95,7 +95,7 @@ def _stored(node: Node, result: Value, dtype: DType) -> Value:
     return result
 
 
-def _overflowed(node: Node, operands: Values, result: Value) -> Matrix | None:
+def _overflowed(node: Node, operands: Environment, result: Data) -> Matrix | None:
     """Do the same arithmetic in float32: a result that has wrapped is 2^32 or more away from it."""
     if not isinstance(result, Matrix) or not result.size:
         return None

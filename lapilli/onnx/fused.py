@@ -18,7 +18,7 @@ from lapilli.onnx.operators.activations import log_softmax, softmax
 from lapilli.onnx.operators.norms import normalize
 from lapilli.onnx.operators.products import gemm
 from lapilli.onnx.operators.registry import Operator
-from lapilli.onnx.values import Value, apply
+from lapilli.onnx.values import Data, apply
 
 
 def _norm(
@@ -81,7 +81,7 @@ def _attention(
 
 
 def _fits_kernel(
-    q: Matrix, k_transposed: Matrix, v: Matrix, mask: Value | None, scale: Array, axis: int
+    q: Matrix, k_transposed: Matrix, v: Matrix, mask: Data | None, scale: Array, axis: int
 ) -> bool:
     operands = (q, k_transposed, v)
     if any(x.ndim != q.ndim or x.ndim < 2 or not x.size for x in operands):

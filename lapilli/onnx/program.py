@@ -15,11 +15,11 @@ from lapilli.engine.engine import Engine
 from lapilli.engine.matrix import Matrix
 from lapilli.onnx import evaluation, limits, values
 from lapilli.onnx.graph import Graph, Node, Tensor, needed_for
-from lapilli.onnx.values import Value
+from lapilli.onnx.values import Data
 
 
 class _Walked(NamedTuple):
-    outputs: list[Value]
+    outputs: list[Data]
     checked: tuple[str, ...]  # the nodes that do int64 arithmetic on the device
     overflowed: Matrix | None  # a flag for each of them
 
@@ -81,7 +81,7 @@ class _Walk:
         self._folder = evaluation.Folder(program.allowance)
         self._flags: list[tuple[str, Matrix]] = []
         self._uploaded = dict(program.weights)
-        self._values: dict[Tensor, Value | None] = {}
+        self._values: dict[Tensor, Data | None] = {}
         for tensor, given in zip(program.graph.inputs.values(), inputs, strict=True):
             if isinstance(given, _Fed):
                 self._values[tensor] = np.frombuffer(given.data, tensor.dtype).reshape(given.shape)
@@ -99,7 +99,7 @@ class _Walk:
         return _Walked(results, tuple(names), ops.concat(flags) if flags else None)
 
     def _visit(self, node: Node) -> None:
-        results: Sequence[Value | None]
+        results: Sequence[Data | None]
         if node.on_host:
             results = self._folder.fold(node, [self._value(tensor) for tensor in node.inputs])
         else:
@@ -112,7 +112,7 @@ class _Walk:
             if tensor is not None:
                 self._values[tensor] = result
 
-    def _value(self, tensor: Tensor | None) -> Value | None:
+    def _value(self, tensor: Tensor | None) -> Data | None:
         """None for an absent input, and for a result of a branch that was not taken."""
         if tensor is None:
             return None
@@ -126,7 +126,7 @@ class _Walk:
         with evaluation.blamed(node, [value]):
             return bool(values.number(value, "the condition of its If"))
 
-    def _operand(self, node: Node, slot: int) -> Value | None:
+    def _operand(self, node: Node, slot: int) -> Data | None:
         tensor = node.inputs[slot]
         value = self._value(tensor)
         if tensor is None or not isinstance(value, np.ndarray):

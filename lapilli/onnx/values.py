@@ -1,4 +1,4 @@
-"""What operators are written in. A value is a NumPy array on the host or a Matrix on the device.
+"""What operators are written in. `Data` is a NumPy array on the host or a Matrix on the device.
 
 Each function computes on the host if all its operands are there, and else on the device, so one
 definition of an operator both folds constants and records ops.
@@ -16,16 +16,16 @@ from lapilli.engine import dtypes
 from lapilli.engine.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT32_RANGE, Array, DType
 from lapilli.engine.engine import Engine
 from lapilli.engine.layout import Shape, Spec, broadcast_shapes
-from lapilli.engine.matrix import Matrix
+from lapilli.engine.matrix import Matrix, layout_of, with_layout
 from lapilli.onnx import limits
 from lapilli.onnx.elements import on_device
 from lapilli.ops.elementwise.functions import FUNCTIONS, elementwise
 from lapilli.ops.index import gather as gathers
 from lapilli.ops.reduce import reductions
 
-Value: TypeAlias = Matrix | Array
+Data: TypeAlias = Matrix | Array
 Integers: TypeAlias = Array | Sequence[int]  # an input in one opset, an attribute in another
-SameKind = TypeVar("SameKind", bound=Value)
+SameKind = TypeVar("SameKind", bound=Data)
 
 
 def integers(given: Integers) -> list[int]:
@@ -34,7 +34,7 @@ def integers(given: Integers) -> list[int]:
     return [int(entry) for entry in np.ravel(given)]
 
 
-def number(value: Value | float, what: str) -> Any:
+def number(value: Data | float, what: str) -> Any:
     array = np.asarray(value)
     if array.size != 1:
         raise ShapeError(f"{what} must be one value, but has shape {list(array.shape)}")
@@ -65,12 +65,12 @@ def upload(engine: Engine, array: Array, what: str) -> Matrix:
     return matrix if matrix.shape == array.shape else broadcast(matrix, array.shape)
 
 
-def beside(matrix: Matrix, value: Value) -> Matrix:
+def beside(matrix: Matrix, value: Data) -> Matrix:
     """`value` on the device of `matrix`."""
     return value if isinstance(value, Matrix) else upload(matrix.engine, value, "an operand")
 
 
-def _together(operands: Sequence[Value]) -> list[Matrix] | None:
+def _together(operands: Sequence[Data]) -> list[Matrix] | None:
     """All the operands on the device, or None if all are on the host."""
     first = next((value for value in operands if isinstance(value, Matrix)), None)
     return None if first is None else [beside(first, value) for value in operands]
@@ -90,12 +90,12 @@ def cast(x: SameKind, dtype: DType) -> SameKind:
 
 
 @overload
-def apply(function: str, a: Matrix, /, *others: Value | float) -> Matrix: ...
+def apply(function: str, a: Matrix, /, *others: Data | float) -> Matrix: ...
 @overload
-def apply(function: str, a: Value | float, b: Matrix, /, *others: Value | float) -> Matrix: ...
+def apply(function: str, a: Data | float, b: Matrix, /, *others: Data | float) -> Matrix: ...
 @overload
-def apply(function: str, /, *operands: Value | float) -> Value: ...
-def apply(function: str, /, *operands: Value | float) -> Value:
+def apply(function: str, /, *operands: Data | float) -> Data: ...
+def apply(function: str, /, *operands: Data | float) -> Data:
     """An elementwise function by its contract's name. Lone host values go as numbers."""
     shapes = [np.shape(o) if isinstance(o, int | float) else o.shape for o in operands]
     shape = broadcast_shapes(shapes, function)
@@ -110,7 +110,7 @@ def apply(function: str, /, *operands: Value | float) -> Value:
     return result if result.shape == shape else result.reshape(shape)
 
 
-def _operand(first: Matrix, operand: Value | float) -> Any:
+def _operand(first: Matrix, operand: Data | float) -> Any:
     if not isinstance(operand, np.ndarray):
         return operand
     if operand.size != 1:
@@ -131,7 +131,7 @@ def broadcast(x: SameKind, shape: Sequence[int]) -> SameKind:
         raise ShapeError(f"the shape {list(x.shape)} does not broadcast to {list(target)}")
     if isinstance(x, Matrix):
         Spec(target, x.dtype).check_u32("broadcast", "the result")
-        return x._view(x._layout.broadcast_to(target))  # type: ignore[return-value]
+        return with_layout(x, layout_of(x).broadcast_to(target))  # type: ignore[return-value]
     return np.broadcast_to(x, target)  # type: ignore[return-value]
 
 
@@ -171,7 +171,7 @@ def arange(count: int) -> Array:
     return np.arange(count)
 
 
-def concat(parts: Sequence[Value], axis: int) -> Value:
+def concat(parts: Sequence[Data], axis: int) -> Data:
     if matrices := _together(parts):
         return ops.concat(matrices, axis)
     axis = axis_of(axis, parts[0].ndim)
@@ -186,10 +186,10 @@ def check_indices(indices: Array, length: int) -> None:
 
 
 @overload
-def gather(x: Matrix, indices: Value, axis: int) -> Matrix: ...
+def gather(x: Matrix, indices: Data, axis: int) -> Matrix: ...
 @overload
-def gather(x: Value, indices: Value, axis: int) -> Value: ...
-def gather(x: Value, indices: Value, axis: int) -> Value:
+def gather(x: Data, indices: Data, axis: int) -> Data: ...
+def gather(x: Data, indices: Data, axis: int) -> Data:
     """Negative indices count from the end."""
     axis = axis_of(axis, x.ndim)
     if isinstance(indices, np.ndarray):
@@ -204,7 +204,7 @@ def gather(x: Value, indices: Value, axis: int) -> Value:
     return np.asarray(np.take(np.asarray(x), np.asarray(indices), axis))
 
 
-def gather_elements(x: Value, indices: Value, axis: int) -> Value:
+def gather_elements(x: Data, indices: Data, axis: int) -> Data:
     axis = axis_of(axis, x.ndim)
     if matrices := _together([x, indices]):
         return gathers.gather_elements(matrices[0], matrices[1], axis)
@@ -217,8 +217,8 @@ def gather_elements(x: Value, indices: Value, axis: int) -> Value:
 @overload
 def reduce(kind: str, x: Matrix, axes: Iterable[int], keepdims: bool = False) -> Matrix: ...
 @overload
-def reduce(kind: str, x: Value, axes: Iterable[int], keepdims: bool = False) -> Value: ...
-def reduce(kind: str, x: Value, axes: Iterable[int], keepdims: bool = False) -> Value:
+def reduce(kind: str, x: Data, axes: Iterable[int], keepdims: bool = False) -> Data: ...
+def reduce(kind: str, x: Data, axes: Iterable[int], keepdims: bool = False) -> Data:
     """`kind` is "sum", "mean", "prod", "max" or "min". Over no axes, it gives `x`."""
     axes = tuple(axes)
     if not axes:
@@ -229,7 +229,7 @@ def reduce(kind: str, x: Value, axes: Iterable[int], keepdims: bool = False) -> 
     return np.asarray(getattr(np, kind)(_widened(x), axis=axes, keepdims=keepdims))
 
 
-def arg_reduce(kind: str, x: Value, axis: int, keepdims: bool = False) -> Value:
+def arg_reduce(kind: str, x: Data, axis: int, keepdims: bool = False) -> Data:
     """`kind` is "argmax" or "argmin"; ties go to the first."""
     if isinstance(x, Matrix):
         return reductions.reduce(kind, cast(x, INT32) if x.dtype == BOOL else x, axis, keepdims)

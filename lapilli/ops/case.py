@@ -1,7 +1,7 @@
 """How a case is written down."""
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,22 +69,30 @@ class Case:
     """`op(*arguments, **keywords)`, with an `Input` for each matrix.
 
     `op` is a name in `lapilli.ops`, or any name if `call` gives the function. It must record
-    exactly one op.
+    exactly one op. `choices` asks for a lowering that would not be offered at these sizes.
     """
 
     def __init__(
-        self, op: str, *arguments: Any, call: Callable[..., Any] | None = None, **keywords: Any
+        self,
+        op: str,
+        *arguments: Any,
+        call: Callable[..., Any] | None = None,
+        choices: Mapping[str, str] | None = None,
+        **keywords: Any,
     ) -> None:
         self.op = op
         self.call: Callable[..., Any] = call or getattr(ops, op)
         self.arguments = arguments
         self.keywords = keywords
+        self.choices = choices or {}
 
     def __str__(self) -> str:
         def text(value: Any) -> str:
             return "+".join(map(text, value)) if isinstance(value, list | tuple) else str(value)
 
-        keywords = [f"{name}={text(value)}" for name, value in self.keywords.items()]
+        keywords = [
+            f"{name}={text(value)}" for name, value in {**self.keywords, **self.choices}.items()
+        ]
         return "-".join([self.op, *map(text, self.arguments), *keywords])
 
     def fill(self, make: Callable[[Input, Array], Any]) -> tuple[list[Any], dict[str, Any]]:

@@ -1,7 +1,23 @@
-"""The modules that no public op imports. A trace names its ops by contract, so all register."""
+"""The modules that no public op imports, and that must be loaded all the same.
+
+A trace names its ops by contract, so every op registers. A software driver's lowerings hook in.
+"""
 
 from lapilli.ops.elementwise import mathematics
-from lapilli.ops.fused import chains, norms, products
+from lapilli.ops.fused import chains, norms
+from lapilli.ops.fused import products as fused_products
 from lapilli.ops.reduce import cumsum
+from lapilli.ops.software import attention, products, rows, windows, winograd
 
-__all__ = ["chains", "cumsum", "mathematics", "norms", "products"]
+MODULES = (
+    mathematics,
+    chains,
+    norms,
+    fused_products,
+    cumsum,
+    attention,
+    products,
+    rows,
+    windows,
+    winograd,
+)

@@ -1,4 +1,4 @@
-"""The ops behind `Matrix`'s operators and methods, as `engine.hooks.Operators` asks for them."""
+"""The ops behind `Matrix`'s operators and methods, as `engine.matrix.Operators` asks for them."""
 
 from lapilli.ops.elementwise.copies import assign, copy, zeros
 from lapilli.ops.elementwise.functions import elementwise

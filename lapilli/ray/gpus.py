@@ -9,6 +9,7 @@ import subprocess
 from collections.abc import Sequence
 
 import lapilli as lp
+from lapilli.engine.bindings.loader import CONTAINER_ADVICE
 
 _VENDOR_VARIABLES = {
     "NVIDIA": ("CUDA_VISIBLE_DEVICES",),
@@ -23,9 +24,10 @@ def device_of(gpu: str, devices: Sequence[lp.Device]) -> lp.Device:
     if not cards:
         raise lp.DeviceError(
             f"Ray assigned GPU {gpu}, but Vulkan sees no GPU on this node; install its Vulkan "
-            "driver (in an NVIDIA container, add graphics to NVIDIA_DRIVER_CAPABILITIES), or set "
-            "LAPILLI_DEVICE"
+            f"driver ({CONTAINER_ADVICE}), or set LAPILLI_DEVICE"
         )
+    if cards[0].vendor == "AMD":
+        gpu = _behind_rocr(gpu)
     uuid = None if gpu.isdigit() else gpu
     if uuid is None and cards[0].vendor == "NVIDIA":
         uuid = _nvidia_uuids().get(gpu)
@@ -41,6 +43,19 @@ def device_of(gpu: str, devices: Sequence[lp.Device]) -> lp.Device:
             "set LAPILLI_DEVICE on this node"
         )
     return found[0]
+
+
+def _behind_rocr(gpu: str) -> str:
+    """Where both of ROCm's variables are set, HIP's numbers count within ROCR's list."""
+    listed = [entry.strip() for entry in os.environ.get("ROCR_VISIBLE_DEVICES", "").split(",")]
+    if not (os.environ.get("HIP_VISIBLE_DEVICES") and any(listed) and gpu.isdigit()):
+        return gpu
+    if int(gpu) >= len(listed):
+        raise lp.DeviceError(
+            f"Ray assigned GPU {gpu}, but ROCR_VISIBLE_DEVICES lists only {len(listed)}; "
+            "HIP_VISIBLE_DEVICES counts within that list"
+        )
+    return listed[int(gpu)]
 
 
 def _cards(devices: Sequence[lp.Device]) -> list[lp.Device]:

@@ -7,8 +7,9 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
+from itertools import chain
 from typing import Any
 from unittest.mock import patch
 
@@ -17,6 +18,8 @@ from numpy.typing import NDArray
 
 import lapilli as lp
 from lapilli.base.extras import needs
+from lapilli.io.rows import Row, chunks
+from lapilli.models.jobs import Embedded
 from lapilli.ray.actors import Batch, EmbedTexts
 
 with needs("ray"):
@@ -134,3 +137,22 @@ class _Worker:
         if isinstance(self._embed, str):
             return {"error": np.array([self._embed])}
         return self._embed(batch)
+
+
+def embed_rows_on(
+    address: str,
+    workers: int | None,
+    rows: Iterator[Row],
+    advance: Callable[[int], object],
+    *,
+    model: str,
+    **options: Any,
+) -> Embedded:
+    """As `models.jobs.embed_rows`, on the cluster at `address`, or a new one if that is empty."""
+    pieces = chunks(rows, BLOCK_ROWS)
+    first = next(pieces)
+    model = os.path.abspath(model) if os.path.isdir(model) else model
+    with connected(address):
+        for pairs, vectors in embed_blocks(chain([first], pieces), workers, model=model, **options):
+            advance(len(pairs))
+            yield [Row(*pair) for pair in pairs], vectors

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 from lapilli.base import settings
-from lapilli.engine.call import Observer
-from lapilli.engine.engine import Engine
+from lapilli.engine.core import Observer
+from lapilli.engine.engine import Engine, core_of
 from lapilli.trace.analysis.live import Checker
 from lapilli.trace.analysis.replay import replaying
 from lapilli.trace.record.recorder import check_values, recorded
@@ -23,9 +23,9 @@ def observers(engine: Engine) -> Sequence[Observer]:
     found: list[Observer] = []
     check, path = settings.flag("CHECK"), settings.text("TRACE")
     if path and not replaying.active:
-        found.append(StreamRecorder(stream_to(path), engine._runtime))
+        found.append(StreamRecorder(stream_to(path), core_of(engine).runtime))
     if check:
-        found.append(Checker(engine._runtime))
+        found.append(Checker(core_of(engine).runtime))
     return found
 
 

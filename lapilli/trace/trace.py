@@ -11,16 +11,17 @@ from pathlib import Path
 
 from lapilli.base.errors import ArgumentError, DTypeError, LapilliError, OutOfRangeError
 from lapilli.base.files import replacing
-from lapilli.engine.engine import Engine, default_engine
+from lapilli.engine.engine import Engine, core_of, default_engine
 from lapilli.trace import viewer
 from lapilli.trace.analysis import export, show
 from lapilli.trace.analysis.check import CheckReport, check
 from lapilli.trace.analysis.diff import DiffReport, diff
 from lapilli.trace.analysis.reduce import reduce
-from lapilli.trace.analysis.replay import lacks_inputs, replay, unwatched
+from lapilli.trace.analysis.replay import lacks_inputs, needs_replay, replay, unwatched
 from lapilli.trace.analysis.script import script
 from lapilli.trace.analysis.strip import strip
 from lapilli.trace.format import reader, writer
+from lapilli.trace.format.container import Container
 from lapilli.trace.format.records import Log, Machine, SemanticDispatch
 from lapilli.trace.record.recorder import check_values
 
@@ -84,7 +85,7 @@ class Trace:
     def check(self, engine: Engine | None = None) -> CheckReport:
         """Hold each op to its contract. A trace without outputs is replayed on `engine` first."""
         _check_engine(engine, "check")
-        if self._needs_replay():
+        if needs_replay(self._log):
             return check(replay(replace(self._log, in_flight=[]), engine or default_engine()))
         return check(self._log)
 
@@ -105,7 +106,7 @@ class Trace:
         """Find the first op at which two runs differ by more than its inputs and bounds explain."""
         if not isinstance(other, Trace):
             raise DTypeError(f"diff: expected a Trace, got {type(other).__name__}")
-        return diff(self._log, other._log)
+        return diff(self._log, log_of(other))
 
     def reduce(self, index: int, engine: Engine | None = None) -> "Trace":
         """A trace of one op alone, made smaller for as long as it still breaks its contract.
@@ -118,7 +119,7 @@ class Trace:
         if op.index >= len(self.ops):
             return Trace(reduce(op, lambda: None, in_flight=True))
         start = replace(self._log, ops=self.ops[: op.index + 1], in_flight=[])
-        if self._needs_replay():
+        if needs_replay(self._log):
             engine = engine or self._live_engine() or default_engine()
             op = replay(start, engine, same_kernels=True).ops[-1]
         with ExitStack() as opened:
@@ -154,21 +155,14 @@ class Trace:
         except IndexError:
             raise OutOfRangeError(f"reduce: there is no op {index} among {len(ops)}") from None
 
-    def _needs_replay(self) -> bool:
-        """Whether there are no outputs to judge, and a replay could make them."""
-        lacking = not all(
-            output.has_value for op in self.ops for output in filter(None, op.outputs)
-        )
-        known = all(op.lowering.op for op in self.ops)
-        return lacking and known and self._log.values != "all" and not lacks_inputs(self.ops)
-
     def _live_engine(self) -> Engine | None:
         engine = self._engine() if self._engine else None
-        return (
-            None
-            if engine is None or engine._runtime.unusable or engine._runtime.queue.lost
-            else engine
-        )
+        return engine if engine is not None and core_of(engine).runtime.is_usable else None
+
+
+def log_of(trace: Trace) -> Log:
+    """The inner API. As a function, it adds no public name to a Trace."""
+    return trace._log  # noqa: SLF001
 
 
 def _open_like(machine: Machine, opened: ExitStack) -> Engine | None:
@@ -195,5 +189,6 @@ def _path(path: PathLike, verb: str) -> Path:
 
 
 def _write(path: PathLike, verb: str, contents: str) -> None:
+    Container.let_go_of(_path(path, verb))
     with replacing(_path(path, verb)) as file:
         file.write(contents.encode(errors="backslashreplace"))

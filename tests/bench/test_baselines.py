@@ -19,7 +19,7 @@ CASES = [
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_a_baseline_computes_what_it_is_credited_with(one_engine, case):
     request = runner.request_of(one_engine, case)
-    (recipe,) = runner.recipes(request, one_engine.device)
+    (recipe,) = runner.recipes(request, one_engine._runtime.target)
     assert runner.attempt(request, recipe, runner.expectation(request)).fault is None
 
 

@@ -143,7 +143,7 @@ def test_new_numbers_in_a_chain_need_no_new_shader(one_engine):
     with one_engine.record() as trace:
         results = [float(fast(x, a, b)) for a, b in ((2.0, 3.0), (4.0, -1.0))]
     assert results == [5, 3]
-    first, second = (op.lowering.launches[0].spirv for op in trace.ops)
+    first, second = (op.lowering.dispatches[0].spirv for op in trace.ops)
     assert first == second
 
 

@@ -14,6 +14,7 @@ from lapilli.capture import memory
 from lapilli.capture.graph import Block
 from lapilli.capture.program import footprints
 from lapilli.engine.bindings.device import Device, Limits
+from lapilli.engine.lowering.target import Target
 
 MEBIBYTE = 2**20
 LIVES = st.lists(
@@ -22,7 +23,7 @@ LIVES = st.lists(
 
 
 def device(*features, **limits):
-    return Device(0, "card", "", "discrete", "", Limits(**limits), frozenset(features))
+    return Target.of(Device(0, "card", "", "discrete", "", Limits(**limits), frozenset(features)))
 
 
 @pytest.mark.parametrize(
@@ -83,13 +84,10 @@ def test_programs_share_their_memory_and_give_it_back(binding):
         assert engine.memory().live_bytes == 0
 
 
-def test_an_arena_may_pass_the_storage_range(engines, monkeypatch):
-    engine = engines("direct")
-    limits = dataclasses.replace(engine.device.limits, storage_range=4096)
-    monkeypatch.setattr(
-        engine._planner, "device", dataclasses.replace(engine.device, limits=limits)
-    )
+def test_an_arena_may_pass_the_storage_range():
     array = np.arange(3001, dtype=np.float32)
-    y = lp.capture(lambda x: ops.concat([x * 2 + 1, x]))(engine.matrix(array))
-    engine._planner.forget()
-    np.testing.assert_array_equal(y.numpy(), np.concatenate([array * 2 + 1, array]))
+    with lp.Engine(binding="direct") as engine:
+        limits = dataclasses.replace(engine.device.limits, storage_range=4096)
+        engine._core.planner.pose(Target.of(dataclasses.replace(engine.device, limits=limits)))
+        y = lp.capture(lambda x: ops.concat([x * 2 + 1, x]))(engine.matrix(array)).numpy()
+    np.testing.assert_array_equal(y, np.concatenate([array * 2 + 1, array]))

@@ -6,8 +6,8 @@ import json
 import pytest
 
 import lapilli as lp
-from lapilli.cli import doctor
 from lapilli.cli.main import main
+from lapilli.conformance import doctor
 from lapilli.engine.bindings import discovery
 from lapilli.engine.bindings.device import FEATURES
 from lapilli.engine.runtime import compiler
@@ -44,6 +44,7 @@ def test_a_healthy_machine_passes_and_each_feature_that_is_off_says_why(
     report, failed = examine("--binding", binding)
     names = [check["name"] for check in report["checks"]]
     assert (names, failed) == (["loader", "driver", "compiler", "device", "binding", "kernel"], {})
+    assert report["checks"][4]["detail"] == f"{binding}, because it was asked for"
     reasons = report["features"]
     assert list(reasons) == list(FEATURES)
     assert reasons["coherent_memory"] == "LAPILLI_DISABLE names it"
@@ -55,7 +56,6 @@ def test_a_healthy_machine_passes_and_each_feature_that_is_off_says_why(
 def pose(monkeypatch, change):
     found = [change(device) for device in lp.devices()]
     monkeypatch.setattr(discovery, "devices", lambda: found)
-    monkeypatch.setattr(doctor, "devices", lambda: found)
 
 
 def test_an_old_glslang_is_named_as_the_reason_for_no_matrix_hardware(examine, monkeypatch):
@@ -72,7 +72,7 @@ def test_too_few_storage_buffers_fail(examine, monkeypatch):
     assert "binds 4 storage buffers" in examine()[1]["device"]
 
 
-def test_a_bare_machine_is_told_all_that_it_lacks(tmp_path, monkeypatch, capsys):
+def test_a_bare_machine_is_told_all_that_it_lacks(tmp_path, monkeypatch, capsys, new_instance):
     for name in ("VK_ICD_FILENAMES", "VK_DRIVER_FILES", "LAPILLI_GLSLANG"):
         monkeypatch.setenv(name, str(tmp_path / "absent"))
     monkeypatch.setattr(compiler, "PREBUILT", tmp_path)

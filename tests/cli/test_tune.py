@@ -6,8 +6,8 @@ import pytest
 
 import lapilli as lp
 from lapilli import ops
+from lapilli.bench import rows
 from lapilli.bench.rows import Row
-from lapilli.cli import tune
 from lapilli.cli.main import main
 from lapilli.engine.lowering import tuner
 
@@ -22,7 +22,7 @@ def small_rows(engine):
 def small_work(monkeypatch, tmp_path):
     monkeypatch.setenv("LAPILLI_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("LAPILLI_TUNE", "cached")
-    monkeypatch.setattr(tune.rows, "op_rows", small_rows)
+    monkeypatch.setattr(rows, "op_rows", small_rows)
 
 
 def test_a_later_engine_uses_the_winners(capsys, monkeypatch):

@@ -6,6 +6,7 @@ import textwrap
 import pytest
 
 from lapilli.engine.runtime import memory
+from tests.conftest import own_instances
 from tests.engine.fault_layer import FaultLayer
 
 
@@ -21,8 +22,9 @@ def layer(built_layer, monkeypatch):
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(memory, "_held", {})  # the shared engines do not count against its heap
     before = built_layer.objects
-    yield built_layer
-    built_layer.reset()
+    with own_instances():
+        yield built_layer
+        built_layer.reset()
     assert built_layer.objects == before
 
 

@@ -10,12 +10,14 @@
 
 // Zero leaves the driver's own behaviour.
 long device_type, storage_buffers, storage_range, allocations, heap_bytes;
+long carve_out;         // the device-local heap has this many bytes, and a second heap is the host's
 long incoherent;        // the host sees a copy of mapped memory, which only flushes and invalidations sync
 long room_bytes;        // an allocation that would pass this total fails, as when others hold the rest
 long lose_at;           // the nth submission from now loses its device
 long interrupt_at;      // Ctrl-C arrives during the nth wait from now, which times out if it can
 long failing_submits, failing_pipelines;  // how many of the next ones run out of memory
 atomic_long objects, allocated_bytes, submissions, cache_bytes_given;
+atomic_long instances, local_bytes;  // how many were ever made; what is allocated in the carve-out
 
 #define KEY(handle) (*(void **)(handle))
 #define MOST 4096
@@ -27,7 +29,7 @@ static struct Owner {  // an instance or a device
     PFN_vkVoidFunction next, DestroyInstance, GetPhysicalDeviceProperties, GetPhysicalDeviceMemoryProperties;
     int lost;
 } owners[MOST];
-static struct Memory { void *key; size_t size; char *real, *copy; } memories[MOST];
+static struct Memory { void *key; size_t size, local; char *real, *copy; } memories[MOST];
 
 #define FINDER(name, Type, table)                                                                   \
     static struct Type *name(void *key, void *claim) {                                              \
@@ -55,7 +57,7 @@ static VkResult CreateInstance(const VkInstanceCreateInfo *info, ALLOCATOR, VkIn
     VkResult result = ((PFN_vkCreateInstance)next(NULL, "vkCreateInstance"))(info, allocator, out);
     if (result < 0) return result;
     struct Owner *owner = find_owner(NULL, KEY(*out));
-    owner->instance = *out, owner->next = (PFN_vkVoidFunction)next, objects++;
+    owner->instance = *out, owner->next = (PFN_vkVoidFunction)next, objects++, instances++;
     // Asked any later, the loader would answer with the top of the chain.
     owner->DestroyInstance = next(*out, "vkDestroyInstance");
     owner->GetPhysicalDeviceProperties = next(*out, "vkGetPhysicalDeviceProperties");
@@ -97,6 +99,17 @@ static void GetPhysicalDeviceMemoryProperties(VkPhysicalDevice physical, VkPhysi
     for (uint32_t i = 0; heap_bytes && i < out->memoryHeapCount; i++) out->memoryHeaps[i].size = heap_bytes;
     for (uint32_t i = 0; incoherent && i < out->memoryTypeCount; i++)
         out->memoryTypes[i].propertyFlags &= ~VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
+    if (!carve_out) return;
+    out->memoryHeaps[1] = (VkMemoryHeap){out->memoryHeaps[0].size, 0};
+    out->memoryTypes[1] = (VkMemoryType){out->memoryTypes[0].propertyFlags & ~VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 1};
+    out->memoryHeaps[0].size = carve_out;
+    out->memoryTypes[0].propertyFlags = VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT;
+    out->memoryHeapCount = out->memoryTypeCount = 2;
+}
+
+static void GetBufferMemoryRequirements(VkDevice device, VkBuffer buffer, VkMemoryRequirements *out) {
+    NEXT(GetBufferMemoryRequirements, device)(device, buffer, out);
+    if (carve_out) out->memoryTypeBits = 3;
 }
 
 static void GetPhysicalDeviceMemoryProperties2(VkPhysicalDevice physical, VkPhysicalDeviceMemoryProperties2 *out) {
@@ -106,9 +119,14 @@ static void GetPhysicalDeviceMemoryProperties2(VkPhysicalDevice physical, VkPhys
 static VkResult AllocateMemory(VkDevice device, const VkMemoryAllocateInfo *info, ALLOCATOR, VkDeviceMemory *out) {
     long total = allocated_bytes + info->allocationSize;
     if ((room_bytes && total > room_bytes) || (heap_bytes && total > heap_bytes)) return VK_ERROR_OUT_OF_DEVICE_MEMORY;
-    VkResult result = NEXT(AllocateMemory, device)(device, info, allocator, out);
+    long local = carve_out && info->memoryTypeIndex == 0 ? info->allocationSize : 0;
+    if (local && local_bytes + local > carve_out) return VK_ERROR_OUT_OF_DEVICE_MEMORY;
+    VkMemoryAllocateInfo real = *info;
+    if (carve_out) real.memoryTypeIndex = 0;
+    VkResult result = NEXT(AllocateMemory, device)(device, &real, allocator, out);
     if (result < 0) return result;
-    find_memory(NULL, *out)->size = info->allocationSize;
+    struct Memory *memory = find_memory(NULL, *out);
+    memory->size = info->allocationSize, memory->local = local, local_bytes += local;
     objects++;
     allocated_bytes += info->allocationSize;
     return result;
@@ -118,6 +136,7 @@ static void FreeMemory(VkDevice device, VkDeviceMemory handle, ALLOCATOR) {
     struct Memory *memory = find_memory(handle, NULL);
     objects--;
     allocated_bytes -= memory->size;
+    local_bytes -= memory->local;
     free(memory->copy);
     memory->key = NULL;
     NEXT(FreeMemory, device)(device, handle, allocator);
@@ -187,7 +206,7 @@ COUNTED(CREATOR) COUNTED(DESTROYER) DESTROYER(Pipeline) DESTROYER(PipelineCache)
 
 static PFN_vkVoidFunction GetDeviceProcAddr(VkDevice device, const char *name) {
     OFFER(GetDeviceProcAddr) OFFER(DestroyDevice) OFFER(QueueSubmit) OFFER(WaitForFences)
-    OFFER(AllocateMemory) OFFER(FreeMemory) OFFER(MapMemory)
+    OFFER(AllocateMemory) OFFER(FreeMemory) OFFER(MapMemory) OFFER(GetBufferMemoryRequirements)
     OFFER(FlushMappedMemoryRanges) OFFER(InvalidateMappedMemoryRanges)
     OFFER(CreateComputePipelines) OFFER(DestroyPipeline) OFFER_BOTH(PipelineCache) COUNTED(OFFER_BOTH)
     return ((PFN_vkGetDeviceProcAddr)OWNER(device)->next)(device, name);

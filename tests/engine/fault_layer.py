@@ -7,13 +7,14 @@ import subprocess
 from pathlib import Path
 
 NAME = "VK_LAYER_LAPILLI_faults"
-DISCRETE = 2  # VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU
+INTEGRATED, DISCRETE = 1, 2  # values of VkPhysicalDeviceType
 _SWITCHES = [
     "device_type",
     "storage_buffers",
     "storage_range",
     "allocations",
     "heap_bytes",
+    "carve_out",
     "incoherent",
     "room_bytes",
     "lose_at",

@@ -1,61 +1,76 @@
 """Devices that we do not have, as lowerings see them, and what a SPIR-V module needs of one.
 
-The cards' limits are the lowest of recent drivers in Khronos's Vulkan-Profiles; none was measured.
+Ten are as Mesa's drivers describe them: `scripts/cards describe` writes data/cards.json, and CI
+names a fresh one in LAPILLI_TEST_CARDS. The drivers that cannot run here are those descriptions
+with the lowest limits in Khronos's Vulkan-Profiles.
 """
 
 import functools
 import math
 import operator
+import os
 from dataclasses import replace
+from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from lapilli import Device
-from lapilli.engine.bindings.device import FEATURES, Limits
+from lapilli.engine.bindings.device import Limits
+from lapilli.engine.lowering.target import Target
 
 LEAST = Device(0, "least Vulkan", "none", "other", "", Limits(), frozenset())
 
 
-def _card(name, vendor, kind, shared_kib, range_gib, push, alignment, subgroups, matrix=None):
-    limits = Limits(
-        invocations=1024,
-        shared_bytes=shared_kib * 1024,
-        push_bytes=push,
-        storage_range=range_gib * 2**30 - 16,
-        offset_alignment=max(16, alignment),
-        allocation_bytes=2**31,
-        subgroup_size=subgroups[1],
-        subgroup_sizes=subgroups,
-        cooperative_shapes=(matrix,) if matrix else (),
+_FILE = os.environ.get("LAPILLI_TEST_CARDS") or Path(__file__).parent / "data" / "cards.json"
+CARD = msgspec.json.decode(Path(_FILE).read_bytes(), type=dict[str, Device])
+
+
+def variant_of(name, driver_id, *, without=(), vendor=None, driver="", **limits):
+    like = CARD[name]
+    hardware = replace(like.hardware, driver_id=driver_id)
+    limits = replace(like.limits, **limits)
+    device = replace(
+        like, vendor=vendor or like.vendor, driver=driver, limits=limits, hardware=hardware
     )
-    device = Device(0, name, vendor, kind, "", limits, frozenset(FEATURES))
-    return device.without(["buffer_addresses", *([] if matrix else ["cooperative_matrix"])])
+    return device.without(without)
 
 
-CARDS = [
-    _card("NVIDIA", "NVIDIA", "discrete", 48, 4, 256, 16, (32, 32), (16, 16, 16)),
-    _card("AMD on Windows", "AMD", "discrete", 32, 4, 128, 4, (32, 64), (16, 16, 16)),
-    _card("AMD on RADV", "AMD", "discrete", 64, 4, 256, 4, (32, 64)),
-    _card("Intel on Windows", "Intel", "discrete", 32, 1, 256, 64, (8, 32), (8, 8, 16)),
-    _card("Intel on Mesa", "Intel", "integrated", 48, 1, 128, 4, (8, 32)),
-    _card("Apple", "Apple", "integrated", 32, 4, 4096, 16, (4, 32)),
-]
+CARD |= {
+    "AMD on Windows": variant_of("amd-rdna3", 1, shared_bytes=2**15, push_bytes=128),
+    "Intel on Windows": variant_of(
+        "intel-arc-b", 5, shared_bytes=2**15, storage_range=2**30, offset_alignment=64
+    ),
+    "Apple": variant_of(
+        "intel-iris-xe",
+        14,
+        vendor="Apple",
+        driver="MoltenVK 1.3.0",
+        without=["subgroup_size_control"],
+        shared_bytes=2**15,
+        subgroup_sizes=(4, 32),
+    ),
+}
+CARDS = list(CARD.values())
 
 
-def posing(host, profile):
-    """`profile`, cut down to what `host` can run. Its subgroups are the host's, in the end."""
-    ours, theirs = host.limits, profile.limits
-    least, most = theirs.subgroup_sizes
-    sizes = min(least, ours.subgroup_sizes[0]), max(most, ours.subgroup_sizes[1])
+def posing(host, card):
+    """A card's target, cut down to what `host` can run. Its subgroups are the host's."""
+    ours, theirs = Target.of(host), Target.of(card)
     limits = replace(
-        ours,
-        invocations=min(ours.invocations, theirs.invocations),
-        shared_bytes=min(ours.shared_bytes, theirs.shared_bytes),
-        push_bytes=min(ours.push_bytes, theirs.push_bytes),
-        subgroup_sizes=ours.subgroup_sizes if least == most else sizes,
+        ours.limits,
+        invocations=min(ours.limits.invocations, theirs.limits.invocations),
+        shared_bytes=min(ours.limits.shared_bytes, theirs.limits.shared_bytes),
+        push_bytes=min(ours.limits.push_bytes, theirs.limits.push_bytes),
     )
-    lacking = {*FEATURES} - host.features | {"cooperative_matrix"}
-    return replace(profile, limits=limits).without(lacking)
+    return replace(
+        theirs,
+        limits=limits,
+        features=theirs.features & host.features,
+        largest_group=min(theirs.largest_group, limits.invocations),
+        full_subgroups=theirs.full_subgroups and ours.full_subgroups,
+        loop_cap=ours.loop_cap,
+    )
 
 
 # The numbers below are those of the SPIR-V specification.

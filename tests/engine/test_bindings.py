@@ -7,7 +7,7 @@ import pytest
 
 import lapilli as lp
 from lapilli import ops
-from lapilli.engine.bindings.direct.memory import Block
+from lapilli.engine.bindings.direct.memory import Slab
 from lapilli.engine.call import layouts
 from lapilli.engine.runtime import schedule
 from lapilli.ops.elementwise.functions import FUNCTIONS
@@ -74,7 +74,7 @@ def test_a_buffer_is_not_destroyed_under_its_upload(monkeypatch):
 
 def test_a_block_joins_its_holes_in_any_order():
     random = np.random.default_rng(0)
-    block, taken = Block(None, 4096, None, [(0, 4096)]), {}
+    block, taken = Slab(None, 4096, None, None, [(0, 4096)]), {}
     for _ in range(2000):
         size, alignment = int(random.integers(1, 600)), 1 << int(random.integers(7))
         start = block.carve(size, alignment)
@@ -117,7 +117,7 @@ def test_without_offsets_the_storage_range_is_a_limit_that_names_the_way_out(lay
 
 def timings_of(engine, x):
     runtime, timings = engine._runtime, []
-    recipe = engine._planner.recipe(FUNCTIONS["add"].op, layouts([x, x]), {})
+    recipe = engine._core.planner.recipe(FUNCTIONS["add"].op, layouts([x, x]), {})
     for _ in range(2):
         runtime.launch(recipe, [x._storage] * 3, {}, timings=timings)
     engine.synchronize()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import shutil
 import sys
 import warnings
 import weakref
@@ -9,7 +10,7 @@ import weakref
 import pytest
 
 import lapilli as lp
-from lapilli.engine.bindings import choose_name, discovery
+from lapilli.engine.bindings import asked_for, default_for, discovery
 from lapilli.engine.bindings.device import FEATURES, Limits
 from tests.conftest import require
 
@@ -48,13 +49,38 @@ def test_falling_back_on_software_warns_once_at_the_callers_line(monkeypatch, on
     assert [(w.filename, "no GPU" in str(w.message)) for w in caught] == [(__file__, True)]
 
 
-def test_the_binding_is_the_arguments_then_the_variables_then_kompute(monkeypatch):
+def test_a_device_from_another_process_is_found_by_its_uuid():
+    here = [dataclasses.replace(device, uuid=f"{device.index}" * 32) for device in FOUND]
+    here.append(dataclasses.replace(here[1], index=4, driver="other"))
+    assert discovery.choose(here, dataclasses.replace(here[2], index=0)) is here[2]
+    assert discovery.choose(here, dataclasses.replace(here[3], index=1)) is here[3]
+    with pytest.raises(lp.DeviceError, match=r"no device matches Iris Xe 1 \(UUID ff\)"):
+        discovery.choose(here, dataclasses.replace(here[1], uuid="ff"))
+
+
+def test_the_binding_is_the_arguments_then_the_variables(monkeypatch):
     monkeypatch.delenv("LAPILLI_BINDING", raising=False)
-    for installed, name in ((True, "kompute"), (False, "direct")):
-        monkeypatch.setattr("lapilli.engine.bindings.has_kompute", lambda found=installed: found)
-        assert choose_name(None) == name
+    assert asked_for(None) is None
     monkeypatch.setenv("LAPILLI_BINDING", "Kompute")
-    assert (choose_name(None), choose_name("direct")) == ("kompute", "direct")
+    assert (asked_for(None).name, asked_for("direct").name) == ("kompute", "direct")
+
+
+@pytest.mark.parametrize(
+    ("kind", "driver", "installed", "name"),
+    [
+        ("discrete", "NVIDIA 560", True, "direct"),
+        ("integrated", "radv Mesa 22.3.6", True, "direct"),
+        ("cpu", "llvmpipe Mesa 26.2.3", True, "direct"),
+        ("cpu", "llvmpipe Mesa 22.3.6", True, "kompute"),
+        ("cpu", "SwiftShader driver", True, "kompute"),
+        ("cpu", "llvmpipe Mesa 22.3.6", False, "direct"),
+    ],
+)
+def test_kompute_is_the_default_only_where_it_gives_up_nothing(
+    monkeypatch, kind, driver, installed, name
+):
+    monkeypatch.setattr("lapilli.engine.bindings.has_kompute", lambda: installed)
+    assert default_for(dataclasses.replace(FOUND[0], type=kind, driver=driver)).name == name
 
 
 @pytest.mark.parametrize(
@@ -113,6 +139,7 @@ def test_a_closed_engine_says_so_whatever_is_tried(layer, binding):
 
 
 def test_a_matrix_keeps_its_engine_open_and_then_lets_it_go(layer, binding):
+    lp.Engine(binding=binding).close()  # the instance stays
     before = layer.objects
     x = lp.Engine(binding=binding).matrix([1.0]) + 1
     engine = weakref.ref(x.engine)
@@ -142,10 +169,12 @@ def test_scopes_nest_and_unwind(one_engine):
     assert [op.scope for op in trace.ops] == ["outer/inner", "outer"]
 
 
-def test_no_driver_is_an_error_with_advice(binding, monkeypatch, tmp_path):
+def test_no_driver_is_an_error_with_advice(binding, monkeypatch, tmp_path, new_instance):
     for name in ("VK_ICD_FILENAMES", "VK_DRIVER_FILES"):
         monkeypatch.setenv(name, str(tmp_path / "absent.json"))
-    with pytest.raises(lp.DeviceError, match=r"no Vulkan driver was found; install"):
+    with pytest.raises(
+        lp.DeviceError, match=r"no Vulkan driver was found; install.*libegl1 libxext6"
+    ):
         lp.Engine(binding=binding)
 
 
@@ -188,3 +217,31 @@ def test_kompute_leaves_logging_alone(python):
         print(logging.root.handlers, logging.root.level == logging.WARNING)
     """)
     assert said == "[] True\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="poses as macOS with Linux's loader")
+def test_on_macos_the_loader_is_opened_from_homebrews_folder(python, tmp_path, one_engine):
+    with open("/proc/self/maps") as maps:
+        loader = next(line.split()[-1] for line in maps if "/libvulkan.so" in line)
+    (tmp_path / "lib").mkdir()
+    shutil.copy(loader, tmp_path / "lib" / "libvulkan.dylib")
+    said = python(
+        """
+        import types, lapilli as lp
+        from lapilli.engine.bindings import loader
+        loader.sys = types.SimpleNamespace(platform="darwin", modules=loader.sys.modules)
+        print((lp.Engine(binding="direct").zeros(1) + 1).numpy())
+        print("/lib/libvulkan.dylib" in open("/proc/self/maps").read())
+        """,
+        HOMEBREW_PREFIX=str(tmp_path),
+    )
+    assert said == "[1.]\nTrue\n"
+
+
+def test_a_process_makes_no_more_instances_for_more_engines(layer, binding):
+    before = layer.instances
+    for _ in range(3):
+        with lp.Engine(binding=binding) as engine, lp.Engine(binding=binding) as other:
+            assert (engine.zeros(1) + 1).numpy() == (other.zeros(1) + 1).numpy() == 1
+        lp.devices()
+    assert layer.instances - before == (2 if binding == "kompute" else 1)  # Kompute has its own

@@ -5,7 +5,8 @@ import pytest
 
 import lapilli as lp
 from lapilli import ops
-from tests.engine.fault_layer import DISCRETE
+from tests.conftest import require
+from tests.engine.fault_layer import DISCRETE, INTEGRATED
 
 MIB = 2**20
 
@@ -43,6 +44,27 @@ def test_engines_share_the_devices_budget(layer, binding):
             with pytest.raises(lp.OutOfMemoryError, match="device offers"):
                 mebibytes(second, 64)
         assert mebibytes(second, 24).size == 3 * held[1].size
+
+
+@pytest.mark.parametrize("carve_out", [8, 80])
+def test_an_integrated_gpu_with_a_small_heap_goes_on_in_host_memory(layer, binding, carve_out):
+    layer.device_type, layer.carve_out = INTEGRATED, carve_out * MIB
+    with lp.Engine(binding=binding) as engine:
+        held = [engine.matrix(np.full(2 * MIB, value, np.float32)) for value in range(14)]
+        assert [float(x[-1] + held[1][0]) for x in held] == list(range(1, 15))
+        assert (layer.local_bytes > 0) == (binding == "direct" and carve_out == 80)
+
+
+def test_kompute_keeps_a_bounded_number_of_pipelines(layer, monkeypatch):
+    require("kompute")
+    monkeypatch.setattr("lapilli.engine.bindings.kompute.binding._SOFTWARE_ALGORITHMS", 40)
+    with lp.Engine(binding="kompute") as engine:
+        parts = [engine.matrix([float(value)]) for value in range(200)]
+        engine.zeros(200).numpy()
+        before, join = layer.objects, lp.capture(ops.concat)
+        assert ops.concat(parts).numpy().tolist() == list(range(200))
+        assert layer.objects - before < 41 * 7  # an algorithm is six Vulkan objects
+        assert [join(parts[:50]).numpy().tolist() for _ in range(2)] == [list(range(50))] * 2
 
 
 def test_the_pool_gives_back_when_the_driver_refuses(layer):

@@ -25,7 +25,7 @@ def test_every_case_is_planned_under_each_preference_with_no_buffer(one_engine):
         assert fastest.outputs == portable.outputs == least.outputs, case
         assert least.workspace_size <= fastest.workspace_size, case
         assert one_engine.memory().live_bytes <= before, case
-        for step in portable._lower(layouts(portable._request.inputs)).steps:
+        for step in portable._lower(layouts(portable._request.inputs)).dispatches:
             assert not OPTIONAL & dict(step.variant.defines).keys(), case
             assert not step.subgroup_size, case
 

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lapilli as lp
-from lapilli.engine.bindings.protocol import Buffer, Command, Region
+from lapilli.engine.bindings.protocol import BoundDispatch, Buffer, Region
+from lapilli.engine.lowering import target
 from lapilli.engine.runtime import schedule
 
 BUFFERS = [Buffer(8, None), Buffer(8, None)]
@@ -17,10 +18,10 @@ ACCESSES = st.lists(st.tuples(REGIONS, st.booleans()), min_size=1, max_size=3)
 QUICK = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 
 
-def touched(command, *, only_writes):
+def touched(dispatch, *, only_writes):
     return {
         (buffer, byte)
-        for (buffer, start, size), writes in zip(command.regions, command.writes, strict=True)
+        for (buffer, start, size), writes in zip(dispatch.regions, dispatch.writes, strict=True)
         for byte in range(start, start + size)
         if writes or not only_writes
     }
@@ -35,16 +36,16 @@ def conflict(*pair):
 
 @QUICK
 @given(st.lists(ACCESSES, max_size=10))
-def test_each_command_runs_just_after_the_last_that_it_conflicts_with(program):
-    commands = [
-        Command(index, *zip(*accesses, strict=True), b"", (1, 1, 1))
+def test_each_dispatch_runs_just_after_the_last_that_it_conflicts_with(program):
+    dispatches = [
+        BoundDispatch(index, *zip(*accesses, strict=True), b"", (1, 1, 1))
         for index, accesses in enumerate(program)
     ]
-    stages = schedule.stages(commands)
-    assert sorted(c.pipeline for stage in stages for c in stage) == list(range(len(commands)))
+    stages = schedule.stages(dispatches)
+    assert sorted(c.pipeline for stage in stages for c in stage) == list(range(len(dispatches)))
     levels = {c.pipeline: level for level, stage in enumerate(stages) for c in stage}
-    for index, command in enumerate(commands):
-        earlier = [levels[c.pipeline] for c in commands[:index] if conflict(c, command)]
+    for index, dispatch in enumerate(dispatches):
+        earlier = [levels[c.pipeline] for c in dispatches[:index] if conflict(c, dispatch)]
         assert levels[index] == max(earlier, default=-1) + 1
 
 
@@ -72,8 +73,8 @@ def test_only_a_read_submits_and_only_hazards_split(engine, chained, on_kompute)
 
 
 def test_a_long_op_is_cut_into_short_submissions(binding, monkeypatch):
-    monkeypatch.setattr(schedule, "_BUDGETS", {})
-    monkeypatch.setattr(schedule, "_OTHER_BUDGET", 1e7)
+    monkeypatch.setattr(target, "_SIZES", {})
+    monkeypatch.setattr(target, "_OTHER_SIZE", (2, 1e7))
     values = np.arange(1_000_000, dtype=np.float32)
     with lp.Engine(binding=binding) as engine:
         x = engine.matrix(values)

@@ -1,6 +1,7 @@
 """The tuner and its file, on an op whose lowerings are known to be slow, fast and wrong."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,12 @@ from hypothesis import strategies as st
 
 import lapilli as lp
 from lapilli import ops
+from lapilli.conformance import runner
 from lapilli.engine.call import apply
 from lapilli.engine.contract import Contract, Expected, Op
 from lapilli.engine.lowering import tuner, tuning
 from lapilli.engine.lowering.tuning import TuningFile
+from lapilli.ops.case import Case, Input
 from lapilli.ops.elementwise import strided
 from lapilli.ops.elementwise.functions import FUNCTIONS
 
@@ -108,6 +111,46 @@ def test_a_version_1_file_is_obeyed(file):
     assert way_taken() == "second"
 
 
+@pytest.fixture
+def edit_kernels(tmp_path, monkeypatch):
+    """Appends to a shader, in the copy of them that the digests are taken from."""
+    copy = shutil.copytree(tuning.SHADERS, tmp_path / "shaders")
+    monkeypatch.setattr(tuning, "SHADERS", copy)
+
+    def edit(file, text):
+        with (copy / file).open("a") as shader:
+            shader.write(text)
+        tuning.kernels_digest.cache_clear()
+
+    yield edit
+    tuning.kernels_digest.cache_clear()
+
+
+@pytest.mark.parametrize("digests", ["stored", "absent"])
+def test_a_winner_gives_way_when_its_kernels_change(
+    file, timed, monkeypatch, edit_kernels, digests
+):
+    if digests == "stored":
+        tune(monkeypatch)
+    else:
+        file.write_bytes(VERSION_1)
+    edit_kernels("elementwise/elementwise.comp", "// only a comment\n")
+    edit_kernels("pool/pool.comp", "const uint ANOTHER_FAMILY = 1;\n")
+    assert way_taken() == "second"
+    edit_kernels("elementwise/faster.comp", "void main() {}\n")
+    assert way_taken() == "first"
+    assert (tune(monkeypatch)[0], way_taken()) == ("second", "second")
+
+
+def test_a_convolutions_key_is_the_one_that_version_1_files_have(one_engine):
+    shapes = Input((1, 64, 32, 32)), Input((64, 64, 3, 3))
+    request = runner.request_of(None, Case("conv2d", *shapes, padding=1))
+    assert tuning.shape_class(next(runner.recipes(request, one_engine._runtime.target))) == (
+        "conv2d float32[1x64x32x32] float32[64x64x4x4] - activation=None,dilation=(1, 1),groups=1,"
+        "padding=(1, 1, 1, 1),stride=(1, 1),winograd=4"
+    )
+
+
 def test_a_lowering_that_no_longer_exists_gives_the_default(file):
     file.write_bytes(VERSION_1.replace(b"second", b"retired"))
     assert way_taken() == "first"
@@ -117,14 +160,14 @@ def test_a_damaged_file_is_ignored_with_a_warning_and_then_replaced(file, timed,
     file.write_bytes(VERSION_1[:-20])
     way, warnings = tune(monkeypatch)
     assert (way, "is ignored: it is cut or damaged" in warnings) == ("second", True)
-    assert tuning.parse(file.read_bytes()) == tuning.parse(VERSION_1)
+    assert json.loads(file.read_bytes())["winners"] == json.loads(VERSION_1)["winners"]
 
 
 def test_a_newer_file_is_never_overwritten(file, one_engine):
     newer = VERSION_1.replace(b'"version": 1', b'"version": 2')
     file.write_bytes(newer)
     with pytest.warns(UserWarning, match="newer"):
-        TuningFile(one_engine.device, "direct").put("key", {"way": "first"})
+        TuningFile(one_engine.device, "direct").put("key", {"way": "first"}, [])
     assert file.read_bytes() == newer
 
 
@@ -132,7 +175,7 @@ def test_writers_keep_each_others_results_up_to_a_bound(file, one_engine, monkey
     monkeypatch.setattr(tuning, "_MOST_ENTRIES", 3)
     writers = [TuningFile(one_engine.device, "direct") for _ in range(2)]
     for number, key in enumerate("abcd"):
-        writers[number % 2].put(key, {"way": key})
+        writers[number % 2].put(key, {"way": key}, [])
     assert sorted(tuning.parse(file.read_bytes())) == ["b", "c", "d"]
 
 
@@ -140,8 +183,8 @@ def test_results_that_cannot_be_stored_are_still_used(file, one_engine):
     file.mkdir()
     results = TuningFile(one_engine.device, "direct")
     with pytest.warns(UserWarning, match="not stored"):
-        results.put("key", {"way": "second"})
-    assert results.get("key") == {"way": "second"}
+        results.put("key", {"way": "second"}, [])
+    assert results.get("key", []) == {"way": "second"}
 
 
 def parses_or_refuses(data):
@@ -149,7 +192,7 @@ def parses_or_refuses(data):
         winners = tuning.parse(data)
     except lp.FormatError:
         return True
-    return all(isinstance(c, str) for choices in winners.values() for c in choices.values())
+    return all(isinstance(c, str) for choices, _ in winners.values() for c in choices.values())
 
 
 @QUICK
@@ -167,7 +210,7 @@ JSON = st.recursive(
 
 
 @QUICK
-@given(st.sampled_from(["format", "version", "winners"]), JSON)
+@given(st.sampled_from(["format", "version", "winners", "kernels"]), JSON)
 def test_the_reader_survives_changed_fields(field, value):
     assert parses_or_refuses(json.dumps({**json.loads(VERSION_1), field: value}).encode())
 

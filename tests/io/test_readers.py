@@ -129,8 +129,8 @@ def test_columns_and_formats_can_be_named(read):
 
 
 def test_windows_1252_is_never_assumed_in_silence(read):
-    with pytest.warns(UserWarning, match="line 5001: not UTF-8, so read as Windows-1252"):
-        assert read("txt", b"a\n" * 5000 + b"caf\xe9")[-1] == (5000, "café")
+    with pytest.warns(UserWarning, match="not UTF-8, so read as Windows-1252 \\('café'"):
+        assert read("txt", b"a\n" * 50_000 + b"caf\xe9")[-1] == (50_000, "café")
 
 
 @pytest.mark.parametrize(
@@ -144,17 +144,41 @@ def test_windows_1252_is_never_assumed_in_silence(read):
         ("café crème", "cp850"),
     ],
 )
-def test_another_code_page_must_be_named(read, text, encoding):
-    with pytest.raises(lp.FormatError, match=r"line 1: .*--encoding"):
+def test_a_code_page_is_never_guessed_in_silence_and_can_be_named(read, text, encoding):
+    with pytest.warns(UserWarning, match="name the --encoding"), suppress(lp.FormatError):
         read("txt", text.encode(encoding))
     assert read("txt", text.encode(encoding), encoding=encoding) == [(0, text)]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Кошка спит на солнце, а рынки упали сегодня утром.", "cp1251"),  # noqa: RUF001
+        ("猫が日向で寝ている。市場は今朝下落した。", "cp932"),
+        *(
+            (text, "cp1252")
+            for text in ("Søren på øen", "¿Qué tal? Mañana", "20°C", "5 €", "naïve")
+        ),
+        *((text, "utf-8") for text in ("£5", "5 €", "BM café", "😀")),
+    ],
+)
+def test_the_encoding_is_found(read, text, encoding):
+    for count in (1, 200):
+        assert read("txt", f"{text}\n".encode(encoding) * count) == list(enumerate([text] * count))
+
+
+@pytest.mark.parametrize("before", range(2**16 - 3, 2**16 + 1))
+def test_a_character_or_a_line_end_may_straddle_two_blocks(read, before):
+    for tail, last in (("猫", "猫"), ("\r\nb", "b")):
+        rows = read("csv", "text\n" + "a" * (before - 5) + tail)
+        assert (len(rows), rows[-1].text[-1]) == (len(tail.split("\n")), last)
 
 
 @pytest.mark.parametrize(
     ("suffix", "content", "message"),
     [
         ("txt", b"", "holds no texts"),
-        ("txt", b"caf\xc3\xa9\ncaf\xe9\n", "line 2: not UTF-8, though earlier"),
+        ("txt", b"caf\xc3\xa9\ncaf\xe9\n", "line 2: cut, or not valid utf-8"),
         ("txt", "a\nb".encode("utf-16")[:-1], "line 2: cut"),
         ("txt", b"a plain line of words\0 and more of them", "NUL"),
         ("txt", CSV, "--format csv"),

@@ -10,8 +10,9 @@ import lapilli as lp
 from lapilli import ops
 from lapilli.conformance import runner, variants
 from lapilli.engine import call
-from lapilli.engine.lowering import builder
 from lapilli.engine.lowering.kernel import Kernel
+from lapilli.engine.lowering.lower import lower
+from lapilli.engine.lowering.target import Target
 from lapilli.ops.case import Case, Input
 
 RANDOM = np.random.default_rng(0)
@@ -43,14 +44,14 @@ def normal(*shape):
     return RANDOM.standard_normal(shape, np.float32)
 
 
-def watched(step, recipe, slip):
-    """The step, storing NaN once it has read outside its operands, whether it uses that or not."""
+def watched(dispatch, recipe, slip):
+    """The dispatch, storing NaN once it has read outside its operands, even in vain."""
     spans = [view and view.byte_span for view in recipe.inputs + recipe.outputs]
     spans += [(0, extra.nbytes) for extra in recipe.extras]
     inside = " | ".join(
         f"uint(at - push.addresses[{binding}] - {low}ul < {high - low}ul)"
-        for binding, slot in enumerate(step.slots[:3])
-        if step.present[binding]
+        for binding, slot in enumerate(dispatch.slots[:3])
+        if dispatch.present[binding]
         for low, high in [spans[slot]]
     )
     checked = f"""uint word_at(Words source, uint index) {{
@@ -58,7 +59,7 @@ def watched(step, recipe, slip):
         strayed |= ({inside}) - 1u;
         return source.at[index];
     }}"""
-    kernel = step.variant.kernel
+    kernel = dispatch.variant.kernel
     assert kernel.text.count(".at[") == 1, "a read bypasses word_at"
     text = kernel.text
     for old, new in (
@@ -68,21 +69,23 @@ def watched(step, recipe, slip):
     ):
         assert text.count(old) == 1
         text = text.replace(old, new)
-    copy = Kernel(kernel.name, text)
+    copy = Kernel(kernel.name, source=text)
     copy.text = text
-    return replace(step, variant=step.variant._replace(kernel=copy))
+    return replace(dispatch, variant=dispatch.variant._replace(kernel=copy))
 
 
 def faults(engine, kernel, case, slip=0):
-    def is_watched(step):
-        return step.variant.kernel.name == kernel and variants.is_addressed(step.variant)
+    def is_watched(dispatch):
+        return dispatch.variant.kernel.name == kernel and variants.is_addressed(dispatch.variant)
 
     request = runner.request_of(engine, case)
-    for recipe in runner.recipes(request, engine.device):
-        if any(map(is_watched, recipe.steps)):
-            steps = tuple(watched(s, recipe, slip) if is_watched(s) else s for s in recipe.steps)
+    for recipe in runner.recipes(request, engine._runtime.target):
+        if any(map(is_watched, recipe.dispatches)):
+            dispatches = tuple(
+                watched(s, recipe, slip) if is_watched(s) else s for s in recipe.dispatches
+            )
             expected = runner.expectation(request)
-            yield runner.attempt(request, replace(recipe, steps=steps), expected).fault
+            yield runner.attempt(request, replace(recipe, dispatches=dispatches), expected).fault
 
 
 @pytest.mark.parametrize(("kernel", "case"), RAGGED, ids=str)
@@ -119,9 +122,9 @@ def test_a_convolution_repeats_the_choices_of_a_device_without_the_feature(engin
     request = runner.request_of(engine, case)
 
     def lowered(device, choices):
-        arguments = request.op, device, call.layouts(request.inputs), request.attributes
-        recipe = builder.lower(*arguments, choices=choices)
-        return recipe.steps[-1].variant.kernel.name, recipe.choices
+        arguments = request.op, Target.of(device), call.layouts(request.inputs), request.attributes
+        recipe = lower(*arguments, choices=choices)
+        return recipe.dispatches[-1].variant.kernel.name, recipe.choices
 
     kernel, choices = lowered(engine.device.without(["buffer_addresses"]), {})
     assert lowered(engine.device, {})[0] == "gemm/strips" != kernel

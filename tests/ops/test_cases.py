@@ -33,7 +33,7 @@ def check_lowerings(case, request, recipes):
     for recipe in recipes:
         outcome = runner.attempt(request, recipe, expected)
         assert outcome.fault is None, f"{recipe.lowering}: {outcome.fault}"
-        for ours, their, bound in zip(outcome.outputs, theirs, expected, strict=True):
+        for ours, their, bound in zip(outcome.outputs, theirs, outcome.expected, strict=True):
             assert (ours is None) == (their is None)
             if ours is not None:
                 assert ours.shape == their.shape
@@ -44,20 +44,25 @@ def check_lowerings(case, request, recipes):
 @pytest.mark.parametrize("case", share("LAPILLI_TEST_SHARE"), ids=str)
 def test_every_lowering(engine, case):
     request = runner.request_of(engine, case)
-    check_lowerings(case, request, runner.recipes(request, engine.device))
+    check_lowerings(case, request, runner.recipes(request, engine._runtime.target, case.choices))
 
 
 @pytest.mark.parametrize("case", share("LAPILLI_TEST_POSING"), ids=str)
 def test_the_default_under_the_least_vulkan(one_engine, case):
     request = runner.request_of(one_engine, case)
     check_lowerings(
-        case, request, [next(runner.recipes(request, posing(one_engine.device, LEAST)))]
+        case,
+        request,
+        [next(runner.recipes(request, posing(one_engine.device, LEAST), case.choices))],
     )
 
 
 @pytest.mark.parametrize("case", share("LAPILLI_TEST_POSING"), ids=str)
 def test_the_defaults_of_real_cards(one_engine, case):
     request = runner.request_of(one_engine, case)
-    defaults = [next(runner.recipes(request, posing(one_engine.device, card))) for card in CARDS]
-    distinct = {tuple((s.variant, s.constants) for s in r.steps): r for r in defaults}
+    defaults = [
+        next(runner.recipes(request, posing(one_engine.device, card), case.choices))
+        for card in CARDS
+    ]
+    distinct = {tuple((s.variant, s.constants) for s in r.dispatches): r for r in defaults}
     check_lowerings(case, request, distinct.values())

@@ -23,8 +23,9 @@ SUMMED_BY_MANY = [
 @pytest.mark.parametrize("case", all_cases(), ids=str)
 def test_a_fault_of_one_percent_breaks_the_bound(one_engine, case):
     request = runner.request_of(one_engine, case)
-    outputs = next(runner.recipes(request, one_engine.device)).outputs
-    for output, expected in zip(outputs, runner.expectation(request), strict=True):
+    recipe = next(runner.recipes(request, one_engine._runtime.target, case.choices))
+    expectations = runner.expectation(request).under(recipe.arithmetic)
+    for output, expected in zip(recipe.outputs, expectations, strict=True):
         if output is None or output.dtype not in FLOATS:
             continue
         with np.errstate(over="ignore"):

@@ -16,7 +16,7 @@ def test_a_fault_of_one_percent_breaks_the_bound(one_engine, case):
     request = request_of(one_engine, case)
     specs = [matrix._layout.spec for matrix in request.inputs]
     dtype = request.op.contract.outputs(specs, request.attributes)[0].dtype
-    expected = expectation(request)[0]
+    expected = expectation(request).under({k: int(v) for k, v in case.choices.items()})[0]
     telling = np.isfinite(expected.value) & (np.abs(expected.value) > 0.1)
     assert telling.any()
     assert (excess((expected.value * 1.01).astype(dtype), expected)[telling] > 1).all()

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 import lapilli as lp
 from lapilli.conformance import runner
 from lapilli.engine.contract import Expected, excess
+from lapilli.engine.lowering.target import Target
 from tests.ops import calls
 from tests.ops.oracles import ORACLES, wide_tensor
 
@@ -71,7 +72,7 @@ def assert_agree(outputs, theirs, expected):
 
 
 def assert_reference_agrees(request, theirs):
-    expected = runner.expectation(request)
+    expected = runner.expectation(request).under({})
     values = [e and np.asarray(e.value).astype(np.float32) for e in expected]
     assert_agree(values, theirs, expected)
 
@@ -111,7 +112,7 @@ def test_any_lowering_gives_pytorchs_result(one_engine, family, data):
     assume(request is not None and theirs is not None)
     device = one_engine.device
     poses = [device, replace(device, type="discrete"), device.without(device.features)]
-    recipes = list(runner.recipes(request, poses[data.draw(st.integers(0, 2))]))
+    recipes = list(runner.recipes(request, Target.of(poses[data.draw(st.integers(0, 2))])))
     recipe = recipes[data.draw(st.integers(0, 59)) % len(recipes)]
     note(recipe.lowering)
     outcome = runner.attempt(request, recipe, runner.expectation(request))

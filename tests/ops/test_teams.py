@@ -9,7 +9,8 @@ import lapilli as lp
 from lapilli.conformance import runner
 from lapilli.engine.dtypes import FLOAT32
 from lapilli.engine.layout import Layout
-from lapilli.engine.lowering.builder import lower
+from lapilli.engine.lowering.lower import lower
+from lapilli.engine.lowering.target import Target
 from lapilli.ops.case import Case, Input
 from lapilli.ops.index.gather import gather, gather_elements
 from lapilli.ops.norm.norms import NORMS
@@ -39,7 +40,7 @@ PAST_THE_RANGE = [
 
 
 def small_range(device):
-    return replace(device, limits=replace(device.limits, storage_range=RANGE))
+    return Target.of(replace(device, limits=replace(device.limits, storage_range=RANGE)))
 
 
 @pytest.mark.parametrize("case", PAST_THE_RANGE, ids=str)
@@ -47,7 +48,7 @@ def test_matrices_past_the_storage_range_are_bound_in_pieces(engines, case):
     engine = engines("direct")
     request = runner.request_of(engine, case)
     recipe = next(runner.recipes(request, small_range(engine.device)))
-    assert any(step.windows for step in recipe.steps)
+    assert any(dispatch.windows for dispatch in recipe.dispatches)
     assert runner.attempt(request, recipe, runner.expectation(request)).fault is None
 
 
@@ -65,5 +66,7 @@ def test_rows_of_any_length_are_spread_over_the_device(one_engine, shape, kind, 
         replace(one_engine.device, type=kind),
         [Layout.dense(shape, FLOAT32), None, None],
     )
-    recipe = lower(NORMS["group_norm"], device, inputs, {"eps": 1e-5, "groups": 1})
-    assert all(least <= math.prod(step.workgroups) < 10**6 / 4 for step in recipe.steps)
+    recipe = lower(NORMS["group_norm"], Target.of(device), inputs, {"eps": 1e-5, "groups": 1})
+    assert all(
+        least <= math.prod(dispatch.workgroups) < 10**6 / 4 for dispatch in recipe.dispatches
+    )

@@ -20,7 +20,7 @@ def convolved(engine, image, weight=WEIGHT):
     assert trace.check().ok
     wide = (torch.from_numpy(array).double() for array in (image, weight))
     theirs = torch.nn.functional.conv2d(*wide, padding=1).numpy()
-    return ours, theirs, trace.ops[-1].attributes["winograd"]
+    return ours, theirs, trace.ops[-1].arithmetic.get("winograd", 0)
 
 
 def test_it_is_nearly_as_accurate_as_the_plain_sum(engine):
@@ -65,3 +65,38 @@ def test_the_repacked_filters_are_kept_until_an_assignment(engine, axes):
     assert not kernels & {"winograd/filters", "elementwise"}
     stored.assign(stored * 2)
     assert_allclose(ops.conv2d(x, weight, padding=1).numpy(), 2 * before)
+
+
+@pytest.mark.parametrize("captured", [False, True])
+def test_runs_with_and_without_it_agree_and_replay_on_each_others_engine(
+    one_engine, monkeypatch, captured
+):
+    def recorded(engine):
+        weight = engine.matrix(WEIGHT)
+
+        def block(x):
+            return ops.relu(ops.conv2d(x, weight, padding=1))
+
+        with engine.record() as trace:
+            (lp.capture(block) if captured else block)(engine.matrix(IMAGE))
+        return trace
+
+    def planned(engine):
+        specs = lp.Spec(IMAGE.shape), lp.Spec(WEIGHT.shape)
+        return engine.plan(ops.conv2d, *specs, padding=1).precision.arithmetic
+
+    declared = recorded(one_engine)
+    monkeypatch.setenv("LAPILLI_DISABLE", "winograd")
+    with lp.Engine() as engine:
+        assert (planned(one_engine), planned(engine)) == ("winograd=4", "plain")
+        plain = [
+            recorded(engine),
+            declared.replay(engine),
+            declared.replay(engine, same_kernels=True),
+        ]
+    assert declared.ops[0].arithmetic == {"winograd": 4}
+    assert "declares winograd=4" in declared.show(dispatches=True)
+    for trace in plain:
+        assert trace.ops[0].arithmetic == {}
+        report = declared.diff(trace)
+        assert (report.ok, report.unchecked, bool(report.growth)) == (True, [], True)

@@ -60,3 +60,14 @@ def test_an_assigned_gpu_never_becomes_a_software_driver(node, one_engine, monke
     monkeypatch.setenv("LAPILLI_DEVICE", str(one_engine.device.index))
     with actors._open_engine(None, one_engine.binding) as engine:
         assert engine.device.name == one_engine.device.name
+
+
+def test_hips_numbers_count_within_rocrs_list(node, monkeypatch):
+    cards = [("AMD", "discrete", uuid) for uuid in ("01", "02", "03", "04")]
+    devices = node("HIP_VISIBLE_DEVICES", *cards)
+    monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "3, 1")
+    assert [gpus.device_of(gpu, devices).uuid[:2] for gpu in "01"] == ["04", "02"]
+    with pytest.raises(lp.DeviceError, match="ROCR_VISIBLE_DEVICES lists only 2"):
+        gpus.device_of("2", devices)
+    monkeypatch.delenv("HIP_VISIBLE_DEVICES")
+    assert gpus.device_of("1", devices).uuid[:2] == "02"

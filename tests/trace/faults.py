@@ -7,36 +7,40 @@ from dataclasses import replace
 from lapilli.engine.lowering.kernel import Kernel, Variant
 
 
-def _with_push(step, change):
-    kinds = step.variant.kernel.interface.push
+def _with_push(dispatch, change):
+    kinds = dispatch.variant.kernel.interface.push
     layout = "<" + "".join("f" if kind == "float" else "I" for kind in kinds.values())
-    values = dict(zip(kinds, struct.unpack(layout, step.push), strict=True))
+    values = dict(zip(kinds, struct.unpack(layout, dispatch.push), strict=True))
     changed = values | change(values)
     assert changed.keys() == values.keys()
     assert changed != values
-    return replace(step, push=struct.pack(layout, *changed.values()), scalars=())
+    return replace(dispatch, push=struct.pack(layout, *changed.values()), scalars=())
 
 
 def wrong_constant(name, value):
-    return lambda step: _with_push(step, lambda push: {name: value})
+    return lambda dispatch: _with_push(dispatch, lambda push: {name: value})
 
 
 def swapped_index(first, second):
     """The kernel steps along each of two axes by the other's stride."""
-    return lambda step: _with_push(step, lambda push: {first: push[second], second: push[first]})
+    return lambda dispatch: _with_push(
+        dispatch, lambda push: {first: push[second], second: push[first]}
+    )
 
 
-def dropped_tail(step):
-    count, height, depth = step.workgroups
+def dropped_tail(dispatch):
+    count, height, depth = dispatch.workgroups
     assert count > 1
-    return replace(step, workgroups=(count - 1, height, depth))
+    return replace(dispatch, workgroups=(count - 1, height, depth))
 
 
-def one_percent(step):
-    kernel, exact = step.variant.kernel, "return floatBitsToUint(v);"
+def one_percent(dispatch):
+    kernel, exact = dispatch.variant.kernel, "return floatBitsToUint(v);"
     assert kernel.text.count(exact) == 1
     source = kernel.text.replace(exact, "return floatBitsToUint(v * 1.01);")
-    return replace(step, variant=Variant(Kernel(kernel.name, source), step.variant.defines))
+    return replace(
+        dispatch, variant=Variant(Kernel(kernel.name, source=source), dispatch.variant.defines)
+    )
 
 
 @contextmanager
@@ -49,7 +53,7 @@ def broken(engine, fault, *, contract=None, index=None, when=None):
         chosen = recipe.op.contract.name == contract or len(launched) == index
         if chosen or (when and when(recipe)):
             recipe = replace(
-                recipe, steps=(*recipe.steps[:-1], fault(recipe.steps[-1])), ready=False
+                recipe, dispatches=(*recipe.dispatches[:-1], fault(recipe.dispatches[-1]))
             )
         launched.append(recipe)
         launch(recipe, *arguments, **keywords)

@@ -1,4 +1,5 @@
 import json
+import os
 import struct
 import tracemalloc
 import zlib
@@ -36,6 +37,39 @@ def test_a_file_of_version_1_still_opens_and_replays(one_engine):
     report = trace.check()
     assert ([op.index for op in report.failures], len(report.passed)) == ([1], 3)
     assert trace.replay(one_engine).check().ok
+
+
+def test_a_file_that_has_winograds_tile_as_an_attribute_declares_it_now(one_engine, reloaded):
+    stored = lp.Trace.load(VERSION_1.with_stem("version-1-winograd"))
+    for trace in (stored, reloaded(stored), stored.replay(one_engine, same_kernels=True)):
+        assert [op.arithmetic for op in trace.ops] == [{"winograd": 4}] * 2
+        assert "winograd" not in str([op.attributes for op in (*trace.ops, *trace.ops[1].parts)])
+        assert len(trace.check().passed) == 2
+    plain = stored.replay(one_engine)
+    assert [op.arithmetic for op in plain.ops] == [{}, {}]
+    assert len(stored.diff(plain).passed) == 2
+    undeclared = frames.edited(stored.reduce(0), b"LOWR", ["arithmetic"], {})
+    assert lp.Trace.load(undeclared).check().failures  # its huge pixel needs the wider bound
+
+
+def test_an_arithmetic_that_is_not_known_here_leaves_its_op_unchecked(healthy):
+    report = lp.Trace.load(frames.edited(healthy, b"LOWR", ["arithmetic"], {"new": 1})).check()
+    assert "arithmetic new" in report.reasons[report.unchecked[0].index]
+
+
+def test_a_trace_is_saved_over_the_file_that_it_was_loaded_from(tmp_path, monkeypatch):
+    def as_on_windows(source, target, replace=os.replace):
+        assert all(container._file.name != str(target) for container in containers)
+        replace(source, target)
+
+    path = tmp_path / "run.lptrace"
+    path.write_bytes(STORED)
+    loaded = [lp.Trace.load(path) for _ in range(2)]
+    containers = [trace.ops[0].inputs[0].value.frame.container for trace in loaded]
+    monkeypatch.setattr(os, "replace", as_on_windows)
+    loaded[0].save(path, values="inputs")
+    assert [len(trace.check().passed) for trace in loaded] == [3, 3]
+    assert lp.Trace.load(path).ops[0].inputs[0].has_value
 
 
 def test_everything_survives_saving_and_loading(healthy, reloaded):
@@ -169,7 +203,7 @@ def test_any_changed_byte_says_that_the_file_is_damaged(place, flipped):
         (b"LOWR", ["launches", 0, "bindings", 0, "slot"], 99, "a binding has no buffer"),
         (b"CALL", ["inputs", 0, 4], 1, "does not fit its values"),
         (b"CALL", ["lowering"], 28, "no lowering at byte 28"),
-        (b"DONE", ["timings"], [], "timings and launches differ"),
+        (b"DONE", ["timings"], [], "timings and dispatches differ"),
     ],
 )
 def test_a_file_that_contradicts_itself_is_refused(healthy, kind, path, value, message):

@@ -10,8 +10,8 @@ import lapilli as lp
 from lapilli import ops
 from lapilli.engine import call
 from lapilli.engine.contract import REGISTRY
-from lapilli.engine.lowering import builder
-from lapilli.engine.lowering.recipe import Step
+from lapilli.engine.lowering.lower import alternatives, lower
+from lapilli.engine.runtime.executable import Executable
 from lapilli.ops.elementwise import strided
 from tests.trace import frames, programs
 from tests.trace.programs import names, random, result
@@ -82,10 +82,10 @@ def test_same_kernels_makes_the_recorded_choices(one_engine, healthy, reloaded):
     inputs = tuple(one_engine.matrix(item.numpy()) for item in op.inputs)
 
     def build(choices):
-        arguments = one_engine.device, call.layouts(inputs), op.attributes
-        return builder.lower(REGISTRY["layer_norm"], *arguments, choices=choices)
+        arguments = one_engine._runtime.target, call.layouts(inputs), op.attributes
+        return lower(REGISTRY["layer_norm"], *arguments, choices=choices)
 
-    default, other, *_ = builder.alternatives(build)
+    default, other, *_ = alternatives(build)
     with one_engine.record() as trace, one_engine._runtime.lock:
         call.run(one_engine, other, inputs, {})
     replays = [reloaded(trace).replay(one_engine, same_kernels=same) for same in (False, True)]
@@ -118,11 +118,11 @@ def test_an_unknown_contract_replays_only_exactly(one_engine, doubled):
 
 
 def test_an_exact_replay_runs_the_repack_that_the_recorded_call_skipped(one_engine, reloaded):
-    def lower(b, x, y):
+    def repacking(b, x, y):
         kept = b.packed("copy", [x], x.shape, x.dtype, lambda to: strided.copy(b, x, to))
         strided.copy(b, kept, y)
 
-    op, x = replace(REGISTRY["negative"], lower=lower), one_engine.matrix(random(8, seed=5))
+    op, x = replace(REGISTRY["negative"], lower=repacking), one_engine.matrix(random(8, seed=5))
     call.apply(op, (x,))
     with one_engine.record() as trace:
         call.apply(op, (x,))
@@ -148,7 +148,7 @@ def test_nothing_runs_until_the_whole_file_is_checked(
     one_engine, doubled, monkeypatch, path, value, exact, error, message
 ):
     trace = lp.Trace.load(frames.edited(doubled, b"LOWR", path, value))
-    monkeypatch.setattr(Step, "bind", lambda *_: pytest.fail("a dispatch was queued"))
+    monkeypatch.setattr(Executable, "bind", lambda *_: pytest.fail("a dispatch was queued"))
     with pytest.raises(error, match=f"op 1 multiply.*{message}"):
         trace.replay(one_engine, exact=exact)
 
@@ -172,8 +172,8 @@ def test_a_broken_module_never_reaches_the_driver(one_engine, doubled, spoil, me
 
 def test_an_exact_replay_names_the_feature_that_the_engine_lacks(healthy, monkeypatch):
     used = {"WIDE_ACCESS": "int64", "SUBGROUP_ARITHMETIC": "subgroup_arithmetic"}
-    launches = [launch for op in healthy.ops for launch in op.lowering.launches]
-    features = [used[name] for launch in launches for name in launch.defines if name in used]
+    dispatches = [dispatch for op in healthy.ops for dispatch in op.lowering.dispatches]
+    features = [used[name] for dispatch in dispatches for name in dispatch.defines if name in used]
     if not features:
         pytest.skip("this device ran without optional features")
     monkeypatch.setenv("LAPILLI_DISABLE", "all")

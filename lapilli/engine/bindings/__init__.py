@@ -2,25 +2,45 @@
 
 import importlib.util
 from collections.abc import Callable
+from typing import NamedTuple
 
 from lapilli.base import settings
 from lapilli.base.errors import ArgumentError
-from lapilli.engine.bindings.device import Device
+from lapilli.engine.bindings.device import ADDRESSES_FROM_MESA, Device
 from lapilli.engine.bindings.loader import exclusive
 from lapilli.engine.bindings.protocol import Binding, PipelineSource
 
 NAMES = ("kompute", "direct")
 
 
-def choose_name(wanted: str | None) -> str:
-    """The binding to use: the one asked for, else Kompute wherever it is installed."""
-    if wanted is None and settings.text("BINDING"):
-        return settings.choice("BINDING", NAMES)
+class Choice(NamedTuple):
+    name: str
+    reason: str
+
+
+def asked_for(wanted: str | None) -> Choice | None:
+    """The binding that an argument or the environment names, if either does."""
     if wanted is None:
-        return "kompute" if has_kompute() else "direct"
+        named = settings.text("BINDING") and settings.choice("BINDING", NAMES)
+        return Choice(named, "LAPILLI_BINDING names it") if named else None
     if wanted not in NAMES:
         raise ArgumentError(f"binding is {wanted!r}; expected 'kompute' or 'direct'")
-    return wanted
+    return Choice(wanted, "it was asked for")
+
+
+def default_for(device: Device) -> Choice:
+    """The direct binding wherever it can use something that Kompute cannot."""
+    if not device.is_software:
+        return Choice(
+            "direct",
+            "Kompute would wait for a GPU after every step, read from uncached memory and leave "
+            "matrix hardware unused",
+        )
+    if device.mesa >= ADDRESSES_FROM_MESA:
+        return Choice("direct", "Kompute cannot use this driver's buffer addresses")
+    if not has_kompute():
+        return Choice("direct", "Kompute is not installed")
+    return Choice("kompute", "it is installed, and gives up nothing on this software driver")
 
 
 def has_kompute() -> bool:

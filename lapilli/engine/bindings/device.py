@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from lapilli.base import settings
 from lapilli.base.errors import ArgumentError
@@ -10,7 +11,7 @@ from lapilli.base.errors import ArgumentError
 FEATURES = {
     "subgroup_arithmetic": "reductions inside a subgroup, without shared memory",
     "subgroup_shuffle": "operands passed between lanes in the register-tiled kernels",
-    "subgroup_size_control": "a fixed subgroup size, which cooperative matrices need",
+    "subgroup_size_control": "full subgroups of a known size, which cooperative matrices need",
     "storage16": "16-bit stores in place of atomic updates of packed words",
     "float16": "float16 arithmetic, which cooperative matrices need",
     "int64": "64-bit loads and stores on software drivers",
@@ -22,6 +23,7 @@ FEATURES = {
     "buffer_offsets": "matrices past the storage range, and one arena for a captured program",
     "timestamps": "the device's own clock in traces",
 }
+ADDRESSES_FROM_MESA = 26  # earlier lavapipes load from a buffer address lane by lane
 VENDORS = {
     0x1002: "AMD",
     0x106B: "Apple",
@@ -52,6 +54,23 @@ class Limits:
     subgroup_sizes: tuple[int, int] = (1, 128)  # the least and the most that a pipeline may get
     cooperative_shapes: tuple[tuple[int, int, int], ...] = ()  # M, N, K of float16 to float32
 
+    def largest_buffer(self, features: frozenset[str]) -> int:
+        if "buffer_offsets" in features:
+            return self.allocation_bytes
+        return min(self.allocation_bytes, self.storage_range)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What a driver says of itself and its chip, from which a `Target` is worked out."""
+
+    driver_id: int = 0  # a VkDriverId
+    compute_units: int = 0  # where an extension tells
+    mixed_dot: bool = False  # it accelerates dot products of signed with unsigned bytes
+    portability: bool = False  # it is built on another API, as MoltenVK is
+    local_bytes: int = 0  # the budgets of the largest heap of each kind
+    host_bytes: int = 0
+
 
 @dataclass(frozen=True)
 class Device:
@@ -65,6 +84,7 @@ class Device:
     limits: Limits
     features: frozenset[str]
     uuid: str = ""
+    hardware: Hardware = field(default=Hardware(), repr=False)
 
     def __str__(self) -> str:
         return f"{self.name} ({self.type}, {self.driver})"
@@ -81,9 +101,7 @@ class Device:
 
     @property
     def largest_buffer(self) -> int:
-        if "buffer_offsets" in self.features:
-            return self.limits.allocation_bytes
-        return min(self.limits.allocation_bytes, self.limits.storage_range)
+        return self.limits.largest_buffer(self.features)
 
     def without(self, features: Iterable[str]) -> "Device":
         left = self.features.difference(features)
@@ -92,6 +110,11 @@ class Device:
         if not {"int64", "subgroup_shuffle"} <= left:
             left -= {"buffer_addresses"}
         return replace(self, features=left)
+
+
+def as_json(device: Device) -> dict[str, Any]:
+    fields = {name: value for name, value in asdict(device).items() if name != "hardware"}
+    return fields | {"features": sorted(device.features)}
 
 
 def disabled_features() -> frozenset[str]:

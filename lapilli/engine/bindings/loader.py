@@ -1,20 +1,28 @@
 """The Vulkan loader, an instance, and result codes as errors."""
 
-import ctypes
 import functools
+import importlib.util
 import itertools
 import os
+import runpy
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from lapilli.base.errors import DeviceError, OutOfMemoryError
 
+CONTAINER_ADVICE = (
+    "in an NVIDIA container, `apt install libegl1 libxext6` and add graphics to "
+    "NVIDIA_DRIVER_CAPABILITIES"
+)
 _ADVICE = {
     "linux": "install the loader and your GPU's driver (Debian and Ubuntu: "
-    "`apt install libvulkan1 mesa-vulkan-drivers`, which includes a software driver)",
+    "`apt install libvulkan1 mesa-vulkan-drivers`, which includes a software driver); "
+    + CONTAINER_ADVICE,
     "win32": "install or update your GPU's driver, which brings Vulkan with it",
     "darwin": "install MoltenVK and the loader: `brew install molten-vk vulkan-loader`",
 }
@@ -33,6 +41,7 @@ FORKED = (
     "fork; start workers with multiprocessing's 'spawn' method"
 )
 _started_in: int | None = None
+_instance: "Instance | None" = None
 _lifetimes = threading.RLock()
 
 
@@ -53,17 +62,32 @@ def exclusive() -> Iterator[None]:
 @functools.cache
 def api() -> Any:
     """The `vulkan` package: `.lib` has the C functions, `.ffi` the types."""
-    if sys.platform == "darwin":
-        # dlopen does not search these folders, but finds a library that is already loaded.
-        for folder in (os.environ.get("VULKAN_SDK", "/usr/local"), "/opt/homebrew"):
-            with suppress(OSError):
-                ctypes.CDLL(f"{folder}/lib/libvulkan.dylib", ctypes.RTLD_GLOBAL)
-                break
+    if sys.platform == "darwin" and (library := _macos_loader()):
+        _redirect_to(library)
     try:
         import vulkan
     except OSError as error:
         raise DeviceError(f"the Vulkan loader was not found; {INSTALL_ADVICE}") from error
     return vulkan
+
+
+def _macos_loader() -> Path | None:
+    """The SDK's or Homebrew's, in folders that dlopen does not search."""
+    named = (os.environ.get(name) for name in ("VULKAN_SDK", "HOMEBREW_PREFIX"))
+    prefixes = [*filter(None, named), "/opt/homebrew", "/usr/local"]
+    return next(filter(Path.exists, (Path(p, "lib", "libvulkan.dylib") for p in prefixes)), None)
+
+
+def _redirect_to(library: Path) -> None:
+    """`vulkan` opens the loader by a bare name when it is imported. Hand it this file instead."""
+    spec = None if "vulkan" in sys.modules else importlib.util.find_spec("vulkan")
+    if spec is None or spec.origin is None:
+        return
+    ffi = runpy.run_path(str(Path(spec.origin).with_name("_vulkancache.py")))["ffi"]
+    members = {name: getattr(ffi, name) for name in dir(ffi) if not name.startswith("_")}
+    members["dlopen"] = lambda _: ffi.dlopen(str(library))
+    declarations = sys.modules["vulkan._vulkancache"] = ModuleType("vulkan._vulkancache")
+    vars(declarations)["ffi"] = SimpleNamespace(**members)
 
 
 def check(result: int, action: str) -> None:
@@ -137,14 +161,14 @@ class Names:
 class Instance:
     """A VkInstance of version 1.1 or, where the loader has it, 1.2."""
 
-    def __init__(self, *, portable: bool = True) -> None:
+    def __init__(self) -> None:
         vk = api()
         self.version = vk.VK_MAKE_VERSION(*min(version(), (1, 2, 0)))
         offered = enumerate_all(
             vk.lib.vkEnumerateInstanceExtensionProperties, "VkExtensionProperties", vk.ffi.NULL
         )
         # MoltenVK is listed only to an instance that asks for portability drivers.
-        portable &= any(string(entry.extensionName) == _PORTABILITY for entry in offered)
+        portable = any(string(entry.extensionName) == _PORTABILITY for entry in offered)
         extensions = Names([_PORTABILITY] if portable else [])
         application = struct("VkApplicationInfo", apiVersion=self.version)
         info = struct(
@@ -160,12 +184,11 @@ class Instance:
             raise DeviceError(f"no Vulkan driver was found; {INSTALL_ADVICE}")
         check(result, "start Vulkan")
         self.handle = handle[0]
-
-    def physical_devices(self) -> list[Any]:
-        function = api().lib.vkEnumeratePhysicalDevices
         try:
-            return list(enumerate_all(function, "VkPhysicalDevice", self.handle))
+            function = vk.lib.vkEnumeratePhysicalDevices
+            self.physical_devices = list(enumerate_all(function, "VkPhysicalDevice", self.handle))
         except DeviceError as error:  # what the loader says when its drivers find no hardware
+            self.close()
             raise DeviceError(f"no Vulkan device was found: {error}; {INSTALL_ADVICE}") from None
 
     def function(self, name: str) -> Any:
@@ -175,3 +198,15 @@ class Instance:
 
     def close(self) -> None:
         api().lib.vkDestroyInstance(self.handle, api().ffi.NULL)
+
+
+def instance() -> Instance:
+    """The process's one instance, which is never destroyed.
+
+    NVIDIA's Linux driver gives wrong subgroup ids once a process has made and destroyed about 11.
+    """
+    global _instance
+    with exclusive():
+        if _instance is None:
+            _instance = Instance()
+        return _instance

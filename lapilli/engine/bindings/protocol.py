@@ -36,7 +36,7 @@ class PipelineSource(NamedTuple):
     bindings: int
     push_bytes: int
     constants: tuple[int, ...]  # 32-bit words, by constant_id
-    subgroup_size: int = 0  # 0 leaves it to the driver
+    subgroup_size: int = 0  # full subgroups of this size; 0 leaves it to the driver
 
 
 @dataclass(eq=False, slots=True)
@@ -47,7 +47,7 @@ class Timing:
     end: int | None = None
 
 
-class Command(NamedTuple):
+class BoundDispatch(NamedTuple):
     """One dispatch, ready to run."""
 
     pipeline: Any
@@ -59,8 +59,8 @@ class Command(NamedTuple):
     timing: Timing | None = None
 
 
-Stages = Sequence[Sequence[Command]]
-"""Commands with their hazards marked: none inside a stage, and a barrier after each stage."""
+Stages = Sequence[Sequence[BoundDispatch]]
+"""Dispatches with their hazards marked: none inside a stage, and a barrier after each stage."""
 
 
 class Binding(Protocol):
@@ -70,8 +70,12 @@ class Binding(Protocol):
     device: Device
     submissions: int  # how many times work went to the device's queue
 
-    def allocate(self, size: int) -> Buffer:
-        """A buffer of undefined contents, or `OutOfMemoryError`."""
+    def allocate(self, size: int, *, host: bool = False) -> Buffer:
+        """A buffer of undefined contents, or `OutOfMemoryError`.
+
+        With `host` it is in memory that the host reads and writes without a submission, and
+        lasts until the binding closes.
+        """
 
     def free(self, buffers: Sequence[Buffer]) -> None:
         """Destroy buffers that no unfinished work uses."""
@@ -83,7 +87,7 @@ class Binding(Protocol):
         """A fresh copy of some of a buffer, after `wait`."""
 
     def pipeline(self, source: PipelineSource) -> Any:
-        """A pipeline for `Command`s. It is destroyed when nothing refers to it."""
+        """A pipeline for `BoundDispatch`s. It is destroyed when nothing refers to it."""
 
     def prepare(self, stages: Stages) -> Any:
         """A batch that can be submitted any number of times."""

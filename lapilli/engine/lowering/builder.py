@@ -1,4 +1,4 @@
-"""What a lowering is written against. It sees layouts and the device's limits, never data."""
+"""What a lowering is written against. It sees layouts and a `Target`, never data."""
 
 import math
 import struct
@@ -8,40 +8,22 @@ from typing import Any
 import numpy as np
 
 from lapilli.base.errors import LimitError
-from lapilli.engine.bindings.device import Device
+from lapilli.base.integers import aligned, ceil_div
 from lapilli.engine.contract import Op
 from lapilli.engine.dtypes import CODES, FLOAT32, DType
 from lapilli.engine.layout import U32_MAX, Layout, Shape
 from lapilli.engine.lowering.kernel import Kernel, Variant
-from lapilli.engine.lowering.recipe import Extra, Recipe, Scalar, Step
-from lapilli.engine.runtime.schedule import submission_budget
+from lapilli.engine.lowering.recipe import Dispatch, Extra, Scalar
+from lapilli.engine.lowering.target import Target
 
 _STRIDED, _QUADS, _REPEATED = 0, 1, 2  # how an operand's last axis lies, as in elements.glsl
 _COST_PER_ELEMENT = 40  # moving an element takes about as long as this many operations
 _ALIGNMENT = 16
 
 
-def aligned(nbytes: int, to: int = _ALIGNMENT) -> int:
-    return -(-nbytes // to) * to
-
-
 def float_bits(value: float) -> int:
     with np.errstate(over="ignore"):
         return int(np.float32(value).view(np.uint32))
-
-
-def check_buffer(device: Device, nbytes: int, op: str, what: str) -> None:
-    """Refuse a buffer that the device cannot hold in one piece."""
-    if nbytes <= device.largest_buffer:
-        return
-    if "buffer_offsets" in device.features or nbytes > device.limits.allocation_bytes:
-        limit = f"the device's largest allocation of {device.limits.allocation_bytes}; split it"
-    else:
-        limit = (
-            f"the device's storage-buffer range of {device.limits.storage_range}; "
-            "split it, or use Engine(binding='direct'), which binds large matrices in pieces"
-        )
-    raise LimitError(f"{op}: {what} needs {nbytes} bytes, more than {limit}")
 
 
 class Builder:
@@ -54,23 +36,24 @@ class Builder:
     def __init__(
         self,
         op: Op,
-        device: Device,
+        target: Target,
         first_extra: int,
         wanted: Mapping[str, str],
         workspace: int | None,
     ) -> None:
-        self.device = device
+        self.target = target
         self.name = op.contract.name
-        self.steps: list[Step] = []
+        self.dispatches: list[Dispatch] = []
         self.extras: list[Extra] = []
         self.choices: dict[str, str] = {}
         self.options: dict[str, tuple[str, ...]] = {}
+        self.arithmetic: dict[str, int | str] = {}
         self._wanted = wanted
         self._first_extra = first_extra
         self._workspace = workspace
         self._packing: int | None = None
         if workspace is not None:
-            self.extras.append(Extra("temporary", aligned(workspace)))
+            self.extras.append(Extra("temporary", aligned(workspace, _ALIGNMENT)))
 
     def choose(self, key: str, options: Sequence[str]) -> str:
         """One of several ways to go on. The first is the default; the tuner tries them all."""
@@ -79,9 +62,13 @@ class Builder:
         self.choices[key] = wanted if wanted is not None and wanted in options else options[0]
         return self.choices[key]
 
-    def is_chosen(self, key: str) -> bool:
-        """Whether a trace or a tuning file has an option for this choice."""
-        return key in self._wanted
+    def asked(self, key: str) -> str | None:
+        """What a trace, a case or a tuning file wants at a choice, or of an arithmetic."""
+        return self._wanted.get(key)
+
+    def declare(self, **arithmetic: int | str) -> None:
+        """Say how this lowering departs from plain float32 sums. Its contract's bound follows."""
+        self.arithmetic |= arithmetic
 
     def keeps(self, *sources: Layout) -> bool:
         """Whether what `packed` computes from these lasts beyond the call."""
@@ -89,11 +76,11 @@ class Builder:
 
     def temporary(self, shape: Shape, dtype: DType = FLOAT32) -> Layout:
         """A contiguous scratch matrix, of undefined contents, that lasts for the call."""
-        nbytes = aligned(math.prod(shape) * dtype.itemsize)
+        nbytes = aligned(math.prod(shape) * dtype.itemsize, _ALIGNMENT)
         if self._workspace is None:
             return self._add(Extra("temporary", nbytes), shape, dtype)
         start = self.extras[0].nbytes
-        check_buffer(self.device, start + nbytes, self.name, "the workspace")
+        self.target.check_buffer(start + nbytes, self.name, "the workspace")
         self.extras[0] = Extra("temporary", start + nbytes)
         return Layout.dense(shape, dtype, start // dtype.itemsize, self._first_extra)
 
@@ -109,24 +96,27 @@ class Builder:
         used = [source for source in sources if source is not None]
         slots = tuple(source.slot for source in used)
         if not self.keeps(*used):
-            target = self.temporary(shape, dtype)
-            fill(target)
-            return target
+            result = self.temporary(shape, dtype)
+            fill(result)
+            return result
         views = tuple(source and source._replace(slot=-1) for source in sources)
-        nbytes = aligned(math.prod(shape) * dtype.itemsize)
-        target = self._add(Extra("packed", nbytes, (tag, views, shape, dtype), slots), shape, dtype)
-        self._packing = target.slot
-        fill(target)
+        nbytes = aligned(math.prod(shape) * dtype.itemsize, _ALIGNMENT)
+        extra = Extra(
+            "packed", nbytes, (tag, views, shape, dtype), slots, (used[0].span, used[0].size)
+        )
+        result = self._add(extra, shape, dtype)
+        self._packing = result.slot
+        fill(result)
         self._packing = None
-        return target
+        return result
 
     def fault(self) -> Layout:
-        """The words in which `faults.glsl` reports a bad index, for the next read to raise."""
+        """Where `faults.glsl` reports a bad index, for reads of the result to raise."""
         return self._add(Extra("fault", 16), (4,), FLOAT32)
 
-    def group_size(self, on_gpu: int = 256) -> int:
+    def group_size(self, wanted: int = 256) -> int:
         """Invocations per workgroup for a kernel that does not care."""
-        return min(64 if self.device.is_software else on_gpu, self.device.limits.invocations)
+        return min(wanted, self.target.largest_group)
 
     def dispatch(
         self,
@@ -143,14 +133,16 @@ class Builder:
         """Run `groups` workgroups, however many dispatches the device's limits make of that.
 
         `buffers` has a view, or None, for the kernel's bindings. Each view fills the push constant
-        `<name>_offset`, and tells the shader its type and how its last axis lies. Push constants
-        that are not given are zero, and specialization constants keep their defaults.
+        `<name>_offset`, and tells the shader its type and how its last axis lies. `push` has all
+        the others, but for an absent binding's `<name>_...`. Specialization constants that are not
+        given keep their defaults. `subgroup_size` is one of the target's `full_subgroups`.
         """
         if groups == 0:
             return
         interface = kernel.interface
-        unknown = {*buffers} - {*interface.bindings} | {*push} - {*interface.push}
-        assert not unknown, f"{kernel.name} declares no {unknown}"
+        kernel.check_arguments(
+            {name: view is not None for name, view in buffers.items()}, push, constants
+        )
         views = [buffers.get(name) for name in interface.bindings]
         writes = tuple(access != "read" for access in interface.bindings.values())
         self._check_limits(kernel, constants.get("GROUP_SIZE", 1), groups)
@@ -179,8 +171,8 @@ class Builder:
         for first, grid in self._grids(groups, cost):
             values["first_group"] = first
             packed, scalars = self._pack(interface.push, values)
-            self.steps.append(
-                Step(
+            self.dispatches.append(
+                Dispatch(
                     variant,
                     tuple(words),
                     tuple(slots),
@@ -200,19 +192,19 @@ class Builder:
     def fits(self, view: Layout) -> bool:
         """Whether one binding can reach all of a view."""
         low, high = view.byte_span
-        limits = self.device.limits
-        movable = "buffer_offsets" in self.device.features
+        limits = self.target.limits
+        movable = "buffer_offsets" in self.target.features
         start = low - low % limits.offset_alignment if movable else 0
         return high - start <= limits.storage_range
 
     def _add(self, extra: Extra, shape: Shape, dtype: DType) -> Layout:
-        check_buffer(self.device, extra.nbytes, self.name, f"a scratch matrix {list(shape)}")
+        self.target.check_buffer(extra.nbytes, self.name, f"a scratch matrix {list(shape)}")
         self.extras.append(extra)
         return Layout.dense(shape, dtype, 0, self._first_extra + len(self.extras) - 1)
 
     def _window(self, name: str, view: Layout) -> int:
         low, high = view.byte_span
-        limits = self.device.limits
+        limits = self.target.limits
         if high <= limits.storage_range:
             return 0
         if not self.fits(view):
@@ -225,17 +217,18 @@ class Builder:
     def _feature_macros(
         self, views: Sequence[Layout | None], writes: Sequence[bool]
     ) -> dict[str, str]:
-        features, macros = self.device.features, {}
+        features, macros = self.target.features, {}
         pairs = zip(views, writes, strict=True)
         if "storage16" in features and any(v and w and v.dtype.itemsize == 2 for v, w in pairs):
             macros["STORAGE16"] = "1"
-        # A software driver moves a vector one element at a time, so wider elements halve the work.
-        if "int64" in features and self.device.is_software:
+        if "int64" in features:
             macros["WIDE_ACCESS"] = "1"
+        if self.target.slow_precise:
+            macros["PINNED"] = "1"
         return macros
 
     def _check_limits(self, kernel: Kernel, invocations: int, groups: int) -> None:
-        limits, interface = self.device.limits, kernel.interface
+        limits, interface = self.target.limits, kernel.interface
         for what, needed, allowed in (
             ("invocations per workgroup", invocations, limits.invocations),
             ("storage buffers", len(interface.bindings), limits.storage_buffers),
@@ -250,10 +243,10 @@ class Builder:
 
     def _grids(self, groups: int, cost: float) -> Iterator[tuple[int, tuple[int, int, int]]]:
         """Grids that cover the groups exactly, each short enough for one submission."""
-        width, height, _ = self.device.limits.workgroups
+        width, height, _ = self.target.limits.workgroups
         width = min(width, 65535)
-        pieces = max(1, math.ceil(cost / submission_budget(self.device)))
-        most = min(max(-(-groups // pieces), 256), width * height)
+        pieces = max(1, math.ceil(cost / self.target.submission_budget))
+        most = min(max(ceil_div(groups, pieces), 256), width * height)
         first = 0
         while first < groups:
             count = min(most, groups - first)
@@ -294,66 +287,3 @@ def _form(view: Layout | None) -> int:
     if view.ndim and view.strides[-1] == 0:
         pattern = _REPEATED
     return CODES[view.dtype] | pattern << 4
-
-
-def lower(
-    op: Op,
-    device: Device,
-    inputs: Sequence[Layout | None],
-    attributes: Mapping[str, Any],
-    *,
-    outputs: Sequence[Layout | None] | None = None,
-    choices: Mapping[str, str] | None = None,
-    workspace: int | None = None,
-) -> Recipe:
-    """Validate a call and lower it. This needs no open device, only its description."""
-    name = op.contract.name
-    specs = [view and view.spec for view in inputs]
-    for spec in filter(None, specs):
-        spec.check_u32(name, "an input")
-    results = op.contract.outputs(specs, attributes)
-    for spec in filter(None, results):
-        spec.check_u32(name, "the result")
-    for spec in filter(None, results):
-        check_buffer(device, spec.nbytes, name, f"the result ({spec})")
-    if outputs is None:
-        outputs = [Layout.dense(s.shape, s.dtype) if s else None for s in results]
-    views = [view and view._replace(slot=slot) for slot, view in enumerate([*inputs, *outputs])]
-    builder = Builder(op, device, len(views), choices or {}, workspace)
-    if any(spec and spec.size for spec in results):
-        op.lower(builder, *views, **attributes)
-    return Recipe(
-        op,
-        tuple(inputs),
-        tuple(outputs),
-        dict(attributes),
-        tuple(builder.steps),
-        tuple(builder.extras),
-        builder.choices,
-        builder.options,
-        tuple(spec.nbytes if spec else 0 for spec in results),
-    )
-
-
-def alternatives(build: Callable[[Mapping[str, str]], Recipe]) -> Iterator[Recipe]:
-    """The default lowering, then one for each option of each choice that any of them meets."""
-    queue = [build({})]
-    seen = set(queue[0].choices.items())
-    for recipe in queue:
-        yield recipe
-        for key, options in recipe.options.items():
-            for option in options:
-                if (key, option) not in seen:
-                    seen.add((key, option))
-                    try:
-                        queue.append(build({key: option} | _deviations(recipe, key)))
-                    except LimitError:
-                        continue
-
-
-def _deviations(recipe: Recipe, but: str) -> dict[str, str]:
-    return {
-        key: option
-        for key, option in recipe.choices.items()
-        if key != but and option != recipe.options[key][0]
-    }

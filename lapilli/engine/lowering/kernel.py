@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,7 +50,7 @@ class Kernel:
 
     @functools.cached_property
     def interface(self) -> Interface:
-        code = _COMMENT.sub("", self.text)
+        code = without_comments(self.text)
         declared = sorted(_BINDING.findall(code), key=lambda match: int(match[1]))
         block = _PUSH_BLOCK.search(code)
         if block is None or [int(match[1]) for match in declared] != list(range(len(declared))):
@@ -68,6 +68,27 @@ class Kernel:
                 for number, name, default in _CONSTANT.findall(code)
             },
         )
+
+    def check_arguments(
+        self, present: Mapping[str, bool], push: Collection[str], constants: Collection[str]
+    ) -> None:
+        """Refuse a dispatch that does not match the source. `present` is by the bindings' names."""
+        bindings, fields, declared = self.interface
+        absent = tuple(f"{name}_" for name in bindings if not present.get(name))
+        filled = {"first_group", *(f"{name}_offset" for name in bindings), *push}
+        missing = [name for name in fields if name not in filled and not name.startswith(absent)]
+        unknown = [
+            name
+            for given, known in ((present, bindings), (push, fields), (constants, declared))
+            for name in given
+            if name not in known
+        ]
+        if unknown:
+            raise CompileError(
+                f"{self.name} is given {', '.join(unknown)}, but does not declare it"
+            )
+        if missing:
+            raise CompileError(f"{self.name} is not given the push constant {', '.join(missing)}")
 
     def _expand(self, file: str, included: set[str]) -> Iterator[str]:
         for number, line in enumerate(self.files[file].splitlines(), start=1):
@@ -97,6 +118,10 @@ class Variant(NamedTuple):
         preamble = ["#extension GL_GOOGLE_cpp_style_line_directive : require"]
         preamble += [f"#define {name} {value}" for name, value in self.defines]
         return version[0] + "\n".join(preamble) + "\n" + self.kernel.text[version.end() :]
+
+
+def without_comments(source: str) -> str:
+    return _COMMENT.sub("", source)
 
 
 def _read(file: str) -> str:

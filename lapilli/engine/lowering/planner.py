@@ -9,23 +9,23 @@ from lapilli.base.lru import Lru
 from lapilli.engine.contract import Op
 from lapilli.engine.layout import Layout
 from lapilli.engine.lowering import tuner
-from lapilli.engine.lowering.builder import lower
+from lapilli.engine.lowering.lower import lower
 from lapilli.engine.lowering.recipe import Recipe
+from lapilli.engine.lowering.target import Target
 from lapilli.engine.lowering.tuning import TuningFile, shape_class
-from lapilli.engine.runtime.runtime import Runtime
 
 Layouts = tuple[Layout | None, ...]
 
 
 class Planner:
-    """Callers hold the runtime's lock."""
+    """Callers hold the engine's lock."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, runner: tuner.Runner, tuning: TuningFile) -> None:
+        self._runner = runner
         self._recipes: Lru[tuple[Any, ...], Recipe] = Lru(4096)
-        self.device = runtime.device  # what lowerings are told; a benchmark may pose as a GPU
-        self.mode = settings.choice("TUNE", ("cached", "off", "on"))
-        self.tuning = TuningFile(runtime.device, runtime.binding.name)
+        self._mode = settings.choice("TUNE", ("cached", "off", "on"))
+        self.target = runner.target
+        self.tuning = tuning
 
     def recipe(
         self, op: Op, inputs: Layouts, attributes: Mapping[str, Any], outputs: Layouts | None = None
@@ -33,7 +33,7 @@ class Planner:
         key = (op, inputs, outputs, *attributes.items())
         recipe = self._recipes.get(key)
         if recipe is None:
-            build = functools.partial(lower, op, self.device, inputs, attributes, outputs=outputs)
+            build = functools.partial(lower, op, self.target, inputs, attributes, outputs=outputs)
             recipe = build()
             if choices := self.tuned(recipe):
                 recipe = build(choices=choices)
@@ -42,15 +42,25 @@ class Planner:
 
     def tuned(self, default: Recipe) -> Mapping[str, str]:
         """The choices to make in place of the default recipe's, timing them now if asked to."""
-        if self.mode == "off" or all(len(options) == 1 for options in default.options.values()):
+        if self._mode == "off" or not default.has_alternatives:
             return {}
-        key = shape_class(default)
-        choices = self.tuning.get(key)
-        if choices is None and self.mode == "on":
-            choices = tuner.tune(self._runtime, default).choices
-            self.tuning.put(key, choices)
+        choices = self.tuning.get(shape_class(default), default.shader_folders)
+        if choices is None and self._mode == "on":
+            choices = self._stored(default).choices
         return choices or {}
 
-    def forget(self) -> None:
-        """Plan anew from here on, after `device`, `mode` or the tuning results changed."""
+    def tune(self, default: Recipe) -> tuner.Winner:
+        """Time a call's lowerings whatever is stored, and use the winner from here on."""
+        winner = self._stored(default)
         self._recipes.clear()
+        return winner
+
+    def pose(self, target: Target) -> None:
+        """From here on, give each op the default lowering of another target."""
+        self.target, self._mode = target, "off"
+        self._recipes.clear()
+
+    def _stored(self, default: Recipe) -> tuner.Winner:
+        winner = tuner.tune(self._runner, default)
+        self.tuning.put(shape_class(default), winner.choices, winner.shader_folders)
+        return winner

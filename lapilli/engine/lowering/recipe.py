@@ -5,12 +5,11 @@ buffer that stands in for absent inputs.
 """
 
 import struct
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from lapilli.engine.bindings.protocol import Command, Region, Timing
-from lapilli.engine.contract import Op
+from lapilli.engine.contract import Arithmetic, Op
 from lapilli.engine.layout import Layout
 from lapilli.engine.lowering.kernel import Variant
 
@@ -33,11 +32,12 @@ class Extra(NamedTuple):
     nbytes: int
     tag: Hashable = None
     sources: tuple[int, ...] = ()
+    part: Hashable = None  # which elements of its first source it stands for
 
 
-@dataclass(eq=False)
-class Step:
-    """One dispatch of a recipe."""
+@dataclass(frozen=True, eq=False)
+class Dispatch:
+    """One run of a kernel, over a recipe's slots."""
 
     variant: Variant
     constants: tuple[int, ...]
@@ -50,9 +50,9 @@ class Step:
     workgroups: tuple[int, int, int]
     cost: float  # floating-point operations, with memory traffic counted as some
     flops: float = 0.0  # the arithmetic alone
-    subgroup_size: int = 0
+    subgroup_size: int = 0  # the kernel relies on full subgroups of this size
     packs: int | None = None  # the packed slot that it fills; skipped while that is fresh
-    pipeline: Any = field(default=None, repr=False)
+    spirv: bytes | None = field(default=None, repr=False)  # a trace's, in the variant's place
 
     def push_bytes(self, scalars: Mapping[str, Any]) -> bytes:
         push = bytearray(self.push)
@@ -60,36 +60,32 @@ class Step:
             struct.pack_into("<I", push, place, scalar.encode(scalars[scalar.name]) & 0xFFFFFFFF)
         return bytes(push)
 
-    def bind(
-        self, regions: Sequence[Region], scalars: Mapping[str, Any], timing: Timing | None = None
-    ) -> Command:
-        bound = [regions[slot] for slot in self.slots]
-        for index, start in enumerate(self.windows):
-            buffer, offset, size = bound[index]
-            bound[index] = Region(buffer, offset + start, size - start)
-        push = self.push_bytes(scalars) if self.scalars else self.push
-        return Command(
-            self.pipeline, tuple(bound), self.writes, push, self.workgroups, self.cost, timing
-        )
 
-
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Recipe:
     op: Op
     inputs: tuple[Layout | None, ...]
     outputs: tuple[Layout | None, ...]
     attributes: Mapping[str, Any]
-    steps: tuple[Step, ...]
+    dispatches: tuple[Dispatch, ...]
     extras: tuple[Extra, ...]
     choices: Mapping[str, str]  # what was picked at each of the lowering's choices
     options: Mapping[str, tuple[str, ...]]  # what could have been, the default first
     output_bytes: tuple[int, ...]
-    ready: bool = False  # whether the steps have their pipelines
+    arithmetic: Arithmetic = field(default_factory=dict)
 
     @property
     def lowering(self) -> str:
         """The choices as text, such as "gemm=register-32x6"."""
         return ",".join(f"{key}={option}" for key, option in self.choices.items())
+
+    @property
+    def has_alternatives(self) -> bool:
+        return any(len(options) > 1 for options in self.options.values())
+
+    @property
+    def shader_folders(self) -> set[str]:
+        return {d.variant.kernel.file.partition("/")[0] for d in self.dispatches}
 
     @property
     def scratch_bytes(self) -> int:

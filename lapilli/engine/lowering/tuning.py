@@ -5,20 +5,43 @@ import hashlib
 import json
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 from lapilli.base import settings
 from lapilli.base.errors import FormatError
 from lapilli.base.files import replacing
+from lapilli.base.integers import power_of_two
 from lapilli.engine.bindings.device import Device
 from lapilli.engine.layout import Layout
+from lapilli.engine.lowering.kernel import SHADERS, without_comments
 from lapilli.engine.lowering.recipe import Recipe
 
 FORMAT = "lapilli-tuning"
 VERSION = 1
 _MOST_ENTRIES = 8192
 _LARGEST_FILE = 16 * 2**20
-Winners = dict[str, dict[str, str]]
+# The kernels of the release that stored no digests beside its winners.
+_FIRST_KERNELS = {
+    "attention": "8c31ff3ca9f6",
+    "conv": "5b94255ae877",
+    "elementwise": "b74d3045e4f5",
+    "index": "42c2c2995b9a",
+    "linear": "628333782a57",
+    "norm": "3255233cc978",
+    "pool": "31b39703639c",
+    "reduce": "16154533a336",
+    "software": "80c50e778eda",
+}
+Texts = dict[str, str]
+
+
+class Entry(NamedTuple):
+    choices: Texts
+    kernels: Texts | None  # the digest of each folder of shaders that competed
+
+
+Winners = dict[str, Entry]
 
 
 class _NewerFormatError(FormatError):
@@ -26,19 +49,36 @@ class _NewerFormatError(FormatError):
 
 
 def shape_class(recipe: Recipe) -> str:
-    """Calls that should get the same lowering: sizes round up to a power of two."""
+    """Of a default recipe, the calls that should share a winner: sizes round to a power of two."""
     inputs = " ".join(_operand_class(view) for view in recipe.inputs)
-    attributes = [f"{k}={v}" for k, v in recipe.attributes.items() if not isinstance(v, float)]
+    attributes = [f"{k}={v}" for k, v in _keyed(recipe).items() if not isinstance(v, float)]
     text = ",".join(sorted(attributes))
     if len(text) > 200:
         text = hashlib.sha256(text.encode()).hexdigest()[:16]
     return f"{recipe.op.contract.name} {inputs} {text}".rstrip()
 
 
+def _keyed(recipe: Recipe) -> Mapping[str, Any]:
+    """The attributes as version 1's keys have them: a convolution's end in its default's tile."""
+    name, tile = recipe.op.contract.name, recipe.arithmetic.get("winograd", 0)
+    if name == "fused_conv2d":
+        (first, operands, attributes), *later = recipe.attributes["parts"]
+        return {"parts": ((first, operands, (*attributes, ("winograd", tile))), *later)}
+    return {**recipe.attributes, "winograd": tile} if name == "conv2d" else recipe.attributes
+
+
+@functools.cache
+def kernels_digest(folder: str) -> str:
+    """Changes when a shader in this folder is added, removed or changed beyond its comments."""
+    files = [f for f in sorted(SHADERS.glob("*/*")) if f.parent.name == folder]
+    words = [without_comments(file.read_text("utf-8")).split() for file in files]
+    return hashlib.sha256(repr(words).encode()).hexdigest()[:12]
+
+
 def _operand_class(view: Layout | None) -> str:
     if view is None:
         return "-"
-    sizes = "x".join(str(1 << (size - 1).bit_length() if size else 0) for size in view.shape)
+    sizes = "x".join(str(size and power_of_two(size)) for size in view.shape)
     return f"{view.dtype.name}[{sizes}]{'' if view.is_contiguous else 's'}"
 
 
@@ -55,12 +95,13 @@ def parse(data: bytes) -> Winners:
     version, winners = document.get("version"), document.get("winners")
     if isinstance(version, int) and version > VERSION:
         raise _NewerFormatError(f"its version, {version}, is newer than this Lapilli's {VERSION}")
-    if version != VERSION or not isinstance(winners, dict):
+    kernels = document.get("kernels", {})
+    if version != VERSION or not isinstance(winners, dict) or not isinstance(kernels, dict):
         raise FormatError("it is damaged (no version, or no winners)")
-    for key, choices in winners.items():
-        if not isinstance(choices, dict) or not all(isinstance(c, str) for c in choices.values()):
+    for key, texts in [*winners.items(), *kernels.items()]:
+        if not isinstance(texts, dict) or not all(isinstance(t, str) for t in texts.values()):
             raise FormatError(f"it is damaged (the entry {key[:80]!r})")
-    return winners
+    return {key: Entry(choices, kernels.get(key)) for key, choices in winners.items()}
 
 
 class TuningFile:
@@ -72,21 +113,32 @@ class TuningFile:
         name = re.sub(r"[^a-z0-9]+", "-", device.name.lower()).strip("-")[:48]
         self.path = settings.cache_dir() / "tuning" / f"{name}-{digest}.json"
 
-    def get(self, key: str) -> Mapping[str, str] | None:
-        return self._winners.get(key)
+    def get(self, key: str, folders: Iterable[str]) -> Mapping[str, str] | None:
+        """A winner, unless its rivals have changed since. `folders` has the default's shaders."""
+        entry = self._winners.get(key)
+        if entry is None:
+            return None
+        then = entry.kernels
+        if then is None:
+            then = {folder: _FIRST_KERNELS.get(folder, "") for folder in folders}
+        unchanged = all(kernels_digest(folder) == digest for folder, digest in then.items())
+        return entry.choices if unchanged else None
 
-    def put(self, key: str, choices: Mapping[str, str]) -> None:
+    def put(self, key: str, choices: Mapping[str, str], folders: Iterable[str]) -> None:
         """Store a winner now, beside whatever other processes have stored."""
-        self._winners[key] = dict(choices)
+        entry = Entry(dict(choices), {folder: kernels_digest(folder) for folder in sorted(folders)})
+        self._winners[key] = entry
         try:
             stored = self._read()
         except _NewerFormatError:
             return  # a later release's results are not ours to replace
         except FormatError:
             stored = {}
-        merged = list({**self._winners, **stored, key: dict(choices)}.items())
-        document = {"format": FORMAT, "version": VERSION, **self._identity}
-        text = json.dumps({**document, "winners": dict(merged[-_MOST_ENTRIES:])}, indent=1)
+        merged = list({**self._winners, **stored, key: entry}.items())[-_MOST_ENTRIES:]
+        document: dict[str, Any] = {"format": FORMAT, "version": VERSION, **self._identity}
+        document["winners"] = {name: kept.choices for name, kept in merged}
+        document["kernels"] = {name: kept.kernels for name, kept in merged if kept.kernels}
+        text = json.dumps(document, indent=1)
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(self.path) as file:

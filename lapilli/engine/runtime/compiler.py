@@ -29,17 +29,34 @@ INSTALL_ADVICE = (
     "or set LAPILLI_GLSLANG to its path"
 )
 _MESSAGE = re.compile(r"ERROR: ([^:\n]+):(\d+): (.*)")
+_HEADER_WORDS, _OP_NAMES, _OP_FUNCTION = 5, (5, 6), 54
 _TIMEOUT_SECONDS = 120
 _FIRST_WITH_COOPERATIVE_MATRIX = (12, 3)
 
 
 def source_key(variant: Variant) -> str:
     """Names all that decides a module but the compiler: source, includes, defines and target."""
-    return hashlib.sha256(f"{_target(variant)}\n{variant.text}".encode()).hexdigest()[:32]
+    return hashlib.sha256(f"{_environment(variant)} nameless\n{variant.text}".encode()).hexdigest()[
+        :32
+    ]
 
 
-def _target(variant: Variant) -> str:
+def _environment(variant: Variant) -> str:
     return "vulkan1.2" if "GL_KHR_cooperative_matrix" in variant.kernel.text else "vulkan1.1"
+
+
+def without_names(module: bytes) -> bytes:
+    """SPIR-V without the names of its functions and variables.
+
+    MoltenVK would carry them into Metal's namespace, where one such as `decay` is ambiguous.
+    """
+    words, kept, at = memoryview(module).cast("I"), [module[: 4 * _HEADER_WORDS]], _HEADER_WORDS
+    while at < len(words) and words[at] & 0xFFFF != _OP_FUNCTION:
+        length = max(1, words[at] >> 16)
+        if words[at] & 0xFFFF not in _OP_NAMES:
+            kept.append(module[4 * at : 4 * (at + length)])
+        at += length
+    return b"".join([*kept, module[4 * at :]])
 
 
 class Compiler:
@@ -96,7 +113,7 @@ class Compiler:
         try:
             with tempfile.TemporaryDirectory(prefix="lapilli-") as folder:
                 output = Path(folder) / "module.spv"
-                arguments = ["--stdin", "-S", "comp", "-V", "--target-env", _target(variant)]
+                arguments = ["--stdin", "-S", "comp", "-V", "--target-env", _environment(variant)]
                 run = self._run([*arguments, "-o", str(output)], variant.text)
                 if run.returncode != 0:
                     raise CompileError(_explain(variant.kernel, run.stdout + run.stderr))
@@ -105,7 +122,7 @@ class Compiler:
             raise CompileError(f"{variant.kernel.name}: glslang left no module: {error}") from error
         if not module.startswith(b"\x03\x02\x23\x07") or len(module) % 4:
             raise CompileError(f"{variant.kernel.name}: glslang's output is not SPIR-V")
-        return module
+        return without_names(module)
 
     @property
     def absence(self) -> str:

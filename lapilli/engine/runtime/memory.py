@@ -5,17 +5,20 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lapilli.base import settings
 from lapilli.base.errors import OutOfMemoryError
+from lapilli.base.integers import aligned
 from lapilli.base.interrupts import Uninterrupted
 from lapilli.engine.bindings.protocol import Binding, Region
+from lapilli.engine.layout import Layout
 
 _SMALLEST = 64
 _IDLE_BYTES = 256 * 2**20
 _IDLE_BUFFERS = 512
 _HEADROOM = 0.9  # of the heap; the driver needs the rest
+_SPARE = 0.75
 _identities = itertools.count()
 # What each open pool holds, and on which device: the engines of a process share its budget.
 _held: dict[int, tuple[int, int]] = {}
@@ -43,19 +46,24 @@ class Storage:
     One without a pool has no buffer: it is empty, or a stand-in while planning or capturing.
     """
 
-    __slots__ = ("_lease", "_returns", "id", "nbytes", "packed", "region", "version")
+    __slots__ = ("_lease", "_returns", "id", "nbytes", "region", "repacks", "reports", "version")
 
     def __init__(self, nbytes: int, pool: "Pool | None" = None, *, idle: bool = False) -> None:
         self._lease: Lease | None = None
         self.id = next(_identities)
         self.nbytes = nbytes
         self.version = 0
-        self.packed: dict[Hashable, Packed] | None = None
+        self.repacks: dict[Hashable, Any] | None = None  # see repacks.py
+        self.reports: tuple[Any, ...] = ()  # see reports.py
         self.region: Region | None = None
         if pool is not None and nbytes:
             self._returns = pool.returns
             self._lease = pool.take(nbytes, idle=idle)
             self.region = self._lease.region
+
+    @property
+    def is_stand_in(self) -> bool:
+        return self.region is None and self.nbytes > 0
 
     def __del__(self) -> None:
         # This may run on any thread and inside any call, so it only leaves a note.
@@ -64,12 +72,11 @@ class Storage:
             self._returns.append(lease)
 
 
-@dataclass(eq=False)
-class Packed:
-    """Data computed from some storages, and their versions when it was."""
+class StorageView(NamedTuple):
+    """A matrix apart from its engine."""
 
     storage: Storage
-    versions: tuple[int, ...] | None = None
+    layout: Layout
 
 
 class Pool:
@@ -102,7 +109,7 @@ class Pool:
         if self.returns:
             self._collect()
         step = max(_SMALLEST, 1 << max(0, nbytes.bit_length() - 4))  # at most an eighth is wasted
-        size = min(-(-nbytes // step) * step, self._largest)
+        size = min(aligned(nbytes, step), self._largest)
         while (lease := self._reuse(size, idle)) is None:
             self._grow(size)
         self._idle -= size
@@ -111,6 +118,11 @@ class Pool:
         if self._live > self._peak:
             self._peak = self._live
         return lease
+
+    def can_spare(self, nbytes: int) -> bool:
+        """Whether this much can be kept for speed alone, and still leave room to work in."""
+        self._collect()
+        return self._live + nbytes <= _SPARE * self._budget()
 
     def settle(self) -> None:
         """Note that the device has finished all that was queued."""
@@ -144,7 +156,7 @@ class Pool:
 
     def _grow(self, size: int) -> None:
         crowded = self._idle > max(_IDLE_BYTES, self._live) or self._idle_count > _IDLE_BUFFERS
-        budget = min(self._limit, self._available - self._held_by_others())
+        budget = self._budget()
         if crowded or self._live + self._idle + size > budget:
             self._trim()
         if self._live + size > budget:
@@ -159,6 +171,9 @@ class Pool:
         except OutOfMemoryError:
             self._trim()
             self._allocate(size)
+
+    def _budget(self) -> int:
+        return min(self._limit, self._available - self._held_by_others())
 
     def _allocate(self, size: int) -> None:
         with Uninterrupted():

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from lapilli.base.errors import DeviceError, OutOfMemoryError
 from lapilli.base.interrupts import Uninterrupted
-from lapilli.engine.bindings.protocol import Binding, Command
+from lapilli.engine.bindings.protocol import Binding, BoundDispatch
 from lapilli.engine.runtime import schedule
 
 _MOST_PENDING = 256
@@ -15,44 +15,46 @@ _NAMED_OPS = 16
 
 
 class Prepared(NamedTuple):
-    """Commands that the binding has recorded, to be queued any number of times."""
+    """Dispatches that the binding has recorded, to be queued any number of times."""
 
     batch: Any
     cost: float
 
 
 class Queue:
-    def __init__(self, binding: Binding) -> None:
+    def __init__(self, binding: Binding, budget: float) -> None:
         self._binding = binding
-        self._budget = schedule.submission_budget(binding.device)
+        self._budget = budget
         self._ready: list[Prepared] = []
-        self._commands: list[Command] = []  # these come after `_ready`
+        self._dispatches: list[BoundDispatch] = []  # these come after `_ready`
         self._cost = 0.0
         self._names: deque[str] = deque(maxlen=_NAMED_OPS)
         self.idle = True
         self.lost: str | None = None
 
-    def prepare(self, commands: Sequence[Command], *, whole: bool = False) -> list[Prepared]:
-        """Record commands for `push_prepared`.
+    def prepare(
+        self, dispatches: Sequence[BoundDispatch], *, whole: bool = False
+    ) -> list[Prepared]:
+        """Record dispatches for `push_prepared`.
 
         With `whole`, a software driver, which no watchdog resets, gets one submission however
         long it runs.
         """
         free = whole and self._binding.device.is_software
-        costs = [0.0 if free else command.cost for command in commands]
+        costs = [0.0 if free else dispatch.cost for dispatch in dispatches]
         with self.guarded():
             return [
-                Prepared(self._binding.prepare(schedule.stages(commands[run])), sum(costs[run]))
+                Prepared(self._binding.prepare(schedule.stages(dispatches[run])), sum(costs[run]))
                 for run in schedule.runs(costs, self._budget)
             ]
 
-    def push(self, name: str, commands: Sequence[Command]) -> None:
-        """Queue one op's commands, all or none. Call `relieve` when its records are made."""
+    def push(self, name: str, dispatches: Sequence[BoundDispatch]) -> None:
+        """Queue one op's dispatches, all or none. Call `relieve` when its records are made."""
         self.idle = False
         self._names.append(name)
-        for command in commands:
-            self._cost += command.cost
-        self._commands.extend(commands)
+        for dispatch in dispatches:
+            self._cost += dispatch.cost
+        self._dispatches.extend(dispatches)
 
     def push_prepared(self, name: str, batches: Sequence[Prepared]) -> None:
         self._seal()
@@ -64,7 +66,7 @@ class Queue:
 
     def relieve(self) -> None:
         """Submit if the queue is full."""
-        if self._cost >= self._budget or len(self._commands) + len(self._ready) >= _MOST_PENDING:
+        if self._cost >= self._budget or len(self._dispatches) + len(self._ready) >= _MOST_PENDING:
             self.flush()
 
     def flush(self) -> None:
@@ -87,9 +89,9 @@ class Queue:
             self.idle = True
 
     def _seal(self) -> None:
-        if self._commands:
-            batches = self.prepare(self._commands)
-            self._ready, self._commands = self._ready + batches, []
+        if self._dispatches:
+            batches = self.prepare(self._dispatches)
+            self._ready, self._dispatches = self._ready + batches, []
 
     @contextmanager
     def guarded(self) -> Iterator[None]:

@@ -1,84 +1,88 @@
-"""An open device and all that lives on it. An `Engine` is the public face of one of these."""
+"""An open device and all that lives on it."""
 
 import ctypes
 import os
 import threading
 import weakref
-import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from lapilli.base.errors import DeviceError, OutOfMemoryError, OutOfRangeError, UnsupportedError
+from lapilli.base.errors import DeviceError, OutOfMemoryError
 from lapilli.base.interrupts import Uninterrupted
 from lapilli.base.lru import Lru
 from lapilli.engine.bindings import open_binding
 from lapilli.engine.bindings.device import Device, disabled_features
 from lapilli.engine.bindings.loader import FORKED
 from lapilli.engine.bindings.protocol import PipelineSource, Region, Timing
-from lapilli.engine.contract import REGISTRY
 from lapilli.engine.dtypes import Array
 from lapilli.engine.layout import Layout
 from lapilli.engine.lowering.kernel import Kernel, Variant
-from lapilli.engine.lowering.recipe import Extra, Recipe, Step
+from lapilli.engine.lowering.recipe import Dispatch, Recipe
+from lapilli.engine.lowering.target import Target, check_supported, withheld
 from lapilli.engine.runtime.compiler import Compiler
-from lapilli.engine.runtime.memory import Packed, Pool, Storage
+from lapilli.engine.runtime.executable import Executable
+from lapilli.engine.runtime.memory import Pool, Storage
 from lapilli.engine.runtime.queue import Queue
+from lapilli.engine.runtime.repacks import Claim, Repack, Repacks
+from lapilli.engine.runtime.reports import MOST_PENDING, IndexReport, Reports
 
 TRANSFER = Kernel("transfer")
-_PACKED_PER_STORAGE = 64
-_REQUIRED_BUFFERS = 8
 _open: weakref.WeakSet["Runtime"] = weakref.WeakSet()
-
-
-def fault_code(name: str) -> int:
-    """How a kernel names its op in the fault buffer. Never zero."""
-    return zlib.crc32(name.encode()) | 1
-
-
-def check_storage_buffers(device: Device) -> None:
-    if device.limits.storage_buffers < _REQUIRED_BUFFERS:
-        raise UnsupportedError(
-            f"{device.name} binds {device.limits.storage_buffers} storage buffers per "
-            f"shader, and Lapilli needs {_REQUIRED_BUFFERS}"
-        )
 
 
 class Runtime:
     """Callers hold `lock` around every method."""
 
     def __init__(self, device: Device, binding: str) -> None:
-        check_storage_buffers(device)
+        check_supported(device)
         self.lock = threading.RLock()
         self.compiler = Compiler()
-        device = device.without([*disabled_features(), *self.compiler.lacking()])
+        device = device.without([*withheld(device), *disabled_features(), *self.compiler.lacking()])
         self.binding = open_binding(binding, device, self._transfer_kernel)
         self.device = self.binding.device
+        self.target = self.target_for(self.device)
         self.unusable: str | None = None
         self.writes = 0  # counts writes to existing storages, so that one look shows any change
-        self.faults_possible = False
+        self._executables: weakref.WeakKeyDictionary[Recipe, Executable] = (
+            weakref.WeakKeyDictionary()
+        )
         self._modules: Lru[Variant, bytes] = Lru(512)
-        self._pipelines: Lru[tuple[Any, ...], Any] = Lru(1024)
+        self._pipelines: Lru[PipelineSource, Any] = Lru(1024)
         try:
-            self.queue = Queue(self.binding)
+            self.queue = Queue(self.binding, self.target.submission_budget)
             self.pool = Pool(self.binding, self.queue.wait)
-            self.absent = self._zeroed_region()
-            self.fault = self._zeroed_region()
+            self.repacks = Repacks(self.pool)
+            self.reports = Reports(self.binding)
+            self._absent = self._zeroed_region()
         except BaseException:
             self.binding.close()
             raise
         _open.add(self)
+
+    @property
+    def is_usable(self) -> bool:
+        return not (self.unusable or self.queue.lost)
+
+    def target_for(self, device: Device) -> Target:
+        target = Target.of(device)
+        # A wheel carries only the modules that say `precise`.
+        return target if self.compiler.path else replace(target, slow_precise=False)
 
     def check_usable(self, op: str) -> None:
         if self.unusable or self.queue.lost:
             raise DeviceError(f"{op}: {self.unusable or self.queue.lost}")
 
     def allocate(self, nbytes: int, op: str, *, idle: bool = False) -> Storage:
+        """When the device is full, the repacked weights go first."""
         try:
             return Storage(nbytes, self.pool, idle=idle)
         except OutOfMemoryError as error:
-            raise OutOfMemoryError(f"{op}: {error}") from None
+            if not self.repacks.give_up_all():
+                raise OutOfMemoryError(f"{op}: {error}") from None
+        return self.allocate(nbytes, op, idle=idle)
 
     def upload(self, array: Array, op: str) -> Storage:
         """A new storage with the bytes of a contiguous array."""
@@ -91,55 +95,58 @@ class Runtime:
         return storage
 
     def download(self, storage: Storage, layout: Layout) -> Array:
-        self.synchronize()
-        low, high = layout.byte_span
-        if storage.region is None or low == high:
-            return np.empty(layout.shape, layout.dtype)
-        buffer, offset, _ = storage.region
-        with self.queue.guarded():
-            view = layout.over(self.binding.download(buffer, offset + low, high - low))
+        """A view's values, unless a bad index went into them and this thread has not been told."""
+        self.wait()
+        self.reports.raise_for(storage)
+        view = layout.over(self.read_span(storage, layout))
         return view if view.flags.c_contiguous and view.flags.aligned else view.copy()
 
-    def synchronize(self) -> None:
+    def read_span(self, storage: Storage, layout: Layout) -> Array:
+        """The stretch of a storage that a view reaches. This tells nobody of a bad index."""
+        self.queue.wait()
+        low, high = layout.byte_span
+        if storage.region is None or low == high:
+            return np.empty(0, layout.dtype)
+        buffer, offset, _ = storage.region
+        with self.queue.guarded():
+            return self.binding.download(buffer, offset + low, high - low).view(layout.dtype)
+
+    def wait(self) -> None:
         self.queue.wait()
         self.pool.settle()
-        if self.faults_possible:
-            self._raise_fault()
+        if self.reports.pending:
+            self.reports.collect()
 
-    def source(self, step: Step) -> PipelineSource:
-        spirv = self._modules.get(step.variant)
-        if spirv is None:
-            spirv = self._modules.put(step.variant, self.compiler.spirv(step.variant))
-        sizes = len(step.slots), len(step.push)
-        return PipelineSource(spirv, *sizes, step.constants, step.subgroup_size)
+    def open_report(self) -> IndexReport:
+        if len(self.reports.pending) >= MOST_PENDING:
+            self.wait()
+        return self.reports.open()
+
+    def spirv(self, dispatch: Dispatch) -> bytes:
+        variant = dispatch.variant
+        known = dispatch.spirv or self._modules.get(variant)
+        return known or self._modules.put(variant, self.compiler.spirv(variant))
+
+    def source(self, dispatch: Dispatch) -> PipelineSource:
+        # Without the feature, only a device whose subgroups are always full gets such a kernel.
+        size = dispatch.subgroup_size if "subgroup_size_control" in self.device.features else 0
+        counts = len(dispatch.slots), len(dispatch.push)
+        return PipelineSource(self.spirv(dispatch), *counts, dispatch.constants, size)
 
     def compile_ahead(self, recipes: Iterable[Recipe]) -> None:
-        """Run glslang on all cores for these recipes. Its errors are left for `build` to raise."""
-        wanted = dict.fromkeys(step.variant for r in recipes if not r.ready for step in r.steps)
+        """Run glslang on all cores for these recipes. Its errors are left for `executable`."""
+        new = [recipe for recipe in recipes if recipe not in self._executables]
+        wanted = dict.fromkeys(d.variant for recipe in new for d in recipe.dispatches)
         missing = [variant for variant in wanted if self._modules.get(variant) is None]
         for variant, spirv in self.compiler.several(missing).items():
             self._modules.put(variant, spirv)
 
-    def build(self, recipe: Recipe) -> None:
-        """Give a recipe's steps their pipelines."""
-        for step in recipe.steps:
-            key = (step.variant, step.constants, step.subgroup_size)
-            step.pipeline = self._pipelines.get(key)
-            if step.pipeline is None:
-                step.pipeline = self._pipelines.put(key, self.binding.pipeline(self.source(step)))
-        recipe.ready = True
-
-    def packed(self, extra: Extra, sources: Sequence[Storage], op: str) -> Packed:
-        """The kept buffer for a "packed" extra. It lives with the first of its sources."""
-        owner = sources[0]
-        if owner.packed is None:
-            owner.packed = {}
-        key = (extra.tag, *(source.id for source in sources))
-        if key not in owner.packed:
-            if len(owner.packed) >= _PACKED_PER_STORAGE:
-                del owner.packed[next(iter(owner.packed))]
-            owner.packed[key] = Packed(self.allocate(extra.nbytes, op))
-        return owner.packed[key]
+    def executable(self, recipe: Recipe) -> Executable:
+        executable = self._executables.get(recipe)
+        if executable is None:
+            pipelines = [self._pipeline(self.source(d)) for d in recipe.dispatches]
+            executable = self._executables[recipe] = Executable(recipe, pipelines, self._absent)
+        return executable
 
     def launch(
         self,
@@ -153,44 +160,32 @@ class Runtime:
     ) -> None:
         """Queue a recipe on the storages of its inputs and outputs, or raise and queue nothing.
 
-        The versions of `written` rise. `timings` receives an entry for each step: None where a
+        The versions of `written` rise. `timings` receives an entry for each dispatch: None where a
         kept repack made it needless.
         """
-        if not recipe.ready:
-            self.build(recipe)
-        name, absent = recipe.op.contract.name, self.absent
-        regions = [(storage.region or absent) if storage else absent for storage in storages]
-        held, stale, steps = [], [], recipe.steps
-        for extra in recipe.extras:
-            if extra.kind == "fault":
-                self.faults_possible = True
-                regions.append(self.fault)
-                continue
-            if extra.kind == "packed":
-                sources = [source for slot in extra.sources if (source := storages[slot])]
-                kept = self.packed(extra, sources, name)
-                versions = tuple([source.version for source in sources])
-                if kept.versions == versions:
-                    steps = tuple([step for step in steps if step.packs != len(regions)])
-                else:
-                    stale.append((kept, versions))
-                held.append(kept.storage)
-            else:
-                held.append(workspace or self.allocate(extra.nbytes, name))
-            regions.append(held[-1].region or absent)
-        regions.append(absent)
-        if timings is None:
-            commands = [step.bind(regions, scalars) for step in steps]
-        else:
-            clocks = {step: Timing() for step in steps}
-            commands = [step.bind(regions, scalars, clocks[step]) for step in steps]
-            timings.extend(map(clocks.get, recipe.steps))
+        executable, name = self.executable(recipe), recipe.op.contract.name
+        held = [*storages, *[None] * len(recipe.extras)]
+        for slot, extra in executable.temporaries.items():
+            held[slot] = workspace or self.allocate(extra.nbytes, name)
+        fresh, stale = self._hold_repacks(executable, held, name) if executable.packed else ((), ())
+        regions = [storage.region if storage else None for storage in held]
+        report = self.open_report() if executable.faults else None
+        for slot in executable.faults:
+            regions[slot] = report.region if report else None
+        dispatches = executable.dispatches(fresh) if fresh else recipe.dispatches
+        clocks = None
+        if timings is not None:
+            clocks = {dispatch: Timing() for dispatch in dispatches}
+            timings.extend(map(clocks.get, recipe.dispatches))
+        bound = executable.bind(dispatches, regions, scalars, clocks)
+        if self.reports.any_open:
+            self._pass_reports_on(recipe, storages, report)
         for storage in written:  # first, so that Ctrl-C cannot leave a repack looking fresh
             self.note_write(storage)
-        if commands:
-            self.queue.push(name, commands)
-        for kept, versions in stale:
-            kept.versions = versions
+        if bound:
+            self.queue.push(name, bound)
+        for repack, versions in stale:
+            repack.versions = versions
 
     def note_write(self, storage: Storage) -> None:
         storage.version += 1
@@ -212,19 +207,39 @@ class Runtime:
         self.binding.upload(buffer, np.zeros(16, np.uint8))
         return Region(buffer, 0, 16)
 
-    def _raise_fault(self) -> None:
-        with self.queue.guarded():
-            words = self.binding.download(self.fault.buffer, 0, 12)
-            code, length = words.view(np.uint32)[[0, 2]]
-            if code:
-                self.binding.upload(self.fault.buffer, np.zeros(16, np.uint8))
-        self.faults_possible = False
-        if code:
-            name = next((name for name in REGISTRY if fault_code(name) == code), "an op")
-            raise OutOfRangeError(
-                f"{name}: the index {words.view(np.int32)[1]} is out of range for {length} "
-                "entries; the result holds zeros in its place"
-            )
+    def _pipeline(self, source: PipelineSource) -> Any:
+        return self._pipelines.get(source) or self._pipelines.put(
+            source, self.binding.pipeline(source)
+        )
+
+    def _hold_repacks(
+        self, executable: Executable, held: list[Storage | None], op: str
+    ) -> tuple[list[int], list[tuple[Repack, tuple[int, ...]]]]:
+        """Fill in the packed slots. Gives those that are fresh, and the repacks that are not."""
+        claims = [
+            Claim(extra, [source for slot in extra.sources if (source := held[slot])])
+            for extra in executable.packed.values()
+        ]
+        fresh, stale = [], []
+        repacks = self.repacks.claim(claims)
+        for slot, claim, repack in zip(executable.packed, claims, repacks, strict=True):
+            if repack is None or repack.storage is None:
+                held[slot] = self.allocate(claim.extra.nbytes, op)
+                continue
+            held[slot], versions = repack.storage, claim.versions
+            if repack.versions == versions:
+                fresh.append(slot)
+            else:
+                stale.append((repack, versions))
+        return fresh, stale
+
+    def _pass_reports_on(
+        self, recipe: Recipe, storages: Sequence[Storage | None], own: IndexReport | None
+    ) -> None:
+        inputs, outputs = storages[: len(recipe.inputs)], storages[len(recipe.inputs) :]
+        pairs = zip(outputs, recipe.output_bytes, strict=True)
+        partly = [storage for storage, nbytes in pairs if storage and nbytes < storage.nbytes]
+        self.reports.pass_on(own, [*inputs, *partly], filter(None, outputs))
 
 
 def _disown_after_fork() -> None:

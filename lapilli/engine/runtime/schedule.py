@@ -1,31 +1,21 @@
-"""Ordering commands by their hazards, and keeping submissions short."""
+"""Ordering dispatches by their hazards, and keeping submissions short."""
 
 from collections.abc import Iterator, Sequence
 
-from lapilli.engine.bindings.device import Device
-from lapilli.engine.bindings.protocol import Buffer, Command
-
-# Operations that a modest device of each type does in about 100 ms. An operating system resets a
-# GPU that is busy for about two seconds; on a software driver this only keeps Ctrl-C prompt.
-_BUDGETS = {"discrete": 2e11, "cpu": 1e10}
-_OTHER_BUDGET = 2e10
+from lapilli.engine.bindings.protocol import BoundDispatch, Buffer
 
 
-def submission_budget(device: Device) -> float:
-    return _BUDGETS.get(device.type, _OTHER_BUDGET)
+def stages(dispatches: Sequence[BoundDispatch]) -> list[list[BoundDispatch]]:
+    """Put each dispatch in the earliest stage after all that it conflicts with.
 
-
-def stages(commands: Sequence[Command]) -> list[list[Command]]:
-    """Put each command in the earliest stage after all that it conflicts with.
-
-    Two commands conflict where their regions overlap and one of them writes.
+    Two dispatches conflict where their regions overlap and one of them writes.
     """
-    result: list[list[Command]] = []
+    result: list[list[BoundDispatch]] = []
     # For each buffer: (start, end, whether written) -> the last stage that used it so.
     uses: dict[Buffer, dict[tuple[int, int, bool], int]] = {}
-    for command in commands:
+    for dispatch in dispatches:
         level = 0
-        accesses = list(zip(command.regions, command.writes, strict=True))
+        accesses = list(zip(dispatch.regions, dispatch.writes, strict=True))
         for (buffer, start, size), writes in accesses:
             for (low, high, wrote), stage in uses.setdefault(buffer, {}).items():
                 if stage >= level and (writes or wrote) and low < start + size and start < high:
@@ -35,7 +25,7 @@ def stages(commands: Sequence[Command]) -> list[list[Command]]:
             uses[buffer][key] = max(level, uses[buffer].get(key, 0))
         if level == len(result):
             result.append([])
-        result[level].append(command)
+        result[level].append(dispatch)
     return result
 
 

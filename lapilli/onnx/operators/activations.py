@@ -11,7 +11,7 @@ from lapilli.engine.dtypes import BOOL, FLOAT32, Array
 from lapilli.engine.matrix import Matrix
 from lapilli.onnx import values
 from lapilli.onnx.operators.registry import Attributes, operator
-from lapilli.onnx.values import Value, apply, cast
+from lapilli.onnx.values import Data, apply, cast
 from lapilli.ops.norm.softmax import log_softmax as rough_log_softmax
 
 _TRAINING = "in training mode, where it is random"
@@ -60,22 +60,22 @@ def celu(x: Matrix, *, alpha: float) -> Matrix:
 
 
 @operator("HardSigmoid")
-def hard_sigmoid(x: Matrix, *, alpha: float, beta: float) -> Value:
+def hard_sigmoid(x: Matrix, *, alpha: float, beta: float) -> Data:
     return apply("minimum", ops.relu(alpha * cast(x, FLOAT32) + beta), 1)
 
 
 @operator("HardSwish")
-def hard_swish(x: Matrix) -> Value:
+def hard_swish(x: Matrix) -> Data:
     return apply("multiply", x, hard_sigmoid(x, alpha=1 / 6, beta=0.5))
 
 
 @operator("Mish")
-def mish(x: Matrix) -> Value:
+def mish(x: Matrix) -> Data:
     return apply("multiply", x, apply("tanh", apply("softplus", cast(x, FLOAT32))))
 
 
 @operator("Softsign")
-def softsign(x: Matrix) -> Value:
+def softsign(x: Matrix) -> Data:
     return apply("divide", x, 1 + apply("absolute", cast(x, FLOAT32)))
 
 
@@ -141,8 +141,8 @@ def _check_dropout(
     note="Not in training mode",
 )
 def dropout(
-    x: Value, ratio: Array | float | None = None, training_mode: Array | None = None
-) -> tuple[Value, Value]:
+    x: Data, ratio: Array | float | None = None, training_mode: Array | None = None
+) -> tuple[Data, Data]:
     if training_mode is not None and training_mode.any() and (ratio is None or np.any(ratio)):
         raise UnsupportedError(f"it is not supported {_TRAINING}")
     return x, values.full(x.shape, True, BOOL)

@@ -10,7 +10,7 @@ from lapilli.base.errors import ArgumentError
 from lapilli.engine.dtypes import FLOAT32
 from lapilli.onnx.elements import INT64, is_float
 from lapilli.onnx.operators.registry import operator
-from lapilli.onnx.values import Value, apply, cast
+from lapilli.onnx.values import Data, apply, cast
 
 _elementwise = functools.partial(operator, folds=True, takes_numbers=True)
 _OVERFLOWING = {"Add", "Sub", "Mul", "Sum", "Neg", "Abs"}
@@ -39,11 +39,11 @@ _JOINING = {
 }
 
 
-def _unary(function: str) -> Callable[[Value], Value]:
+def _unary(function: str) -> Callable[[Data], Data]:
     return lambda x: apply(function, x)
 
 
-def _joining(function: str) -> Callable[..., Value]:
+def _joining(function: str) -> Callable[..., Data]:
     return lambda *operands: functools.reduce(functools.partial(apply, function), operands)
 
 
@@ -53,7 +53,7 @@ for _table, _make in ((_UNARY, _unary), (_JOINING, _joining)):
 
 
 @_elementwise("Div", overflows=True)
-def divide(a: Value, b: Value) -> Value:
+def divide(a: Data, b: Data) -> Data:
     if is_float(a.dtype):
         return apply("divide", a, b)
     _check_divisor(b)
@@ -61,19 +61,19 @@ def divide(a: Value, b: Value) -> Value:
 
 
 @_elementwise("Mod", choices={"fmod": (0, 1)})
-def modulo(a: Value, b: Value, *, fmod: int) -> Value:
+def modulo(a: Data, b: Data, *, fmod: int) -> Data:
     if not is_float(a.dtype):
         _check_divisor(b)
     return apply("fmod" if fmod else "remainder", a, b)
 
 
-def _check_divisor(divisor: Value) -> None:
+def _check_divisor(divisor: Data) -> None:
     if isinstance(divisor, np.ndarray) and not divisor.all():
         raise ArgumentError("it divides an integer by zero")
 
 
 @_elementwise("Pow", overflows=True)
-def power(base: Value, exponent: Value) -> Value:
+def power(base: Data, exponent: Data) -> Data:
     if is_float(base.dtype) or not is_float(exponent.dtype):
         return apply("power", base, exponent)
     if isinstance(base, np.ndarray) and isinstance(exponent, np.ndarray):
@@ -89,41 +89,41 @@ def power(base: Value, exponent: Value) -> Value:
 
 
 @_elementwise("Reciprocal")
-def reciprocal(x: Value) -> Value:
+def reciprocal(x: Data) -> Data:
     return apply("divide", 1.0, x)
 
 
 @_elementwise("Tan")
-def tangent(x: Value) -> Value:
+def tangent(x: Data) -> Data:
     x = cast(x, FLOAT32) if x.dtype.itemsize < 4 else x
     return apply("divide", apply("sin", x), apply("cos", x))
 
 
 @operator("Mean", folds=True)
-def mean(*operands: Value) -> Value:
+def mean(*operands: Data) -> Data:
     wide = [cast(x, FLOAT32) if x.dtype.itemsize < 4 else x for x in operands]
     return apply("divide", _joining("add")(*wide), len(operands))
 
 
 @_elementwise("Clip")
-def clip(x: Value, min: Value | float | None = None, max: Value | float | None = None) -> Value:
+def clip(x: Data, min: Data | float | None = None, max: Data | float | None = None) -> Data:
     if min is not None:
         x = apply("maximum", x, min)
     return x if max is None else apply("minimum", x, max)
 
 
 @_elementwise("Not")
-def logical_not(x: Value) -> Value:
+def logical_not(x: Data) -> Data:
     return apply("equal", x, False)
 
 
 @_elementwise("IsNaN")
-def is_nan(x: Value) -> Value:
+def is_nan(x: Data) -> Data:
     return apply("not_equal", x, x)
 
 
 @_elementwise("IsInf")
-def is_infinite(x: Value, *, detect_negative: int, detect_positive: int) -> Value:
+def is_infinite(x: Data, *, detect_negative: int, detect_positive: int) -> Data:
     if detect_negative and detect_positive:
         return apply("equal", apply("absolute", x), math.inf)
     sought = math.inf if detect_positive else -math.inf if detect_negative else math.nan
@@ -131,7 +131,7 @@ def is_infinite(x: Value, *, detect_negative: int, detect_positive: int) -> Valu
 
 
 @_elementwise("Where")
-def where(condition: Value, a: Value, b: Value) -> Value:
+def where(condition: Data, a: Data, b: Data) -> Data:
     return apply("where", condition, a, b)
 
 
@@ -143,6 +143,6 @@ _conversion = functools.partial(
 @_conversion("Identity")
 @_conversion("CastLike", operands=1)
 @_conversion("Cast", result_type=lambda attributes, types: attributes["to"])
-def convert(x: Value) -> Value:
+def convert(x: Data) -> Data:
     """Every result is stored in its output's type, which leaves nothing to do here."""
     return x

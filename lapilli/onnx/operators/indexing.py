@@ -11,17 +11,17 @@ from lapilli.engine.matrix import Matrix
 from lapilli.onnx import values
 from lapilli.onnx.elements import INT64
 from lapilli.onnx.operators.registry import operator
-from lapilli.onnx.values import Integers, Value, along, apply, axes_of, integers, number, resized
+from lapilli.onnx.values import Data, Integers, along, apply, axes_of, integers, number, resized
 
 
 @operator("Slice", host=("starts", "ends", "axes", "steps"), folds=True)
 def slice_of(
-    x: Value,
+    x: Data,
     starts: Integers,
     ends: Integers,
     axes: Integers | None = None,
     steps: Integers | None = None,
-) -> Value:
+) -> Data:
     firsts = integers(starts)
     chosen = axes_of(range(len(firsts)) if axes is None else axes, x.ndim)
     strides = [1] * len(firsts) if steps is None else integers(steps)
@@ -34,17 +34,17 @@ def slice_of(
 
 
 @operator("Gather", folds=True, takes_numbers=True)
-def gather(x: Value, indices: Value, *, axis: int) -> Value:
+def gather(x: Data, indices: Data, *, axis: int) -> Data:
     return values.gather(x, indices, axis)
 
 
 @operator("GatherElements", folds=True)
-def gather_elements(x: Value, indices: Value, *, axis: int) -> Value:
+def gather_elements(x: Data, indices: Data, *, axis: int) -> Data:
     return values.gather_elements(x, indices, axis)
 
 
 @operator("GatherND", folds=True)
-def gather_by_tuples(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+def gather_by_tuples(x: Data, indices: Data, *, batch_dims: int = 0) -> Data:
     batch, end = x.shape[:batch_dims], batch_dims + indices.shape[-1]
     if not 0 <= batch_dims < min(indices.ndim, end) or end > x.ndim:
         raise ShapeError(f"the indices {list(indices.shape)} do not address {list(x.shape)}")
@@ -52,7 +52,7 @@ def gather_by_tuples(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
         raise ShapeError(f"{list(indices.shape)} and {list(x.shape)} differ in their batch axes")
     step = math.prod(x.shape[batch_dims:end])
     firsts = values.arange(math.prod(batch)) * step
-    rows: Value = firsts.reshape(batch + (1,) * (indices.ndim - 1 - batch_dims))
+    rows: Data = firsts.reshape(batch + (1,) * (indices.ndim - 1 - batch_dims))
     for place, size in enumerate(x.shape[batch_dims:end]):
         step //= size or 1
         # Looking each coordinate up wraps a negative one, and reports one that is out of range.
@@ -62,7 +62,7 @@ def gather_by_tuples(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
 
 
 @operator("OneHot", host=("depth",), folds=True)
-def one_hot(indices: Value, depth: Array, off_and_on: Value, *, axis: int, version: int) -> Value:
+def one_hot(indices: Data, depth: Array, off_and_on: Data, *, axis: int, version: int) -> Data:
     count, axis = int(number(depth, "depth")), values.axis_of(axis, indices.ndim + 1)
     if off_and_on.shape != (2,):
         raise ShapeError(f"values must be [off, on], but has shape {list(off_and_on.shape)}")
@@ -75,7 +75,7 @@ def one_hot(indices: Value, depth: Array, off_and_on: Value, *, axis: int, versi
 
 
 @operator("Trilu", host=("k",), folds=True)
-def triangle(x: Value, k: Array | None = None, *, upper: int) -> Value:
+def triangle(x: Data, k: Array | None = None, *, upper: int) -> Data:
     rows, columns = x.shape[-2:]
     shift = 0 if k is None else max(-rows, min(number(k, "k"), columns))
     diagonal: Array = values.arange(rows)[:, None] + shift
@@ -92,13 +92,13 @@ def triangle(x: Value, k: Array | None = None, *, upper: int) -> Value:
     choices={"mode": ("constant", "reflect", "edge", "wrap")},
 )
 def pad(
-    x: Value,
+    x: Data,
     pads: Integers,
-    value: Value | float | None = None,
+    value: Data | float | None = None,
     axes: Integers | None = None,
     *,
     mode: str = "constant",
-) -> Value:
+) -> Data:
     amounts = integers(pads)
     chosen: Sequence[int] = range(x.ndim) if axes is None else axes_of(axes, x.ndim)
     if len(amounts) != 2 * len(chosen):
@@ -113,7 +113,7 @@ def pad(
     return x
 
 
-def _pad_with(x: Value, axis: int, before: int, after: int, fill: Value) -> Value:
+def _pad_with(x: Data, axis: int, before: int, after: int, fill: Data) -> Data:
     """A negative amount crops."""
     size = x.shape[axis]
     length = before + size + after

@@ -9,7 +9,7 @@ from lapilli.engine.dtypes import FLOAT32, Array
 from lapilli.engine.matrix import Matrix
 from lapilli.onnx import values
 from lapilli.onnx.operators.registry import Attributes, operator
-from lapilli.onnx.values import Value, apply, cast
+from lapilli.onnx.values import Data, apply, cast
 
 _STASH = ("stash_type",)
 
@@ -129,7 +129,7 @@ def batch_norm(
 
 
 @operator("LpNormalization", choices={"p": (1, 2)})
-def unit_norm(x: Matrix, *, axis: int, p: int) -> Value:
+def unit_norm(x: Matrix, *, axis: int, p: int) -> Data:
     x = cast(x, FLOAT32)
     total = ops.sum(x * x if p == 2 else apply("absolute", x), axis, keepdims=True)
     return ops.where(total == 0, 0, x / (ops.sqrt(total) if p == 2 else total))

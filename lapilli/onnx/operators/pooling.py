@@ -19,7 +19,7 @@ from lapilli.onnx.operators.windows import (
     given_windows,
     keywords_2d,
 )
-from lapilli.onnx.values import Value, apply, cast
+from lapilli.onnx.values import Data, apply, cast
 from lapilli.ops.pool.pooling import pool2d
 
 Sizes = Sequence[int] | None
@@ -37,7 +37,7 @@ def max_pool(
     dilations: Sizes = None,
     pads: Sizes = None,
     ceil_mode: int = 0,
-) -> tuple[Matrix, Value | None]:
+) -> tuple[Matrix, Data | None]:
     windows = given_windows(x.shape, kernel_shape, strides, dilations, pads)
     windows = auto_padded(windows, x.shape[2:], auto_pad)
     x = x if x.dtype in FLOATS else cast(x, FLOAT32)  # only 8-bit integers, which it holds
@@ -92,17 +92,17 @@ def norm_pool(
 
 
 @operator("GlobalAveragePool")
-def global_average_pool(x: Matrix) -> Value:
+def global_average_pool(x: Matrix) -> Data:
     return values.reduce("mean", x, range(2, x.ndim), keepdims=True)
 
 
 @operator("GlobalMaxPool")
-def global_max_pool(x: Matrix) -> Value:
+def global_max_pool(x: Matrix) -> Data:
     return values.reduce("max", x, range(2, x.ndim), keepdims=True)
 
 
 @operator("GlobalLpPool")
-def global_norm_pool(x: Matrix, *, p: int) -> Value:
+def global_norm_pool(x: Matrix, *, p: int) -> Data:
     return apply("power", values.reduce("sum", _powers(x, p), range(2, x.ndim), True), 1 / p)
 
 
@@ -149,7 +149,7 @@ def _pool_axis(kind: str, x: Matrix, axis: int, window: Window, **options: Any) 
     return y.reshape(values.resized(x.shape, axis, y.shape[3 if inner == 1 else 2]))
 
 
-def _places_of_maxima(x: Matrix, y: Matrix, windows: Sequence[Window], by_columns: int) -> Value:
+def _places_of_maxima(x: Matrix, y: Matrix, windows: Sequence[Window], by_columns: int) -> Data:
     """Each window's first greatest element, as an index into all of `x`."""
     sizes, counts = x.shape[2:], y.shape[2:]
     coordinates = []  # for each axis, over [*windows, *taps]
@@ -175,5 +175,5 @@ def _places_of_maxima(x: Matrix, y: Matrix, windows: Sequence[Window], by_column
     found = values.gather(
         named.ravel(), apply("add", best, np.arange(0, named.size, named.shape[1])), 0
     )
-    firsts: Value = values.arange(planes)[:, None] * area
+    firsts: Data = values.arange(planes)[:, None] * area
     return values.reshape(apply("add", found, firsts), y.shape)

@@ -13,10 +13,10 @@ from lapilli.engine.matrix import Matrix
 from lapilli.onnx import limits, values
 from lapilli.onnx.elements import is_float
 from lapilli.onnx.operators.registry import operator
-from lapilli.onnx.values import Integers, Value, apply, cast, reduce
+from lapilli.onnx.values import Data, Integers, apply, cast, reduce
 from lapilli.ops.reduce.cumsum import cumsum, running_sums
 
-Reduction = Callable[[Value, Sequence[int], bool], Value]
+Reduction = Callable[[Data, Sequence[int], bool], Data]
 _BACKWARDS = slice(None, None, -1)
 
 
@@ -24,8 +24,8 @@ def _reduction(name: str, **traits: Any) -> Callable[[Reduction], Reduction]:
     def register(function: Reduction) -> Reduction:
         @operator(name, host=("axes",), folds=True, **traits)
         def lower(
-            x: Value, axes: Integers | None = None, *, keepdims: int, noop_with_empty_axes: int = 0
-        ) -> Value:
+            x: Data, axes: Integers | None = None, *, keepdims: int, noop_with_empty_axes: int = 0
+        ) -> Data:
             chosen = values.axes_of(() if axes is None else axes, x.ndim)
             if not chosen and not noop_with_empty_axes:
                 chosen = list(range(x.ndim))
@@ -36,16 +36,16 @@ def _reduction(name: str, **traits: Any) -> Callable[[Reduction], Reduction]:
     return register
 
 
-def _wide(x: Value) -> Value:
+def _wide(x: Data) -> Data:
     """16-bit floats as float32, for a reduction of several steps."""
     return cast(x, FLOAT32) if is_float(x.dtype) and x.dtype.itemsize < 4 else x
 
 
-def _real(x: Value) -> Value:
+def _real(x: Data) -> Data:
     return _wide(x) if is_float(x.dtype) else cast(x, np.dtype(np.float64))
 
 
-def _extreme(kind: str, x: Value, axes: Sequence[int], keepdims: bool) -> Value:
+def _extreme(kind: str, x: Data, axes: Sequence[int], keepdims: bool) -> Data:
     if all(x.shape[axis] for axis in axes):
         return reduce(kind, x, axes, keepdims)
     shape = [1 if a in axes else n for a, n in enumerate(x.shape) if keepdims or a not in axes]
@@ -63,7 +63,7 @@ _reduction("ReduceMin")(functools.partial(_extreme, "min"))
 
 
 @_reduction("ReduceMean", overflows=True)
-def _mean(x: Value, axes: Sequence[int], keepdims: bool) -> Value:
+def _mean(x: Data, axes: Sequence[int], keepdims: bool) -> Data:
     if is_float(x.dtype):
         return reduce("mean", x, axes, keepdims)
     count = math.prod(x.shape[axis] for axis in axes)
@@ -71,28 +71,28 @@ def _mean(x: Value, axes: Sequence[int], keepdims: bool) -> Value:
 
 
 @_reduction("ReduceL1", overflows=True)
-def _sum_of_sizes(x: Value, axes: Sequence[int], keepdims: bool) -> Value:
+def _sum_of_sizes(x: Data, axes: Sequence[int], keepdims: bool) -> Data:
     return reduce("sum", apply("absolute", x), axes, keepdims)
 
 
 @_reduction("ReduceSumSquare", overflows=True)
-def _sum_of_squares(x: Value, axes: Sequence[int], keepdims: bool) -> Value:
+def _sum_of_squares(x: Data, axes: Sequence[int], keepdims: bool) -> Data:
     x = _wide(x)
     return reduce("sum", apply("multiply", x, x), axes, keepdims)
 
 
 @_reduction("ReduceL2", overflows=True)
-def _length(x: Value, axes: Sequence[int], keepdims: bool) -> Value:
+def _length(x: Data, axes: Sequence[int], keepdims: bool) -> Data:
     return apply("sqrt", _sum_of_squares(_real(x), axes, keepdims))
 
 
 @_reduction("ReduceLogSum")
-def _log_sum(x: Value, axes: Sequence[int], keepdims: bool) -> Value:
+def _log_sum(x: Data, axes: Sequence[int], keepdims: bool) -> Data:
     return apply("log", reduce("sum", _real(x), axes, keepdims))
 
 
 @_reduction("ReduceLogSumExp")
-def _log_sum_exp(x: Value, axes: Sequence[int], keepdims: bool) -> Value:
+def _log_sum_exp(x: Data, axes: Sequence[int], keepdims: bool) -> Data:
     x = _real(x)
     if not x.size:
         return _log_sum(x, axes, keepdims)
@@ -102,9 +102,7 @@ def _log_sum_exp(x: Value, axes: Sequence[int], keepdims: bool) -> Value:
     return apply("add", logarithm, top.reshape(logarithm.shape))
 
 
-def _position(
-    kind: str, x: Value, *, axis: int, keepdims: int, select_last_index: int = 0
-) -> Value:
+def _position(kind: str, x: Data, *, axis: int, keepdims: int, select_last_index: int = 0) -> Data:
     axis = values.axis_of(axis, x.ndim)
     if not select_last_index:
         return values.arg_reduce(kind, x, axis, bool(keepdims))
@@ -117,7 +115,7 @@ operator("ArgMin", folds=True)(functools.partial(_position, "argmin"))
 
 
 @operator("CumSum", host=("axis",), folds=True, overflows=True)
-def running_sum(x: Value, axis: Array, *, exclusive: int, reverse: int) -> Value:
+def running_sum(x: Data, axis: Array, *, exclusive: int, reverse: int) -> Data:
     chosen = values.axis_of(values.number(axis, "axis"), x.ndim)
     order = _BACKWARDS if reverse else slice(None)
     x = values.along(x, chosen, order)

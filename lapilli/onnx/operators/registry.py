@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from lapilli.engine.dtypes import Array
 
-Lowering = TypeVar("Lowering", bound=Callable[..., Any])
+Definition = TypeVar("Definition", bound=Callable[..., Any])
 Attributes = Mapping[str, Any]
 Check = Callable[[Attributes, Sequence[int], Sequence[Array | None]], str | None]
 
@@ -61,10 +61,10 @@ class Operator:
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(name: str, **traits: Any) -> Callable[[Lowering], Lowering]:
+def operator(name: str, **traits: Any) -> Callable[[Definition], Definition]:
     """Register a function as the operator `name`. The traits are `Operator`'s fields."""
 
-    def register(lower: Lowering) -> Lowering:
+    def register(lower: Definition) -> Definition:
         OPERATORS[name] = Operator(name, lower, **traits)
         return lower
 

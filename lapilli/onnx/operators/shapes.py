@@ -8,12 +8,13 @@ import numpy as np
 from onnx import TensorProto
 
 from lapilli.base.errors import ArgumentError, ShapeError
+from lapilli.base.integers import ceil_div
 from lapilli.engine.dtypes import FLOAT32, Array
 from lapilli.engine.layout import broadcast_shapes
 from lapilli.onnx import values
 from lapilli.onnx.elements import INT64
 from lapilli.onnx.operators.registry import Attributes, operator
-from lapilli.onnx.values import Integers, Value, axes_of, axis_of, integers, number, resized
+from lapilli.onnx.values import Data, Integers, axes_of, axis_of, integers, number, resized
 
 
 @operator("Constant", note="Not sparse values or strings")
@@ -22,18 +23,18 @@ def constant() -> None:
 
 
 @operator("If", host=("condition",), folds=True, note="The condition must be known on the host")
-def select(condition: Array, chosen: Value | None, other: Value | None) -> Value | None:
+def select(condition: Array, chosen: Data | None, other: Data | None) -> Data | None:
     """One output of an If, whose branches the importer has put in place."""
     return chosen if number(condition, "the condition") else other
 
 
 @operator("Shape", folds=True, reads_shape=True)
-def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Array:
+def shape_of(x: Data, *, start: int = 0, end: int | None = None) -> Array:
     return np.array(x.shape[start:end], INT64)
 
 
 @operator("Size", folds=True, reads_shape=True)
-def size_of(x: Value) -> Array:
+def size_of(x: Data) -> Array:
     return np.array(x.size, INT64)
 
 
@@ -42,7 +43,7 @@ def _given_type(attributes: Attributes, types: Sequence[int]) -> int:
 
 
 @operator("EyeLike", folds=True, reads_shape=True, result_type=_given_type, ignores=("dtype",))
-def eye_like(x: Value, *, k: int) -> Value:
+def eye_like(x: Data, *, k: int) -> Data:
     rows, columns = x.shape
     ones: Array = values.arange(rows)[:, None] + k
     return values.apply("equal", ones, values.arange(columns))
@@ -68,7 +69,7 @@ def range_of(start: Array, limit: Array, delta: Array) -> Array:
 
 
 @operator("Reshape", host=("shape",), folds=True)
-def reshape(x: Value, shape: Array, *, allowzero: int = 0) -> Value:
+def reshape(x: Data, shape: Array, *, allowzero: int = 0) -> Data:
     sizes = integers(shape)
     if not allowzero:
         sizes = [size or x.shape[axis_of(axis, x.ndim)] for axis, size in enumerate(sizes)]
@@ -81,13 +82,13 @@ def reshape(x: Value, shape: Array, *, allowzero: int = 0) -> Value:
 
 
 @operator("Flatten", folds=True)
-def flatten(x: Value, *, axis: int) -> Value:
+def flatten(x: Data, *, axis: int) -> Data:
     axis = axis if axis == x.ndim else axis_of(axis, x.ndim)
     return values.reshape(x, [math.prod(x.shape[:axis]), math.prod(x.shape[axis:])])
 
 
 @operator("Squeeze", host=("axes",), folds=True)
-def squeeze(x: Value, axes: Integers | None = None) -> Value:
+def squeeze(x: Data, axes: Integers | None = None) -> Data:
     ones = [axis for axis, size in enumerate(x.shape) if size == 1]
     dropped = ones if axes is None or not integers(axes) else axes_of(axes, x.ndim)
     if not set(dropped) <= set(ones):
@@ -96,7 +97,7 @@ def squeeze(x: Value, axes: Integers | None = None) -> Value:
 
 
 @operator("Unsqueeze", host=("axes",), folds=True)
-def unsqueeze(x: Value, axes: Integers) -> Value:
+def unsqueeze(x: Data, axes: Integers) -> Data:
     shape = list(x.shape)
     for axis in sorted(axes_of(axes, x.ndim + len(integers(axes)))):
         shape.insert(axis, 1)
@@ -104,17 +105,17 @@ def unsqueeze(x: Value, axes: Integers) -> Value:
 
 
 @operator("Transpose", folds=True)
-def transpose(x: Value, *, perm: Sequence[int] | None = None) -> Value:
+def transpose(x: Data, *, perm: Sequence[int] | None = None) -> Data:
     return x.transpose(list(range(x.ndim))[::-1] if perm is None else perm)
 
 
 @operator("Expand", host=("shape",), folds=True)
-def expand(x: Value, shape: Array) -> Value:
+def expand(x: Data, shape: Array) -> Data:
     return values.broadcast(x, broadcast_shapes([x.shape, tuple(integers(shape))], "broadcast"))
 
 
 @operator("Tile", host=("repeats",), folds=True)
-def tile(x: Value, repeats: Array) -> Value:
+def tile(x: Data, repeats: Array) -> Data:
     counts = integers(repeats)
     if len(counts) != x.ndim:
         raise ShapeError(f"the repeats {counts} must have one entry for each of {list(x.shape)}")
@@ -127,26 +128,26 @@ def tile(x: Value, repeats: Array) -> Value:
 
 
 @operator("Concat", folds=True)
-def concat(*parts: Value, axis: int) -> Value:
+def concat(*parts: Data, axis: int) -> Data:
     return parts[0] if len(parts) == 1 else values.concat(parts, axis)
 
 
 @operator("Split", host=("split",), folds=True)
 def split_into(
-    x: Value,
+    x: Data,
     split: Integers | None = None,
     *,
     axis: int,
     outputs: Sequence[bool],
     num_outputs: int | None = None,
-) -> list[Value]:
+) -> list[Data]:
     length, count = x.shape[axis_of(axis, x.ndim)], num_outputs or len(outputs)
     if split is not None:
         sizes = integers(split)
     elif num_outputs is None:
         sizes = [length // count] * count
     else:  # only the last part may be smaller
-        most = -(-length // count)
+        most = ceil_div(length, count)
         sizes = [most] * (len(outputs) - 1) + [length - most * (count - 1)]
     if sum(sizes) != length or len(sizes) != len(outputs) or min(sizes) < 0:
         raise ShapeError(f"an axis of {length} does not split into {len(outputs)} parts of {sizes}")
@@ -158,7 +159,7 @@ _BLOCK_MODES: dict[str, Any] = {"choices": {"mode": ("DCR", "CRD")}, "folds": Tr
 
 
 @operator("DepthToSpace", **_BLOCK_MODES)
-def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+def depth_to_space(x: Data, *, blocksize: int, mode: str = "DCR") -> Data:
     images, channels, height, width = x.shape
     depth, block = channels // blocksize**2, (blocksize, blocksize)
     parts = (*block, depth) if mode == "DCR" else (depth, *block)
@@ -168,7 +169,7 @@ def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
 
 
 @operator("SpaceToDepth", **_BLOCK_MODES)
-def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+def space_to_depth(x: Data, *, blocksize: int, mode: str = "DCR") -> Data:
     images, channels, height, width = x.shape
     down, across = height // blocksize, width // blocksize
     order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lapilli.base.errors import ArgumentError, ShapeError
+from lapilli.base.integers import ceil_div
 from lapilli.engine.dtypes import Array
 from lapilli.onnx import limits, values
 
@@ -34,7 +35,7 @@ class Window(NamedTuple):
         room = self.before + size + self.after - self.reach
         if not ceil_mode:
             return room // self.stride + 1
-        last = -(-room // self.stride)
+        last = ceil_div(room, self.stride)
         return last + (last * self.stride < self.before + size)  # none starts past the input
 
     def places(self, count: int) -> Array:
@@ -75,7 +76,7 @@ def given_windows(
 
 def auto_padded(windows: Sequence[Window], sizes: Sequence[int], auto_pad: str) -> list[Window]:
     def needed(window: Window, size: int) -> int:
-        last_start = (-(-size // window.stride) - 1) * window.stride
+        last_start = (ceil_div(size, window.stride) - 1) * window.stride
         return 0 if auto_pad == "VALID" else max(last_start + window.reach - size, 0)
 
     if auto_pad == "NOTSET":

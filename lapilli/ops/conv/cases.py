@@ -3,24 +3,17 @@
 import functools
 from typing import Any
 
-from lapilli.engine.call import apply
-from lapilli.engine.matrix import Matrix
 from lapilli.ops.case import Case, Input
-from lapilli.ops.conv.convolution import CONV2D, conv_transpose2d
+from lapilli.ops.conv.convolution import conv_transpose2d
 
 _conv = functools.partial(Case, "conv2d")
 _transposed = functools.partial(Case, "conv_transpose2d", call=conv_transpose2d)
 _HALF = "float16"
 
 
-def _winograd(tile: int, *inputs: Input, padding: tuple[int, ...], **keywords: Any) -> Case:
-    """With this tile on any device, at sizes for which `conv2d` would not choose it."""
-
-    def call(x: Matrix, weight: Matrix, bias: Matrix | None = None, **given: Any) -> Any:
-        plain = {"stride": (1, 1), "dilation": (1, 1), "groups": 1, "activation": None}
-        return apply(CONV2D, (x, weight, bias), {**plain, **given, "winograd": tile})[0]
-
-    return Case("conv2d", *inputs, call=call, padding=padding, **keywords)
+def _winograd(tile: int, *inputs: Input, **keywords: Any) -> Case:
+    """With this tile on any device, at sizes for which it does not pay."""
+    return _conv(*inputs, **keywords, choices={"winograd": str(tile)})
 
 
 CASES = [

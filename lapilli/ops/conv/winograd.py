@@ -1,54 +1,78 @@
 """3 x 3 convolution by Winograd's F(4, 3) or F(2, 3), with 4 or 2.25 times fewer multiplications.
 
 Tiles of the image and the filters are taken to 6 x 6 or 4 x 4 points, where the convolution is one
-matrix product for each point. Its rounding errors are not those of the plain sum, so a call says in
-its `winograd` attribute which tile it uses, and its contract has the matching bound.
+matrix product for each point. Its rounding errors are not those of the plain sum, so it declares
+its tile as the arithmetic `winograd`, for which the contract has a bound.
 """
 
 import functools
 import math
+from typing import NamedTuple
 
 import numpy as np
 
-from lapilli.engine.bindings.device import Device
+from lapilli.base.integers import aligned, ceil_div
 from lapilli.engine.contract import UNIT
 from lapilli.engine.dtypes import FLOAT32, Array
 from lapilli.engine.layout import Layout, Shape
-from lapilli.engine.lowering.builder import Builder, aligned
+from lapilli.engine.lowering.builder import Builder
 from lapilli.engine.lowering.kernel import Kernel
 from lapilli.ops import bounds
 from lapilli.ops.elementwise import strided
 from lapilli.ops.linear.epilogue import Epilogue
 from lapilli.ops.linear.gemm import gemm
-from lapilli.ops.software import strips
+from lapilli.ops.linear.tiling import Product
+from lapilli.ops.overrides import Overridable
 
 IMAGE = Kernel("winograd/image", "conv/winograd_image.comp")
 FILTERS = Kernel("winograd/filters", "conv/winograd_filters.comp")
 RESULT = Kernel("winograd/result", "conv/winograd_result.comp")
 # The points of each tile size, besides infinity. These err less than the usual 0, ±1 and ±2.
 POINTS = {4: (0, 0.625, -0.625, 1.5, -1.5), 2: (0, 1, -1)}
-_MOST_CHANNELS = 2048  # lavapipe ends a shader's loops after 65,535 rounds in all
 BOUND = "(channels / 2 + 32) * 2^-24 times the same algorithm on magnitudes, if that is more"
 _TRANSFORM_ROUNDINGS = 24
-_BLOCK = 32  # filters that a software driver takes at once
 _SKEW = 16  # elements between two points' matrices, which would else compete for a cache's sets
 
 
-def can_take(weight: Shape) -> bool:
-    return weight[2:] == (3, 3) and weight[1] <= _MOST_CHANNELS
+class Arrangement(NamedTuple):
+    least_channels: int  # from which it pays
+    least_tiles: int
+    band_bytes: int  # of points at once, for the caches
+    along_channels: bool  # whether the points are contiguous along the channels, or the tiles
 
 
-def tile_for(device: Device, weight: Shape, y: Shape) -> int:
-    """The tile that pays for a dense float32 convolution with stride 1, or 0 if none does."""
-    (filters, channels, _, _), (images, _, height, width) = weight, y
-    least_channels, least_tiles = (32, 16) if device.is_software else (64, 32)
-    wide = least_channels <= min(filters, channels)
-    if "winograd" not in device.features or not can_take(weight) or not wide:
+@Overridable
+def arrangement(b: Builder) -> Arrangement:
+    return Arrangement(64, 32, 2**25, along_channels=False)
+
+
+@Overridable
+def filter_block(b: Builder, tiles: int, filters: int, channels: int) -> int:
+    """How many filters lie interleaved, in the order of reading; 0 keeps each in a row."""
+    return 0
+
+
+@Overridable
+def multiply(b: Builder, inputs: Layout, filters: Layout, sums: Layout) -> None:
+    gemm(b, Product(filters, inputs, sums.move_last(2)))
+
+
+def tile_for(b: Builder, x: Layout, weight: Layout, y: Layout) -> int:
+    """For a dense convolution with stride 1: the tile that is asked for or that pays, else 0."""
+    (filters, channels, *window), (images, _, height, width) = weight.shape, y.shape
+    possible = "winograd" in b.target.features and x.dtype == weight.dtype == FLOAT32
+    # A tile that is not finite is summed term by term, in up to 32 iterations for each channel.
+    if not possible or window != [3, 3] or 32 * channels > b.target.loop_cap:
         return 0
+    asked, least = b.asked("winograd"), arrangement(b)
     for tile in POINTS:
-        points, tiles = (tile + 2) ** 2, images * -(-height // tile) * -(-width // tile)
-        fits = 4 * points * (filters * aligned(channels, 4) + _SKEW) <= device.limits.storage_range
-        if fits and tiles >= least_tiles and points * tiles <= 0.6 * 9 * images * height * width:
+        points, tiles = (tile + 2) ** 2, images * ceil_div(height, tile) * ceil_div(width, tile)
+        fits = (
+            4 * points * (filters * aligned(channels, 4) + _SKEW) <= b.target.limits.storage_range
+        )
+        large = min(filters, channels) >= least.least_channels and tiles >= least.least_tiles
+        pays = large and points * tiles <= 0.6 * 9 * images * height * width
+        if fits and (asked == str(tile) if asked else pays):
             return tile
     return 0
 
@@ -89,11 +113,12 @@ def lower(
     b: Builder, x: Layout, weight: Layout, y: Layout, epilogue: Epilogue, corner: Shape, tile: int
 ) -> None:
     """`corner` is the padding above and to the left."""
+    b.declare(winograd=tile)
     (images, filters, height, width), channels = y.shape, x.shape[1]
-    down, across = -(-height // tile), -(-width // tile)
+    down, across = ceil_div(height, tile), ceil_div(width, tile)
     count, size = images * down * across, b.group_size(128)
     taps = _taps(b, weight)
-    band = _band(b.device, count, 4 * (tile + 2) ** 2 * (channels + filters))
+    band = _band(b, count, 4 * (tile + 2) ** 2 * (channels + filters))
     packed = _filters(b, weight, taps, tile, band)
     inputs, products = (_points(b, tile, band, depth) for depth in (channels, filters))
     epilogue = epilogue.contiguous(b).like(y, y.offset)
@@ -111,31 +136,28 @@ def lower(
         steps = ("point_step", "tile_step", "channel_step")
         own = dict(zip(steps, points.strides[:1] + points.strides[2:], strict=True))
         own |= {"first_tile": first, "tiles": points.shape[2], "channels": points.shape[3]}
-        groups = -(-math.prod(points.shape[2:]) // size)
+        # The two kernels share one push block.
+        own |= {f"{name}_offset": 0 for name in ("weight", *results) if name not in more}
+        groups = ceil_div(math.prod(points.shape[2:]), size)
         constants |= {"GROUP_SIZE": size, "TILE": tile}
         b.dispatch(kernel, groups, {"x": x, "points": points, **more}, push | own, constants)
 
     for first in range(0, count, band):
         left, sums = (view.narrow(2, 0, min(band, count - first)) for view in (inputs, products))
         transform(IMAGE, left, first, {})
-        if b.device.is_software:
-            points, blocks, block, _ = packed.shape
-            split = sums.view(points, sums.shape[2], blocks, block).permute((0, 2, 1, 3))
-            gemm(b, left.broadcast_to((points, blocks, *left.shape[2:])), packed, split)
-        else:
-            gemm(b, packed, left, sums.move_last(2))
+        multiply(b, left, packed, sums)
         transform(RESULT, sums, first, {"weight": taps, **results}, **epilogue.constants(False))
 
 
-def _band(device: Device, tiles: int, tile_bytes: int) -> int:
+def _band(b: Builder, tiles: int, tile_bytes: int) -> int:
     """How many tiles go at once: few enough for the caches, and enough to reuse the filters."""
-    budget = 2**21 if device.is_software else 2**25
-    return -(-tiles // -(-tiles // max(64, budget // tile_bytes)))
+    budget = arrangement(b).band_bytes
+    return ceil_div(tiles, ceil_div(tiles, max(64, budget // tile_bytes)))
 
 
 def _points(b: Builder, tile: int, tiles: int, channels: int) -> Layout:
     """Scratch [points, 1, tiles, channels], contiguous along the axis that suits the device."""
-    along_channels = b.device.is_software
+    along_channels = arrangement(b).along_channels
     rows, columns = (tiles, channels) if along_channels else (channels, tiles)
     view = _skewed(b.temporary(_room(tile, rows, columns)), rows, columns)
     return view if along_channels else view.move_last(2)
@@ -150,18 +172,12 @@ def _taps(b: Builder, weight: Layout) -> Layout:
 
 
 def _filters(b: Builder, weight: Layout, taps: Layout, tile: int, tiles: int) -> Layout:
-    """[points, blocks, filters, channels], kept from call to call.
-
-    They lie in the order of reading for the GEMM in strips, and wherever a processor has so few
-    tiles that it waits for the filters.
-    """
+    """[points, blocks, filters, channels], kept from call to call."""
     filters, channels = weight.shape[:2]
-    forms = strips.tilings(b.device, tiles, filters, channels)
-    block = forms[0].columns if forms else _BLOCK
-    streamed = b.device.is_software and (bool(forms) or tiles < 32) and filters % block == 0
+    block = filter_block(b, tiles, filters, channels)
 
     def arranged(room: Layout) -> Layout:
-        if not streamed:
+        if not block:
             return _skewed(room, filters, channels)
         shape = (room.shape[0], filters // block, block, channels)
         return room._replace(shape=shape, strides=(room.strides[0], block * channels, 1, block))
@@ -172,9 +188,9 @@ def _filters(b: Builder, weight: Layout, taps: Layout, tile: int, tiles: int) ->
         push = {"filters": filters, "block": points.shape[2], "channels": channels}
         push |= dict(zip(steps, points.strides, strict=True))
         buffers, constants = {"weight": taps, "points": room}, {"GROUP_SIZE": size, "TILE": tile}
-        b.dispatch(FILTERS, -(-filters * channels // size), buffers, push, constants)
+        b.dispatch(FILTERS, ceil_div(filters * channels, size), buffers, push, constants)
 
-    tag = ("winograd", filters, streamed and block)
+    tag = ("winograd", filters, block)
     return arranged(b.packed(tag, [weight], _room(tile, filters, channels), FLOAT32, fill))
 
 

@@ -15,20 +15,20 @@ from lapilli.base.errors import (
     LimitError,
     ShapeError,
 )
-from lapilli.engine.bindings.device import Limits
+from lapilli.base.integers import ceil_div
 from lapilli.engine.call import apply
 from lapilli.engine.contract import REGISTRY, Contract, Expected, register
 from lapilli.engine.dtypes import FLOATS, INT32_RANGE, Array
 from lapilli.engine.layout import U32_MAX, Layout, Spec, resolve_axis
 from lapilli.engine.lowering.builder import Builder
 from lapilli.engine.lowering.kernel import Kernel
+from lapilli.engine.lowering.target import LEAST_LIMITS
 from lapilli.engine.matrix import Matrix
 from lapilli.ops import arguments, bounds
 from lapilli.ops.custom import shader
 from lapilli.ops.elementwise import strided
 
 _NAME = re.compile(r"(?!gl_)[A-Za-z][A-Za-z0-9]*(_[A-Za-z0-9]+)*")
-_LEAST = Limits()  # what every device has, so that an op which runs here runs anywhere
 _custom: set[str] = set()
 
 
@@ -107,7 +107,7 @@ class _Definition:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     types: Mapping[str, type]
-    axes: Sequence[shader.Axis]
+    axes: Sequence[shader.AskedSize]
     kernel: Kernel
     reference: Callable[..., Any]
     shape: Callable[..., Any] | None
@@ -170,7 +170,7 @@ class _Definition:
         push |= {axis.field: named[axis.matrix].shape[axis.axis] for axis in self.axes}
         b.dispatch(
             self.kernel,
-            -(-count // size),
+            ceil_div(count, size),
             {name: strided.flat(b, view) for name, view in named.items()},
             {"invocations": count, **push, **parameters},
             {"GROUP_SIZE": size},
@@ -267,19 +267,22 @@ def _parameter_type(op: str, key: str, value: Any) -> type:
 
 
 def _check_interface(
-    op: str, matrices: Sequence[str], parameters: Sequence[str], axes: Sequence[shader.Axis]
+    op: str, matrices: Sequence[str], parameters: Sequence[str], axes: Sequence[shader.AskedSize]
 ) -> None:
+    """Against what every device has, so that an op which runs here runs anywhere."""
     fields = [*shader.fields(matrices, axes), *parameters]
     names = [*matrices, *fields]
     for name in names:
         if names.count(name) > 1 or (name in parameters and name in ("i", "push", "self")):
             raise ArgumentError(f"{op}: the name {name} is taken; choose another")
-    if len(matrices) > _LEAST.storage_buffers:
+    if len(matrices) > LEAST_LIMITS.storage_buffers:
         raise LimitError(
-            f"{op}: has {len(matrices)} inputs and outputs; the limit is {_LEAST.storage_buffers}"
+            f"{op}: has {len(matrices)} inputs and outputs; "
+            f"the limit is {LEAST_LIMITS.storage_buffers}"
         )
-    if 4 * len(fields) > _LEAST.push_bytes:
+    if 4 * len(fields) > LEAST_LIMITS.push_bytes:
         raise LimitError(
             f"{op}: needs {len(fields)} push constants (2, 2 for each matrix, and 1 for each "
-            f"parameter and each size that it asks for); the limit is {_LEAST.push_bytes // 4}"
+            f"parameter and each size that it asks for); "
+            f"the limit is {LEAST_LIMITS.push_bytes // 4}"
         )

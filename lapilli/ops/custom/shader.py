@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from lapilli.base.errors import ArgumentError
-from lapilli.engine.lowering.kernel import Kernel
+from lapilli.engine.lowering.kernel import Kernel, without_comments
 
-_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _PUSH_TYPES = {float: "float", int: "int", bool: "uint"}
 
 # A user's index may be anything, so unlike those of elements.glsl these stay inside the matrix.
@@ -33,7 +32,7 @@ void @_set4(uint quad, vec4 v) { @_store4(4u * quad, 1u, @_left(quad), v); }
 #define @_store4(quad, v) @_set4(uint(quad), v)"""
 
 
-class Axis(NamedTuple):
+class AskedSize(NamedTuple):
     """A size that the source asks for, as in `x_shape(-1)`."""
 
     matrix: str
@@ -44,20 +43,20 @@ class Axis(NamedTuple):
         return f"{self.matrix}_axis{self.axis}".replace("-", "_minus")
 
 
-def axes_in(op: str, source: str, matrices: Sequence[str]) -> list[Axis]:
+def axes_in(op: str, source: str, matrices: Sequence[str]) -> list[AskedSize]:
     """Only these are pushed, since 128 bytes would not hold every shape."""
     found = []
     pattern = rf"\b({'|'.join(matrices)})_shape\s*\(([^)]*)\)"
-    for matrix, axis in re.findall(pattern, _COMMENT.sub("", source)):
+    for matrix, axis in re.findall(pattern, without_comments(source)):
         if not re.fullmatch(r"\s*(0|-?[1-9]\d*)\s*", axis):
             raise ArgumentError(
                 f"{op}: {matrix}_shape takes a literal axis, such as 0 or -1, not {axis.strip()!r}"
             )
-        found.append(Axis(matrix, int(axis)))
+        found.append(AskedSize(matrix, int(axis)))
     return list(dict.fromkeys(found))
 
 
-def fields(matrices: Sequence[str], axes: Sequence[Axis]) -> list[str]:
+def fields(matrices: Sequence[str], axes: Sequence[AskedSize]) -> list[str]:
     """The push constants besides the parameters."""
     own = [f"{matrix}_{field}" for matrix in matrices for field in ("offset", "count")]
     return ["first_group", "invocations", *own, *(axis.field for axis in axes)]
@@ -68,7 +67,7 @@ def kernel(
     inputs: Sequence[str],
     outputs: Sequence[str],
     parameters: Mapping[str, type],
-    axes: Sequence[Axis],
+    axes: Sequence[AskedSize],
     header: str,
     body: str,
 ) -> Kernel:
@@ -103,7 +102,9 @@ def _locals(parameters: Mapping[str, type]) -> Iterator[str]:
         yield f"{kind.__name__} {name} = {kind.__name__}(push.{name});"
 
 
-def _matrices(inputs: Sequence[str], outputs: Sequence[str], axes: Sequence[Axis]) -> Iterator[str]:
+def _matrices(
+    inputs: Sequence[str], outputs: Sequence[str], axes: Sequence[AskedSize]
+) -> Iterator[str]:
     for slot, name in enumerate([*inputs, *outputs]):
         yield f"{'INPUT' if name in inputs else 'OUTPUT'}({slot}, {name})"
         yield _SIZES.replace("@", name)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -10,14 +10,12 @@ from lapilli.base.errors import DTypeError, EngineMismatchError, ShapeError
 from lapilli.engine.call import apply
 from lapilli.engine.contract import Contract, Expected, register
 from lapilli.engine.dtypes import FLOATS, INT32, Array, DType, promote
+from lapilli.engine.engine import Engine
 from lapilli.engine.layout import Layout, Shape, Spec, resolve_axis
 from lapilli.engine.lowering.builder import Builder
-from lapilli.engine.matrix import Matrix
+from lapilli.engine.matrix import Matrix, layout_of, storage_of
 from lapilli.ops import arguments
 from lapilli.ops.elementwise import strided
-
-if TYPE_CHECKING:
-    from lapilli.engine.engine import Engine
 
 
 def concat(matrices: Sequence[Matrix], axis: int = 0) -> Matrix:
@@ -44,13 +42,13 @@ def assign(target: Matrix, value: Matrix) -> None:
     if value.engine is not target.engine:
         raise EngineMismatchError("assign: the value belongs to another engine than the target")
     attributes: dict[str, Any] = {"shape": target.shape, "dtype": target.dtype.name}
-    _infer_assign(value._layout.spec, **attributes)
-    if value._storage is target._storage:  # the views may overlap
+    _infer_assign(layout_of(value).spec, **attributes)
+    if storage_of(value) is storage_of(target):  # the views may overlap
         value = copy(value, value.dtype)
     apply(ASSIGN, (value,), attributes, out=(target,))
 
 
-def zeros(engine: "Engine", spec: Spec) -> Matrix:
+def zeros(engine: Engine, spec: Spec) -> Matrix:
     attributes = {"shape": spec.shape, "dtype": spec.dtype.name}
     result: Matrix = apply(ZEROS, (), attributes, engine=engine)[0]
     return result

@@ -3,6 +3,7 @@
 import numpy as np
 
 from lapilli.base.errors import ArgumentError
+from lapilli.base.integers import ceil_div
 from lapilli.engine.call import apply
 from lapilli.engine.contract import UNIT, Contract, Expected, register
 from lapilli.engine.dtypes import Array
@@ -13,7 +14,6 @@ from lapilli.engine.lowering.recipe import Scalar
 from lapilli.engine.matrix import Matrix
 from lapilli.ops import arguments, bounds
 from lapilli.ops.elementwise import strided
-from lapilli.ops.reduce import teams
 
 KERNEL = Kernel("dropout", "elementwise/dropout.comp")
 
@@ -72,7 +72,7 @@ def _reference(x: Array, *, p: float, training: bool, seed: int) -> Expected:
         return Expected(bounds.wide(x))
     if p == 1:
         return Expected(np.zeros(x.shape))
-    counter = np.outer(np.arange(teams.ceil_div(x.size, 4)), [1, 0, 0, 0])
+    counter = np.outer(np.arange(ceil_div(x.size, 4)), [1, 0, 0, 0])
     words = philox(counter, seed).reshape(-1)[: x.size].reshape(x.shape)
     value = np.where(words < _threshold(p), 0.0, bounds.wide(x) / (1 - p))
     return Expected(value, 2 * UNIT * np.abs(np.nan_to_num(value, posinf=0, neginf=0)))
@@ -89,11 +89,11 @@ def _lower(b: Builder, x: Layout, y: Layout, *, p: float, training: bool) -> Non
 
 def _drop(b: Builder, x: Layout, y: Layout, p: float, start: int) -> None:
     half = x.size // 8 * 4
-    if half and "buffer_offsets" in b.device.features and not (b.fits(x) and b.fits(y)):
+    if half and "buffer_offsets" in b.target.features and not (b.fits(x) and b.fits(y)):
         for first, length in ((0, half), (half, x.size - half)):
             _drop(b, x.narrow(0, first, length), y.narrow(0, first, length), p, start + first)
         return
-    push: teams.Push = {
+    push: dict[str, float | Scalar] = {
         "size": x.size,
         "first_quad": start // 4,
         "seed_low": Scalar("seed", lambda seed: int(seed) & U32_MAX),
@@ -103,7 +103,7 @@ def _drop(b: Builder, x: Layout, y: Layout, p: float, start: int) -> None:
         "scale": 1 / (1 - p),
     }
     size = b.group_size()
-    groups = teams.ceil_div(x.size, 4 * size)
+    groups = ceil_div(x.size, 4 * size)
     b.dispatch(KERNEL, groups, {"x": x, "y": y}, push, {"GROUP_SIZE": size})
 
 

@@ -144,7 +144,7 @@ class Function:
         operands = []
         for key, array in zip(strided.OPERANDS, arrays, strict=False):
             if array is None:
-                array = np.asarray(self._round(given[key], common))
+                array = np.asarray(self.rounded(given[key], common))
             elif common in FLOATS and array.dtype == INT32:
                 array = array.astype(FLOAT32)
             operands.append(array.astype(np.float64 if common in FLOATS else np.int64))
@@ -172,7 +172,7 @@ class Function:
         common = self.common_type(inputs, kinds)
 
         def encode(value: float) -> int:
-            return float_bits(self._round(value, common)) if common in FLOATS else int(value)
+            return float_bits(self.rounded(value, common)) if common in FLOATS else int(value)
 
         scalars = {
             f"scalar{index % 2}": Scalar(strided.OPERANDS[index], encode)
@@ -182,7 +182,7 @@ class Function:
         assert isinstance(y, Layout)
         strided.evaluate(b, self.source(kinds, common in FLOATS), inputs, y, scalars)
 
-    def _round(self, value: float, common: DType) -> float:
+    def rounded(self, value: float, common: DType) -> float:
         """A number as the shader gets it. As in PyTorch, comparisons round it to their type."""
         if common not in FLOATS:
             return value

@@ -4,16 +4,17 @@ import math
 from collections.abc import Mapping, Sequence
 
 from lapilli.base.errors import LimitError
-from lapilli.engine.dtypes import FLOAT32, FLOATS, DType
+from lapilli.base.integers import ceil_div
+from lapilli.engine.dtypes import FLOATS, DType
 from lapilli.engine.layout import Layout, collapse
 from lapilli.engine.lowering.builder import Builder
 from lapilli.engine.lowering.kernel import Kernel
 from lapilli.engine.lowering.recipe import Scalar
+from lapilli.ops.overrides import Overridable
 
 ELEMENTWISE = Kernel("elementwise", "elementwise/elementwise.comp")
 OPERANDS = "abcd"
 _AXES = 4
-_SOFTWARE_ITERATIONS = 32
 MOST_PIECES = 4096
 COPY, FROM_FLOATS, FROM_INTS, ZEROS = "BITS(a)", "RESULT(FLOATS(a))", "RESULT(INTS(a))", "uvec4(0)"
 
@@ -45,7 +46,7 @@ def _dispatch(
             )
         axis = shape.index(min(shape))
         pieces = [(axis, index, 1) for index in range(shape[axis])]
-    elif "buffer_offsets" in b.device.features and (large := [v for v in views if not b.fits(v)]):
+    elif "buffer_offsets" in b.target.features and (large := [v for v in views if not b.fits(v)]):
         axis = max(range(len(shape)), key=lambda axis: abs(large[0].strides[axis]) * shape[axis])
         half = shape[axis] // 8 * 4 or shape[axis] // 2
         pieces = [(axis, 0, half), (axis, half, shape[axis] - half)]
@@ -56,22 +57,27 @@ def _dispatch(
         return
 
     sizes = (1,) * (_AXES - len(shape)) + shape
-    quads = math.prod(sizes[:-1]) * -(-sizes[-1] // 4)
-    push: dict[str, int | Scalar] = {"quads": quads, **scalars}
+    quads = math.prod(sizes[:-1]) * ceil_div(sizes[-1], 4)
+    push: dict[str, int | Scalar] = {"quads": quads, "scalar0": 0, "scalar1": 0, **scalars}
     push |= {f"size{axis}": sizes[axis] for axis in range(1, _AXES)}
     for name, view in zip(named, views, strict=True):
-        push |= {f"{name}_step{_AXES - len(shape) + i}": s for i, s in enumerate(view.strides)}
-    size, iterations = b.group_size(), 1
-    if b.device.is_software:  # where starting a subgroup costs more than a quad's work
-        size, iterations = b.device.limits.subgroup_size, _SOFTWARE_ITERATIONS
+        steps = (0,) * (_AXES - len(shape)) + view.strides
+        push |= {f"{name}_step{axis}": step for axis, step in enumerate(steps)}
+    size, iterations = group_shape(b)
     b.dispatch(
         ELEMENTWISE,
-        -(-quads // (size * iterations)),
+        ceil_div(quads, size * iterations),
         dict(zip(named, views, strict=True)),
         push,
         {"GROUP_SIZE": size, "ITERATIONS": iterations, "RANK": max(1, len(shape))},
         defines={"EXPRESSION": expression},
     )
+
+
+@Overridable
+def group_shape(b: Builder) -> tuple[int, int]:
+    """A workgroup's invocations, and the quads that each takes."""
+    return b.group_size(), 1
 
 
 def copy(b: Builder, source: Layout, target: Layout) -> None:
@@ -105,16 +111,6 @@ def padded(b: Builder, view: Layout, length: int, dtype: DType) -> Layout:
     target = b.temporary((*source.shape[:-1], length), dtype)
     copy_padded(b, source, target)
     return target.broadcast_to((*view.shape[:-1], length))
-
-
-def is_addressable(view: Layout, length: int | None = None) -> bool:
-    """Whether its rows are contiguous float32, as `addresses.glsl` wants, and of this length."""
-    return view.dtype == FLOAT32 and view.strides[-1] == 1 and length in (None, view.shape[-1])
-
-
-def addressable(b: Builder, view: Layout, length: int) -> Layout:
-    """The view itself if it is addressable at this length, else a padded copy that is."""
-    return view if is_addressable(view, length) else padded(b, view, length, FLOAT32)
 
 
 def contiguous(b: Builder, view: Layout) -> Layout:

@@ -14,18 +14,18 @@ def _part(name: str, *operands: int | str | None, **attributes: Any) -> tuple[An
 
 
 def _cases(
-    label: str, op: str, parts: list[tuple[Any, ...]], *calls: tuple[Input, ...]
+    label: str, op: str, parts: list[tuple[Any, ...]], *calls: tuple[Input, ...], **choices: str
 ) -> list[Case]:
     def call(*inputs: Matrix) -> Any:
         results = apply(REGISTRY[op], inputs, {"parts": tuple(parts)})
         return results[0] if len(results) == 1 else results
 
-    return [Case(f"{op}_{label}", *inputs, call=call) for inputs in calls]
+    return [Case(f"{op}_{label}", *inputs, call=call, choices=choices) for inputs in calls]
 
 
-def _conv(*operands: int | None, groups: int = 1, winograd: int = 0) -> tuple[Any, ...]:
+def _conv(*operands: int | None, groups: int = 1) -> tuple[Any, ...]:
     geometry = {"stride": (1, 1), "dilation": (1, 1), "padding": (1, 1, 1, 1), "groups": groups}
-    return _part("conv2d", *operands, **geometry, activation=None, winograd=winograd)
+    return _part("conv2d", *operands, **geometry, activation=None)
 
 
 def _inputs(*shapes: tuple[int, ...], dtype: str = "float32") -> tuple[Input, ...]:
@@ -83,11 +83,12 @@ CASES = [
         "winograd",
         "fused_conv2d",
         [
-            _conv(0, 1, None, winograd=2),
+            _conv(0, 1, None),
             _part("batch_norm", 5, 2, 3, None, None, eps=1e-5),
             _part("add", 6, 4),
         ],
         (*_inputs((2, 6, 6, 8), (5, 6, 3, 3)), *_statistics(5), Input((2, 5, 6, 8))),
+        winograd="2",
     ),
     *_cases(
         "depthwise",

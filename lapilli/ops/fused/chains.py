@@ -156,7 +156,7 @@ def _expression(part: Part, operands: Sequence[_Term | None], pushed: dict[str, 
         if term is not None:
             texts.append(term.to(floats))
             continue
-        number = function._round(keywords[key], common)
+        number = function.rounded(keywords[key], common)
         bits = float_bits(number) if floats else int(number) & U32_MAX
         word = f"{bits:#x}u"
         # A pushed number needs no new shader. A constant exponent lets most of op_power fold away.

@@ -2,6 +2,7 @@
 
 The parts come in this order, each at most once: the product, a bias, BatchNorm, a residual and an
 activation. Nothing is rounded to 16 bits between them, so the result can only be nearer the exact.
+Capture proposes parts, and only this contract says which it takes.
 """
 
 import functools
@@ -11,25 +12,26 @@ from typing import Any
 
 import numpy as np
 
-from lapilli.engine.contract import UNIT, Contract, Expected, Op, register
+from lapilli.base.integers import aligned
+from lapilli.engine.contract import REGISTRY, UNIT, Contract, Expected, Op, register
 from lapilli.engine.dtypes import FLOAT32, FLOATS, Array
 from lapilli.engine.layout import Layout, Shape, Spec
-from lapilli.engine.lowering.builder import Builder, aligned, float_bits
+from lapilli.engine.lowering.builder import Builder, float_bits
 from lapilli.ops import bounds
-from lapilli.ops.conv import convolution
+from lapilli.ops.conv.lowering import lower_conv2d
 from lapilli.ops.elementwise import strided
 from lapilli.ops.elementwise.activations import ACTIVATIONS
 from lapilli.ops.fused.parts import Part, Parts, infer_parts, malformed, parse_parts
 from lapilli.ops.linear import products
 from lapilli.ops.linear.epilogue import Epilogue
 
-STAGES = ("product", "bias", "batch_norm", "residual", "activation")
+_STAGES = ("product", "bias", "batch_norm", "residual", "activation")
 # weight / sqrt(variance + eps), and (the product's bias - mean) * that + BatchNorm's bias.
-_SCALE = (
+FOLDED_SCALE = (
     "RESULT(op_divide(b_present ? FLOATS(b) : vec4(1),"
     " op_sqrt(FLOATS(a) + FLOAT_OF(push.scalar0))))"
 )
-_SHIFT = (
+FOLDED_SHIFT = (
     "RESULT(op_subtract(c_present ? FLOATS(c) : vec4(0), FLOATS(b)) * FLOATS(a)"
     " + (d_present ? FLOATS(d) : vec4(0)))"
 )
@@ -51,14 +53,15 @@ def _stages(product: str, inputs: Sequence[Spec | None], parts: Parts) -> dict[s
     first, *later = found = parse_parts(op, parts, len(inputs), allowed)
     y, *results = infer_parts(found, inputs)
     stages = [("product", first)]
-    valid = first.name == product and y.ndim >= 2 and not first.keywords.get("activation")
+    valid = first.name == product and not first.keywords.get("activation")
+    valid &= all(spec is not None and spec.ndim >= 2 for spec in first.pick(inputs)[:2])
     for previous, part in enumerate(later, len(inputs)):
         carried, *others = part.operands
         valid &= carried == previous and all(o in (None, *range(len(inputs))) for o in others)
         stages.append((_stage(product, part, [*inputs, y, *results], y), part))
-    order = [STAGES.index(stage) if stage else -1 for stage, _ in stages]
+    order = [_STAGES.index(stage) if stage else -1 for stage, _ in stages]
     if product != "matmul" and first.operands[-1] is not None:
-        order.insert(1, STAGES.index("bias"))
+        order.insert(1, _STAGES.index("bias"))
     if not valid or order != sorted(set(order)) or any(result != y for result in results):
         raise malformed(op, parts)
     return dict(stages)
@@ -67,7 +70,8 @@ def _stages(product: str, inputs: Sequence[Spec | None], parts: Parts) -> dict[s
 def _stage(product: str, part: Part, specs: Sequence[Spec | None], y: Spec) -> str:
     """Which stage of the epilogue a part is, or "" if none."""
     if part.name == "batch_norm":
-        return "batch_norm" if feature_axis(product, y.ndim) == 1 else ""
+        finite = part.keywords["eps"] > 0  # else the folded scale may be infinite
+        return "batch_norm" if finite and feature_axis(product, y.ndim) == 1 else ""
     if part.name != "add":
         return "activation" if part.name in ACTIVATIONS else ""
     term = part.pick(specs)[1]
@@ -80,9 +84,10 @@ def _infer(product: str, *specs: Spec | None, parts: Parts) -> Spec:
     return infer_parts([_stages(product, specs, parts)["product"]], specs)[0]
 
 
-def _reference(*arrays: Array | None, parts: Parts) -> Expected:
+def _reference(*arrays: Array | None, parts: Parts, **arithmetic: Any) -> Expected:
     first, *later = (Part(*part) for part in parts)
-    result: Expected = first.expect(arrays)[0]
+    result = first.contract.expect(first.pick(arrays), first.keywords, arithmetic)[0]
+    assert result is not None
     for part in later:
         # The epilogue takes the same terms in another order, which rounds a few more times.
         result = Expected(result.value, result.error + 4 * UNIT * np.abs(result.value))
@@ -130,8 +135,8 @@ def _folded(b: Builder, bias: Layout | None, *statistics: Any, eps: float) -> Ep
 
     def fill(table: Layout) -> None:
         scales, shifts = rows(table)
-        strided.evaluate(b, _SCALE, [variance, weight], scales, {"scalar0": float_bits(eps)})
-        strided.evaluate(b, _SHIFT, [scales, mean, bias, shift], shifts)
+        strided.evaluate(b, FOLDED_SCALE, [variance, weight], scales, {"scalar0": float_bits(eps)})
+        strided.evaluate(b, FOLDED_SHIFT, [scales, mean, bias, shift], shifts)
 
     shape = (2, aligned(channels, 4))
     scales, shifts = rows(b.packed(("batch-norm", eps), [*statistics, bias], shape, FLOAT32, fill))
@@ -139,15 +144,15 @@ def _folded(b: Builder, bias: Layout | None, *statistics: Any, eps: float) -> Ep
 
 
 def _define(product: str) -> Op:
-    own = convolution.BOUND if product == "conv2d" else bounds.SUM_BOUND
-    bound = f"{own}, carried through each later part"
-    contract = Contract(f"fused_{product}", functools.partial(_infer, product), _reference, bound)
+    own, infer = REGISTRY[product].contract, functools.partial(_infer, product)
+    bound = f"{own.bound}, carried through each later part"
+    contract = Contract(f"fused_{product}", infer, _reference, bound, arithmetics=own.arithmetics)
     return register(contract, functools.partial(_lower, product))
 
 
 _LOWERINGS: dict[str, Any] = {
     "linear": products.lower_linear,
     "matmul": products.lower_matmul,
-    "conv2d": convolution.lower_conv2d,
+    "conv2d": lower_conv2d,
 }
 FUSED_PRODUCTS = {product: _define(product) for product in _LOWERINGS}

@@ -1,4 +1,4 @@
-"""Ops that pick entries by index. A bad index gives zeros, and an error at the next read."""
+"""Ops that pick entries by index. A bad index gives zeros, and an error when those are read."""
 
 import math
 from typing import Any
@@ -13,7 +13,7 @@ from lapilli.engine.layout import Layout, Spec, resolve_axis
 from lapilli.engine.lowering.builder import Builder
 from lapilli.engine.lowering.kernel import Kernel
 from lapilli.engine.matrix import Matrix
-from lapilli.engine.runtime.runtime import fault_code
+from lapilli.engine.runtime.reports import fault_code
 from lapilli.ops import arguments, bounds
 from lapilli.ops.elementwise import strided
 from lapilli.ops.reduce import teams
@@ -24,7 +24,8 @@ KERNEL = Kernel("gather", "index/gather.comp")
 def embedding(indices: Matrix, table: Matrix) -> Matrix:
     """The rows of `table` `[entries, width]` that int32 `indices` of any shape name.
 
-    An index that is negative or past the table raises an `IndexError` at the next read.
+    An index that is negative or past the table raises an `IndexError` when the result, or anything
+    computed from it, is read.
 
     >>> ops.embedding(engine.matrix([[3, 0]]), table)  # [1, 2, width]
     """

@@ -18,6 +18,7 @@ from lapilli.ops.elementwise.activations import activated, fused_activation
 from lapilli.ops.linear.epilogue import PLAIN, Epilogue
 from lapilli.ops.linear.gemm import gemm
 from lapilli.ops.linear.tiles import VECTOR_ROWS
+from lapilli.ops.linear.tiling import Product
 from lapilli.ops.reduce.reductions import reduce_rows
 
 _GRADIENTS = {"dx": True, "dweight": True, "dbias": True}
@@ -134,10 +135,10 @@ def lower_linear(
     key, keep = gradient or "gemm", not gradient
     x, y, epilogue = _rows(b, x), _rows(b, y), epilogue.contiguous(b)
     features = piece = weight.shape[0]
-    if "buffer_offsets" in b.device.features and not b.fits(weight):
+    if "buffer_offsets" in b.target.features and not b.fits(weight):
         if abs(weight.strides[0]) < abs(weight.strides[1]):  # its rows interleave in memory
             weight = strided.contiguous(b, weight)
-        room = b.device.limits.storage_range - 2 * b.device.limits.offset_alignment
+        room = b.target.limits.storage_range - 2 * b.target.limits.offset_alignment
         rows = room // (abs(weight.strides[0]) * weight.dtype.itemsize or 1)
         piece = max(rows // 64 * 64 or rows, 1)
     for start in range(0, features, piece):
@@ -149,7 +150,7 @@ def lower_linear(
             left, right, part = right, left, part.move_last(0)
         left, right, part = (view.select((None, None)) for view in (left, right, part))
         finish = epilogue.features(start, count).like(part, y.offset)
-        gemm(b, left, right, part, finish, by_row=swapped, keep=keep and not swapped, key=key)
+        gemm(b, Product(left, right, part, finish, by_row=swapped, keep=keep and not swapped), key)
 
 
 def _lower_linear(
@@ -205,7 +206,7 @@ def _batched(b: Builder, views: Sequence[Layout], epilogue: Epilogue, start: int
     batch = heads[0].shape
     if len(batch) <= 2:
         left, right, y = (view.select((None,) * (2 - len(batch))) for view in views)
-        gemm(b, left, right, y, epilogue.like(y, start))
+        gemm(b, Product(left, right, y, epilogue.like(y, start)))
         return
     axis = batch.index(min(batch))
     for index in range(batch[axis]):

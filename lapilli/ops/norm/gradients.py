@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from lapilli.base.errors import DTypeError
+from lapilli.base.integers import ceil_div
 from lapilli.engine.call import Matrices, apply
 from lapilli.engine.contract import UNIT, Contract, Expected, Op, register
 from lapilli.engine.dtypes import FLOAT32, Array
@@ -17,6 +18,7 @@ from lapilli.engine.matrix import Matrix
 from lapilli.ops import arguments, bounds
 from lapilli.ops.elementwise import strided
 from lapilli.ops.norm.rows import Grid, Rows, checked_axes, rows_of
+from lapilli.ops.overrides import Overridable
 from lapilli.ops.reduce import teams
 from lapilli.ops.reduce.reductions import reduce_rows
 
@@ -192,7 +194,7 @@ def _input_gradient(
         "rstd": grid.statistic(operands["rstd"]),
     }
     outputs, constants = {"dx": grid.elements(dx)}, {"MAPPING": grid.mapping}
-    workers = teams.addressing(b, grid.teams, grid.x, inputs["grad"], run=grid.uniform_run)
+    workers = teams.for_sums(b, grid.teams, grid.x, inputs["grad"], run=grid.uniform_run)
     teams.measure_and_apply(b, INPUT_KERNEL, workers, inputs, outputs, grid.push, constants)
 
 
@@ -206,9 +208,9 @@ def _parameter_gradients(
     grad = operands["grad"].view(rows.samples, columns, width)
     workers = teams.spread(b, width, 1) if along else teams.choose(b, grad, key="channel")
     large = [operands[name] for name in operands.keys() & {"x", "grad"}]
-    workers = teams.addressing(b, workers, *large, run=width)
+    workers = teams.for_sums(b, workers, *large, run=width)
     depth = _depth(b, workers, grad, large)
-    partitions = teams.ceil_div(rows.samples, depth)
+    partitions = ceil_div(rows.samples, depth)
     per_partition = 1 if along else workers.segments
     merged = partitions * per_partition > 1
     sums = {
@@ -236,20 +238,23 @@ def _parameter_gradients(
             reduce_rows(b, "sum", view.view(1, *view.shape).move_last(1), outputs[name])
 
 
+@Overridable
+def useful_partitions(b: Builder, workers: teams.Teams, samples: int, columns: int) -> float:
+    filling = teams.enough(b, workers) / (columns * workers.segments)
+    return min(filling, samples * workers.iterations / 8)
+
+
 def _depth(b: Builder, workers: teams.Teams, grid: Layout, large: Sequence[Layout]) -> int:
     """Samples per partition: few enough to fill the device, and many enough to repay the merge."""
     samples, columns, _ = grid.shape
-    wanted = teams.enough(b.device, workers) / (columns * workers.segments)
-    wanted = min(wanted, samples * workers.iterations / 8)
-    if b.device.is_software and workers.iterations == 1:
-        wanted = max(wanted, samples / 32)  # a deeper walk down the columns misses the caches
+    wanted = useful_partitions(b, workers, samples, columns)
     reach = max(abs(view.strides[0]) * view.dtype.itemsize for view in large) or 1
     most = min(
-        teams.LONGEST_LOOP // workers.iterations, b.device.limits.storage_range // 2 // reach
+        teams.LONGEST_LOOP // workers.iterations, b.target.limits.storage_range // 2 // reach
     )
     depths: dict[int, str] = {}
     for option, factor in _PARTITIONS.items():
-        depth = teams.ceil_div(samples, max(1, round(wanted * factor)))
+        depth = ceil_div(samples, max(1, round(wanted * factor)))
         depths.setdefault(max(1, min(depth, most)), option)
     options = {option: depth for depth, option in depths.items()}
     return options[b.choose("partitions", list(options))]

@@ -14,10 +14,10 @@ from lapilli.engine.lowering.kernel import Kernel
 from lapilli.engine.matrix import Matrix
 from lapilli.ops import arguments, bounds
 from lapilli.ops.norm.rows import Grid, Rows, checked_axes, rows_of
+from lapilli.ops.overrides import Overridable
 from lapilli.ops.reduce import teams
 
 KERNEL = Kernel("norm", "norm/norm.comp")
-_MOST_ROUNDS = 16
 _FLOAT32 = np.finfo(np.float32)
 _BOUND = (
     "each statistic as a float32 sum of the row's n elements, measured from its first "
@@ -199,7 +199,7 @@ def lower_norm(
         "bias": grid.parameter(bias),
     }
     outputs = {"y": grid.elements(y), "mean": grid.statistic(mean), "rstd": grid.statistic(rstd)}
-    rounds = _rounds(b, grid, rows) if weighted else 1
+    rounds = rows_per_team(b, grid, rows) if weighted else 1
     constants = {
         "MAPPING": grid.mapping,
         "CENTRED": rows.centred,
@@ -207,15 +207,14 @@ def lower_norm(
         "ROUNDS": rounds > 1,
     }
     push = {**grid.push, "eps": eps}
-    workers = grid.teams if residual else teams.addressing(b, grid.teams, grid.x)
+    workers = grid.teams if residual else teams.for_sums(b, grid.teams, grid.x)
     teams.measure_and_apply(b, KERNEL, workers, inputs, outputs, push, constants, rounds=rounds)
 
 
-def _rounds(b: Builder, grid: Grid, rows: Rows) -> int:
-    """Rows per team. A GPU has the weights in its cache, and needs its registers for more teams."""
-    if not (b.device.is_software and grid.teams.held and grid.same_weights):
-        return 1
-    return max(1, min(_MOST_ROUNDS, rows.samples // teams.enough(b.device, grid.teams)))
+@Overridable
+def rows_per_team(b: Builder, grid: Grid, rows: Rows) -> int:
+    """A GPU has the weights in its cache, and needs its registers for more teams."""
+    return 1
 
 
 def _lower(op: str, b: Builder, *views: Any, **attributes: Any) -> None:

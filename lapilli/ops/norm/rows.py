@@ -9,6 +9,7 @@ from lapilli.engine.layout import Layout, Shape, Spec, resolve_axis
 from lapilli.engine.lowering.builder import Builder
 from lapilli.ops import arguments, bounds
 from lapilli.ops.elementwise import strided
+from lapilli.ops.overrides import Overridable
 from lapilli.ops.reduce import teams
 
 _ALONG, _RUNS, _PER_QUAD, _PER_ELEMENT = range(4)  # as in channels.glsl
@@ -86,6 +87,12 @@ def _channel_rows(op: str, shape: Shape, groups: int | None) -> Rows:
     return Rows(samples, groups, channels // groups, inner, (samples, groups), (channels,))
 
 
+@Overridable
+def worth_holding(b: Builder, rows: Rows, weighted: bool) -> bool:
+    """Whether a row that fits in registers should stay there, and not be read twice."""
+    return True
+
+
 class Grid:
     """The teams of a norm's kernel, and its operands as that kernel takes them."""
 
@@ -94,10 +101,7 @@ class Grid:
         # Where all rows have the same weights they are columns of one line, found with no division.
         self._shape = (1, rows.samples) if rows.groups == 1 else (rows.samples, rows.groups)
         x = strided.reshaped(b, x, *self._shape, rows.width)
-        # Holding a row of several channels means loading weights with each quad, which costs a
-        # software driver more than reading the row twice.
-        by_channel = weighted and rows.channels > 1 and rows.inner >= 32
-        self.teams = teams.choose(b, x, hold=not (by_channel and b.device.is_software))
+        self.teams = teams.choose(b, x, hold=worth_holding(b, rows, weighted))
         self.mapping = self._mapping() if weighted else _ALONG
         self.x = self.elements(x)
         self.push = {"channels": rows.channels * (rows.groups > 1), "inner": rows.inner}

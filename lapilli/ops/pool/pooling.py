@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from lapilli.base.errors import ArgumentError, DTypeError, LimitError, ShapeError
+from lapilli.base.integers import ceil_div, power_of_two
 from lapilli.engine.call import apply
 from lapilli.engine.contract import Contract, Expected, Op, register
 from lapilli.engine.dtypes import BOOL, FLOAT32, INT32, Array
@@ -16,6 +17,7 @@ from lapilli.engine.lowering.kernel import Kernel
 from lapilli.engine.matrix import Matrix
 from lapilli.ops import arguments, bounds
 from lapilli.ops.elementwise import strided
+from lapilli.ops.overrides import Overridable
 from lapilli.ops.reduce import teams
 
 Pair = int | tuple[int, int]
@@ -138,7 +140,7 @@ class _Axis:
         room = self.before + self.size + self.after - self.extent
         if not self.ceil_mode:
             return room // self.stride + 1
-        last = teams.ceil_div(room, self.stride)
+        last = ceil_div(room, self.stride)
         return last + (last * self.stride < self.before + self.size)  # none starts past the input
 
     @property
@@ -149,7 +151,7 @@ class _Axis:
     @property
     def reads(self) -> int:
         """The most taps of one window that meet the input."""
-        return min(self.taps, teams.ceil_div(self.size, self.dilation))
+        return min(self.taps, ceil_div(self.size, self.dilation))
 
     def taps_before(self, edge: int) -> Array:
         """For each window, how many of its taps lie before a coordinate."""
@@ -255,10 +257,20 @@ def _lower(kind: str, b: Builder, x: Layout, y: Layout, **attributes: Any) -> No
     _along_rows(b, kind, halfway.move_last(1), y.move_last(1), down)
 
 
+@Overridable
+def whole_window_ways(b: Builder) -> list[str]:
+    return ["outputs", "strips"]
+
+
+@Overridable
+def longest_lone_window(b: Builder) -> int:
+    """The most taps that one invocation takes without a team."""
+    return 32
+
+
 def _ways(b: Builder, down: _Axis, across: _Axis) -> list[str]:
-    """Strips save a software driver the divisions that find each output."""
     area = down.reads * across.reads
-    whole = ["strips", "outputs"] if b.device.is_software else ["outputs", "strips"]
+    whole = whole_window_ways(b)
     if area > teams.LONGEST_LOOP:
         return ["separable"]
     return ["separable", *whole] if area > 256 else [*whole, "separable"]
@@ -267,8 +279,8 @@ def _ways(b: Builder, down: _Axis, across: _Axis) -> list[str]:
 def _along_rows(b: Builder, kind: str, x: Layout, y: Layout, across: _Axis) -> None:
     """Pool along the last axis alone. A team shares a long window."""
     size = 1
-    if across.reads > (teams.LONGEST_LOOP if b.device.is_software else 32):
-        size = min(teams.power_of_two(across.reads // 8), teams.largest_team(b.device))
+    if across.reads > longest_lone_window(b):
+        size = min(power_of_two(across.reads // 8), teams.largest_team(b.target))
     workers = teams.Teams(size, max(size, 64), y.shape[2], 1)
     _dispatch(b, kind, x, y, _Axis(x.shape[1]), across, workers)
 

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from lapilli.base.errors import DTypeError
+from lapilli.base.integers import ceil_div
 from lapilli.engine.call import apply
 from lapilli.engine.contract import UNIT, Contract, Expected, register
 from lapilli.engine.dtypes import BOOL, FLOAT32, INT32, Array
@@ -63,7 +64,7 @@ def _lower(b: Builder, x: Layout, y: Layout, *, axis: int, exclusive: bool) -> N
 def _scan(b: Builder, x: Layout, y: Layout, exclusive: bool) -> None:
     """A long row takes its chunks' totals, scans those, and starts each chunk from the result."""
     outer, inner, length = x.shape
-    chunks = -(-length // _CHUNK)
+    chunks = ceil_div(length, _CHUNK)
     carry = None
     if chunks > 1:
         dtype = INT32 if x.dtype == INT32 else FLOAT32
@@ -76,14 +77,14 @@ def _scan(b: Builder, x: Layout, y: Layout, exclusive: bool) -> None:
 def _walk(b: Builder, views: dict[str, Layout | None], exclusive: bool) -> None:
     assert views["x"] is not None
     outer, inner, length = views["x"].shape
-    chunks = -(-length // _CHUNK)
+    chunks = ceil_div(length, _CHUNK)
     count, size = outer * inner * chunks, b.group_size(64)
     push = {"count": count, "inner": inner, "chunks": chunks, "chunk": _CHUNK, "width": length}
     for name in "xy":
         if view := views.get(name):
             push |= {f"{name}_step{axis}": step for axis, step in enumerate(view.strides)}
     b.dispatch(
-        _KERNEL, -(-count // size), views, push, {"GROUP_SIZE": size, "EXCLUSIVE": exclusive}
+        _KERNEL, ceil_div(count, size), views, push, {"GROUP_SIZE": size, "EXCLUSIVE": exclusive}
     )
 
 

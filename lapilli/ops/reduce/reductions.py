@@ -19,14 +19,14 @@ from lapilli.engine.matrix import Matrix
 from lapilli.ops import arguments, bounds
 from lapilli.ops.reduce import teams
 
-Axis = int | Sequence[int] | None
+GivenAxes = int | Sequence[int] | None
 Axes = tuple[int, ...] | None
 KERNEL = Kernel("reduce", "reduce/reduce.comp")
 _KINDS = {"sum": 0, "mean": 0, "prod": 1, "max": 2, "argmax": 2, "min": 3, "argmin": 3}
 _ARITHMETIC = ("sum", "mean", "prod")
 
 
-def sum(x: Matrix, axis: Axis = None, keepdims: bool = False) -> Matrix:
+def sum(x: Matrix, axis: GivenAxes = None, keepdims: bool = False) -> Matrix:
     """The sum over an axis, several, or all. Integers and bools give int32, which may wrap.
 
     >>> ops.sum(x, axis=(0, 2), keepdims=True)
@@ -34,12 +34,12 @@ def sum(x: Matrix, axis: Axis = None, keepdims: bool = False) -> Matrix:
     return reduce("sum", x, axis, keepdims)
 
 
-def mean(x: Matrix, axis: Axis = None, keepdims: bool = False) -> Matrix:
+def mean(x: Matrix, axis: GivenAxes = None, keepdims: bool = False) -> Matrix:
     """The mean of floats over an axis, several, or all. That of no elements is NaN."""
     return reduce("mean", x, axis, keepdims)
 
 
-def max(x: Matrix, axis: Axis = None, keepdims: bool = False) -> Matrix:
+def max(x: Matrix, axis: GivenAxes = None, keepdims: bool = False) -> Matrix:
     """The greatest value over an axis, several, or all; NaN if there is one."""
     return reduce("max", x, axis, keepdims)
 
@@ -49,7 +49,7 @@ def argmax(x: Matrix, axis: int | None = None, keepdims: bool = False) -> Matrix
     return reduce("argmax", x, axis, keepdims)
 
 
-def reduce(kind: str, x: Matrix, axis: Axis = None, keepdims: bool = False) -> Matrix:
+def reduce(kind: str, x: Matrix, axis: GivenAxes = None, keepdims: bool = False) -> Matrix:
     """One of `REDUCTIONS`. As in PyTorch, an empty list of axes stands for all of them."""
     several = isinstance(axis, list | tuple) and not kind.startswith("arg")
     given: Sequence[object] = axis if several else [] if axis is None else [axis]  # type: ignore[assignment]
@@ -146,7 +146,7 @@ def reduce_rows(b: Builder, kind: str, x: Layout, y: Layout, *, key: str | None 
 
 def _reach(b: Builder, x: Layout) -> int:
     """How many elements of a row to bind at a time, which leaves room for its neighbours."""
-    return b.device.limits.storage_range // 2 // (x.dtype.itemsize * (abs(x.strides[2]) or 1))
+    return b.target.limits.storage_range // 2 // (x.dtype.itemsize * (abs(x.strides[2]) or 1))
 
 
 def _reachable(b: Builder, workers: teams.Teams, x: Layout) -> teams.Teams:

@@ -8,22 +8,22 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from lapilli.engine.bindings.device import Device
+from lapilli.base.integers import ceil_div, power_of_two
 from lapilli.engine.layout import Layout, collapse
 from lapilli.engine.lowering.builder import Builder
 from lapilli.engine.lowering.kernel import Kernel
 from lapilli.engine.lowering.recipe import Scalar
+from lapilli.engine.lowering.target import Target
 from lapilli.ops import bounds
 from lapilli.ops.elementwise import strided
-from lapilli.ops.linear.tiles import address_lanes
+from lapilli.ops.overrides import Overridable
 
 Views = Mapping[str, Layout | None]
 Push = Mapping[str, int | float | Scalar]
 
-# Quads that one invocation takes in a pass. lavapipe stops a shader's loops after 65,535
-# iterations in all, and the error bounds count on short sums.
+# Quads that one invocation takes in a pass. The error bounds count on short sums.
 LONGEST_LOOP = bounds.LONGEST_CHAIN // 4
-_HELD = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # few sizes, so that widths share pipelines
+HELD = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # few sizes, so that widths share pipelines
 _LONGEST_LONE_ROW = 2**20  # an invocation that works alone also merges its row's segments alone
 _MEASURE, _APPLY = 1, 2  # as in segments.glsl
 
@@ -38,7 +38,7 @@ class Teams:
     segment: int
     held: int = 0  # quads that each invocation keeps in registers; 0 reads the row twice
     reduction: str = "shared"  # or "subgroup" where a team is one, or "subgroups"
-    addressed: bool = False  # the kernel is built with ADDRESSES
+    defines: tuple[str, ...] = ()  # further switches of the kernel
 
     @property
     def segments(self) -> int:
@@ -50,17 +50,10 @@ class Teams:
         return max(1, ceil_div(min(self.segment, self.width), 4 * self.size))
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def power_of_two(least: int) -> int:
-    return 1 << max(0, least - 1).bit_length()
-
-
-def enough(device: Device, teams: Teams) -> int:
+@Overridable
+def enough(b: Builder, teams: Teams, /) -> int:
     """How many such teams keep a large device busy."""
-    return 32 * teams.group_size // teams.size if device.is_software else 2**16 // teams.size
+    return 2**16 // teams.size
 
 
 def grid(b: Builder, x: Layout, axes: Sequence[int]) -> Layout:
@@ -78,53 +71,50 @@ def choose(b: Builder, x: Layout, *, hold: bool = False, key: str | None = "row"
     `hold` says that the kernel can use `HELD`. `key` names the choices, and without one the tuner
     is offered none.
     """
-    kinds = _kinds(b.device, x)
-    teams = _of_kind(b, b.choose(f"{key}-team", kinds) if key else kinds[0], x.shape[-1])
-    if hold and teams.iterations <= _most_held(b.device, teams):
-        return replace(teams, held=next(held for held in _HELD if held >= teams.iterations))
+    kinds = _kinds(b, x)
+    teams = of_kind(b, b.choose(f"{key}-team", kinds) if key else kinds[0], x.shape[-1])
+    if hold and teams.iterations <= most_held(b, teams):
+        return replace(teams, held=next(held for held in HELD if held >= teams.iterations))
     fewest = ceil_div(teams.iterations, LONGEST_LOOP)
-    worthwhile = teams.iterations // (64 if b.device.is_software else 4)
-    wanted = ceil_div(enough(b.device, teams), x.shape[0] * x.shape[1])
-    if b.device.is_software and teams.size == 1 and _interleaved(x):
-        wanted = worthwhile = (
-            teams.iterations // 16
-        )  # so that the next rows find their lines in cache
-    segments = max(fewest, min(wanted, worthwhile, math.isqrt(teams.width)))
+    segments = max(fewest, min(useful_segments(b, teams, x), math.isqrt(teams.width)))
     if key and segments > fewest and b.choose(f"{key}-segments", ["many", "few"]) == "few":
         segments = fewest
     return replace(teams, segment=4 * teams.size * ceil_div(teams.iterations, segments))
 
 
-def addressing(b: Builder, teams: Teams, *views: Layout | None, run: int = 0) -> Teams:
-    """The teams, reading these rows through their addresses if they can.
+@Overridable
+def useful_segments(b: Builder, teams: Teams, x: Layout, /) -> int:
+    """Enough to fill the device, as long as each repays its merge."""
+    return min(ceil_div(enough(b, teams), x.shape[0] * x.shape[1]), teams.iterations // 4)
+
+
+@Overridable
+def for_sums(b: Builder, teams: Teams, /, *views: Layout | None, run: int = 0) -> Teams:
+    """The teams for a kernel that only adds these rows up, so that any member may take any element.
 
     `run` is the length of the runs that `EACH_TERM` is used on, if the kernel uses it.
     """
-    lanes = address_lanes(b.device)
-    whole = teams.reduction == "subgroup" and teams.segments == 1 and not teams.held
-    plain = all(strided.is_addressable(view) for view in views if view)
-    if not (whole and plain and 0 < 16 * lanes <= teams.width) or run % (4 * lanes):
-        return teams
-    return replace(teams, addressed=True)
+    return teams
+
+
+@Overridable
+def spreads(b: Builder) -> tuple[list[str], int]:
+    """Whether an invocation best takes one quad or a strip of them, and the team for strips."""
+    return ["quads", "strips"], 32
 
 
 def spread(b: Builder, width: int, iterations: int | None = None) -> Teams:
-    """Teams for rows that need no reduction, each invocation taking up to `iterations` quads.
-
-    A GPU wants an invocation for each quad. A software driver wants few, since it pays for each
-    one's index arithmetic and for each load of what the row has in common.
-    """
-    quads = ceil_div(width, 4)
+    """Teams for rows that need no reduction, each invocation taking up to `iterations` quads."""
+    quads, (kinds, strip_team) = ceil_div(width, 4), spreads(b)
     if iterations is None:
-        kinds = ["strips", "quads"] if b.device.is_software else ["quads", "strips"]
         iterations = 32 if quads > 1 and b.choose("spread", kinds) == "strips" else 1
         group_size = b.group_size()
     else:
-        group_size = largest_team(b.device)
+        group_size = largest_team(b.target)
     if iterations == 1:
         size = min(power_of_two(quads), group_size)
     else:
-        size = 1 if quads < 32 else 8 if b.device.is_software else 32
+        size = 1 if quads < 32 else strip_team
     return Teams(size, group_size, width, 4 * size * iterations)
 
 
@@ -148,7 +138,8 @@ def dispatch(
         **(constants or {}),
     }
     defines = {} if teams.reduction == "shared" else {"SUBGROUP_ARITHMETIC": "1"}
-    defines |= {"ADDRESSES": "1"} if teams.addressed else {}
+    defines |= dict.fromkeys(teams.defines, "1")
+    lanes = teams.size if teams.reduction == "subgroup" else 0
     present = {name: view for name, view in views.items() if view}
     rows = math.prod(next(iter(present.values())).shape[:2])
     per_group = rounds * teams.group_size // teams.size
@@ -174,7 +165,16 @@ def dispatch(
         none_idle = teams.size == teams.group_size or tasks % per_group == 0
         constants["FILLED"] = none_idle and 0 < 4 * teams.held * teams.size == teams.width
         values, share = {**declared, **(push or {})}, flops * lines * columns / rows
-        b.dispatch(kernel, groups, piece, values, constants, defines=defines, flops=share)
+        b.dispatch(
+            kernel,
+            groups,
+            piece,
+            values,
+            constants,
+            defines=defines,
+            flops=share,
+            subgroup_size=lanes,
+        )
 
 
 def measure_and_apply(
@@ -220,53 +220,53 @@ def pieces(
 def _divisible(b: Builder, view: Layout) -> bool:
     """Whether halving the grid ends in a reasonable number of pieces that fit."""
     low, high = view.narrow(0, 0, 1).narrow(1, 0, 1).byte_span
-    limits = b.device.limits
+    limits = b.target.limits
     room = limits.storage_range - limits.offset_alignment
-    return "buffer_offsets" in b.device.features and high - low <= room
+    return "buffer_offsets" in b.target.features and high - low <= room
 
 
-def _interleaved(x: Layout) -> bool:
+def is_interleaved(x: Layout) -> bool:
     """Whether neighbours in memory belong to neighbouring rows, as in a sum over axis 0."""
     return x.shape[1] >= 16 and abs(x.strides[1]) < abs(x.strides[-1])
 
 
-def _kinds(device: Device, x: Layout) -> list[str]:
+def _kinds(b: Builder, x: Layout) -> list[str]:
     """The kinds of team that can take these rows, the best guess first."""
-    width = x.shape[-1]
-    least, most = device.limits.subgroup_sizes
+    width, target = x.shape[-1], b.target
     possible = {
         "invocation": width <= _LONGEST_LONE_ROW,
-        "subgroup": width > 4 and least == most > 1 and "subgroup_arithmetic" in device.features,
+        "subgroup": width > 4 and target.lanes > 1 and "subgroup_arithmetic" in target.features,
         "workgroup": width > 4,
     }
-    if _interleaved(x) or width <= (32 if device.is_software else 16):
-        order = ["invocation", "subgroup", "workgroup"]
-    elif device.is_software:
-        order = ["subgroup", "invocation", "workgroup"]
-    elif 2 * most <= width <= 16 * most:
-        order = ["subgroup", "workgroup", "invocation"]
-    else:
-        order = ["workgroup", "subgroup", "invocation"]
-    return [kind for kind in order if possible[kind]]
+    return [kind for kind in ranked_kinds(b, x) if possible[kind]]
 
 
-def _of_kind(b: Builder, kind: str, width: int) -> Teams:
-    device, whole = b.device, max(width, 4)
+@Overridable
+def ranked_kinds(b: Builder, x: Layout) -> list[str]:
+    if is_interleaved(x) or x.shape[-1] <= 16:
+        return ["invocation", "subgroup", "workgroup"]
+    if 2 * b.target.lanes <= x.shape[-1] <= 16 * b.target.lanes:
+        return ["subgroup", "workgroup", "invocation"]
+    return ["workgroup", "subgroup", "invocation"]
+
+
+@Overridable
+def of_kind(b: Builder, kind: str, width: int) -> Teams:
+    whole = max(width, 4)
     if kind == "invocation":
-        return Teams(1, 8 if device.is_software else 64, width, whole)
+        return Teams(1, 64, width, whole)
     if kind == "subgroup":
-        size = device.limits.subgroup_sizes[0]
-        return Teams(size, size if device.is_software else 128, width, whole, reduction="subgroup")
-    size = min(max(power_of_two(ceil_div(width, 16)), 4), largest_team(device))
-    if size >= 32 and "subgroup_arithmetic" in device.features:
+        return Teams(b.target.lanes, 128, width, whole, reduction="subgroup")
+    size = min(max(power_of_two(ceil_div(width, 16)), 4), largest_team(b.target))
+    if size >= 32 and "subgroup_arithmetic" in b.target.features:
         return Teams(size, size, width, whole, reduction="subgroups")
     return Teams(size, max(size, 64), width, whole)
 
 
-def largest_team(device: Device) -> int:
-    return 256 if device.limits.invocations >= 256 else 128
+def largest_team(target: Target) -> int:
+    return 256 if target.limits.invocations >= 256 else 128
 
 
-def _most_held(device: Device, teams: Teams) -> int:
-    """A software driver spills registers to its stack, which is still far cheaper than a load."""
-    return _HELD[-1] if device.is_software and teams.reduction == "subgroup" else 8
+@Overridable
+def most_held(b: Builder, teams: Teams, /) -> int:
+    return 8

@@ -5,87 +5,87 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from lapilli.engine.bindings.device import Device
+from lapilli.base.integers import aligned, ceil_div
 from lapilli.engine.dtypes import FLOAT16, FLOAT32
 from lapilli.engine.layout import Layout, Shape
-from lapilli.engine.lowering.builder import Builder, aligned
+from lapilli.engine.lowering.builder import Builder
 from lapilli.engine.lowering.kernel import Kernel
+from lapilli.engine.lowering.target import Target
 from lapilli.ops.elementwise import strided
-from lapilli.ops.linear import tiles
 from lapilli.ops.linear.epilogue import Epilogue
-from lapilli.ops.linear.tiles import STRIPS, VECTOR_ROWS, Problem, Tiling
+from lapilli.ops.linear.tiles import VECTOR_ROWS
+from lapilli.ops.linear.tiling import Product, Tiling
+from lapilli.ops.software.lanes import (
+    address_lanes,
+    addressable,
+    few_registers,
+)
 
+STRIPS = Kernel("gemm/strips", "software/gemm_strips.comp")
 PACK = Kernel("gemm/pack", "software/gemm_pack.comp")
 WORTHWHILE = 2**18  # terms; a smaller product does not repay the copies' dispatches
 DEEPEST = 40  # steps in a round; the driver's time to compile grows faster than the code
+_NO_WINDOW = dict.fromkeys(
+    ("out_width", "a_line", "run", "runs_across", "run_down", "run_across"), 0
+)
 _CACHED_FLOATS = 2**16  # of a's rows, which stay in the second-level cache while the strips pass
 _WIDENING_ROWS = 256  # for which float16 strips are converted once, and not for every few rows
 _REPAYING_ROWS = 32  # for which a repack of b in every call pays
 
 
-def tilings(device: Device, m: int, n: int, k: int) -> list[Tiling]:
+def tilings(target: Target, m: int, n: int, k: int) -> list[Tiling]:
     """The kernel's forms, the better first, or none if the device cannot run it.
 
     The sums of 6 rows by 2 vectors fit 16 registers. Those of 4 by 4 need 32, and fewer loads.
     """
-    lanes = tiles.address_lanes(device)
+    lanes = address_lanes(target)
     if not lanes:
         return []
     # The driver deals out workgroups in equal runs, so the tiles are made equally long.
-    length = -(-m // -(-m // min(max(_CACHED_FLOATS // k, 24), 192)))
+    length = ceil_div(m, ceil_div(m, min(max(_CACHED_FLOATS // k, 24), 192)))
     found = []
     for rows, vectors in ((6, 2), (4, 4)):
         constants = {"ROWS": min(rows, aligned(m, 2)), "VECTORS": vectors}
         shape = (aligned(length, rows), vectors * lanes, lanes)
-        found.append(Tiling(f"strips-{rows}x{vectors}", STRIPS, *shape, constants))
+        found.append(
+            Tiling(f"strips-{rows}x{vectors}", STRIPS, *shape, constants, {}, lanes, run=_in_strips)
+        )
     narrow, wide = (aligned(n, tiling.columns) for tiling in found)
-    return found if tiles.few_vector_registers() or wide > 1.15 * narrow else found[::-1]
+    return found if few_registers(target) or wide > 1.15 * narrow else found[::-1]
 
 
-def fits(device: Device, *shapes: Shape) -> bool:
+def fits(target: Target, *shapes: Shape) -> bool:
     """Whether float32 copies of these shapes can be bound."""
-    return all(4 * math.prod(shape) <= device.limits.storage_range for shape in shapes)
+    return all(4 * math.prod(shape) <= target.limits.storage_range for shape in shapes)
 
 
-def among(
-    others: list[Tiling], device: Device, problem: Problem, left: Layout, right: Layout, keep: bool
-) -> list[Tiling]:
+def among(b: Builder, others: list[Tiling], product: Product) -> list[Tiling]:
     """The candidates with this kernel added, if it applies: first where it is the fastest."""
-    k = _padded(problem.k)
+    target, left, right = b.target, product.left, product.right
+    keep = product.keep and b.keeps(right)
+    k = _padded(product.k)
     rows, lines = strided.distinct(left, 3).shape[:3], strided.distinct(right, 2).shape[:2]
     own = [
         tiling
-        for tiling in tilings(device, problem.m, problem.n, k)
-        if fits(device, (*rows, k), (*lines, aligned(problem.n, tiling.columns), k))
+        for tiling in tilings(target, product.m, product.n, k)
+        if fits(target, (*rows, k), (*lines, aligned(product.n, tiling.columns), k))
     ]
     repacks = not keep and not any(_is_strip(right, tiling.columns) for tiling in own)
-    enough = problem.m >= _REPAYING_ROWS if repacks else problem.m > VECTOR_ROWS
-    return own + others if enough and problem.terms >= WORTHWHILE else others + own
+    enough = product.m >= _REPAYING_ROWS if repacks else product.m > VECTOR_ROWS
+    return own + others if enough and product.terms >= WORTHWHILE else others + own
 
 
-def product(
-    b: Builder,
-    tiling: Tiling,
-    left: Layout,
-    right: Layout,
-    y: Layout,
-    epilogue: Epilogue,
-    push: Mapping[str, int],
-    *,
-    by_row: bool,
-    keep: bool,
-) -> None:
-    """The operands are `gemm`'s, and `push` has the sizes, the splits and y's strides."""
-    k = _padded(left.shape[-1])
-    left = strided.addressable(b, left, k)
+def _in_strips(b: Builder, tiling: Tiling, product: Product, push: Mapping[str, int]) -> None:
+    k, right, epilogue = _padded(product.k), product.right, product.epilogue
+    left = addressable(b, product.left, k)
     if _is_strip(right, tiling.columns):
         strips = right.move_last(2).select(np.s_[:, :, None])
     else:
         untapped = strided.distinct(right, 2).select(np.s_[:, :, :, None, None])
-        strips = pack(b, untapped, k, tiling.columns, keep=keep)
-    own = {"k": k, "inner_features": push["m"] if by_row else 0, "a_row": left.strides[2]}
-    constants = {"DEPTH": _depth(k), **epilogue.constants(by_row)}
-    dispatch(b, tiling, left, strips, y, epilogue, {**push, **own}, constants)
+        strips = pack(b, untapped, k, tiling.columns, keep=product.keep)
+    own = {"k": k, "inner_features": product.m * product.by_row, "a_row": left.strides[2]}
+    constants = {"DEPTH": _depth(k), **epilogue.constants(product.by_row)}
+    dispatch(b, tiling, left, strips, product.y, epilogue, {**push, **own, **_NO_WINDOW}, constants)
 
 
 def pack(b: Builder, right: Layout, length: int, columns: int, *, keep: bool) -> Layout:
@@ -94,10 +94,10 @@ def pack(b: Builder, right: Layout, length: int, columns: int, *, keep: bool) ->
     Zeros fill what is left. Strips that are kept have the same type, and the others float32.
     """
     outer, inner, n, *taps, k = right.shape
-    shape = (outer, inner, -(-n // columns), *taps, length, columns)
-    along_k, size = abs(right.strides[-1]) < abs(right.strides[2]), b.device.limits.subgroup_size
+    shape = (outer, inner, ceil_div(n, columns), *taps, length, columns)
+    along_k, size = abs(right.strides[-1]) < abs(right.strides[2]), b.target.limits.subgroup_size
     across, down = (1, 32) if along_k else (8, 4)
-    tiles = -(-aligned(n, columns) // (4 * size * across)) * -(-length // (4 * down))
+    tiles = ceil_div(aligned(n, columns), 4 * size * across) * ceil_div(length, 4 * down)
 
     def fill(strips: Layout) -> None:
         push = {"n": n, "k": k, "padded_k": length, "y_strip": strips.strides[2]}
@@ -149,11 +149,12 @@ def dispatch(
     own |= dict(zip(("b_outer", "b_inner", "b_strip"), strips.strides, strict=False))
     b.dispatch(
         STRIPS,
-        math.prod(strips.shape[:3]) * -(-m // tiling.rows) * push["splits"],
+        math.prod(strips.shape[:3]) * ceil_div(m, tiling.rows) * push["splits"],
         {"a": a, "b": strips, "y": y, **epilogue.buffers()},
         {**push, **own, "tile_rows": tiling.rows},
         {"GROUP_SIZE": tiling.invocations, **tiling.constants, **constants},
         flops=2.0 * math.prod(batches) * m * push["n"] * push["k"],
+        subgroup_size=tiling.subgroup_size,
     )
 
 

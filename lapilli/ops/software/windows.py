@@ -8,10 +8,12 @@ import itertools
 import math
 from collections.abc import Mapping
 
+from lapilli.base.integers import aligned, ceil_div
 from lapilli.engine.layout import Layout, Shape
-from lapilli.engine.lowering.builder import Builder, aligned
+from lapilli.engine.lowering.builder import Builder
 from lapilli.engine.lowering.kernel import Kernel
 from lapilli.ops.bounds import LONGEST_CHAIN
+from lapilli.ops.conv import lowering
 from lapilli.ops.linear.epilogue import Epilogue
 from lapilli.ops.software import strips
 
@@ -20,7 +22,8 @@ _CHANNELS_AT_ONCE = 64  # as in pixels.comp
 _DEPTHS = (32, 24, 16)
 
 
-def lower(
+@lowering.by_other_means.on_processors
+def _in_strips(
     b: Builder,
     x: Layout,
     weight: Layout,
@@ -29,11 +32,6 @@ def lower(
     geometry: Mapping[str, Shape],
     padding: Shape,
 ) -> bool:
-    """Lower the convolution and give True, unless another way is chosen or this one does not apply.
-
-    x is [images, groups, height, width, channels], weight [groups, filters, channels, height,
-    width], and the epilogue is contiguous.
-    """
     (images, groups, *_), (_, filters, _, *window), out = x.shape, weight.shape, y.shape[2:]
     stride, dilation, spread = (geometry.get(n, (1, 1)) for n in ("STRIDE", "DILATION", "SPREAD"))
     if window == [1, 1] and spread == (1, 1) and not any(padding):  # skipped pixels are not copied
@@ -46,14 +44,14 @@ def lower(
 
     own = {
         tiling.name: tiling
-        for tiling in strips.tilings(b.device, m, filters, k)
-        if strips.fits(b.device, shape, (groups, aligned(filters, tiling.columns), k))
+        for tiling in strips.tilings(b.target, m, filters, k)
+        if strips.fits(b.target, shape, (groups, aligned(filters, tiling.columns), k))
     }
     if not own or k > LONGEST_CHAIN:
         return False
     # Wide strides, dilations or padding can make the copy larger than the product.
     pays = y.size * k >= max(strips.WORTHWHILE, 16 * math.prod(shape))
-    pays = pays and not b.is_chosen("gemm")  # by a device that did not have this choice
+    pays = pays and not b.asked("gemm")  # by a device that did not have this choice
     tiling = own.get(b.choose("windows", [*own, "gathered"] if pays else ["gathered", *own]))
     if tiling is None:
         return False
@@ -65,7 +63,7 @@ def lower(
     y = y.view(images, groups, filters, m).move_last(2)
     push = {"m": m, "n": filters, "k": k, "k_per_split": k, "splits": 1, "inner_batches": groups}
     push |= dict(zip(("y_outer", "y_inner", "y_row", "y_step"), y.strides, strict=True))
-    push |= {"inner_features": filters, "out_width": out[1]}
+    push |= {"y_split": 0, "inner_features": filters, "out_width": out[1]}
     push |= {"a_line": stride[0] * line, "a_row": stride[1] * pixel}
     push |= {"run": pixels_in_run * channels, "runs_across": window[1] // pixels_in_run}
     push |= {"run_down": dilation[0] * line, "run_across": dilation[1] * pixel}
@@ -91,7 +89,7 @@ def _staged(b: Builder, x: Layout, shape: Shape, padding: Shape, spread: Shape) 
     push |= dict(zip(("x_height", "x_width", "x_channels"), x.shape[2:], strict=True))
     b.dispatch(
         PIXELS,
-        images * groups * -(-channels // _CHANNELS_AT_ONCE) * -(-height * width // size),
+        images * groups * ceil_div(channels, _CHANNELS_AT_ONCE) * ceil_div(height * width, size),
         {"x": x, "y": image},
         {**push, "pad_top": padding[0], "pad_left": padding[1]},
         {"GROUP_SIZE": size, "SPREAD_Y": spread[0], "SPREAD_X": spread[1]},

@@ -41,6 +41,17 @@ layout(constant_id = 8) const uint GROUP_SIZE = 64;
 #define MINUS_INFINITY uintBitsToFloat(0xFF800000u)
 const float LOWEST = -3.4028234e38;
 
+// `PRECISE vec4 r = pin(a + b)` rounds r as written: nothing is fused into it, or reordered across it.
+// MoltenVK turns `precise` into calls that are not optimised, so there the value passes through an
+// integer operation instead, with a zero that the compiler cannot know.
+#ifdef PINNED
+#define PRECISE
+vec4 pin(vec4 v) { return uintBitsToFloat(floatBitsToUint(v) | gl_WorkGroupID.z); }
+#else
+#define PRECISE precise
+#define pin(v) (v)
+#endif
+
 uvec4 magnitude_bits(vec4 v) { return floatBitsToUint(v) & 0x7FFFFFFFu; }
 bvec4 is_nan(vec4 v) { return greaterThan(magnitude_bits(v), uvec4(0x7F800000u)); }
 bvec4 is_infinite(vec4 v) { return equal(magnitude_bits(v), uvec4(0x7F800000u)); }

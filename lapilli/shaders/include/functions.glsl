@@ -1,13 +1,13 @@
 // The elementwise functions, on quads of floats and of integers. Each is op_<its contract's name>.
-// `precise` keeps a fused chain's roundings where its separate ops would have had them.
+// PRECISE keeps a fused chain's roundings where its separate ops would have had them.
 #include "include/activations.glsl"
 
 bvec4 ordered(vec4 a, vec4 b) { return not(either(is_nan(a), is_nan(b))); }
 bvec4 is_zero(vec4 x) { return equal(magnitude_bits(x), uvec4(0)); }
 
-vec4 op_add(vec4 a, vec4 b) { precise vec4 r = a + b; return r; }
-vec4 op_subtract(vec4 a, vec4 b) { precise vec4 r = a - b; return r; }
-vec4 op_multiply(vec4 a, vec4 b) { precise vec4 r = a * b; return r; }
+vec4 op_add(vec4 a, vec4 b) { PRECISE vec4 r = pin(pin(a) + pin(b)); return r; }
+vec4 op_subtract(vec4 a, vec4 b) { PRECISE vec4 r = pin(pin(a) - pin(b)); return r; }
+vec4 op_multiply(vec4 a, vec4 b) { PRECISE vec4 r = pin(pin(a) * pin(b)); return r; }
 vec4 op_negative(vec4 x) { return uintBitsToFloat(floatBitsToUint(x) ^ 0x80000000u); }
 ivec4 op_add(ivec4 a, ivec4 b) { return a + b; }
 ivec4 op_subtract(ivec4 a, ivec4 b) { return a - b; }
@@ -18,7 +18,7 @@ ivec4 op_relu(ivec4 x) { return max(x, 0); }
 // Vulkan defines a quotient only for divisors from 2^-126 to 2^126.
 vec4 op_divide(vec4 a, vec4 b) {
     vec4 scale = mix(vec4(1), vec4(0.25), greaterThan(magnitude_bits(b), uvec4(0x7E800000u)));
-    precise vec4 r = (a * scale) / (b * scale);
+    PRECISE vec4 r = pin(pin(a * scale) / pin(b * scale));
     vec4 by_zero = mix(with_sign_of(b, vec4(INFINITY)) * a, vec4(NAN), is_zero(a));
     return mix(r, by_zero, is_zero(b));
 }

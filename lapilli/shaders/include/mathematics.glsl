@@ -51,7 +51,7 @@ vec4 op_fmod(vec4 a, vec4 b) {
         rest = (rest << shift) % divisor;
         places -= shift;
     }
-    precise vec4 size = vec4(rest) * (1.0 / 8388608.0) * uintBitsToFloat(exponent_of(b) << 23);
+    PRECISE vec4 size = pin(vec4(rest) * (1.0 / 8388608.0)) * uintBitsToFloat(exponent_of(b) << 23);
     vec4 r = mix(with_sign_of(a, size), a, lessThan(magnitude_bits(a), magnitude_bits(b)));
     return mix(vec4(NAN), r, both(is_finite(a), not(either(is_zero(b), is_nan(b)))));
 }
@@ -71,7 +71,7 @@ vec4 op_erf(vec4 x) {
 
 // The factor x / (u - 1) undoes the rounding of u = 1 + x.
 vec4 op_log1p(vec4 x) {
-    precise vec4 u = 1.0 + x, back = u - 1.0;
+    PRECISE vec4 u = pin(1.0 + x), back = pin(u - 1.0);
     vec4 factor = mix(vec4(1), op_divide(x, back), size_below(x, 16777216.0));
     return mix(op_log(u) * factor, x, is_zero(back));
 }

@@ -1,4 +1,4 @@
-// Reports the first bad index to the host, which raises it at the next read.
+// Reports the first bad index to the host, which raises it when the result is read.
 // The kernel binds INOUT(_, fault) to the builder's fault() and has push.fault_code.
 void report_index(int index, uint length) {
     uint at = push.fault_offset;

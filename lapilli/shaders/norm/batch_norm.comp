@@ -39,7 +39,7 @@ void main() {
     EACH_QUAD(at, begin, end) {
         if (ALONG) load_channel(at);
         // Folding the mean into the shift would cancel where it is large.
-        precise vec4 centred = LOAD(x, at, end - at) - centre;
+        PRECISE vec4 centred = pin(LOAD(x, at, end - at) - centre);
         STORE(y, at, end - at, centred * scale + shift);
     }
 }

@@ -39,12 +39,12 @@ vec4 weights[SLOTS], biases[SLOTS];
 
 vec4 element(uint at, uint n) {
     if (!residual_present) return LOAD(x, at, n);
-    precise vec4 sum = LOAD(x, at, n) + LOAD(residual, at, n);
+    PRECISE vec4 sum = pin(LOAD(x, at, n) + LOAD(residual, at, n));
     return rounded(sum, SUM_TYPE);
 }
 
 vec4 minus(vec4 v, float shift) {
-    precise vec4 difference = v - shift;
+    PRECISE vec4 difference = pin(v - shift);
     return CENTRED ? difference : v;
 }
 

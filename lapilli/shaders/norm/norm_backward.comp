@@ -35,7 +35,7 @@ float centre = 0.0, scale;
 vec2 sums = vec2(0);  // of g and of g * h
 
 void prepare(vec4 x, vec4 grad, uint at, uint n, out vec4 h, out vec4 g) {
-    precise vec4 centred = x - centre;
+    PRECISE vec4 centred = pin(x - centre);
     h = only(n, centred * scale);
     g = only(n, grad * weight_at(at, n));
 }

@@ -42,7 +42,7 @@ void main() {
             vec4 g = OF_SAMPLE(0, grad);
             for_bias += g;
             if (dweight_present) {
-                precise vec4 centred = OF_SAMPLE(1, x) - centre;
+                PRECISE vec4 centred = pin(OF_SAMPLE(1, x) - centre);
                 for_weight += only(end - at, g * (centred * scale));
             }
         }

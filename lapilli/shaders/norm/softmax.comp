@@ -46,7 +46,7 @@ void from_registers() {
     }
     top = team_max(top);
     EACH_HELD(k, at) {
-        precise vec4 below = row[k] - ranked(top);
+        PRECISE vec4 below = pin(row[k] - ranked(top));
         vec4 weight = decay(below);
         sum += total(only(REST(at), weight));
         row[k] = LOGARITHM ? below : weight;
@@ -78,7 +78,7 @@ void from_memory() {
     }
     float by = normaliser();
     EACH_QUAD(at, begin, end) {
-        precise vec4 below = LOAD(x, at, end - at) - ranked(top);
+        PRECISE vec4 below = pin(LOAD(x, at, end - at) - ranked(top));
         write(at, LOGARITHM ? below : decay(below), by);
     }
 }

@@ -111,7 +111,7 @@ def _whose(log: Log) -> str:
 
 
 def _lowering_key(op: SemanticDispatch) -> tuple[Any, ...]:
-    return dict(op.lowering.choices), {launch.kernel for launch in op.lowering.launches}
+    return dict(op.lowering.choices), {dispatch.kernel for dispatch in op.lowering.dispatches}
 
 
 def _mismatch(a: SemanticDispatch | None, b: SemanticDispatch | None) -> str | None:
@@ -146,7 +146,9 @@ def _compare(
     given = _given_differently(a, b, computed)
     specs = judge.specs_of(a.outputs)
     expected = [
-        judge.expect(judge.contract_of(op), op.attributes, judge.inputs_of(op), specs)
+        judge.expect(
+            judge.contract_of(op), op.attributes, judge.inputs_of(op), specs, op.arithmetic
+        )
         for op in (a, b)
     ]
     for index, x, y in pairs:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lapilli.engine.contract import Contract, Expected, allowance, excess
+from lapilli.engine.contract import Arithmetic, Contract, Expected, allowance, excess
 from lapilli.engine.dtypes import FLOATS, Array
 from lapilli.engine.layout import Spec
 from lapilli.trace.format.records import Operand, SemanticDispatch
@@ -104,6 +104,7 @@ def expect(
     attributes: Mapping[str, Any],
     inputs: Arrays,
     outputs: Sequence[Spec | None],
+    arithmetic: Arithmetic,
 ) -> list[Expected | None]:
     """The reference of each output, with a value and an error for every element."""
     try:
@@ -113,7 +114,9 @@ def expect(
             return [None] * len(outputs)
         return [
             _spread(expected, spec) if spec and spec.size else None
-            for expected, spec in zip(contract.expect(inputs, attributes), outputs, strict=True)
+            for expected, spec in zip(
+                contract.expect(inputs, attributes, arithmetic), outputs, strict=True
+            )
         ]
     except Exception as error:  # the attributes may be a file's, and the reference a user's
         raise UnjudgedError(f"it has no reference: {error or type(error).__name__}") from error
@@ -135,7 +138,9 @@ def judge(op: SemanticDispatch) -> list[Comparison]:
     missing = UnjudgedError("the values of its outputs were not recorded")
     if not has_values(op.outputs) and not any(o.value for o in filter(None, op.outputs)):
         raise missing
-    expectations = expect(contract_of(op), op.attributes, inputs_of(op), specs_of(op.outputs))
+    expectations = expect(
+        contract_of(op), op.attributes, inputs_of(op), specs_of(op.outputs), op.arithmetic
+    )
     comparisons = compare(arrays_of(op.outputs), expectations)
     if not has_values(op.outputs) and not any(c.fails for c in comparisons):
         raise missing

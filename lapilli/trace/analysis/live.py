@@ -3,13 +3,13 @@
 import warnings
 
 from lapilli.base.errors import CheckError
-from lapilli.engine.call import Call, Matrices
+from lapilli.engine.core import Call, Views
 from lapilli.engine.dtypes import Array
 from lapilli.engine.runtime.runtime import Runtime
 from lapilli.trace.analysis import judge, text
 from lapilli.trace.analysis.replay import replaying
 from lapilli.trace.record import describe
-from lapilli.trace.record.recorder import read_span, record_of
+from lapilli.trace.record.recorder import record_of
 
 
 class Checker:
@@ -29,7 +29,9 @@ class Checker:
         self._count += 1
         contract, outputs = call.recipe.op.contract, self._read(call.outputs)
         try:
-            expectations = judge.expect(contract, call.attributes, inputs, judge.specs_of(outputs))
+            expectations = judge.expect(
+                contract, call.attributes, inputs, judge.specs_of(outputs), call.recipe.arithmetic
+            )
         except judge.UnjudgedError as why:
             warnings.warn(f"LAPILLI_CHECK: {contract.name} is unchecked, as {why}", stacklevel=1)
             return
@@ -46,7 +48,5 @@ class Checker:
     def finish(self) -> None:
         pass
 
-    def _read(self, matrices: Matrices) -> list[Array | None]:
-        return [
-            None if m is None else m._layout.over(read_span(self._runtime, m)) for m in matrices
-        ]
+    def _read(self, views: Views) -> list[Array | None]:
+        return [None if v is None else v.layout.over(self._runtime.read_span(*v)) for v in views]

@@ -21,14 +21,14 @@ from lapilli.engine.layout import Layout, Spec
 from lapilli.trace.analysis import judge, text
 from lapilli.trace.analysis.replay import replay
 from lapilli.trace.format.container import Container
-from lapilli.trace.format.records import ARRAY, Log, Operand, SemanticDispatch, Value
+from lapilli.trace.format.records import ARRAY, Log, Operand, SemanticDispatch, StoredArray
 from lapilli.trace.record.recorder import as_bytes
 
 _SMALL_ENOUGH = 64_000  # bytes of values; below this only the batch and the rows shrink
 _MOST_GUESSES = 256
 
 
-class Axis(NamedTuple):
+class Dimension(NamedTuple):
     """Axes of one size that shrink together: one, or None, for each input and output."""
 
     size: int
@@ -41,7 +41,7 @@ class Failing(NamedTuple):
     comparisons: list[judge.Comparison]
 
 
-Attempt = Callable[[Failing, Axis, slice], Failing | None]
+Attempt = Callable[[Failing, Dimension, slice], Failing | None]
 
 
 def reduce(
@@ -107,14 +107,14 @@ def _nbytes(op: SemanticDispatch) -> int:
     return sum(o.layout.spec.nbytes for o in filter(None, op.inputs + op.outputs))
 
 
-def _is_batch(op: SemanticDispatch, axis: Axis) -> bool:
+def _is_batch(op: SemanticDispatch, axis: Dimension) -> bool:
     """Whether it is a leading axis of the first input that an output has too."""
     first, place = next((o, a) for o, a in zip(op.inputs, axis.inputs, strict=True) if o)
     leading = place is not None and (place == 0 or place < len(first.shape) - 1)
     return leading and any(place is not None for place in axis.outputs)
 
 
-def _windows(case: Failing, axis: Axis, *, leap: bool) -> Iterator[slice]:
+def _windows(case: Failing, axis: Dimension, *, leap: bool) -> Iterator[slice]:
     """The stretches of an axis to try, those with the worst element first."""
     farthest = judge.worst_of(case.comparisons)
     assert farthest is not None
@@ -127,10 +127,10 @@ def _windows(case: Failing, axis: Axis, *, leap: bool) -> Iterator[slice]:
     yield from halves if worst < half else reversed(halves)
 
 
-def _axes(op: SemanticDispatch) -> list[Axis]:
+def _axes(op: SemanticDispatch) -> list[Dimension]:
     """For each axis of an input, the fewest others of its size that must grow with it."""
     shapes = [operand.shape if operand else () for operand in op.inputs]
-    found: dict[tuple[int | None, ...], Axis] = {}
+    found: dict[tuple[int | None, ...], Dimension] = {}
     for lead, shape in enumerate(shapes):
         for place, size in enumerate(shape):
             guesses = itertools.islice(_guesses(shapes, lead, place), _MOST_GUESSES)
@@ -156,7 +156,7 @@ def _guesses(
                 yield tuple(map(guess.get, range(len(shapes))))
 
 
-def _probe(op: SemanticDispatch, inputs: tuple[int | None, ...], size: int) -> Axis | None:
+def _probe(op: SemanticDispatch, inputs: tuple[int | None, ...], size: int) -> Dimension | None:
     """Doubling finds what belongs together where halving would end in a size that broadcasts."""
     doubled = _infer(op, inputs, 2 * size)
     if doubled is None:
@@ -167,7 +167,7 @@ def _probe(op: SemanticDispatch, inputs: tuple[int | None, ...], size: int) -> A
         else None
         for old, new in zip(op.outputs, doubled, strict=True)
     ]
-    return Axis(size, inputs, tuple(outputs))
+    return Dimension(size, inputs, tuple(outputs))
 
 
 def _infer(
@@ -190,7 +190,7 @@ def _cut(array: Array | None, place: int | None, window: slice) -> Array | None:
     return array if array is None or place is None else array[(slice(None),) * place + (window,)]
 
 
-def _cut_inputs(op: SemanticDispatch, axis: Axis, window: slice) -> list[Array | None]:
+def _cut_inputs(op: SemanticDispatch, axis: Dimension, window: slice) -> list[Array | None]:
     arrays = judge.arrays_of(op.inputs)
     return [_cut(array, place, window) for array, place in zip(arrays, axis.inputs, strict=True)]
 
@@ -205,20 +205,22 @@ def _run(op: SemanticDispatch, engine: Engine) -> Failing | None:
     return None if log.notes else _failing(log.ops[0])
 
 
-def _rerun(case: Failing, axis: Axis, window: slice, engine: Engine) -> Failing | None:
+def _rerun(case: Failing, axis: Dimension, window: slice, engine: Engine) -> Failing | None:
     specs = _infer(case.op, axis.inputs, window.stop - window.start)
     if specs is None:
         return None
     return _run(_rebuilt(case.op, _cut_inputs(case.op, axis, window), specs), engine)
 
 
-def _slice(case: Failing, axis: Axis, window: slice) -> Failing | None:
+def _slice(case: Failing, axis: Dimension, window: slice) -> Failing | None:
     op, specs = case.op, _infer(case.op, axis.inputs, window.stop - window.start)
     if specs is None:
         return None
     inputs = _cut_inputs(op, axis, window)
     try:
-        references = judge.expect(judge.contract_of(op), op.attributes, inputs, specs)
+        references = judge.expect(
+            judge.contract_of(op), op.attributes, inputs, specs, op.arithmetic
+        )
     except judge.UnjudgedError:
         return None
     # An output that depends on what was cut away, such as a sum over the rows, loses its values.
@@ -253,7 +255,7 @@ def _rebuilt(
         layout = old.layout if new is None else _resized(old.layout, new.shape)
         value = None
         if isinstance(new, np.ndarray) and new.size:
-            value = Value(scratch.store(ARRAY, as_bytes(new)), None)
+            value = StoredArray(scratch.store(ARRAY, as_bytes(new)), None)
         return Operand(layout, storage, 0, layout.byte_span[1], value)
 
     pairs = zip(op.inputs + op.outputs, [*inputs, *outputs], strict=True)

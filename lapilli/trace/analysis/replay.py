@@ -15,12 +15,13 @@ from lapilli.base.errors import (
     LimitError,
     UnsupportedError,
 )
-from lapilli.engine.call import Origin, run
+from lapilli.engine.call import run
+from lapilli.engine.core import Origin
 from lapilli.engine.dtypes import Array
-from lapilli.engine.engine import Engine
-from lapilli.engine.lowering import builder
+from lapilli.engine.engine import Engine, core_of
+from lapilli.engine.lowering.lower import lower
 from lapilli.engine.lowering.recipe import Recipe
-from lapilli.engine.matrix import Matrix
+from lapilli.engine.matrix import Matrix, storage_of
 from lapilli.engine.runtime.memory import Storage
 from lapilli.trace.analysis import judge, text
 from lapilli.trace.analysis.exact import ExactRecipes
@@ -59,6 +60,13 @@ def lacks_inputs(ops: Sequence[SemanticDispatch]) -> SemanticDispatch | None:
     return None
 
 
+def needs_replay(log: Log) -> bool:
+    """Whether there are no outputs to judge, and a replay could make them."""
+    lacking = not all(judge.has_values(op.outputs) for op in log.ops)
+    known = all(op.lowering.op for op in log.ops)
+    return lacking and known and log.values != "all" and not lacks_inputs(log.ops)
+
+
 def replay(source: Log, engine: Engine, *, same_kernels: bool = False, exact: bool = False) -> Log:
     """Run the ops, and then those that were in flight. All are checked and planned first."""
     ops = source.ops + source.in_flight
@@ -67,7 +75,7 @@ def replay(source: Log, engine: Engine, *, same_kernels: bool = False, exact: bo
             f"replay: the trace has no values for the inputs of {text.printable(op.title)}; "
             'record it with values="inputs" or "all"'
         )
-    runtime = engine._runtime
+    runtime = core_of(engine).runtime
     with runtime.lock, unwatched(), recorded(engine, "all") as log:
         engine.synchronize()  # a bad index from earlier work is the caller's to hear of
         plan: Callable[[SemanticDispatch], Recipe]
@@ -108,7 +116,7 @@ class _Recipes:
     """Plans ops anew from their contracts."""
 
     def __init__(self, engine: Engine, same_kernels: bool) -> None:
-        self._planner = engine._planner
+        self._planner = core_of(engine).planner
         self._same_kernels = same_kernels
         self._recipes: dict[Lowering, Recipe] = {}
 
@@ -118,8 +126,8 @@ class _Recipes:
             if op.lowering not in self._recipes:
                 self._recipes[op.lowering] = self._plan(op)
             recipe = self._recipes[op.lowering]
-            for step in recipe.steps:
-                step.push_bytes(op.scalars)
+            for dispatch in recipe.dispatches:
+                dispatch.push_bytes(op.scalars)
             if recipe.op.seed is not None and recipe.op.seed not in op.scalars:
                 raise ValueError("it has no seed")
         except judge.UnjudgedError as why:
@@ -144,9 +152,14 @@ class _Recipes:
             raise ValueError("its outputs' shapes or types are not its contract's")
         if not self._same_kernels:
             return self._planner.recipe(known, lowering.inputs, attributes, lowering.outputs)
-        device, choices = self._planner.device, lowering.choices
-        return builder.lower(
-            known, device, lowering.inputs, attributes, outputs=lowering.outputs, choices=choices
+        choices = {**lowering.choices, **{name: str(v) for name, v in op.arithmetic.items()}}
+        return lower(
+            known,
+            self._planner.target,
+            lowering.inputs,
+            attributes,
+            outputs=lowering.outputs,
+            choices=choices,
         )
 
 
@@ -155,6 +168,7 @@ class _Memory:
 
     def __init__(self, engine: Engine, ops: Sequence[SemanticDispatch]) -> None:
         self._engine = engine
+        self._runtime = core_of(engine).runtime
         self._lineage = Lineage()
         self._computed: dict[int, Storage] = {}
         self._uploaded: dict[int, dict[Hashable, Matrix]] = {}
@@ -191,7 +205,7 @@ class _Memory:
                 and matrix is not None
                 and self._lineage.knows(operand.storage, operand.version)
             ):
-                self._computed[operand.storage] = matrix._storage
+                self._computed[operand.storage] = storage_of(matrix)
             if operand:
                 self._uploaded.pop(operand.storage, None)
         for operand in filter(None, op.inputs + op.outputs):
@@ -207,11 +221,11 @@ class _Memory:
 
     def _extent(self, operand: Operand) -> int:
         nbytes = operand.layout.byte_span[1]
-        builder.check_buffer(self._engine.device, nbytes, "replay", f"the storage of {operand}")
+        self._runtime.target.check_buffer(nbytes, "replay", f"the storage of {operand}")
         return nbytes
 
     def _allocate(self, memory: Array) -> Storage:
-        return self._engine._runtime.upload(memory, "replay")
+        return self._runtime.upload(memory, "replay")
 
     def _view(self, storage: Storage, operand: Operand) -> Matrix:
         if operand.layout.byte_span[1] > storage.nbytes:

@@ -25,8 +25,8 @@ def shared_depth(first: Sequence[object], second: Sequence[object]) -> int:
 
 
 def flops(op: SemanticDispatch) -> float:
-    ran = zip(op.lowering.launches, op.timings, strict=True)
-    return sum(launch.flops for launch, timing in ran if timing)
+    ran = zip(op.lowering.dispatches, op.timings, strict=True)
+    return sum(dispatch.flops for dispatch, timing in ran if timing)
 
 
 def traffic(op: SemanticDispatch) -> int:
@@ -152,6 +152,7 @@ def _op_document(op: SemanticDispatch) -> dict[str, Any]:
 
     return text.reference(op) | {
         "attributes": schema.encode_attributes(op.attributes),
+        "arithmetic": op.arithmetic,
         "inputs": list(map(operand, op.inputs)),
         "outputs": list(map(operand, op.outputs)),
         "parts": [part.contract.name for part in op.parts],
@@ -183,6 +184,8 @@ def _details(op: SemanticDispatch) -> Iterator[str]:
     yield f"source {op.source}"
     if op.attributes:
         yield f"with {text.pairs(op.attributes)}"
+    if op.arithmetic:
+        yield f"declares {text.pairs(op.arithmetic)}"
     if op.lowering.choices:
         yield f"chose {text.pairs(dict(op.lowering.choices))}"
     for dispatch in op.dispatches:

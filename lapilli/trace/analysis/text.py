@@ -51,8 +51,8 @@ def pairs(items: dict[str, Any]) -> str:
 
 
 def kernel_names(op: SemanticDispatch) -> str:
-    ran = zip(op.lowering.launches, op.timings, strict=True)
-    return " + ".join(dict.fromkeys(launch.kernel for launch, timing in ran if timing))
+    ran = zip(op.lowering.dispatches, op.timings, strict=True)
+    return " + ".join(dict.fromkeys(dispatch.kernel for dispatch, timing in ran if timing))
 
 
 def kernels(op: SemanticDispatch) -> str:
@@ -68,6 +68,7 @@ def identify(op: SemanticDispatch) -> Details:
         ("with", pairs(op.attributes)),
         ("fuses", " + ".join(part.contract.name for part in op.parts)),
         ("kernel", kernels(op)),
+        ("declares", pairs(op.arithmetic)),
     ]
 
 

@@ -6,15 +6,19 @@ apart. docs/trace-format.md has the layout.
 """
 
 import hashlib
+import io
 import os
+import shutil
 import struct
 import tempfile
 import threading
 import weakref
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
+from pathlib import Path
 from typing import IO
 
 from lapilli.base.errors import FormatError
@@ -30,6 +34,7 @@ _FRAME_BYTES = _FRAME.size + _CHECKSUM.size
 _CHUNK = 2**20
 _SPOOL_BYTES = 128 * 2**20
 _REMEMBERED = 2**16
+_loaded: "weakref.WeakSet[Container]" = weakref.WeakSet()  # those that hold a named file open
 
 
 class Ending(IntEnum):
@@ -70,7 +75,15 @@ class Container:
         self._lock = threading.Lock()
         self._stored: Lru[bytes, Frame] = Lru(_REMEMBERED)
         if owned:
-            weakref.finalize(self, file.close).atexit = False
+            self._own(file)
+
+    @staticmethod
+    def let_go_of(path: Path) -> None:
+        """Have all that read from this file work on a copy. Windows cannot replace an open file."""
+        with suppress(FileNotFoundError):
+            status = path.stat()
+            for container in list(_loaded):
+                container._leave(status)  # noqa: SLF001
 
     @staticmethod
     def scratch() -> "Container":
@@ -107,6 +120,8 @@ class Container:
     def verify(self) -> Ending:
         """Check the header and every checksum of an existing file, a little at a time."""
         ending = self._read_header()
+        if isinstance(self._file, io.BufferedReader):
+            _loaded.add(self)
         for frame in self.frames():
             checksum, start = _seed(frame.kind, frame.size), frame.position + _FRAME_BYTES
             for done in range(0, frame.size, _CHUNK):
@@ -133,6 +148,22 @@ class Container:
 
     def damaged(self, how: str) -> FormatError:
         return FormatError(f"{self.name} is damaged: {how}")
+
+    def _own(self, file: IO[bytes]) -> None:
+        self._file = file
+        weakref.finalize(self, file.close).atexit = False
+
+    def _leave(self, status: os.stat_result) -> None:
+        with self._lock:
+            file = self._file
+            if file.closed or not os.path.samestat(os.fstat(file.fileno()), status):
+                return
+            copy = tempfile.SpooledTemporaryFile(_SPOOL_BYTES)  # noqa: SIM115
+            file.seek(0)
+            shutil.copyfileobj(file, copy)
+            self._own(copy)
+            file.close()
+            _loaded.discard(self)
 
     def _write(self, position: int, *pieces: bytes | memoryview) -> None:
         with self._lock:

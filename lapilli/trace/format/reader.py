@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import IO, TypeVar
+from typing import IO, Any, TypeVar
 
 import msgspec
 
@@ -17,14 +17,14 @@ from lapilli.trace.format.records import (
     ARRAY,
     BufferBinding,
     ContractId,
-    Launch,
     Log,
     Lowering,
     Machine,
     Operand,
+    RecordedDispatch,
     Scratch,
     SemanticDispatch,
-    Value,
+    StoredArray,
 )
 
 Item = TypeVar("Item")
@@ -86,7 +86,7 @@ class _Reader:
         log = self._log
         log.machines = list(self._machines.values())
         for index, op in enumerate(self._calls.values(), start=len(log.ops)):
-            timings = tuple(Timing() for _ in op.lowering.launches)
+            timings = tuple(Timing() for _ in op.lowering.dispatches)
             log.in_flight.append(replace(op, index=index, timings=timings))
         return log
 
@@ -96,7 +96,9 @@ class _Reader:
 
     def _result(self, result: schema.Result) -> None:
         op = self._pop_call(result.call)
-        _require(len(result.timings) == len(op.lowering.launches), "timings and launches differ")
+        _require(
+            len(result.timings) == len(op.lowering.dispatches), "timings and dispatches differ"
+        )
         timings = tuple(pair and Timing(*pair) for pair in result.timings)
         for start, end in filter(None, result.timings):
             _require(start is None or end is None or start <= end, "a timing runs backwards")
@@ -111,11 +113,11 @@ class _Reader:
         lowering = _find(self._lowerings, call.lowering, "lowering")
         pushes = tuple(map(_push, call.pushes))
         if pushes:
-            sizes = [len(launch.push) for launch in lowering.launches]
-            _require(list(map(len, pushes)) == sizes, "push constants and launches differ")
+            sizes = [len(dispatch.push) for dispatch in lowering.dispatches]
+            _require(list(map(len, pushes)) == sizes, "push constants and dispatches differ")
         parts = tuple(self._call(part, place) for place, part in enumerate(call.parts))
         for part in parts:
-            _require(not part.lowering.launches and not part.parts, "a part has work of its own")
+            _require(not part.lowering.dispatches and not part.parts, "a part has work of its own")
         return SemanticDispatch(
             index,
             _find(self._machines, call.machine, "machine"),
@@ -144,7 +146,7 @@ class _Reader:
         _require(high * width <= operand.storage_bytes, "an operand reaches past its storage")
         value = None
         if operand.value is not None:
-            value = Value(_find(self._arrays, operand.value, "array"), operand.start)
+            value = StoredArray(_find(self._arrays, operand.value, "array"), operand.start)
             count, spare = divmod(value.frame.size, width)
             if value.start is None:
                 fits = count == layout.size
@@ -159,36 +161,52 @@ class _Reader:
             tuple(map(_layout, lowering.outputs)),
         )
         slots = len(inputs) + len(outputs) + len(lowering.scratch)
+        attributes, tile = _without_tile(
+            lowering.contract, schema.decode_attributes(lowering.attributes)
+        )
+        _require(isinstance(tile, int) and 0 <= tile <= U32_MAX, "Winograd's tile is no size")
+        by_winograd = tile and lowering.choices.get("conv") == "winograd"
         return Lowering(
             ContractId(lowering.contract, lowering.version, lowering.bound),
-            schema.decode_attributes(lowering.attributes),
+            attributes,
             inputs,
             outputs,
             lowering.choices,
             tuple(Scratch(*scratch) for scratch in lowering.scratch),
-            tuple(self._launch(launch, slots) for launch in lowering.launches),
+            tuple(self._dispatch(dispatch, slots) for dispatch in lowering.dispatches),
             lowering.sliced,
+            arithmetic={"winograd": tile} if by_winograd else lowering.arithmetic,
         )
 
-    def _launch(self, launch: schema.Launch, slots: int) -> Launch:
-        _require(all(b.slot < slots for b in launch.bindings), "a binding has no buffer")
-        _require(len(launch.push) == len(launch.push_types), "push constants and names differ")
-        known = all(number < len(launch.constants) for number in launch.constant_ids.values())
+    def _dispatch(self, dispatch: schema.Dispatch, slots: int) -> RecordedDispatch:
+        _require(all(b.slot < slots for b in dispatch.bindings), "a binding has no buffer")
+        _require(len(dispatch.push) == len(dispatch.push_types), "push constants and names differ")
+        known = all(number < len(dispatch.constants) for number in dispatch.constant_ids.values())
         _require(known, "a specialization constant has no value")
-        return Launch(
-            launch.kernel,
-            launch.defines,
-            _find(self._modules, launch.spirv, "SPIR-V module"),
-            tuple(BufferBinding(*msgspec.structs.astuple(b)) for b in launch.bindings),
-            launch.push_types,
-            _push(launch.push),
-            launch.constant_ids,
-            launch.constants,
-            launch.workgroups,
-            launch.subgroup_size,
-            launch.flops,
-            launch.cost,
+        return RecordedDispatch(
+            dispatch.kernel,
+            dispatch.defines,
+            _find(self._modules, dispatch.spirv, "SPIR-V module"),
+            tuple(BufferBinding(*msgspec.structs.astuple(b)) for b in dispatch.bindings),
+            dispatch.push_types,
+            _push(dispatch.push),
+            dispatch.constant_ids,
+            dispatch.constants,
+            dispatch.workgroups,
+            dispatch.subgroup_size,
+            dispatch.flops,
+            dispatch.cost,
         )
+
+
+def _without_tile(contract: str, attributes: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+    """Files from before arithmetic was declared have Winograd's tile as an attribute."""
+    if contract == "conv2d":
+        return attributes, attributes.pop("winograd", 0)
+    match attributes.get("parts"):
+        case (("conv2d", operands, (*others, ("winograd", tile))), *later):
+            return attributes | {"parts": (("conv2d", operands, tuple(others)), *later)}, tile
+    return attributes, 0
 
 
 def _decode(frame: Frame, kind: type[Item]) -> Item:

@@ -10,7 +10,7 @@ import numpy as np
 
 from lapilli.base.errors import ArgumentError
 from lapilli.engine.bindings.protocol import Timing
-from lapilli.engine.contract import REGISTRY, Op
+from lapilli.engine.contract import REGISTRY, Arithmetic, Op
 from lapilli.engine.dtypes import Array, DType
 from lapilli.engine.layout import Layout, Shape
 from lapilli.trace.format.container import Ending, Frame
@@ -37,7 +37,7 @@ class Machine:
         return f"{self.device}, driver {self.driver}, through {self.binding}"
 
 
-class Value(NamedTuple):
+class StoredArray(NamedTuple):
     """Where an operand's elements are kept.
 
     With a `start`, the frame is a stretch of the storage from that element on, which all views
@@ -56,7 +56,7 @@ class Operand:
     storage: int
     version: int
     storage_bytes: int
-    value: Value | None = None
+    value: StoredArray | None = None
 
     def __repr__(self) -> str:
         return f"{self.dtype.name}{list(self.shape)}"
@@ -110,7 +110,7 @@ class BufferBinding:
 
 
 @dataclass(frozen=True, eq=False)
-class Launch:
+class RecordedDispatch:
     """A dispatch as its lowering has it, before any call."""
 
     kernel: str
@@ -142,9 +142,10 @@ class Lowering:
     outputs: tuple[Layout | None, ...]
     choices: Mapping[str, str]
     scratch: tuple[Scratch, ...]
-    launches: tuple[Launch, ...]
-    sliced: bool = False  # the launches are those of a larger call, which this was cut from
+    dispatches: tuple[RecordedDispatch, ...]
+    sliced: bool = False  # the dispatches are those of a larger call, which this was cut from
     recorded_op: Op | None = None  # in the process that recorded it
+    arithmetic: Arithmetic = field(default_factory=dict)
 
     @property
     def op(self) -> Op | None:
@@ -155,7 +156,7 @@ class Lowering:
 
 @dataclass(frozen=True)
 class ComputeDispatch:
-    """One kernel launch. It owns no contract; the op that it serves does."""
+    """A dispatch as one call ran it. It owns no contract; the op that it serves does."""
 
     kernel: str
     buffers: tuple[BufferBinding, ...]
@@ -184,8 +185,8 @@ class SemanticDispatch:
     scope: str
     source: str
     parts: tuple["SemanticDispatch", ...] = ()
-    timings: tuple[Timing | None, ...] = ()  # for each launch; None where it was needless
-    pushes: tuple[bytes, ...] = ()  # for each launch, where the scalars are part of any
+    timings: tuple[Timing | None, ...] = ()  # for each dispatch; None where it was needless
+    pushes: tuple[bytes, ...] = ()  # for each dispatch, where the scalars are part of any
 
     def __hash__(self) -> int:
         return hash((self.index, self.lowering))
@@ -202,17 +203,22 @@ class SemanticDispatch:
         return {**self.lowering.attributes, **self.scalars}
 
     @property
+    def arithmetic(self) -> dict[str, int | str]:
+        """How its lowering departed from plain float32 sums, which its bound allows for."""
+        return dict(self.lowering.arithmetic)
+
+    @property
     def title(self) -> str:
         return f"op {self.index} {self.contract.name}" + (f" in {self.scope}" if self.scope else "")
 
     @functools.cached_property
     def dispatches(self) -> tuple[ComputeDispatch, ...]:
         """Those that ran. A repack whose result was kept from an earlier call is not among them."""
-        launches = self.lowering.launches
-        pushes = self.pushes or [launch.push for launch in launches]
+        dispatches = self.lowering.dispatches
+        pushes = self.pushes or [dispatch.push for dispatch in dispatches]
         return tuple(
-            _dispatch(launch, push, timing)
-            for launch, push, timing in zip(launches, pushes, self.timings, strict=True)
+            _dispatch(dispatch, push, timing)
+            for dispatch, push, timing in zip(dispatches, pushes, self.timings, strict=True)
             if timing is not None
         )
 
@@ -267,13 +273,13 @@ class Lineage:
                 self._versions[output.storage] = output.version
 
 
-def _dispatch(launch: Launch, push: bytes, timing: Timing) -> ComputeDispatch:
-    codes = "".join(PUSH_CODES[kind] for kind in launch.push_types.values())
+def _dispatch(dispatch: RecordedDispatch, push: bytes, timing: Timing) -> ComputeDispatch:
+    codes = "".join(PUSH_CODES[kind] for kind in dispatch.push_types.values())
     return ComputeDispatch(
-        launch.kernel,
-        tuple(binding for binding in launch.bindings if binding.present),
-        dict(zip(launch.push_types, struct.unpack(f"<{codes}", push), strict=True)),
-        {name: launch.constants[number] for name, number in launch.constant_ids.items()},
-        launch.workgroups,
+        dispatch.kernel,
+        tuple(binding for binding in dispatch.bindings if binding.present),
+        dict(zip(dispatch.push_types, struct.unpack(f"<{codes}", push), strict=True)),
+        {name: dispatch.constants[number] for name, number in dispatch.constant_ids.items()},
+        dispatch.workgroups,
         timing,
     )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from lapilli.engine.layout import MAX_RANK, U32_MAX
 
@@ -53,7 +53,7 @@ class Binding(Struct):
     present: bool
 
 
-class Launch(Struct):
+class Dispatch(Struct):
     kernel: str
     defines: dict[str, str]
     spirv: Count
@@ -77,8 +77,9 @@ class Lowering(Struct):
     outputs: tuple[Layout | None, ...]
     choices: dict[str, str]
     scratch: tuple[tuple[ScratchKind, Word], ...]
-    launches: tuple[Launch, ...]
+    dispatches: tuple[Dispatch, ...] = field(name="launches")
     sliced: bool
+    arithmetic: dict[str, Word | str] = {}
 
 
 class Operand(Struct, array_like=True):

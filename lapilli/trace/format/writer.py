@@ -15,7 +15,14 @@ from lapilli.base.lru import Lru
 from lapilli.engine.layout import Layout
 from lapilli.trace.format import schema
 from lapilli.trace.format.container import Container, Frame
-from lapilli.trace.format.records import Launch, Log, Lowering, Machine, Operand, SemanticDispatch
+from lapilli.trace.format.records import (
+    Log,
+    Lowering,
+    Machine,
+    Operand,
+    RecordedDispatch,
+    SemanticDispatch,
+)
 
 _REMEMBERED = 4096
 
@@ -82,25 +89,26 @@ class Writer:
             tuple(map(_layout, lowering.outputs)),
             dict(lowering.choices),
             tuple(lowering.scratch),
-            tuple(map(self._launch, lowering.launches)),
+            tuple(map(self._dispatch, lowering.dispatches)),
             lowering.sliced,
+            dict(lowering.arithmetic),
         )
         return self._container.store(schema.LOWERING, _json(document)).position
 
-    def _launch(self, launch: Launch) -> schema.Launch:
-        return schema.Launch(
-            launch.kernel,
-            dict(launch.defines),
-            self._module(launch.spirv),
-            tuple(schema.Binding(**asdict(binding)) for binding in launch.bindings),
-            dict(launch.push_types),
-            _words(launch.push),
-            dict(launch.constant_ids),
-            launch.constants,
-            launch.workgroups,
-            launch.subgroup_size,
-            launch.flops,
-            launch.cost,
+    def _dispatch(self, dispatch: RecordedDispatch) -> schema.Dispatch:
+        return schema.Dispatch(
+            dispatch.kernel,
+            dict(dispatch.defines),
+            self._module(dispatch.spirv),
+            tuple(schema.Binding(**asdict(binding)) for binding in dispatch.bindings),
+            dict(dispatch.push_types),
+            _words(dispatch.push),
+            dict(dispatch.constant_ids),
+            dispatch.constants,
+            dispatch.workgroups,
+            dispatch.subgroup_size,
+            dispatch.flops,
+            dispatch.cost,
         )
 
     def _module(self, spirv: bytes | Frame) -> int:
@@ -111,6 +119,7 @@ class Writer:
 
 
 def save(log: Log, path: Path) -> None:
+    Container.let_go_of(path)
     with replacing(path) as file:
         write(log, file)
 

@@ -7,16 +7,16 @@ from dataclasses import asdict
 import numpy as np
 
 from lapilli.base.version import __version__
-from lapilli.engine.call import Call, Matrices
-from lapilli.engine.lowering.recipe import Recipe, Step
+from lapilli.engine.core import Call, Views
+from lapilli.engine.lowering.recipe import Dispatch, Recipe
 from lapilli.engine.runtime.runtime import Runtime
 from lapilli.trace.format.records import (
     BufferBinding,
     ContractId,
-    Launch,
     Lowering,
     Machine,
     Operand,
+    RecordedDispatch,
     Scratch,
     SemanticDispatch,
 )
@@ -53,17 +53,19 @@ def machine(runtime: Runtime) -> Machine:
 def lowering(runtime: Runtime, recipe: Recipe) -> Lowering:
     known = lowerings.get(recipe)
     if known is None:
-        launches = tuple(_launch(step, runtime.source(step).spirv) for step in recipe.steps)
-        known = lowerings[recipe] = _lowering(recipe, launches)
+        dispatches = tuple(
+            _dispatch(dispatch, runtime.spirv(dispatch)) for dispatch in recipe.dispatches
+        )
+        known = lowerings[recipe] = _lowering(recipe, dispatches)
     return known
 
 
-def operands(matrices: Matrices) -> tuple[Operand | None, ...]:
+def operands(views: Views) -> tuple[Operand | None, ...]:
     """Without their values."""
     return tuple(
         [
-            None if m is None else Operand(m._layout, (s := m._storage).id, s.version, s.nbytes)
-            for m in matrices
+            None if v is None else Operand(v.layout, (s := v.storage).id, s.version, s.nbytes)
+            for v in views
         ]
     )
 
@@ -85,7 +87,7 @@ def part(call: Call, index: int, where: Machine) -> SemanticDispatch:
     return known
 
 
-def _lowering(recipe: Recipe, launches: tuple[Launch, ...]) -> Lowering:
+def _lowering(recipe: Recipe, dispatches: tuple[RecordedDispatch, ...]) -> Lowering:
     contract = recipe.op.contract
     return Lowering(
         ContractId(contract.name, contract.version, contract.bound),
@@ -94,32 +96,33 @@ def _lowering(recipe: Recipe, launches: tuple[Launch, ...]) -> Lowering:
         recipe.outputs,
         recipe.choices,
         tuple(Scratch(extra.kind, extra.nbytes) for extra in recipe.extras),
-        launches,
+        dispatches,
         recorded_op=recipe.op,
+        arithmetic=recipe.arithmetic,
     )
 
 
-def _launch(step: Step, spirv: bytes) -> Launch:
-    interface = step.variant.kernel.interface
-    windows = step.windows or (0,) * len(step.slots)
+def _dispatch(dispatch: Dispatch, spirv: bytes) -> RecordedDispatch:
+    interface = dispatch.variant.kernel.interface
+    windows = dispatch.windows or (0,) * len(dispatch.slots)
     bindings = tuple(
-        BufferBinding(name, access, step.slots[index], windows[index], step.present[index])
+        BufferBinding(name, access, dispatch.slots[index], windows[index], dispatch.present[index])
         for index, (name, access) in enumerate(interface.bindings.items())
     )
     # The first constants give each binding's element type and access pattern; see elements.glsl.
     ids = {f"{name}_form": number for number, name in enumerate(interface.bindings)}
     ids |= {name: number for name, (number, _) in interface.constants.items()}
-    return Launch(
-        step.variant.kernel.name,
-        dict(step.variant.defines),
+    return RecordedDispatch(
+        dispatch.variant.kernel.name,
+        dict(dispatch.variant.defines),
         spirv,
         bindings,
         interface.push,
-        step.push,
+        dispatch.push,
         ids,
-        tuple(map(int, step.constants)),
-        (int(step.workgroups[0]), int(step.workgroups[1]), int(step.workgroups[2])),
-        step.subgroup_size,
-        float(step.flops),
-        float(step.cost),
+        tuple(map(int, dispatch.constants)),
+        (int(dispatch.workgroups[0]), int(dispatch.workgroups[1]), int(dispatch.workgroups[2])),
+        dispatch.subgroup_size,
+        float(dispatch.flops),
+        float(dispatch.cost),
     )

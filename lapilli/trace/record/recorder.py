@@ -9,13 +9,13 @@ import numpy as np
 from lapilli.base.errors import ArgumentError, DeviceError
 from lapilli.base.lru import Lru
 from lapilli.engine.bindings.protocol import Timing
-from lapilli.engine.call import Call, Matrices
+from lapilli.engine.core import Call, Views
 from lapilli.engine.dtypes import Array
-from lapilli.engine.engine import Engine
-from lapilli.engine.matrix import Matrix
+from lapilli.engine.engine import Engine, core_of
+from lapilli.engine.runtime.memory import StorageView
 from lapilli.engine.runtime.runtime import Runtime
 from lapilli.trace.format.container import Container, Frame
-from lapilli.trace.format.records import ARRAY, Lineage, Log, Operand, SemanticDispatch, Value
+from lapilli.trace.format.records import ARRAY, Lineage, Log, Operand, SemanticDispatch, StoredArray
 from lapilli.trace.record import describe
 
 Operands = tuple[Operand | None, ...]
@@ -28,47 +28,31 @@ def check_values(values: str, verb: str) -> None:
         raise ArgumentError(f"{verb}: values is {values!r}; expected one of {', '.join(_VALUES)}")
 
 
-def read_span(runtime: Runtime, matrix: Matrix) -> Array:
-    """The stretch of storage that a matrix reaches.
-
-    Unlike `numpy()`, this leaves a kernel's report of a bad index for the program's own next read.
-    """
-    runtime.queue.wait()
-    region, (low, high) = matrix._storage.region, matrix._layout.byte_span
-    if region is None or low == high:
-        return np.empty(0, matrix.dtype)
-    return runtime.binding.download(region.buffer, region.offset + low, high - low).view(
-        matrix.dtype
-    )
-
-
 def as_bytes(array: Array) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-class Values:
-    """Reads matrices into frames, each version of each view once."""
+class ArrayStore:
+    """Reads operands into frames, each version of each view once."""
 
     def __init__(self, runtime: Runtime, store: Callable[[memoryview], Frame]) -> None:
         self._runtime = runtime
         self._store = store
-        self._views: Lru[Hashable, Value] = Lru(_REMEMBERED)
-        self._stretches: Lru[Hashable, tuple[int, int, Value]] = Lru(_REMEMBERED)
+        self._views: Lru[Hashable, StoredArray] = Lru(_REMEMBERED)
+        self._stretches: Lru[Hashable, tuple[int, int, StoredArray]] = Lru(_REMEMBERED)
 
-    def attach(
-        self, operands: Operands, matrices: Matrices, unless: Lineage | None = None
-    ) -> Operands:
+    def attach(self, operands: Operands, views: Views, unless: Lineage | None = None) -> Operands:
         return tuple(
             operand
             if operand is None
-            or matrix is None
-            or not matrix.size
+            or view is None
+            or not view.layout.size
             or (unless and unless.knows(operand.storage, operand.version))
-            else replace(operand, value=self._value(operand, matrix))
-            for operand, matrix in zip(operands, matrices, strict=True)
+            else replace(operand, value=self._value(operand, view))
+            for operand, view in zip(operands, views, strict=True)
         )
 
-    def _value(self, operand: Operand, matrix: Matrix) -> Value:
+    def _value(self, operand: Operand, view: StorageView) -> StoredArray:
         layout, (low, high) = operand.layout, operand.layout.span
         contents = (operand.storage, operand.version, operand.dtype)
         stretch = self._stretches.get(contents)
@@ -77,11 +61,11 @@ class Values:
         value = self._views.get((contents, layout))
         if value is not None:
             return value
-        span = read_span(self._runtime, matrix)
+        span = self._runtime.read_span(*view)
         if span.size > layout.size:  # the gaps are not this op's business
-            value = Value(self._store(as_bytes(layout.over(span))), None)
+            value = StoredArray(self._store(as_bytes(layout.over(span))), None)
         else:
-            value = Value(self._store(as_bytes(span)), low)
+            value = StoredArray(self._store(as_bytes(span)), low)
             self._stretches.put(contents, (low, high, value))
         return self._views.put((contents, layout), value)
 
@@ -89,10 +73,10 @@ class Values:
 def record_of(
     call: Call, index: int, runtime: Runtime, inputs: Operands, outputs: Operands
 ) -> SemanticDispatch:
-    """Before the call is queued, its record lists every launch as still to be timed."""
-    steps, (scope, source, parts) = call.recipe.steps, call.origin
+    """Before the call is queued, its record lists every dispatch as still to be timed."""
+    dispatches, (scope, source, parts) = call.recipe.dispatches, call.origin
     machine = describe.machine(runtime)
-    varies = call.scalars and any(step.scalars for step in steps)
+    varies = call.scalars and any(dispatch.scalars for dispatch in dispatches)
     return SemanticDispatch(
         index,
         machine,
@@ -103,8 +87,8 @@ def record_of(
         scope,
         source,
         tuple([describe.part(part, place, machine) for place, part in enumerate(parts)]),
-        tuple(call.timings or [Timing() for _ in steps]),
-        tuple([step.push_bytes(call.scalars) for step in steps]) if varies else (),
+        tuple(call.timings or [Timing() for _ in dispatches]),
+        tuple([dispatch.push_bytes(call.scalars) for dispatch in dispatches]) if varies else (),
     )
 
 
@@ -119,7 +103,7 @@ class Recorder:
         self._values = None
         if values != "none":
             scratch = Container.scratch()
-            self._values = Values(runtime, lambda data: scratch.store(ARRAY, data))
+            self._values = ArrayStore(runtime, lambda data: scratch.store(ARRAY, data))
 
     def before(self, call: Call) -> None:
         self._inputs = describe.operands(call.inputs)
@@ -150,16 +134,16 @@ class Recorder:
     def wait(self) -> None:
         """Let the device finish, so that the timings are filled in."""
         with self._runtime.lock:
-            if not (self._runtime.unusable or self._runtime.queue.lost):
+            if self._runtime.is_usable:
                 self._runtime.queue.wait()
 
 
 @contextmanager
 def recorded(engine: Engine, values: str) -> Iterator[Log]:
     """A block whose ops, on this thread, go into the log that it gives."""
-    with engine._runtime.lock:
-        engine._runtime.check_usable("record")
-    recorder = Recorder(engine._runtime, values)
-    with engine._observed_by(recorder):
+    core = core_of(engine)
+    with core.using("record") as runtime:
+        recorder = Recorder(runtime, values)
+    with core.observed_by(recorder):
         yield recorder.log
     recorder.wait()

@@ -17,13 +17,13 @@ from typing import IO
 from lapilli.base import settings
 from lapilli.base.errors import ArgumentError, DeviceError, LimitError
 from lapilli.base.interrupts import Uninterrupted
-from lapilli.engine.call import Call
+from lapilli.engine.core import Call
 from lapilli.engine.runtime.runtime import Runtime
 from lapilli.trace.format.container import MAGIC, Container, Ending, Frame, FullError
 from lapilli.trace.format.records import ARRAY
 from lapilli.trace.format.writer import Writer
 from lapilli.trace.record import describe
-from lapilli.trace.record.recorder import Operands, Values, record_of
+from lapilli.trace.record.recorder import ArrayStore, Operands, record_of
 
 DEFAULT_LIMIT = 4096 * 2**20
 _ROOM_FOR_NOTE = 1024
@@ -109,7 +109,7 @@ class StreamRecorder:
     def __init__(self, stream: Stream, runtime: Runtime) -> None:
         self._stream = stream
         self._runtime = runtime
-        self._values = Values(runtime, stream.store)
+        self._values = ArrayStore(runtime, stream.store)
         self._inputs: Operands = ()
         self._call: int | None = None
         self._open = True

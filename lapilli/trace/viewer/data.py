@@ -95,7 +95,7 @@ def _form(op: SemanticDispatch) -> dict[str, Any]:
         "inputs": list(map(_operand, filter(None, op.inputs))),
         "outputs": list(map(_operand, filter(None, op.outputs))),
         "result": text.operands(op.outputs),
-        "attributes": text.pairs(op.attributes),
+        "attributes": text.pairs(op.attributes | op.arithmetic),
         "parts": [f"{part.contract.name} at {part.source}" for part in op.parts],
         "kernels": text.kernels(op),
         "sliced": op.lowering.sliced,

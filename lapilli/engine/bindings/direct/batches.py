@@ -11,8 +11,8 @@ from lapilli.engine.bindings.loader import check, struct
 from lapilli.engine.bindings.protocol import (
     ADDRESSES_AT,
     ADDRESSES_END,
+    BoundDispatch,
     Buffer,
-    Command,
     Stages,
     Timing,
 )
@@ -29,15 +29,15 @@ class Batch:
     queries: Any = None
 
 
-def _with_addresses(command: Command) -> bytes:
-    starts = (region.buffer.native.address + region.offset for region in command.regions)
+def _with_addresses(dispatch: BoundDispatch) -> bytes:
+    starts = (region.buffer.native.address + region.offset for region in dispatch.regions)
     addresses = b"".join(start.to_bytes(8, sys.byteorder) for start in starts)
-    return (command.push.ljust(ADDRESSES_AT, b"\0") + addresses).ljust(ADDRESSES_END, b"\0")[
+    return (dispatch.push.ljust(ADDRESSES_AT, b"\0") + addresses).ljust(ADDRESSES_END, b"\0")[
         :ADDRESSES_END
     ]
 
 
-class Recorder:
+class BatchWriter:
     def __init__(self, context: Context, device: Device) -> None:
         self._context = context
         self._range = device.limits.storage_range
@@ -66,11 +66,13 @@ class Recorder:
 
     def dispatches(self, stages: Stages) -> Batch:
         context, lib, vk = self._context, self._context.lib, self._context.vk
-        commands = [command for stage in stages for command in stage]
+        dispatches = [dispatch for stage in stages for dispatch in stage]
         batch = self._open()
-        batch.pipelines = [command.pipeline for command in commands]
-        sets = iter(self._descriptor_sets(batch, commands))
-        timed = sum(command.timing is not None for command in commands) if self._timestamps else 0
+        batch.pipelines = [dispatch.pipeline for dispatch in dispatches]
+        sets = iter(self._descriptor_sets(batch, dispatches))
+        timed = (
+            sum(dispatch.timing is not None for dispatch in dispatches) if self._timestamps else 0
+        )
         if timed:
             kind = vk.VK_QUERY_TYPE_TIMESTAMP
             batch.queries = context.create("QueryPool", queryType=kind, queryCount=2 * timed)
@@ -79,8 +81,8 @@ class Recorder:
         for index, stage in enumerate(stages):
             if index:
                 self._barrier(batch, *self._between_stages)
-            for command in stage:
-                self._dispatch(batch, command, next(sets))
+            for dispatch in stage:
+                self._dispatch(batch, dispatch, next(sets))
         return self._close(batch)
 
     def copy(self, source: Buffer, start: int, target: Buffer, place: int, size: int) -> Batch:
@@ -105,38 +107,38 @@ class Recorder:
             timing.start = start if period == 1 else round(start * period)
             timing.end = timing.start + round((end - start) % wrap * period)
 
-    def _dispatch(self, batch: Batch, command: Command, descriptors: Any) -> None:
+    def _dispatch(self, batch: Batch, dispatch: BoundDispatch, descriptors: Any) -> None:
         lib, vk, null = self._context.lib, self._context.vk, self._context.ffi.NULL
-        handle, pipeline, push = batch.handle, command.pipeline, command.push
+        handle, pipeline, push = batch.handle, dispatch.pipeline, dispatch.push
         point, after = vk.VK_PIPELINE_BIND_POINT_COMPUTE, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
         lib.vkCmdBindPipeline(handle, point, pipeline.handle)
         lib.vkCmdBindDescriptorSets(handle, point, pipeline.layout, 0, 1, [descriptors], 0, null)
         stage = vk.VK_SHADER_STAGE_COMPUTE_BIT
         if pipeline.takes_addresses:
-            push = _with_addresses(command)
+            push = _with_addresses(dispatch)
         lib.vkCmdPushConstants(handle, pipeline.layout, stage, 0, len(push), push)
-        if command.timing is None or not self._timestamps:
-            lib.vkCmdDispatch(handle, *command.workgroups)
+        if dispatch.timing is None or not self._timestamps:
+            lib.vkCmdDispatch(handle, *dispatch.workgroups)
             return
         query = 2 * len(batch.timings)
-        batch.timings.append(command.timing)
+        batch.timings.append(dispatch.timing)
         lib.vkCmdWriteTimestamp(handle, after, batch.queries, query)
-        lib.vkCmdDispatch(handle, *command.workgroups)
+        lib.vkCmdDispatch(handle, *dispatch.workgroups)
         lib.vkCmdWriteTimestamp(handle, after, batch.queries, query + 1)
 
-    def _descriptor_sets(self, batch: Batch, commands: list[Command]) -> Any:
+    def _descriptor_sets(self, batch: Batch, dispatches: list[BoundDispatch]) -> Any:
         context, vk, ffi = self._context, self._context.vk, self._context.ffi
         kind = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
         regions = [
             (region.buffer.native.handle, region.offset, min(region.size, self._range))
-            for command in commands
-            for region in command.regions
+            for dispatch in dispatches
+            for region in dispatch.regions
         ]
         sizes = ffi.new("VkDescriptorPoolSize*", (kind, len(regions)))
-        count = len(commands)
+        count = len(dispatches)
         pool = context.create("DescriptorPool", maxSets=count, poolSizeCount=1, pPoolSizes=sizes)
         batch.owned.append(pool)
-        layouts = ffi.new("VkDescriptorSetLayout[]", [c.pipeline.set_layout for c in commands])
+        layouts = ffi.new("VkDescriptorSetLayout[]", [c.pipeline.set_layout for c in dispatches])
         info = struct(
             "VkDescriptorSetAllocateInfo",
             descriptorPool=pool,
@@ -148,8 +150,8 @@ class Recorder:
         buffers = ffi.new("VkDescriptorBufferInfo[]", regions)
         tag, null = vk.VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET, ffi.NULL
         writes, first = [], 0
-        for descriptors, command in zip(sets, commands, strict=True):
-            slots = len(command.regions)  # one write runs on through consecutive bindings
+        for descriptors, dispatch in zip(sets, dispatches, strict=True):
+            slots = len(dispatch.regions)  # one write runs on through consecutive bindings
             writes.append((tag, null, descriptors, 0, 0, slots, kind, null, buffers + first))
             first += slots
         array = ffi.new("VkWriteDescriptorSet[]", writes)

@@ -6,22 +6,27 @@ from typing import Any
 
 import numpy as np
 
+from lapilli.base.integers import aligned
 from lapilli.base.interrupts import Uninterrupted
 from lapilli.engine.bindings.device import Device
-from lapilli.engine.bindings.direct.batches import Batch, Recorder
+from lapilli.engine.bindings.direct.batches import Batch, BatchWriter
 from lapilli.engine.bindings.direct.context import Context
 from lapilli.engine.bindings.direct.memory import (
     DEVICE_LOCAL,
     HOST_CACHED,
     HOST_COHERENT,
     HOST_VISIBLE,
-    Heap,
+    Allocator,
+    is_mapped,
+    read,
+    write,
 )
 from lapilli.engine.bindings.direct.pipelines import Pipeline, Pipelines
 from lapilli.engine.bindings.loader import check, exclusive, struct
 from lapilli.engine.bindings.protocol import Buffer, Bytes, PipelineSource, Stages
 
 _IN_FLIGHT = 4
+_SLAB_BYTES, _HOST_SLAB_BYTES = 64 * 2**20, 2**16
 _RING_BYTES = 32 * 2**20
 _PIECE_BYTES = _RING_BYTES // 4
 _WAIT_SLICE_NS = 50_000_000  # Python looks for Ctrl-C between slices
@@ -36,12 +41,18 @@ class DirectBinding:
         try:
             coherent = "coherent_memory" in device.features
             cached = HOST_VISIBLE | HOST_CACHED  # the host reads uncached memory very slowly
-            unified = [DEVICE_LOCAL | cached] if "unified_memory" in device.features else []
-            self._memory = Heap(context, [*unified, DEVICE_LOCAL, 0], trust_coherence=coherent)
-            staging = [cached | HOST_COHERENT, cached, HOST_VISIBLE]
-            self._staging = Heap(context, staging, trust_coherence=coherent)
+            unified = "unified_memory" in device.features
+            wanted = (
+                [DEVICE_LOCAL | cached, DEVICE_LOCAL, cached, 0] if unified else [DEVICE_LOCAL, 0]
+            )
+            spills = device.type == "integrated"
+            self._memory = Allocator(
+                context, wanted, _SLAB_BYTES, trust_coherence=coherent, spills=spills
+            )
+            wanted = [cached | HOST_COHERENT, cached, HOST_VISIBLE]
+            self._staging = Allocator(context, wanted, _HOST_SLAB_BYTES, trust_coherence=coherent)
             self._pipelines = Pipelines(context)
-            self._recorder = Recorder(context, device)
+            self._writer = BatchWriter(context, device)
         except BaseException:
             context.close()
             raise
@@ -52,8 +63,8 @@ class DirectBinding:
         self._running: deque[tuple[Any, Sequence[Batch]]] = deque()
         self._submit_info = struct("VkSubmitInfo")
 
-    def allocate(self, size: int) -> Buffer:
-        return self._memory.allocate(size)
+    def allocate(self, size: int, *, host: bool = False) -> Buffer:
+        return (self._staging if host else self._memory).allocate(size)
 
     def free(self, buffers: Sequence[Buffer]) -> None:
         self.wait()  # an upload's copy may still be running
@@ -62,29 +73,29 @@ class DirectBinding:
             self._memory.free(buffer)
 
     def upload(self, buffer: Buffer, data: Bytes) -> None:
-        if self._memory.mapped:
-            self._memory.write(buffer, 0, data)
+        if is_mapped(buffer):
+            write(self._context, buffer, 0, data)
             return
         for start in range(0, data.size, _PIECE_BYTES):
             piece = data[start : start + _PIECE_BYTES]
             ring, place = self._reserve(piece.size)
-            self._staging.write(ring, place, piece)
+            write(self._context, ring, place, piece)
             with Uninterrupted():
-                self.submit([self._recorder.copy(ring, place, buffer, start, piece.size)])
+                self.submit([self._writer.copy(ring, place, buffer, start, piece.size)])
             self._retire(keep=16 * _IN_FLIGHT)
 
     def download(self, buffer: Buffer, offset: int, size: int) -> Bytes:
         data = np.empty(size, np.uint8)
-        if self._memory.mapped:
-            self._memory.read(buffer, offset, data)
+        if is_mapped(buffer):
+            read(self._context, buffer, offset, data)
             return data
         for start in range(0, size, _PIECE_BYTES):
             piece = data[start : start + _PIECE_BYTES]
             ring, place = self._reserve(piece.size)
             with Uninterrupted():
-                self.submit([self._recorder.copy(buffer, offset + start, ring, place, piece.size)])
+                self.submit([self._writer.copy(buffer, offset + start, ring, place, piece.size)])
             self.wait()
-            self._staging.read(ring, place, piece)
+            read(self._context, ring, place, piece)
         return data
 
     def pipeline(self, source: PipelineSource) -> Pipeline:
@@ -92,7 +103,7 @@ class DirectBinding:
             return self._pipelines.build(source)
 
     def prepare(self, stages: Stages) -> Batch:
-        return self._recorder.dispatches(stages)
+        return self._writer.dispatches(stages)
 
     def submit(self, batches: Sequence[Batch]) -> None:
         context, info = self._context, self._submit_info
@@ -128,7 +139,7 @@ class DirectBinding:
                 continue
             for batch in batches:
                 if batch.timings:
-                    self._recorder.read_timings(batch)
+                    self._writer.read_timings(batch)
             self._running.popleft()
             check(context.lib.vkResetFences(context.handle, 1, [fence]), "reset a fence")
             self._fences.append(fence)
@@ -141,5 +152,5 @@ class DirectBinding:
         if self._ring_used + size > _RING_BYTES:
             self.wait()
         place = self._ring_used
-        self._ring_used += -(-size // 256) * 256
+        self._ring_used += aligned(size, 256)
         return self._ring, place

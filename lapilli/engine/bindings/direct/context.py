@@ -5,11 +5,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from lapilli.base.errors import DeviceError
 from lapilli.base.interrupts import Uninterrupted
 from lapilli.engine.bindings.device import Device
-from lapilli.engine.bindings.discovery import compute_queue, extensions
-from lapilli.engine.bindings.loader import Instance, Names, api, chain, check, struct
+from lapilli.engine.bindings.loader import Names, api, chain, check, instance, struct
+from lapilli.engine.bindings.properties import compute_queue, extensions
 
 # feature -> the extension that brings it, its structure, and the members to switch on
 _REQUESTS = {
@@ -63,20 +62,14 @@ class Context:
         self.lib, self.ffi = self.vk.lib, self.vk.ffi
         self.objects: dict[int, tuple[str, Any]] = {}  # all that `create` made and is still there
         self._garbage: deque[Callable[[], None]] = deque()
+        self.sizes_vary = len(set(device.limits.subgroup_sizes)) > 1
         self.addresses = "buffer_addresses" in device.features
-        self.instance = Instance()
-        try:
-            handles = self.instance.physical_devices()
-            if device.index >= len(handles):
-                raise DeviceError(f"the device {device.name} is gone")
-            self.physical = handles[device.index]
-            self.family, self.timestamp_bits = compute_queue(self.physical)
-            self.properties = self.ffi.new("VkPhysicalDeviceProperties*")
-            self.lib.vkGetPhysicalDeviceProperties(self.physical, self.properties)
-            self.handle = self._open(device.features)
-        except BaseException:
-            self.instance.close()
-            raise
+        self.instance = instance()
+        self.physical = self.instance.physical_devices[device.index]
+        self.family, self.timestamp_bits = compute_queue(self.physical)
+        self.properties = self.ffi.new("VkPhysicalDeviceProperties*")
+        self.lib.vkGetPhysicalDeviceProperties(self.physical, self.properties)
+        self.handle = self._open(device.features)
         queue = self.ffi.new("VkQueue*")
         self.lib.vkGetDeviceQueue(self.handle, self.family, 0, queue)
         self.queue = queue[0]
@@ -140,4 +133,3 @@ class Context:
         for _, handle in reversed(list(self.objects.values())):
             self.destroy(handle)
         self.lib.vkDestroyDevice(self.handle, self.ffi.NULL)
-        self.instance.close()

@@ -72,7 +72,7 @@ class Pipelines:
             requiredSubgroupSize=source.subgroup_size,
         )
         if source.subgroup_size:
-            stage.pNext = subgroup
+            stage.pNext = subgroup if context.sizes_vary else ffi.NULL
             stage.flags = _REQUIRE_FULL_SUBGROUPS
         info = struct("VkComputePipelineCreateInfo", flags=flags, stage=stage[0], layout=layout)
         out = ffi.new("VkPipeline*")

@@ -1,0 +1,215 @@
+"""The inside of an engine, which capture, traces and tools build on. `core_of(engine)` gives it."""
+
+import os
+import random
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from lapilli.base.errors import CaptureError
+from lapilli.engine.bindings.device import Device
+from lapilli.engine.bindings.protocol import Timing
+from lapilli.engine.layout import Layout
+from lapilli.engine.lowering.planner import Planner
+from lapilli.engine.lowering.recipe import Recipe
+from lapilli.engine.lowering.tuning import TuningFile
+from lapilli.engine.runtime.memory import Storage, StorageView
+from lapilli.engine.runtime.runtime import Runtime
+
+Storages = Sequence[Storage | None]
+Views = tuple[StorageView | None, ...]
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_MODELS = _PACKAGE + "models" + os.sep  # written on the public API, so they count as callers
+
+
+class Origin(NamedTuple):
+    """Where an op came from. A fused op also has the calls that it stands for."""
+
+    scope: str
+    source: str
+    parts: tuple["Call", ...] = ()
+
+
+@dataclass(eq=False)
+class Call:
+    """One use of an op, as observers and capture see it."""
+
+    recipe: Recipe
+    inputs: Views
+    outputs: Views
+    scalars: Mapping[str, Any]
+    origin: Origin
+    timings: list[Timing | None] = field(default_factory=list)  # see Runtime.launch
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {**self.recipe.attributes, **self.scalars}
+
+
+class Observer(Protocol):
+    """Watches an engine's ops. Its methods run under the engine's lock and may read storages."""
+
+    def before(self, call: Call) -> None:
+        """The call is valid and about to be queued. Its inputs still hold what it will read."""
+
+    def after(self, call: Call) -> None:
+        """The call is queued, and the versions of the storages that it writes have risen."""
+
+    def abandon(self, call: Call) -> None:
+        """The call that `before` announced raised, and was not queued."""
+
+    def finish(self) -> None:
+        """The engine is about to close."""
+
+
+class _PerThread(threading.local):
+    scope = ""
+    observers: tuple[Observer, ...] = ()
+
+
+class Core:
+    """Callers hold `lock` around `run`, and around any use of `runtime` or `planner`."""
+
+    def __init__(self, device: Device, binding: str) -> None:
+        self.runtime = Runtime(device, binding)
+        try:
+            self.planner = Planner(self.runtime, TuningFile(self.runtime.device, binding))
+        except BaseException:
+            self.runtime.close()
+            raise
+        self.global_observers: tuple[Observer, ...] = ()  # they watch every thread
+        self._thread = _PerThread()
+        self._seeds = random.Random()
+
+    @property
+    def lock(self) -> AbstractContextManager[bool]:
+        return self.runtime.lock
+
+    @contextmanager
+    def using(self, op: str) -> Iterator[Runtime]:
+        """A block under the lock, unless the engine is closed or lost."""
+        with self.runtime.lock:
+            self.runtime.check_usable(op)
+            yield self.runtime
+
+    @property
+    def scope(self) -> str:
+        return self._thread.scope
+
+    @contextmanager
+    def scoped(self, name: str) -> Iterator[None]:
+        outer = self._thread.scope
+        self._thread.scope = f"{outer}/{name}" if outer else name
+        try:
+            yield
+        finally:
+            self._thread.scope = outer
+
+    @property
+    def observers(self) -> tuple[Observer, ...]:
+        return self._thread.observers + self.global_observers
+
+    @contextmanager
+    def observed_by(self, observer: Observer) -> Iterator[None]:
+        self._thread.observers += (observer,)
+        try:
+            yield
+        finally:
+            self._thread.observers = tuple(o for o in self._thread.observers if o is not observer)
+
+    def draw_seed(self) -> int:
+        return self._seeds.getrandbits(63)
+
+    def run(
+        self,
+        recipe: Recipe,
+        inputs: Storages,
+        scalars: Mapping[str, Any],
+        out: Storages | None = None,
+        workspace: Storage | None = None,
+        origin: Origin | None = None,
+    ) -> Storages:
+        """Queue a recipe, tell the observers, and give its outputs: `out`'s, or else new ones."""
+        runtime, op = self.runtime, recipe.op
+        name = op.contract.name
+        outputs = [
+            (out[index] if out else None) or (layout and runtime.allocate(nbytes, name))
+            for index, (layout, nbytes) in enumerate(
+                zip(recipe.outputs, recipe.output_bytes, strict=True)
+            )
+        ]
+        storages = [*inputs, *outputs]
+        for storage in storages:
+            if storage is not None and storage.region is None:
+                require_values(storage, name)
+        if op.seed is not None and scalars[op.seed] is None:
+            scalars = {**scalars, op.seed: self.draw_seed()}
+        written = list(filter(None, (*(out or ()), workspace)))
+        if observers := self.observers:
+            views = _views(inputs, recipe.inputs), _views(outputs, recipe.outputs)
+            call = Call(recipe, *views, scalars, origin or Origin(self.scope, caller()))
+            with _announced(call, observers):
+                runtime.launch(
+                    recipe,
+                    storages,
+                    scalars,
+                    workspace=workspace,
+                    written=written,
+                    timings=call.timings,
+                )
+        else:
+            runtime.launch(recipe, storages, scalars, workspace=workspace, written=written)
+        runtime.queue.relieve()
+        return outputs
+
+    def close(self) -> None:
+        with self.lock:
+            try:
+                if self.runtime.unusable is None:
+                    for observer in self.observers:
+                        observer.finish()
+            finally:
+                self.runtime.close()
+
+
+def require_values(storage: Storage, op: str) -> None:
+    if storage.is_stand_in:
+        raise CaptureError(
+            f"{op}: one of its matrices was made inside a captured function and has no values; "
+            "return it from that function"
+        )
+
+
+def caller() -> str:
+    """The file and line of the nearest frame outside Lapilli's own layers."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None:
+        file = frame.f_code.co_filename
+        if not file.startswith(_PACKAGE) or file.startswith(_MODELS):
+            break
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def _views(storages: Storages, layouts: Sequence[Layout | None]) -> Views:
+    pairs = zip(storages, layouts, strict=True)
+    return tuple([StorageView(s, layout) if s and layout else None for s, layout in pairs])
+
+
+@contextmanager
+def _announced(call: Call, observers: Sequence[Observer]) -> Iterator[None]:
+    told: list[Observer] = []
+    try:
+        for observer in observers:
+            observer.before(call)
+            told.append(observer)
+        yield
+    except BaseException:
+        for observer in told:
+            observer.abandon(call)
+        raise
+    for observer in observers:
+        observer.after(call)

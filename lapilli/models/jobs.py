@@ -1,0 +1,64 @@
+"""Running a model over more input than memory holds, a piece at a time."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from itertools import chain
+
+import numpy as np
+
+import lapilli as lp
+from lapilli.io.rows import Row, chunks
+from lapilli.io.writers import Results
+from lapilli.models.image_classifier import BATCH, ImageClassifier, Prediction, rank
+from lapilli.models.progress import progress_bar
+from lapilli.models.text_encoder import TextEncoder, Vectors, encode_counting
+
+Embedded = Generator[tuple[list[Row], Vectors], None, None]
+
+
+def embed_rows(
+    rows: Iterator[Row],
+    advance: Callable[[int], object],
+    *,
+    model: str,
+    dtype: str,
+    device: str | None,
+    binding: str | None,
+) -> Embedded:
+    pieces = chunks(rows)
+    first = next(pieces)  # a wrong file is refused before the model is fetched
+    with lp.Engine(device, binding) as engine:
+        encoder = TextEncoder.from_pretrained(model, engine, dtype)
+        for chunk in chain([first], pieces):
+            yield chunk, encode_counting(encoder, [row.text for row in chunk], advance)
+
+
+def only_finite(results: Results) -> Results:
+    for rows, vectors in results:
+        faulty = np.flatnonzero(~np.isfinite(vectors).all(axis=1))
+        if faulty.size:
+            raise lp.CheckError(
+                f"the vector of row {rows[faulty[0]].id!r} is not finite: the model overflows "
+                "in this --dtype, or its weights are damaged"
+            )
+        yield rows, vectors
+
+
+def classify_files(
+    net: ImageClassifier, paths: Sequence[str], top: int, complain: Callable[[str], None]
+) -> Iterator[tuple[str, list[Prediction]]]:
+    """One unreadable file gets a complaint, and does not cost the others their results."""
+    with progress_bar("images", len(paths), shown=len(paths) > BATCH) as bar:
+        for start in range(0, len(paths), BATCH):
+            group = paths[start : start + BATCH]
+            read, pixels = [], []
+            for path in group:
+                try:
+                    pixels.append(net.preprocess([path]))
+                    read.append(path)
+                except (lp.FormatError, lp.LimitError) as error:
+                    complain(str(error))
+                except OSError as error:
+                    complain(f"{path}: {error.strerror}")
+            if read:
+                yield from zip(read, rank(net, np.concatenate(pixels), top), strict=True)
+            bar.update(len(group))

@@ -1,0 +1,105 @@
+"""A product, one way of cutting it into tiles, and the dispatch that most such ways share."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lapilli.base.integers import ceil_div
+from lapilli.engine.layout import Layout
+from lapilli.engine.lowering.builder import Builder
+from lapilli.engine.lowering.kernel import Kernel
+from lapilli.ops.linear.epilogue import PLAIN, Epilogue
+
+_NO_IMAGE = dict.fromkeys(("channels", "height", "width", "out_width", "b_line"), 0)
+
+
+class Image(NamedTuple):
+    """Makes the right operand an image under a window, as `linear/operands.glsl` describes."""
+
+    push: Mapping[str, int]
+    constants: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Product:
+    """y[p, q, i, j] = the sum over k of left[p, q, i, k] * right[p, q, j, k], then the epilogue.
+
+    The residual must have y's strides. With an image, `right` is [p, q, height, width, channels].
+    """
+
+    left: Layout
+    right: Layout
+    y: Layout
+    epilogue: Epilogue = PLAIN
+    by_row: bool = False  # left has the weights, as in a convolution
+    image: Image | None = None
+    keep: bool = False  # right is a weight whose repack is worth keeping
+
+    @property
+    def batches(self) -> int:
+        return self.y.shape[-4] * self.y.shape[-3]
+
+    @property
+    def m(self) -> int:
+        return self.y.shape[-2]
+
+    @property
+    def n(self) -> int:
+        return self.y.shape[-1]
+
+    @property
+    def k(self) -> int:
+        return self.left.shape[-1]
+
+    @property
+    def terms(self) -> int:
+        return self.batches * self.m * self.n * self.k
+
+
+def named_strides(name: str, strides: tuple[int, ...]) -> dict[str, int]:
+    axes = ("outer", "inner", "row", "step")
+    return {f"{name}_{axis}": stride for axis, stride in zip(axes, strides[-4:], strict=True)}
+
+
+def in_tiles(
+    b: Builder,
+    tiling: "Tiling",
+    product: Product,
+    push: Mapping[str, int],
+    rebound: Mapping[str, Layout | None] | None = None,
+) -> None:
+    """Dispatch a kernel of `linear/operands.glsl`. `rebound` has views that it takes otherwise."""
+    left, right, epilogue = product.left, product.right, product.epilogue
+    image = product.image or Image(_NO_IMAGE, {})
+    strides = named_strides("a", left.strides)
+    strides |= named_strides("b", right.strides[:2] + right.strides[-2:])
+    constants = {"GROUP_SIZE": tiling.invocations, "TILE_M": tiling.rows, "TILE_N": tiling.columns}
+    constants["WHOLE_QUADS"] = (right.shape[-1] if product.image else push["k"]) % 4 == 0
+    b.dispatch(
+        tiling.kernel,
+        tiling.count(product) * push["splits"],
+        {"a": left, "b": right, "y": product.y, **epilogue.buffers(), **(rebound or {})},
+        {**push, **strides, **image.push},
+        {**constants, **epilogue.constants(product.by_row), **tiling.constants, **image.constants},
+        defines=tiling.defines,
+        flops=2.0 * product.batches * product.m * product.n * push["k"],
+        subgroup_size=tiling.subgroup_size,
+    )
+
+
+@dataclass(frozen=True)
+class Tiling:
+    name: str
+    kernel: Kernel
+    rows: int
+    columns: int
+    invocations: int
+    constants: Mapping[str, int] = field(default_factory=dict)
+    defines: Mapping[str, str] = field(default_factory=dict)
+    subgroup_size: int = 0
+    split_at: int = 32  # a sum is cut at multiples of this
+    # Given the sizes, the splits and y's strides as push constants, it makes the dispatches.
+    run: Callable[[Builder, "Tiling", Product, Mapping[str, int]], None] = in_tiles
+
+    def count(self, product: Product) -> int:
+        return product.batches * ceil_div(product.m, self.rows) * ceil_div(product.n, self.columns)

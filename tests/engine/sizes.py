@@ -1,0 +1,33 @@
+"""Calls at the sizes of real models. The case table is small, and these reach the larger tiles."""
+
+from lapilli.ops.case import Case, Input
+
+
+def _of_type(dtype):
+    def new(*shape):
+        return Input(shape, dtype)
+
+    for m, k, n in [(4096, 1024, 4096), (512, 768, 3072), (511, 769, 767), (1, 4096, 4096)]:
+        yield Case("linear", new(m, k), new(n, k), new(n), activation="gelu")
+        yield Case("linear_backward", new(m, k), new(n, k), new(m, n))
+    yield Case("linear", new(4, 384), new(1536, 384))
+    yield Case("linear", new(8, 4096), new(4096, 4096))
+    yield Case("linear_backward", new(8192, 64), new(64, 64), new(8192, 64))
+    for images, channels, side in [(1, 64, 56), (32, 128, 28), (1, 256, 14), (1, 512, 7)]:
+        x = new(images, channels, side, side)
+        yield Case("conv2d", x, new(channels, channels, 3, 3), padding=1, activation="relu")
+    yield Case("conv2d", new(8, 64, 56, 56), new(128, 64, 3, 3), stride=2, padding=1)
+    yield Case("conv2d", new(32, 3, 224, 224), new(64, 3, 7, 7), stride=2, padding=3)
+    yield Case("conv2d", new(8, 96, 56, 56), new(96, 1, 7, 7), padding=3, groups=96)
+    for queries, width in [(1024, 32), (1024, 64), (1024, 128), (1, 64)]:
+        keys = new(2, 12, 1024, width)
+        yield Case("attention", new(2, 12, queries, width), keys, keys, causal=True)
+    for width in (384, 768, 4096, 2**20):
+        x = new(2**22 // width, width)
+        yield Case("layer_norm", x, new(width), new(width))
+        yield Case("softmax", x)
+    yield Case("group_norm", new(2, 320, 32, 32), 32, new(320), new(320))
+    yield Case("sum", new(4096, 4096), axis=0)
+
+
+REAL_SIZES = [*_of_type("float32"), *_of_type("float16")]

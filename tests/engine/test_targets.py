@@ -1,0 +1,84 @@
+"""What is made of each driver's claims, and what a lowering must give a kernel."""
+
+from dataclasses import replace
+
+import pytest
+
+import lapilli as lp
+from lapilli.conformance import runner
+from lapilli.engine.contract import Contract, Op
+from lapilli.engine.dtypes import FLOAT32
+from lapilli.engine.layout import Layout
+from lapilli.engine.lowering.lower import lower
+from lapilli.engine.lowering.target import Target, check_supported, withheld
+from lapilli.ops.case import Case, Input
+from lapilli.ops.elementwise.dropout import KERNEL
+from tests.engine.profiles import CARD, variant_of
+
+HALF = Input((512, 512), "float16")
+WITH_MATRIX_UNITS = {"amd-rdna3", "amd-rdna4", "nvidia-turing", "nvidia-ampere", "intel-arc-b"}
+WITH_MATRIX_UNITS |= {"AMD on Windows", "Intel on Windows"}
+
+
+def default(case, device):
+    return next(runner.recipes(runner.request_of(None, case), Target.of(device)))
+
+
+@pytest.mark.parametrize("name", CARD)
+def test_float16_products_use_matrix_units_where_those_are_real_and_fast(name):
+    (dispatch,) = default(Case("linear", HALF, HALF), CARD[name]).dispatches
+    assert (dispatch.variant.kernel.name == "gemm/cooperative") == (name in WITH_MATRIX_UNITS)
+    assert bool(dispatch.subgroup_size) == (name in WITH_MATRIX_UNITS)
+
+
+def test_amds_own_driver_is_not_believed_before_rdna3():
+    older = variant_of("amd-rdna2", 1, cooperative_shapes=((16, 16, 16),))
+    claiming = replace(older, features=older.features | {"cooperative_matrix"})
+    assert "before RDNA 3" in withheld(claiming)["cooperative_matrix"]
+    assert "cooperative_matrix" not in Target.of(claiming).features
+
+
+@pytest.mark.parametrize("name", CARD)
+def test_a_kernel_counts_on_a_subgroup_only_where_it_requires_full_ones(name):
+    request = runner.request_of(None, Case("layer_norm", Input((64, 128))))
+    for device in (CARD[name], CARD[name].without(["subgroup_size_control"])):
+        recipes = {r.choices["row-team"]: r for r in runner.recipes(request, Target.of(device))}
+        assert ("subgroup" in recipes) == ("subgroup_size_control" in device.features)
+        for kind, recipe in recipes.items():
+            assert bool(recipe.dispatches[0].subgroup_size) == (kind == "subgroup")
+
+
+def test_lavapipes_cap_on_loops_does_not_bind_a_gpu():
+    wide = Case("conv2d", Input((1, 4096, 32, 32)), Input((64, 4096, 3, 3)), padding=1)
+    assert default(wide, CARD["amd-rdna2"]).arithmetic == {"winograd": 4}
+    assert default(wide, variant_of("amd-rdna2", 13)).arithmetic == {}
+
+
+def test_moltenvk_is_refused_before_1_3():
+    check_supported(CARD["Apple"])
+    with pytest.raises(
+        lp.UnsupportedError, match=r"MoltenVK 1.2.11 .*specialization.*brew upgrade"
+    ):
+        check_supported(replace(CARD["Apple"], driver="MoltenVK 1.2.11"))
+
+
+@pytest.mark.parametrize(
+    ("left_out", "push", "constants", "message"),
+    [
+        ("scale", {}, {}, "not given the push constant scale"),
+        ("x_step", {}, {}, "not given the push constant x_step"),
+        ("", {"sise": 1}, {}, "given sise, but does not declare it"),
+        ("", {}, {"TILE": 1}, "given TILE, but does not declare it"),
+    ],
+)
+def test_a_dispatch_must_match_its_kernels_source(left_out, push, constants, message):
+    names = {"size", "first_quad", "seed_low", "seed_high", "threshold", "x_step", "scale"}
+
+    def lowering(b, x, y):
+        b.dispatch(
+            KERNEL, 1, {"x": x, "y": y}, dict.fromkeys(names - {left_out}, 1) | push, constants
+        )
+
+    op = Op(Contract("faulty", lambda x: x, None), lowering)
+    with pytest.raises(lp.CompileError, match=f"dropout is {message}"):
+        lower(op, Target.of(CARD["amd-gcn"]), [Layout.dense((4,), FLOAT32)], {})
