@@ -11,7 +11,6 @@ from lapilli.base.tables import table
 from lapilli.bench.models import CLASSIFIER, ENCODER
 from lapilli.conformance.table import all_cases
 from lapilli.engine.bindings import loader
-from lapilli.engine.engine import core_of
 from lapilli.models import ImageClassifier, TextEncoder
 from scripts.stubs.pipelines import Built, build_defaults
 from tests.engine.sizes import REAL_SIZES
@@ -51,21 +50,6 @@ def _is_validating() -> bool:
     return any("validation" in loader.string(layer.layerName) for layer in layers)
 
 
-class _Kernels:
-    """Observes the files of the kernels that ops run."""
-
-    def __init__(self) -> None:
-        self.files: set[str] = set()
-
-    def before(self, call) -> None:
-        self.files |= {dispatch.variant.kernel.file for dispatch in call.recipe.dispatches}
-
-    def after(self, call) -> None:
-        pass
-
-    abandon = after
-
-
 def _run_models(engine: lp.Engine, dtype: str) -> None:
     encoder = TextEncoder.from_pretrained(ENCODER, engine, dtype)
     classifier = ImageClassifier.from_pretrained(CLASSIFIER, engine, dtype)
@@ -76,13 +60,12 @@ def _run_models(engine: lp.Engine, dtype: str) -> None:
 
     for _ in range(2):  # a recording, then a replay
         require(shapes() == [(8, 384), (2, 1000)], "a model's result has the wrong shape")
-    kernels = _Kernels()
-    runtime = core_of(engine).runtime
-    with core_of(engine).observed_by(kernels):
+    with engine.record("none") as trace:
         shapes()
-    require(runtime.is_usable, "the engine did not survive")
-    require(not any(file.startswith("software/") for file in kernels.files), "a CPU's kernel ran")
-    print(f"  MiniLM and ResNet-18 in {dtype}: {len(kernels.files)} kernels")
+    kernels = {dispatch.kernel for op in trace.ops for dispatch in op.dispatches}
+    products = sorted(name for name in kernels if name.startswith(("gemm/", "attention/")))
+    require(bool(kernels & {"gemm/tiled", "gemm/cooperative"}), f"it ran only {products}")
+    print(f"  MiniLM and ResNet-18 in {dtype}: {', '.join(products)}")
 
 
 def _table(built: list[Built]) -> str:

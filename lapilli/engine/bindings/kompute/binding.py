@@ -41,7 +41,7 @@ _USABLE = {
 _STAGING_BYTES = 16 * 2**20
 _SPARE_ALLOCATIONS = 64  # the driver and the layers need some of their own
 # A software driver's pipeline holds megabytes of compiler state, and a GPU's only its code.
-_SOFTWARE_ALGORITHMS, _GPU_ALGORITHMS = 320, 2048
+_SOFTWARE_ALGORITHMS, _GPU_ALGORITHMS = 256, 2048
 _TRANSFER_WORDS = 1024  # words that one workgroup of the transfer kernel moves
 
 
