@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 
@@ -11,9 +12,13 @@ import lapilli as lp
 
 def lapilli(*words, **variables):
     command = [sys.executable, "-m", "lapilli.cli", *words]
-    done = subprocess.run(command, env=os.environ | variables, capture_output=True, input=b"")
-    print("lapilli", *words, "->", done.returncode)
-    assert done.returncode == 0, (done.stdout + done.stderr).decode(errors="replace")
+    # Into a file: Wine's desktop process can inherit a pipe, which then never closes.
+    with open("log", "wb") as log:
+        done = subprocess.run(
+            command, env=os.environ | variables, input=b"", stdout=log, stderr=log
+        )
+    print("lapilli", *words, "->", done.returncode, flush=True)
+    assert done.returncode == 0, Path("log").read_text(errors="replace")
 
 
 assert sys.platform == "win32"
