@@ -22,6 +22,7 @@ from lapilli.base.errors import (
 )
 from lapilli.base.version import __version__
 from lapilli.capture import capture
+from lapilli.conformance import first_use as _first_use
 from lapilli.engine import engine as _engine
 from lapilli.engine import matrix as _matrix
 from lapilli.engine.bindings.device import Device
@@ -38,6 +39,7 @@ from lapilli.trace.trace import Trace
 
 _matrix.operators = _operators
 _engine.tracing = _recording
+_engine.first_use_check = _first_use.Verifier
 
 __all__ = [
     "ArgumentError",

@@ -36,6 +36,8 @@ def validation_settings():
 if VALIDATING:
     os.environ.update(validation_settings(), VK_INSTANCE_LAYERS=VALIDATION_LAYER)
 os.environ["LAPILLI_CACHE_DIR"] = str(Path(__file__).parent.parent / ".cache" / "tests")
+# A faulty kernel must fail its tests, and not give way to another.
+os.environ["LAPILLI_VERIFY"] = "off"
 
 
 def require(binding):

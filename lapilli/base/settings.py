@@ -21,7 +21,9 @@ def choice(name: str, options: tuple[str, ...]) -> str:
     return value
 
 
-def flag(name: str) -> bool:
+def flag(name: str, *, default: bool = False) -> bool:
+    if text(name) is None:
+        return default
     return choice(name, ("0", "1", "false", "true", "off", "on")) in ("1", "true", "on")
 
 

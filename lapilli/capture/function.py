@@ -13,6 +13,7 @@ from lapilli.base.lru import Lru
 from lapilli.capture import trees
 from lapilli.capture.fusion import fused
 from lapilli.capture.graph import without_dead_ops
+from lapilli.capture.layouts import with_channels_last
 from lapilli.capture.program import Program
 from lapilli.capture.recorder import Place, record
 from lapilli.engine.call import diversion
@@ -104,7 +105,7 @@ class _Programs:
         # Strides decide whether `reshape` gives a view or a copy, which only a write can tell.
         minds_strides = any(block.storage is None for block in graph.overwritten())
         with core_of(graph.engine).using(self._name):
-            program = Program(self._name, fused(without_dead_ops(graph)))
+            program = Program(self._name, with_channels_last(fused(without_dead_ops(graph))))
         return _Entry(program, returned, minds_strides)
 
 

@@ -62,7 +62,8 @@ class Node:
         return self.outputs[0]
 
     def recipe(self, engine: Engine) -> Recipe:
-        outputs = layouts(self.outputs) if self.overwrites else None
+        usual = not self.overwrites and all(v is None or v.is_whole for v in self.outputs)
+        outputs = None if usual else layouts(self.outputs)
         return core_of(engine).planner.recipe(
             self.op, layouts(self.inputs), self.attributes, outputs
         )

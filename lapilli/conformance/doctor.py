@@ -1,6 +1,5 @@
 """What works on this machine, and what to do about the rest."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,9 +13,7 @@ from lapilli.conformance import runner
 from lapilli.conformance.table import all_cases
 from lapilli.engine.bindings import asked_for, default_for, discovery, loader
 from lapilli.engine.bindings.device import FEATURES, Device, disabled_features
-from lapilli.engine.call import Request
 from lapilli.engine.engine import Engine, core_of
-from lapilli.engine.lowering.recipe import Recipe
 from lapilli.engine.lowering.target import check_supported, withheld
 from lapilli.engine.runtime import compiler
 from lapilli.ops.case import Case
@@ -166,20 +163,9 @@ def _run_case(engine: Engine, case: Case, failures: list[Failure]) -> int:
             tried, lowering = tried + 1, recipe.lowering
             if fault := runner.attempt(request, recipe, expected).fault:
                 path = FAULTS_FOLDER / f"{len(failures) + 1}-{case.op}.lptrace"
-                failures.append(Failure(str(case), lowering, fault, _trace(request, recipe, path)))
+                failures.append(
+                    Failure(str(case), lowering, fault, runner.save_reduced(request, recipe, path))
+                )
     except LapilliError as error:
         failures.append(Failure(str(case), lowering, str(error), None))
     return max(tried, 1)
-
-
-def _trace(request: Request, recipe: Recipe, path: Path) -> str | None:
-    try:
-        expected = runner.expectation(request)
-        with request.engine.record() as trace:
-            runner.attempt(request, recipe, expected)
-        path.parent.mkdir(exist_ok=True)
-        trace.reduce(0, request.engine).save(path)
-    except (LapilliError, OSError) as error:  # the failure itself must still be reported
-        warnings.warn(f"{path} was not written: {error}", stacklevel=1)
-        return None
-    return str(path)

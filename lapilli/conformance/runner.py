@@ -1,10 +1,13 @@
 """Running each lowering of a case, with guard values around its inputs and outputs."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
+from lapilli.base.errors import LapilliError
 from lapilli.engine.call import Matrices, Request, diverted, layouts, run
 from lapilli.engine.contract import Expectations, Expected, excess
 from lapilli.engine.dtypes import Array
@@ -92,6 +95,21 @@ def attempt(request: Request, recipe: Recipe, expectations: Expectations) -> Out
         if (fault := _fault(memory.numpy(), view, wanted))
     ]
     return Outcome(recipe, outputs, expected, "; ".join(faults) or None)
+
+
+def save_reduced(request: Request, recipe: Recipe, path: Path) -> str | None:
+    """Write the smallest trace that shows a lowering's fault, and give its path."""
+    engine = request.engine
+    try:
+        expected = expectation(request)
+        with engine.record() as trace:
+            attempt(request, recipe, expected)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        trace.reduce(0, engine).save(path)
+    except (LapilliError, OSError) as error:  # the failure itself must still be reported
+        warnings.warn(f"{path} was not written: {error}", stacklevel=1)
+        return None
+    return str(path)
 
 
 def _fault(memory: Array, view: Layout, expected: Expected) -> str | None:

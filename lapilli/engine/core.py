@@ -120,6 +120,16 @@ class Core:
         finally:
             self._thread.observers = tuple(o for o in self._thread.observers if o is not observer)
 
+    @contextmanager
+    def unobserved(self) -> Iterator[None]:
+        """A block of the engine's own work, under the lock, which no trace or check sees."""
+        outer = self._thread.observers, self.global_observers, self._thread.scope
+        self._thread.observers, self.global_observers, self._thread.scope = (), (), ""
+        try:
+            yield
+        finally:
+            self._thread.observers, self.global_observers, self._thread.scope = outer
+
     def draw_seed(self) -> int:
         return self._seeds.getrandbits(63)
 

@@ -20,6 +20,7 @@ from lapilli.engine.call import diversion, refuse_read
 from lapilli.engine.core import Core, Observer
 from lapilli.engine.dtypes import Array, DType
 from lapilli.engine.layout import Layout, Spec, as_shape
+from lapilli.engine.lowering.planner import FirstUseCheck
 from lapilli.engine.matrix import Matrix
 from lapilli.engine.plan import Plan, make_plan
 from lapilli.engine.runtime.memory import MemoryUse
@@ -36,6 +37,7 @@ class Tracing(Protocol):
 
 
 tracing: Tracing = NotImplemented  # lapilli/__init__.py sets it
+first_use_check: Callable[["Engine"], FirstUseCheck] = NotImplemented  # and this
 
 
 class Engine:
@@ -56,6 +58,8 @@ class Engine:
         self._runtime = self._core.runtime
         weakref.finalize(self, self._runtime.close).atexit = False
         self._core.global_observers = tuple(tracing.observers(self))
+        if settings.flag("VERIFY", default=True):
+            self._core.planner.faulty_features = first_use_check(self)
         _engines.add(self)
         # Registered anew so as to run before the exit handlers of the libraries just loaded.
         atexit.unregister(_close_all)

@@ -18,6 +18,7 @@ from lapilli.engine.dtypes import FLOAT32, FLOATS, INT32, DType
 from lapilli.engine.layout import Layout, Spec
 from lapilli.engine.lowering.lower import alternatives, lower
 from lapilli.engine.lowering.recipe import Recipe
+from lapilli.engine.lowering.target import Target
 from lapilli.engine.matrix import Matrix
 from lapilli.engine.runtime.memory import Storage
 
@@ -49,19 +50,23 @@ class Plan:
         target = planner.target
         if prefer == "portable":
             target = runtime.target_for(runtime.device.without(set(FEATURES) - {"buffer_offsets"}))
-        self._lower = functools.partial(lower, request.op, target, attributes=request.attributes)
-        build = functools.partial(self._lower, layouts(request.inputs), workspace=0)
-        recipe = build()
-        if prefer == "least-memory":
-            candidates = alternatives(lambda choices: build(choices=choices))
-            recipe = min(candidates, key=lambda candidate: candidate.scratch_bytes)
-        elif prefer == "fastest":
-            recipe = build(choices=planner.tuned(recipe))
+        lowered = functools.partial(lower, request.op, attributes=request.attributes)
+
+        def preferred(own: Target) -> Recipe:
+            build = functools.partial(lowered, own, layouts(request.inputs), workspace=0)
+            if prefer == "least-memory":
+                candidates = alternatives(lambda choices: build(choices=choices))
+                return min(candidates, key=lambda candidate: candidate.scratch_bytes)
+            tunes = prefer == "fastest" and own is target
+            return build(choices=planner.tuned(build()) if tunes else {})
+
+        recipe, sound = planner.sound(preferred, target)
+        self._lower = functools.partial(lowered, sound)
         self._choices = recipe.choices
         self._recipes: Lru[tuple[Any, ...], Recipe] = Lru(64)
 
         self.outputs = tuple(view and view.spec for view in recipe.outputs)
-        self.workspace_size = recipe.scratch_bytes and recipe.scratch_bytes + _SLACK
+        self.workspace_size: int = recipe.scratch_bytes and recipe.scratch_bytes + _SLACK
         self.sku = _sku(recipe)
         floating = any(view and view.dtype in FLOATS for view in recipe.inputs + recipe.outputs)
         seed = request.op.seed

@@ -1,8 +1,15 @@
-"""Texts grouped into batches of a few shapes, so that captured programs are reused."""
+"""Batches of a few shapes, so that captured programs are reused, and run without a gap."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
+from numpy.typing import NDArray
+
+from lapilli import Matrix
+
+Label = TypeVar("Label")
+Inputs = TypeVar("Inputs")
 _SHORTEST = 16
 _MOST_TOKENS = 4096  # fills a GPU, and keeps BERT-large's activations inside any storage range
 _MOST_ROWS = 128
@@ -38,3 +45,15 @@ def batches(lengths: Sequence[int], max_length: int) -> Iterator[Batch]:
         rows = next_power_of_two(sizes[start : start + most].count(length))
         yield Batch(order[start : start + rows], rows, length)
         start += rows
+
+
+def overlapped(
+    prepared: Iterable[tuple[Label, Inputs]], launch: Callable[[Inputs], Matrix]
+) -> Iterator[tuple[Label, NDArray[Any]]]:
+    """Each batch's result, read only when the next is prepared: the device works meanwhile."""
+    running: list[tuple[Label, Matrix]] = []
+    for label, inputs in prepared:
+        finished = [(earlier, result.numpy()) for earlier, result in running]
+        running = [(label, launch(inputs))]
+        yield from finished
+    yield from ((label, result.numpy()) for label, result in running)

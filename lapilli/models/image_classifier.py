@@ -1,7 +1,7 @@
 """`ImageClassifier`: photos to classes, with a timm ResNet."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 import lapilli as lp
 from lapilli import ops
-from lapilli.models.batching import next_power_of_two
+from lapilli.models.batching import Label, next_power_of_two, overlapped
 from lapilli.models.files import ModelFiles
 from lapilli.models.preprocessing import read_preprocessing
 from lapilli.models.resnet import ResNet, read_architecture
@@ -118,21 +118,24 @@ class ImageClassifier:
         if not isinstance(top, int | np.integer) or top < 1:
             raise lp.ArgumentError(f"classify: top is {top!r}; expected a positive whole number")
         listed = _listed(images)
-        found: list[list[Prediction]] = []
-        for start in range(0, len(listed), BATCH):
-            found += rank(self, self.preprocess(listed[start : start + BATCH]), top)
-        return found
+        groups = (listed[start : start + BATCH] for start in range(0, len(listed), BATCH))
+        prepared = ((group, self.preprocess(group)) for group in groups)
+        return [predictions for _, predictions in ranked(self, prepared, top)]
 
 
-def rank(net: ImageClassifier, pixels: NDArray[np.float32], top: int) -> list[list[Prediction]]:
-    count = len(pixels)
-    padded = np.pad(pixels, [(0, next_power_of_two(count) - count), (0, 0), (0, 0), (0, 0)])
-    probabilities = ops.softmax(net(padded)).numpy()[:count]
-    best = np.argsort(-probabilities, axis=1, kind="stable")[:, :top].tolist()
-    return [
-        [Prediction(net.labels[index], float(row[index]), index) for index in indices]
-        for row, indices in zip(probabilities, best, strict=True)
-    ]
+def ranked(
+    net: ImageClassifier, prepared: Iterable[tuple[Sequence[Label], NDArray[np.float32]]], top: int
+) -> Iterator[tuple[Label, list[Prediction]]]:
+    """From batches of pixels, with a label for each image."""
+
+    def launch(pixels: NDArray[np.float32]) -> lp.Matrix:
+        missing = next_power_of_two(len(pixels)) - len(pixels)
+        return ops.softmax(net(np.pad(pixels, [(0, missing), (0, 0), (0, 0), (0, 0)])))
+
+    for labels, probabilities in overlapped(prepared, launch):
+        best = np.argsort(-probabilities, axis=1, kind="stable")[:, :top].tolist()
+        for label, row, indices in zip(labels, probabilities, best, strict=False):
+            yield label, [Prediction(net.labels[i], float(row[i]), i) for i in indices]
 
 
 def _listed(images: Iterable[Photo]) -> list[Photo]:

@@ -4,11 +4,12 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from itertools import chain
 
 import numpy as np
+from numpy.typing import NDArray
 
 import lapilli as lp
 from lapilli.io.rows import Row, chunks
 from lapilli.io.writers import Results
-from lapilli.models.image_classifier import BATCH, ImageClassifier, Prediction, rank
+from lapilli.models.image_classifier import BATCH, ImageClassifier, Prediction, ranked
 from lapilli.models.progress import progress_bar
 from lapilli.models.text_encoder import TextEncoder, Vectors, encode_counting
 
@@ -47,7 +48,10 @@ def classify_files(
     net: ImageClassifier, paths: Sequence[str], top: int, complain: Callable[[str], None]
 ) -> Iterator[tuple[str, list[Prediction]]]:
     """One unreadable file gets a complaint, and does not cost the others their results."""
-    with progress_bar("images", len(paths), shown=len(paths) > BATCH) as bar:
+
+    def prepared(
+        advance: Callable[[int], object],
+    ) -> Iterator[tuple[list[str], NDArray[np.float32]]]:
         for start in range(0, len(paths), BATCH):
             group = paths[start : start + BATCH]
             read, pixels = [], []
@@ -60,5 +64,8 @@ def classify_files(
                 except OSError as error:
                     complain(f"{path}: {error.strerror}")
             if read:
-                yield from zip(read, rank(net, np.concatenate(pixels), top), strict=True)
-            bar.update(len(group))
+                yield read, np.concatenate(pixels)
+            advance(len(group))
+
+    with progress_bar("images", len(paths), shown=len(paths) > BATCH) as bar:
+        yield from ranked(net, prepared(bar.update), top)

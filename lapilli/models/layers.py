@@ -21,7 +21,9 @@ class Linear:
         self._bias = stacked("bias", outputs) if bias else None
 
     def __call__(self, x: Matrix) -> Matrix:
-        return ops.linear(x, self._weight, self._bias)
+        # Whoever loads a model in 16 bits has asked for their precision.
+        mixed = x.dtype != self._weight.dtype
+        return ops.linear(x, self._weight, self._bias, round_inputs=mixed)
 
 
 class LayerNorm:

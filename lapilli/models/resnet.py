@@ -8,7 +8,7 @@ from lapilli.models.weights import Weights
 
 _BASIC, _BOTTLENECK = (3, 3), (1, 3, 1)
 Architecture = tuple[tuple[int, ...], tuple[int, ...]]  # a block's kernel sizes; blocks per stage
-_ARCHITECTURES: dict[str, Architecture] = {
+ARCHITECTURES: dict[str, Architecture] = {
     "resnet18": (_BASIC, (2, 2, 2, 2)),
     "resnet34": (_BASIC, (3, 4, 6, 3)),
     "resnet50": (_BOTTLENECK, (3, 4, 6, 3)),
@@ -21,10 +21,10 @@ def read_architecture(config: Config) -> Architecture:
     name = str(
         config.raw("architecture") or config.raw("architectures") or config.raw("model_type")
     )
-    if name not in _ARCHITECTURES:
+    if name not in ARCHITECTURES:
         raise lp.UnsupportedError(
             f"{config.origin}: ImageClassifier does not know the architecture {name}; "
-            f"it knows timm's {', '.join(_ARCHITECTURES)}"
+            f"it knows timm's {', '.join(ARCHITECTURES)}"
         )
     changed = config.raw("model_args") or config.raw("global_pool") not in (None, "avg")
     if changed:
@@ -32,7 +32,7 @@ def read_architecture(config: Config) -> Architecture:
             f"{config.origin}: this {name} is altered by model_args or global_pool, and "
             "ImageClassifier knows only the standard one"
         )
-    return _ARCHITECTURES[name]
+    return ARCHITECTURES[name]
 
 
 class ResNet:

@@ -1,13 +1,13 @@
 """`TextEncoder`: texts to vectors, with a sentence-transformers model."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 import lapilli as lp
-from lapilli.models.batching import Batch, batches
+from lapilli.models.batching import Batch, batches, overlapped
 from lapilli.models.bert import Bert, bert_name, read_architecture
 from lapilli.models.files import ModelFiles
 from lapilli.models.progress import progress_bar
@@ -73,22 +73,27 @@ class TextEncoder:
 
     def _encode(self, texts: Sequence[str], advance: Callable[[int], object]) -> Vectors:
         vectors = np.empty((len(texts), self.dimension), np.float32)
+        for members, batch in overlapped(self._prepared(texts), lambda pair: self._launch(*pair)):
+            vectors[members] = batch[: len(members)]
+            advance(len(members))
+        return vectors
+
+    def _prepared(
+        self, texts: Sequence[str]
+    ) -> Iterator[tuple[list[int], tuple[ArrayLike, ArrayLike]]]:
         for start in range(0, len(texts), _WINDOW):
             rows = self._tokenize([self._prompt + text for text in texts[start : start + _WINDOW]])
             for batch in batches([len(row) for row in rows], self.max_length):
-                count = len(batch.members)
-                vectors[np.add(batch.members, start)] = self._forward(*_pad(rows, batch))[:count]
-                advance(count)
-        return vectors
+                yield [start + member for member in batch.members], _pad(rows, batch)
 
-    def _forward(self, ids: ArrayLike, mask: ArrayLike) -> Vectors:
+    def _launch(self, ids: ArrayLike, mask: ArrayLike) -> lp.Matrix:
         """Embeddings of one batch, from token ids and a mask that are both [texts, length]."""
         keep = np.asarray(mask, bool)
         positions = None
         if self._padding_id is not None:
             counted = keep & (np.asarray(ids) != self._padding_id)
             positions = self.engine.matrix(counted.cumsum(axis=1) * counted + self._padding_id)
-        return self._embed(self.engine.matrix(ids), self.engine.matrix(keep), positions).numpy()
+        return self._embed(self.engine.matrix(ids), self.engine.matrix(keep), positions)
 
 
 # The inner API. These are functions so that the class has no public name besides the documented.
@@ -102,7 +107,7 @@ def encode_counting(
 
 
 def embed_tokens(encoder: TextEncoder, ids: ArrayLike, mask: ArrayLike) -> Vectors:
-    return encoder._forward(ids, mask)  # noqa: SLF001
+    return encoder._launch(ids, mask).numpy()  # noqa: SLF001
 
 
 def _default_prompt(files: ModelFiles, modules: Modules) -> str:

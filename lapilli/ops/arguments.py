@@ -33,6 +33,11 @@ def real(value: Any, op: str, name: str, low: float = -math.inf, high: float = m
     return number
 
 
+def rounding(round_inputs: Any, op: str) -> dict[str, bool]:
+    """The attribute, only where it is set: stored traces and tuning keys do not have it."""
+    return {"round_inputs": True} if flag(round_inputs, op, "round_inputs") else {}
+
+
 def flag(value: Any, op: str, name: str) -> bool:
     if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
         raise DTypeError(f"{op}: {name} must be True or False, not {value!r}")

@@ -5,11 +5,13 @@ from collections.abc import Callable
 import numpy as np
 
 from lapilli.engine.contract import UNIT, Expected
-from lapilli.engine.dtypes import Array
+from lapilli.engine.dtypes import Array, resolve
 
 # No kernel adds more terms than this into one accumulator, short of running out of workspace.
 LONGEST_CHAIN = 8192
 SUM_BOUND = "(min(n, 8192) / 2 + 8) * 2^-24 times the sum of the n terms' magnitudes"
+PRODUCT_ARITHMETICS = ("matrix_units", "rounded")  # each has the 16-bit type as its value
+PRODUCT_BOUND = f"{SUM_BOUND}; twice that on matrix units, plus what any rounding of operands moves"
 
 
 def wide(array: Array) -> Array:
@@ -25,10 +27,22 @@ def sum_error(terms: int, magnitude: Array) -> Array:
     return np.asarray((min(terms, LONGEST_CHAIN) / 2 + 8) * UNIT * magnitude)
 
 
-def product(a: Array, b: Array) -> Expected:
-    """`a @ b`."""
+def product(a: Array, b: Array, matrix_units: str = "", rounded: str = "") -> Expected:
+    """`a @ b`, under the arithmetics in `PRODUCT_ARITHMETICS`."""
     a, b = wide(a), wide(b)
-    return Expected(a @ b, sum_error(a.shape[-1], np.abs(a) @ np.abs(b)))
+    error = sum_error(a.shape[-1], np.abs(a) @ np.abs(b))
+    if matrix_units:  # they may truncate each addition, which errs twice as far as rounding
+        error = 2 * error
+    if rounded:
+        lost = _lost(a, rounded) @ np.abs(b) + np.abs(a) @ _lost(b, rounded)
+        error = error + np.nan_to_num(lost, nan=np.inf, posinf=np.inf)
+    return Expected(a @ b, error)
+
+
+def _lost(array: Array, dtype: str) -> Array:
+    """What rounding takes from each element: infinity where it overflows."""
+    narrow = array.astype(np.float32).astype(resolve(dtype, "the arithmetic rounded"))
+    return np.where(np.isfinite(array), np.abs(array - wide(narrow)), 0)
 
 
 def plus(first: Expected, term: Array | None) -> Expected:

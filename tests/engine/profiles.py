@@ -66,7 +66,7 @@ def posing(host, card):
     return replace(
         theirs,
         limits=limits,
-        features=theirs.features & host.features,
+        features=theirs.features & ours.features,
         largest_group=min(theirs.largest_group, limits.invocations),
         full_subgroups=theirs.full_subgroups and ours.full_subgroups,
         loop_cap=ours.loop_cap,
@@ -82,6 +82,8 @@ _FEATURE_OF_CAPABILITY = {
     63: "subgroup_arithmetic",
     65: "subgroup_shuffle",
     4433: "storage16",
+    5116: "cooperative_bfloat16",
+    5118: "cooperative_bfloat16",
     5345: "cooperative_matrix",  # VulkanMemoryModel
     5346: "cooperative_matrix",  # VulkanMemoryModelDeviceScope
     5347: "buffer_addresses",

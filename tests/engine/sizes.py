@@ -19,7 +19,10 @@ def _of_type(dtype):
     yield Case("conv2d", new(8, 64, 56, 56), new(128, 64, 3, 3), stride=2, padding=1)
     yield Case("conv2d", new(32, 3, 224, 224), new(64, 3, 7, 7), stride=2, padding=3)
     yield Case("conv2d", new(8, 96, 56, 56), new(96, 1, 7, 7), padding=3, groups=96)
-    for queries, width in [(1024, 32), (1024, 64), (1024, 128), (1, 64)]:
+    yield Case("conv2d", new(8, 256, 56, 56), new(64, 256, 1, 1))
+    yield Case("attention", *[new(8, 12, 128, 64)] * 3, Input((8, 1, 1, 128), "bool"))
+    yield Case("attention", new(1, 32, 1, 128), *[new(1, 4, 4096, 128)] * 2)
+    for queries, width in [(1024, 32), (1024, 64), (1024, 128), (1024, 256), (1, 64)]:
         keys = new(2, 12, 1024, width)
         yield Case("attention", new(2, 12, queries, width), keys, keys, causal=True)
     for width in (384, 768, 4096, 2**20):
@@ -30,4 +33,9 @@ def _of_type(dtype):
     yield Case("sum", new(4096, 4096), axis=0)
 
 
-REAL_SIZES = [*_of_type("float32"), *_of_type("float16")]
+REAL_SIZES = [
+    *_of_type("float32"),
+    *_of_type("float16"),
+    Case("linear", Input((4096, 1024), "bfloat16"), Input((4096, 1024), "bfloat16")),
+    Case("linear", Input((512, 768)), Input((3072, 768), "float16"), round_inputs=True),
+]

@@ -1,7 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lapilli.models.batching import batches
+import lapilli as lp
+from lapilli.models.batching import batches, overlapped
 
 
 def test_eight_texts_of_64_tokens_waste_nothing():
@@ -25,3 +26,17 @@ def test_each_text_is_in_one_batch_of_a_usual_shape(lengths):
         assert batch.rows / 2 < len(batch.members) <= batch.rows
         assert max(lengths[index] for index in batch.members) <= batch.length
         assert batch.rows * batch.length <= 4096
+
+
+def test_the_next_batch_is_prepared_before_the_last_is_read(one_engine, monkeypatch):
+    events, read = [], lp.Matrix.numpy
+
+    def prepared():
+        for number in range(3):
+            events.append(f"prepare {number}")
+            yield number, [float(number)]
+
+    monkeypatch.setattr(lp.Matrix, "numpy", lambda matrix: events.append("read") or read(matrix))
+    results = [(label, y.tolist()) for label, y in overlapped(prepared(), one_engine.matrix)]
+    assert results == [(0, [0]), (1, [1]), (2, [2])]
+    assert events == ["prepare 0", "prepare 1", "read", "prepare 2", "read", "read"]

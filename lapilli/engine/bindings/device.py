@@ -17,11 +17,17 @@ FEATURES = {
     "int64": "64-bit loads and stores on software drivers",
     "buffer_addresses": "whole vectors loaded at once on lavapipe, without its range checks",
     "cooperative_matrix": "matrix hardware for float16 products",
+    "cooperative_bfloat16": "matrix hardware for bfloat16 products",
     "winograd": "3 x 3 convolutions with fewer multiplications, and other rounding errors",
     "unified_memory": "transfers without a staging buffer",
     "coherent_memory": "transfers without flushing host caches",
     "buffer_offsets": "matrices past the storage range, and one arena for a captured program",
     "timestamps": "the device's own clock in traces",
+}
+_PREREQUISITES = {
+    "cooperative_matrix": {"float16", "subgroup_size_control"},
+    "cooperative_bfloat16": {"cooperative_matrix"},
+    "buffer_addresses": {"int64", "subgroup_shuffle"},
 }
 ADDRESSES_FROM_MESA = 26  # earlier lavapipes load from a buffer address lane by lane
 VENDORS = {
@@ -104,12 +110,15 @@ class Device:
         return self.limits.largest_buffer(self.features)
 
     def without(self, features: Iterable[str]) -> "Device":
-        left = self.features.difference(features)
-        if not {"float16", "subgroup_size_control"} <= left:
-            left -= {"cooperative_matrix"}
-        if not {"int64", "subgroup_shuffle"} <= left:
-            left -= {"buffer_addresses"}
-        return replace(self, features=left)
+        return replace(self, features=with_prerequisites(self.features.difference(features)))
+
+
+def with_prerequisites(features: frozenset[str]) -> frozenset[str]:
+    """Those of the features that lack none of theirs."""
+    for feature, needed in _PREREQUISITES.items():
+        if not needed <= features:
+            features -= {feature}
+    return features
 
 
 def as_json(device: Device) -> dict[str, Any]:

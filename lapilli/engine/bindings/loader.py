@@ -120,8 +120,25 @@ def _structure_types() -> dict[str, int]:
     return {"vk" + name[len(prefix) :].replace("_", "").lower(): names[name] for name in names}
 
 
+# Structures that the `vulkan` package lacks: the sType, and one of its own with the same layout.
+_NEWER = {
+    "VkPhysicalDeviceShaderBfloat16FeaturesKHR": (
+        1000141000,
+        "VkPhysicalDeviceMultiviewFeatures",
+        {
+            "shaderBFloat16Type": "multiview",
+            "shaderBFloat16CooperativeMatrix": "multiviewTessellationShader",
+        },
+    )
+}
+
+
 def struct(name: str, **fields: Any) -> Any:
     """A pointer to a new structure with its sType set. The caller keeps its pointees alive."""
+    if name in _NEWER:
+        kind, alike, members = _NEWER[name]
+        renamed = {members[member]: value for member, value in fields.items()}
+        return api().ffi.new(f"{alike}*", {"sType": kind, **renamed})
     return api().ffi.new(f"{name}*", {"sType": _structure_types()[name.lower()], **fields})
 
 

@@ -6,6 +6,7 @@ from lapilli.engine.bindings.device import VENDORS, Device, Hardware, Limits
 from lapilli.engine.bindings.loader import api, chain, enumerate_all, instance, string, struct
 
 _TYPES = ("other", "integrated", "discrete", "virtual", "cpu")  # by VkPhysicalDeviceType
+_BFLOAT16_COMPONENT = 1000141000  # a VkComponentTypeKHR that the `vulkan` package does not name
 
 
 def extensions(handle: Any) -> set[str]:
@@ -63,9 +64,13 @@ def describe(index: int) -> Device | None:
     if kind in ("cpu", "integrated"):
         features.add("unified_memory")
     modern = min(basic.apiVersion, instance().version) >= vk.VK_MAKE_VERSION(1, 2, 0)
-    shapes = _matrix_shapes(handle) if modern and "cooperative_matrix" in features else ()
+    shapes: tuple[tuple[int, int, int], ...] = ()
+    if modern and "cooperative_matrix" in features:
+        shapes = _matrix_shapes(handle, vk.VK_COMPONENT_TYPE_FLOAT16_KHR)
     if not shapes:
         features.discard("cooperative_matrix")
+    elif shapes[0] not in _matrix_shapes(handle, _BFLOAT16_COMPONENT):
+        features.discard("cooperative_bfloat16")
     sizes = (control.minSubgroupSize, control.maxSubgroupSize)
     if not control.minSubgroupSize:  # without the extension only a software driver is predictable
         sizes = (subgroup.subgroupSize if kind == "cpu" else 1, subgroup.subgroupSize)
@@ -116,7 +121,9 @@ def _shader_features(handle: Any, offered: set[str], subgroup: Any, control: Any
     matrix = struct("VkPhysicalDeviceCooperativeMatrixFeaturesKHR")
     model = struct("VkPhysicalDeviceVulkanMemoryModelFeatures")
     addresses = struct("VkPhysicalDeviceBufferDeviceAddressFeatures")
+    brain = struct("VkPhysicalDeviceShaderBfloat16FeaturesKHR")
     optional = {
+        "VK_KHR_shader_bfloat16": brain,
         "VK_KHR_buffer_device_address": addresses,
         "VK_KHR_shader_float16_int8": half,
         "VK_EXT_subgroup_size_control": sizes,
@@ -141,18 +148,20 @@ def _shader_features(handle: Any, offered: set[str], subgroup: Any, control: Any
         "cooperative_matrix": matrix.cooperativeMatrix
         and model.vulkanMemoryModel
         and model.vulkanMemoryModelDeviceScope,
+        "cooperative_bfloat16": brain.multiview
+        and brain.multiviewTessellationShader,  # see `struct`
     }
     return {name for name, has in present.items() if has}
 
 
-def _matrix_shapes(handle: Any) -> tuple[tuple[int, int, int], ...]:
+def _matrix_shapes(handle: Any, operand_type: int) -> tuple[tuple[int, int, int], ...]:
     vk = api()
     function = instance().function("vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR")
     entries = enumerate_all(function, "VkCooperativeMatrixPropertiesKHR", handle, typed=True)
     shapes = {
         (entry.MSize, entry.NSize, entry.KSize)
         for entry in entries
-        if entry.AType == entry.BType == vk.VK_COMPONENT_TYPE_FLOAT16_KHR
+        if entry.AType == entry.BType == operand_type
         and entry.CType == entry.ResultType == vk.VK_COMPONENT_TYPE_FLOAT32_KHR
         and entry.scope == vk.VK_SCOPE_SUBGROUP_KHR
     }

@@ -84,7 +84,7 @@ class Binding(Protocol):
         """Fill the start of a buffer that no unfinished work uses."""
 
     def download(self, buffer: Buffer, offset: int, size: int) -> Bytes:
-        """A fresh copy of some of a buffer, after `wait`."""
+        """A fresh copy of some of a buffer, as all submitted work leaves it."""
 
     def pipeline(self, source: PipelineSource) -> Any:
         """A pipeline for `BoundDispatch`s. It is destroyed when nothing refers to it."""

@@ -18,6 +18,7 @@ from lapilli.engine.lowering.target import Target
 
 _STRIDED, _QUADS, _REPEATED = 0, 1, 2  # how an operand's last axis lies, as in elements.glsl
 _COST_PER_ELEMENT = 40  # moving an element takes about as long as this many operations
+_MATRIX_SPEEDUP = 4  # of matrix hardware, so that a measured speed holds for any kernel
 _ALIGNMENT = 16
 
 
@@ -167,7 +168,8 @@ class Builder:
 
         macros = {**(defines or {}), **self._feature_macros(views, writes)}
         variant = Variant(kernel, tuple(sorted(macros.items())))
-        cost = flops + _COST_PER_ELEMENT * max(view.size for view in views if view)
+        work = flops / _MATRIX_SPEEDUP if "MATRIX_M" in constants else flops
+        cost = work + _COST_PER_ELEMENT * max(view.size for view in views if view)
         for first, grid in self._grids(groups, cost):
             values["first_group"] = first
             packed, scalars = self._pack(interface.push, values)
@@ -274,10 +276,15 @@ class Builder:
 
 def moves_in_quads(view: Layout) -> bool:
     """Whether a shader can load and store four elements of the last axis as one vector."""
+    return moves_in(4, view)
+
+
+def moves_in(count: int, view: Layout) -> bool:
+    """Whether the last axis is made of whole, aligned runs of `count` contiguous elements."""
     if not view.ndim or view.strides[-1] != 1:
         return False
     outer = [s for n, s in zip(view.shape[:-1], view.strides[:-1], strict=True) if n > 1]
-    return all(number % 4 == 0 for number in (view.offset, view.shape[-1], *outer))
+    return all(number % count == 0 for number in (view.offset, view.shape[-1], *outer))
 
 
 def _form(view: Layout | None) -> int:

@@ -1,7 +1,7 @@
 """The cache of recipes, and the choice between an op's lowerings."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from lapilli.base import settings
@@ -15,6 +15,8 @@ from lapilli.engine.lowering.target import Target
 from lapilli.engine.lowering.tuning import TuningFile, shape_class
 
 Layouts = tuple[Layout | None, ...]
+# The optional features that a recipe rests on, and with which its kernels fail on this device.
+FirstUseCheck = Callable[[Recipe, Target], Collection[str]]
 
 
 class Planner:
@@ -26,6 +28,7 @@ class Planner:
         self._mode = settings.choice("TUNE", ("cached", "off", "on"))
         self.target = runner.target
         self.tuning = tuning
+        self.faulty_features: FirstUseCheck = lambda recipe, target: ()
 
     def recipe(
         self, op: Op, inputs: Layouts, attributes: Mapping[str, Any], outputs: Layouts | None = None
@@ -33,12 +36,24 @@ class Planner:
         key = (op, inputs, outputs, *attributes.items())
         recipe = self._recipes.get(key)
         if recipe is None:
-            build = functools.partial(lower, op, self.target, inputs, attributes, outputs=outputs)
-            recipe = build()
-            if choices := self.tuned(recipe):
-                recipe = build(choices=choices)
-            self._recipes.put(key, recipe)
+
+            def build(target: Target) -> Recipe:
+                lowered = functools.partial(lower, op, target, inputs, attributes, outputs=outputs)
+                default = lowered()
+                # The tuner would run the very kernels that a smaller target is there to avoid.
+                choices = self.tuned(default) if target is self.target else {}
+                return lowered(choices=choices) if choices else default
+
+            recipe = self._recipes.put(key, self.sound(build, self.target)[0])
         return recipe
+
+    def sound(self, build: Callable[[Target], Recipe], target: Target) -> tuple[Recipe, Target]:
+        """The best recipe that passes its first-use check, and the target that gave it."""
+        recipe = build(target)
+        while faulty := target.features.intersection(self.faulty_features(recipe, target)):
+            target = target.without(faulty)
+            recipe = build(target)
+        return recipe, target
 
     def tuned(self, default: Recipe) -> Mapping[str, str]:
         """The choices to make in place of the default recipe's, timing them now if asked to."""

@@ -2,14 +2,14 @@
 
 import functools
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lapilli.base.errors import LimitError, UnsupportedError
-from lapilli.engine.bindings.device import ADDRESSES_FROM_MESA, Device, Limits
+from lapilli.engine.bindings.device import ADDRESSES_FROM_MESA, Device, Limits, with_prerequisites
 from lapilli.engine.bindings.protocol import ADDRESSES_END
 
 LEAST_LIMITS = Limits()
@@ -21,6 +21,7 @@ _FIRST_SOUND_MOLTENVK = (1, 3, 0)
 # seconds; on a software driver the budget only keeps Ctrl-C prompt.
 _SIZES = {"discrete": (64, 2e11), "cpu": (2, 1e10)}
 _OTHER_SIZE = (16, 2e10)
+_BUDGET_PER_UNIT = 1e10
 
 
 class Workaround(NamedTuple):
@@ -105,10 +106,11 @@ class Target:
     features: frozenset[str]
     compute_units: int
     registers: int  # words that an invocation can hold without a spill, or starving its unit
+    subgroup_sums: int  # accumulators that a subgroup keeps on matrix hardware
     largest_group: int  # the most invocations that are worth having in a workgroup
     full_subgroups: tuple[int, ...]  # the sizes that a kernel may count on, the best first
     loop_cap: int  # iterations of all its loops together, after which a shader is cut short
-    submission_budget: float  # floating-point operations
+    submission_budget: float  # floating-point operations, until the queue has measured the device
     slow_precise: bool  # MoltenVK turns each `precise` operation into a call that is not optimised
     processor: Processor | None
 
@@ -116,6 +118,8 @@ class Target:
     def of(device: Device) -> "Target":
         device, software = device.without(withheld(device)), device.is_software
         units, budget = _SIZES.get(device.type, _OTHER_SIZE)
+        if device.type == "discrete":
+            budget = max(budget, _BUDGET_PER_UNIT * device.hardware.compute_units)
         return Target(
             limits=device.limits,
             # A software driver moves a vector one element at a time, so wide ones halve the work.
@@ -123,6 +127,8 @@ class Target:
             compute_units=device.hardware.compute_units or units,
             # Intel has 128. More would leave AMD's GCN one subgroup for each SIMD.
             registers=128 if device.vendor in ("AMD", "Intel") else 255,
+            # 64 for each lane leave room for operands, and for enough subgroups to hide latency.
+            subgroup_sums=64 * max((*_full_subgroups(device)[:1], 16)),
             largest_group=min(64 if software else 1024, device.limits.invocations),
             full_subgroups=_full_subgroups(device),
             loop_cap=2**16 if _is_lavapipe(device) else 2**32,
@@ -130,6 +136,14 @@ class Target:
             slow_precise=device.hardware.driver_id == _MOLTENVK,
             processor=Processor(few_vector_registers(), device.mesa >= 26) if software else None,
         )
+
+    def without(self, features: Iterable[str]) -> "Target":
+        return replace(self, features=with_prerequisites(self.features.difference(features)))
+
+    @property
+    def channels_last(self) -> bool:
+        """Whether convolutions are fastest on images that have their channels side by side."""
+        return self.processor is None
 
     @property
     def saturation(self) -> int:
@@ -165,8 +179,8 @@ def _full_subgroups(device: Device) -> tuple[int, ...]:
     least, most = device.limits.subgroup_sizes
     if "subgroup_size_control" not in device.features:
         return (most,) if device.is_software and least == most else ()
-    # Intel has twice the registers for each lane at 16, and its matrix units work at that width.
-    best = 16 if device.vendor == "Intel" else 32
+    # Intel's narrowest has the most registers for each lane, and suits its matrix units.
+    best = least if device.vendor == "Intel" else 32
     sizes = [1 << power for power in range(8) if least <= 1 << power <= most]
     return tuple(sorted(sizes, key=lambda size: abs(size - best)))
 

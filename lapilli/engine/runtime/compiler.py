@@ -31,7 +31,10 @@ INSTALL_ADVICE = (
 _MESSAGE = re.compile(r"ERROR: ([^:\n]+):(\d+): (.*)")
 _HEADER_WORDS, _OP_NAMES, _OP_FUNCTION = 5, (5, 6), 54
 _TIMEOUT_SECONDS = 120
-_FIRST_WITH_COOPERATIVE_MATRIX = (12, 3)
+_FIRST_VERSIONS = {
+    "cooperative_matrix": ("GL_KHR_cooperative_matrix", (12, 3)),
+    "cooperative_bfloat16": ("GL_EXT_bfloat16", (15, 3)),
+}
 
 
 def source_key(variant: Variant) -> str:
@@ -77,12 +80,14 @@ class Compiler:
     def lacking(self) -> dict[str, str]:
         """The device features whose shaders cannot be built here, each with the reason."""
         if self.path is None:
-            built = ("cooperative_matrix", "storage16", "int64", "buffer_addresses")
+            built = (*_FIRST_VERSIONS, "storage16", "int64", "buffer_addresses")
             return dict.fromkeys(built, "needs glslang")
-        if tuple(map(int, re.findall(r"\d+", self.version))) < _FIRST_WITH_COOPERATIVE_MATRIX:
-            reason = f"glslang {self.version} predates GL_KHR_cooperative_matrix (12.3)"
-            return {"cooperative_matrix": reason}
-        return {}
+        version = tuple(map(int, re.findall(r"\d+", self.version)))
+        return {
+            feature: f"glslang {self.version} predates {extension} ({first[0]}.{first[1]})"
+            for feature, (extension, first) in _FIRST_VERSIONS.items()
+            if version < first
+        }
 
     def can_build(self, variant: Variant) -> bool:
         return self.path is not None or (PREBUILT / f"{source_key(variant)}.spv").is_file()

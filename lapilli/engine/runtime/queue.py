@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from lapilli.base.errors import DeviceError, OutOfMemoryError
 from lapilli.base.interrupts import Uninterrupted
-from lapilli.engine.bindings.protocol import Binding, BoundDispatch
+from lapilli.engine.bindings.protocol import Binding, BoundDispatch, Buffer, Bytes
 from lapilli.engine.runtime import schedule
+from lapilli.engine.runtime.pace import Pace
 
-_MOST_PENDING = 256
 _NAMED_OPS = 16
 
 
@@ -24,7 +24,7 @@ class Prepared(NamedTuple):
 class Queue:
     def __init__(self, binding: Binding, budget: float) -> None:
         self._binding = binding
-        self._budget = budget
+        self.pace = Pace(budget, adapts=not binding.device.is_software)
         self._ready: list[Prepared] = []
         self._dispatches: list[BoundDispatch] = []  # these come after `_ready`
         self._cost = 0.0
@@ -45,7 +45,7 @@ class Queue:
         with self.guarded():
             return [
                 Prepared(self._binding.prepare(schedule.stages(dispatches[run])), sum(costs[run]))
-                for run in schedule.runs(costs, self._budget)
+                for run in schedule.runs(costs, self.pace.budget)
             ]
 
     def push(self, name: str, dispatches: Sequence[BoundDispatch]) -> None:
@@ -65,28 +65,40 @@ class Queue:
         self._ready.extend(batches)
 
     def relieve(self) -> None:
-        """Submit if the queue is full."""
-        if self._cost >= self._budget or len(self._dispatches) + len(self._ready) >= _MOST_PENDING:
+        """Submit if it is time to."""
+        pending = len(self._dispatches) + len(self._ready)
+        if self.pace.is_due(self._cost, pending, replayed=bool(self._ready)):
             self.flush()
 
     def flush(self) -> None:
         self._seal()
         with self.guarded():
-            for run in list(schedule.runs([batch.cost for batch in self._ready], self._budget)):
+            for run in list(schedule.runs([batch.cost for batch in self._ready], self.pace.budget)):
                 count = run.stop - run.start
                 with Uninterrupted():
                     self._binding.submit([batch.batch for batch in self._ready[:count]])
+                    self.pace.submitted(sum(batch.cost for batch in self._ready[:count]))
                     del self._ready[:count]
-                self._binding.throttle()
+                with self.pace.blocked():
+                    self._binding.throttle()
         self._cost = 0.0
 
     def wait(self) -> None:
         if not self.idle:
             self.flush()
-            with self.guarded():
+            with self.guarded(), self.pace.blocked():
                 self._binding.wait()
+            self.pace.finished()
             self._names.clear()
             self.idle = True
+
+    def read(self, buffer: Buffer, offset: int, size: int) -> Bytes:
+        """Bytes as all queued work leaves them. Their copy goes behind it, so there is one wait."""
+        self.flush()
+        with self.guarded(), self.pace.blocked():
+            data = self._binding.download(buffer, offset, size)
+        self.wait()
+        return data
 
     def _seal(self) -> None:
         if self._dispatches:

@@ -96,20 +96,18 @@ class Runtime:
 
     def download(self, storage: Storage, layout: Layout) -> Array:
         """A view's values, unless a bad index went into them and this thread has not been told."""
+        view = layout.over(self.read_span(storage, layout))
         self.wait()
         self.reports.raise_for(storage)
-        view = layout.over(self.read_span(storage, layout))
         return view if view.flags.c_contiguous and view.flags.aligned else view.copy()
 
     def read_span(self, storage: Storage, layout: Layout) -> Array:
         """The stretch of a storage that a view reaches. This tells nobody of a bad index."""
-        self.queue.wait()
         low, high = layout.byte_span
         if storage.region is None or low == high:
             return np.empty(0, layout.dtype)
         buffer, offset, _ = storage.region
-        with self.queue.guarded():
-            return self.binding.download(buffer, offset + low, high - low).view(layout.dtype)
+        return self.queue.read(buffer, offset + low, high - low).view(layout.dtype)
 
     def wait(self) -> None:
         self.queue.wait()

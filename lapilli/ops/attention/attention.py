@@ -81,7 +81,14 @@ def _infer(
 
 
 def _reference(
-    q: Array, k: Array, v: Array, mask: Array | None, *, causal: bool, scale: float | None
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None,
+    *,
+    causal: bool,
+    scale: float | None,
+    matrix_units: str = "",
 ) -> Expected:
     heads = max(map(heads_of, (q, k, v))) if heads_of(q) else 0
     k, v = (x.repeat(heads // heads_of(x), -3) if x.ndim > 2 else x for x in (k, v))
@@ -98,22 +105,32 @@ def _reference(
         if causal:
             last_seen = np.arange(queries)[start : start + step, None] + keys - queries
             added = np.where(np.arange(keys) <= last_seen, added, -np.inf)
-        value[rows], error[rows] = _attend(q[rows], k, bounds.wide(v), added)
+        value[rows], error[rows] = _attend(q[rows], k, bounds.wide(v), added, matrix_units)
     return Expected(value, error)
 
 
-def _attend(q: Array, k: Array, v: Array, added: Array) -> Expected:
-    products = bounds.product(q, k.swapaxes(-1, -2))
+def _attend(q: Array, k: Array, v: Array, added: Array, matrix_units: str) -> Expected:
+    products = bounds.product(q, k.swapaxes(-1, -2), matrix_units)
     scores = np.where(np.isneginf(added), -np.inf, products.value + added)
     dropped = np.isneginf(scores)
     gaps = np.where(dropped, 0, scores - scores.max(-1, keepdims=True))
     weights = np.where(dropped, 0, np.exp(gaps))
     weights /= np.maximum(weights.sum(-1, keepdims=True), 1)
-    value, error = bounds.product(weights, v)
+    value, error = bounds.product(weights, v, matrix_units)
+    if (
+        matrix_units
+    ):  # weights go to float16, maybe truncated, and scaled so that the tiny are 2^-29
+        error = error + np.where(dropped, 0, 2.0**-10 * weights + 2.0**-29) @ np.abs(v)
     # A score's error is a relative error of its weight, in the numerator and the denominator.
     slip = products.error + UNIT * (4 * np.abs(scores) + 6 * np.abs(gaps) + 32)
     shaky = weights * np.expm1(np.where(dropped, 0, np.minimum(slip, 20)))
-    return Expected(value, 2 * error + shaky @ np.abs(v) + shaky.sum(-1)[..., None] * np.abs(value))
+    error = 2 * error + shaky @ np.abs(v) + shaky.sum(-1)[..., None] * np.abs(value)
+    if (odd := ~np.isfinite(v)).any():
+        # A kernel may skip a dropped key, so a NaN in its value may or may not reach the result.
+        only_dropped = (dropped @ odd) & ~(~dropped @ odd)
+        value = np.where(only_dropped, weights @ np.where(odd, 0, v), value)
+        error = np.where(only_dropped, np.inf, error)
+    return Expected(value, error)
 
 
 ATTENTION = register(
@@ -122,7 +139,9 @@ ATTENTION = register(
         _infer,
         _reference,
         "each score's error as a sum over the width, as a relative error of its weight, plus "
-        "twice the error of the sum over the keys",
+        "twice the error of the sum over the keys; on matrix units, twice those sums' errors, "
+        "and 2^-9 of each weight",
+        arithmetics=("matrix_units",),
     ),
     lowering.lower,
 )

@@ -7,6 +7,13 @@ from lapilli.ops.case import Case, Input
 
 _case = functools.partial(Case, "attention")
 _ADDED = [0, -inf, 1.5, -1e4, -inf] + [-inf] * 5 + [0.5, -2, 0, -inf, -3.4e38]
+_PADDED = [1] * 70 + [0] * 60
+_BANDED = [0 if 0 <= key - 2 * query < 40 else -inf for query in range(40) for key in range(130)]
+
+
+def _half(*shape: int) -> Input:
+    return Input(shape, "float16")
+
 
 CASES = [
     _case(Input((2, 2, 37, 8)), Input((2, 2, 45, 8)), Input((2, 2, 45, 12))),
@@ -22,6 +29,17 @@ CASES = [
         Input((3, 1, 11, 7), "bfloat16", "sliced"),
         Input((2, 1, 1, 11, 3), "float16", "offset"),
         Input((2, 1, 1, 9, 1), "bool"),
+    ),
+    _case(*[_half(1, 2, 130, 32)] * 3, Input((130,), "bool", values=_PADDED)),
+    _case(_half(1, 2, 45, 20), _half(1, 1, 100, 20), _half(1, 1, 100, 136), causal=True),
+    _case(_half(1, 40, 8), _half(1, 130, 8), _half(1, 130, 8), Input((40, 130), values=_BANDED)),
+    _case(
+        _half(2, 6, 1, 32),
+        *[_half(2, 2, 300, 32)] * 2,
+        Input((300,), "bool", values=[1] * 90 + [0] * 210),
+    ),
+    _case(
+        Input((4, 2, 18)), _half(1, 140, 18), Input((2, 140, 6)), Input((4, 2, 140)), causal=True
     ),
     _case(Input((0, 2, 3, 4)), Input((0, 2, 3, 4)), Input((0, 2, 3, 4))),
     _case(Input((2, 3, 4)), Input((2, 0, 4)), Input((2, 0, 4))),

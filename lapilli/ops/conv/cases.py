@@ -37,6 +37,14 @@ CASES = [
     ),
     _conv(Input((1, 35, 17, 15), _HALF), Input((68, 35, 1, 1))),
     _conv(Input((1, 8, 7, 5), _HALF), Input((12, 8, 3, 3), _HALF), Input((12,)), padding=1),
+    _conv(
+        Input((2, 6, 9, 7)),
+        Input((20, 3, 3, 2), _HALF),
+        Input((20,)),
+        stride=2,
+        groups=2,
+        round_inputs=True,
+    ),
     _conv(Input((2, 5, 9, 10)), Input((5, 1, 3, 3)), Input((5,)), padding=1, groups=5),
     _conv(
         *(Input((1, 3, 11, 13), "bfloat16", "offset"), Input((6, 1, 5, 3), _HALF, "transposed")),

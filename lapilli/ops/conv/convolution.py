@@ -29,16 +29,19 @@ def conv2d(
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
     activation: str | None = None,
+    round_inputs: bool = False,
 ) -> Matrix:
     """Convolve x `[N, C, H, W]` with weight `[out, C / groups, height, width]`, in x's type.
 
     `padding` is a number, a pair, `(top, left, bottom, right)`, "valid", or "same" (with stride 1).
+    `round_inputs` is as for `linear`.
 
     >>> ops.conv2d(x, weight, bias, padding=1, activation="relu")
     """
     attributes = _geometry("conv2d", stride, dilation, groups)
     attributes["padding"] = _padding(padding, weight, attributes)
     attributes["activation"] = fused_activation(activation, "conv2d")
+    attributes |= arguments.rounding(round_inputs, "conv2d")
     result: Matrix = apply(CONV2D, (x, weight, bias), attributes)[0]
     return result
 
@@ -121,6 +124,7 @@ def _infer(
     dilation: Pair,
     groups: int,
     activation: str | None,
+    round_inputs: bool = False,
 ) -> Spec:
     both = _check_operands("conv2d", x, weight, bias, groups)
     if x.shape[1] != weight.shape[1] * groups:
@@ -160,7 +164,13 @@ def _infer_transposed(
 
 
 def _correlate(
-    padded: Array, weight: Array, bias: Array | None, stride: Pair, dilation: Pair, groups: int
+    padded: Array,
+    weight: Array,
+    bias: Array | None,
+    stride: Pair,
+    dilation: Pair,
+    groups: int,
+    **arithmetic: str,
 ) -> Expected:
     reach = tuple(window_reach(weight.shape, dilation))
     windows = np.lib.stride_tricks.sliding_window_view(padded, reach, axis=(2, 3))  # type: ignore[call-overload,unused-ignore]
@@ -168,7 +178,7 @@ def _correlate(
     images, _, height, width = windows.shape[:4]
     depth = math.prod(weight.shape[1:])
     columns = windows.transpose(0, 1, 4, 5, 2, 3).reshape(images, groups, depth, height * width)
-    value, error = bounds.product(weight.reshape(groups, -1, depth), columns)
+    value, error = bounds.product(weight.reshape(groups, -1, depth), columns, **arithmetic)
     shape = (images, len(weight), height, width)
     sums = Expected(value.reshape(shape), np.reshape(error, shape))
     return bounds.plus(sums, None if bias is None else bias[:, None, None])
@@ -184,11 +194,13 @@ def _reference(
     dilation: Pair,
     groups: int,
     activation: str | None,
+    round_inputs: bool = False,
     winograd: int = 0,
+    **arithmetic: str,
 ) -> Expected:
     top, left, bottom, right = padding
     padded = np.pad(bounds.wide(x), [(0, 0), (0, 0), (top, bottom), (left, right)])
-    value, error = _correlate(padded, weight, bias, stride, dilation, groups)
+    value, error = _correlate(padded, weight, bias, stride, dilation, groups, **arithmetic)
     if winograd:
         error = np.fmax(
             error, by_winograd.error(padded, weight, winograd) + 4 * UNIT * np.abs(value)
@@ -205,6 +217,7 @@ def _reference_transposed(
     padding: Sides,
     dilation: Pair,
     groups: int,
+    matrix_units: str = "",
 ) -> Expected:
     height, width = ((x.shape[2 + axis] - 1) * stride[axis] + 1 for axis in (0, 1))
     spread = np.zeros((*x.shape[:2], height, width))
@@ -217,14 +230,23 @@ def _reference_transposed(
     padded = padded[:, :, -top : bottom or None, -left : right or None]
     flipped = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)[..., ::-1, ::-1]
     filters = flipped.reshape(-1, *flipped.shape[2:])
-    return _correlate(padded, filters, bias, (1, 1), dilation, groups)
+    return _correlate(padded, filters, bias, (1, 1), dilation, groups, matrix_units=matrix_units)
 
 
-_BOUND = f"{bounds.SUM_BOUND}; under Winograd's arithmetic, {by_winograd.BOUND}"
+_BOUND = f"{bounds.PRODUCT_BOUND}; under Winograd's arithmetic, {by_winograd.BOUND}"
 CONV2D = register(
-    Contract("conv2d", _infer, _reference, _BOUND, arithmetics=("winograd",)), lowering.lower_plain
+    Contract(
+        "conv2d", _infer, _reference, _BOUND, arithmetics=("winograd", *bounds.PRODUCT_ARITHMETICS)
+    ),
+    lowering.lower_plain,
 )
 CONV_TRANSPOSE2D = register(
-    Contract("conv_transpose2d", _infer_transposed, _reference_transposed, bounds.SUM_BOUND),
+    Contract(
+        "conv_transpose2d",
+        _infer_transposed,
+        _reference_transposed,
+        bounds.PRODUCT_BOUND,
+        arithmetics=("matrix_units",),
+    ),
     lowering.lower_transposed,
 )

@@ -42,8 +42,8 @@ class Arrangement(NamedTuple):
 
 
 @Overridable
-def arrangement(b: Builder) -> Arrangement:
-    return Arrangement(64, 32, 2**25, along_channels=False)
+def arrangement(b: Builder, y: Layout) -> Arrangement:
+    return Arrangement(64, 32, 2**25, along_channels=not y.is_contiguous)
 
 
 @Overridable
@@ -54,7 +54,10 @@ def filter_block(b: Builder, tiles: int, filters: int, channels: int) -> int:
 
 @Overridable
 def multiply(b: Builder, inputs: Layout, filters: Layout, sums: Layout) -> None:
-    gemm(b, Product(filters, inputs, sums.move_last(2)))
+    if sums.strides[-1] == 1:
+        gemm(b, Product(inputs, filters, sums))
+    else:
+        gemm(b, Product(filters, inputs, sums.move_last(2)))
 
 
 def tile_for(b: Builder, x: Layout, weight: Layout, y: Layout) -> int:
@@ -64,7 +67,7 @@ def tile_for(b: Builder, x: Layout, weight: Layout, y: Layout) -> int:
     # A tile that is not finite is summed term by term, in up to 32 iterations for each channel.
     if not possible or window != [3, 3] or 32 * channels > b.target.loop_cap:
         return 0
-    asked, least = b.asked("winograd"), arrangement(b)
+    asked, least = b.asked("winograd"), arrangement(b, y)
     for tile in POINTS:
         points, tiles = (tile + 2) ** 2, images * ceil_div(height, tile) * ceil_div(width, tile)
         fits = (
@@ -112,23 +115,25 @@ def error(padded: Array, weight: Array, tile: int) -> Array:
 def lower(
     b: Builder, x: Layout, weight: Layout, y: Layout, epilogue: Epilogue, corner: Shape, tile: int
 ) -> None:
-    """`corner` is the padding above and to the left."""
+    """`corner` is the padding above and to the left. The residual has y's strides."""
     b.declare(winograd=tile)
     (images, filters, height, width), channels = y.shape, x.shape[1]
     down, across = ceil_div(height, tile), ceil_div(width, tile)
     count, size = images * down * across, b.group_size(128)
     taps = _taps(b, weight)
-    band = _band(b, count, 4 * (tile + 2) ** 2 * (channels + filters))
+    arranged = arrangement(b, y)
+    band = _band(arranged, count, 4 * (tile + 2) ** 2 * (channels + filters))
     packed = _filters(b, weight, taps, tile, band)
-    inputs, products = (_points(b, tile, band, depth) for depth in (channels, filters))
-    epilogue = epilogue.contiguous(b).like(y, y.offset)
+    inputs, products = (_points(b, arranged, tile, band, depth) for depth in (channels, filters))
     # The rows of a tile of 2 are no quads, whatever their alignment, so they are bound as strided.
-    results = epilogue.results_along(y, 1 if tile == 2 else 3)
+    apart = 1 if y.is_contiguous else 3
+    results = epilogue.results_along(y, apart if tile == 2 else 3)
 
     push = {"tiles_across": across, "tiles_down": down, "depth": channels}
     push |= {"out_height": height, "out_width": width}
     push |= dict(zip(("height", "width", "pad_top", "pad_left"), x.shape[2:] + corner, strict=True))
     push |= dict(zip(("x_image", "x_channel", "x_line", "x_step"), x.strides, strict=True))
+    push |= dict(zip(("y_image", "y_channel", "y_line", "y_step"), y.strides, strict=True))
 
     def transform(
         kernel: Kernel, points: Layout, first: int, more: dict[str, Layout | None], **constants: int
@@ -149,15 +154,14 @@ def lower(
         transform(RESULT, sums, first, {"weight": taps, **results}, **epilogue.constants(False))
 
 
-def _band(b: Builder, tiles: int, tile_bytes: int) -> int:
+def _band(arranged: Arrangement, tiles: int, tile_bytes: int) -> int:
     """How many tiles go at once: few enough for the caches, and enough to reuse the filters."""
-    budget = arrangement(b).band_bytes
-    return ceil_div(tiles, ceil_div(tiles, max(64, budget // tile_bytes)))
+    return ceil_div(tiles, ceil_div(tiles, max(64, arranged.band_bytes // tile_bytes)))
 
 
-def _points(b: Builder, tile: int, tiles: int, channels: int) -> Layout:
+def _points(b: Builder, arranged: Arrangement, tile: int, tiles: int, channels: int) -> Layout:
     """Scratch [points, 1, tiles, channels], contiguous along the axis that suits the device."""
-    along_channels = arrangement(b).along_channels
+    along_channels = arranged.along_channels
     rows, columns = (tiles, channels) if along_channels else (channels, tiles)
     view = _skewed(b.temporary(_room(tile, rows, columns)), rows, columns)
     return view if along_channels else view.move_last(2)

@@ -29,7 +29,9 @@ def evaluate(
     """Fill `y` with an expression of `elementwise.comp` over inputs that broadcast to it."""
     if y.size:
         named = {n: v.broadcast_to(y.shape) for n, v in zip(OPERANDS, inputs, strict=False) if v}
-        _dispatch(b, expression, {**named, "y": y}, scalars or {})
+        order = sorted(range(y.ndim), key=lambda axis: -abs(y.strides[axis]))  # as y lies in memory
+        views = {name: view.permute(order) for name, view in {**named, "y": y}.items()}
+        _dispatch(b, expression, views, scalars or {})
 
 
 def _dispatch(

@@ -26,6 +26,11 @@ class Epilogue:
         bias, scale, residual = views
         return Epilogue(bias, scale, residual, self.activation)
 
+    def laid_as(self, b: Builder, y: Layout) -> "Epilogue":
+        """`contiguous`, with the residual in the order in which y's elements fill its memory."""
+        order = sorted(range(y.ndim), key=lambda axis: -y.strides[axis])
+        return replace(self, residual=self.residual and self.residual.permute(order)).contiguous(b)
+
     def like(self, y: Layout, start: int) -> "Epilogue":
         """With the contiguous residual viewed as `y` views an output that begins at `start`."""
         if self.residual is None:

@@ -13,7 +13,6 @@ from lapilli.ops.linear.epilogue import PLAIN
 from lapilli.ops.linear.tiling import Product, Tiling, named_strides
 
 MERGE = Kernel("gemm/merge", "linear/merge.comp")
-_SHORTEST_SPLIT = 256
 
 
 def gemm(b: Builder, product: Product, key: str = "gemm") -> None:
@@ -44,11 +43,10 @@ def _splits(b: Builder, key: str, product: Product, tiling: Tiling) -> int:
     target, k, count = b.target, product.k, tiling.count(product)
     room = target.limits.storage_range // (4 * product.y.size)
     needed = max(min(ceil_div(k, LONGEST_CHAIN), room), ceil_div(k, 2 * target.loop_cap))
-    useful = min(2 * target.saturation // count, k // _SHORTEST_SPLIT, room, 64)
+    useful = min(2 * target.saturation // count, k // tiles.SHORTEST_SPLIT, room, 64)
     if useful <= needed:
         return needed
-    starved = 2 * count <= target.saturation and k >= 1024
-    options = ["many", "few"] if starved else ["few", "many"]
+    options = ["many", "few"] if tiles.is_starved(target, count, k) else ["few", "many"]
     return useful if b.choose(f"{key}-splits", options) == "many" else needed
 
 
@@ -62,5 +60,5 @@ def _merge(b: Builder, partial: Layout, splits: int, product: Product) -> None:
         ceil_div(quads, size),
         {"partial": partial, "y": y, **epilogue.buffers()},
         {**push, "inner_batches": inner, **named_strides("y", y.strides)},
-        {"GROUP_SIZE": size, **epilogue.constants(product.by_row)},
+        {"GROUP_SIZE": size, "BY_GROUP": product.by_group, **epilogue.constants(product.by_row)},
     )

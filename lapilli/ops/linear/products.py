@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -25,13 +26,24 @@ _GRADIENTS = {"dx": True, "dweight": True, "dbias": True}
 
 
 def linear(
-    x: Matrix, weight: Matrix, bias: Matrix | None = None, *, activation: str | None = None
+    x: Matrix,
+    weight: Matrix,
+    bias: Matrix | None = None,
+    *,
+    activation: str | None = None,
+    round_inputs: bool = False,
 ) -> Matrix:
     """`activation(x @ weight.T + bias)` in x's type, for x `[..., in]` and weight `[out, in]`.
 
+    With `round_inputs`, a float32 operand may be rounded to the other's 16-bit type, which lets
+    the product run on matrix hardware.
+
     >>> ops.linear(x, weight, bias, activation="gelu")
     """
-    attributes = {"activation": fused_activation(activation, "linear")}
+    attributes = {
+        "activation": fused_activation(activation, "linear"),
+        **arguments.rounding(round_inputs, "linear"),
+    }
     result: Matrix = apply(LINEAR, (x, weight, bias), attributes)[0]
     return result
 
@@ -50,9 +62,12 @@ def linear_backward(
     return dx, dweight, dbias
 
 
-def matmul(a: Matrix, b: Matrix) -> Matrix:
-    """`a @ b` of floating matrices, with NumPy's rules for vectors and for broadcasting."""
-    result: Matrix = apply(MATMUL, (a, b))[0]
+def matmul(a: Matrix, b: Matrix, *, round_inputs: bool = False) -> Matrix:
+    """`a @ b` of floating matrices, with NumPy's rules for vectors and for broadcasting.
+
+    `round_inputs` is as for `linear`.
+    """
+    result: Matrix = apply(MATMUL, (a, b), arguments.rounding(round_inputs, "matmul"))[0]
     return result
 
 
@@ -71,7 +86,9 @@ def _linear_shape(op: str, x: Spec, weight: Spec) -> Shape:
     return (*x.shape[:-1], weight.shape[0])
 
 
-def _infer_linear(x: Spec, weight: Spec, bias: Spec | None, *, activation: str | None) -> Spec:
+def _infer_linear(
+    x: Spec, weight: Spec, bias: Spec | None, *, activation: str | None, round_inputs: bool = False
+) -> Spec:
     shape = _linear_shape("linear", x, weight)
     arguments.floating("linear", bias=bias)
     arguments.shaped("linear", shape[-1:], "one for each output feature", bias=bias)
@@ -79,9 +96,15 @@ def _infer_linear(x: Spec, weight: Spec, bias: Spec | None, *, activation: str |
 
 
 def _reference_linear(
-    x: Array, weight: Array, bias: Array | None, *, activation: str | None
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    *,
+    activation: str | None,
+    round_inputs: bool = False,
+    **arithmetic: str,
 ) -> Expected:
-    return activated(bounds.plus(bounds.product(x, weight.T), bias), activation)
+    return activated(bounds.plus(bounds.product(x, weight.T, **arithmetic), bias), activation)
 
 
 def _infer_backward(
@@ -97,17 +120,17 @@ def _infer_backward(
 
 
 def _reference_backward(
-    x: Array, weight: Array, grad: Array, *, output_mask: tuple[bool, ...]
+    x: Array, weight: Array, grad: Array, *, output_mask: tuple[bool, ...], matrix_units: str = ""
 ) -> list[Expected | None]:
     rows, grads = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1])
     factors = ((grad, weight), (grads.T, rows), (grads.T, np.ones(len(rows))))
     return [
-        bounds.product(*pair) if wanted else None
-        for pair, wanted in zip(factors, output_mask, strict=True)
+        bounds.product(a, b, matrix_units if a.dtype == b.dtype else "") if wanted else None
+        for (a, b), wanted in zip(factors, output_mask, strict=True)
     ]
 
 
-def _infer_matmul(a: Spec, b: Spec) -> Spec:
+def _infer_matmul(a: Spec, b: Spec, *, round_inputs: bool = False) -> Spec:
     arguments.require("matmul", a=a, b=b)
     arguments.floating("matmul", a=a, b=b)
     both = f"(a {list(a.shape)}, b {list(b.shape)})"
@@ -121,12 +144,25 @@ def _infer_matmul(a: Spec, b: Spec) -> Spec:
     return Spec((*batch, *a.shape[-2:-1], *columns), promote(a.dtype, b.dtype))
 
 
+def _reference_matmul(
+    a: Array, b: Array, *, round_inputs: bool = False, **arithmetic: str
+) -> Expected:
+    return bounds.product(a, b, **arithmetic)
+
+
 def _rows(b: Builder, view: Layout) -> Layout:
     return strided.reshaped(b, view, math.prod(view.shape[:-1]), view.shape[-1])
 
 
 def lower_linear(
-    b: Builder, x: Layout, weight: Layout, y: Layout, epilogue: Epilogue, gradient: str = ""
+    b: Builder,
+    x: Layout,
+    weight: Layout,
+    y: Layout,
+    epilogue: Epilogue,
+    gradient: str = "",
+    *,
+    round_inputs: bool = False,
 ) -> None:
     """y = x @ weight.T, and the epilogue. A weight past the storage range goes in pieces.
 
@@ -150,13 +186,21 @@ def lower_linear(
             left, right, part = right, left, part.move_last(0)
         left, right, part = (view.select((None, None)) for view in (left, right, part))
         finish = epilogue.features(start, count).like(part, y.offset)
-        gemm(b, Product(left, right, part, finish, by_row=swapped, keep=keep and not swapped), key)
+        product = Product(left, right, part, finish, by_row=swapped, keep=keep and not swapped)
+        gemm(b, replace(product, round_inputs=round_inputs), key)
 
 
 def _lower_linear(
-    b: Builder, x: Layout, weight: Layout, bias: Layout | None, y: Layout, *, activation: str | None
+    b: Builder,
+    x: Layout,
+    weight: Layout,
+    bias: Layout | None,
+    y: Layout,
+    *,
+    activation: str | None,
+    round_inputs: bool = False,
 ) -> None:
-    lower_linear(b, x, weight, y, Epilogue(bias, activation=activation))
+    lower_linear(b, x, weight, y, Epilogue(bias, activation=activation), round_inputs=round_inputs)
 
 
 def _lower_backward(
@@ -183,20 +227,30 @@ def _lower_backward(
         reduce_rows(b, "sum", grad.move_last(0).select(None), dbias, key="dbias")
 
 
-def lower_matmul(b: Builder, left: Layout, right: Layout, y: Layout, epilogue: Epilogue) -> None:
+def lower_matmul(
+    b: Builder,
+    left: Layout,
+    right: Layout,
+    y: Layout,
+    epilogue: Epilogue = PLAIN,
+    *,
+    round_inputs: bool = False,
+) -> None:
     left = left.select(None) if left.ndim == 1 else left
     right = right.select(None) if right.ndim == 1 else right.move_last(-2)
     batch = broadcast_shapes([left.shape[:-2], right.shape[:-2]], "matmul")
     (m, k), n = left.shape[-2:], right.shape[-2]
     y = y.view(*batch, m, n)
     if k and math.prod(right.shape[:-2]) == 1:  # one tall product reuses `right` best
-        lower_linear(b, left, right.view(n, k), y, epilogue)
+        lower_linear(b, left, right.view(n, k), y, epilogue, round_inputs=round_inputs)
         return
     views = [left.broadcast_to((*batch, m, k)), right.broadcast_to((*batch, n, k)), y]
-    _batched(b, views, epilogue.contiguous(b), y.offset)
+    _batched(b, views, epilogue.contiguous(b), y.offset, round_inputs)
 
 
-def _batched(b: Builder, views: Sequence[Layout], epilogue: Epilogue, start: int) -> None:
+def _batched(
+    b: Builder, views: Sequence[Layout], epilogue: Epilogue, start: int, round_inputs: bool
+) -> None:
     """Give the kernel its two batch axes, and loop over any more that do not merge."""
     heads = collapse([v._replace(shape=v.shape[:-2], strides=v.strides[:-2]) for v in views])
     views = [
@@ -206,21 +260,29 @@ def _batched(b: Builder, views: Sequence[Layout], epilogue: Epilogue, start: int
     batch = heads[0].shape
     if len(batch) <= 2:
         left, right, y = (view.select((None,) * (2 - len(batch))) for view in views)
-        gemm(b, Product(left, right, y, epilogue.like(y, start)))
+        gemm(b, Product(left, right, y, epilogue.like(y, start), round_inputs=round_inputs))
         return
     axis = batch.index(min(batch))
     for index in range(batch[axis]):
-        _batched(b, [view.narrow(axis, index, 1) for view in views], epilogue, start)
+        _batched(b, [view.narrow(axis, index, 1) for view in views], epilogue, start, round_inputs)
 
 
+_BOUND, _ARITHMETICS = bounds.PRODUCT_BOUND, bounds.PRODUCT_ARITHMETICS
 LINEAR = register(
-    Contract("linear", _infer_linear, _reference_linear, bounds.SUM_BOUND), _lower_linear
+    Contract("linear", _infer_linear, _reference_linear, _BOUND, arithmetics=_ARITHMETICS),
+    _lower_linear,
 )
 LINEAR_BACKWARD = register(
-    Contract("linear_backward", _infer_backward, _reference_backward, bounds.SUM_BOUND),
+    Contract(
+        "linear_backward",
+        _infer_backward,
+        _reference_backward,
+        _BOUND,
+        arithmetics=("matrix_units",),
+    ),
     _lower_backward,
 )
 MATMUL = register(
-    Contract("matmul", _infer_matmul, bounds.product, bounds.SUM_BOUND),
-    lambda b, left, right, y: lower_matmul(b, left, right, y, PLAIN),
+    Contract("matmul", _infer_matmul, _reference_matmul, _BOUND, arithmetics=_ARITHMETICS),
+    lower_matmul,
 )

@@ -1,17 +1,18 @@
 """The GEMM kernels for GPUs, and which suits a target and a product best."""
 
-from lapilli.base.integers import power_of_two
-from lapilli.engine.dtypes import FLOAT16
-from lapilli.engine.lowering.builder import Builder
+from lapilli.base.integers import ceil_div, power_of_two
+from lapilli.engine.lowering.builder import Builder, moves_in
 from lapilli.engine.lowering.kernel import Kernel
 from lapilli.engine.lowering.target import Target
+from lapilli.ops.linear import cooperative
 from lapilli.ops.linear.tiling import Product, Tiling
 from lapilli.ops.overrides import Overridable
 
 TILED = Kernel("gemm/tiled", "linear/tiled.comp")
 VECTOR = Kernel("gemm/vector", "linear/vector.comp")
-COOPERATIVE = Kernel("gemm/cooperative", "linear/cooperative.comp")
+MATVEC = Kernel("gemm/matvec", "linear/matvec.comp")
 VECTOR_ROWS = 8
+SHORTEST_SPLIT = 256
 # Tile rows and columns, then an invocation's rows and quads of columns.
 _SHARED_TILES = ((128, 128, 8, 2), (128, 64, 8, 1), (64, 64, 4, 1), (32, 32, 4, 1))
 
@@ -20,16 +21,36 @@ _SHARED_TILES = ((128, 128, 8, 2), (128, 64, 8, 1), (64, 64, 4, 1), (32, 32, 4, 
 def candidates(b: Builder, product: Product) -> list[Tiling]:
     """The default first."""
     shared = in_shared_memory(b.target, product)
-    if product.m > VECTOR_ROWS:
+    if product.m > VECTOR_ROWS or product.windows:
         return shared
     teams = [1, 64]
     if product.right.strides[-1] == 1 and product.k >= 64:
         teams = [64, 16, 1] if product.k >= 1024 else [16, 64, 1]
-    return [*by_vectors(product, teams, 64), shared[-1]]
+    return [*in_subgroups(b.target, product), *by_vectors(product, teams, 64), shared[-1]]
 
 
 def in_shared_memory(target: Target, product: Product) -> list[Tiling]:
-    return _cooperative(target, product) + _tiled(target, product)
+    if product.image:
+        return []
+    found = cooperative.tilings(target, product), _tiled(target, product)
+    return [tiling for kind in found for tiling in _ranked(kind, target, product)]
+
+
+def in_subgroups(target: Target, product: Product) -> list[Tiling]:
+    """For few rows of many aligned terms. An invocation takes about four pieces of each."""
+    piece = 16 // product.right.dtype.itemsize
+    whole = not product.image and moves_in(piece, product.left) and moves_in(piece, product.right)
+    if not (whole and "subgroup_arithmetic" in target.features) or product.k < 32 * piece:
+        return []
+    rows, limits = power_of_two(product.m), target.limits
+    least = limits.subgroup_sizes[0]
+    most = min(256, limits.invocations, 128 * least)  # so that the subgroups' sums fit 16 KiB
+    best = min(max(power_of_two(product.k // piece) // 4, 32), most)
+    sizes = dict.fromkeys((best, min(2 * best, most)))
+    return [
+        Tiling(f"matvec-{size}", MATVEC, rows, 4, size, {"MOST_SUBGROUPS": ceil_div(size, least)})
+        for size in sizes
+    ]
 
 
 def by_vectors(product: Product, teams: list[int], size: int) -> list[Tiling]:
@@ -41,8 +62,17 @@ def by_vectors(product: Product, teams: list[int], size: int) -> list[Tiling]:
     ]
 
 
+def is_starved(target: Target, tiles: int, k: int) -> bool:
+    """Whether so few tiles of so long a sum are best cut along it."""
+    return 2 * tiles <= target.saturation and k >= 1024
+
+
 def _staging(product: Product) -> dict[str, int]:
-    return {"A_ALONG_K": product.left.strides[-1] == 1, "B_ALONG_K": product.right.strides[-1] == 1}
+    along = {
+        "A_ALONG_K": product.left.strides[-1] == 1,
+        "B_ALONG_K": product.right.strides[-1] == 1,
+    }
+    return {**along, "RAGGED": product.k % 16 > 0}
 
 
 def _ranked(found: list[Tiling], target: Target, product: Product) -> list[Tiling]:
@@ -50,7 +80,10 @@ def _ranked(found: list[Tiling], target: Target, product: Product) -> list[Tilin
 
     def cost(tiling: Tiling) -> float:
         step = tiling.rows * tiling.columns + 32 * (tiling.rows + tiling.columns)
-        return max(tiling.count(product), target.saturation) * step
+        count = tiling.count(product)
+        if is_starved(target, count, product.k):  # the sum will be split, and must then be merged
+            return 1.25 * max(count, target.saturation * SHORTEST_SPLIT / product.k) * step
+        return max(count, target.saturation) * step
 
     ranked = sorted(found, key=cost)
     return [tiling for tiling in ranked if cost(tiling) <= 4 * cost(ranked[0])]
@@ -67,26 +100,4 @@ def _tiled(target: Target, product: Product) -> list[Tiling]:
             constants = {"ROWS": own_rows, "COLUMN_QUADS": own_quads, **_staging(product)}
             name = f"tiled-{rows}x{columns}"
             found.append(Tiling(name, TILED, rows, columns, invocations, constants))
-    return _ranked(found, target, product)
-
-
-def _cooperative(target: Target, product: Product) -> list[Tiling]:
-    shapes = [
-        (m, n, k)
-        for m, n, k in target.limits.cooperative_shapes
-        if 32 % m == 0 and 32 % n == 0 and 32 % k == 0 and n % 4 == 0
-    ]
-    float16 = product.left.dtype == product.right.dtype == FLOAT16
-    if not (float16 and shapes and "cooperative_matrix" in target.features):
-        return []
-    m, n, k = shapes[0]
-    lanes = target.lanes
-    constants = {"MATRIX_M": m, "MATRIX_N": n, "MATRIX_K": k, **_staging(product)}
-    found = [
-        Tiling(f"cooperative-{side}", COOPERATIVE, side, side, 4 * lanes, constants, {}, lanes)
-        for side in (128, 64, 32)
-        if side // 2 % max(m, n) == 0
-        and (side * side <= 512 * lanes or lanes <= 8)  # 128 sums to a lane; a CPU spills cheaply
-        and 160 * side + 16 * m * n <= target.limits.shared_bytes
-    ]
-    return _ranked(found, target, product)
+    return found

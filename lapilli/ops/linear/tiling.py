@@ -10,11 +10,13 @@ from lapilli.engine.lowering.builder import Builder
 from lapilli.engine.lowering.kernel import Kernel
 from lapilli.ops.linear.epilogue import PLAIN, Epilogue
 
-_NO_IMAGE = dict.fromkeys(("channels", "height", "width", "out_width", "b_line"), 0)
+_NO_IMAGE = dict.fromkeys(
+    ("channels", "height", "width", "out_width", "out_pixels", "image_line"), 0
+)
 
 
 class Image(NamedTuple):
-    """Makes the right operand an image under a window, as `linear/operands.glsl` describes."""
+    """Makes an operand an image under a window, as `linear/operands.glsl` describes."""
 
     push: Mapping[str, int]
     constants: Mapping[str, int]
@@ -24,7 +26,7 @@ class Image(NamedTuple):
 class Product:
     """y[p, q, i, j] = the sum over k of left[p, q, i, k] * right[p, q, j, k], then the epilogue.
 
-    The residual must have y's strides. With an image, `right` is [p, q, height, width, channels].
+    The residual must have y's strides. An image is [p, q, height, width, channels].
     """
 
     left: Layout
@@ -32,8 +34,11 @@ class Product:
     y: Layout
     epilogue: Epilogue = PLAIN
     by_row: bool = False  # left has the weights, as in a convolution
-    image: Image | None = None
+    image: Image | None = None  # right is one
     keep: bool = False  # right is a weight whose repack is worth keeping
+    windows: Image | None = None  # left is one, in whole vectors of channels
+    by_group: bool = False  # each q has its own features in the epilogue
+    round_inputs: bool = False  # a float32 operand may be rounded to the other's 16-bit type
 
     @property
     def batches(self) -> int:
@@ -49,7 +54,7 @@ class Product:
 
     @property
     def k(self) -> int:
-        return self.left.shape[-1]
+        return (self.right if self.windows else self.left).shape[-1]
 
     @property
     def terms(self) -> int:
@@ -70,11 +75,12 @@ def in_tiles(
 ) -> None:
     """Dispatch a kernel of `linear/operands.glsl`. `rebound` has views that it takes otherwise."""
     left, right, epilogue = product.left, product.right, product.epilogue
-    image = product.image or Image(_NO_IMAGE, {})
-    strides = named_strides("a", left.strides)
+    image = product.image or product.windows or Image(_NO_IMAGE, {})
+    strides = named_strides("a", left.strides[:2] + left.strides[-2:])
     strides |= named_strides("b", right.strides[:2] + right.strides[-2:])
     constants = {"GROUP_SIZE": tiling.invocations, "TILE_M": tiling.rows, "TILE_N": tiling.columns}
     constants["WHOLE_QUADS"] = (right.shape[-1] if product.image else push["k"]) % 4 == 0
+    constants["BY_GROUP"] = product.by_group
     b.dispatch(
         tiling.kernel,
         tiling.count(product) * push["splits"],

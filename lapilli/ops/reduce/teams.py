@@ -52,8 +52,8 @@ class Teams:
 
 @Overridable
 def enough(b: Builder, teams: Teams, /) -> int:
-    """How many such teams keep a large device busy."""
-    return 2**16 // teams.size
+    """How many such teams keep the device busy."""
+    return 1024 * b.target.compute_units // teams.size
 
 
 def grid(b: Builder, x: Layout, axes: Sequence[int]) -> Layout:

@@ -4,7 +4,7 @@ from lapilli.base.integers import aligned, ceil_div
 from lapilli.engine.layout import Layout
 from lapilli.engine.lowering.builder import Builder
 from lapilli.engine.lowering.kernel import Kernel
-from lapilli.ops.attention.lowering import Operands, Tiling, candidates
+from lapilli.ops.attention.tiles import Operands, Tiling, candidates
 from lapilli.ops.software import strips
 from lapilli.ops.software.lanes import (
     address_lanes,

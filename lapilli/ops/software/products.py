@@ -31,9 +31,16 @@ _PANEL_OFFERED, _LARGE = 2**19, 2**22
 def _candidates(b: Builder, product: Product) -> list[Tiling]:
     target = b.target
     shared = tiles.in_shared_memory(target, product)
+    if product.windows or product.by_group:
+        return shared
     if product.m <= tiles.VECTOR_ROWS:
         vectors = tiles.by_vectors(product, [1, 64], shuffle_lanes(target) or 8)
-        found = [*_dots(target, product), *vectors, shared[-1]]
+        found = [
+            *_dots(target, product),
+            *vectors,
+            *tiles.in_subgroups(target, product)[:1],
+            *shared[-1:],
+        ]
     else:
         register, panels = _register(target, product), _panels(target, product)
         large = product.terms >= _LARGE and (product.by_row or product.m >= 32)

@@ -6,15 +6,14 @@ then one contiguous run, and the kernel has no edges to mind.
 
 import itertools
 import math
-from collections.abc import Mapping
 
 from lapilli.base.integers import aligned, ceil_div
 from lapilli.engine.layout import Layout, Shape
 from lapilli.engine.lowering.builder import Builder
 from lapilli.engine.lowering.kernel import Kernel
 from lapilli.ops.bounds import LONGEST_CHAIN
-from lapilli.ops.conv import lowering
-from lapilli.ops.linear.epilogue import Epilogue
+from lapilli.ops.conv import implicit
+from lapilli.ops.conv.implicit import Convolution
 from lapilli.ops.software import strips
 
 PIXELS = Kernel("convolution/pixels", "software/conv_pixels.comp")
@@ -22,16 +21,25 @@ _CHANNELS_AT_ONCE = 64  # as in pixels.comp
 _DEPTHS = (32, 24, 16)
 
 
-@lowering.by_other_means.on_processors
-def _in_strips(
-    b: Builder,
-    x: Layout,
-    weight: Layout,
-    y: Layout,
-    epilogue: Epilogue,
-    geometry: Mapping[str, Shape],
-    padding: Shape,
-) -> bool:
+@implicit.under_windows.on_processors
+def _under_windows(b: Builder, conv: Convolution) -> None:
+    # A GPU's trace may ask for its own way, or for a result with its channels last.
+    if not conv.y.is_contiguous or (b.asked("gemm") or "").startswith(("tiled", "cooperative")):
+        implicit.under_windows.usual(b, conv)
+    elif not _in_strips(b, conv):
+        _gathered(b, conv)
+
+
+def _gathered(b: Builder, conv: Convolution) -> None:
+    """The GEMM finds each pixel where it lies."""
+    pixels, (_, _, channels, *window) = conv.pixels, conv.weight.shape
+    padded = channels if window == [1, 1] else aligned(channels, 4)
+    filters = implicit.taps_first(b, conv.weight, padded)
+    implicit.by_filters(b, conv, filters, pixels, conv.image(pixels, "WINDOW_WIDTH"))
+
+
+def _in_strips(b: Builder, conv: Convolution) -> bool:
+    x, (_, weight, y, epilogue, geometry, padding, _) = conv.pixels, conv
     (images, groups, *_), (_, filters, _, *window), out = x.shape, weight.shape, y.shape[2:]
     stride, dilation, spread = (geometry.get(n, (1, 1)) for n in ("STRIDE", "DILATION", "SPREAD"))
     if window == [1, 1] and spread == (1, 1) and not any(padding):  # skipped pixels are not copied

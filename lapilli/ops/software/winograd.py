@@ -11,7 +11,7 @@ _BLOCK = 32
 
 
 @winograd.arrangement.on_processors
-def _arrangement(b: Builder) -> winograd.Arrangement:
+def _arrangement(b: Builder, y: Layout) -> winograd.Arrangement:
     return winograd.Arrangement(32, 16, 2**21, along_channels=True)
 
 

@@ -8,7 +8,7 @@ layout(push_constant) uniform Push {
     uint k_offset, k_batch, k_head, k_row, k_step;
     uint v_offset, v_batch, v_head, v_row, v_step;
     uint mask_offset, mask_batch, mask_head, mask_row, mask_step;
-    uint y_offset, stats_offset;
+    uint y_offset, stats_offset, blocks_offset;
     ADDRESS_FIELDS
 } push;
 layout(constant_id = 9) const bool CAUSAL = false;
@@ -18,6 +18,7 @@ layout(constant_id = 12) const uint TILE_QUERIES = 1;  // what one workgroup com
 layout(constant_id = 13) const uint VALUE_QUADS = 8;
 layout(constant_id = 14) const uint KEY_QUADS = 8;  // how much of a key is held at once
 layout(constant_id = 15) const uint ROWS = 1;       // queries per invocation
+layout(constant_id = 24) const uint FOLD = 1;       // neighbouring heads that one workgroup takes
 
 #include "include/elements.glsl"
 #include "attention/weights.glsl"
@@ -27,6 +28,7 @@ INPUT(2, v)
 INPUT(3, mask)
 OUTPUT(4, y)
 OUTPUT(5, stats)
+INPUT(6, blocks)
 
 // This workgroup's share, set by locate_tile().
 uint first_query, first_value, key_begin, key_end, split, plane;
@@ -38,7 +40,7 @@ void locate_tile() {
     first_query = GROUP % tiles * TILE_QUERIES;
     first_value = rest % strips * 4u * VALUE_QUADS;
     split = rest / strips % push.splits;
-    plane = rest / strips / push.splits;
+    plane = rest / strips / push.splits * FOLD;
     key_begin = split * push.keys_per_split;
     key_end = min(key_begin + push.keys_per_split, push.keys);
     if (CAUSAL) key_end = min(key_end, left(first_query + TILE_QUERIES + push.keys, push.queries));

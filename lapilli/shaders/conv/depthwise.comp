@@ -1,26 +1,8 @@
-// A convolution in which each output channel reads one input channel.
+// A depthwise convolution into a contiguous result.
 // An invocation computes four neighbours in a row, and loads the pixels under them only once.
 #version 450
 #include "include/common.glsl"
-
-layout(push_constant) uniform Push {
-    uint first_group, quads, channels, multiplier, height, width, out_height, out_width;
-    uint pad_top, pad_left, stride_y, dilation_y, window_height;
-    uint x_offset, x_image, x_channel, x_line, x_step;
-    uint weight_offset, bias_offset, scale_offset, residual_offset, y_offset;
-} push;
-layout(constant_id = 11) const uint WINDOW_WIDTH = 1;
-layout(constant_id = 12) const uint STRIDE_X = 1;
-layout(constant_id = 13) const uint DILATION_X = 1;
-
-#include "include/elements.glsl"
-INPUT(0, x)
-INPUT(1, weight)
-INPUT(2, bias)
-INPUT(3, scale)
-INPUT(4, residual)
-OUTPUT(5, y)
-#include "linear/epilogue.glsl"
+#include "conv/depthwise.glsl"
 
 const uint SPAN = 3u * STRIDE_X + (WINDOW_WIDTH - 1u) * DILATION_X + 1u;
 

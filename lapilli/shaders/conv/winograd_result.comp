@@ -40,8 +40,8 @@ void main() {
     [[dont_unroll]] do {
         vec4 sums = rows[0];
         if (any(greaterThanEqual(magnitude_bits(sums), uvec4(0x7F800000u)))) sums = plain_row(row);
-        uint line = (image * push.channels + channel) * push.out_height + top + row;
-        store_finished(sums, line * push.out_width + side, 1u, count, scales, biases);
+        uint line = image * push.y_image + channel * push.y_channel + (top + row) * push.y_line;
+        store_finished(sums, line + side * push.y_step, push.y_step, count, scales, biases);
         rows = mat4(rows[1], rows[2], rows[3], rows[3]);
     } while (++row < min(push.out_height - top, TILE));
 }

@@ -5,7 +5,8 @@ layout(push_constant) uniform Push {
     uint height, width, pad_top, pad_left, depth, out_height, out_width;
     uint x_offset, x_image, x_channel, x_line, x_step;
     uint points_offset, point_step, tile_step, channel_step;
-    uint weight_offset, bias_offset, scale_offset, residual_offset, y_offset;
+    uint weight_offset, bias_offset, scale_offset, residual_offset;
+    uint y_offset, y_image, y_channel, y_line, y_step;
 } push;
 #include "include/elements.glsl"
 #include "conv/winograd_transforms.glsl"

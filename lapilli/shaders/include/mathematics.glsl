@@ -87,12 +87,13 @@ vec4 op_softplus(vec4 x) { return op_relu(x) + op_log1p(decay(x)); }
 // 32 bits of 1 / (2 pi), from the one worth 2^(31 - place) on.
 uvec4 turn_bits(uvec4 place) {
     const uint WORDS[7] = {0u, 0x28BE60DBu, 0x9391054Au, 0x7F09D5F4u, 0x7D4D3770u, 0x36D8A566u, 0x4F10E410u};
-    uvec4 bits;
-    UNROLL for (int i = 0; i < 4; i++) {
-        uint word = place[i] >> 5, shift = place[i] & 31u;
-        bits[i] = WORDS[word] << shift | WORDS[word + 1u] >> 1 >> 31u - shift;
+    uvec4 high = uvec4(0), low = uvec4(0), shift = place & 31u;
+    UNROLL for (uint word = 0; word < 6u; word++) {  // an array that is indexed would live in memory
+        bvec4 here = equal(place >> 5, uvec4(word));
+        high = mix(high, uvec4(WORDS[word]), here);
+        low = mix(low, uvec4(WORDS[word + 1u]), here);
     }
-    return bits;
+    return high << shift | low >> 1 >> 31u - shift;
 }
 
 // sin(|x| + quarters * pi / 2). Vulkan holds its own sin only to 2^-11, and only within one turn,

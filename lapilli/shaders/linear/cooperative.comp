@@ -1,80 +1,95 @@
-// A GEMM of float16 operands on the device's matrix hardware, summed in float32.
-// Four full subgroups each own a quarter of the tile, as a grid of MATRIX_M x MATRIX_N
-// accumulators. Operands are staged in shared memory, 32 steps of k at a time.
+// A GEMM of 16-bit operands on the device's matrix hardware, summed in float32.
+// Each subgroup owns SHARE_M x SHARE_N of the tile, as a grid of accumulators. Operands move as
+// 16-byte pieces and are staged as they are: one that is not along k stays transposed.
 #version 450
-#extension GL_KHR_cooperative_matrix : require
-#extension GL_KHR_memory_scope_semantics : require
-#extension GL_KHR_shader_subgroup_basic : require
-#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+#include "include/matrices.glsl"
 #include "include/common.glsl"
 #include "linear/operands.glsl"
+#include "include/octets.glsl"
 
-layout(constant_id = 25) const uint MATRIX_M = 2;
-layout(constant_id = 26) const uint MATRIX_N = 2;
-layout(constant_id = 27) const uint MATRIX_K = 16;
-const uint DEPTH = 8;
+layout(constant_id = 32) const uint SHARE_M = 2;
+layout(constant_id = 33) const uint SHARE_N = 2;
+const uint STEP = 32, PIECE = 8;
+#define Piece uvec4
+uvec2 spot_across(uint index, uint rows) { return uvec2(index % (rows / PIECE) * PIECE, index / (rows / PIECE)); }
+uvec4 a_piece(uint line, uint k);
+uvec4 b_piece(uint line, uint k);
+uvec4 image_piece(uint place) { return OCTET(a, place); }
 #include "linear/staging.glsl"
+uvec4 a_piece(uint line, uint k) { return OCTET(a, line + (A_ALONG_K ? k : k * push.a_step)); }
+uvec4 b_piece(uint line, uint k) { return OCTET(b, line + (B_ALONG_K ? k : k * push.b_step)); }
 
-#define SUMS coopmat<float, gl_ScopeSubgroup, MATRIX_M, MATRIX_N, gl_MatrixUseAccumulator>
-const uint DOWN = TILE_M / 2u / MATRIX_M, ACROSS = TILE_N / 2u / MATRIX_N;
-const uint PITCH = 4u * DEPTH + 8u;  // keeps rows on 16-byte boundaries and in different banks
-const uint AREA = MATRIX_M * MATRIX_N;
-shared float16_t a_tile[TILE_M * PITCH];
-shared float16_t b_tile[TILE_N * PITCH];
-shared float results[4u * AREA];
+const uint DOWN = SHARE_M / MATRIX_M, ACROSS = SHARE_N / MATRIX_N;
+// Odd pitches, counted in pieces, put the rows that are read together in different banks.
+const uint A_PITCH = (A_ALONG_K ? STEP : TILE_M) / PIECE + 1u, B_PITCH = (B_ALONG_K ? STEP : TILE_N) / PIECE + 1u;
+const uint B_START = TILE_M * (STEP / PIECE + 1u), STAGED = B_START + TILE_N * (STEP / PIECE + 1u);
+const uint QUADS_ACROSS = SHARE_N / 4u, RESULT_PITCH = QUADS_ACROSS + 1u;
+const uint RESULTS = GROUP_SIZE / LANES * MATRIX_M * RESULT_PITCH;
+shared uvec4 tiles[STAGED > RESULTS ? STAGED : RESULTS];  // a's and b's, and at last the results
 
-void stage() {
-    UNROLL for (uint s = 0; s < A_SHARE * 4u; s++) {
-        uvec2 at = a_spot(s / 4u);
-        a_tile[at.x * PITCH + at.y * 4u + s % 4u] = float16_t(a_fetched[s / 4u][s % 4u]);
+uint a_at(uvec2 at) { return A_ALONG_K ? at.x * A_PITCH + at.y / PIECE : at.y * A_PITCH + at.x / PIECE; }
+uint b_at(uvec2 at) { return B_START + (B_ALONG_K ? at.x * B_PITCH + at.y / PIECE : at.y * B_PITCH + at.x / PIECE); }
+
+uint my_rows, my_columns;  // where this subgroup's share starts in the two tiles
+SUMS sums[DOWN * ACROSS];
+
+void multiply(uint d) {
+    RIGHT columns[ACROSS];
+    UNROLL for (uint j = 0; j < ACROSS; j++) {
+        uint start = my_columns + b_at(uvec2(j * MATRIX_N, d));
+        if (B_ALONG_K) coopMatLoad(columns[j], tiles, start, B_PITCH, BY_COLUMNS);
+        else coopMatLoad(columns[j], tiles, start, B_PITCH, BY_ROWS);
     }
-    UNROLL for (uint s = 0; s < B_SHARE * 4u; s++) {
-        uvec2 at = b_spot(s / 4u);
-        b_tile[at.x * PITCH + at.y * 4u + s % 4u] = float16_t(b_fetched[s / 4u][s % 4u]);
+    UNROLL for (uint i = 0; i < DOWN; i++) {
+        LEFT rows;
+        uint start = my_rows + a_at(uvec2(i * MATRIX_M, d));
+        if (A_ALONG_K) coopMatLoad(rows, tiles, start, A_PITCH, BY_ROWS);
+        else coopMatLoad(rows, tiles, start, A_PITCH, BY_COLUMNS);
+        UNROLL for (uint j = 0; j < ACROSS; j++) {
+            sums[i * ACROSS + j] = coopMatMulAdd(rows, columns[j], sums[i * ACROSS + j]);
+        }
     }
 }
 
 void main() {
     locate_tile();
-    find_lines();
-    uint top = gl_SubgroupID / 2u * (TILE_M / 2u), side = gl_SubgroupID % 2u * (TILE_N / 2u);
-    SUMS sums[DOWN * ACROSS];
-    UNROLL for (uint i = 0; i < DOWN * ACROSS; i++) sums[i] = SUMS(0.0);
+    find_lines(A_ALONG_K ? 1u : PIECE, B_ALONG_K ? 1u : PIECE);
+    uint top = gl_SubgroupID / (TILE_N / SHARE_N) * SHARE_M, side = gl_SubgroupID % (TILE_N / SHARE_N) * SHARE_N;
+    my_rows = a_at(uvec2(top, 0));
+    my_columns = b_at(uvec2(side, 0)) - B_START;
+    UNROLL for (uint i = 0; i < DOWN * ACROSS; i++) {
+        if (CRAMPED) sums[i] = NO_SUMS;
+        else sums[i] = SUMS(0.0);
+    }
 
-    fetch(k_begin);
-    for (uint k = k_begin; k < k_end; k += 4u * DEPTH) {
-        stage();
+    if (!CRAMPED) fetch(k_begin);
+    for (uint k = k_begin; k < k_end; k += STEP) {
+        if (CRAMPED) fetch(k);
+        UNROLL for (uint s = 0; s < A_SHARE; s++) tiles[a_at(a_spot(s))] = a_staged(s);
+        UNROLL for (uint s = 0; s < B_SHARE; s++) tiles[b_at(b_spot(s))] = b_staged(s);
         barrier();
-        fetch(k + 4u * DEPTH);
-        [[dont_unroll]] for (uint d = 0; d < 4u * DEPTH; d += MATRIX_K) {
-            coopmat<float16_t, gl_ScopeSubgroup, MATRIX_K, MATRIX_N, gl_MatrixUseB> columns[ACROSS];
-            UNROLL for (uint j = 0; j < ACROSS; j++) {
-                uint start = (side + j * MATRIX_N) * PITCH + d;
-                coopMatLoad(columns[j], b_tile, start, PITCH, gl_CooperativeMatrixLayoutColumnMajor);
-            }
-            UNROLL for (uint i = 0; i < DOWN; i++) {
-                coopmat<float16_t, gl_ScopeSubgroup, MATRIX_M, MATRIX_K, gl_MatrixUseA> rows;
-                uint start = (top + i * MATRIX_M) * PITCH + d;
-                coopMatLoad(rows, a_tile, start, PITCH, gl_CooperativeMatrixLayoutRowMajor);
-                UNROLL for (uint j = 0; j < ACROSS; j++) {
-                    sums[i * ACROSS + j] = coopMatMulAdd(rows, columns[j], sums[i * ACROSS + j]);
-                }
-            }
+        if (CRAMPED) {
+            [[dont_unroll]] for (uint d = 0; d < STEP; d += MATRIX_K) multiply(d);
+        } else {
+            fetch(k + STEP);
+            UNROLL for (uint d = 0; d < STEP; d += MATRIX_K) multiply(d);
         }
         barrier();
     }
 
-    // Which lane holds which element is the device's secret, so results pass through memory.
-    uint mine = gl_SubgroupID * AREA;
-    UNROLL for (uint i = 0; i < DOWN * ACROSS; i++) {
-        coopMatStore(sums[i], results, mine, MATRIX_N, gl_CooperativeMatrixLayoutRowMajor);
-        barrier();
-        for (uint e = 4u * gl_SubgroupInvocationID; e < AREA; e += GROUP_SIZE) {
-            uint at = mine + e;
-            finish(tile_row + top + i / ACROSS * MATRIX_M + e / MATRIX_N,
-                   tile_column + side + i % ACROSS * MATRIX_N + e % MATRIX_N,
-                   vec4(results[at], results[at + 1u], results[at + 2u], results[at + 3u]));
+    uint mine = gl_SubgroupID * MATRIX_M * RESULT_PITCH;
+    for (uint i = 0; i < DOWN; i++) {
+        // Mesa unrolls no loop that holds another, and `sums` indexed by i would live in memory.
+        UNROLL for (uint j = 0; j < DOWN * ACROSS; j++) {
+            if (j / ACROSS == i) coopMatStore(sums[j], tiles, mine + j % ACROSS * MATRIX_N / 4u, RESULT_PITCH, BY_ROWS);
         }
-        barrier();
+        hand_over();
+        [[dont_unroll]] for (uint e = gl_SubgroupInvocationID; e < MATRIX_M * QUADS_ACROSS; e += LANES) {
+            // Where y's columns lie apart, its rows are the neighbours.
+            uvec2 at = push.y_step == 1u ? uvec2(e / QUADS_ACROSS, e % QUADS_ACROSS) : uvec2(e % MATRIX_M, e / MATRIX_M);
+            vec4 quad = uintBitsToFloat(tiles[mine + at.x * RESULT_PITCH + at.y]);
+            finish(tile_row + top + i * MATRIX_M + at.x, tile_column + side + 4u * at.y, quad);
+        }
+        hand_over();
     }
 }

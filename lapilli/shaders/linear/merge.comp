@@ -8,6 +8,7 @@ layout(push_constant) uniform Push {
     uint y_offset, y_outer, y_inner, y_row, y_step;
     uint partial_offset, bias_offset, scale_offset, residual_offset;
 } push;
+layout(constant_id = 11) const bool BY_GROUP = false;  // as in operands.glsl
 
 #include "include/elements.glsl"
 INPUT(0, partial)
@@ -28,5 +29,5 @@ void main() {
     uint row = line % push.m, batch = line / push.m, inner = batch % push.inner_batches;
     uint place = batch / push.inner_batches * push.y_outer + inner * push.y_inner
                + row * push.y_row + column * push.y_step;
-    store_finished(sums, place, push.y_step, n, inner * push.m + row, column);
+    store_finished(sums, place, push.y_step, n, inner * push.m + row, BY_GROUP ? inner * push.n + column : column);
 }

@@ -1,15 +1,16 @@
 // What the GEMM kernels share: y[batch, i, j] = the sum over k of a[batch, i, k] * b[batch, j, k].
 //
 // The batch has an outer and an inner axis. The sum may be cut into `splits`, each with its own y,
-// which linear/merge.comp adds up. With WINDOW_WIDTH, b is an image and this is a convolution: j is
-// an output pixel, and k runs over the window's taps and, inside each, the channels padded to 4.
+// which linear/merge.comp adds up. In a convolution one operand is an image, whose rows are output
+// pixels, and k runs over the window's taps and, inside each, the padded channels. On a GPU that
+// is a (windows.glsl). With WINDOW_WIDTH it is b, which a software driver gathers from any layout.
 layout(push_constant) uniform Push {
     uint first_group, m, n, k, k_per_split, splits, inner_batches;
     uint a_offset, a_outer, a_inner, a_row, a_step;
     uint b_offset, b_outer, b_inner, b_row, b_step;
     uint y_offset, y_outer, y_inner, y_row, y_step, y_split;
     uint bias_offset, scale_offset, residual_offset;
-    uint channels, height, width, out_width, b_line;
+    uint channels, height, width, out_width, out_pixels, image_line;
     ADDRESS_FIELDS
 } push;
 layout(constant_id = 11) const bool WHOLE_QUADS = false;  // k (or channels) is a multiple of 4
@@ -24,6 +25,7 @@ layout(constant_id = 19) const uint SPREAD_Y = 1;  // a transposed convolution s
 layout(constant_id = 20) const uint SPREAD_X = 1;
 layout(constant_id = 21) const uint TILE_M = 4;  // what one workgroup computes
 layout(constant_id = 22) const uint TILE_N = 4;
+layout(constant_id = 28) const bool BY_GROUP = false;  // each inner batch has its own bias and scale
 
 #include "include/elements.glsl"
 INPUT(0, a)
@@ -53,7 +55,7 @@ void locate_tile() {
     a_base = outer * push.a_outer + inner * push.a_inner;
     b_base = outer * push.b_outer + inner * push.b_inner;
     y_base = outer * push.y_outer + inner * push.y_inner + split * push.y_split;
-    first_channel = inner * push.m;
+    first_channel = inner * (BY_GROUP ? push.n : push.m);
 }
 
 // Where a row of a or b starts. Rows past the edge repeat the last one, and are never stored.
@@ -95,7 +97,7 @@ vec4 b_quad(uvec2 line, Tap tap) {
     uvec2 pixel = at / spread;  // left of or above the image, `at` has wrapped to a huge number
     vec4 values = vec4(0);
     if (pixel.x < push.width && pixel.y < push.height && pixel * spread == at) {
-        uint place = b_base + tap.channel * push.b_step + pixel.y * push.b_line + pixel.x * push.b_row;
+        uint place = b_base + tap.channel * push.b_step + pixel.y * push.image_line + pixel.x * push.b_row;
         values = b_load4(place, push.b_step, WHOLE_QUADS ? 4u : push.channels - tap.channel);
     }
     return values;
@@ -107,7 +109,7 @@ vec4 b_quad(uvec2 line, uint k) { return b_quad(line, b_tap(k)); }
 void finish(uint i, uint j, vec4 sums) {
     if (i < push.m && j < push.n) {
         uint place = y_base + i * push.y_row + j * push.y_step;
-        store_finished(sums, place, push.y_step, push.n - j, first_channel + i, j);
+        store_finished(sums, place, push.y_step, push.n - j, first_channel + i, BY_GROUP ? first_channel + j : j);
     }
 }
 

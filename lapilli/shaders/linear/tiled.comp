@@ -8,7 +8,12 @@
 
 layout(constant_id = 25) const uint ROWS = 4;
 layout(constant_id = 26) const uint COLUMN_QUADS = 1;
-const uint DEPTH = 4;
+const uint STEP = 16, PIECE = 4, DEPTH = STEP / PIECE;
+#define Piece vec4
+uvec2 spot_across(uint index, uint rows) { return uvec2(index % rows, index / rows * PIECE); }
+vec4 a_piece(uint line, uint k) { STEPS(a, line, k); }
+vec4 b_piece(uint line, uint k) { STEPS(b, line, k); }
+vec4 image_piece(uint place) { return a_load4(place, 1u, 4u); }
 #include "linear/staging.glsl"
 
 const uint DOWN = TILE_M / ROWS, ACROSS = TILE_N / (4u * COLUMN_QUADS);
@@ -20,16 +25,16 @@ shared vec4 a_tile[DEPTH * A_PITCH];
 shared vec4 b_tile[DEPTH * B_PITCH];
 
 void stage() {
-    UNROLL for (uint s = 0; s < A_SHARE; s++) a_tile[a_spot(s).y * A_PITCH + a_spot(s).x] = a_fetched[s];
+    UNROLL for (uint s = 0; s < A_SHARE; s++) a_tile[a_spot(s).y / 4u * A_PITCH + a_spot(s).x] = a_staged(s);
     UNROLL for (uint s = 0; s < B_SHARE; s++) {
         uvec2 at = b_spot(s);
-        b_tile[at.y * B_PITCH + at.x % 4u * STRIP + at.x / 4u] = b_fetched[s];
+        b_tile[at.y / 4u * B_PITCH + at.x % 4u * STRIP + at.x / 4u] = b_staged(s);
     }
 }
 
 void main() {
     locate_tile();
-    find_lines();
+    find_lines(1u, 1u);
     uint block = LANE / 64u, blocks_across = max(ACROSS / 8u, 1u);
     uint across = block % blocks_across * 8u + LANE % 8u;
     uint down = block / blocks_across * 8u + LANE / 8u % 8u;
@@ -37,10 +42,10 @@ void main() {
     UNROLL for (uint i = 0; i < ROWS * COLUMN_QUADS; i++) sums[i] = vec4(0);
 
     fetch(k_begin);
-    for (uint k = k_begin; k < k_end; k += 4u * DEPTH) {
+    for (uint k = k_begin; k < k_end; k += STEP) {
         stage();
         barrier();
-        fetch(k + 4u * DEPTH);
+        fetch(k + STEP);
         // Unrolled, a compiler hoists all four steps' loads, and runs out of registers.
         [[dont_unroll]] for (uint d = 0; d < DEPTH; d++) {
             vec4 rows[ROWS];

@@ -6,7 +6,7 @@ def _activated(y, activation):
     return y if activation is None else getattr(functional, activation)(y)
 
 
-def _linear(x, weight, bias=None, activation=None):
+def _linear(x, weight, bias=None, activation=None, round_inputs=False):
     return _activated(functional.linear(x, weight, bias), activation)
 
 
@@ -16,7 +16,7 @@ def _linear_backward(x, weight, grad, output_mask=(True, True, True)):
     return [g if wanted else None for g, wanted in zip(gradients, output_mask, strict=True)]
 
 
-def _conv2d(x, weight, bias=None, padding=0, activation=None, **geometry):
+def _conv2d(x, weight, bias=None, padding=0, activation=None, round_inputs=False, **geometry):
     if isinstance(padding, tuple) and len(padding) == 4:
         top, left, bottom, right = padding
         x, padding = functional.pad(x, (left, right, top, bottom)), 0

@@ -87,6 +87,7 @@ class DirectBinding:
     def download(self, buffer: Buffer, offset: int, size: int) -> Bytes:
         data = np.empty(size, np.uint8)
         if is_mapped(buffer):
+            self.wait()
             read(self._context, buffer, offset, data)
             return data
         for start in range(0, size, _PIECE_BYTES):
@@ -132,11 +133,18 @@ class DirectBinding:
     def _retire(self, keep: int) -> None:
         context = self._context
         while len(self._running) > keep:
-            fence, batches = self._running[0]
-            result = context.lib.vkWaitForFences(context.handle, 1, [fence], 1, _WAIT_SLICE_NS)
+            fences = [fence for fence, _ in self._running][: len(self._running) - keep]
+            result = context.lib.vkWaitForFences(
+                context.handle, len(fences), fences, 1, _WAIT_SLICE_NS
+            )
             check(result, "wait for the device")
-            if result == context.vk.VK_TIMEOUT:
-                continue
+            if result != context.vk.VK_TIMEOUT:
+                self._recycle(len(fences))
+
+    def _recycle(self, count: int) -> None:
+        context = self._context
+        for _ in range(count):
+            fence, batches = self._running[0]
             for batch in batches:
                 if batch.timings:
                     self._writer.read_timings(batch)

@@ -39,6 +39,13 @@ _REQUESTS = {
             ["vulkanMemoryModel", "vulkanMemoryModelDeviceScope"],
         ),
     ],
+    "cooperative_bfloat16": [
+        (
+            "VK_KHR_shader_bfloat16",
+            "VkPhysicalDeviceShaderBfloat16FeaturesKHR",
+            ["shaderBFloat16Type", "shaderBFloat16CooperativeMatrix"],
+        )
+    ],
     "buffer_addresses": [
         (
             "VK_KHR_buffer_device_address",

@@ -122,6 +122,7 @@ class KomputeBinding:
             self._move(staging, 0, buffer, start, piece.size)
 
     def download(self, buffer: Buffer, offset: int, size: int) -> Bytes:
+        self.wait()
         if self._buffers[buffer]:
             return _host_bytes(buffer)[offset : offset + size].copy()
         staging = self._staging_buffer()

@@ -1,0 +1,32 @@
+// The operands of the device's matrix hardware. Included before common.glsl.
+#extension GL_KHR_cooperative_matrix : require
+#extension GL_KHR_memory_scope_semantics : require
+#extension GL_KHR_shader_subgroup_basic : require
+#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+#ifdef BFLOAT16_OPERANDS
+#extension GL_EXT_bfloat16 : require
+#define OPERAND bfloat16_t
+#else
+#define OPERAND float16_t
+#endif
+
+layout(constant_id = 25) const uint MATRIX_M = 2;
+layout(constant_id = 26) const uint MATRIX_N = 2;
+layout(constant_id = 27) const uint MATRIX_K = 16;
+layout(constant_id = 30) const uint LANES = 1;  // of a subgroup, which is always full
+// Few registers: nothing is loaded ahead of its use, and the loops over matrices are not unrolled.
+layout(constant_id = 34) const bool CRAMPED = false;
+
+#define LEFT coopmat<OPERAND, gl_ScopeSubgroup, MATRIX_M, MATRIX_K, gl_MatrixUseA>
+#define RIGHT coopmat<OPERAND, gl_ScopeSubgroup, MATRIX_K, MATRIX_N, gl_MatrixUseB>
+#define SUMS coopmat<float, gl_ScopeSubgroup, MATRIX_M, MATRIX_N, gl_MatrixUseAccumulator>
+// Intel's compiler splits sums that start from a constant into scalars, and copies them each step.
+#define NO_SUMS coopMatMulAdd(LEFT(0.0), RIGHT(0.0), SUMS(0.0))
+#define BY_ROWS gl_CooperativeMatrixLayoutRowMajor
+#define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor
+
+// Which lane holds which element is the device's secret, so sums reach the lanes through shared
+// memory that only their subgroup uses. This orders its writes and reads.
+void hand_over() {
+    controlBarrier(gl_ScopeSubgroup, gl_ScopeSubgroup, gl_StorageSemanticsShared, gl_SemanticsAcquireRelease);
+}
