@@ -2,18 +2,20 @@
 
 import dataclasses
 import platform
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from lapilli import ArgumentError, Engine, Spec, __version__, capture, ops
 from lapilli.bench import rows, timing
+from lapilli.bench.card.trials import Trial
 from lapilli.bench.rows import Row
 from lapilli.engine.bindings.device import as_json
 from lapilli.engine.engine import core_of
 
 Figure = dict[str, Any]
+Named = TypeVar("Named", Row, Trial)
 
 
 def pose_as_gpu(engine: Engine) -> None:
@@ -38,13 +40,25 @@ def describe(engine: Engine) -> dict[str, Any]:
     }
 
 
-def measure_ops(engine: Engine, only: Sequence[str], rounds: int) -> dict[str, Any]:
-    """The limits, and the rows whose names contain one of `only`, with their baselines."""
-    every = rows.op_rows(engine)
+def headline(document: Mapping[str, Any]) -> str:
+    device = document["device"]
+    kind = "a software driver, not a GPU" if device["type"] == "cpu" else device["type"]
+    return f"{device['name']} ({kind}), {device['driver']}, {document['binding']} binding"
+
+
+def matching(every: Sequence[Named], only: Sequence[str]) -> list[Named]:
+    """The rows whose names contain one of `only`; all, if that is empty."""
     asked = [row for row in every if not only or any(word in row.name for word in only)]
     if not asked:
         listing = ", ".join(row.name for row in every)
         raise ArgumentError(f"bench: no row matches {' or '.join(only)}; the rows are {listing}")
+    return asked
+
+
+def measure_ops(engine: Engine, only: Sequence[str], rounds: int) -> dict[str, Any]:
+    """The limits, and the rows whose names contain one of `only`, with their baselines."""
+    every = rows.op_rows(engine)
+    asked = matching(every, only)
     names = {name for row in asked for name in (row.name, row.baseline)}
     chosen = {row.name: row for row in rows.limit_rows(engine)}
     chosen |= {row.name: row for row in every if row.name in names}

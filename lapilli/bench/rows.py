@@ -38,7 +38,10 @@ class _Maker:
 
 def limit_rows(engine: Engine) -> list[Row]:
     """Large enough on a GPU to fill it, and to leave its caches behind."""
-    groups, rounds, elements = (64, 128, 2**21) if engine.device.is_software else (4096, 32, 2**24)
+    groups, rounds, elements = (64, 128, 2**21) if engine.device.is_software else (4096, 32, 2**26)
+    elements = min(
+        elements, engine.device.limits.memory_bytes // 64, engine.device.limits.storage_range // 4
+    )
     factors = engine.matrix(np.full(baselines.LANES, -1e-4))
     arithmetic = partial(baselines.multiply_add, factors, groups, rounds)
     flops = baselines.multiply_add_flops(groups, rounds)

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from typing import Protocol
 
 from lapilli import Engine
 
@@ -11,7 +12,11 @@ _SAMPLE_SECONDS = 0.02
 _MOST_REPEATS = 200
 
 
-def interleaved(engine: Engine, works: Mapping[str, Work], rounds: int) -> dict[str, float]:
+class Worker(Protocol):
+    def synchronize(self) -> None: ...
+
+
+def interleaved(engine: Worker, works: Mapping[str, Work], rounds: int) -> dict[str, float]:
     """The median seconds of each, waits included. Short ones repeat, to hide the round trip."""
 
     def sample(work: Work, repeats: int) -> float:

@@ -12,7 +12,13 @@ from lapilli.cli import common
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("only", nargs="*", metavar="ROW", help="a part of a row's name")
-    parser.add_argument("--models", action="store_true", help="time MiniLM and ResNet-18 too")
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument("--models", action="store_true", help="time MiniLM and ResNet-18 too")
+    kinds.add_argument(
+        "--card",
+        action="store_true",
+        help="real sizes and whole models, checked, in five minutes at most",
+    )
     parser.add_argument("--rounds", type=int, default=9, help="samples for each median (9)")
     parser.add_argument(
         "--gpu-defaults", action="store_true", help="use a GPU's kernels on any device"
@@ -28,6 +34,10 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.gpu_defaults:
             report.pose_as_gpu(engine)
         common.say(f"measuring {engine.device} through {engine.binding}")
+        if arguments.card:
+            from lapilli.cli import bench_card
+
+            return bench_card.run(engine, arguments)
         document = report.describe(engine) | {"gpu_defaults": arguments.gpu_defaults}
         document |= report.measure_ops(engine, arguments.only, arguments.rounds)
         document["figures"] = [] if arguments.only else list(report.measure_overheads(engine))
@@ -43,13 +53,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _text(document: Mapping[str, Any]) -> str:
-    device, letters = document["device"], roofline.marks(document["rows"])
-    kind = "a software driver, not a GPU" if device["type"] == "cpu" else device["type"]
+    letters = roofline.marks(document["rows"])
     header = ("", "row", "ms", "rate", "of its limit", "time / baseline", "baseline")
     rows = [(letters.get(row["name"], ""), *_cells(row)) for row in document["rows"]]
     figures = [(f["name"], f"{f['value']:.4g}", f["unit"]) for f in document["figures"]]
     parts = [
-        f"{device['name']} ({kind}), {device['driver']}, {document['binding']} binding",
+        report.headline(document),
         table(header, rows, right=(2, 3, 4, 5)),
         roofline.draw(document["limits"], document["rows"]),
         table(("figure", "value", ""), figures, right=(1,)) if figures else "",

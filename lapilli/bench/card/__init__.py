@@ -1,0 +1,1 @@
+"""`lapilli bench --card`: one card against its own limits, and against PyTorch."""

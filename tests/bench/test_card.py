@@ -1,0 +1,107 @@
+import json
+import time
+
+import numpy as np
+import pytest
+
+from lapilli.bench import baselines
+from lapilli.bench.card import networks, run, trials
+from lapilli.bench.card.peer import Peer
+from lapilli.cli.main import main
+from lapilli.models import bert, resnet
+from tests.trace.faults import broken, wrong_constant
+
+LIMITS = {"float32": 1e10, "matrix": None, "bandwidth": 1e10}
+SMALL = [
+    trials._linear("bfloat16", 40, 64, 24),
+    trials._attention("float32", *[(2, 2, 40, 8)] * 2, causal=True),
+    trials._attention("float32", (2, 4, 1, 8), (2, 2, 40, 8)),
+    trials._conv("float32", (2, 4, 6, 6), 8, 3),
+    trials._rows("layer_norm", "float32", (70, 32), 2),
+    trials._rows("rms_norm", "float32", (70, 32), 1),
+    trials._rows("softmax", "float32", (70, 32), 0),
+]
+
+
+def measured(engine, chosen, peer=None, seconds=3600):
+    return list(run.measure_trials(engine, chosen, LIMITS, peer, 1, time.monotonic() + seconds))
+
+
+def assert_close(ours, theirs, share):
+    theirs = theirs.float().numpy()
+    np.testing.assert_allclose(
+        ours.numpy().astype(np.float32), theirs, atol=share * abs(theirs).max()
+    )
+
+
+@pytest.mark.parametrize("trial", SMALL, ids=lambda trial: trial.name)
+def test_pytorch_is_timed_on_the_same_work(one_engine, trial):
+    ready = trial.prepare(one_engine)
+    assert_close(
+        ready.work(), ready.in_pytorch(Peer("cpu"))(), 1e-2 if "16" in trial.dtype else 1e-4
+    )
+    (result,) = measured(one_engine, [trial], Peer("cpu"))
+    assert result["verdict"] == "right"
+    assert result["pytorch_seconds"] > 0
+
+
+def test_pytorchs_networks_are_ours(one_engine):
+    random, peer = np.random.default_rng(0), Peer("cpu")
+    weights = networks.RandomWeights(one_engine, "float32")
+    network = resnet.ResNet(weights, ((1, 3, 1), (2, 1, 1, 1)), 3, 10)
+    pixels = random.standard_normal((1, 3, 32, 32), np.float32)
+    assert_close(
+        network.forward(one_engine.matrix(pixels)), peer.resnet(weights.arrays, pixels)(), 1e-4
+    )
+
+    shape = bert.Architecture(32, 64, 4, 2, "gelu", 1e-12, 16, False, None)
+    network, ids = bert.Bert(weights, shape), random.integers(0, 999, (2, 9))
+    tokens = one_engine.matrix(ids)
+    assert_close(network(tokens, tokens >= 0, None), peer.bert(weights.arrays, ids, shape)(), 1e-4)
+
+
+def test_a_wrong_result_is_called_wrong(one_engine):
+    with broken(one_engine, wrong_constant("eps", 0.05), contract="layer_norm"):
+        assert [result["verdict"] for result in measured(one_engine, SMALL[4:6])] == [
+            "WRONG",
+            "right",
+        ]
+
+
+def test_no_trial_starts_without_the_time_to_end(one_engine):
+    (result,) = measured(one_engine, SMALL[:1], seconds=1)
+    assert result["verdict"] == "skipped: no time left"
+
+
+def test_an_interrupted_run_prints_what_it_has(monkeypatch, capsys):
+    def interrupt(engine):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(
+        run, "trials_for", lambda *_: [SMALL[0], trials.Trial("", "", 1, 1, interrupt)]
+    )
+    assert main(["bench", "--card", "--rounds", "1"]) == 130
+    text = capsys.readouterr().out
+    assert "| linear 40x64x24 | bfloat16 |" in text
+    assert "cut short" in text
+
+
+def test_a_row_is_a_share_of_its_limit(capsys):
+    assert main(["bench", "--card", "softmax", "--rounds", "1", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    (row,) = report["rows"]
+    assert row["verdict"] == "right"
+    assert row["share_of_limit"] == pytest.approx(
+        row["bytes"] / row["seconds"] / report["limits"]["bandwidth"]
+    )
+
+
+def test_the_matrix_limit_does_the_work_that_it_counts(engines):
+    engine = engines("direct")
+    if "cooperative_matrix" not in engine.device.features:
+        pytest.skip("the device has no matrix hardware")
+    target = engine._runtime.target
+    m, n, _ = target.limits.cooperative_shapes[0]
+    y = baselines.matrix_products(engine.matrix([0, 1, 2, 3, 1, 1.0]), 3, 5).numpy()
+    sums = y.size // target.lanes * m * n
+    np.testing.assert_array_equal(2 * sums * (y - 6), baselines.matrix_products_flops(target, 3, 5))
