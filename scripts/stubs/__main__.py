@@ -7,13 +7,15 @@ import re
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from scripts.stubs import drivers
+from scripts.stubs import drivers, ggml, targets
 
 DESCRIPTIONS = Path(__file__).parents[2] / "tests" / "engine" / "data" / "cards.json"
 _COMPLAINT = re.compile(r"Validation (Error|Warning)|SYNC-HAZARD|VUID-")
+_MATRIX_CARDS = ("amd-rdna3", "amd-rdna4", "nvidia-turing", "nvidia-ampere", "intel-arc-b")
 _VALIDATION = {
     "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
     "VK_KHRONOS_VALIDATION_VALIDATE_SYNC": "true",
@@ -36,6 +38,13 @@ def report(cards: list[str], job: str) -> int:
     def one(card: str) -> bool:
         start = time.monotonic()
         fine, said = on_card(card, job)
+        if job == "check" and card in _MATRIX_CARDS:
+            kernels = ("product", "convolution", "attention")
+            lacking = [
+                k for k in kernels if not targets.compiled(card, "lapilli", k).uses_matrix_hardware
+            ]
+            said += f"  no matrix instruction in: {', '.join(lacking)}\n" if lacking else ""
+            fine = fine and not lacking
         print(
             f"{'PASSED' if fine else 'FAILED'} {card} in {time.monotonic() - start:.0f} s\n{said}"
         )
@@ -43,6 +52,15 @@ def report(cards: list[str], job: str) -> int:
 
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         return 0 if all(list(threads.map(one, cards))) else 1
+
+
+def compare(cards: Sequence[str], *, peers: bool) -> int:
+    if peers:
+        ggml.install()
+    engines = ("lapilli", "ggml") if peers else ("lapilli",)
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        print("\n\n".join(threads.map(lambda card: targets.comparison(card, engines), cards)))
+    return 0
 
 
 def describe(path: Path) -> int:
@@ -70,6 +88,9 @@ def main() -> int:
         ("stats", "print what the compiler says of each pipeline at a real model's sizes"),
     ):
         commands.add_parser(name, help=summary).add_argument("cards", nargs="*", type=card_name)
+    command = commands.add_parser("targets", help="print the main kernels' occupancy and hot loops")
+    command.add_argument("cards", nargs="*", type=card_name)
+    command.add_argument("--peers", action="store_true", help="with llama.cpp's beside ours")
     command = commands.add_parser("describe", help="store each card's limits, for the tests")
     command.add_argument("file", nargs="?", type=Path, default=DESCRIPTIONS)
     command = commands.add_parser("run", help="run a binary, such as .venv/bin/python, on a card")
@@ -81,6 +102,8 @@ def main() -> int:
     drivers.install()
     if given.command == "describe":
         return describe(given.file)
+    if given.command == "targets":
+        return compare(given.cards or targets.ONE_OF_EACH, peers=given.peers)
     if given.command == "run":
         arguments, environment = drivers.command(given.card, [given.program, *given.arguments])
         os.execve(arguments[0], arguments, environment)

@@ -9,11 +9,16 @@ import numpy as np
 import lapilli as lp
 from lapilli.base.tables import table
 from lapilli.bench.models import CLASSIFIER, ENCODER
+from lapilli.conformance import runner
 from lapilli.conformance.table import all_cases
 from lapilli.engine.bindings import loader
+from lapilli.engine.engine import core_of
 from lapilli.models import ImageClassifier, TextEncoder
-from scripts.stubs.pipelines import Built, build_defaults
+from scripts.stubs import ggml, targets
+from scripts.stubs.pipelines import Built, build_defaults, statistics
 from tests.engine.sizes import REAL_SIZES
+
+_INTEL_SPILLS = 4  # as many as ggml's kernels have there
 
 
 def describe() -> None:
@@ -26,8 +31,12 @@ def check() -> None:
         require(engine.binding == "direct" and not engine.device.is_software, f"it is {engine!r}")
         require(_is_validating(), "the validation layer is not loaded")
         built = build_defaults(engine, [*REAL_SIZES, *all_cases()])
-        spilling = [pipeline for pipeline in built if pipeline.spills]
-        print(f"  {engine.device}: {len(built)} pipelines, {len(spilling)} with spills")
+        most = max(pipeline.spills for pipeline in built)
+        print(f"  {engine.device}: {len(built)} pipelines, with at most {most} spills")
+        allowed = _INTEL_SPILLS if engine.device.vendor == "Intel" else 0
+        # An array that lives in memory is as bad, and no compiler counts it as a spill.
+        spilling = [p for p in built if p.spills > allowed or (p.scratch and not p.spills)]
+        require(not spilling, f"these spill:\n{_table(spilling)}")
         for dtype in ("float32", "float16"):
             _run_models(engine, dtype)
 
@@ -35,6 +44,25 @@ def check() -> None:
 def stats() -> None:
     with lp.Engine() as engine:
         print(_table(build_defaults(engine, REAL_SIZES)))
+
+
+def our_kernel(name: str) -> None:
+    """Build the costliest pipeline of a case, and print its statistics as ggml prints its own."""
+    with lp.Engine() as engine:
+        runtime, case = core_of(engine).runtime, targets.CASES.get(name, targets.CONVOLUTION)
+        recipe = next(runner.recipes(runner.request_of(None, case), runtime.target))
+        dispatch = max(recipe.dispatches, key=lambda dispatch: dispatch.flops)
+        (said,) = statistics(engine, [runtime.source(dispatch)])
+    print(f"pipeline stats for {dispatch.variant.kernel.name}")
+    print("\n".join(f"lapilli:   {figure}: {value}" for figure, value in said.items()))
+
+
+def their_kernel(name: str) -> None:
+    graph = ggml.Graph()
+    if name == "attention":
+        graph.attention(*targets.ATTENTION)
+    else:
+        graph.product(*targets.PRODUCT if name == "product" else targets.MATRIX_VECTOR)
 
 
 def require(condition: bool, otherwise: str) -> None:
@@ -70,12 +98,37 @@ def _run_models(engine: lp.Engine, dtype: str) -> None:
 
 def _table(built: list[Built]) -> str:
     rows = [
-        (p.kernel, p.lanes, p.registers, p.spills, p.occupancy, p.instructions, str(p.case)[:90])
+        (
+            p.kernel,
+            p.lanes,
+            p.registers,
+            p.spills,
+            p.scratch,
+            p.occupancy,
+            p.instructions,
+            str(p.case)[:90],
+        )
         for p in sorted(built, key=lambda pipeline: pipeline.kernel)
     ]
-    header = ("kernel", "lanes", "registers", "spills", "occupancy", "instructions", "first for")
-    return table(header, rows, right=range(1, 6))
+    header = (
+        "kernel",
+        "lanes",
+        "registers",
+        "spills",
+        "scratch",
+        "occupancy",
+        "instructions",
+        "first for",
+    )
+    return table(header, rows, right=range(1, 7))
 
 
 if __name__ == "__main__":
-    {"describe": describe, "check": check, "stats": stats}[sys.argv[1]]()
+    _JOBS = {
+        "describe": describe,
+        "check": check,
+        "stats": stats,
+        "lapilli": our_kernel,
+        "ggml": their_kernel,
+    }
+    _JOBS[sys.argv[1]](*sys.argv[2:])

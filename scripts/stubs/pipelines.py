@@ -8,6 +8,7 @@ import lapilli as lp
 from lapilli.conformance import runner
 from lapilli.engine.bindings.direct.context import Context
 from lapilli.engine.bindings.direct.pipelines import Pipelines
+from lapilli.engine.bindings.protocol import PipelineSource
 from lapilli.engine.engine import core_of
 from lapilli.ops.case import Case
 
@@ -15,6 +16,7 @@ from lapilli.ops.case import Case
 _FIGURES = {
     "registers": ("VGPRs", "Max live registers", "Number of GPRs"),
     "spills": ("Spilled VGPRs", "Spilled SGPRs", "Spills", "Spills to memory"),
+    "scratch": ("Scratch size", "Scratch Memory Size", "SLM size"),  # spills, and private arrays
     "occupancy": ("Subgroups per SIMD", "Max warps/SM"),
     "instructions": ("Instructions", "Instruction count"),
 }
@@ -26,6 +28,7 @@ class Built(NamedTuple):
     lanes: int  # 0 where the driver chooses
     registers: int
     spills: int
+    scratch: int  # bytes
     occupancy: int
     instructions: int
 
@@ -41,19 +44,22 @@ def build_defaults(engine: lp.Engine, cases: Iterable[Case]) -> list[Built]:
     for case, recipe in recipes.items():
         for dispatch in recipe.dispatches:
             sources.setdefault(runtime.source(dispatch), (dispatch.variant.kernel.name, case))
+    return [
+        Built(*origin, source.subgroup_size, **figures(said))
+        for (source, origin), said in zip(sources.items(), statistics(engine, sources), strict=True)
+    ]
+
+
+def statistics(engine: lp.Engine, sources: Iterable[PipelineSource]) -> list[dict[str, int]]:
     features = engine.device.features | {"statistics"}
     context = Context(dataclasses.replace(engine.device, features=features))
     try:
-        pipelines = Pipelines(context)
-        return [
-            Built(*origin, source.subgroup_size, **_figures(pipelines.statistics(source)))
-            for source, origin in sources.items()
-        ]
+        return list(map(Pipelines(context).statistics, sources))
     finally:
         context.close()
 
 
-def _figures(statistics: dict[str, int]) -> dict[str, int]:
+def figures(statistics: dict[str, int]) -> dict[str, int]:
     if not any(name in statistics for name in _FIGURES["spills"]):
         raise LookupError(f"the driver counts no spills under a known name: {statistics}")
     return {

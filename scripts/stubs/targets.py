@@ -1,0 +1,80 @@
+"""The three kernels that decide a model's speed, as each vendor's compiler builds them."""
+
+import re
+import subprocess
+import sys
+from typing import NamedTuple
+
+from lapilli.base.tables import table
+from lapilli.ops.case import Case, Input
+from scripts.stubs import assembly, drivers
+from scripts.stubs.pipelines import figures
+
+ONE_OF_EACH = ("amd-rdna3", "nvidia-ampere", "intel-arc-b")
+PRODUCT, MATRIX_VECTOR, ATTENTION = (512, 4096, 4096), (1, 4096, 4096), (9, 2048, 64)
+
+
+def _half(*shape: int) -> Input:
+    return Input(shape, "float16")
+
+
+CASES = {
+    "product": Case("linear", _half(*PRODUCT[:2]), _half(*PRODUCT[:0:-1])),
+    "attention": Case("attention", *[_half(*ATTENTION)] * 3),
+    "matrix-vector": Case("linear", _half(*MATRIX_VECTOR[:2]), _half(*MATRIX_VECTOR[:0:-1])),
+}
+CONVOLUTION = Case("conv2d", _half(32, 128, 28, 28), _half(128, 128, 3, 3), padding=1)
+# Both engines print a driver's statistics so. ggml also builds kernels that only convert or merge.
+_STATISTICS = re.compile(
+    r"pipeline stats for (?!\S*(?:reduce|cpy))(.*?)(?=pipeline stats|\Z)", re.DOTALL
+)
+
+
+class Compiled(NamedTuple):
+    figures: dict[str, int]
+    dump: str
+
+    @property
+    def uses_matrix_hardware(self) -> bool:
+        return bool(assembly.MATRIX.search(self.dump))
+
+
+def compiled(card: str, engine: str, kernel: str) -> Compiled:
+    """`engine` is "lapilli" or "ggml"."""
+    job = [sys.executable, "-m", "scripts.stubs.jobs", engine, kernel]
+    arguments, environment = drivers.command(card, job)
+    environment |= {"MESA_SHADER_CACHE_DISABLE": "true", "GGML_VK_PIPELINE_STATS": "_"}
+    done = subprocess.run(
+        arguments, env=environment | assembly.DUMPS, capture_output=True, text=True
+    )
+    said = done.stdout + done.stderr
+    found = _STATISTICS.search(said)
+    if done.returncode or found is None:
+        sys.exit(f"cards: {engine} did not build its {kernel} on {card}:\n{said[-3000:]}")
+    pairs = re.findall(r"^\w+: {3}(.+): (\d+)$", found[1], re.MULTILINE)
+    return Compiled(figures({name: int(value) for name, value in pairs}), said)
+
+
+def comparison(card: str, engines: tuple[str, ...]) -> str:
+    rows = []
+    for kernel in CASES:
+        for engine in engines:
+            built = compiled(card, engine, kernel)
+            loop, known = assembly.hot_loop(built.dump), built.figures
+            sizes = (known[name] for name in ("registers", "spills", "occupancy"))
+            matrix = "yes" if built.uses_matrix_hardware else "no"
+            rows.append(
+                (kernel, engine, matrix, loop.lanes, *sizes, loop.instructions, f"{loop.cost:.3g}")
+            )
+    header = (
+        card,
+        "",
+        "matrix",
+        "lanes",
+        "registers",
+        "spills",
+        "occupancy",
+        "hot loop",
+        "per multiply-add",
+    )
+    return table(header, rows, right=range(3, 9))
