@@ -75,8 +75,11 @@ def _decoded(blocks: Iterator[bytes], name: str, named: str | None) -> Iterator[
 def _encoding_of(sample: bytes, name: str) -> str:
     found = chardet.detect(sample, include_encodings=_ENCODINGS)
     codec = found["encoding"] or "utf-8"
+    sure = found["confidence"] >= chardet.MINIMUM_THRESHOLD
     if not codec.lower().startswith("utf"):
-        codec = codec if found["confidence"] >= chardet.MINIMUM_THRESHOLD else "Windows-1252"
+        if not sure and not sample.decode(errors="ignore").isascii():
+            return "utf-8"  # it is in part, and the first line that is not will be named
+        codec = codec if sure else "Windows-1252"
         text = sample.decode(codec, "replace")
         shown = next((line for line in text.splitlines() if not line.isascii()), text)
         warnings.warn(

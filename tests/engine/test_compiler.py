@@ -146,4 +146,4 @@ def test_a_broken_compiler_is_reported(cache, tmp_path, monkeypatch, script, mes
 @pytest.mark.skipif(not shutil.which("sh"), reason="needs a POSIX shell")
 def test_an_old_compiler_rules_out_cooperative_matrices(tmp_path, monkeypatch, version, old):
     fake_glslang(tmp_path, monkeypatch, f"echo Glslang Version: {version}")
-    assert list(Compiler().lacking()) == ["cooperative_matrix"] * old
+    assert list(Compiler().lacking()) == ["cooperative_matrix", "cooperative_bfloat16"] * old

@@ -206,7 +206,12 @@ def test_importing_loads_no_heavy_library(python):
     loaded = set(python("import sys, lapilli; print(*sys.modules)").split())
     heavy = "kp vulkan cffi onnx torch ray PIL tokenizers safetensors huggingface_hub tqdm"
     assert "lapilli.ops" in loaded
-    assert not loaded & {*heavy.split(), "lapilli.models", "lapilli.onnx", "lapilli.ops.case"}
+    assert not loaded & {
+        *heavy.split(),
+        "lapilli.models",
+        "lapilli.onnx",
+        "lapilli.conformance.table",
+    }
 
 
 def test_kompute_leaves_logging_alone(python):
