@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 
 from lapilli import ops
+from lapilli.base import spelling as _spelling
 from lapilli.base.errors import (
     ArgumentError,
     CaptureError,
@@ -23,23 +24,30 @@ from lapilli.base.errors import (
 from lapilli.base.version import __version__
 from lapilli.capture import capture
 from lapilli.conformance import first_use as _first_use
+from lapilli.engine import dtypes as _dtypes
 from lapilli.engine import engine as _engine
-from lapilli.engine import matrix as _matrix
+from lapilli.engine import operators as _bridge
 from lapilli.engine.bindings.device import Device
 from lapilli.engine.bindings.discovery import devices
-from lapilli.engine.engine import Engine, default_engine
+from lapilli.engine.engine import Engine, default_engine, from_dlpack, matrix
 from lapilli.engine.layout import Spec
 from lapilli.engine.matrix import Matrix
 from lapilli.engine.plan import Plan
+from lapilli.io.tensors import load, save
 from lapilli.ops import catalogue as _catalogue  # noqa: F401
 from lapilli.ops import operators as _operators
 from lapilli.ops.custom.definition import define_op
 from lapilli.trace import recording as _recording
 from lapilli.trace.trace import Trace
 
-_matrix.operators = _operators
+_bridge.ops = _operators
 _engine.tracing = _recording
 _engine.first_use_check = _first_use.Verifier
+for _name in ("engine", "trace"):
+    importlib.import_module(f"{__name__}.{_name}").__class__ = _spelling.Folder
+
+float32, float16, bfloat16 = _dtypes.FLOATS
+int32, bool_ = _dtypes.INT32, _dtypes.BOOL
 
 __all__ = [
     "ArgumentError",
@@ -63,11 +71,20 @@ __all__ = [
     "Trace",
     "UnsupportedError",
     "__version__",
+    "bfloat16",
+    "bool_",
     "capture",
     "default_engine",
     "define_op",
     "devices",
+    "float16",
+    "float32",
+    "from_dlpack",
+    "int32",
+    "load",
+    "matrix",
     "ops",
+    "save",
 ]
 
 
@@ -75,4 +92,5 @@ def __getattr__(name: str) -> ModuleType:
     """`lapilli.models`, `lapilli.onnx` and `lapilli.ray` load when they are first named."""
     if name in ("models", "onnx", "ray"):
         return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    hint = "; use lp.bool_" if name == "bool" else _spelling.advice(name, __all__, ops.__all__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}{hint}")

@@ -49,6 +49,8 @@ def test_the_operator_table_is_the_importers():
     assert onnx_operators.table() in onnx_operators.PAGE.read_text()
 
 
-def test_every_public_op_is_documented():
-    page = (ROOT / "docs" / "ops.md").read_text()
-    assert [name for name in ops.__all__ if not re.search(rf"`{name}\b", page)] == []
+def test_the_op_reference_is_the_docstrings():
+    from scripts import op_reference
+
+    assert op_reference.PAGE.read_text() == op_reference.page()
+    assert [name for name in ops.__all__ if not getattr(ops, name).__doc__] == []

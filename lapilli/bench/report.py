@@ -55,9 +55,10 @@ def matching(every: Sequence[Named], only: Sequence[str]) -> list[Named]:
     return asked
 
 
-def measure_ops(engine: Engine, only: Sequence[str], rounds: int) -> dict[str, Any]:
+def measure_ops(
+    engine: Engine, every: Sequence[Row], only: Sequence[str], rounds: int
+) -> dict[str, Any]:
     """The limits, and the rows whose names contain one of `only`, with their baselines."""
-    every = rows.op_rows(engine)
     asked = matching(every, only)
     names = {name for row in asked for name in (row.name, row.baseline)}
     chosen = {row.name: row for row in rows.limit_rows(engine)}

@@ -79,7 +79,8 @@ class Stepwise:
         if wanted.layout == Layout.dense(view.shape, view.dtype):
             return storage_of(matrix.astype(matrix.dtype))
         storage = core_of(engine).runtime.allocate(wanted.block.nbytes, "assign")
-        Matrix(engine, storage, wanted.layout).assign(matrix)
+        once = tuple([slice(None if stride else 1) for stride in wanted.layout.strides])
+        Matrix(engine, storage, wanted.layout)[once] = matrix[once]
         return storage
 
     def _origin(self, node: Node, outer: str) -> Origin:

@@ -7,6 +7,8 @@ from typing import Any
 from lapilli import ArgumentError
 from lapilli.base.tables import table
 from lapilli.bench import report, roofline
+from lapilli.bench.memory import memory_rows
+from lapilli.bench.rows import op_rows
 from lapilli.cli import common
 
 
@@ -19,6 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="real sizes and whole models, checked, in five minutes at most",
     )
+    kinds.add_argument("--memory", action="store_true", help="memory-bound ops, beside a copy")
     parser.add_argument("--rounds", type=int, default=9, help="samples for each median (9)")
     parser.add_argument(
         "--gpu-defaults", action="store_true", help="use a GPU's kernels on any device"
@@ -39,8 +42,10 @@ def run(arguments: argparse.Namespace) -> int:
 
             return bench_card.run(engine, arguments)
         document = report.describe(engine) | {"gpu_defaults": arguments.gpu_defaults}
-        document |= report.measure_ops(engine, arguments.only, arguments.rounds)
-        document["figures"] = [] if arguments.only else list(report.measure_overheads(engine))
+        every = memory_rows(engine) if arguments.memory else op_rows(engine)
+        document |= report.measure_ops(engine, every, arguments.only, arguments.rounds)
+        brief = arguments.only or arguments.memory
+        document["figures"] = [] if brief else list(report.measure_overheads(engine))
         if arguments.models:
             from lapilli.bench.models import measure_models
 

@@ -59,7 +59,7 @@ def _switches(kernel: Kernel) -> tuple[str, ...]:
 
 
 def _expressions() -> list[str]:
-    copies = (strided.COPY, strided.FROM_FLOATS, strided.FROM_INTS, strided.ZEROS)
+    copies = (strided.COPY, strided.FROM_FLOATS, strided.FROM_INTS, strided.ZEROS, strided.FILL)
     folds = (products.FOLDED_SCALE, products.FOLDED_SHIFT)
     functions = (text for function in FUNCTIONS.values() for text in _forms(function))
     return sorted({*copies, *folds, *functions})

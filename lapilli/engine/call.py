@@ -63,14 +63,14 @@ def apply(
         if not isinstance(matrix, Matrix):
             raise DTypeError(
                 f"{name}: expected a Matrix, got {type(matrix).__name__}; "
-                "upload arrays with engine.matrix(array)"
+                "upload arrays with lp.matrix(array) or engine.matrix(array)"
             )
         if engine is None:
             engine = matrix._engine
         elif matrix._engine is not engine:
             raise EngineMismatchError(
                 f"{name}: its matrices belong to different engines ({engine!r} and "
-                f"{matrix._engine!r}); move one with engine.matrix(other.numpy())"
+                f"{matrix._engine!r}); move one with x.to(engine)"
             )
     if engine is None:
         raise DTypeError(f"{name}: expected at least one Matrix among its inputs")
@@ -103,6 +103,8 @@ def run(
     origin: Origin | None = None,
 ) -> Matrices:
     """`Core.run` on matrices of the recipe's layouts. The caller holds the engine's lock."""
+    if recipe.op.updates:
+        out = (_to_update(engine, recipe, inputs[0], out[0] if out else None),)
     made = engine._core.run(
         recipe, storages(inputs), scalars, out and storages(out), workspace, origin
     )
@@ -113,6 +115,20 @@ def run(
     if out:
         return tuple([new if old is None else old for old, new in zip(out, results, strict=True)])
     return tuple(results)
+
+
+def _to_update(engine: Any, recipe: Recipe, old: Matrix | None, out: Matrix | None) -> Matrix:
+    """A replay or a check gives such an op an output of its own, which must start as its input."""
+    view = recipe.outputs[0]
+    assert old is not None
+    assert view is not None
+    if out is None:
+        storage = engine._core.runtime.allocate(view.byte_span[1], recipe.op.contract.name)
+        out = Matrix(engine, storage, view)
+    if (out._storage, view) != (old._storage, old._layout):
+        with engine._core.unobserved():
+            out.assign(old)
+    return out
 
 
 def refuse_read(what: str) -> CaptureError:

@@ -18,6 +18,9 @@ _FLOAT32_TINY = float(np.finfo(np.float32).tiny)  # devices may flush anything s
 # How a lowering departs from plain float32 sums, such as {"winograd": 4}. Empty where it does not.
 Arithmetic = Mapping[str, int | str]
 PLAIN_ARITHMETIC: Arithmetic = {}
+BAD_INDEX = (
+    "{op}: the index {0} is out of range for {1} entries; the result holds zeros in its place"
+)
 
 
 class Expected(NamedTuple):
@@ -90,20 +93,16 @@ class Op:
     lower: Callable[..., None]
     in_place: bool = False  # an output may be the very same view as an input
     seed: str | None = None  # the scalar that the engine draws anew when it is None
+    updates: bool = False  # its output starts as its first input, and kernels write only changes
+    fault: str = BAD_INDEX  # what the two numbers of its kernels' report mean
 
 
 REGISTRY: dict[str, Op] = {}
 
 
-def register(
-    contract: Contract,
-    lower: Callable[..., None],
-    *,
-    in_place: bool = False,
-    seed: str | None = None,
-) -> Op:
-    """Make an op that traces can find by its contract's name."""
-    REGISTRY[contract.name] = Op(contract, lower, in_place, seed)
+def register(contract: Contract, lower: Callable[..., None], **traits: Any) -> Op:
+    """Make an op that traces can find by its contract's name. The traits are `Op`'s fields."""
+    REGISTRY[contract.name] = Op(contract, lower, **traits)
     return REGISTRY[contract.name]
 
 

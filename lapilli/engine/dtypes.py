@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from lapilli.base.errors import DTypeError, LimitError, ShapeError
+from lapilli.engine import dlpack
 
 DType = np.dtype[Any]
 Array = NDArray[Any]
@@ -51,6 +52,9 @@ def as_array(value: ArrayLike, op: str) -> Array:
     """Numbers as an array, without a copy where they are one already."""
     if np.ma.is_masked(value):  # type: ignore[no-untyped-call,unused-ignore]
         raise DTypeError(f"{op}: a masked array has no value at some places; use .filled(...)")
+    # PyTorch's own conversion refuses bfloat16, and whatever has a gradient.
+    if hasattr(value, "__dlpack__") and (hasattr(value, "grad") or not hasattr(value, "__array__")):
+        value = dlpack.to_array(value, op)
     try:
         array = np.asarray(value)
     except ValueError as error:

@@ -6,14 +6,14 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from numpy.typing import ArrayLike, DTypeLike
 
 from lapilli.base import settings
 from lapilli.base.errors import CaptureError, DTypeError
-from lapilli.engine import bindings, dtypes
-from lapilli.engine import matrix as matrices
+from lapilli.base.spelling import explained
+from lapilli.engine import bindings, dlpack, dtypes, operators
 from lapilli.engine.bindings import discovery
 from lapilli.engine.bindings.device import Device
 from lapilli.engine.call import diversion, refuse_read
@@ -81,7 +81,37 @@ class Engine:
         return self._upload(array, target, "matrix")
 
     def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Matrix:
-        return matrices.operators.zeros(self, self._spec(shape, dtype, "zeros"))
+        return cast(Matrix, operators.ops.zeros_of(self, self._spec(shape, dtype, "zeros")))
+
+    @explained
+    def ones(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Matrix:
+        return cast(Matrix, operators.ops.ones(shape, dtype, engine=self))
+
+    @explained
+    def full(
+        self, shape: int | Sequence[int], fill_value: ArrayLike, dtype: DTypeLike | None = None
+    ) -> Matrix:
+        return cast(Matrix, operators.ops.full(shape, fill_value, dtype, engine=self))
+
+    @explained
+    def arange(
+        self,
+        start: float,
+        stop: float | None = None,
+        step: float = 1,
+        dtype: DTypeLike | None = None,
+    ) -> Matrix:
+        return cast(Matrix, operators.ops.arange(start, stop, step, dtype, engine=self))
+
+    @explained
+    def eye(
+        self,
+        N: int,  # noqa: N803
+        M: int | None = None,  # noqa: N803
+        k: int = 0,
+        dtype: DTypeLike = "float32",
+    ) -> Matrix:
+        return cast(Matrix, operators.ops.eye(N, M, k, dtype, engine=self))
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Matrix:
         """A matrix whose values are whatever its memory held."""
@@ -153,6 +183,9 @@ class Engine:
             storage = self._runtime.upload(array, op)
         return Matrix(self, storage, Layout.dense(spec.shape, spec.dtype))
 
+    def _is_readable(self) -> bool:
+        return diversion.handler is None and self._runtime.is_usable
+
     def _read(self, matrix: Matrix) -> Array:
         if diversion.handler is not None:
             raise refuse_read("numpy()")
@@ -182,6 +215,23 @@ def default_engine() -> Engine:
         if _default is None or not _default._runtime.is_usable:
             _default = Engine()
         return _default
+
+
+def engine_or_default(engine: Engine | None, op: str) -> Engine:
+    if engine is not None and not isinstance(engine, Engine):
+        raise DTypeError(f"{op}: engine must be an Engine or None, not {engine!r}")
+    return engine or default_engine()
+
+
+@explained
+def matrix(array: ArrayLike, dtype: DTypeLike | None = None) -> Matrix:
+    """A copy of an array, a nested list, a number or a PyTorch tensor, on the default engine."""
+    return default_engine().matrix(array, dtype)
+
+
+def from_dlpack(tensor: Any, *, engine: Engine | None = None) -> Matrix:
+    """A copy of any library's tensor, through the host."""
+    return engine_or_default(engine, "from_dlpack").matrix(dlpack.to_array(tensor, "from_dlpack"))
 
 
 def _close_all() -> None:

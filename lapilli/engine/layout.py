@@ -16,7 +16,6 @@ from lapilli.base.errors import (
     LimitError,
     OutOfRangeError,
     ShapeError,
-    UnsupportedError,
 )
 from lapilli.engine import dtypes
 from lapilli.engine.dtypes import Array, DType
@@ -137,6 +136,11 @@ class Layout(NamedTuple):
         return flat is not None and (flat.strides == (1,) or self.size <= 1)
 
     @property
+    def repeats(self) -> bool:
+        """Whether it shows an element more than once, as a broadcast view does."""
+        return any(n > 1 and not step for n, step in zip(self.shape, self.strides, strict=True))
+
+    @property
     def span(self) -> tuple[int, int]:
         """The lowest element that the view reaches, and one past the highest."""
         if 0 in self.shape:
@@ -249,6 +253,15 @@ def collapse(layouts: Sequence[Layout]) -> list[Layout]:
     ]
 
 
+def is_basic(key: Any) -> bool:
+    """Whether an index has only integers, slices, None and `...`, and so gives a view."""
+    for item in key if isinstance(key, tuple) else (key,):
+        basic = item is None or item is Ellipsis or isinstance(item, int | slice | np.integer)
+        if not basic or isinstance(item, bool):
+            return False
+    return True
+
+
 def _slice_range(item: slice, size: int) -> range:
     try:
         return range(*item.indices(size))
@@ -261,13 +274,6 @@ def _slice_range(item: slice, size: int) -> range:
 def _expand_key(key: Any, shape: Shape) -> list[int | slice | None]:
     """One entry for each axis, and a None for each new one."""
     items = list(key) if isinstance(key, tuple) else [key]
-    for item in items:
-        basic = item is None or item is Ellipsis or isinstance(item, int | np.integer | slice)
-        if not basic or isinstance(item, bool):
-            raise UnsupportedError(
-                f"index: only integers, slices, None and ... are supported, not "
-                f"{type(item).__name__}; ops.embedding and ops.where select by matrix"
-            )
     missing = len(shape) - sum(item is not None and item is not Ellipsis for item in items)
     gaps = [place for place, item in enumerate(items) if item is Ellipsis]
     if missing < 0 or len(gaps) > 1:

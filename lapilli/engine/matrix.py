@@ -2,40 +2,31 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol, TypeAlias, cast
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike, DTypeLike
 
+from lapilli.base import spelling
 from lapilli.base.errors import ArgumentError, DTypeError, ShapeError
-from lapilli.engine import dtypes
+from lapilli.engine import dlpack, dtypes, operators, printing
 from lapilli.engine.dtypes import Array, DType
-from lapilli.engine.layout import Layout, Shape, Spec, as_integers, as_shape, resolve_axis
+from lapilli.engine.layout import (
+    Layout,
+    Shape,
+    Spec,
+    as_integers,
+    as_shape,
+    is_basic,
+    resolve_axis,
+)
+from lapilli.engine.methods import Methods
 from lapilli.engine.runtime.memory import Storage
 
-Other: TypeAlias = "Matrix | float"
 
+class Matrix(Methods):
+    """A view of device memory. Make one with `lp.matrix` or `Engine.matrix`, or with an op."""
 
-class Operators(Protocol):
-    """The ops behind `Matrix`'s operators and methods, which lie in the layer above."""
-
-    def elementwise(self, name: str, *operands: Any) -> "Matrix": ...
-
-    def matmul(self, a: "Matrix", b: "Matrix") -> "Matrix": ...
-
-    def copy(self, x: "Matrix", dtype: Any) -> "Matrix": ...
-
-    def assign(self, target: "Matrix", value: "Matrix") -> None: ...
-
-    def zeros(self, engine: Any, spec: Spec) -> "Matrix": ...
-
-
-operators: Operators = NotImplemented  # lapilli/__init__.py sets it
-
-
-class Matrix:
-    """A view of device memory. Make one with `Engine.matrix`, `zeros` or `empty`, or with an op."""
-
-    __slots__ = ("__weakref__", "_engine", "_layout", "_storage")
+    __slots__ = ("__weakref__", "_engine", "_layout")
     __array_ufunc__ = None  # `array + matrix` must not compute on the host in silence
 
     def __init__(self, engine: Any, storage: Storage, layout: Layout) -> None:
@@ -64,14 +55,33 @@ class Matrix:
     def size(self) -> int:
         return self._layout.size
 
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
     def numpy(self) -> Array:
         """Wait for the device, and give the values as a fresh array."""
         values: Array = self._engine._read(self)
         return values
 
+    def item(self) -> Any:
+        """The one element, as a Python number."""
+        return self._item("item")
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def to(self, engine: Any) -> "Matrix":
+        """This matrix if `engine` holds it, else a copy there, made through the host."""
+        if engine is self._engine:
+            return self
+        moved: Matrix = operators.ops.to_engine(self, engine)
+        return moved
+
     def astype(self, dtype: DTypeLike) -> "Matrix":
         """A contiguous copy of another element type. Floats become integers by truncation."""
-        return operators.copy(self, dtypes.resolve(dtype, "astype"))
+        converted: Matrix = operators.ops.convert(self, dtypes.resolve(dtype, "astype"))
+        return converted
 
     def reshape(self, *shape: int | Sequence[int]) -> "Matrix":
         """The same elements in another shape, in which one size may be -1. A view if it can be."""
@@ -100,7 +110,8 @@ class Matrix:
         order = [resolve_axis(axis, self.ndim, "transpose") for axis in given]
         if sorted(order) != list(range(self.ndim)):
             raise ShapeError(
-                f"transpose: the axes {list(given)} must name each axis of {list(self.shape)} once"
+                f"transpose: the axes {list(given)} must name each axis of {list(self.shape)} "
+                "once; swapaxes exchanges two"
             )
         return self._view(self._layout.permute(order))
 
@@ -108,11 +119,21 @@ class Matrix:
     def T(self) -> "Matrix":  # noqa: N802
         return self.transpose()
 
+    @property
+    def mT(self) -> "Matrix":  # noqa: N802
+        """A view with the last two axes exchanged."""
+        if self.ndim < 2:
+            raise ShapeError(f"mT: needs rank 2 or more, but the shape is {list(self.shape)}")
+        return self._view(self._layout.move_last(-2))
+
     def assign(self, value: "Matrix | ArrayLike") -> None:
         """Write values that broadcast to this view. Ops recorded earlier see the old ones."""
-        if not isinstance(value, Matrix):
-            value = self._engine._upload(value, self.dtype, "assign")
-        operators.assign(self, cast(Matrix, value))
+        operators.ops.assign(self, self._to_assign(value))
+
+    def _to_assign(self, value: "Matrix | ArrayLike") -> Any:
+        if isinstance(value, Matrix):
+            return value
+        return self._engine._upload(value, self.dtype, "assign")
 
     def _view(self, layout: Layout) -> "Matrix":
         return Matrix(self._engine, self._storage, layout)
@@ -123,15 +144,60 @@ class Matrix:
         return self.numpy().item()
 
     def __getitem__(self, key: Any) -> "Matrix":
-        return self._view(self._layout.select(key))
+        if is_basic(key):
+            return self._view(self._layout.select(key))
+        picked: Matrix = operators.ops.get_item(self, key)
+        return picked
+
+    def __setitem__(self, key: Any, value: "Matrix | ArrayLike") -> None:
+        if is_basic(key):
+            self[key].assign(value)
+        else:
+            operators.ops.set_item(self, key, self._to_assign(value))
+
+    if not TYPE_CHECKING:  # a checker must still know which attributes there are
+
+        def __getattr__(self, name: str) -> Any:
+            if name == "_storage":
+                self._storage = self._unused.use()
+                return self._storage
+            hint = spelling.advice(name, _NAMES, operators.ops.NAMES)
+            raise AttributeError(f"a Matrix has no attribute {name!r}{hint}")
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ArgumentError("a Matrix lives on the device, so an array of it is always a copy")
         return self.numpy() if dtype is None else self.numpy().astype(dtype)
 
+    def __dlpack__(self, *, copy: bool | None = None, dl_device: Any = None, **options: Any) -> Any:
+        if copy is False or tuple(dl_device or dlpack.HOST) != dlpack.HOST:
+            raise BufferError("a Matrix leaves its device only as a copy on the host")
+        return dlpack.to_capsule(self.numpy())
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.HOST
+
+    def _text(self, **options: Any) -> str | None:
+        """None where there are no values to show."""
+        if self._storage.is_stand_in or not self.size or not self._engine._is_readable():
+            return None
+        return printing.text(self._layout, lambda view: self._view(view).numpy(), **options)
+
     def __repr__(self) -> str:
-        return f"Matrix({self._layout.spec})"
+        values = self._text(separator=", ", prefix="Matrix(")
+        if values is None:
+            return f"Matrix({self._layout.spec})"
+        shape = f", shape={self.shape}" if "..." in values else ""
+        return f"Matrix({values}{shape}, dtype={self.dtype.name})"
+
+    def __str__(self) -> str:
+        return self._text() or repr(self)
+
+    def __format__(self, spec: str) -> str:
+        """A specification applies to each element."""
+        if not spec:
+            return str(self)
+        return self._text(formatter={"all": lambda value: format(value.item(), spec)}) or repr(self)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -159,69 +225,8 @@ class Matrix:
     def __float__(self) -> float:
         return float(self._item("float"))
 
-    def __neg__(self) -> "Matrix":
-        return operators.elementwise("negative", self)
 
-    def __matmul__(self, other: "Matrix") -> "Matrix":
-        return operators.matmul(self, other)
-
-    def __rmatmul__(self, other: "Matrix") -> "Matrix":
-        return operators.matmul(other, self)
-
-    def __add__(self, other: Other) -> "Matrix":
-        return operators.elementwise("add", self, other)
-
-    def __radd__(self, other: Other) -> "Matrix":
-        return operators.elementwise("add", other, self)
-
-    def __sub__(self, other: Other) -> "Matrix":
-        return operators.elementwise("subtract", self, other)
-
-    def __rsub__(self, other: Other) -> "Matrix":
-        return operators.elementwise("subtract", other, self)
-
-    def __mul__(self, other: Other) -> "Matrix":
-        return operators.elementwise("multiply", self, other)
-
-    def __rmul__(self, other: Other) -> "Matrix":
-        return operators.elementwise("multiply", other, self)
-
-    def __truediv__(self, other: Other) -> "Matrix":
-        return operators.elementwise("divide", self, other)
-
-    def __rtruediv__(self, other: Other) -> "Matrix":
-        return operators.elementwise("divide", other, self)
-
-    def __pow__(self, other: Other) -> "Matrix":
-        return operators.elementwise("power", self, other)
-
-    def __rpow__(self, other: Other) -> "Matrix":
-        return operators.elementwise("power", other, self)
-
-    def __lt__(self, other: Other) -> "Matrix":
-        return operators.elementwise("less", self, other)
-
-    def __le__(self, other: Other) -> "Matrix":
-        return operators.elementwise("less_equal", self, other)
-
-    def __gt__(self, other: Other) -> "Matrix":
-        return operators.elementwise("greater", self, other)
-
-    def __ge__(self, other: Other) -> "Matrix":
-        return operators.elementwise("greater_equal", self, other)
-
-    def __eq__(self, other: Other) -> "Matrix":  # type: ignore[override]
-        if other is None or isinstance(other, str):
-            return NotImplemented
-        return operators.elementwise("equal", self, other)
-
-    def __ne__(self, other: Other) -> "Matrix":  # type: ignore[override]
-        if other is None or isinstance(other, str):
-            return NotImplemented
-        return operators.elementwise("not_equal", self, other)
-
-    __hash__ = object.__hash__  # by identity, as in PyTorch
-
+_NAMES = dir(Matrix)
 
 # The inner API. These are functions so that a Matrix has no public name besides the documented.
 

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 import lapilli as lp
-from lapilli.base.extras import needs
 from lapilli.models.files import ModelFiles, damaged
 
 DTYPES = ("float32", "float16", "bfloat16")
@@ -42,8 +41,8 @@ class Weights:
         dtype: np.dtype[Any],
         rename: Callable[[str], str] = str,
     ) -> None:
-        with needs("models"):
-            from safetensors import SafetensorError, safe_open
+        from safetensors import SafetensorError, safe_open
+
         self.engine = engine
         self.dtype = dtype
         self._path = files.require(

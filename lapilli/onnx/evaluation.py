@@ -13,7 +13,6 @@ from lapilli.onnx import limits, values
 from lapilli.onnx.elements import INT64, on_device
 from lapilli.onnx.graph import Node
 from lapilli.onnx.values import Data
-from lapilli.ops.elementwise.functions import elementwise
 
 Environment = Sequence[Data | None]
 _ROOM_PER_WEIGHT = 6  # a weight may be widened, scaled and transposed on its way
@@ -91,7 +90,8 @@ def _stored(node: Node, result: Data, dtype: DType) -> Data:
     result = values.cast(result, on_device(dtype))
     if node.operator.overflows and dtype.kind in "iu" and dtype.itemsize < 4:
         low, span = int(np.iinfo(dtype).min), 256**dtype.itemsize
-        return elementwise("remainder", result - low, span) + low
+        wrapped: Matrix = (result - low) % span + low
+        return wrapped
     return result
 
 

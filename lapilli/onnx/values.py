@@ -15,13 +15,10 @@ from lapilli.base.errors import AxisError, LimitError, OutOfRangeError, ShapeErr
 from lapilli.engine import dtypes
 from lapilli.engine.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT32_RANGE, Array, DType
 from lapilli.engine.engine import Engine
-from lapilli.engine.layout import Shape, Spec, broadcast_shapes
-from lapilli.engine.matrix import Matrix, layout_of, with_layout
-from lapilli.onnx import limits
+from lapilli.engine.layout import Shape, broadcast_shapes
+from lapilli.engine.matrix import Matrix
+from lapilli.onnx import host, limits
 from lapilli.onnx.elements import on_device
-from lapilli.ops.elementwise.functions import FUNCTIONS, elementwise
-from lapilli.ops.index import gather as gathers
-from lapilli.ops.reduce import reductions
 
 Data: TypeAlias = Matrix | Array
 Integers: TypeAlias = Array | Sequence[int]  # an input in one opset, an attribute in another
@@ -96,17 +93,20 @@ def apply(function: str, a: Data | float, b: Matrix, /, *others: Data | float) -
 @overload
 def apply(function: str, /, *operands: Data | float) -> Data: ...
 def apply(function: str, /, *operands: Data | float) -> Data:
-    """An elementwise function by its contract's name. Lone host values go as numbers."""
+    """An elementwise function by its name in `ops`. Lone host values go as numbers."""
     shapes = [np.shape(o) if isinstance(o, int | float) else o.shape for o in operands]
     shape = broadcast_shapes(shapes, function)
     first = next((operand for operand in operands if isinstance(operand, Matrix)), None)
     if first is None:
         limits.check_folded(shape)
-        return np.asarray(FUNCTIONS[function].compute(*(_widened(np.asarray(o)) for o in operands)))
+        return np.asarray(host.function(function)(*(_widened(np.asarray(o)) for o in operands)))
     given = [_operand(first, operand) for operand in operands]
     if function == "where" and not isinstance(given[0], Matrix):
         given[0] = beside(first, np.asarray(given[0]))
-    result = elementwise(function, *given)
+    if function == "quotient":
+        result = ops.divide(*given, rounding_mode="trunc")
+    else:
+        result = getattr(ops, function)(*given)
     return result if result.shape == shape else result.reshape(shape)
 
 
@@ -130,8 +130,7 @@ def broadcast(x: SameKind, shape: Sequence[int]) -> SameKind:
     if broadcast_shapes([x.shape, target], "broadcast") != target:
         raise ShapeError(f"the shape {list(x.shape)} does not broadcast to {list(target)}")
     if isinstance(x, Matrix):
-        Spec(target, x.dtype).check_u32("broadcast", "the result")
-        return with_layout(x, layout_of(x).broadcast_to(target))  # type: ignore[return-value]
+        return ops.broadcast_to(x, target)  # type: ignore[return-value]
     return np.broadcast_to(x, target)  # type: ignore[return-value]
 
 
@@ -198,7 +197,7 @@ def gather(x: Data, indices: Data, axis: int) -> Data:
             picked = along(x, axis, int(indices.item()))
             return reshape(picked, resized(x.shape, axis, *indices.shape))
     if matrices := _together([x, indices]):
-        return gathers.gather(matrices[0], matrices[1], axis)
+        return ops.take(matrices[0], matrices[1], axis)
     limits.check_folded(resized(x.shape, axis, *indices.shape))
     limits.check_folded(x.shape if compact(np.asarray(x)).size != x.size else ())
     return np.asarray(np.take(np.asarray(x), np.asarray(indices), axis))
@@ -206,12 +205,17 @@ def gather(x: Data, indices: Data, axis: int) -> Data:
 
 def gather_elements(x: Data, indices: Data, axis: int) -> Data:
     axis = axis_of(axis, x.ndim)
-    if matrices := _together([x, indices]):
-        return gathers.gather_elements(matrices[0], matrices[1], axis)
+    used = tuple([slice(None if a == axis else size) for a, size in enumerate(indices.shape)])
+    if indices.ndim != x.ndim or resized(x[used].shape, axis) != resized(indices.shape, axis):
+        raise ShapeError(
+            f"the indices {list(indices.shape)} must have the rank of {list(x.shape)}, and be no "
+            f"larger except along axis {axis}"
+        )
+    if matrices := _together([x[used], indices]):
+        return ops.take_along_axis(matrices[0], matrices[1], axis)
     check_indices(np.asarray(indices), x.shape[axis])
     limits.check_folded(indices.shape)
-    used = [slice(None if a == axis else size) for a, size in enumerate(indices.shape)]
-    return np.take_along_axis(np.asarray(x)[tuple(used)], np.asarray(indices), axis)
+    return np.take_along_axis(np.asarray(x)[used], np.asarray(indices), axis)
 
 
 @overload
@@ -224,7 +228,7 @@ def reduce(kind: str, x: Data, axes: Iterable[int], keepdims: bool = False) -> D
     if not axes:
         return x
     if isinstance(x, Matrix):
-        return reductions.reduce(kind, x, axes, keepdims)
+        return getattr(ops, kind)(x, axes, keepdims)  # type: ignore[no-any-return]
     limits.check_folded(x.shape if compact(x).size != x.size else ())
     return np.asarray(getattr(np, kind)(_widened(x), axis=axes, keepdims=keepdims))
 
@@ -232,6 +236,7 @@ def reduce(kind: str, x: Data, axes: Iterable[int], keepdims: bool = False) -> D
 def arg_reduce(kind: str, x: Data, axis: int, keepdims: bool = False) -> Data:
     """`kind` is "argmax" or "argmin"; ties go to the first."""
     if isinstance(x, Matrix):
-        return reductions.reduce(kind, cast(x, INT32) if x.dtype == BOOL else x, axis, keepdims)
+        find = ops.argmax if kind == "argmax" else ops.argmin
+        return find(cast(x, INT32) if x.dtype == BOOL else x, axis, keepdims)
     limits.check_folded(x.shape)
     return np.asarray(getattr(np, kind)(_widened(x), axis=axis, keepdims=keepdims))

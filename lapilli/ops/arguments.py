@@ -3,13 +3,67 @@
 import math
 import numbers
 import operator
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lapilli.base.errors import ArgumentError, DTypeError, ShapeError
-from lapilli.engine.dtypes import FLOATS
-from lapilli.engine.layout import Shape, Spec
+from lapilli.engine import dtypes
+from lapilli.engine.dtypes import FLOATS, DType
+from lapilli.engine.layout import Shape, Spec, as_integers, resolve_axis
+from lapilli.engine.matrix import Matrix
+
+
+def matrix(value: Any, op: str, name: str = "x") -> Matrix:
+    if not isinstance(value, Matrix):
+        raise DTypeError(
+            f"{op}: {name} must be a Matrix, not {type(value).__name__}; upload arrays with "
+            "lp.matrix(array) or engine.matrix(array)"
+        )
+    return value
+
+
+def on_device(op: str, *operands: Any) -> tuple[Any, ...]:
+    """The operands, with each array or list uploaded to the engine of the first Matrix."""
+    if not any(isinstance(operand, np.ndarray | list) for operand in operands):
+        return operands
+    first = next((operand for operand in operands if isinstance(operand, Matrix)), operands[0])
+    engine = matrix(first, op, "at least one operand").engine
+    return tuple([engine.matrix(o) if isinstance(o, np.ndarray | list) else o for o in operands])
+
+
+def axis(value: Any, rank: int, op: str) -> int:
+    return resolve_axis(integer(value, op, "axis"), rank, op)
+
+
+def axes(value: Any, rank: int, op: str) -> list[int]:
+    """One axis or several, none of them twice."""
+    given = as_integers(value, op, "axis")
+    found = [resolve_axis(item, rank, op) for item in given]
+    if len(set(found)) < len(found):
+        raise ShapeError(f"{op}: axis {list(given)} names an axis twice")
+    return found
+
+
+def choice(value: Any, op: str, name: str, options: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in options:
+        listing = ", ".join(map(repr, options))
+        raise ArgumentError(f"{op}: {name} must be one of {listing}, not {value!r}")
+    return str(value)
+
+
+def seed(value: Any, op: str) -> int | None:
+    if value is not None and integer(value, op, "seed", 0) >= 2**64:
+        raise ArgumentError(f"{op}: seed must be below 2^64, not {value}")
+    return None if value is None else int(value)
+
+
+def element(value: ArrayLike, dtype: DType, op: str) -> float:
+    """One value as the Python number that an element of this type would hold."""
+    array = dtypes.convert(dtypes.as_array(value, op), dtype, op)
+    return float(array) if dtype in FLOATS else int(array)
 
 
 def integer(value: Any, op: str, name: str, least: int | None = None) -> int:

@@ -6,7 +6,6 @@ A trace names its ops by contract, so every op registers. A software driver's lo
 from lapilli.ops.elementwise import mathematics
 from lapilli.ops.fused import chains, norms
 from lapilli.ops.fused import products as fused_products
-from lapilli.ops.reduce import cumsum
 from lapilli.ops.software import attention, products, rows, windows, winograd
 
 MODULES = (
@@ -14,7 +13,6 @@ MODULES = (
     chains,
     norms,
     fused_products,
-    cumsum,
     attention,
     products,
     rows,

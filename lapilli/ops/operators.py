@@ -1,7 +1,15 @@
-"""The ops behind `Matrix`'s operators and methods, as `engine.matrix.Operators` asks for them."""
+"""The ops behind the operators and methods of `Matrix` and `Engine`, which lie a layer below."""
 
-from lapilli.ops.elementwise.copies import assign, copy, zeros
+from typing import Any
+
+from lapilli import ops
+from lapilli.ops.elementwise.copies import assign, convert, to_engine, zeros_of
 from lapilli.ops.elementwise.functions import elementwise
-from lapilli.ops.linear.products import matmul
+from lapilli.ops.index.subscripts import get_item, set_item
 
-__all__ = ["assign", "copy", "elementwise", "matmul", "zeros"]
+__all__ = ["assign", "convert", "elementwise", "get_item", "set_item", "to_engine", "zeros_of"]
+NAMES = frozenset(ops.__all__)
+
+
+def __getattr__(name: str) -> Any:
+    return getattr(ops, name)

@@ -142,7 +142,7 @@ def test_zeros_clears_a_reused_buffer(engine):
 
 def test_a_matrix_behaves_as_a_python_value(one_engine):
     x = one_engine.matrix(A)
-    assert (len(x), x.ndim, x.size, repr(x)) == (2, 2, 6, "Matrix(float32[2, 3])")
+    assert (len(x), x.ndim, x.size, x.nbytes) == (2, 2, 6, 24)
     assert [row.numpy().tolist() for row in x] == A.tolist()
     assert (float(x[1, 2]), int(x[1, 1]), bool(x[0, 0])) == (5.0, 4, False)
     assert np.asarray(x, np.int64).dtype == np.int64
@@ -175,12 +175,14 @@ REFUSALS = [
     (lambda e, x: x[0, 0, 0], lp.OutOfRangeError, "too many"),
     (lambda e, x: x[::0], lp.ShapeError, "step"),
     (lambda e, x: x[0.5:], lp.DTypeError, "slice takes integers"),
-    (lambda e, x: x[[0, 1]], lp.UnsupportedError, "not list"),
-    (lambda e, x: x[True], lp.UnsupportedError, "not bool"),
-    (lambda e, x: x[x], lp.UnsupportedError, "not Matrix"),
+    (lambda e, x: x[[0, 2]], lp.OutOfRangeError, r"2 is out of range for axis 0 of \[2, 3\]"),
+    (lambda e, x: x[0.5], lp.DTypeError, "or bools, not float64"),
+    (lambda e, x: x[x], lp.DTypeError, "or bools, not float32"),
+    (lambda e, x: x["a"], lp.DTypeError, "or bools, not str"),
+    (lambda e, x: x[[True]], lp.OutOfRangeError, r"a mask of shape \[1\] does not match"),
     (lambda e, x: bool(x), lp.ShapeError, "needs one element"),
     (lambda e, x: len(x[0, 0]), lp.DTypeError, "rank 0"),
-    (lambda e, x: A + x, lp.DTypeError, "add: .*engine.matrix"),
+    (lambda e, x: x + "1", lp.DTypeError, "add: .*got str"),
     (lambda e, x: x + x.T, lp.ShapeError, r"add: .*\[2, 3\] and \[3, 2\]"),
     (lambda e, x: lp.ops.relu(A), lp.DTypeError, "relu: expected a Matrix, got ndarray"),
     (lambda e, x: lp.ops.relu(None), lp.DTypeError, "relu"),

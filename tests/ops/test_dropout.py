@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lapilli import ops
-from lapilli.ops.elementwise.dropout import philox
+from lapilli.ops.elementwise.philox import philox
 
 # Counter, key and result, from the known answers that Philox's authors publish with Random123.
 KNOWN = [

@@ -12,7 +12,6 @@ from lapilli.engine.layout import Layout
 from lapilli.engine.lowering.lower import lower
 from lapilli.engine.lowering.target import Target
 from lapilli.ops.case import Case, Input
-from lapilli.ops.index.gather import gather, gather_elements
 from lapilli.ops.norm.norms import NORMS
 
 RANGE = 4096
@@ -32,8 +31,8 @@ PAST_THE_RANGE = [
     Case("mean", Input((67, 96), low=0), axis=0),
     Case("argmax", Input((2, 3000), view="sliced"), axis=1),
     Case("embedding", INDICES, X),
-    Case("gather", Input((2, 67, 40)), INDICES, axis=1, call=gather),
-    Case("gather_elements", X, Input((30, 90), "int32", low=-67, high=67), call=gather_elements),
+    Case("take", Input((2, 67, 40)), INDICES, axis=1),
+    Case("take_along_axis", X, Input((30, X.shape[1]), "int32", low=-67, high=67), 0),
     Case("max_pool2d", IMAGE, 3, stride=1, padding=1),
     Case("dropout", X, 0.5, seed=3),
 ]

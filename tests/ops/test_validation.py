@@ -9,7 +9,6 @@ import lapilli as lp
 from lapilli import ops
 from lapilli.conformance.table import all_cases
 from lapilli.ops.case import Case, Input
-from lapilli.ops.index.gather import gather, gather_elements
 
 
 def f(*shape):
@@ -66,8 +65,8 @@ SHAPES = [
     (Case("argmax", f(0)), "no elements"),
     (Case("embedding", ints(2), f(6)), r"must be \[entries, width\]"),
     (Case("embedding", ints(2), f(6, 0)), "width of at least 1"),
-    (Case("gather", X, ints(2), 2, call=gather), "axis 2 is out of range"),
-    (Case("gather_elements", X, ints(3, 6), 1, call=gather_elements), "no larger"),
+    (Case("take", X, ints(2), 2), "axis 2 is out of range"),
+    (Case("take_along_axis", X, ints(3, 6), 1), "do not broadcast"),
     (Case("concat", [X, f(2, 5)]), "differ only along axis 0"),
     (Case("concat", []), "at least one"),
     (Case("where", bools(5), X, X), "do not broadcast"),

@@ -16,7 +16,7 @@ import numpy as np
 from lapilli.base.errors import OutOfRangeError
 from lapilli.base.interrupts import Uninterrupted
 from lapilli.engine.bindings.protocol import Binding, Region
-from lapilli.engine.contract import REGISTRY
+from lapilli.engine.contract import BAD_INDEX, REGISTRY
 from lapilli.engine.runtime.memory import Lease, Storage
 
 MOST_PENDING = 32
@@ -109,10 +109,8 @@ class Reports:
         code, _, length = words.view(np.uint32)
         if code:
             name = next((name for name in REGISTRY if fault_code(name) == code), "an op")
-            report.error = (
-                f"{name}: the index {words.view(np.int32)[1]} is out of range for {length} "
-                "entries; the result holds zeros in its place"
-            )
+            template = REGISTRY[name].fault if name in REGISTRY else BAD_INDEX
+            report.error = template.format(words.view(np.int32)[1], length, op=name)
             self._failed.add(report)
             self._binding.upload(report.region.buffer, _ZEROS)
         report.pending = False

@@ -12,7 +12,6 @@ from lapilli.engine.matrix import Matrix
 from lapilli.onnx import values
 from lapilli.onnx.operators.registry import Attributes, operator
 from lapilli.onnx.values import Data, apply, cast
-from lapilli.ops.norm.softmax import log_softmax as rough_log_softmax
 
 _TRAINING = "in training mode, where it is random"
 
@@ -29,7 +28,7 @@ def swish(x: Matrix, *, alpha: float) -> Matrix:
 
 @operator("LeakyRelu")
 def leaky_relu(x: Matrix, *, alpha: float) -> Matrix:
-    return ops.where(x < 0, x * alpha, x)
+    return ops.leaky_relu(x, alpha)
 
 
 @operator("PRelu", overflows=True)
@@ -106,7 +105,7 @@ def softmax(x: Matrix, *, axis: int, version: int) -> Matrix:
 def log_softmax(x: Matrix, *, axis: int, version: int) -> Matrix:
     def refined(rows: Matrix, axis: int) -> Matrix:
         """The log of a share near 1 is lost in rounding, so it comes from the other shares."""
-        y = rough_log_softmax(cast(rows, FLOAT32), axis)
+        y = ops.log_softmax(cast(rows, FLOAT32), axis)
         dominant = y > math.log(0.75)
         others = ops.sum(ops.where(dominant, 0, ops.exp(y)), axis, keepdims=True)
         return ops.where(dominant, apply("log1p", -others), y)

@@ -18,7 +18,6 @@ from lapilli.onnx.operators.windows import (
     given_windows,
     keywords_2d,
 )
-from lapilli.ops.conv.convolution import conv_transpose2d
 
 Sizes = Sequence[int] | None
 
@@ -93,7 +92,7 @@ def _convolve(
     if len(windows) == 2:
         keywords: dict[str, Any] = {**keywords_2d(*windows), "groups": groups}
         if transposed:
-            return conv_transpose2d(x, weight, bias, **keywords)
+            return ops.conv_transpose2d(x, weight, bias, **keywords)
         return ops.conv2d(x, weight, bias, **keywords)
     if len(windows) == 1:
         row = _convolve(

@@ -20,7 +20,6 @@ from lapilli.onnx.operators.windows import (
     keywords_2d,
 )
 from lapilli.onnx.values import Data, apply, cast
-from lapilli.ops.pool.pooling import pool2d
 
 Sizes = Sequence[int] | None
 
@@ -137,7 +136,26 @@ def _pool(kind: str, x: Matrix, windows: Sequence[Window], **options: Any) -> Ma
 
 
 def _pool_2d(kind: str, x: Matrix, down: Window, across: Window, **options: Any) -> Matrix:
-    return pool2d(kind, x, (down.taps, across.taps), **(keywords_2d(down, across) | options))
+    pool: Any = ops.max_pool2d if kind == "max" else ops.avg_pool2d
+    windows, taps = (down, across), (down.taps, across.taps)
+    if all(max(window.before, window.after) <= window.taps // 2 for window in windows):
+        return pool(x, taps, **(keywords_2d(down, across) | options))  # type: ignore[no-any-return]
+    # The ops refuse a padding of more than half the window, so here it is written out.
+    covered = _covered(windows, x, options.get("ceil_mode", False))
+    sides = [(0, 0), (0, 0), *((window.before, window.after) for window in covered)]
+    padded = ops.pad(cast(x, FLOAT32), sides, constant_values=-math.inf if kind == "max" else 0)
+    y: Matrix = pool(padded, taps, **(keywords_2d(down, across) | {"padding": 0}))
+    for axis, window in enumerate(windows, start=2):
+        size = x.shape[axis]
+        count = window.outputs(size, options.get("ceil_mode", False))
+        y = values.along(y, axis, slice(count))
+        if kind == "avg":
+            low, high = (
+                (-window.before, size + window.after) if options["count_include_pad"] else (0, size)
+            )
+            counted = ((window.places(count) >= low) & (window.places(count) < high)).sum(1)
+            y = y * (window.taps / np.maximum(counted, 1)).reshape(-1, *[1] * (3 - axis))
+    return y
 
 
 def _pool_axis(kind: str, x: Matrix, axis: int, window: Window, **options: Any) -> Matrix:

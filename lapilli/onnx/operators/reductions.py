@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lapilli import ops
 from lapilli.base.errors import ShapeError
 from lapilli.engine.dtypes import BOOL, FLOAT32, Array
 from lapilli.engine.matrix import Matrix
@@ -14,7 +15,6 @@ from lapilli.onnx import limits, values
 from lapilli.onnx.elements import is_float
 from lapilli.onnx.operators.registry import operator
 from lapilli.onnx.values import Data, Integers, apply, cast, reduce
-from lapilli.ops.reduce.cumsum import cumsum, running_sums
 
 Reduction = Callable[[Data, Sequence[int], bool], Data]
 _BACKWARDS = slice(None, None, -1)
@@ -93,6 +93,8 @@ def _log_sum(x: Data, axes: Sequence[int], keepdims: bool) -> Data:
 
 @_reduction("ReduceLogSumExp")
 def _log_sum_exp(x: Data, axes: Sequence[int], keepdims: bool) -> Data:
+    if isinstance(x, Matrix) and axes:
+        return ops.logsumexp(x, list(axes), keepdims)
     x = _real(x)
     if not x.size:
         return _log_sum(x, axes, keepdims)
@@ -120,6 +122,10 @@ def running_sum(x: Data, axis: Array, *, exclusive: int, reverse: int) -> Data:
     order = _BACKWARDS if reverse else slice(None)
     x = values.along(x, chosen, order)
     if isinstance(x, Matrix):
-        return values.along(cumsum(x, chosen, exclusive=bool(exclusive)), chosen, order)
+        return values.along(ops.cumsum(x, chosen, exclusive=bool(exclusive)), chosen, order)
     limits.check_folded(x.shape)
-    return values.along(running_sums(np.asarray(_wide(x)), chosen, bool(exclusive)), chosen, order)
+    sums: Array = np.cumsum(np.asarray(_wide(x)), chosen)
+    if exclusive:
+        sums = np.roll(sums, 1, chosen)
+        np.moveaxis(sums, chosen, 0)[:1] = 0
+    return values.along(sums, chosen, order)

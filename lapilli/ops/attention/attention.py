@@ -1,13 +1,15 @@
 """Scaled dot-product attention, fused so that its memory grows only with the length."""
 
 import math
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from lapilli.base.errors import DTypeError, LimitError, ShapeError
+from lapilli.base.errors import DTypeError, LimitError, OutOfRangeError, ShapeError
 from lapilli.engine.call import apply
 from lapilli.engine.contract import UNIT, Contract, Expected, register
-from lapilli.engine.dtypes import BOOL, INT32, Array
+from lapilli.engine.dtypes import BOOL, INT32, Array, as_array
 from lapilli.engine.layout import Spec, broadcast_shapes
 from lapilli.engine.matrix import Matrix
 from lapilli.ops import arguments, bounds
@@ -26,6 +28,8 @@ def attention(
     *,
     causal: bool = False,
     scale: float | None = None,
+    key_lengths: Matrix | ArrayLike | None = None,
+    window: int | None = None,
 ) -> Matrix:
     """`softmax(q @ k.T * scale + mask) @ v` over `[..., heads, length, width]`, in q's type.
 
@@ -33,18 +37,43 @@ def attention(
     aligns the last query with the last key. A query that may see no key gives zeros. `k` and `v`
     may have fewer heads than `q` (a divisor), and `scale` is 1 / sqrt(width) by default.
 
+    `key_lengths` has an int32 for each entry of the first axes, or one for all. Keys from there on
+    cost nothing and have no effect, and the last query aligns with the last key before them. A
+    Matrix of lengths is clipped to the keys that there are. With `window`, a query sees only the
+    keys less than that far from its own.
+
+    Memory grows with the length, not its square. Blocks of keys that a mask or the window hides are
+    skipped, so a NaN in such a value may or may not reach the result.
+
     >>> ops.attention(q, k, v, keep[:, None, None, :], causal=True)
     """
-    attributes = {
+    attributes: dict[str, Any] = {
         "causal": arguments.flag(causal, "attention", "causal"),
         "scale": None if scale is None else arguments.real(scale, "attention", "scale"),
     }
-    result: Matrix = apply(ATTENTION, (q, k, v, mask), attributes)[0]
+    # Stored traces and tuning keys have neither, so each is there only where it is given.
+    if window is not None:
+        attributes["window"] = min(arguments.integer(window, "attention", "window", 1), 2**30)
+    lengths = () if key_lengths is None else (_uploaded(key_lengths, k),)
+    result: Matrix = apply(ATTENTION, (q, k, v, mask, *lengths), attributes)[0]
     return result
 
 
+def _uploaded(lengths: Any, k: Matrix) -> Matrix:
+    if isinstance(lengths, Matrix):
+        return lengths
+    array, keys = (
+        as_array(lengths, "attention"),
+        (0, 0, *arguments.matrix(k, "attention", "k").shape)[-2],
+    )
+    if ((array < 0) | (array > keys)).any():
+        raise OutOfRangeError(f"attention: key_lengths {array.tolist()} must be from 0 to {keys}")
+    uploaded: Matrix = k.engine.matrix(array)
+    return uploaded
+
+
 def _infer(
-    q: Spec, k: Spec, v: Spec, mask: Spec | None, *, causal: bool, scale: float | None
+    q: Spec, k: Spec, v: Spec, mask: Spec | None, lengths: Spec | None = None, **attributes: Any
 ) -> Spec:
     arguments.require("attention", q=q, k=k, v=v)
     arguments.floating("attention", q=q, k=k, v=v)
@@ -77,6 +106,17 @@ def _infer(
                 f"attention: mask {list(mask.shape)} does not broadcast to the scores "
                 f"{list(scores)} {shapes}"
             )
+    if lengths is not None:
+        if lengths.dtype != INT32:
+            raise DTypeError(f"attention: key_lengths is {lengths}, but must be int32")
+        firsts = zip(lengths.shape, rows[:-1], strict=False)
+        if lengths.size != 1 and (
+            lengths.ndim >= len(rows) or any(n not in (1, m) for n, m in firsts)
+        ):
+            raise ShapeError(
+                f"attention: key_lengths {list(lengths.shape)} does not match the first axes of "
+                f"{list(rows[:-1])} {shapes}"
+            )
     return Spec((*rows, v.shape[-1]), q.dtype)
 
 
@@ -85,9 +125,11 @@ def _reference(
     k: Array,
     v: Array,
     mask: Array | None,
+    lengths: Array | None = None,
     *,
     causal: bool,
     scale: float | None,
+    window: int | None = None,
     matrix_units: str = "",
 ) -> Expected:
     heads = max(map(heads_of, (q, k, v))) if heads_of(q) else 0
@@ -97,14 +139,19 @@ def _reference(
     q = bounds.wide(q) * (q.shape[-1] ** -0.5 if scale is None else scale)
     masks = None if mask is None else np.broadcast_to(mask, (*planes, queries, keys))
     value, error = np.zeros((2, *planes, queries, v.shape[-1]))
+    ends = np.asarray(keys)
+    if lengths is not None:
+        shape = lowering.aligned_lengths(lengths.shape, len(planes))
+        ends = lengths.clip(0, keys).reshape(*shape, 1, 1)
+        k, v = (np.where(np.arange(keys)[:, None] < ends, bounds.wide(x), 0) for x in (k, v))
     step = max(1, _SCORES_AT_ONCE // max(1, keys * math.prod(planes)))
     for start in range(0, queries if keys else 0, step):
         rows = np.s_[..., start : start + step, :]
         added = np.zeros(1) if masks is None else masks[rows]
         added = np.where(added, 0, -np.inf) if added.dtype == BOOL else bounds.wide(added)
-        if causal:
-            last_seen = np.arange(queries)[start : start + step, None] + keys - queries
-            added = np.where(np.arange(keys) <= last_seen, added, -np.inf)
+        behind = np.arange(queries)[start : start + step, None] + ends - queries - np.arange(keys)
+        seen = (np.arange(keys) < ends) & (behind >= 0 if causal else True)
+        added = np.where(seen & (np.abs(behind) < (window or np.inf)), added, -np.inf)
         value[rows], error[rows] = _attend(q[rows], k, bounds.wide(v), added, matrix_units)
     return Expected(value, error)
 

@@ -1,4 +1,4 @@
-"""Cases of `attention`."""
+"""Cases of `attention` and `rope`."""
 
 import functools
 from math import inf
@@ -13,6 +13,10 @@ _BANDED = [0 if 0 <= key - 2 * query < 40 else -inf for query in range(40) for k
 
 def _half(*shape: int) -> Input:
     return Input(shape, "float16")
+
+
+def _lengths(*values: int) -> Input:
+    return Input((len(values),), "int32", values=values)
 
 
 CASES = [
@@ -40,6 +44,17 @@ CASES = [
     ),
     _case(
         Input((4, 2, 18)), _half(1, 140, 18), Input((2, 140, 6)), Input((4, 2, 140)), causal=True
+    ),
+    _case(*[_half(2, 1, 200, 16)] * 3, key_lengths=_lengths(200, 77), causal=True, window=70),
+    _case(Input((3, 4, 2, 8)), *[_half(3, 2, 400, 8)] * 2, key_lengths=_lengths(300, 0, 1)),
+    _case(Input((2, 40, 8)), *[Input((2, 130, 8))] * 2, Input((130,), "bool"), window=9),
+    Case("rope", Input((2, 3, 9, 64)), Input((9,), "int32", low=0, high=900)),
+    Case("rope", _half(2, 5, 12), Input((2, 5), "int32", low=0, high=9), base=500000),
+    Case(
+        "rope",
+        *(Input((40, 7, 15), "bfloat16", "transposed"), Input((7,), low=0, high=900)),
+        frequencies=Input((5,), low=0, high=1),
+        interleaved=True,
     ),
     _case(Input((0, 2, 3, 4)), Input((0, 2, 3, 4)), Input((0, 2, 3, 4))),
     _case(Input((2, 3, 4)), Input((2, 0, 4)), Input((2, 0, 4))),

@@ -4,7 +4,7 @@ import math
 
 from lapilli.base.integers import aligned, ceil_div
 from lapilli.engine.dtypes import INT32, Array
-from lapilli.engine.layout import Layout, Spec
+from lapilli.engine.layout import Layout, Shape, Spec
 from lapilli.engine.lowering.builder import Builder
 from lapilli.engine.lowering.kernel import Kernel
 from lapilli.ops import bounds
@@ -26,17 +26,31 @@ def _four_axes(b: Builder, view: Layout, batch: tuple[int, ...]) -> Layout:
     return strided.reshaped(b, view.broadcast_to(batch + inner), math.prod(batch), *inner)
 
 
+def aligned_lengths(shape: Shape, planes: int) -> Shape:
+    """The shape of `key_lengths`, with an axis for each of those before the queries."""
+    return (*shape, *(1,) * planes)[:planes]
+
+
+def _lengths(b: Builder, given: Layout, planes: Shape) -> tuple[Layout, int]:
+    """The lengths as a vector, and how many planes in a row share each."""
+    shape = aligned_lengths(given.shape, len(planes))
+    axes = max((axis + 1 for axis, size in enumerate(shape) if size > 1), default=0)
+    each = strided.contiguous(b, given.view(*shape[:axes]).broadcast_to(planes[:axes]))
+    return each.view(each.size), math.prod(planes[axes:]) if axes else 0
+
+
 def lower(
     b: Builder,
     q: Layout,
     k: Layout,
     v: Layout,
     mask: Layout | None,
-    y: Layout,
-    *,
+    *views: Layout,
     causal: bool,
     scale: float | None,
+    window: int = 0,
 ) -> None:
+    *given, y = views
     batch, heads, (queries, values), (keys, width) = (
         y.shape[:-3],
         heads_of(y),
@@ -53,17 +67,23 @@ def lower(
         operands["mask"] = _four_axes(b, mask, batch).broadcast_to(
             (q.shape[0], heads, queries, keys)
         )
-    tilings = candidates(b, operands)
+    lengths, sharing = _lengths(b, given[0], y.shape[:-2]) if given else (None, 0)
+    tilings = {
+        name: tiling
+        for name, tiling in candidates(b, operands).items()
+        if not sharing % tiling.fold and not (given and tiling.reads_all_keys)
+    }
     tiling = tilings[b.choose("attention", list(tilings))]
     special = tiling.prepare(b, tiling, operands) if tiling.prepare else {}
     groups = tiling.count(operands)
-    run = _keys_per_split(b, tiling, groups, keys, y.size)
-    splits, rows = ceil_div(keys, run), planes * queries
+    visible = min(keys, 2 * window + tiling.queries + tiling.keys) if window else keys
+    run = _keys_per_split(b, tiling, groups, visible, y.size)
+    splits, rows = ceil_div(visible, run), planes * queries
     partial = y if splits == 1 else b.temporary((rows, splits, values))
     stats = None if splits == 1 else b.temporary((rows, splits, 2))
 
     push: dict[str, float] = {"heads": heads, "queries": queries, "keys": keys, "width": width}
-    push |= {"value_width": values, "keys_per_split": run, "splits": splits}
+    push |= {"value_width": values, "splits": splits}
     push["scale"] = width**-0.5 if scale is None else scale
     for name, view in operands.items():
         axes = (f"{name}_{axis}" for axis in ("batch", "head", "row", "step"))
@@ -77,9 +97,13 @@ def lower(
         "VALUE_QUADS": tiling.value_quads,
         "KEY_QUADS": tiling.key_quads,
         "ROWS": tiling.rows,
+        "STEP_KEYS": tiling.keys,
+        "WINDOW": window,
+        "PLANES_PER_LENGTH": sharing,
     }
     buffers = {**operands, "y": partial, "stats": stats, "blocks": _blocks(b, tiling, operands)}
-    flops = 2.0 * rows * keys * (width + values)
+    buffers["lengths"] = lengths
+    flops = 2.0 * rows * visible * (width + values)
     b.dispatch(
         tiling.kernel,
         groups * splits,

@@ -38,6 +38,7 @@ class Tiling(NamedTuple):
     keys: int = 32  # in a step
     skips: bool = False  # the steps that a mask hides
     fold: int = 1  # heads per workgroup
+    reads_all_keys: bool = False  # and so cannot honour `key_lengths`
 
     def count(self, operands: Operands) -> int:
         batch, heads, queries, _ = operands["q"].shape

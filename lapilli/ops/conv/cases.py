@@ -4,10 +4,9 @@ import functools
 from typing import Any
 
 from lapilli.ops.case import Case, Input
-from lapilli.ops.conv.convolution import conv_transpose2d
 
 _conv = functools.partial(Case, "conv2d")
-_transposed = functools.partial(Case, "conv_transpose2d", call=conv_transpose2d)
+_transposed = functools.partial(Case, "conv_transpose2d")
 _HALF = "float16"
 
 

@@ -34,7 +34,8 @@ def conv2d(
     """Convolve x `[N, C, H, W]` with weight `[out, C / groups, height, width]`, in x's type.
 
     `padding` is a number, a pair, `(top, left, bottom, right)`, "valid", or "same" (with stride 1).
-    `round_inputs` is as for `linear`.
+    `activation` and `round_inputs` are as for `linear`. The weight is repacked once, and again
+    after it is written.
 
     >>> ops.conv2d(x, weight, bias, padding=1, activation="relu")
     """
@@ -46,23 +47,80 @@ def conv2d(
     return result
 
 
+def conv1d(
+    x: Matrix,
+    weight: Matrix,
+    bias: Matrix | None = None,
+    *,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | str = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    activation: str | None = None,
+) -> Matrix:
+    """`conv2d` over one axis: x is `[N, C, length]`, and weight `[out, C / groups, taps]`.
+
+    `padding` is a number, `(left, right)`, "valid" or "same".
+    """
+    if (arguments.matrix(x, "conv1d").ndim, arguments.matrix(weight, "conv1d", "weight").ndim) != (
+        3,
+        3,
+    ):
+        raise ShapeError(
+            f"conv1d: x [N, C, length] and weight both need rank 3 (x {list(x.shape)}, weight "
+            f"{list(weight.shape)})"
+        )
+
+    def along(value: Any, name: str) -> tuple[int, int]:
+        lone = value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
+        return 1, arguments.integer(lone, "conv1d", name, 1)
+
+    if not isinstance(padding, str):
+        left, right = arguments.pair(padding, "conv1d", "padding", 0)
+        padding = (0, left, 0, right)
+    return conv2d(
+        x[:, :, None],
+        weight[:, :, None],
+        bias,
+        stride=along(stride, "stride"),
+        padding=padding,
+        dilation=along(dilation, "dilation"),
+        groups=groups,
+        activation=activation,
+    )[:, :, 0]
+
+
 def conv_transpose2d(
     x: Matrix,
     weight: Matrix,
     bias: Matrix | None = None,
     *,
     stride: int | Sequence[int] = 1,
-    padding: Sequence[int] = (0, 0, 0, 0),
+    padding: int | Sequence[int] = 0,
+    output_padding: int | Sequence[int] = 0,
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
 ) -> Matrix:
     """The transpose of `conv2d`, with weight `[C, out / groups, height, width]`.
 
-    `padding` crops the four sides of the full result, and a negative one extends it.
+    `padding` crops the full result: it is a number, a pair, or `(top, left, bottom, right)`, of
+    which a negative one extends its side. `output_padding` extends the bottom and the right.
+
+    >>> ops.conv_transpose2d(x, weight, stride=2, padding=1, output_padding=1)
     """
     op = "conv_transpose2d"
     attributes = _geometry(op, stride, dilation, groups)
-    attributes["padding"] = tuple(arguments.integer(side, op, "padding") for side in padding)
+    if isinstance(padding, list | tuple) and len(padding) == 4:
+        sides = tuple(arguments.integer(side, op, "padding") for side in padding)
+    else:
+        sides = arguments.pair(padding, op, "padding", 0) * 2
+    more = arguments.pair(output_padding, op, "output_padding", 0)
+    if any(
+        n >= max(*rest)
+        for n, *rest in zip(more, attributes["stride"], attributes["dilation"], strict=True)
+    ):
+        raise ArgumentError(f"{op}: output_padding {more} must be below the stride or the dilation")
+    attributes["padding"] = (*sides[:2], sides[2] - more[0], sides[3] - more[1])
     result: Matrix = apply(CONV_TRANSPOSE2D, (x, weight, bias), attributes)[0]
     return result
 

@@ -26,6 +26,10 @@ _ROUNDINGS = [
 _HALVES = Input((8,), values=[0.5, 1.5, 2.5, -0.5, -1.5, 0.49999997, 8388607.5, -8388609])
 _NEAR_ZEROS = Input((64,), values=[n**3 * math.pi / 2 for n in range(64)])
 _HUGE = Input((128,), values=[1.2345 * 2.0**n for n in range(128)])
+_WIDE = Input((1016,), values=[*SPECIAL, *((n - 499.5) ** 3 / 1.39e6 for n in range(1000))])
+_UNIT = Input((1016,), values=[*SPECIAL, *(math.sin(n) ** (1 + n % 2 * 4) for n in range(1000))])
+_ANYWHERE = ["rsqrt", "log2", "log10", "trunc", "tan", "arctan", "isinf", "isfinite"]
+_ANYWHERE += ["sinh", "cosh", "arcsinh", "arccosh"]
 _DIVIDENDS = Input((8, 1), "int32", values=[0, 7, -7, 6, -6, 2**31 - 1, -(2**31), 16777217])
 _DIVISORS = Input((6,), "int32", values=[1, 3, -3, 2, 2**31 - 1, -(2**31)])
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -124,6 +128,17 @@ CASES = [
         for x in (_ROW, Input((2000,), low=-1, high=1), Input((2004,), low=-20, high=20))
     ),
     *(_function(name, x) for name in ("sin", "cos") for x in (_NEAR_ZEROS, _HUGE)),
+    *(Case(name, _WIDE) for name in _ANYWHERE),
+    *(Case(name, _UNIT) for name in ("arcsin", "arccos", "arctanh")),
+    *(Case(name, _COLUMN, _ROW) for name in ("arctan2", "floor_divide")),
+    Case("arctan2", Input((2000,)), Input((2000,))),
+    Case("floor_divide", _DIVIDENDS, _DIVISORS),
+    Case("floor_divide", Input((2000,), low=-99, high=99), 0.125),
+    Case("clip", _COLUMN, _ROW, 2.5),
+    Case("clip", _ints(3, 7), -2, 5),
+    Case("leaky_relu", _ROW, 0.25),
+    *(Case(f"bitwise_{name}", _DIVIDENDS, _DIVISORS) for name in ("and", "or", "xor")),
+    Case("bitwise_xor", Input((3, 7), "bool"), True),
     Case("dropout", Input((33, 128)), 0.3, seed=2**63 + 12345),
     Case("dropout", Input((5, 7), "float16", "transposed"), 0.5, seed=1),
     Case("dropout", Input((9,), view="sliced"), 0.9, seed=0),

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lapilli.base.errors import DTypeError, EngineMismatchError, ShapeError
+from lapilli.base.errors import ArgumentError, DTypeError, EngineMismatchError, ShapeError
 from lapilli.engine.call import apply
 from lapilli.engine.contract import Contract, Expected, register
 from lapilli.engine.dtypes import FLOATS, INT32, Array, DType, promote
@@ -23,38 +23,67 @@ def concat(matrices: Sequence[Matrix], axis: int = 0) -> Matrix:
 
     >>> ops.concat([keys, new_keys], axis=-2)
     """
-    if not isinstance(matrices, list | tuple):
-        raise DTypeError(f"concat: expected a list of matrices, got {type(matrices).__name__}")
-    if not matrices:
-        raise ShapeError("concat: needs at least one matrix")
+    matrices = several(matrices, "concat")
     attributes = {"axis": arguments.integer(axis, "concat", "axis")}
     result: Matrix = apply(CONCAT, tuple(matrices), attributes)[0]
     return result
 
 
-def copy(x: Matrix, dtype: DType) -> Matrix:
+def several(matrices: Any, op: str) -> tuple[Matrix, ...]:
+    """A list of operands, of which all but one may be arrays."""
+    if not isinstance(matrices, list | tuple):
+        raise DTypeError(f"{op}: expected a list of matrices, got {type(matrices).__name__}")
+    if not matrices:
+        raise ShapeError(f"{op}: needs at least one matrix")
+    return arguments.on_device(op, *matrices)
+
+
+def copy(x: Matrix) -> Matrix:
+    """A contiguous copy."""
+    return convert(x, arguments.matrix(x, "copy").dtype)
+
+
+def convert(x: Matrix, dtype: DType) -> Matrix:
     """A contiguous copy of `x` as `dtype`."""
     result: Matrix = apply(COPY, (x,), {"dtype": dtype.name})[0]
     return result
 
 
 def assign(target: Matrix, value: Matrix) -> None:
+    check_writable(target, value)
+    attributes: dict[str, Any] = {"shape": target.shape, "dtype": target.dtype.name}
+    infer_assign(layout_of(value).spec, **attributes)
+    apply(ASSIGN, (apart(value, target),), attributes, out=(target,))
+
+
+def check_writable(target: Matrix, value: Matrix) -> None:
     if value.engine is not target.engine:
         raise EngineMismatchError("assign: the value belongs to another engine than the target")
-    attributes: dict[str, Any] = {"shape": target.shape, "dtype": target.dtype.name}
-    _infer_assign(layout_of(value).spec, **attributes)
-    if storage_of(value) is storage_of(target):  # the views may overlap
-        value = copy(value, value.dtype)
-    apply(ASSIGN, (value,), attributes, out=(target,))
+    if target.size and layout_of(target).repeats:
+        raise ArgumentError(
+            f"assign: the target {list(target.shape)} is a broadcast view, which shows its "
+            "elements several times; write to its source, or to a copy"
+        )
 
 
-def zeros(engine: Engine, spec: Spec) -> Matrix:
+def apart(operand: Matrix, target: Matrix) -> Matrix:
+    """An operand that a write to the target cannot change."""
+    return copy(operand) if storage_of(operand) is storage_of(target) else operand
+
+
+def to_engine(x: Matrix, engine: Any) -> Matrix:
+    if not isinstance(engine, Engine):
+        raise DTypeError(f"to: expected an Engine, got {engine!r}; astype changes the type")
+    return engine.matrix(x)
+
+
+def zeros_of(engine: Engine, spec: Spec) -> Matrix:
     attributes = {"shape": spec.shape, "dtype": spec.dtype.name}
     result: Matrix = apply(ZEROS, (), attributes, engine=engine)[0]
     return result
 
 
-def _converted(x: Array, dtype: str) -> Expected:
+def converted(x: Array, dtype: str) -> Expected:
     if np.dtype(dtype) in FLOATS:
         return Expected(x.astype(np.float64))
     if np.dtype(dtype) == INT32:
@@ -62,7 +91,7 @@ def _converted(x: Array, dtype: str) -> Expected:
     return Expected(x.astype(np.float64) != 0)
 
 
-def _infer_assign(value: Spec, *, shape: Shape, dtype: str) -> Spec:
+def infer_assign(value: Spec, *, shape: Shape, dtype: str) -> Spec:
     pairs = zip(reversed(value.shape), reversed((1,) * value.ndim + shape), strict=False)
     if any(size not in (1, wanted) for size, wanted in pairs):
         raise ShapeError(
@@ -73,7 +102,7 @@ def _infer_assign(value: Spec, *, shape: Shape, dtype: str) -> Spec:
 
 def _reference_assign(value: Array, *, shape: Shape, dtype: str) -> Expected:
     value = value.reshape(value.shape[max(0, value.ndim - len(shape)) :])
-    return _converted(np.broadcast_to(value, shape), dtype)
+    return converted(np.broadcast_to(value, shape), dtype)
 
 
 def _lower_copy(b: Builder, x: Layout, y: Layout, **attributes: Any) -> None:
@@ -109,9 +138,9 @@ def _lower_concat(b: Builder, *views: Layout, axis: int) -> None:
 
 
 COPY = register(
-    Contract("copy", lambda x, dtype: Spec(x.shape, dtype), _converted), _lower_copy, in_place=True
+    Contract("copy", lambda x, dtype: Spec(x.shape, dtype), converted), _lower_copy, in_place=True
 )
-ASSIGN = register(Contract("assign", _infer_assign, _reference_assign), _lower_copy)
+ASSIGN = register(Contract("assign", infer_assign, _reference_assign), _lower_copy)
 ZEROS = register(
     Contract("zeros", Spec, lambda shape, dtype: Expected(np.zeros(shape))),
     lambda b, y, shape, dtype: strided.zero(b, y),

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from lapilli.base.errors import ArgumentError
 from lapilli.base.integers import ceil_div
 from lapilli.engine.call import apply
 from lapilli.engine.contract import UNIT, Contract, Expected, register
@@ -13,7 +12,7 @@ from lapilli.engine.lowering.kernel import Kernel
 from lapilli.engine.lowering.recipe import Scalar
 from lapilli.engine.matrix import Matrix
 from lapilli.ops import arguments, bounds
-from lapilli.ops.elementwise import strided
+from lapilli.ops.elementwise import philox, strided
 
 KERNEL = Kernel("dropout", "elementwise/dropout.comp")
 
@@ -30,31 +29,11 @@ def dropout(x: Matrix, p: float, *, training: bool = True, seed: int | None = No
         "p": arguments.real(p, "dropout", "p", 0, 1),
         "training": arguments.flag(training, "dropout", "training"),
     }
-    if seed is not None:
-        seed = arguments.integer(seed, "dropout", "seed", 0)
-        if seed >= 2**64:
-            raise ArgumentError(f"dropout: seed must be below 2^64, not {seed}")
-    elif not (training and 0 < p < 1):
+    seed = arguments.seed(seed, "dropout")
+    if seed is None and not (training and 0 < p < 1):
         seed = 0  # there is no mask, so nothing is taken from the engine's stream
     result: Matrix = apply(DROPOUT, (x,), attributes, {"seed": seed})[0]
     return result
-
-
-def philox(counter: Array, key: int) -> Array:
-    """Philox4x32-10 of each row of four 32-bit words. NumPy's own Philox is the 64-bit one."""
-    mask, shift = np.uint64(U32_MAX), np.uint64(32)
-    a, b, c, d = counter.astype(np.uint64).T
-    for step in range(10):
-        low = np.uint64((key + step * 0x9E3779B9) & U32_MAX)
-        high = np.uint64(((key >> 32) + step * 0xBB67AE85) & U32_MAX)
-        first, second = a * np.uint64(0xD2511F53), c * np.uint64(0xCD9E8D57)
-        a, b, c, d = (
-            second >> shift ^ b ^ low,
-            second & mask,
-            first >> shift ^ d ^ high,
-            first & mask,
-        )
-    return np.stack([a, b, c, d], -1)
 
 
 def _threshold(p: float) -> int:
@@ -72,8 +51,7 @@ def _reference(x: Array, *, p: float, training: bool, seed: int) -> Expected:
         return Expected(bounds.wide(x))
     if p == 1:
         return Expected(np.zeros(x.shape))
-    counter = np.outer(np.arange(ceil_div(x.size, 4)), [1, 0, 0, 0])
-    words = philox(counter, seed).reshape(-1)[: x.size].reshape(x.shape)
+    words = philox.words(x.size, seed).reshape(-1)[: x.size].reshape(x.shape)
     value = np.where(words < _threshold(p), 0.0, bounds.wide(x) / (1 - p))
     return Expected(value, 2 * UNIT * np.abs(np.nan_to_num(value, posinf=0, neginf=0)))
 
@@ -96,8 +74,7 @@ def _drop(b: Builder, x: Layout, y: Layout, p: float, start: int) -> None:
     push: dict[str, float | Scalar] = {
         "size": x.size,
         "first_quad": start // 4,
-        "seed_low": Scalar("seed", lambda seed: int(seed) & U32_MAX),
-        "seed_high": Scalar("seed", lambda seed: int(seed) >> 32),
+        **philox.SEED_PUSH,
         "threshold": _threshold(p),
         "x_step": x.strides[0],
         "scale": 1 / (1 - p),

@@ -16,24 +16,26 @@ from lapilli.engine.layout import Layout, Spec, broadcast_shapes
 from lapilli.engine.lowering.builder import Builder, float_bits
 from lapilli.engine.lowering.recipe import Scalar
 from lapilli.engine.matrix import Matrix
+from lapilli.ops import arguments
 from lapilli.ops.elementwise import strided
 
 Kinds = tuple[str | None, ...]  # for each operand: "bool", "int", "float", or None for a Matrix
+Operand = Matrix | Array | float
 _KIND_TYPES = {"bool": BOOL, "int": INT32, "float": FLOAT32}
 
 
-def where(cond: Matrix, a: Matrix | float, b: Matrix | float) -> Matrix:
+def where(cond: Matrix | Array, a: Operand, b: Operand) -> Matrix:
     """`a` where `cond` is true, else `b`. All three broadcast, and `a` and `b` may be numbers.
 
     >>> ops.where(x > 0, x, 0.1 * x)
     """
-    if not isinstance(cond, Matrix):
+    if not isinstance(cond, Matrix | np.ndarray):
         raise DTypeError(f"where: cond must be a bool Matrix, not {type(cond).__name__}")
     return elementwise("where", cond, a, b)
 
 
 def elementwise(name: str, *operands: Any) -> Matrix:
-    """Apply the function `name` to matrices and Python numbers."""
+    """Apply the function `name` to matrices, arrays and Python numbers."""
     function = FUNCTIONS[name]
     for operand in operands:
         if not isinstance(operand, Matrix):
@@ -41,6 +43,7 @@ def elementwise(name: str, *operands: Any) -> Matrix:
     else:
         result: Matrix = apply(function.op, operands)[0]
         return result
+    operands = arguments.on_device(name, *operands)
     kinds = tuple([None if isinstance(o, Matrix) else _kind(name, o) for o in operands])
     inputs = tuple([None if kind else o for kind, o in zip(kinds, operands, strict=True)])
     floats = function.types == "float" or "float" in kinds
@@ -63,8 +66,7 @@ def _kind(name: str, operand: Any) -> str:
     if isinstance(operand, float | numbers.Real):
         return "float"
     raise DTypeError(
-        f"{name}: expected a Matrix or a real number, got {type(operand).__name__}; "
-        "upload arrays with engine.matrix(array)"
+        f"{name}: expected a Matrix, a NumPy array or a real number, got {type(operand).__name__}"
     )
 
 
@@ -81,8 +83,9 @@ def _number(name: str, operand: Any, kind: str, floats: bool) -> float:
 class Function:
     """One function of `functions.glsl`, and its contract.
 
-    `types` is "same" (the promoted type), "float" (integers give float32), "floats only", "test"
-    (gives bool) or "select" (a bool operand, then "same"). `ulps` bounds the float32 error as a
+    `types` is "same" (the promoted type), "float" (integers give float32), "floats only",
+    "whole" (no floats), "test" (gives bool) or "select" (a bool operand, then "same").
+    `ulps` bounds the float32 error as a
     multiple of UNIT times the result, unless `error(result, *operands)` gives the bound itself.
     """
 
@@ -125,9 +128,8 @@ class Function:
             raise DTypeError(f"{self.name}: cond is {specs[0]}, but must be bool; compare first")
         common = self.common_type(specs, kinds)
         values = [spec for spec in specs if spec is not None]
-        if (self.types == "floats only" and common not in FLOATS) or (
-            self.name == "power" and common == BOOL
-        ):
+        refused = {"floats only": (INT32, BOOL), "whole": FLOATS}.get(self.types, ())
+        if common in refused or (self.name == "power" and common == BOOL):
             raise DTypeError(f"{self.name}: is not defined for {common.name} matrices; use astype")
         if not self.bools and (common == BOOL or any(spec.dtype == BOOL for spec in values)):
             raise DTypeError(f"{self.name}: is not defined for bool matrices; use astype")

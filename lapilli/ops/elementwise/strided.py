@@ -3,6 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from lapilli.base.errors import LimitError
 from lapilli.base.integers import ceil_div
 from lapilli.engine.dtypes import FLOATS, DType
@@ -17,6 +19,7 @@ OPERANDS = "abcd"
 _AXES = 4
 MOST_PIECES = 4096
 COPY, FROM_FLOATS, FROM_INTS, ZEROS = "BITS(a)", "RESULT(FLOATS(a))", "RESULT(INTS(a))", "uvec4(0)"
+FILL = "uvec4(push.scalar0)"
 
 
 def evaluate(
@@ -25,17 +28,26 @@ def evaluate(
     inputs: Sequence[Layout | None],
     y: Layout,
     scalars: Mapping[str, Scalar | int] | None = None,
+    *,
+    masked: bool = False,
 ) -> None:
-    """Fill `y` with an expression of `elementwise.comp` over inputs that broadcast to it."""
+    """Fill `y` with an expression of `elementwise.comp` over inputs that broadcast to it.
+
+    If `masked`, the second input says which elements to write.
+    """
     if y.size:
         named = {n: v.broadcast_to(y.shape) for n, v in zip(OPERANDS, inputs, strict=False) if v}
         order = sorted(range(y.ndim), key=lambda axis: -abs(y.strides[axis]))  # as y lies in memory
         views = {name: view.permute(order) for name, view in {**named, "y": y}.items()}
-        _dispatch(b, expression, views, scalars or {})
+        _dispatch(b, expression, views, scalars or {}, masked)
 
 
 def _dispatch(
-    b: Builder, expression: str, named: dict[str, Layout], scalars: Mapping[str, Scalar | int]
+    b: Builder,
+    expression: str,
+    named: dict[str, Layout],
+    scalars: Mapping[str, Scalar | int],
+    masked: bool,
 ) -> None:
     views = collapse(list(named.values()))
     shape = views[0].shape
@@ -54,7 +66,7 @@ def _dispatch(
         pieces = [(axis, 0, half), (axis, half, shape[axis] - half)]
     for piece in pieces:
         parts = {name: view.narrow(*piece) for name, view in zip(named, views, strict=True)}
-        _dispatch(b, expression, parts, scalars)
+        _dispatch(b, expression, parts, scalars, masked)
     if pieces:
         return
 
@@ -71,7 +83,12 @@ def _dispatch(
         ceil_div(quads, size * iterations),
         dict(zip(named, views, strict=True)),
         push,
-        {"GROUP_SIZE": size, "ITERATIONS": iterations, "RANK": max(1, len(shape))},
+        {
+            "GROUP_SIZE": size,
+            "ITERATIONS": iterations,
+            "RANK": max(1, len(shape)),
+            "MASKED": masked,
+        },
         defines={"EXPRESSION": expression},
     )
 
@@ -84,10 +101,35 @@ def group_shape(b: Builder) -> tuple[int, int]:
 
 def copy(b: Builder, source: Layout, target: Layout) -> None:
     """Copy, broadcasting and converting the type as needed."""
-    if source.dtype == target.dtype:
-        evaluate(b, COPY, [source], target)
-    else:
-        evaluate(b, FROM_FLOATS if source.dtype in FLOATS else FROM_INTS, [source], target)
+    evaluate(b, conversion(source.dtype, target.dtype), [source], target)
+
+
+def conversion(source: DType, target: DType) -> str:
+    return COPY if source == target else FROM_FLOATS if source in FLOATS else FROM_INTS
+
+
+def bits_of(value: float, dtype: DType) -> int:
+    """A number as an element of that type."""
+    with np.errstate(over="ignore"):
+        return int(np.asarray(value).astype(dtype).view(f"u{dtype.itemsize}"))
+
+
+def fill(b: Builder, target: Layout, value: float | Scalar) -> None:
+    bits = value if isinstance(value, Scalar) else bits_of(value, target.dtype)
+    evaluate(b, FILL, [], target, {"scalar0": bits})
+
+
+def around(b: Builder, view: Layout, axis: int) -> Layout:
+    """The view as `[before the axis, the axis, after it]`."""
+    axis %= view.ndim
+    before, after = math.prod(view.shape[:axis]), math.prod(view.shape[axis + 1 :])
+    return reshaped(b, view, before, view.shape[axis], after)
+
+
+def rows_along(b: Builder, view: Layout, axis: int) -> Layout:
+    """The view as a grid of rows that run along the axis."""
+    parts = around(b, view, axis)
+    return parts.permute((2, 0, 1) if parts.shape[2] == 1 else (0, 2, 1))
 
 
 def zero(b: Builder, target: Layout | None) -> None:

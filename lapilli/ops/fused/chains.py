@@ -1,7 +1,7 @@
 """Elementwise ops and casts as one kernel. Each step rounds as its own op would have stored."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,12 +19,19 @@ MOST_TERMS = 32  # an expression has no variables, so a step is written out for 
 _NAME = "fused_elementwise"
 _PUSHED = ("scalar0", "scalar1")
 _TINY = float(np.finfo(np.float32).tiny)
-_SAWTOOTH = {"fmod", "remainder"}  # the ends of an uncertain operand do not bound their results
+# These jump, and across a jump the ends of an uncertain operand do not bound their results. Each
+# has a function that changes there.
+_BRANCHES: dict[str, Callable[..., Array]] = {
+    "fmod": lambda a, b: np.floor(a / b),
+    "remainder": lambda a, b: np.floor(a / b),
+    "tan": lambda x: np.round(x / np.pi),
+    "arctan2": lambda y, x: np.signbit(y) & np.signbit(x),
+}
 _WAVES = {"sin", "cos"}
 
 
 def can_chain(name: str) -> bool:
-    return name == "copy" or (name in FUNCTIONS and name not in _SAWTOOTH)
+    return name == "copy" or name in FUNCTIONS
 
 
 def _parse(inputs: Sequence[Spec | None], parts: Parts) -> tuple[list[Part], list[Spec]]:
@@ -81,7 +88,13 @@ def _step(part: Part, ranges: Sequence[_Range]) -> _Range:
         exact = np.asarray(expected.value, np.float64)
         return exact - expected.error, exact, exact + expected.error
 
-    low, value, high = at([operand and operand.value for operand in operands])
+    def branch(arrays: Sequence[Array | None]) -> Array | int:
+        pairs = zip(strided.OPERANDS, arrays, strict=False)
+        given = (np.asarray(part.keywords[key] if a is None else a, np.float64) for key, a in pairs)
+        return _BRANCHES[part.name](*given) if part.name in _BRANCHES else 0
+
+    centre = [operand and operand.value for operand in operands]
+    low, value, high = at(centre)
     unknown = np.zeros(value.shape, bool)
     for operand in present:
         unknown = unknown | operand.unknown
@@ -91,6 +104,7 @@ def _step(part: Part, ranges: Sequence[_Range]) -> _Range:
             least, exact, most = at(corner)
             low, high = np.fmin(low, least), np.fmax(high, most)
             unknown = unknown | (np.isnan(exact) != np.isnan(value))
+            unknown = unknown | (branch(corner) != branch(centre))
     widths = [np.nan_to_num(o.high.astype(np.float64) - o.low.astype(np.float64)) for o in present]
     if part.name in _WAVES:  # a crest may lie between the ends
         low, high = low - widths[0] ** 2, high + widths[0] ** 2

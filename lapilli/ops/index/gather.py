@@ -1,22 +1,24 @@
 """Ops that pick entries by index. A bad index gives zeros, and an error when those are read."""
 
-import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from lapilli.base.errors import DTypeError, OutOfRangeError, ShapeError
+from lapilli.engine import dtypes
 from lapilli.engine.call import apply
-from lapilli.engine.contract import Contract, Expected, register
+from lapilli.engine.contract import BAD_INDEX, Contract, Expected, Op, register
 from lapilli.engine.dtypes import INT32, Array
-from lapilli.engine.layout import Layout, Spec, resolve_axis
+from lapilli.engine.layout import Layout, Spec, broadcast_shapes, resolve_axis
 from lapilli.engine.lowering.builder import Builder
 from lapilli.engine.lowering.kernel import Kernel
-from lapilli.engine.matrix import Matrix
+from lapilli.engine.matrix import Matrix, layout_of
 from lapilli.engine.runtime.reports import fault_code
 from lapilli.ops import arguments, bounds
 from lapilli.ops.elementwise import strided
 from lapilli.ops.reduce import teams
+from lapilli.ops.shape.views import broadcast_to
 
 KERNEL = Kernel("gather", "index/gather.comp")
 
@@ -33,21 +35,70 @@ def embedding(indices: Matrix, table: Matrix) -> Matrix:
     return result
 
 
-def gather(x: Matrix, indices: Matrix, axis: int = 0) -> Matrix:
-    """NumPy's `take`: the axis gives way to the axes of `indices`. Negative indices wrap."""
-    attributes = {"axis": arguments.integer(axis, "gather", "axis")}
-    result: Matrix = apply(GATHER, (x, indices), attributes)[0]
+def take(x: Matrix, indices: Matrix | ArrayLike, axis: int | None = None) -> Matrix:
+    """The entries of an axis, or of flat `x`, that `indices` name. Their axes take its place.
+
+    Negative indices count from the end. A bad one in a Matrix raises an `IndexError` when the
+    result is read.
+    """
+    return _gathered(GATHER, "take", x, indices, axis)
+
+
+def take_along_axis(x: Matrix, indices: Matrix | ArrayLike, axis: int | None = -1) -> Matrix:
+    """For each index, that element of its own row along an axis. The other axes broadcast.
+
+    >>> ops.take_along_axis(x, ops.argsort(x))
+    """
+    return _gathered(GATHER_ELEMENTS, "take_along_axis", x, indices, axis)
+
+
+def one_hot(indices: Matrix, num_classes: int, dtype: DTypeLike = "int32") -> Matrix:
+    """A new last axis with a one at each index. A bad index raises as in `embedding`."""
+    attributes = {
+        "classes": arguments.integer(num_classes, "one_hot", "num_classes", 1),
+        "dtype": dtypes.resolve(dtype, "one_hot").name,
+    }
+    result: Matrix = apply(ONE_HOT, (indices,), attributes)[0]
     return result
 
 
-def gather_elements(x: Matrix, indices: Matrix, axis: int = 0) -> Matrix:
-    """PyTorch's `gather`: one element of `x` for each index. Negative indices wrap."""
-    attributes = {"axis": arguments.integer(axis, "gather_elements", "axis")}
-    result: Matrix = apply(GATHER_ELEMENTS, (x, indices), attributes)[0]
+def index_matrix(indices: Any, x: Matrix, axis: int, op: str) -> Matrix:
+    """Indices into an axis of `x`, on its device. Those from the host are checked here."""
+    if isinstance(indices, Matrix):
+        return indices
+    array, length = dtypes.as_array(indices, op), x.shape[axis]
+    if array.size and array.dtype.kind not in "iu":
+        raise DTypeError(f"{op}: indices must be integers, not {array.dtype}")
+    for index in map(int, (array.min(), array.max()) if array.size else ()):
+        if not -length <= index < length:
+            raise OutOfRangeError(
+                f"{op}: {index} is out of range for axis {axis} of {list(x.shape)}"
+            )
+    uploaded: Matrix = x.engine.matrix(array, INT32)
+    return uploaded
+
+
+def _gathered(op: Op, name: str, x: Matrix, given: Any, axis: int | None) -> Matrix:
+    if axis is None:
+        x, axis = arguments.matrix(x, name).reshape(x.size), 0
+    axis = arguments.axis(axis, arguments.matrix(x, name).ndim, name)
+    indices = index_matrix(given, x, axis, name)
+    check_indices(name, layout_of(indices).spec, x.shape[axis])
+    if op is GATHER_ELEMENTS:
+        both = f"{name} (x {list(x.shape)}, indices {list(indices.shape)})"
+        if indices.ndim != x.ndim:
+            raise ShapeError(f"{both}: the indices must have the rank of x")
+        shape = broadcast_shapes(
+            [(*m.shape[:axis], *m.shape[axis + 1 :]) for m in (x, indices)], both
+        )
+        x, indices = (
+            broadcast_to(m, (*shape[:axis], m.shape[axis], *shape[axis:])) for m in (x, indices)
+        )
+    result: Matrix = apply(op, (x, indices), {"axis": axis})[0]
     return result
 
 
-def _check_indices(op: str, indices: Spec, entries: int) -> None:
+def check_indices(op: str, indices: Spec, entries: int) -> None:
     if indices.dtype != INT32:
         raise DTypeError(f"{op}: indices is {indices}, but must be int32; use astype")
     if indices.size and not entries:
@@ -61,14 +112,14 @@ def _infer_embedding(indices: Spec, table: Spec) -> Spec:
             f"embedding: table has shape {list(table.shape)}, but must be [entries, width] with a "
             "width of at least 1; the arguments are (indices, table)"
         )
-    _check_indices("embedding", indices, table.shape[0])
+    check_indices("embedding", indices, table.shape[0])
     return Spec((*indices.shape, table.shape[1]), table.dtype)
 
 
 def _infer_gather(x: Spec, indices: Spec, *, axis: int) -> Spec:
     arguments.require("gather", x=x, indices=indices)
     axis = resolve_axis(axis, x.ndim, "gather")
-    _check_indices("gather", indices, x.shape[axis])
+    check_indices("gather", indices, x.shape[axis])
     return Spec((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
 
 
@@ -81,7 +132,7 @@ def _infer_elements(x: Spec, indices: Spec, *, axis: int) -> Spec:
             f"gather_elements: indices {list(indices.shape)} must have the rank of x "
             f"{list(x.shape)}, and be no larger except along axis {axis}"
         )
-    _check_indices("gather_elements", indices, x.shape[axis])
+    check_indices("gather_elements", indices, x.shape[axis])
     return Spec(indices.shape, x.dtype)
 
 
@@ -104,7 +155,7 @@ def _reference_elements(x: Array, indices: Array, *, axis: int) -> Expected:
 def _lower_gather(
     b: Builder, x: Layout, indices: Layout, y: Layout, *, axis: int, wrap: bool = True
 ) -> None:
-    x = _around(b, x, axis)
+    x = strided.around(b, x, axis)
     shape = (x.shape[0], indices.size, x.shape[2])
     indices = strided.reshaped(b, indices, 1, indices.size, 1)
     _look_up(b, x, indices, y.view(*shape), wrap=wrap)
@@ -114,14 +165,23 @@ def _lower_elements(b: Builder, x: Layout, indices: Layout, y: Layout, *, axis: 
     for other, size in enumerate(indices.shape):
         if other != axis % x.ndim:
             x = x.narrow(other, 0, size)
-    _look_up(b, _around(b, x, axis), _around(b, indices, axis), _around(b, y, axis), wrap=True)
+    _look_up(b, *(strided.around(b, view, axis) for view in (x, indices, y)), wrap=True)
 
 
-def _around(b: Builder, view: Layout, axis: int) -> Layout:
-    """The view as `[before the axis, the axis, after it]`."""
-    axis %= view.ndim
-    before, after = math.prod(view.shape[:axis]), math.prod(view.shape[axis + 1 :])
-    return strided.reshaped(b, view, before, view.shape[axis], after)
+def _infer_one_hot(indices: Spec, *, classes: int, dtype: str) -> Spec:
+    check_indices("one_hot", indices, classes)
+    return Spec((*indices.shape, classes), dtype)
+
+
+def _lower_one_hot(b: Builder, indices: Layout, y: Layout, *, classes: int, dtype: str) -> None:
+    views = {
+        "y": y.view(1, indices.size, classes),
+        "indices": strided.reshaped(b, indices, 1, indices.size, 1),
+        "fault": b.fault().view(1, 1, 4),
+    }
+    push = {"entries": classes, "first_entry": 0, "bound_entries": classes, "entry_step": 1}
+    push |= {"wrap": 0, "fault_code": fault_code(b.name)}
+    teams.dispatch(b, KERNEL, teams.spread(b, classes), views, push)
 
 
 def _look_up(b: Builder, x: Layout, indices: Layout, y: Layout, *, wrap: bool) -> None:
@@ -166,7 +226,18 @@ GATHER = register(
         lambda x, indices, axis: _picked(np.take, x, indices, axis % x.ndim, wrap=True),
     ),
     _lower_gather,
+    fault=BAD_INDEX.replace("{op}", "take"),
 )
 GATHER_ELEMENTS = register(
-    Contract("gather_elements", _infer_elements, _reference_elements), _lower_elements
+    Contract("gather_elements", _infer_elements, _reference_elements),
+    _lower_elements,
+    fault=BAD_INDEX.replace("{op}", "take_along_axis"),
+)
+ONE_HOT = register(
+    Contract(
+        "one_hot",
+        _infer_one_hot,
+        lambda indices, classes, dtype: Expected(indices[..., None] == np.arange(classes)),
+    ),
+    _lower_one_hot,
 )

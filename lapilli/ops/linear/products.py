@@ -35,8 +35,8 @@ def linear(
 ) -> Matrix:
     """`activation(x @ weight.T + bias)` in x's type, for x `[..., in]` and weight `[out, in]`.
 
-    With `round_inputs`, a float32 operand may be rounded to the other's 16-bit type, which lets
-    the product run on matrix hardware.
+    `activation` is "relu", "gelu", "silu" or "tanh". With `round_inputs`, a float32 operand may be
+    rounded to the other's 16-bit type, which lets the product run on matrix hardware.
 
     >>> ops.linear(x, weight, bias, activation="gelu")
     """
@@ -62,12 +62,13 @@ def linear_backward(
     return dx, dweight, dbias
 
 
-def matmul(a: Matrix, b: Matrix, *, round_inputs: bool = False) -> Matrix:
+def matmul(a: Matrix | Array, b: Matrix | Array, *, round_inputs: bool = False) -> Matrix:
     """`a @ b` of floating matrices, with NumPy's rules for vectors and for broadcasting.
 
     `round_inputs` is as for `linear`.
     """
-    result: Matrix = apply(MATMUL, (a, b), arguments.rounding(round_inputs, "matmul"))[0]
+    operands = arguments.on_device("matmul", a, b)
+    result: Matrix = apply(MATMUL, operands, arguments.rounding(round_inputs, "matmul"))[0]
     return result
 
 

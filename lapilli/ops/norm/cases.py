@@ -1,9 +1,9 @@
-"""Cases of the norms, their gradients, and softmax."""
+"""Cases of the norms, their gradients, softmax and cross-entropy."""
 
 from math import inf, nan
 
 from lapilli.ops.case import Case, Input
-from lapilli.ops.norm.softmax import log_softmax
+from lapilli.ops.reduce.statistics import class_losses
 
 
 def _affine(*shape: int, dtype: str = "float32") -> tuple[Input, Input]:
@@ -116,8 +116,21 @@ _SOFTMAX = [
     Case("softmax", Input((4, 1))),
     Case("softmax", Input(())),
     Case("softmax", Input((0, 3))),
-    Case("log_softmax", Input((5, 5), values=[_ROWS[0], *_ROWS[2:]]), call=log_softmax),
-    Case("log_softmax", Input((1100, 2), low=-200, high=200), axis=0, call=log_softmax),
+    Case("log_softmax", Input((5, 5), values=[_ROWS[0], *_ROWS[2:]])),
+    Case("log_softmax", Input((1100, 2), low=-200, high=200), axis=0),
 ]
 
-CASES = [*_FORWARD, *_BACKWARD, *_SOFTMAX]
+_CLASSES = Input((6,), "int32", values=[0, 2, 0, 1, -100, 4])
+_OTHERS = [
+    Case("normalize", Input((5, 5), values=_SPECIAL)),
+    Case("normalize", Input((2, 9001), "float16", "offset")),
+    Case("normalize", Input((3, 50, 17), "bfloat16"), 1, 1),
+    Case("cross_entropy", _EXTREMES, _CLASSES, 1, -100, call=class_losses),
+    Case(
+        "cross_entropy",
+        *(Input((2, 9001, 3), "float16", low=-9), Input((2, 3), "int32", low=0, high=9001), 1, 0),
+        call=class_losses,
+    ),
+]
+
+CASES = [*_FORWARD, *_BACKWARD, *_SOFTMAX, *_OTHERS]

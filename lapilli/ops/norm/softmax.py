@@ -1,7 +1,6 @@
 """softmax and its logarithm."""
 
 import functools
-import math
 
 import numpy as np
 
@@ -61,11 +60,7 @@ def _reference(logarithm: bool, x: Array, *, axis: int) -> Expected:
 
 
 def _lower(logarithm: bool, b: Builder, x: Layout, y: Layout, *, axis: int) -> None:
-    axis %= max(x.ndim, 1)
-    before, after = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
-    shape = (before, x.size // (before * after), after)
-    order = (2, 0, 1) if after == 1 else (0, 2, 1)
-    x, y = strided.reshaped(b, x, *shape).permute(order), y.view(*shape).permute(order)
+    x, y = (strided.rows_along(b, view.view(*view.shape or (1,)), axis) for view in (x, y))
     workers = teams.choose(b, x, hold=True)
     teams.measure_and_apply(b, KERNEL, workers, {"x": x}, {"y": y}, None, {"LOGARITHM": logarithm})
 

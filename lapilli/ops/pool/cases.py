@@ -1,15 +1,23 @@
 """Cases of pooling."""
 
-import functools
 from math import inf, nan
 from typing import Any
 
+from lapilli.engine.call import apply
+from lapilli.engine.matrix import Matrix
 from lapilli.ops.case import Case, Input
-from lapilli.ops.pool.pooling import pool2d
+from lapilli.ops.pool.pooling import POOLS
 
 
 def _any_padding(kind: str, x: Input, window: tuple[int, int], **keywords: Any) -> Case:
-    return Case(f"{kind}_pool", x, window, call=functools.partial(pool2d, kind), **keywords)
+    """The contracts take more padding than the functions do, and stored traces have it."""
+
+    def call(x: Matrix, window: tuple[int, int], **given: Any) -> Any:
+        usual = {"kernel_size": window, "stride": window, "dilation": (1, 1), "ceil_mode": False}
+        counted = {"count_include_pad": True} if kind == "avg" else {}
+        return apply(POOLS[kind], (x,), usual | counted | given)[0]
+
+    return Case(f"{kind}_pool", x, window, call=call, **keywords)
 
 
 _IMAGE = Input((2, 3, 9, 22))
@@ -26,5 +34,5 @@ CASES = [
     Case("avg_pool2d", Input((2, 5, 7, 7), "bfloat16", "sliced"), 7),
     Case("avg_pool2d", Input((1, 3, 70001), low=0), (2, 70000), stride=1),
     _any_padding("max", _IMAGE, (2, 2), padding=(0, 3, 2, 1)),
-    _any_padding("avg", _IMAGE, (2, 3), stride=1, padding=(2, 0, 1, 4), dilation=(3, 2)),
+    _any_padding("avg", _IMAGE, (2, 3), stride=(1, 1), padding=(2, 0, 1, 4), dilation=(3, 2)),
 ]

@@ -54,6 +54,7 @@ def avg_pool2d(
     *,
     stride: Pair | None = None,
     padding: Padding = 0,
+    dilation: Pair = 1,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Matrix:
@@ -62,24 +63,8 @@ def avg_pool2d(
     Padding counts as zeros unless `count_include_pad` is false. What `ceil_mode` lets a window
     overhang beyond the padding never counts.
     """
-    attributes = _attributes("avg_pool2d", kernel_size, stride, padding, 1, ceil_mode)
+    attributes = _attributes("avg_pool2d", kernel_size, stride, padding, dilation, ceil_mode)
     return _pool("avg", x, _within_half("avg_pool2d", attributes), count_include_pad)
-
-
-def pool2d(
-    kind: str,
-    x: Matrix,
-    kernel_size: Pair,
-    *,
-    stride: Pair | None = None,
-    padding: Padding = 0,
-    dilation: Pair = 1,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-) -> Matrix:
-    """Pooling of kind "max" or "avg", with any padding. Padding alone gives -inf or 0."""
-    attributes = _attributes(f"{kind}_pool2d", kernel_size, stride, padding, dilation, ceil_mode)
-    return _pool(kind, x, attributes, count_include_pad)
 
 
 def _attributes(

@@ -1,28 +1,34 @@
 """Running sums along an axis."""
 
-import math
+from dataclasses import replace
 
 import numpy as np
 
-from lapilli.base.errors import DTypeError
-from lapilli.base.integers import ceil_div
+from lapilli.base.integers import ceil_div, power_of_two
 from lapilli.engine.call import apply
 from lapilli.engine.contract import UNIT, Contract, Expected, register
-from lapilli.engine.dtypes import BOOL, FLOAT32, INT32, Array
+from lapilli.engine.dtypes import BOOL, FLOAT32, FLOATS, INT32, Array
 from lapilli.engine.layout import Layout, Spec, resolve_axis
 from lapilli.engine.lowering.builder import Builder
 from lapilli.engine.lowering.kernel import Kernel
 from lapilli.engine.matrix import Matrix
 from lapilli.ops import arguments, bounds
 from lapilli.ops.elementwise import strided
+from lapilli.ops.overrides import Overridable
+from lapilli.ops.reduce import teams
 
 _KERNEL = Kernel("cumsum", "reduce/cumsum.comp")
-_CHUNK = 128  # elements that one invocation adds up
-_LONGEST_PATH = 8 * _CHUNK  # a term meets two chunks at each of at most four levels
+_MOST_STEPS = 128  # of a team along a segment of a row that has several
+_LONGEST_PATH = 1024  # a term meets two segments at each of at most four levels
 
 
-def cumsum(x: Matrix, axis: int, *, exclusive: bool = False) -> Matrix:
-    """Each element's sum with those before it on `axis`; `exclusive` leaves the element out."""
+def cumsum(x: Matrix, axis: int | None = None, *, exclusive: bool = False) -> Matrix:
+    """Each element's sum with those before it, along an axis or in flat `x`.
+
+    `exclusive` leaves the element itself out. Integers and bools give int32, which may wrap.
+    """
+    if axis is None:
+        x, axis = arguments.matrix(x, "cumsum").reshape(x.size), 0
     attributes = {
         "axis": arguments.integer(axis, "cumsum", "axis"),
         "exclusive": arguments.flag(exclusive, "cumsum", "exclusive"),
@@ -31,7 +37,7 @@ def cumsum(x: Matrix, axis: int, *, exclusive: bool = False) -> Matrix:
     return result
 
 
-def running_sums(x: Array, axis: int, exclusive: bool) -> Array:
+def _running_sums(x: Array, axis: int, exclusive: bool) -> Array:
     sums = np.cumsum(x, axis)
     if exclusive:
         sums = np.roll(sums, 1, axis)
@@ -41,51 +47,52 @@ def running_sums(x: Array, axis: int, exclusive: bool) -> Array:
 
 def _infer(x: Spec, *, axis: int, exclusive: bool) -> Spec:
     resolve_axis(axis, x.ndim, "cumsum")
-    if x.dtype == BOOL:
-        raise DTypeError(f"cumsum: x is {x}, but must hold numbers; use astype")
-    return x
+    return Spec(x.shape, INT32) if x.dtype == BOOL else x
 
 
 def _reference(x: Array, *, axis: int, exclusive: bool) -> Expected:
-    if x.dtype == INT32:
-        return Expected(running_sums(x.astype(np.int64), axis, exclusive).astype(INT32))
+    if x.dtype not in FLOATS:
+        return Expected(_running_sums(x.astype(np.int64), axis, exclusive).astype(INT32))
     x = bounds.wide(x)
-    magnitude = running_sums(np.abs(x), axis, exclusive)
+    magnitude = _running_sums(np.abs(x), axis, exclusive)
     additions = min(x.shape[axis], _LONGEST_PATH) + 8
-    return Expected(running_sums(x, axis, exclusive), additions * UNIT * magnitude)
+    return Expected(_running_sums(x, axis, exclusive), additions * UNIT * magnitude)
 
 
 def _lower(b: Builder, x: Layout, y: Layout, *, axis: int, exclusive: bool) -> None:
-    axis %= x.ndim
-    shape = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-    _scan(b, strided.reshaped(b, x, *shape).move_last(1), y.view(*shape).move_last(1), exclusive)
+    scan(b, strided.rows_along(b, x, axis), strided.rows_along(b, y, axis), exclusive)
 
 
-def _scan(b: Builder, x: Layout, y: Layout, exclusive: bool) -> None:
-    """A long row takes its chunks' totals, scans those, and starts each chunk from the result."""
-    outer, inner, length = x.shape
-    chunks = ceil_div(length, _CHUNK)
-    carry = None
-    if chunks > 1:
-        dtype = INT32 if x.dtype == INT32 else FLOAT32
-        totals, carry = (b.temporary((outer, inner, chunks), dtype) for _ in range(2))
-        _walk(b, {"x": x, "totals": totals}, False)
-        _scan(b, totals, carry, True)
-    _walk(b, {"x": x, "carry": carry, "y": y}, exclusive)
+def scan(b: Builder, x: Layout, y: Layout, exclusive: bool, key: str | None = "scan") -> None:
+    """A long row takes its segments' totals, scans those, and starts each segment from them."""
+    workers, carry = _teams(b, x, key), None
+    if workers.segments > 1:
+        shape = (*x.shape[:2], workers.segments)
+        totals, carry = (b.temporary(shape, FLOAT32 if x.dtype in FLOATS else INT32) for _ in "ab")
+        teams.dispatch(b, _KERNEL, workers, {"x": x, "totals": totals})
+        scan(b, totals, carry, True, None)
+    views = {"x": x, "carry": carry, "y": y}
+    teams.dispatch(b, _KERNEL, workers, views, None, {"EXCLUSIVE": exclusive})
 
 
-def _walk(b: Builder, views: dict[str, Layout | None], exclusive: bool) -> None:
-    assert views["x"] is not None
-    outer, inner, length = views["x"].shape
-    chunks = ceil_div(length, _CHUNK)
-    count, size = outer * inner * chunks, b.group_size(64)
-    push = {"count": count, "inner": inner, "chunks": chunks, "chunk": _CHUNK, "width": length}
-    for name in "xy":
-        if view := views.get(name):
-            push |= {f"{name}_step{axis}": step for axis, step in enumerate(view.strides)}
-    b.dispatch(
-        _KERNEL, ceil_div(count, size), views, push, {"GROUP_SIZE": size, "EXCLUSIVE": exclusive}
-    )
+def _teams(b: Builder, x: Layout, key: str | None) -> teams.Teams:
+    width, kinds = x.shape[-1], team_kinds(b, x)
+    if (b.choose(key, kinds) if key else kinds[0]) == "invocation":
+        workers = teams.of_kind(b, "invocation", width)
+    else:
+        size = min(max(power_of_two(ceil_div(width, 4)), 32), teams.largest_team(b.target))
+        workers = teams.Teams(size, size, width, width)
+    filling = ceil_div(teams.enough(b, workers), x.shape[0] * x.shape[1])
+    if workers.iterations <= (4 * _MOST_STEPS if filling == 1 else 4):
+        return workers
+    steps = min(max(workers.iterations // filling, 4 if workers.size > 1 else 16), _MOST_STEPS)
+    return replace(workers, segment=4 * workers.size * steps)
+
+
+@Overridable
+def team_kinds(b: Builder, x: Layout) -> list[str]:
+    alone = teams.is_interleaved(x) or x.shape[-1] <= 32
+    return ["invocation", "workgroup"] if alone else ["workgroup", "invocation"]
 
 
 _BOUND = "(min(n, 1024) + 8) * 2^-24 times the sum of the terms' magnitudes, on an axis of n"

@@ -1,10 +1,11 @@
-"""Sums, means, products and extremes over any axes."""
+"""Sums, means, products, extremes and truths over any axes."""
 
 import builtins
 import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,8 @@ GivenAxes = int | Sequence[int] | None
 Axes = tuple[int, ...] | None
 KERNEL = Kernel("reduce", "reduce/reduce.comp")
 _KINDS = {"sum": 0, "mean": 0, "prod": 1, "max": 2, "argmax": 2, "min": 3, "argmin": 3}
-_ARITHMETIC = ("sum", "mean", "prod")
+_KINDS |= {"any": 2, "all": 3}
+_ARITHMETIC, _TRUTHS = ("sum", "mean", "prod"), ("any", "all")
 
 
 def sum(x: Matrix, axis: GivenAxes = None, keepdims: bool = False) -> Matrix:
@@ -44,24 +46,52 @@ def max(x: Matrix, axis: GivenAxes = None, keepdims: bool = False) -> Matrix:
     return reduce("max", x, axis, keepdims)
 
 
+def min(x: Matrix, axis: GivenAxes = None, keepdims: bool = False) -> Matrix:
+    """The least value over an axis, several, or all; NaN if there is one."""
+    return reduce("min", x, axis, keepdims)
+
+
+def prod(x: Matrix, axis: GivenAxes = None, keepdims: bool = False) -> Matrix:
+    """The product over an axis, several, or all. Integers and bools give int32, which may wrap."""
+    return reduce("prod", x, axis, keepdims)
+
+
+def any(x: Matrix, axis: GivenAxes = None, keepdims: bool = False) -> Matrix:
+    """Whether any element is not zero, over an axis, several, or all."""
+    return reduce("any", x, axis, keepdims)
+
+
+def all(x: Matrix, axis: GivenAxes = None, keepdims: bool = False) -> Matrix:
+    """Whether no element is zero, over an axis, several, or all."""
+    return reduce("all", x, axis, keepdims)
+
+
+def argmin(x: Matrix, axis: int | None = None, keepdims: bool = False) -> Matrix:
+    """The int32 index of the first least value, or first NaN, along an axis or in flat `x`."""
+    return reduce("argmin", x, axis, keepdims)
+
+
 def argmax(x: Matrix, axis: int | None = None, keepdims: bool = False) -> Matrix:
     """The int32 index of the first greatest value, or first NaN, along an axis or in flat `x`."""
     return reduce("argmax", x, axis, keepdims)
 
 
 def reduce(kind: str, x: Matrix, axis: GivenAxes = None, keepdims: bool = False) -> Matrix:
-    """One of `REDUCTIONS`. As in PyTorch, an empty list of axes stands for all of them."""
-    several = isinstance(axis, list | tuple) and not kind.startswith("arg")
-    given: Sequence[object] = axis if several else [] if axis is None else [axis]  # type: ignore[assignment]
-    attributes = {
-        "axis": tuple([arguments.integer(item, kind, "axis") for item in given]) or None,
-        "keepdims": arguments.flag(keepdims, kind, "keepdims"),
-    }
-    result: Matrix = apply(REDUCTIONS[kind], (x,), attributes)[0]
+    result: Matrix = apply(REDUCTIONS[kind], (x,), reduction(kind, axis, keepdims))[0]
     return result
 
 
-def _axes(op: str, shape: Shape, axis: Axes) -> tuple[int, ...]:
+def reduction(op: str, axis: GivenAxes, keepdims: bool) -> dict[str, Any]:
+    """The attributes. As in PyTorch, an empty list of axes stands for all of them."""
+    several = isinstance(axis, list | tuple) and not op.startswith("arg")
+    given: Sequence[object] = axis if several else [] if axis is None else [axis]  # type: ignore[assignment]
+    return {
+        "axis": tuple([arguments.integer(item, op, "axis") for item in given]) or None,
+        "keepdims": arguments.flag(keepdims, op, "keepdims"),
+    }
+
+
+def reduced_axes(op: str, shape: Shape, axis: Axes) -> tuple[int, ...]:
     if axis is None:
         return tuple(range(len(shape)))
     axes = sorted(resolve_axis(item, len(shape) or 1, op) for item in axis)
@@ -70,28 +100,38 @@ def _axes(op: str, shape: Shape, axis: Axes) -> tuple[int, ...]:
     return tuple(axes) if shape else ()
 
 
-def _reduced(shape: Shape, axes: tuple[int, ...], keepdims: bool) -> Shape:
+def reduced_shape(shape: Shape, axes: tuple[int, ...], keepdims: bool) -> Shape:
     return tuple(1 if i in axes else n for i, n in enumerate(shape) if keepdims or i not in axes)
 
 
 def _infer(kind: str, x: Spec, *, axis: Axes, keepdims: bool) -> Spec:
     arguments.require(kind, x=x)
-    axes = _axes(kind, x.shape, axis)
+    axes = reduced_axes(kind, x.shape, axis)
     if kind == "mean":
         arguments.floating(kind, x=x)
     if kind.startswith("arg") and x.dtype == BOOL:
         raise DTypeError(f"{kind}: is not defined for bool matrices; use astype")
-    if kind not in _ARITHMETIC and any(x.shape[item] == 0 for item in axes):
+    if kind in _TRUTHS:
+        return Spec(reduced_shape(x.shape, axes, keepdims), BOOL)
+    if kind not in _ARITHMETIC and 0 in [x.shape[item] for item in axes]:
         raise ShapeError(f"{kind}: x {list(x.shape)} has no elements along the axes {list(axes)}")
     counts = kind.startswith("arg") or (kind in _ARITHMETIC and x.dtype == BOOL)
-    return Spec(_reduced(x.shape, axes, keepdims), INT32 if counts else x.dtype)
+    return Spec(reduced_shape(x.shape, axes, keepdims), INT32 if counts else x.dtype)
+
+
+def as_rows(op: str, x: Array, axis: Axes, keepdims: bool) -> Array:
+    """The result's shape, and then one axis with all that goes into each element."""
+    axes = reduced_axes(op, x.shape, axis)
+    count = math.prod(x.shape[item] for item in axes)
+    rows = np.moveaxis(x, axes, range(-len(axes), 0))
+    return rows.reshape(*reduced_shape(x.shape, axes, keepdims), count)
 
 
 def _reference(kind: str, x: Array, *, axis: Axes, keepdims: bool) -> Expected:
-    axes = _axes(kind, x.shape, axis)
-    count = math.prod(x.shape[item] for item in axes)
-    rows = np.moveaxis(x, axes, range(-len(axes), 0))
-    rows = rows.reshape(*_reduced(x.shape, axes, keepdims), count)
+    rows = as_rows(kind, x, axis, keepdims)
+    count = rows.shape[-1]
+    if kind in _TRUTHS:
+        return Expected(np.asarray(getattr(bounds.wide(rows) != 0, kind)(-1)))
     if x.dtype in (INT32, BOOL):
         return Expected(np.asarray(getattr(rows.astype(np.int64), kind)(-1)).astype(INT32))
     rows = bounds.wide(rows)
@@ -112,7 +152,7 @@ def _reference(kind: str, x: Array, *, axis: Axes, keepdims: bool) -> Expected:
 
 def _lower(kind: str, b: Builder, x: Layout, y: Layout, *, axis: Axes, keepdims: bool) -> None:
     empty = Layout.dense((1, y.size, 0), x.dtype)
-    rows = teams.grid(b, x, _axes(kind, x.shape, axis)) if x.size else empty
+    rows = teams.grid(b, x, reduced_axes(kind, x.shape, axis)) if x.size else empty
     reduce_rows(b, kind, rows, y, key="row")
 
 
@@ -120,13 +160,16 @@ def reduce_rows(b: Builder, kind: str, x: Layout, y: Layout, *, key: str | None 
     """Reduce each row of the grid `x` to an element of `y`, through partial results if need be."""
     lines, columns, count = x.shape
     finds, places = kind.startswith("arg"), None
+    constants = {"KIND": _KINDS[kind], "TRUTH": kind in _TRUTHS}
     while True:
         workers = _reachable(b, teams.choose(b, x, key=key), x)
         shape = (lines, columns, workers.segments)
         if workers.segments == 1:
             values, found = (None, y.view(*shape)) if finds else (y.view(*shape), None)
         else:
-            values = b.temporary(shape, FLOAT32 if x.dtype in FLOATS else INT32)
+            values = b.temporary(
+                shape, FLOAT32 if y.dtype in FLOATS or (finds and x.dtype in FLOATS) else INT32
+            )
             found = b.temporary(shape, INT32) if finds else None
         divisor = count if kind == "mean" and workers.segments == 1 else 1
         for part, start, piece in _stretches(b, workers, x):
@@ -138,7 +181,7 @@ def reduce_rows(b: Builder, kind: str, x: Layout, y: Layout, *, key: str | None 
                 "place": found and found.narrow(2, first, part.segments),
             }
             push = {"first_place": start, "divisor": float(divisor)}
-            teams.dispatch(b, KERNEL, part, views, push, {"KIND": _KINDS[kind]})
+            teams.dispatch(b, KERNEL, part, views, push, constants)
         if workers.segments == 1 or values is None:
             return
         x, places, key = values, found, None
@@ -151,7 +194,9 @@ def _reach(b: Builder, x: Layout) -> int:
 
 def _reachable(b: Builder, workers: teams.Teams, x: Layout) -> teams.Teams:
     """The teams, with segments that one binding reaches however far apart their elements lie."""
-    return replace(workers, segment=min(workers.segment, builtins.max(4, _reach(b, x) // 4 * 4)))
+    return replace(
+        workers, segment=builtins.min(workers.segment, builtins.max(4, _reach(b, x) // 4 * 4))
+    )
 
 
 def _stretches(
@@ -160,7 +205,7 @@ def _stretches(
     """The rows cut between segments into bindable stretches, each with its teams and its start."""
     length = builtins.max(1, _reach(b, x) // workers.segment) * workers.segment
     for start in range(0, workers.width or 1, length):
-        width = min(length, workers.width - start)
+        width = builtins.min(length, workers.width - start)
         yield replace(workers, width=width), start, x.narrow(2, start, width)
 
 
@@ -174,5 +219,5 @@ REDUCTIONS = {
     "sum": _define("sum", bounds.SUM_BOUND),
     "mean": _define("mean", f"{bounds.SUM_BOUND}, over n"),
     "prod": _define("prod", "(n + 8) * 2^-24 of the result"),
-    **{kind: _define(kind, "exact") for kind in ("max", "min", "argmax", "argmin")},
+    **{kind: _define(kind, "exact") for kind in ("max", "min", "argmax", "argmin", *_TRUTHS)},
 }

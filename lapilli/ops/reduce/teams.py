@@ -25,7 +25,7 @@ Push = Mapping[str, int | float | Scalar]
 LONGEST_LOOP = bounds.LONGEST_CHAIN // 4
 HELD = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # few sizes, so that widths share pipelines
 _LONGEST_LONE_ROW = 2**20  # an invocation that works alone also merges its row's segments alone
-_MEASURE, _APPLY = 1, 2  # as in segments.glsl
+MEASURE, APPLY = 1, 2  # as in segments.glsl
 
 
 @dataclass(frozen=True)
@@ -194,7 +194,7 @@ def measure_and_apply(
         return
     lines, columns = next(filter(None, inputs.values())).shape[:2]
     views = {**inputs, "partials": b.temporary((lines, columns, 2 * teams.segments))}
-    for phase, bound in ((_MEASURE, views), (_APPLY, {**views, **outputs})):
+    for phase, bound in ((MEASURE, views), (APPLY, {**views, **outputs})):
         dispatch(b, kernel, teams, bound, push, {**(constants or {}), "PHASE": phase})
 
 

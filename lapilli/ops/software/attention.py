@@ -31,7 +31,7 @@ def _candidates(b: Builder, operands: Operands) -> dict[str, Tiling]:
     # More rows share each loaded key, until the unrolled code outgrows the processor's caches.
     most = max(1, min(4, 1024 // (lanes * (key_quads + value_quads)), ceil_div(queries, lanes)))
     others = {f"register-{n}": tiling(REGISTER, n) for n in (most, ceil_div(most, 2))} | usual
-    addressed = tiling(ADDRESSED, 1)._replace(prepare=_make_addressable)
+    addressed = tiling(ADDRESSED, 1)._replace(prepare=_make_addressable, reads_all_keys=True)
     copies = [
         (*operands[name].shape[:-1], length)
         for name, length in _lengths(addressed, operands["v"]).items()

@@ -13,9 +13,10 @@ from lapilli.ops.elementwise import strided
 from lapilli.ops.norm import gradients, norms
 from lapilli.ops.norm.rows import Grid, Rows, worth_holding
 from lapilli.ops.pool import pooling
-from lapilli.ops.reduce import teams
+from lapilli.ops.reduce import cumsum, teams
 from lapilli.ops.reduce.teams import Teams
 from lapilli.ops.software.lanes import address_lanes, is_addressable
+from lapilli.ops.sort import sorting
 
 _MOST_ROWS_PER_TEAM = 16
 
@@ -103,3 +104,14 @@ def _whole_window_ways(b: Builder) -> list[str]:
 @pooling.longest_lone_window.on_processors
 def _longest_lone_window(b: Builder) -> int:
     return teams.LONGEST_LOOP
+
+
+@cumsum.team_kinds.on_processors
+def _scan_kinds(b: Builder, x: Layout) -> list[str]:
+    return ["invocation", "workgroup"]
+
+
+@sorting.ways.on_processors
+def _sorting_ways(b: Builder, width: int) -> tuple[list[str], int]:
+    """A barrier switches coroutines, and shared memory is gathered like any other."""
+    return ["registers", "shared"], 64

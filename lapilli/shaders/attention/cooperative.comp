@@ -84,6 +84,12 @@ void find_scores(uint run, uint top_row) {
     PASS(products, 0u);
 }
 
+// A `continue` in the main loop would make Intel's compiler keep a second copy of the sums.
+uint next_shown(uint key) {
+    while (blocks_present && key < key_end && (mask_effects(key, KEYS) & SHOWS) == 0u) key += KEYS;
+    return key;
+}
+
 void main() {
     locate_tile();
     uint top_row = gl_SubgroupID * MATRIX_M, side = gl_SubgroupInvocationID % 2u;
@@ -103,11 +109,10 @@ void main() {
     }
     float top[ROWS], weight[ROWS];  // weight counts this lane's keys only, until the end
     EACH_ROW { top[r] = FLOOR; weight[r] = 0.0; }
-    UNROLL for (uint j = 0; j < WIDE; j++) sums[j] = SUMS(0.0);
+    UNROLL for (uint j = 0; j < WIDE; j++) { if (CRAMPED) sums[j] = NO_SUMS; else sums[j] = SUMS(0.0); }
 
-    for (uint key = key_begin; key < key_end; key += KEYS) {
+    for (uint key = next_shown(key_begin); key < key_end; key = next_shown(key + KEYS)) {
         uint effects = mask_effects(key, KEYS);
-        if ((effects & SHOWS) == 0u) continue;
         barrier();
         stage(key);
         barrier();
@@ -121,7 +126,7 @@ void main() {
         EACH_ROW {
             mat4 s = mat4(scores[4u * r], scores[4u * r + 1u], scores[4u * r + 2u], scores[4u * r + 3u]);
             // With such a scale, no product of float16 operands overflows, or falls below FLOOR.
-            bool plain = is_plain(effects, first_query + top_row, key + KEYS) && abs(push.scale) < 1e20;
+            bool plain = is_plain(effects, first_query + top_row, key) && abs(push.scale) < 1e20;
             if (plain && is_finite(total(s[0] + s[1] + s[2] + s[3]))) {
                 s *= push.scale;
             } else {
@@ -142,14 +147,14 @@ void main() {
 
         SUMS rescale;
         coopMatLoad(rescale, rescales, top_row, 0, BY_COLUMNS);
-        UNROLL for (uint j = 0; j < WIDE; j++) sums[j] = sums[j] * rescale;
-        UNROLL for (uint i = 0; i < KEYS; i += MATRIX_K) {
-            LEFT weights;
-            coopMatLoad(weights, passed, top_row * PITCH + i / 8u, PITCH, BY_ROWS);
-            UNROLL for (uint j = 0; j < WIDE; j++) {
+        LEFT weights[KEYS / MATRIX_K];
+        UNROLL for (uint i = 0; i < KEYS; i += MATRIX_K) coopMatLoad(weights[i / MATRIX_K], passed, top_row * PITCH + i / 8u, PITCH, BY_ROWS);
+        UNROLL for (uint j = 0; j < WIDE; j++) {
+            sums[j] = sums[j] * rescale;
+            UNROLL for (uint i = 0; i < KEYS; i += MATRIX_K) {
                 RIGHT columns;
                 coopMatLoad(columns, values, j * MATRIX_N * 4u * PITCH + i / 2u, 4u * PITCH, BY_COLUMNS);
-                sums[j] = coopMatMulAdd(weights, columns, sums[j]);
+                sums[j] = coopMatMulAdd(weights[i / MATRIX_K], columns, sums[j]);
             }
         }
     }

@@ -20,7 +20,7 @@ float ranked(int rank) { return intBitsToFloat(rank < 0 ? -rank | int(0x80000000
 // As `score`, for one key.
 float score_one(float product, uint row, uint key, inout float weight) {
     uint query = row % TILE_QUERIES;
-    bool kept = key < key_end && (!CAUSAL || key + TILE_QUERIES <= query + push.keys);
+    bool kept = key < min(key_end, past_seen(query)) && key >= first_seen(query);
     vec4 value = vec4(product * push.scale);
     if (mask_present) {
         uint place = mask_base + row / TILE_QUERIES * push.mask_head + query * push.mask_row;

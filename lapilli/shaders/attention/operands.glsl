@@ -2,13 +2,13 @@
 // highest score so far, the sum of its weights and the weighted sum of values, so the scores are
 // never stored. With `splits`, each run of keys gives its own y and stats, for merge.comp.
 layout(push_constant) uniform Push {
-    uint first_group, heads, queries, keys, width, value_width, keys_per_split, splits;
+    uint first_group, heads, queries, keys, width, value_width, splits;
     float scale;
     uint q_offset, q_batch, q_head, q_row, q_step;
     uint k_offset, k_batch, k_head, k_row, k_step;
     uint v_offset, v_batch, v_head, v_row, v_step;
     uint mask_offset, mask_batch, mask_head, mask_row, mask_step;
-    uint y_offset, stats_offset, blocks_offset;
+    uint y_offset, stats_offset, blocks_offset, lengths_offset;
     ADDRESS_FIELDS
 } push;
 layout(constant_id = 9) const bool CAUSAL = false;
@@ -19,6 +19,9 @@ layout(constant_id = 13) const uint VALUE_QUADS = 8;
 layout(constant_id = 14) const uint KEY_QUADS = 8;  // how much of a key is held at once
 layout(constant_id = 15) const uint ROWS = 1;       // queries per invocation
 layout(constant_id = 24) const uint FOLD = 1;       // neighbouring heads that one workgroup takes
+layout(constant_id = 28) const uint STEP_KEYS = 32;  // a run of keys starts at a multiple of it
+layout(constant_id = 31) const uint WINDOW = 0;      // 0 is none
+layout(constant_id = 32) const uint PLANES_PER_LENGTH = 0;  // 0 is all
 
 #include "include/elements.glsl"
 #include "attention/weights.glsl"
@@ -29,10 +32,18 @@ INPUT(3, mask)
 OUTPUT(4, y)
 OUTPUT(5, stats)
 INPUT(6, blocks)
+INPUT(7, lengths)
 
 // This workgroup's share, set by locate_tile().
-uint first_query, first_value, key_begin, key_end, split, plane;
+uint first_query, first_value, key_count, key_begin, key_end, split, plane;
 uint q_base, k_base, v_base, mask_base;
+
+// The keys that a query may see, by its position alone. The last query is at the last key.
+uint first_seen(uint query) { return WINDOW > 0u ? left(query + 1u + key_count, push.queries + WINDOW) : 0u; }
+uint past_seen(uint query) {
+    if (!CAUSAL && WINDOW == 0u) return key_count;
+    return left(query + (CAUSAL ? 1u : WINDOW) + key_count, push.queries);
+}
 
 void locate_tile() {
     uint tiles = ceil_div(push.queries, TILE_QUERIES);
@@ -41,9 +52,14 @@ void locate_tile() {
     first_value = rest % strips * 4u * VALUE_QUADS;
     split = rest / strips % push.splits;
     plane = rest / strips / push.splits * FOLD;
-    key_begin = split * push.keys_per_split;
-    key_end = min(key_begin + push.keys_per_split, push.keys);
-    if (CAUSAL) key_end = min(key_end, left(first_query + TILE_QUERIES + push.keys, push.queries));
+    key_count = push.keys;
+    if (lengths_present) key_count = uint(clamp(lengths_int(PLANES_PER_LENGTH > 0u ? plane / PLANES_PER_LENGTH : 0u), 0, int(push.keys)));
+    uint begin = first_seen(first_query) / STEP_KEYS * STEP_KEYS, end = min(key_count, past_seen(first_query + TILE_QUERIES - 1u));
+    uint run = ceil_div(left(WINDOW > 0u ? end : key_count, begin), push.splits * STEP_KEYS) * STEP_KEYS;
+    key_begin = begin + split * run;
+    key_end = min(key_begin + run, end);
+    // A kernel may make one pass even over no keys, and that must stay inside them.
+    if (WINDOW > 0u && key_begin >= key_end) key_begin = key_end = 0u;
     uint batch = plane / push.heads, head = plane % push.heads;
     q_base = batch * push.q_batch + head * push.q_head;
     k_base = batch * push.k_batch + head / HEADS_PER_KEY * push.k_head;
@@ -69,8 +85,8 @@ vec4 value_quad(uint key, uint d) {
 
 // Turns a query's products with four keys into scores. Keys that it may not see get LOWEST.
 bvec4 score(inout vec4 products, uint query, uint key) {
-    uint end = CAUSAL ? min(key_end, left(query + 1u + push.keys, push.queries)) : key_end;
-    bvec4 kept = first(left(end, key));
+    bvec4 kept = first(left(min(key_end, past_seen(query)), key));
+    if (WINDOW > 0u) kept = both(kept, not(first(left(first_seen(query), key))));
     products *= push.scale;
     if (mask_present) {
         uint place = mask_base + min(query, push.queries - 1u) * push.mask_row + key * push.mask_step;

@@ -14,9 +14,9 @@ uint mask_effects(uint key, uint keys) {
     return blocks_bits(row * ceil_div(push.keys, keys) + key / keys);
 }
 
-// Whether every query from `query` on sees all the keys before `end`, with nothing added.
-bool is_plain(uint effects, uint query, uint end) {
-    return effects == SHOWS && end <= key_end && (!CAUSAL || end + push.queries <= query + 1u + push.keys);
+// Whether all queries from `query` on see all keys of the step from `key` on, with nothing added.
+bool is_plain(uint effects, uint query, uint key) {
+    return effects == SHOWS && key + STEP_KEYS <= min(key_end, past_seen(query)) && key >= first_seen(first_query + TILE_QUERIES - 1u);
 }
 
 bool is_finite(float v) { return (floatBitsToUint(v) & 0x7F800000u) != 0x7F800000u; }

@@ -98,7 +98,7 @@ void main() {
             }
         }
         float best[ROWS];
-        bool plain = is_plain(effects, first_query, key + KEYS);
+        bool plain = is_plain(effects, first_query, key);
         UNROLL for (uint r = 0; r < ROWS; r++) {
             vec4 scaled = scores[r] * push.scale;
             if (plain && is_finite(total(scaled))) scores[r] = max(scaled, FLOOR);

@@ -15,6 +15,7 @@ layout(push_constant) uniform Push {
 } push;
 layout(constant_id = 9) const uint RANK = 1;  // how many of the last axes are in use
 layout(constant_id = 10) const uint ITERATIONS = 1;
+layout(constant_id = 11) const bool MASKED = false;  // y is written only where b is true
 
 #include "include/elements.glsl"
 #include "include/functions.glsl"
@@ -51,7 +52,11 @@ void compute(uint index) {
     }
     at.w *= 4u;
     uint n = push.size3 - at.w;
-    y_put4(PLACE(y), push.y_step3, n, EXPRESSION);
+    bvec4 wanted = MASKED ? bvec4(BITS(b)) : bvec4(true);
+    if (!any(wanted)) return;
+    uvec4 bits = EXPRESSION;
+    if (all(wanted)) y_put4(PLACE(y), push.y_step3, n, bits);
+    else UNROLL for (uint j = 0; j < 4u; j++) if (wanted[j]) y_put(PLACE(y) + j * push.y_step3, bits[j]);
 }
 
 void main() {

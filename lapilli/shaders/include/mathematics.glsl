@@ -98,7 +98,7 @@ uvec4 turn_bits(uvec4 place) {
 
 // sin(|x| + quarters * pi / 2). Vulkan holds its own sin only to 2^-11, and only within one turn,
 // so the fraction of a turn is found in 64-bit fixed point (Payne and Hanek), and a series follows.
-vec4 sine_of_size(vec4 x, uint quarters) {
+vec4 sine_of_size(vec4 x, uvec4 quarters) {
     uvec4 place = max(exponent_of(x), 126u) - 118u, high, low;
     umulExtended(digits_of(x), turn_bits(place + 32u), high, low);
     high += digits_of(x) * turn_bits(place);
@@ -114,8 +114,93 @@ vec4 sine_of_size(vec4 x, uint quarters) {
 }
 
 vec4 op_sin(vec4 x) {
-    vec4 y = sine_of_size(x, 0u);
+    vec4 y = sine_of_size(x, uvec4(0));
     return mix(y, op_negative(y), sign_bit(x));
 }
 
-vec4 op_cos(vec4 x) { return sine_of_size(x, 1u); }
+vec4 op_cos(vec4 x) { return sine_of_size(x, uvec4(1)); }
+
+vec4 op_tan(vec4 x) { return keep_nan(op_sin(x), op_divide(op_sin(x), op_cos(x))); }
+
+vec4 op_arctan2(vec4 y, vec4 x) {
+    uvec4 low = min(magnitude_bits(x), magnitude_bits(y)), high = max(magnitude_bits(x), magnitude_bits(y));
+    // The bits of denormals, which a device may flush, are in the same ratio as their values.
+    bvec4 tiny = lessThan(high, uvec4(0x00800000u)), endless = equal(high, uvec4(0x7F800000u));
+    vec4 t = op_divide(mix(uintBitsToFloat(low), vec4(low), tiny), mix(uintBitsToFloat(high), vec4(max(high, 1u)), tiny));
+    t = mix(t, vec4(equal(low, high)), endless);
+    // Past tan(pi / 8) the angle is measured from pi / 4, which keeps the series short.
+    bvec4 far = greaterThan(t, vec4(0.41421356));
+    t = mix(t, (t - 1.0) / (t + 1.0), far);
+    vec4 series = vec4(0);
+    UNROLL for (int n = 19; n > 0; n -= 2) series = 1.0 / float(n) - series * (t * t);
+    vec4 angle = t * series + mix(vec4(0), vec4(0.78539816), far);
+    angle = mix(angle, 1.57079633 - angle, greaterThan(magnitude_bits(y), magnitude_bits(x)));
+    return keep_nan(x, keep_nan(y, with_sign_of(y, mix(angle, 3.14159265 - angle, sign_bit(x)))));
+}
+
+// sqrt(1 - x^2), without the cancellation near 1.
+vec4 other_leg(vec4 x) { return op_sqrt(op_multiply(op_subtract(vec4(1), x), op_add(vec4(1), x))); }
+vec4 op_arctan(vec4 x) { return op_arctan2(x, vec4(1)); }
+vec4 op_arcsin(vec4 x) { return op_arctan2(x, other_leg(x)); }
+vec4 op_arccos(vec4 x) { return op_arctan2(other_leg(x), x); }
+
+// exp(|x|) / 2, which is finite a little further than exp.
+vec4 half_exp(vec4 x) {
+    vec4 root = op_exp(0.5 * op_absolute(x));
+    return op_multiply(op_multiply(vec4(0.5), root), root);
+}
+
+vec4 op_cosh(vec4 x) { return half_exp(x) + 0.5 * decay(x); }
+
+vec4 op_sinh(vec4 x) {
+    vec4 e = op_expm1(size_up_to(x, 16.0));
+    return with_sign_of(x, mix(half_exp(x), 0.5 * (e + e / (e + 1.0)), size_below(x, 16.0)));
+}
+
+vec4 op_arcsinh(vec4 x) {
+    vec4 s = size_up_to(x, 4096.0), near = op_log1p(s + s * s / (1.0 + sqrt(1.0 + s * s)));
+    return with_sign_of(x, mix(log_of_size(x) + 0.69314718, near, size_below(x, 4096.0)));
+}
+
+vec4 op_arccosh(vec4 x) {
+    vec4 t = op_subtract(size_up_to(x, 4096.0), vec4(1)), near = op_log1p(t + op_sqrt(t * (t + 2.0)));
+    vec4 r = mix(log_of_size(x) + 0.69314718, near, size_below(x, 4096.0));
+    return mix(r, vec4(NAN), either(sign_bit(x), size_below(x, 1.0)));
+}
+
+vec4 op_arctanh(vec4 x) {
+    vec4 s = size_up_to(x, 2.0);
+    return with_sign_of(x, 0.5 * op_log1p(op_divide(2.0 * s, op_subtract(vec4(1), s))));
+}
+
+vec4 op_rsqrt(vec4 x) { return op_divide(vec4(1), op_sqrt(x)); }
+vec4 op_log10(vec4 x) { return op_log(x) * 0.43429448; }
+
+// A power of two gives its exponent exactly.
+vec4 op_log2(vec4 x) {
+    ivec4 exponent = (ivec4(magnitude_bits(x)) - 0x3F3504F3) >> 23;
+    vec4 r = vec4(exponent) + 1.44269504 * log_of_size(intBitsToFloat(ivec4(magnitude_bits(x)) - (exponent << 23)));
+    return mix(op_log(x), r, both(is_finite(x), op_less(vec4(0), x)));
+}
+
+vec4 op_trunc(vec4 x) { return with_sign_of(x, op_floor(op_absolute(x))); }
+
+// As in Python, it goes by the exact remainder, and not by the rounded quotient.
+vec4 op_floor_divide(vec4 a, vec4 b) {
+    vec4 r = op_fmod(a, b);
+    bvec4 opposed = both(notEqual(sign_bit(r), sign_bit(b)), not(is_zero(r)));
+    vec4 whole = op_round(op_divide(op_subtract(a, r), b)) - vec4(opposed);
+    return mix(keep_nan(r, whole), op_divide(a, b), is_zero(b));
+}
+
+ivec4 op_floor_divide(ivec4 a, ivec4 b) {
+    return op_quotient(a, b) - ivec4(lessThan(sign(op_fmod(a, b)) * sign(b), ivec4(0)));
+}
+
+#define op_clip(x, low, high) op_minimum(op_maximum(x, low), high)
+vec4 op_leaky_relu(vec4 x, vec4 slope) { return mix(op_multiply(x, slope), x, op_less(vec4(0), x)); }
+ivec4 op_bitwise_and(ivec4 a, ivec4 b) { return a & b; }
+ivec4 op_bitwise_or(ivec4 a, ivec4 b) { return a | b; }
+ivec4 op_bitwise_xor(ivec4 a, ivec4 b) { return a ^ b; }
+#define op_isinf(x) is_infinite(vec4(x))
+#define op_isfinite(x) is_finite(vec4(x))

@@ -1,5 +1,6 @@
 // y[line, column, :] = x[line, index, :], for embedding and the gathers. Elements move as bits.
 // A team copies a segment of one row of y. A row has one index, or with EACH one per element.
+// Without x, the table is the identity, which gives one-hot rows.
 // The binding x holds the entries from first_entry on; other dispatches bring the rest.
 #version 450
 #include "include/common.glsl"
@@ -50,7 +51,8 @@ void main() {
     look_up(0u);
     if (!found && !bad) return;
     EACH_QUAD(at, begin, end) {
-        uvec4 bits = x_bits4(source + AT(x, at), push.x_step, found ? end - at : 0u);
+        uvec4 bits = x_bits4(source + AT(x, at), push.x_step, found && x_present ? end - at : 0u);
+        if (!x_present) bits = as_bits(equal(at + uvec4(0, 1, 2, 3), uvec4(source)), y_type);
         y_put4(AT(y, at), push.y_step, end - at, bits);
     }
 }

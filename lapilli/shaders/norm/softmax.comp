@@ -19,16 +19,7 @@ INPUT(0, x)
 OUTPUT(1, y)
 INOUT(2, partials)
 #include "include/segments.glsl"
-
-int top = MINUS_INFINITY_RANK;  // the rank of the greatest element so far
-float sum = 0.0;                // of exp(element - that one)
-
-int top_of(vec4 v, uint n) { return greatest(mix(ivec4(top), ranks_of(v), first(n))); }
-
-void raise_top(int rank) {
-    sum *= rank > top ? decay(vec4(ranked(top) - ranked(rank))).x : 1.0;
-    top = max(top, rank);
-}
+#include "reduce/exponentials.glsl"
 
 // What turns exp(x - top), or x - top, into the result.
 float normaliser() { return LOGARITHM ? log(sum) : 1.0 / sum; }
@@ -57,25 +48,8 @@ void from_registers() {
 }
 
 void from_memory() {
-    if (PHASE == APPLY) {
-        EACH_SEGMENT(s) {
-            vec2 other = partial(s);
-            raise_top(rank_of(other.x));
-            sum += other.y * decay(vec4(other.x - ranked(top))).x;
-        }
-    } else {
-        EACH_QUAD(at, begin, end) {
-            vec4 v = LOAD(x, at, end - at);
-            raise_top(top_of(v, end - at));
-            sum += total(only(end - at, decay(v - ranked(top))));
-        }
-    }
-    raise_top(team_max(top));
-    sum = team_sum(sum);
-    if (PHASE == MEASURE) {
-        put_partial(vec2(ranked(top), sum));
-        return;
-    }
+    measure_exponentials();
+    if (PHASE == MEASURE) return;
     float by = normaliser();
     EACH_QUAD(at, begin, end) {
         PRECISE vec4 below = pin(LOAD(x, at, end - at) - ranked(top));

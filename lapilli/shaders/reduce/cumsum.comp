@@ -1,45 +1,58 @@
-// Running sums along the last axis of x [outer, inner, width], in float32 or in integers.
-// An invocation walks one chunk of one row. It starts from `carry`, the sum of the chunks before
-// it, and writes each running sum to y, or else only the chunk's own sum to `totals`.
+// Running sums along each row, in float32 or in integers. A team walks one segment (teams.glsl),
+// a quad for each member at a time. It starts from `carry`, the sum of the segments before it, and
+// writes each running sum to y, or else only the segment's own sum to `totals`.
 #version 450
 #include "include/common.glsl"
 
 layout(push_constant) uniform Push {
-    uint first_group, count, inner, chunks, chunk, width;
-    uint x_offset, x_step0, x_step1, x_step2;
-    uint y_offset, y_step0, y_step1, y_step2;
-    uint carry_offset, totals_offset;  // both are [outer, inner, chunks]
+    uint first_group, tasks, rows, columns, width, segment;
+    uint x_offset, x_step0, x_step1, x_step;
+    uint y_offset, y_step0, y_step1, y_step;
+    uint carry_offset, carry_step0, carry_step1, carry_step;
+    uint totals_offset, totals_step0, totals_step1, totals_step;
 } push;
-layout(constant_id = 9) const bool EXCLUSIVE = false;
+layout(constant_id = 13) const bool EXCLUSIVE = false;
 
 #include "include/elements.glsl"
+#include "include/teams.glsl"
 INPUT(0, x)
 INPUT(1, carry)
 OUTPUT(2, y)
 OUTPUT(3, totals)
 
 // Sums travel as bits, so that one loop serves both types.
-uint plus_x(uint sum, uint at) {
-    return x_type == INT32 ? sum + x_bits(at) : floatBitsToUint(uintBitsToFloat(sum) + x_load(at));
+const bool INTEGERS = x_type >= INT32;
+uvec4 plus(uvec4 a, uvec4 b) { return INTEGERS ? a + b : floatBitsToUint(uintBitsToFloat(a) + uintBitsToFloat(b)); }
+uint plus(uint a, uint b) { return plus(uvec4(a), uvec4(b)).x; }
+
+const uint RUN = 16;  // a team is one invocation, or a workgroup of whole runs
+shared uint own[GROUP_SIZE], runs[GROUP_SIZE / RUN + 1u];
+
+// The sum of `mine` over the members before this one, and over all.
+uvec2 scanned(uint mine) {
+    if (TEAM == 1u) return uvec2(0u, mine);
+    own[LANE] = mine;
+    barrier();
+    uvec2 sums = uvec2(0);
+    UNROLL for (uint i = 0; i < RUN - 1u; i++) sums.x = plus(sums.x, i < LANE % RUN ? own[LANE / RUN * RUN + i] : 0u);
+    if (LANE % RUN == RUN - 1u) runs[LANE / RUN] = plus(sums.x, mine);
+    barrier();
+    UNROLL for (uint i = 0; i < TEAM / RUN; i++) sums = plus(sums.xyxy, uvec4(i < LANE / RUN ? runs[i] : 0u, runs[i], 0, 0)).xy;
+    return sums;
 }
 
 void main() {
-    uint index = INVOCATION;
-    if (index >= push.count) return;
-    uint column = index % push.inner, rest = index / push.inner;
-    uint part = rest % push.chunks, block = rest / push.chunks;
-    uint slot = (block * push.inner + column) * push.chunks + part;
-    uint from = block * push.x_step0 + column * push.x_step1;
-    uint to = block * push.y_step0 + column * push.y_step1;
-
-    uint sum = carry_present ? carry_bits(slot) : 0u;
-    uint start = part * push.chunk, end = start + min(push.chunk, push.width - start);
-    for (uint i = start; i < end; i++) {
-        uint next = plus_x(sum, from + i * push.x_step2);
-        uint shown = EXCLUSIVE ? sum : next;
-        if (y_present && y_type == INT32) y_put(to + i * push.y_step2, shown);
-        else if (y_present) y_store(to + i * push.y_step2, uintBitsToFloat(shown));
-        sum = next;
+    take(TEAM_INDEX);
+    uint sum = carry_present ? carry_bits(AT(carry, part)) : 0u;
+    for (uint start = begin; start < end; start += 4u * TEAM) {
+        uint at = start + 4u * MEMBER, n = left(end, at);
+        uvec4 v = INTEGERS ? x_bits4(AT(x, at), push.x_step, n) : floatBitsToUint(LOAD(x, at, n));
+        v = plus(v, uvec4(0, v.xyz));
+        v = plus(v, uvec4(0, 0, v.xy));
+        uvec2 others = scanned(v.w);
+        v = plus(EXCLUSIVE ? uvec4(0, v.xyz) : v, uvec4(plus(sum, others.x)));
+        if (y_present) y_put4(AT(y, at), push.y_step, n, INTEGERS ? v : as_bits(uintBitsToFloat(v), y_type));
+        sum = plus(sum, others.y);
     }
-    if (totals_present) totals_put(slot, sum);
+    if (totals_present && leader) totals_put(AT(totals, part), sum);
 }

@@ -14,6 +14,7 @@ layout(push_constant) uniform Push {
 } push;
 const uint SUM = 0, PRODUCT = 1, MAXIMUM = 2, MINIMUM = 3;
 layout(constant_id = 13) const uint KIND = 0;
+layout(constant_id = 14) const bool TRUTH = false;  // an element counts as 1 unless it is zero
 
 #include "include/elements.glsl"
 #include "include/teams.glsl"
@@ -56,14 +57,15 @@ void accumulate_integers() {
 // Turns the order round for a minimum, in which NaN still wins. It is its own inverse.
 ivec4 keyed(ivec4 ranks) {
     if (KIND == MAXIMUM) return ranks;
-    return INTEGERS ? ~ranks : mix(-ranks, ranks, equal(ranks, ivec4(NAN_RANK)));
+    return INTEGERS || TRUTH ? ~ranks : mix(-ranks, ranks, equal(ranks, ivec4(NAN_RANK)));
 }
 
 void find_extreme() {
     int best = LEAST_RANK;
     uint found = begin;
     EACH_QUAD(at, begin, end) {
-        ivec4 keys = keyed(INTEGERS ? INTS(at) : ranks_of(LOAD(x, at, end - at)));
+        ivec4 keys = INTEGERS ? INTS(at) : ranks_of(LOAD(x, at, end - at));
+        keys = keyed(TRUTH ? ivec4(bvec4(keys)) : keys);
         keys = mix(ivec4(LEAST_RANK), keys, first(end - at));
         UNROLL for (uint j = 0u; j < 4u; j++) {
             found = keys[j] > best ? at + j : found;
@@ -78,7 +80,8 @@ void find_extreme() {
     }
     if (y_present && leader) {
         int rank = keyed(ivec4(winner)).x;
-        if (INTEGERS) y_put(AT(y, part), uint(rank));
+        if (TRUTH) y_put(AT(y, part), uint(rank > 0));
+        else if (INTEGERS) y_put(AT(y, part), uint(rank));
         else y_store(AT(y, part), ranked(rank));
     }
 }

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 import torch.nn.functional as functional
 
-from lapilli.ops.elementwise.dropout import philox
+from lapilli.ops.elementwise.philox import philox
 
 
 def _padded(x, padding, value):

@@ -30,10 +30,28 @@ def _conv_transpose2d(x, weight, bias=None, padding=(0, 0, 0, 0), **geometry):
     return y if bias is None else y + bias[:, None, None]
 
 
-def _attention(q, k, v, mask=None, causal=False, scale=None):
+def _rope(x, positions, base=10000, frequencies=None, interleaved=False):
+    """As a product of complex numbers."""
+    if frequencies is None:
+        frequencies = base ** -(torch.arange(0, x.shape[-1], 2).double() / x.shape[-1])
+    turned, kept = x.tensor_split([2 * len(frequencies)], -1)
+    pairs = turned.unflatten(-1, (-1, 2)) if interleaved else turned.unflatten(-1, (2, -1)).mT
+    turns = (1j * (positions[..., None] * frequencies)).exp()
+    pairs = torch.view_as_real(torch.complex(*pairs.unbind(-1)) * turns)
+    return torch.cat([(pairs if interleaved else pairs.mT).flatten(-2), kept], -1)
+
+
+def _attention(q, k, v, mask=None, causal=False, scale=None, key_lengths=None, window=None):
+    if key_lengths is not None:
+        assert mask is None
+        entries = zip(q, k, v, key_lengths, strict=True)
+        cut = [(q, k[..., :n, :], v[..., :n, :]) for q, k, v, n in entries]
+        return torch.stack([_attention(*each, None, causal, scale, None, window) for each in cut])
     queries, keys = q.shape[-2], k.shape[-2]
-    if causal:  # PyTorch's own flag aligns the first query with the first key
-        seen = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+    if causal or window:  # PyTorch's own flag aligns the first query with the first key
+        reach = window - 1 if window else keys + queries
+        seen = torch.ones(queries, keys, dtype=torch.bool).triu(keys - queries - reach)
+        seen = seen.tril(keys - queries + (0 if causal else reach))
         if mask is None or mask.dtype == torch.bool:
             mask = seen if mask is None else mask & seen
         else:
@@ -51,4 +69,5 @@ ORACLES = {
     "conv2d": _conv2d,
     "conv_transpose2d": _conv_transpose2d,
     "attention": _attention,
+    "rope": _rope,
 }

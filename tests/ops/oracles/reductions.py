@@ -1,17 +1,31 @@
 import torch
+import torch.nn.functional as functional
 
 
 def _reduction(function):
     return lambda x, axis=None, keepdims=False: function(x, axis, keepdims)
 
 
+def _spread(function):
+    return lambda x, axis=None, keepdims=False, ddof=0: function(
+        x, axis, correction=ddof, keepdim=keepdims
+    )
+
+
 ORACLES = {
+    "var": _spread(torch.var),
+    "std": _spread(torch.std),
+    "logsumexp": lambda x, axis: torch.logsumexp(x.double(), axis),
+    "normalize": lambda x, p=2, axis=-1: functional.normalize(x, p, axis),
+    "cross_entropy": lambda x, target, axis, ignored: functional.cross_entropy(
+        x, target.long(), ignore_index=ignored, reduction="none"
+    ),
     "softmax": lambda x, axis=-1: torch.softmax(x, axis),
     "log_softmax": lambda x, axis=-1: torch.log_softmax(x, axis),
     "max": _reduction(torch.amax),
     "min": _reduction(torch.amin),
     **{
         name: _reduction(getattr(torch, name))
-        for name in ("sum", "mean", "prod", "argmax", "argmin")
+        for name in ("sum", "mean", "prod", "argmax", "argmin", "any", "all")
     },
 }

@@ -1,0 +1,1 @@
+"""Ops that sample an image between its pixels."""

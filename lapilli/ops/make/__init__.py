@@ -1,0 +1,1 @@
+"""Ops that make a matrix from nothing: constants, ranges and random numbers."""

@@ -1,0 +1,1 @@
+"""Ops that put a row in order."""

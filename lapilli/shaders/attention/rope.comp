@@ -1,0 +1,54 @@
+// Turns each pair of a row by its position times its frequency. x and y are [batch, heads, length,
+// 2, pairs], or with INTERLEAVED [batch, heads, length, 2 * pairs].
+// An invocation finds the angles of four pairs, and turns them in a run of heads that share those.
+#version 450
+#include "include/common.glsl"
+
+layout(push_constant) uniform Push {
+    uint first_group, batch, heads, run, rows, pairs;
+    uint x_offset, x_step0, x_step1, x_step2, x_step;
+    uint y_offset, y_step0, y_step1, y_step2;
+    uint positions_offset, positions_step0, positions_step1, positions_step2;
+    uint frequencies_offset, frequencies_step;
+    float octaves, more_octaves;  // from one frequency to the next; the first has few digits
+} push;
+layout(constant_id = 9) const bool INTERLEAVED = false;
+
+#include "include/elements.glsl"
+#include "include/mathematics.glsl"
+INPUT(0, x)
+INPUT(1, positions)
+INPUT(2, frequencies)
+OUTPUT(3, y)
+
+// A far position multiplies a frequency's error, and Vulkan's exp2 may have ten times that of this.
+vec4 frequencies_of(uvec4 pair) {
+    PRECISE vec4 exact = pin(vec4(pair) * push.octaves), whole = floor(exact + vec4(pair) * push.more_octaves + 0.5);
+    PRECISE vec4 z = (pin(exact - whole) + vec4(pair) * push.more_octaves) * 0.69314718;
+    vec4 series = vec4(1);
+    UNROLL for (int n = 8; n > 0; n--) series = 1.0 + series * z * (1.0 / float(n));
+    return series * intBitsToFloat(ivec4(whole) + 127 << 23);
+}
+
+void main() {
+    uint quads = ceil_div(push.pairs, 4u), rest = INVOCATION / quads, pair = (INVOCATION - rest * quads) * 4u;
+    uint row = rest % push.rows, runs = ceil_div(push.heads, push.run);
+    uint first_head = rest / push.rows % runs * push.run, entry = rest / push.rows / runs;
+    if (entry >= push.batch) return;
+    float position = positions_load(entry * push.positions_step0 + first_head * push.positions_step1 + row * push.positions_step2);
+    vec4 rates = frequencies_present ? frequencies_load4(pair * push.frequencies_step, push.frequencies_step, push.pairs - pair)
+                                     : frequencies_of(pair + uvec4(0, 1, 2, 3));
+    vec4 angles = op_multiply(vec4(position), rates), sine = op_sin(angles), cosine = op_cos(angles);
+
+    uvec2 at = INTERLEAVED ? 2u * pair + uvec2(0, 4) : pair + uvec2(0, push.pairs);
+    uvec2 n = INTERLEAVED ? uvec2(left(2u * push.pairs, at.x), left(2u * push.pairs, at.y)) : uvec2(push.pairs - pair);
+    for (uint head = first_head; head < min(first_head + push.run, push.heads); head++) {
+        uvec2 from = entry * push.x_step0 + head * push.x_step1 + row * push.x_step2 + at * push.x_step;
+        uvec2 to = entry * push.y_step0 + head * push.y_step1 + row * push.y_step2 + at;
+        vec4 one = x_load4(from.x, push.x_step, n.x), other = x_load4(from.y, push.x_step, n.y);
+        vec4 a = INTERLEAVED ? vec4(one.xz, other.xz) : one, b = INTERLEAVED ? vec4(one.yw, other.yw) : other;
+        vec4 u = a * cosine - b * sine, v = b * cosine + a * sine;
+        y_store4(to.x, 1u, n.x, INTERLEAVED ? vec4(u.x, v.x, u.y, v.y) : u);
+        y_store4(to.y, 1u, n.y, INTERLEAVED ? vec4(u.z, v.z, u.w, v.w) : v);
+    }
+}

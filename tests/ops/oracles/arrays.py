@@ -1,0 +1,47 @@
+import math
+
+import numpy as np
+import torch
+
+from lapilli.ops.elementwise.philox import words
+
+
+def _pad(x, widths, mode="constant", **keywords):
+    """NumPy's, since PyTorch's lacks a mode, and pads no further than an axis is long."""
+    return torch.from_numpy(np.pad(x.numpy(), widths, mode, **keywords))
+
+
+def _fractions(x, seed, stream):
+    """PyTorch's own generator is another, so these take the words that the seed gives."""
+    return torch.from_numpy((words(x.numel(), seed, stream) >> np.uint64(8)) / 2**24)
+
+
+def _uniform(x, low, high, seed):
+    return (low + (high - low) * _fractions(x, seed, 1)).flatten()[: x.numel()].view(x.shape)
+
+
+def _normal(x, loc, scale, seed):
+    first, second = _fractions(x, seed, 2).view(-1, 2).T
+    points = torch.polar((-2 * torch.log1p(-first)).sqrt(), 2 * math.pi * second)
+    return loc + scale * torch.view_as_real(points).flip(-1).flatten()[: x.numel()]
+
+
+def _sorted(x, axis=-1, descending=False):
+    return torch.sort(x, dim=axis, descending=descending, stable=True)
+
+
+ORACLES = {
+    "full_like": torch.full_like,
+    "arange": lambda x, start, step: start + step * torch.arange(len(x), dtype=torch.float64),
+    "uniform": _uniform,
+    "normal": _normal,
+    "pad": _pad,
+    "roll": torch.roll,
+    "sort": lambda *given, **keywords: _sorted(*given, **keywords).values,
+    "argsort": lambda *given, **keywords: _sorted(*given, **keywords).indices,
+    "topk": lambda x, k, largest=True: [part[..., :k] for part in _sorted(x, -1, largest)],
+    "interpolate": torch.nn.functional.interpolate,
+    "grid_sample": lambda x, grid, mode="bilinear", padding="zeros", corners=False: (
+        torch.nn.functional.grid_sample(x, grid, mode, padding, corners)
+    ),
+}
