@@ -109,7 +109,7 @@ void main() {
     }
     float top[ROWS], weight[ROWS];  // weight counts this lane's keys only, until the end
     EACH_ROW { top[r] = FLOOR; weight[r] = 0.0; }
-    UNROLL for (uint j = 0; j < WIDE; j++) { if (CRAMPED) sums[j] = NO_SUMS; else sums[j] = SUMS(0.0); }
+    UNROLL for (uint j = 0; j < WIDE; j++) sums[j] = NO_SUMS;
 
     for (uint key = next_shown(key_begin); key < key_end; key = next_shown(key + KEYS)) {
         uint effects = mask_effects(key, KEYS);

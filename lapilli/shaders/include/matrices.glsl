@@ -20,7 +20,7 @@ layout(constant_id = 34) const bool CRAMPED = false;
 #define LEFT coopmat<OPERAND, gl_ScopeSubgroup, MATRIX_M, MATRIX_K, gl_MatrixUseA>
 #define RIGHT coopmat<OPERAND, gl_ScopeSubgroup, MATRIX_K, MATRIX_N, gl_MatrixUseB>
 #define SUMS coopmat<float, gl_ScopeSubgroup, MATRIX_M, MATRIX_N, gl_MatrixUseAccumulator>
-// Intel's compiler splits sums that start from a constant into scalars, and copies them each step.
+// ANV and NVK split sums that start from a constant into scalars, and copy them each step.
 #define NO_SUMS coopMatMulAdd(LEFT(0.0), RIGHT(0.0), SUMS(0.0))
 #define BY_ROWS gl_CooperativeMatrixLayoutRowMajor
 #define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor

@@ -57,13 +57,11 @@ void main() {
     uint top = gl_SubgroupID / (TILE_N / SHARE_N) * SHARE_M, side = gl_SubgroupID % (TILE_N / SHARE_N) * SHARE_N;
     my_rows = a_at(uvec2(top, 0));
     my_columns = b_at(uvec2(side, 0)) - B_START;
-    UNROLL for (uint i = 0; i < DOWN * ACROSS; i++) {
-        if (CRAMPED) sums[i] = NO_SUMS;
-        else sums[i] = SUMS(0.0);
-    }
+    UNROLL for (uint i = 0; i < DOWN * ACROSS; i++) sums[i] = NO_SUMS;
 
     if (!CRAMPED) fetch(k_begin);
-    for (uint k = k_begin; k < k_end; k += STEP) {
+    uint k = k_begin;
+    do {
         if (CRAMPED) fetch(k);
         UNROLL for (uint s = 0; s < A_SHARE; s++) tiles[a_at(a_spot(s))] = a_staged(s);
         UNROLL for (uint s = 0; s < B_SHARE; s++) tiles[b_at(b_spot(s))] = b_staged(s);
@@ -75,7 +73,8 @@ void main() {
             UNROLL for (uint d = 0; d < STEP; d += MATRIX_K) multiply(d);
         }
         barrier();
-    }
+        k += STEP;
+    } while (k < k_end);
 
     uint mine = gl_SubgroupID * MATRIX_M * RESULT_PITCH;
     for (uint i = 0; i < DOWN; i++) {
