@@ -37,6 +37,8 @@ _BY_FAMILY = {
     "norm_parameters": [
         Case("group_norm_backward", _IMAGES, 2, Input((4,)), _IMAGES, *[Input((2, 2), low=0.5)] * 2)
     ],
+    "normalize": [Case("normalize", _ROWS)],
+    "statistics": [Case("var", _ROWS, axis=1)],
     "softmax": [Case("softmax", _ROWS)],
     "reduce": [Case("sum", _ROWS, axis=1), Case("sum", Input((9, 512)), axis=1)],
 }

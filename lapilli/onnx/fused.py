@@ -43,7 +43,7 @@ def _norm(
 
 
 def _activation(x: Matrix, *, function: str, rank: int) -> Matrix:
-    return _at_least(apply(function, x), rank)
+    return _at_least(ops.gelu(x, "tanh") if function == "gelu_tanh" else apply(function, x), rank)
 
 
 def _at_least(x: Matrix, rank: int) -> Matrix:

@@ -5,12 +5,17 @@ import pytest
 
 import lapilli as lp
 from lapilli import Spec, ops
+from lapilli.conformance import runner
 from lapilli.conformance.table import all_cases
 from lapilli.engine.call import layouts
 from lapilli.engine.plan import PREFERENCES
 
 OPTIONAL = {"SUBGROUP_ARITHMETIC", "SUBGROUP_SHUFFLE", "STORAGE16", "WIDE_ACCESS"}
 LONG = 300_000  # every device splits a sum of this length, and so needs a workspace
+
+
+# A plan's outputs are its own, so an op that updates a matrix has none.
+PLANNED = [case for case in all_cases() if not runner.request_of(None, case).op.updates]
 
 
 def planned(engine, case, **options):
@@ -20,7 +25,7 @@ def planned(engine, case, **options):
 
 def test_every_case_is_planned_under_each_preference_with_no_buffer(one_engine):
     before = one_engine.memory().live_bytes
-    for case in all_cases():
+    for case in PLANNED:
         fastest, portable, least = (planned(one_engine, case, prefer=p) for p in PREFERENCES)
         assert fastest.outputs == portable.outputs == least.outputs, case
         assert least.workspace_size <= fastest.workspace_size, case
@@ -31,7 +36,7 @@ def test_every_case_is_planned_under_each_preference_with_no_buffer(one_engine):
 
 
 def test_the_workspace_of_every_case_does_for_inputs_at_any_offset(one_engine):
-    for case in all_cases():
+    for case in PLANNED:
         plan = planned(one_engine, case)
         shifted = [view and view._replace(offset=1) for view in layouts(plan._request.inputs)]
         outputs = [view and view._replace(offset=1) for view in plan._lower(shifted).outputs]

@@ -106,7 +106,13 @@ def test_tuning_a_real_op_leaves_its_operands_and_the_trace_alone(file, binding,
     assert key.startswith("linear float32[4x8] float32[4x8]")
 
 
-def test_a_version_1_file_is_obeyed(file):
+@pytest.fixture
+def first_release(monkeypatch):
+    """Takes today's kernels for those that a file without digests was tuned on."""
+    monkeypatch.setitem(tuning._FIRST_KERNELS, "elementwise", tuning.kernels_digest("elementwise"))
+
+
+def test_a_version_1_file_is_obeyed(file, first_release):
     file.write_bytes(VERSION_1)
     assert way_taken() == "second"
 
@@ -128,7 +134,7 @@ def edit_kernels(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("digests", ["stored", "absent"])
 def test_a_winner_gives_way_when_its_kernels_change(
-    file, timed, monkeypatch, edit_kernels, digests
+    file, timed, monkeypatch, first_release, edit_kernels, digests
 ):
     if digests == "stored":
         tune(monkeypatch)

@@ -7,8 +7,11 @@ import pytest
 
 import lapilli as lp
 from lapilli import ops
+from lapilli.conformance import runner
 from lapilli.conformance.table import all_cases
+from lapilli.engine.contract import REGISTRY
 from lapilli.ops.case import Case, Input
+from lapilli.ops.elementwise.functions import FUNCTIONS
 
 
 def f(*shape):
@@ -125,7 +128,11 @@ REFUSALS = [
     (Case("max_pool2d", IMAGE, 2, stride=2**40), lp.LimitError, "must be below"),
     (Case("avg_pool2d", f(1, 1, 2**20 + 1), (1, 2**20 + 1)), lp.LimitError, "may read 1048576"),
 ]
-ONE_OF_EACH = {case.op: case for case in reversed(all_cases()) if case.op in ops.__all__}
+ONE_OF_EACH = {
+    case.op: case
+    for case in reversed(all_cases())
+    if case.op in ops.__all__ and case.call is getattr(ops, case.op)
+}
 
 
 def uploaded(engine, case):
@@ -141,8 +148,14 @@ def test_a_bad_call_is_refused_with_its_cause(one_engine, case, error, cause):
     assert not trace.ops
 
 
-def test_every_public_op_has_cases():
-    assert sorted(ONE_OF_EACH) == sorted(ops.__all__)
+def test_every_contract_has_cases():
+    covered = {runner.request_of(None, case).op.contract.name for case in all_cases()}
+    own = {name for name, op in REGISTRY.items() if op.lower.__module__.startswith("lapilli.ops.")}
+    custom = {name for name in own if ".custom." in REGISTRY[name].lower.__module__}
+    assert own - custom - covered == {"assign", "zeros"}  # tests/engine/test_matrix.py has those
+
+
+TAKE_ARRAYS = {*FUNCTIONS, "concat", "matmul", "rope"}
 
 
 @pytest.fixture(scope="module")
@@ -158,7 +171,8 @@ def test_only_matrices_of_one_engine_are_operands(one_engine, other_engine, case
     places = [place for place, item in enumerate(operands) if isinstance(item, lp.Matrix)]
     for place in places:
         matrix = operands[place]
-        intruders = [(np.zeros(matrix.shape), lp.DTypeError)]
+        takes_array = case.op in TAKE_ARRAYS and len(places) > 1
+        intruders = [("1" if takes_array else np.zeros(matrix.shape), lp.DTypeError)]
         intruders += [(None, lp.DTypeError)] * (place == 0)
         if len(places) > 1:
             intruders.append(

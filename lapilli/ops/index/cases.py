@@ -26,7 +26,7 @@ CASES = [
     Case("embedding", _indices(0, 2), Input((7, 4))),
     Case("take", Input((3, 7, 3), "bool"), _indices(2, 2, low=-7), axis=1),
     Case("take", _indices(5, 7, high=2**31 - 1), _indices(9, low=-7), axis=-1),
-    Case("take_along_axis", Input((1, 7, 6)), _indices(2, 9, 6, low=-7), 1),
+    Case("take_along_axis", Input((2, 7, 6)), _indices(2, 9, 6, low=-7), 1),
     Case("take_along_axis", Input((4, 7), "bfloat16"), _indices(4, 3), -1),
     Case("one_hot", _indices(3, 5), 7, "float16"),
     Case("index", Input((7, 7, 40)), [_indices(3, 1, low=-7), _indices(5)], call=entries.pick),

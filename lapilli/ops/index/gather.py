@@ -92,7 +92,9 @@ def _gathered(op: Op, name: str, x: Matrix, given: Any, axis: int | None) -> Mat
             [(*m.shape[:axis], *m.shape[axis + 1 :]) for m in (x, indices)], both
         )
         x, indices = (
-            broadcast_to(m, (*shape[:axis], m.shape[axis], *shape[axis:])) for m in (x, indices)
+            m if m.shape == wanted else broadcast_to(m, wanted)
+            for m in (x, indices)
+            for wanted in [(*shape[:axis], m.shape[axis], *shape[axis:])]
         )
     result: Matrix = apply(op, (x, indices), {"axis": axis})[0]
     return result

@@ -73,6 +73,7 @@ def _infer(op: str, x: Spec, *, axis: Axes, keepdims: bool, ddof: float = 0) -> 
 
 def _infer_losses(logits: Spec, target: Spec, *, axis: int, ignore_index: int) -> Spec:
     op = "cross_entropy"
+    arguments.require(op, logits=logits, target=target)
     arguments.floating(op, logits=logits)
     shape = reduced_shape(logits.shape, (axis,), False)
     if target.dtype != INT32:
