@@ -33,10 +33,12 @@ from lapilli.engine.engine import Engine, default_engine, from_dlpack, matrix
 from lapilli.engine.layout import Spec
 from lapilli.engine.matrix import Matrix
 from lapilli.engine.plan import Plan
+from lapilli.engine.quantized import QuantizedMatrix
 from lapilli.io.tensors import load, save
 from lapilli.ops import catalogue as _catalogue  # noqa: F401
 from lapilli.ops import operators as _operators
 from lapilli.ops.custom.definition import define_op
+from lapilli.ops.quantized.weights import quantize
 from lapilli.trace import recording as _recording
 from lapilli.trace.trace import Trace
 
@@ -66,6 +68,7 @@ __all__ = [
     "OutOfMemoryError",
     "OutOfRangeError",
     "Plan",
+    "QuantizedMatrix",
     "ShapeError",
     "Spec",
     "Trace",
@@ -84,6 +87,7 @@ __all__ = [
     "load",
     "matrix",
     "ops",
+    "quantize",
     "save",
 ]
 

@@ -1,147 +1,63 @@
 """Finding runs of ops that one kernel can do."""
 
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from lapilli.base.errors import LapilliError, LimitError
-from lapilli.capture.graph import Block, Graph, Node, Value, Values, blocks
+from lapilli.capture import decoding
+from lapilli.capture.flow import Flow, Member, can_run, combined, is_valid
+from lapilli.capture.graph import Graph, Node, Value, Values
 from lapilli.engine.contract import Op
 from lapilli.engine.dtypes import FLOATS
-from lapilli.engine.engine import core_of
 from lapilli.engine.layout import Layout, Shape
 from lapilli.ops.elementwise.functions import FUNCTIONS
-from lapilli.ops.elementwise.strided import OPERANDS
 from lapilli.ops.fused import chains
 from lapilli.ops.fused.norms import FUSED_NORM
 from lapilli.ops.fused.products import FUSED_PRODUCTS, bias_shape, feature_axis
 from lapilli.ops.norm.norms import NORMS
 
-# A node, and its inputs as the fused op takes them, which may be reshaped or in another order.
-_Member = tuple[Node, Values]
-
 
 def fused(graph: Graph) -> Graph:
     """The graph with fused ops in the place of their parts. The caller holds the engine's lock."""
+    graph = decoding.with_fused_writes(decoding.with_projections(graph))
     for find in (_epilogue, _sum_before_norm, _chain):
         graph = _rewritten(graph, find)
     return graph
 
 
-class _Flow:
-    """Who writes and who reads each block."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.taken: set[Node] = set()
-        self.order = {node: index for index, node in enumerate(graph.nodes)}
-        self._pinned = set(blocks(graph.results)) | graph.overwritten()
-        self._producers: dict[Block, Node] = {}
-        self._readers: dict[Block, set[Node]] = defaultdict(set)
-        self._writes_before: dict[Node, int] = {}
-        writes = 0
-        for node in graph.nodes:
-            writes += node.overwrites
-            self._writes_before[node] = writes
-            for block in blocks(node.inputs):
-                self._readers[block].add(node)
-            if not node.overwrites:
-                self._producers.update(dict.fromkeys(blocks(node.outputs), node))
-
-    def producer(self, value: Value | None) -> Node | None:
-        node = self._producers.get(value.block) if value else None
-        return None if node in self.taken else node
-
-    def readers(self, node: Node) -> set[Node]:
-        """Those of a node's result, if it may go unstored and be computed when they run instead.
-
-        That rules out a result that the caller sees, and any assignment in between.
-        """
-        block, writes = node.result.block, self._writes_before[node]
-        readers = self._readers[block]
-        movable = all(self._writes_before[r] == writes and not r.overwrites for r in readers)
-        whole = all(v.is_whole for r in readers for v in r.inputs if v and v.block is block)
-        free = block not in self._pinned and not readers & self.taken
-        return readers if movable and whole and free and block.nbytes else set()
-
-    def sole_reader(self, node: Node) -> Node | None:
-        readers = list(self.readers(node))
-        once = len(readers) == 1 and Counter(blocks(readers[0].inputs))[node.result.block] == 1
-        return readers[0] if once else None
-
-
-_Finder = Callable[[Node, _Flow], tuple[Op, Sequence[_Member]] | None]
+_Finder = Callable[[Node, Flow], tuple[Op, Sequence[Member]] | None]
 
 
 def _rewritten(graph: Graph, find: _Finder) -> Graph:
     """A fused op runs where its last part did, when all of its inputs are ready."""
-    flow = _Flow(graph)
+    flow = Flow(graph)
     replacements: dict[Node, Node] = {}
     for node in reversed(graph.nodes):
         found = None if node in flow.taken or node.overwrites else find(node, flow)
-        if found and len(found[1]) > 1 and _can_run(candidate := _combined(*found), graph):
+        if found and len(found[1]) > 1 and can_run(candidate := _standing_for(*found), graph):
             flow.taken.update(candidate.parts)
             replacements[candidate.parts[-1]] = candidate
     kept = [node for node in graph.nodes if node in replacements or node not in flow.taken]
     return replace(graph, nodes=tuple(replacements.get(node, node) for node in kept))
 
 
-def _combined(op: Op, members: Sequence[_Member]) -> Node:
-    nodes = tuple(node for node, _ in members)
-    made = {node.result.block: index for index, node in enumerate(nodes)}
-    inputs = list(
-        dict.fromkeys(v for _, given in members for v in given if v and v.block not in made)
-    )
-
-    def operands(node: Node, given: Values) -> Iterator[int | str | None]:
-        for key, value in zip([*OPERANDS, *[""] * len(given)], given, strict=False):
-            if value is None:
-                yield repr(node.scalars[key]) if key in node.scalars else None
-            else:
-                yield (
-                    len(inputs) + made[value.block] if value.block in made else inputs.index(value)
-                )
-
-    parts = tuple(
-        (node.name, tuple(operands(node, given)), tuple(node.attributes.items()))
-        for node, given in members
-    )
-    main = nodes[-1] if op is FUSED_NORM else nodes[0]
-    place = main.scope, main.source
-    return Node(op, tuple(inputs), nodes[-1].outputs, {"parts": parts}, {}, *place, parts=nodes)
+def _standing_for(op: Op, members: Sequence[Member]) -> Node:
+    return combined(op, members, main=members[-1 if op is FUSED_NORM else 0][0])
 
 
-def _can_run(node: Node, graph: Graph) -> bool:
-    """Whether the device's limits allow it, and its shaders are at hand or can be compiled."""
-    try:
-        recipe = node.recipe(graph.engine)
-    except LimitError:
-        return False
-    compiler = core_of(graph.engine).runtime.compiler
-    return all(compiler.can_build(dispatch.variant) for dispatch in recipe.dispatches)
-
-
-def _epilogue(product: Node, flow: _Flow) -> tuple[Op, Sequence[_Member]] | None:
+def _epilogue(product: Node, flow: Flow) -> tuple[Op, Sequence[Member]] | None:
     """Follow the product's result for as long as the fused contract takes the next op too."""
     op = FUSED_PRODUCTS.get(product.name)
     if op is None:
         return None
-    members: list[_Member] = [(product, product.inputs)]
+    members: list[Member] = [(product, product.inputs)]
     while reader := flow.sole_reader(last := members[-1][0]):
         carried = Value(last.result.block, product.result.layout)
         readings = ((reader, (carried, *rest)) for rest in _readings(reader, carried, product.name))
-        member = next((m for m in readings if _is_valid(_combined(op, [*members, m]))), None)
+        member = next((m for m in readings if is_valid(combined(op, [*members, m]))), None)
         if member is None:
             break
         members.append(member)
     return op, members
-
-
-def _is_valid(node: Node) -> bool:
-    try:
-        node.op.contract.outputs([v and v.layout.spec for v in node.inputs], node.attributes)
-    except LapilliError:
-        return False
-    return True
 
 
 def _readings(node: Node, carried: Value, product: str) -> Iterator[Values]:
@@ -172,7 +88,7 @@ def _readings(node: Node, carried: Value, product: str) -> Iterator[Values]:
         yield (seen,)
 
 
-def _sum_before_norm(norm: Node, flow: _Flow) -> tuple[Op, Sequence[_Member]] | None:
+def _sum_before_norm(norm: Node, flow: Flow) -> tuple[Op, Sequence[Member]] | None:
     if norm.name not in NORMS:
         return None
     add, x = flow.producer(norm.inputs[0]), norm.result.layout
@@ -201,7 +117,7 @@ def _keeps_type(term: Value, total: Layout) -> bool:
     return view.dtype in FLOATS and (view.dtype == total.dtype or view.ndim > 0)
 
 
-def _chain(last: Node, flow: _Flow) -> tuple[Op, Sequence[_Member]] | None:
+def _chain(last: Node, flow: Flow) -> tuple[Op, Sequence[Member]] | None:
     """Grow back from `last`, through the elementwise ops that only the chain reads.
 
     A smaller op is left alone, since the chain would repeat it for each place it broadcasts to.

@@ -185,8 +185,14 @@ class Program:
             self._arrange(keep=False)
             self._arena.reserve(self, self._plan.sizes, self.name)
         self._regions = {b: self._arena.region(place) for b, place in self._plan.places.items()}
-        for varies, ops in itertools.groupby(self._slots.ops, _varies):
-            if varies:
+        # All between two ops that may report is one batch, or a decoder would have two a layer.
+        every = self._slots.ops
+        reporting = [place for place, op in enumerate(every) if op.executable.faults]
+        between = set(every[reporting[0] : reporting[-1] + 1] if reporting else ())
+        for (draws, reports), ops in itertools.groupby(
+            every, lambda o: (o.draws_seed, o in between)
+        ):
+            if draws or reports:
                 self._segments.append(tuple(ops))
             else:
                 bound = [d for op in ops for d in op.bind(op.dispatches, self._region)]
@@ -205,7 +211,7 @@ class Program:
             for op in ops:
                 seed = {str(op.node.op.seed): self._core.draw_seed()} if op.draws_seed else {}
                 bound += op.bind(op.dispatches, self._region, {**op.node.scalars, **seed}, region)
-            batches = self._runtime.queue.prepare(bound, whole=True)
+            batches = self._prepare(bound)
             if not any(op.draws_seed for op in ops):
                 self._batches.put((ops, region), batches)
         return batches
@@ -215,7 +221,7 @@ class Program:
         if len(batches) == 1 and not batches[0].cost:
             # Work that counts as free would pile up without end, far ahead of the device.
             most = self._runtime.target.submission_budget / _LONG_REPLAYS_PER_SUBMISSION
-            share = most / (2 * sum(map(_varies, self._slots.ops)) + 1)
+            share = most / (2 * (sum(op.draws_seed for op in self._slots.ops) + self._faults) + 1)
             return [batches[0]._replace(cost=min(sum(c.cost for c in dispatches), share))]
         return batches
 
@@ -236,10 +242,6 @@ class Program:
         attributes = {"shape": view.shape, "dtype": view.dtype.name}
         recipe = self._core.planner.recipe(ASSIGN, (source[1],), attributes, (view,))
         return runtime.executable(recipe).bind(recipe.dispatches, (source[0], target[0]), {})
-
-
-def _varies(op: SlottedOp) -> bool:
-    return op.draws_seed or bool(op.executable.faults)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from lapilli.base import settings
 from lapilli.base.errors import CompileError, DeviceError
 from lapilli.base.files import BlobCache
-from lapilli.conformance import probes, runner
+from lapilli.conformance import runner
 from lapilli.conformance.variants import FEATURE_DEFINES, is_cooperative
 from lapilli.engine.call import diverted
 from lapilli.engine.engine import Engine, core_of
@@ -25,6 +25,7 @@ from lapilli.ops.case import Case
 _FEATURE_OF_MACRO = {
     "BFLOAT16_OPERANDS": "cooperative_bfloat16",
     "COOPERATIVE": "cooperative_matrix",
+    "INTEGER_DOTS": "integer_dot",
     "ADDRESSES": "buffer_addresses",
     "SUBGROUP_SHUFFLE": "subgroup_shuffle",
     "SUBGROUP_ARITHMETIC": "subgroup_arithmetic",
@@ -59,6 +60,8 @@ def _essence(variant: Variant) -> Variant:
 
 def probe_for(variant: Variant, target: Target, choices: Mapping[str, str]) -> Probe | None:
     """A small call that runs the kernel, with these choices as far as it can make them."""
+    from lapilli.conformance import probes  # whose cases take a while to make
+
     for case in probes.for_kernel(variant.kernel.name):
         for recipe in runner.recipes(runner.request_of(None, case), target, choices):
             if any(_essence(d.variant) == _essence(variant) for d in recipe.dispatches):

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 from lapilli.ops.case import Case, Input
+from lapilli.ops.fused.cases import PROJECTIONS
+from lapilli.ops.quantized.cases import linear, words
 
 
 def _inputs(dtype: str, *shapes: tuple[int, ...]) -> list[Input]:
@@ -22,11 +24,16 @@ _PRODUCTS = [
     Case("linear", *_inputs("bfloat16", (72, 104), (80, 104))),
     Case("linear", *_inputs("float32", (2, 1152), (6, 1152))),
 ]
+_QUANTIZED = [
+    linear("q4_k", Input((rows, 512)), words("q4_k", 18, 512), round_inputs=True)
+    for rows in (1, 40)
+]
 _STATISTICS = Input((9,), low=0.5)
 _BACKWARD = Case("layer_norm_backward", _ROWS, _VECTOR, _ROWS, _STATISTICS, _STATISTICS)
 _IMAGES = Input((2, 4, 24, 24))
 _BY_FAMILY = {
-    "gemm": _PRODUCTS,
+    "gemm": [*_PRODUCTS, *_QUANTIZED],
+    "quantized": [*_QUANTIZED, *PROJECTIONS],
     "attention": [
         _attention("float32", 40, 8),
         _attention("float16", 40, 32),

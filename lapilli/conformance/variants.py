@@ -20,7 +20,8 @@ _COMMON = "include/common.glsl"  # it mentions every switch, but only to enable 
 
 def common_variants() -> list[Variant]:
     """All that an engine without a compiler can need."""
-    return [v for v in built_in_variants() if not is_cooperative(v) and not is_addressed(v)]
+    plain = (v for v in built_in_variants() if not is_cooperative(v) and not is_addressed(v))
+    return [variant for variant in plain if "#define INTEGER_DOTS" not in variant.text]
 
 
 def built_in_variants() -> Iterator[Variant]:

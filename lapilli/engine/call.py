@@ -62,8 +62,7 @@ def apply(
             continue
         if not isinstance(matrix, Matrix):
             raise DTypeError(
-                f"{name}: expected a Matrix, got {type(matrix).__name__}; "
-                "upload arrays with lp.matrix(array) or engine.matrix(array)"
+                f"{name}: expected a Matrix, got {type(matrix).__name__}; " + upload_advice(matrix)
             )
         if engine is None:
             engine = matrix._engine
@@ -82,6 +81,12 @@ def apply(
         views = layouts(out) if out else None
         recipe = core.planner.recipe(op, layouts(inputs), attributes, views)
         return run(engine, recipe, inputs, scalars, out=out, origin=origin)
+
+
+def upload_advice(value: object) -> str:
+    if hasattr(value, "dequantize") and hasattr(value, "format"):
+        return "only linear's weight and embedding's table may be quantised, so use .dequantize()"
+    return "upload arrays with lp.matrix(array) or engine.matrix(array)"
 
 
 def layouts(matrices: Sequence[Matrix | None]) -> tuple[Layout | None, ...]:

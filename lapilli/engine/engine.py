@@ -23,6 +23,7 @@ from lapilli.engine.layout import Layout, Spec, as_shape
 from lapilli.engine.lowering.planner import FirstUseCheck
 from lapilli.engine.matrix import Matrix
 from lapilli.engine.plan import Plan, make_plan
+from lapilli.engine.quantized import QuantizedMatrix
 from lapilli.engine.runtime.memory import MemoryUse
 
 
@@ -79,6 +80,10 @@ class Engine:
         if isinstance(array, Matrix) and array.engine is self:
             return array.astype(array.dtype if target is None else target)
         return self._upload(array, target, "matrix")
+
+    def quantized(self, blocks: ArrayLike, format: str, shape: Sequence[int]) -> QuantizedMatrix:
+        """A weight of shape `[out, in]`, from its blocks as GGUF stores them, in uint8."""
+        return cast(QuantizedMatrix, operators.ops.from_blocks(self, blocks, format, shape))
 
     def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Matrix:
         return cast(Matrix, operators.ops.zeros_of(self, self._spec(shape, dtype, "zeros")))

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from lapilli.base.errors import ArgumentError, DTypeError, ShapeError
 from lapilli.engine import dtypes
+from lapilli.engine.call import upload_advice
 from lapilli.engine.dtypes import FLOATS, DType
 from lapilli.engine.layout import Shape, Spec, as_integers, resolve_axis
 from lapilli.engine.matrix import Matrix
@@ -19,8 +20,7 @@ from lapilli.engine.matrix import Matrix
 def matrix(value: Any, op: str, name: str = "x") -> Matrix:
     if not isinstance(value, Matrix):
         raise DTypeError(
-            f"{op}: {name} must be a Matrix, not {type(value).__name__}; upload arrays with "
-            "lp.matrix(array) or engine.matrix(array)"
+            f"{op}: {name} must be a Matrix, not {type(value).__name__}; {upload_advice(value)}"
         )
     return value
 

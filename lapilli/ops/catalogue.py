@@ -4,17 +4,20 @@ A trace names its ops by contract, so every op registers. A software driver's lo
 """
 
 from lapilli.ops.elementwise import mathematics
-from lapilli.ops.fused import chains, norms
+from lapilli.ops.fused import chains, norms, projections, writes
 from lapilli.ops.fused import products as fused_products
-from lapilli.ops.software import attention, products, rows, windows, winograd
+from lapilli.ops.software import attention, products, quantized, rows, windows, winograd
 
 MODULES = (
     mathematics,
     chains,
     norms,
+    projections,
+    writes,
     fused_products,
     attention,
     products,
+    quantized,
     rows,
     windows,
     winograd,

@@ -6,8 +6,22 @@ from lapilli import ops
 from lapilli.ops.elementwise.copies import assign, convert, to_engine, zeros_of
 from lapilli.ops.elementwise.functions import elementwise
 from lapilli.ops.index.subscripts import get_item, set_item
+from lapilli.ops.quantized.formats import block_bytes
+from lapilli.ops.quantized.unpack import dequantize
+from lapilli.ops.quantized.weights import from_blocks
 
-__all__ = ["assign", "convert", "elementwise", "get_item", "set_item", "to_engine", "zeros_of"]
+__all__ = [
+    "assign",
+    "block_bytes",
+    "convert",
+    "dequantize",
+    "elementwise",
+    "from_blocks",
+    "get_item",
+    "set_item",
+    "to_engine",
+    "zeros_of",
+]
 NAMES = frozenset(ops.__all__)
 
 

@@ -87,6 +87,8 @@ _FEATURE_OF_CAPABILITY = {
     5345: "cooperative_matrix",  # VulkanMemoryModel
     5346: "cooperative_matrix",  # VulkanMemoryModelDeviceScope
     5347: "buffer_addresses",
+    6018: "integer_dot",
+    6019: "integer_dot",
     6022: "cooperative_matrix",
 }
 _OPERATIONS = {

@@ -18,6 +18,7 @@ FEATURES = {
     "buffer_addresses": "whole vectors loaded at once on lavapipe, without its range checks",
     "cooperative_matrix": "matrix hardware for float16 products",
     "cooperative_bfloat16": "matrix hardware for bfloat16 products",
+    "integer_dot": "dot products of bytes, for quantised weights without matrix hardware",
     "winograd": "3 x 3 convolutions with fewer multiplications, and other rounding errors",
     "unified_memory": "transfers without a staging buffer",
     "coherent_memory": "transfers without flushing host caches",

@@ -61,6 +61,9 @@ def describe(index: int) -> Device | None:
     features |= {"buffer_offsets", "coherent_memory", "winograd"}
     if timestamp_bits:
         features.add("timestamps")
+    # A software driver keeps it without any gain, so that the kernel's values can be checked.
+    if not dots.integerDotProduct4x8BitPackedSignedAccelerated and kind != "cpu":
+        features.discard("integer_dot")
     if kind in ("cpu", "integrated"):
         features.add("unified_memory")
     modern = min(basic.apiVersion, instance().version) >= vk.VK_MAKE_VERSION(1, 2, 0)
@@ -122,7 +125,9 @@ def _shader_features(handle: Any, offered: set[str], subgroup: Any, control: Any
     model = struct("VkPhysicalDeviceVulkanMemoryModelFeatures")
     addresses = struct("VkPhysicalDeviceBufferDeviceAddressFeatures")
     brain = struct("VkPhysicalDeviceShaderBfloat16FeaturesKHR")
+    dots = struct("VkPhysicalDeviceShaderIntegerDotProductFeatures")
     optional = {
+        "VK_KHR_shader_integer_dot_product": dots,
         "VK_KHR_shader_bfloat16": brain,
         "VK_KHR_buffer_device_address": addresses,
         "VK_KHR_shader_float16_int8": half,
@@ -144,6 +149,7 @@ def _shader_features(handle: Any, offered: set[str], subgroup: Any, control: Any
         "storage16": storage.storageBuffer16BitAccess,
         "float16": half.shaderFloat16,
         "int64": core.features.shaderInt64,
+        "integer_dot": dots.shaderIntegerDotProduct,
         "buffer_addresses": addresses.bufferDeviceAddress,
         "cooperative_matrix": matrix.cooperativeMatrix
         and model.vulkanMemoryModel

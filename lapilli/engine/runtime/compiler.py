@@ -34,6 +34,7 @@ _TIMEOUT_SECONDS = 120
 _FIRST_VERSIONS = {
     "cooperative_matrix": ("GL_KHR_cooperative_matrix", (12, 3)),
     "cooperative_bfloat16": ("GL_EXT_bfloat16", (15, 3)),
+    "integer_dot": ("GL_EXT_spirv_intrinsics", (11, 13)),
 }
 
 

@@ -15,6 +15,7 @@ from lapilli.engine.bindings.protocol import Binding, Region
 from lapilli.engine.layout import Layout
 
 _SMALLEST = 64
+_WEIGHT_BYTES = 2**15
 _IDLE_BYTES = 256 * 2**20
 _IDLE_BUFFERS = 512
 _HEADROOM = 0.9  # of the heap; the driver needs the rest
@@ -38,6 +39,7 @@ class MemoryUse:
     live_bytes: int
     peak_bytes: int
     pooled_bytes: int  # idle buffers that the engine keeps for reuse
+    budget_bytes: int = 0  # the most that may be live
 
 
 class Storage:
@@ -102,13 +104,15 @@ class Pool:
 
     def use(self) -> MemoryUse:
         self._collect()
-        return MemoryUse(self._live, self._peak, self._idle)
+        return MemoryUse(self._live, self._peak, self._idle, self._budget())
 
     def take(self, nbytes: int, *, idle: bool = False) -> Lease:
         """A buffer of at least `nbytes`; with `idle`, one that no queued work uses."""
         if self.returns:
             self._collect()
         step = max(_SMALLEST, 1 << max(0, nbytes.bit_length() - 4))  # at most an eighth is wasted
+        if idle and nbytes >= _WEIGHT_BYTES:  # an upload this large is likely to stay
+            step //= 8
         size = min(aligned(nbytes, step), self._largest)
         while (lease := self._reuse(size, idle)) is None:
             self._grow(size)

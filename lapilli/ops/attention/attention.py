@@ -132,6 +132,10 @@ def _reference(
     window: int | None = None,
     matrix_units: str = "",
 ) -> Expected:
+    if lengths is not None:  # a cache is mostly empty
+        used = slice(int(lengths.max(initial=0)))
+        k, v = k[..., used, :], v[..., used, :]
+        mask = mask if mask is None or mask.shape[-1:] in ((), (1,)) else mask[..., used]
     heads = max(map(heads_of, (q, k, v))) if heads_of(q) else 0
     k, v = (x.repeat(heads // heads_of(x), -3) if x.ndim > 2 else x for x in (k, v))
     queries, keys = q.shape[-2], k.shape[-2]

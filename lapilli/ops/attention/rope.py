@@ -14,6 +14,7 @@ from lapilli.engine.layout import Layout, Spec
 from lapilli.engine.lowering.builder import Builder
 from lapilli.engine.lowering.kernel import Kernel
 from lapilli.engine.matrix import Matrix
+from lapilli.engine.runtime.reports import fault_code
 from lapilli.ops import arguments, bounds
 from lapilli.ops.elementwise import strided
 
@@ -104,12 +105,28 @@ def _lower(
     interleaved: bool,
 ) -> None:
     *planes, length, width = x.shape
-    pairs = frequencies.size if frequencies else width // 2
+    turned = 2 * frequencies.size if frequencies else width
     shape = (math.prod(planes[:-1]), math.prod(planes[-1:]), length)
     positions = strided.reshaped(b, positions.broadcast_to(x.shape[:-1]), *shape)
     x, y = strided.reshaped(b, x, *shape, width), y.view(*shape, width)
-    strided.copy(b, *(view.narrow(3, 2 * pairs, width - 2 * pairs) for view in (x, y)))
+    strided.copy(b, *(view.narrow(3, turned, width - turned) for view in (x, y)))
+    turn(b, x, positions, frequencies, y, base=base, interleaved=interleaved)
 
+
+def turn(
+    b: Builder,
+    x: Layout,
+    positions: Layout,
+    frequencies: Layout | None,
+    y: Layout,
+    places: Layout | None = None,
+    *,
+    base: float,
+    interleaved: bool,
+) -> None:
+    """Of `[batch, heads, rows, width]`. With `places`, those say where in y each row goes."""
+    shape, pairs = x.shape[:3], frequencies.size if frequencies else x.shape[3] // 2
+    length = shape[2]
     size, rows = b.group_size(), shape[0] * length * ceil_div(pairs, 4)
     runs = min(shape[1], ceil_div(4 * size * b.target.saturation, rows))
     run = 1 if positions.strides[1] else min(ceil_div(shape[1], runs), 32)
@@ -125,8 +142,11 @@ def _lower(
     for name, view in (("x", x), ("y", y), ("positions", positions)):
         push |= {f"{name}_step{axis}": view.strides[axis] for axis in range(3)}
     row = (2 * pairs,) if interleaved else (2, pairs)
-    x, y = (view.narrow(3, 0, 2 * pairs).view(*shape, *row) for view in (x, y))
+    x, y = (view.narrow(3, 0, 2 * pairs).view(*view.shape[:3], *row) for view in (x, y))
     buffers = {"x": x, "positions": positions, "frequencies": frequencies, "y": y}
+    buffers |= {"places": places, "fault": places and b.fault()}
+    push |= {"entries": y.shape[2], "entry_step": y.strides[2], "fault_code": fault_code(b.name)}
+    push["places_step"] = places.strides[0] if places else 0
     groups = ceil_div(rows * ceil_div(shape[1], run), size)
     b.dispatch(KERNEL, groups, buffers, push, {"GROUP_SIZE": size, "INTERLEAVED": interleaved})
 

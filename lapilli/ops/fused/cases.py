@@ -7,6 +7,7 @@ from lapilli.engine.contract import REGISTRY
 from lapilli.engine.matrix import Matrix
 from lapilli.ops.case import Case, Input
 from lapilli.ops.elementwise.cases import SPECIAL
+from lapilli.ops.quantized.cases import words
 
 
 def _part(name: str, *operands: int | str | None, **attributes: Any) -> tuple[Any, ...]:
@@ -36,8 +37,49 @@ def _statistics(channels: int, dtype: str = "float32") -> tuple[Input, Input]:
     return Input((channels,), dtype), Input((channels,), dtype, low=0.2)
 
 
+def _linear(*operands: int | None, format: str = "") -> tuple[Any, ...]:
+    if not format:
+        return _part("linear", *operands, activation=None)
+    return _part("quantized_linear", *operands, activation=None, format=format, width=96)
+
+
+def _norm(*operands: int | None) -> tuple[Any, ...]:
+    return _part("rms_norm", *operands, eps=1e-5, begin_axis=-1)
+
+
+PROJECTIONS = _cases(
+    "three",
+    "fused_projections",
+    [
+        _norm(0, 1),
+        _linear(7, 2, 5, format="q5_1"),
+        _linear(7, 3, None),
+        _linear(7, 4, 6, format="q8_0"),
+    ],
+    (
+        *_inputs((3, 1, 96), (96,)),
+        *(words("q5_1", 37, 96), Input((8, 96), "bfloat16"), words("q8_0", 6, 96)),
+        *_inputs((37,), (6,)),
+    ),
+)
 _NUMBER = (None, "float")
 CASES = [
+    *PROJECTIONS,
+    *_cases(
+        "gated",
+        "fused_projections",
+        [_linear(0, 1, None), _linear(0, 2, None), _part("silu", 3), _part("multiply", 5, 4)],
+        (Input((1, 64), "float16", "offset"), *_inputs((35, 64), (35, 64))),
+    ),
+    *_cases(
+        "keys",
+        "fused_rope_scatter",
+        [_part("rope", 1, 2, None, base=1e4, interleaved=False), _part("scatter", 0, 4, 3)],
+        (
+            *(Input((7, 3, 12), "float16"), Input((2, 3, 3, 12))),
+            *(Input((2, 3, 1), "int32", low=0, high=99), Input((2, 3), "int32", low=-7, high=7)),
+        ),
+    ),
     *_cases(
         "residual_gelu",
         "fused_linear",

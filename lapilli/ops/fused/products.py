@@ -24,6 +24,7 @@ from lapilli.ops.elementwise.activations import ACTIVATIONS
 from lapilli.ops.fused.parts import Part, Parts, infer_parts, malformed, parse_parts
 from lapilli.ops.linear import products
 from lapilli.ops.linear.epilogue import Epilogue
+from lapilli.ops.quantized import products as quantized
 
 _STAGES = ("product", "bias", "batch_norm", "residual", "activation")
 # weight / sqrt(variance + eps), and (the product's bias - mean) * that + BatchNorm's bias.
@@ -152,6 +153,7 @@ def _define(product: str) -> Op:
 
 _LOWERINGS: dict[str, Any] = {
     "linear": products.lower_linear,
+    "quantized_linear": quantized.lower_linear,
     "matmul": products.lower_matmul,
     "conv2d": lower_conv2d,
 }

@@ -24,7 +24,7 @@ from lapilli.ops.reduce import teams
 
 LOCATE, MOVE = Kernel("index/locate"), Kernel("index/move")
 LAST_WRITERS = Kernel("index/last_writers")
-_FEW_WRITES = 64  # each can afford to look at all the later ones
+FEW_WRITES = 64  # each can afford to look at all the later ones
 
 
 def pick(x: Matrix, indices: Sequence[Matrix]) -> Matrix:
@@ -91,9 +91,6 @@ def _lower_scatter(b: Builder, x: Layout, value: Layout, *views: Layout) -> None
     if not named.size:
         return
     value = value.view(*value.shape[max(0, value.ndim - named.ndim) :])
-    if value.dtype != y.dtype:
-        source, value = value, b.temporary(value.shape, y.dtype)
-        strided.copy(b, source, value)
     _move(b, y, value.broadcast_to(named.shape), indices, scatters=True)
 
 
@@ -106,11 +103,11 @@ def _move(
     shape, rest = dense.shape[: dense.ndim - indexed.ndim + axes], indexed.shape[axes:]
     count, fault = math.prod(shape), b.fault()
     vectors = [strided.reshaped(b, index.broadcast_to(shape), count) for index in indices]
-    direct = axes == 1 and (count <= _FEW_WRITES or not scatters)
+    direct = axes == 1 and (count <= FEW_WRITES or not scatters)
     places = vectors[0] if direct else _located(b, indexed, vectors, fault)
     if scatters and not direct and count > 1:
         places = _last_writers(b, places)
-    push = {"count": count, **_axis_push(b, indexed, 0)}
+    push = {"count": count, **axis_push(b, indexed, 0)}
     shared = {"places": places.view(1, 1, count), "fault": fault.view(1, 1, 4)}
     for part, rows in _grids(indexed, strided.reshaped(b, dense, count, *rest), axes):
         # The grid's own view comes first, and the indexed one is shared by all its columns.
@@ -119,7 +116,7 @@ def _move(
         teams.dispatch(b, MOVE, workers, views, push, {"SCATTER": scatters, "DIRECT": direct})
 
 
-def _axis_push(b: Builder, indexed: Layout, axis: int) -> dict[str, int]:
+def axis_push(b: Builder, indexed: Layout, axis: int) -> dict[str, int]:
     sizes = {"entries": indexed.shape[axis], "entry_step": indexed.strides[axis]}
     return {**sizes, "fault_code": fault_code(b.name)}
 
@@ -131,7 +128,7 @@ def _located(b: Builder, indexed: Layout, indices: Sequence[Layout], fault: Layo
         push = {
             "count": index.size,
             "indices_step": index.strides[0],
-            **_axis_push(b, indexed, axis),
+            **axis_push(b, indexed, axis),
         }
         constants = {"GROUP_SIZE": size, "FIRST": not axis}
         b.dispatch(LOCATE, ceil_div(index.size, size), buffers, push, constants)

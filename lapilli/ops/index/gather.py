@@ -8,12 +8,13 @@ from numpy.typing import ArrayLike, DTypeLike
 from lapilli.base.errors import DTypeError, OutOfRangeError, ShapeError
 from lapilli.engine import dtypes
 from lapilli.engine.call import apply
-from lapilli.engine.contract import BAD_INDEX, Contract, Expected, Op, register
+from lapilli.engine.contract import BAD_INDEX, REGISTRY, Contract, Expected, Op, register
 from lapilli.engine.dtypes import INT32, Array
 from lapilli.engine.layout import Layout, Spec, broadcast_shapes, resolve_axis
 from lapilli.engine.lowering.builder import Builder
 from lapilli.engine.lowering.kernel import Kernel
 from lapilli.engine.matrix import Matrix, layout_of
+from lapilli.engine.quantized import QuantizedMatrix, words_of
 from lapilli.engine.runtime.reports import fault_code
 from lapilli.ops import arguments, bounds
 from lapilli.ops.elementwise import strided
@@ -23,15 +24,20 @@ from lapilli.ops.shape.views import broadcast_to
 KERNEL = Kernel("gather", "index/gather.comp")
 
 
-def embedding(indices: Matrix, table: Matrix) -> Matrix:
+def embedding(indices: Matrix, table: Matrix | QuantizedMatrix) -> Matrix:
     """The rows of `table` `[entries, width]` that int32 `indices` of any shape name.
 
     An index that is negative or past the table raises an `IndexError` when the result, or anything
-    computed from it, is read.
+    computed from it, is read. A quantised table gives float32.
 
     >>> ops.embedding(engine.matrix([[3, 0]]), table)  # [1, 2, width]
     """
-    result: Matrix = apply(EMBEDDING, (indices, table))[0]
+    result: Matrix
+    if isinstance(table, QuantizedMatrix):  # its family builds on this one
+        attributes = {"format": table.format, "width": table.shape[1]}
+        result = apply(REGISTRY["quantized_embedding"], (indices, words_of(table)), attributes)[0]
+    else:
+        result = apply(EMBEDDING, (indices, table))[0]
     return result
 
 
@@ -190,7 +196,7 @@ def _look_up(b: Builder, x: Layout, indices: Layout, y: Layout, *, wrap: bool) -
     lines, entries, width = x.shape
     workers = teams.spread(b, width)
     fault = b.fault().view(1, 1, 4)
-    for first, count in _entry_ranges(b, x.narrow(0, 0, 1), 0):
+    for first, count in entry_ranges(b, x.narrow(0, 0, 1), 0):
         table = x.narrow(1, first, count).view(lines, 1, count, width)  # shared by all columns
         push = {
             "entries": entries,
@@ -204,13 +210,13 @@ def _look_up(b: Builder, x: Layout, indices: Layout, y: Layout, *, wrap: bool) -
         teams.dispatch(b, KERNEL, workers, views, push, {"EACH": indices.shape[2] > 1})
 
 
-def _entry_ranges(b: Builder, table: Layout, first: int) -> list[tuple[int, int]]:
+def entry_ranges(b: Builder, table: Layout, first: int) -> list[tuple[int, int]]:
     """The first entry and the length of each part of a table that one binding can reach."""
     count, half = table.shape[1], table.shape[1] // 2
     if b.fits(table) or not b.fits(table.narrow(1, count - 1, 1)):
         return [(first, count)]
     low, high = table.narrow(1, 0, half), table.narrow(1, half, count - half)
-    return _entry_ranges(b, low, first) + _entry_ranges(b, high, first + half)
+    return entry_ranges(b, low, first) + entry_ranges(b, high, first + half)
 
 
 EMBEDDING = register(

@@ -83,8 +83,8 @@ def _run(b: Builder, tiling: Tiling, product: Product, push: Mapping[str, int]) 
     b.declare(matrix_units=dtype.name)
     if {product.left.dtype, product.right.dtype} != {dtype}:
         b.declare(rounded=dtype.name)
-    left = _in_octets(b, product.left, dtype, keep=False)
-    right = _in_octets(b, product.right, dtype, keep=product.keep)
+    left = in_octets(b, product.left, dtype, keep=False)
+    right = in_octets(b, product.right, dtype, keep=product.keep)
     along = {"A_ALONG_K": moves_in(OCTET, left), "B_ALONG_K": moves_in(OCTET, right)}
     constants = {**tiling.constants, **along, "RAGGED": push["k"] % _STEP > 0}
     product = replace(product, left=left, right=right)
@@ -94,7 +94,7 @@ def _run(b: Builder, tiling: Tiling, product: Product, push: Mapping[str, int]) 
     in_tiles(b, replace(tiling, constants=constants), product, push)
 
 
-def _in_octets(b: Builder, view: Layout, dtype: DType, *, keep: bool) -> Layout:
+def in_octets(b: Builder, view: Layout, dtype: DType, *, keep: bool) -> Layout:
     """The operand in whole 16-byte pieces along either axis: if need be a copy, ending in zeros."""
     if view.dtype == dtype and (moves_in(OCTET, view) or moves_in(OCTET, view.move_last(-2))):
         return view

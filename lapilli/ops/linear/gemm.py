@@ -1,6 +1,7 @@
 """The GEMM family's lowering: behind `linear`, its gradients, `matmul` and `conv2d`."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from lapilli.base.integers import aligned, ceil_div
@@ -15,15 +16,15 @@ from lapilli.ops.linear.tiling import Product, Tiling, named_strides
 MERGE = Kernel("gemm/merge", "linear/merge.comp")
 
 
-def gemm(b: Builder, product: Product, key: str = "gemm") -> None:
-    """`key` names the choices."""
+def gemm(b: Builder, product: Product, key: str = "gemm", tilings: Sequence[Tiling] = ()) -> None:
+    """`key` names the choices, which are among `tilings` if there are any."""
     y, k = product.y, product.k
     if not y.size:
         return
     if k == 0:
         _merge(b, b.temporary((0,)), 0, product)
         return
-    candidates = {tiling.name: tiling for tiling in tiles.candidates(b, product)}
+    candidates = {tiling.name: tiling for tiling in tilings or tiles.candidates(b, product)}
     tiling = candidates[b.choose(key, list(candidates))]
     k_per_split = aligned(ceil_div(k, _splits(b, key, product, tiling)), tiling.split_at)
     splits = ceil_div(k, k_per_split)

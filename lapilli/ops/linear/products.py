@@ -1,18 +1,19 @@
 """Matrix products: `linear`, its gradients, and `matmul`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from lapilli.base.errors import ShapeError
 from lapilli.engine.call import apply
-from lapilli.engine.contract import Contract, Expected, register
+from lapilli.engine.contract import REGISTRY, Contract, Expected, register
 from lapilli.engine.dtypes import FLOAT32, Array, promote
 from lapilli.engine.layout import Layout, Shape, Spec, broadcast_shapes, collapse
 from lapilli.engine.lowering.builder import Builder
 from lapilli.engine.matrix import Matrix
+from lapilli.engine.quantized import QuantizedMatrix, words_of
 from lapilli.ops import arguments, bounds
 from lapilli.ops.elementwise import strided
 from lapilli.ops.elementwise.activations import activated, fused_activation
@@ -27,7 +28,7 @@ _GRADIENTS = {"dx": True, "dweight": True, "dbias": True}
 
 def linear(
     x: Matrix,
-    weight: Matrix,
+    weight: Matrix | QuantizedMatrix,
     bias: Matrix | None = None,
     *,
     activation: str | None = None,
@@ -36,15 +37,20 @@ def linear(
     """`activation(x @ weight.T + bias)` in x's type, for x `[..., in]` and weight `[out, in]`.
 
     `activation` is "relu", "gelu", "silu" or "tanh". With `round_inputs`, a float32 operand may be
-    rounded to the other's 16-bit type, which lets the product run on matrix hardware.
+    rounded to the other's 16-bit type, which lets the product run on matrix hardware. Beside a
+    quantised weight, x may then be rounded to float16, or to 8 bits in groups of 32.
 
     >>> ops.linear(x, weight, bias, activation="gelu")
     """
-    attributes = {
+    attributes: dict[str, object] = {
         "activation": fused_activation(activation, "linear"),
         **arguments.rounding(round_inputs, "linear"),
     }
-    result: Matrix = apply(LINEAR, (x, weight, bias), attributes)[0]
+    op = LINEAR
+    if isinstance(weight, QuantizedMatrix):  # its family builds on this one
+        attributes |= {"format": weight.format, "width": weight.shape[1]}
+        op, weight = REGISTRY["quantized_linear"], words_of(weight)
+    result: Matrix = apply(op, (x, weight, bias), attributes)[0]
     return result
 
 
@@ -87,7 +93,7 @@ def _linear_shape(op: str, x: Spec, weight: Spec) -> Shape:
     return (*x.shape[:-1], weight.shape[0])
 
 
-def _infer_linear(
+def infer_linear(
     x: Spec, weight: Spec, bias: Spec | None, *, activation: str | None, round_inputs: bool = False
 ) -> Spec:
     shape = _linear_shape("linear", x, weight)
@@ -164,6 +170,7 @@ def lower_linear(
     gradient: str = "",
     *,
     round_inputs: bool = False,
+    multiply: Callable[[Builder, Product, str], None] = gemm,
 ) -> None:
     """y = x @ weight.T, and the epilogue. A weight past the storage range goes in pieces.
 
@@ -182,13 +189,13 @@ def lower_linear(
         count = min(piece, features - start)
         left, right, part = x, weight.narrow(0, start, count), y.narrow(1, start, count)
         # The matrix-vector kernel wants the few rows on the left.
-        swapped = count <= VECTOR_ROWS < x.shape[0]
+        swapped = multiply is gemm and count <= VECTOR_ROWS < x.shape[0]
         if swapped:
             left, right, part = right, left, part.move_last(0)
         left, right, part = (view.select((None, None)) for view in (left, right, part))
         finish = epilogue.features(start, count).like(part, y.offset)
         product = Product(left, right, part, finish, by_row=swapped, keep=keep and not swapped)
-        gemm(b, replace(product, round_inputs=round_inputs), key)
+        multiply(b, replace(product, round_inputs=round_inputs), key)
 
 
 def _lower_linear(
@@ -270,7 +277,7 @@ def _batched(
 
 _BOUND, _ARITHMETICS = bounds.PRODUCT_BOUND, bounds.PRODUCT_ARITHMETICS
 LINEAR = register(
-    Contract("linear", _infer_linear, _reference_linear, _BOUND, arithmetics=_ARITHMETICS),
+    Contract("linear", infer_linear, _reference_linear, _BOUND, arithmetics=_ARITHMETICS),
     _lower_linear,
 )
 LINEAR_BACKWARD = register(

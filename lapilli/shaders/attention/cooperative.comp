@@ -46,8 +46,6 @@ void stage(uint key) {
     }
 }
 
-uvec2 halves(vec4 v) { return uvec2(packFloat2x16(f16vec2(v.xy)), packFloat2x16(f16vec2(v.zw))); }
-
 // A lane has ROWS queries, and in each run of 16 columns the first or the last 8.
 #define EACH_ROW UNROLL for (uint r = 0, row = top_row + gl_SubgroupInvocationID / 2u; r < ROWS; r++, row += LANES / 2u)
 #define PASS(sums, first) \

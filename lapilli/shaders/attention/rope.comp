@@ -1,6 +1,7 @@
 // Turns each pair of a row by its position times its frequency. x and y are [batch, heads, length,
 // 2, pairs], or with INTERLEAVED [batch, heads, length, 2 * pairs].
 // An invocation finds the angles of four pairs, and turns them in a run of heads that share those.
+// With `places`, y is a cache, and each row goes to the entry of it that those name.
 #version 450
 #include "include/common.glsl"
 
@@ -10,6 +11,7 @@ layout(push_constant) uniform Push {
     uint y_offset, y_step0, y_step1, y_step2;
     uint positions_offset, positions_step0, positions_step1, positions_step2;
     uint frequencies_offset, frequencies_step;
+    uint places_offset, places_step, entries, entry_step, fault_offset, fault_code;
     float octaves, more_octaves;  // from one frequency to the next; the first has few digits
 } push;
 layout(constant_id = 9) const bool INTERLEAVED = false;
@@ -20,6 +22,10 @@ INPUT(0, x)
 INPUT(1, positions)
 INPUT(2, frequencies)
 OUTPUT(3, y)
+INPUT(4, places)
+INOUT(5, fault)
+#include "index/places.glsl"
+#include "index/writes.glsl"
 
 // A far position multiplies a frequency's error, and Vulkan's exp2 may have ten times that of this.
 vec4 frequencies_of(uvec4 pair) {
@@ -35,6 +41,8 @@ void main() {
     uint row = rest % push.rows, runs = ceil_div(push.heads, push.run);
     uint first_head = rest / push.rows % runs * push.run, entry = rest / push.rows / runs;
     if (entry >= push.batch) return;
+    uint place = places_present ? place_to_write(row, push.rows) : row * push.y_step2;
+    if (places_present && place == NOWHERE) return;
     float position = positions_load(entry * push.positions_step0 + first_head * push.positions_step1 + row * push.positions_step2);
     vec4 rates = frequencies_present ? frequencies_load4(pair * push.frequencies_step, push.frequencies_step, push.pairs - pair)
                                      : frequencies_of(pair + uvec4(0, 1, 2, 3));
@@ -44,7 +52,7 @@ void main() {
     uvec2 n = INTERLEAVED ? uvec2(left(2u * push.pairs, at.x), left(2u * push.pairs, at.y)) : uvec2(push.pairs - pair);
     for (uint head = first_head; head < min(first_head + push.run, push.heads); head++) {
         uvec2 from = entry * push.x_step0 + head * push.x_step1 + row * push.x_step2 + at * push.x_step;
-        uvec2 to = entry * push.y_step0 + head * push.y_step1 + row * push.y_step2 + at;
+        uvec2 to = entry * push.y_step0 + head * push.y_step1 + place + at;
         vec4 one = x_load4(from.x, push.x_step, n.x), other = x_load4(from.y, push.x_step, n.y);
         vec4 a = INTERLEAVED ? vec4(one.xz, other.xz) : one, b = INTERLEAVED ? vec4(one.yw, other.yw) : other;
         vec4 u = a * cosine - b * sine, v = b * cosine + a * sine;

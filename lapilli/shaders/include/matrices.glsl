@@ -25,6 +25,8 @@ layout(constant_id = 34) const bool CRAMPED = false;
 #define BY_ROWS gl_CooperativeMatrixLayoutRowMajor
 #define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor
 
+uvec2 halves(vec4 v) { return uvec2(packFloat2x16(f16vec2(v.xy)), packFloat2x16(f16vec2(v.zw))); }
+
 // Which lane holds which element is the device's secret, so sums reach the lanes through shared
 // memory that only their subgroup uses. This orders its writes and reads.
 void hand_over() {

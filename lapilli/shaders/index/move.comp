@@ -1,4 +1,4 @@
-// Moves entries between a dense matrix and the places of an indexed one, as bits: y is the indexed
+// Moves entries between a dense matrix and the places of an indexed one: y is the indexed
 // one if SCATTER, else x is. A team moves a segment of one row, and a column is an entry.
 // With DIRECT, `places` holds one axis's indices instead, and a write looks at all the later ones.
 #version 450
@@ -21,20 +21,16 @@ OUTPUT(1, y)
 INPUT(2, places)
 INOUT(3, fault)
 #include "index/places.glsl"
+#include "index/writes.glsl"
 
 void main() {
     take(TEAM_INDEX);
     uint column = push.first_column + cell.y, place = places_bits(column * push.places_step);
-    if (DIRECT) {
-        uint entry = entry_of(int(place));
-        place = place_of(int(place));
-        for (uint later = column + 1u; SCATTER && later < push.count; later++) {
-            if (entry_of(places_int(later * push.places_step)) == entry) place = NOWHERE;
-        }
-    }
+    if (DIRECT) place = SCATTER ? place_to_write(column, push.count) : place_of(int(place));
     if (SCATTER && place == NOWHERE) return;
     EACH_QUAD(at, begin, end) {
         uvec4 bits = x_bits4(AT(x, at) + (SCATTER ? 0u : place), push.x_step, place == NOWHERE ? 0u : end - at);
+        if (x_type != y_type) bits = x_type < INT32 ? as_bits(as_floats(bits, x_type), y_type) : as_bits(ivec4(bits), y_type);
         y_put4(AT(y, at) + (SCATTER ? place : 0u), push.y_step, end - at, bits);
     }
 }

@@ -17,7 +17,16 @@ uvec4 b_piece(uint line, uint k);
 uvec4 image_piece(uint place) { return OCTET(a, place); }
 #include "linear/staging.glsl"
 uvec4 a_piece(uint line, uint k) { return OCTET(a, line + (A_ALONG_K ? k : k * push.a_step)); }
+#ifdef QUANTIZED
+#include "quantized/blocks.glsl"
+WEIGHT_WORDS(b)
+uvec4 b_piece(uint line, uint k) {
+    mat4 run = unpacked(Row(0u, FORMAT, line, push.k / 32u), k);
+    return uvec4(halves(run[0]), halves(run[1]));
+}
+#else
 uvec4 b_piece(uint line, uint k) { return OCTET(b, line + (B_ALONG_K ? k : k * push.b_step)); }
+#endif
 
 const uint DOWN = SHARE_M / MATRIX_M, ACROSS = SHARE_N / MATRIX_N;
 // Odd pitches, counted in pieces, put the rows that are read together in different banks.

@@ -12,7 +12,13 @@ const uint STEP = 16, PIECE = 4, DEPTH = STEP / PIECE;
 #define Piece vec4
 uvec2 spot_across(uint index, uint rows) { return uvec2(index % rows, index / rows * PIECE); }
 vec4 a_piece(uint line, uint k) { STEPS(a, line, k); }
+#ifdef QUANTIZED
+#include "quantized/blocks.glsl"
+WEIGHT_WORDS(b)
+vec4 b_piece(uint line, uint k) { return unpacked(Row(0u, FORMAT, line, push.k / 32u), k)[0]; }
+#else
 vec4 b_piece(uint line, uint k) { STEPS(b, line, k); }
+#endif
 vec4 image_piece(uint place) { return a_load4(place, 1u, 4u); }
 #include "linear/staging.glsl"
 

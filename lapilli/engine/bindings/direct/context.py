@@ -53,6 +53,13 @@ _REQUESTS = {
             ["bufferDeviceAddress"],
         )
     ],
+    "integer_dot": [
+        (
+            "VK_KHR_shader_integer_dot_product",
+            "VkPhysicalDeviceShaderIntegerDotProductFeatures",
+            ["shaderIntegerDotProduct"],
+        )
+    ],
     "statistics": [
         (
             "VK_KHR_pipeline_executable_properties",

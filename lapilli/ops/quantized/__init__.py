@@ -1,0 +1,1 @@
+"""Weights in GGUF's block formats, and the ops that read them."""

@@ -1,0 +1,44 @@
+"""Cases of the ops on quantised weights, whose blocks have random bits."""
+
+from typing import Any
+
+from lapilli import ops
+from lapilli.engine.matrix import Matrix
+from lapilli.engine.quantized import QuantizedMatrix
+from lapilli.ops.case import Case, Input
+from lapilli.ops.quantized.formats import FORMATS
+
+
+def words(format: str, rows: int, width: int) -> Input:
+    values = FORMATS[format].laid_out(FORMATS[format].random_blocks(rows, width))
+    return Input(values.shape, "int32", values=values.tolist())
+
+
+def linear(format: str, x: Input, weight: Input, *bias: Input, **keywords: Any) -> Case:
+    def call(format: str, x: Matrix, weight: Matrix, *bias: Matrix, **given: Any) -> Matrix:
+        return ops.linear(x, QuantizedMatrix(weight, format, x.shape[-1]), *bias, **given)
+
+    return Case("quantized_linear", format, x, weight, *bias, call=call, **keywords)
+
+
+def _embedding(format: str, indices: Matrix, table: Matrix, width: int) -> Matrix:
+    return ops.embedding(indices, QuantizedMatrix(table, format, width))
+
+
+def _dequantize(format: str, weight: Matrix, width: int) -> Matrix:
+    return QuantizedMatrix(weight, format, width).dequantize()
+
+
+def _product(format: str, m: int, k: int, n: int, x: str = "float32", **keywords: Any) -> Case:
+    return linear(format, Input((m, k), x), words(format, n, k), Input((n,)), **keywords)
+
+
+_INDICES = Input((2, 3), "int32", low=0, high=5)
+CASES = [
+    *(Case("dequantize", name, words(name, 3, 768), 768, call=_dequantize) for name in FORMATS),
+    Case("quantized_embedding", "q5_0", _INDICES, words("q5_0", 5, 96), 96, call=_embedding),
+    _product("q4_0", 1, 4192, 37),
+    _product("q6_k", 3, 512, 10, "float16", activation="silu"),
+    _product("q4_k", 70, 512, 72, round_inputs=True),
+    linear("q8_0", Input((9, 96), "float16", "transposed"), words("q8_0", 5, 96)),
+]

@@ -1,0 +1,73 @@
+"""Making a `QuantizedMatrix`: from GGUF's blocks, or from values. Both prepare it on the host."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lapilli.base.errors import ArgumentError, DTypeError, LimitError, ShapeError
+from lapilli.engine import dtypes
+from lapilli.engine.dtypes import Array
+from lapilli.engine.engine import Engine, engine_or_default
+from lapilli.engine.layout import as_shape
+from lapilli.engine.matrix import Matrix
+from lapilli.engine.quantized import QuantizedMatrix
+from lapilli.ops.quantized import formats
+
+QUANTIZABLE = ("q4_0", "q8_0")
+_GROUPS_AT_ONCE = 2**13
+
+
+def from_blocks(engine: Engine, blocks: Any, name: Any, shape: Sequence[int]) -> QuantizedMatrix:
+    sizes, name = as_shape(shape, "quantized"), str(name).lower()
+    layout, needed = formats.checked(name, sizes, "quantized"), formats.block_bytes(name, sizes)
+    raw = isinstance(blocks, bytes | bytearray | memoryview)
+    data = np.frombuffer(blocks, np.uint8) if raw else dtypes.as_array(blocks, "quantized")
+    if data.dtype != np.uint8:
+        raise DTypeError(f"quantized: the blocks must be uint8, not {data.dtype}")
+    if data.size != needed:
+        raise ShapeError(f"quantized: {name}{list(sizes)} has {needed} bytes, but got {data.size}")
+    words = layout.laid_out(np.ascontiguousarray(data).reshape(sizes[0], -1, layout.nbytes))
+    return QuantizedMatrix(engine.matrix(words), name, sizes[1])
+
+
+def quantize(
+    weight: Matrix | ArrayLike, format: str, *, engine: Engine | None = None
+) -> QuantizedMatrix:
+    """A weight `[out, in]` in "q4_0" or "q8_0", rounded on the host just as llama.cpp rounds it.
+
+    >>> ops.linear(x, lp.quantize(weight, "q4_0"))
+    """
+    target = weight.engine if engine is None and isinstance(weight, Matrix) else engine
+    target, name = engine_or_default(target, "quantize"), str(format).lower()
+    if name not in QUANTIZABLE:
+        raise ArgumentError(
+            f"quantize: makes {' and '.join(QUANTIZABLE)}, not {format!r}; engine.quantized takes "
+            "the blocks of any format"
+        )
+    values = dtypes.as_array(weight, "quantize")
+    layout = formats.checked(name, values.shape, "quantize")
+    groups = values.reshape(-1, formats.GROUP)
+    blocks = np.empty((len(groups), layout.nbytes), np.uint8)
+    for start in range(0, len(groups), _GROUPS_AT_ONCE):
+        part = slice(start, start + _GROUPS_AT_ONCE)
+        with np.errstate(all="ignore"):
+            _round(groups[part].astype(np.float32), name, blocks[part])
+    return from_blocks(target, blocks, name, values.shape)
+
+
+def _round(groups: Array, name: str, blocks: Array) -> None:
+    peaks = np.take_along_axis(groups, np.abs(groups).argmax(1)[:, None], 1)
+    scales = peaks / np.float32(-8) if name == "q4_0" else np.abs(peaks) / np.float32(127)
+    stored = scales.astype(np.float16)
+    if not np.isfinite(stored).all():
+        peak = peaks[~np.isfinite(stored)][0]
+        raise LimitError(f"quantize: the weight holds {peak}, which {name} cannot")
+    scaled = groups * np.nan_to_num(1 / scales, posinf=0, neginf=0)
+    blocks[:, :2] = stored.view(np.uint8)
+    if name == "q4_0":
+        quants = np.minimum(scaled + np.float32(8.5), 15).astype(np.uint8)
+        blocks[:, 2:] = quants[:, :16] | quants[:, 16:] << 4
+    else:  # halves go away from zero
+        blocks[:, 2:] = (scaled + np.copysign(0.5, scaled, dtype=np.float64)).astype(np.int8)

@@ -1,0 +1,51 @@
+"""A software driver's products with quantised weights: whole rows to an invocation, or a copy."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+from lapilli.engine.lowering.builder import Builder
+from lapilli.ops.linear.gemm import gemm
+from lapilli.ops.linear.tiles import VECTOR_ROWS
+from lapilli.ops.linear.tiling import Product, Tiling
+from lapilli.ops.quantized import tiles, unpack
+from lapilli.ops.software.lanes import shuffle_lanes
+
+_UNPACKED_WEIGHTS = 2**18  # at a time, which stay in the processor's caches
+
+
+@unpack.runs.on_processors
+def _runs(b: Builder) -> tuple[int, int]:
+    return 4, 6
+
+
+@tiles.few_rows.on_processors
+def _few_rows(b: Builder, m: int, k: int) -> list[Tiling]:
+    """All lanes then read the same x, which takes no gather."""
+    size, rows = shuffle_lanes(b.target) or 8, min(m, 4)
+    constants = {"ROWS": rows, "TEAM": 1, "RUN_WORDS": 4}
+    alone = Tiling("matvec-alone", tiles.MATVEC, rows, 4 * size, size, constants, run=tiles.by_dots)
+    return [alone, *tiles.few_rows.usual(b, m, k)]
+
+
+@tiles.candidates.on_processors
+def _candidates(b: Builder, product: Product, format: str) -> list[Tiling]:
+    usual = tiles.candidates.usual(b, product, format)
+    if product.m <= VECTOR_ROWS:
+        return usual
+    run = partial(_unpacked, format)
+    # As one tile that cannot be split, it leaves all that to the products of its parts.
+    return [Tiling("unpacked", unpack.KERNEL, 1, 1, 1, split_at=product.k, run=run), *usual]
+
+
+def _unpacked(
+    format: str, b: Builder, tiling: Tiling, product: Product, push: Mapping[str, int]
+) -> None:
+    most = min(max(_UNPACKED_WEIGHTS // product.k // 32, 1) * 32, product.n)
+    weights = b.temporary((1, 1, most, product.k))
+    for start in range(0, product.n, most):
+        count = min(most, product.n - start)
+        right, y = weights.narrow(2, 0, count), product.y.narrow(3, start, count)
+        unpack.unpack(b, product.right.narrow(2, start, count).select((0, 0)), right, format)
+        finish = product.epilogue.features(start, count).like(y, product.y.offset)
+        gemm(b, replace(product, right=right, y=y, epilogue=finish, keep=False))

@@ -1,0 +1,42 @@
+"""The `gguf` package unpacks the blocks, and PyTorch does the rest."""
+
+import gguf
+import torch
+import torch.nn.functional as functional
+
+from lapilli.ops.quantized.formats import FORMATS
+from tests.ops.oracles import gather, products
+
+
+def _unpacked(format, words, width):
+    blocks = FORMATS[format].blocks(words.numpy(), width).reshape(len(words), -1)
+    return torch.from_numpy(
+        gguf.dequantize(blocks, gguf.GGMLQuantizationType[format.upper()])
+    ).double()
+
+
+def _linear(format, x, words, *bias, **keywords):
+    return products.ORACLES["linear"](x, _unpacked(format, words, x.shape[-1]), *bias, **keywords)
+
+
+def _three(x, norm, first, second, third, first_bias, third_bias):
+    x = functional.rms_norm(x, norm.shape, norm, 1e-5)
+    return (
+        _linear("q5_1", x, first, first_bias),
+        x @ second.T,
+        _linear("q8_0", x, third, third_bias),
+    )
+
+
+def _keys(cache, x, positions, slots):
+    return gather.ORACLES["scatter"](cache, products.ORACLES["rope"](x, positions), [slots])
+
+
+ORACLES = {
+    "dequantize": _unpacked,
+    "quantized_embedding": lambda format, at, words, width: _unpacked(format, words, width)[at],
+    "quantized_linear": _linear,
+    "fused_projections_three": _three,
+    "fused_projections_gated": lambda x, gate, up: functional.silu(x @ gate.T) * (x @ up.T),
+    "fused_rope_scatter_keys": _keys,
+}
