@@ -53,8 +53,8 @@ def _works(engine: Engine, height: int) -> Iterator[tuple[str, Work, int]]:
     yield row("cross_entropy", partial(ops.cross_entropy, x, labels), x)
     for name in ("log_softmax", "normalize", "tril", "flatten"):
         yield row(name, partial(getattr(ops, name), x), x)
-    for axis, along in ((1, "rows"), (0, "columns"), (None, "all")):
-        yield row(f"cumsum of {along}", partial(ops.cumsum, x, axis), x)
+    for along, name in ((1, "rows"), (0, "columns"), (None, "all")):
+        yield row(f"cumsum of {name}", partial(ops.cumsum, x, along), x)
     yield row("stack", partial(ops.stack, [x, y]), x, y)
     yield row("roll", partial(ops.roll, x, (3, 5), (0, 1)), x)
     yield row("repeat", partial(ops.repeat, x, 2, 0), x)

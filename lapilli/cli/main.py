@@ -17,6 +17,8 @@ from lapilli.cli.common import BAD_INPUT, FAULT, FINE, say
 COMMANDS = {
     "devices": "list the Vulkan devices",
     "doctor": "check the loader, driver, compiler and binding",
+    "chat": "talk with a language model",
+    "generate": "continue a text with a language model",
     "embed": "turn texts into vectors",
     "classify": "name what is in photos",
     "run": "run an ONNX model",

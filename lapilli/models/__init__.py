@@ -4,7 +4,8 @@ Each third-party package is imported where it is first used, so that a program t
 pixels waits for neither a tokenizer nor an image decoder.
 """
 
+from lapilli.models.generation.generator import TextGenerator
 from lapilli.models.image_classifier import ImageClassifier
 from lapilli.models.text_encoder import TextEncoder
 
-__all__ = ["ImageClassifier", "TextEncoder"]
+__all__ = ["ImageClassifier", "TextEncoder", "TextGenerator"]

@@ -11,6 +11,7 @@ from lapilli.base.errors import ArgumentError, DTypeError, FormatError, LapilliE
 from lapilli.base.extras import needs
 
 T = TypeVar("T")
+_REVISION = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -53,6 +54,9 @@ class Config:
     def section(self, key: str) -> "Config":
         return Config(self.get(key, dict, {}), self.origin)
 
+    def keys(self) -> list[str]:
+        return list(self._values)
+
     def raw(self, key: str) -> Any:
         return self._values.get(key)
 
@@ -60,7 +64,7 @@ class Config:
 class ModelFiles:
     """Finds a model's files by their names. The hub is asked only for what is not cached."""
 
-    def __init__(self, name_or_folder: str | os.PathLike[str]) -> None:
+    def __init__(self, name_or_folder: str | os.PathLike[str], revision: str | None = None) -> None:
         if not isinstance(name_or_folder, str | os.PathLike):
             raise DTypeError(f"from_pretrained: expected a name or folder, not {name_or_folder!r}")
         self.name = os.fspath(name_or_folder)
@@ -73,11 +77,14 @@ class ModelFiles:
         named = isinstance(name_or_folder, str) and _HUB_NAME.fullmatch(self.name)
         if self._folder is None and not named:
             raise MissingFileError(f"{self.name}: there is no such folder")
+        if revision is not None and (self._folder or not _REVISION.fullmatch(str(revision))):
+            raise ArgumentError(f"{self.name}: {revision!r} is no revision of a model on the hub")
+        self._revision = revision
 
     def find(self, name: str) -> Path | None:
         """A file that the model need not have."""
         try:
-            return self._locate(name)
+            return self.locate(name)
         except DownloadError:
             if not self._is_cached():
                 raise
@@ -89,7 +96,7 @@ class ModelFiles:
             return None
 
     def require(self, name: str, advice: str = "") -> Path:
-        path = self._locate(name)
+        path = self.locate(name)
         if path is None and self._folder is None and self._cache()[1] is None:
             raise _unknown_model(self.name)
         if path is None:
@@ -103,7 +110,8 @@ class ModelFiles:
         path = self.find(name)
         return Config({} if path is None else read_json(path), f"{self.name}: {name}")
 
-    def _locate(self, name: str) -> Path | None:
+    def locate(self, name: str) -> Path | None:
+        """None only if the file is known not to exist."""
         if Path(name).anchor or ".." in Path(name).parts:
             raise FormatError(f"{self.name} refers to {name}, which is outside its folder")
         if self._folder is not None:
@@ -114,15 +122,17 @@ class ModelFiles:
             return cache / "snapshots" / commit / name
         if commit and (cache / ".no_exist" / commit / name).is_file():
             return None
-        return _download(self.name, name, commit)
+        return _download(self.name, name, commit or self._revision)
 
     def _cache(self) -> tuple[Path, str | None]:
         """The model's place in the hub's cache, and the commit that is kept there."""
         with needs("models"):
             from huggingface_hub import constants
         cache = Path(constants.HF_HUB_CACHE, "models--" + self.name.replace("/", "--"))
+        if re.fullmatch("[0-9a-f]{40}", self._revision or ""):
+            return cache, self._revision
         try:
-            return cache, (cache / "refs" / "main").read_text().strip() or None
+            return cache, (cache / "refs" / (self._revision or "main")).read_text().strip() or None
         except OSError:
             return cache, None
 
@@ -146,6 +156,8 @@ def _download(model: str, name: str, commit: str | None) -> Path | None:
         ) from error
     except errors.EntryNotFoundError:
         return None
+    except errors.RevisionNotFoundError as error:
+        raise MissingFileError(f"{model} has no revision {commit}") from error
     except errors.GatedRepoError as error:
         raise DownloadError(f"{model} is gated: ask for access, then `hf auth login`") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:

@@ -30,6 +30,16 @@ def check_engine(engine: object) -> None:
         raise lp.DTypeError(f"from_pretrained: engine must be an Engine or None, not {engine!r}")
 
 
+def check_range(array: NDArray[Any], dtype: np.dtype[Any], what: str) -> None:
+    if dtype == np.float16 and array.dtype != dtype:
+        peak = max(float(array.max()), -float(array.min()))
+        if peak > np.finfo(np.float16).max:
+            raise lp.LimitError(
+                f"{what} reaches {peak:g}, which float16 cannot hold; load the model as bfloat16 "
+                "or float32"
+            )
+
+
 class Weights:
     """A checkpoint's tensors by name, each held to the shape that the network expects."""
 
@@ -80,14 +90,7 @@ class Weights:
     def upload(self, array: NDArray[Any], name: str) -> lp.Matrix:
         """Vectors stay float32: they take next to no room, and a variance needs the range."""
         dtype = self.dtype if array.ndim > 1 else np.dtype(np.float32)
-        if dtype == np.float16 and array.dtype != dtype:
-            array = array.astype(np.float32, copy=False)
-            peak = max(array.max(), -array.min())
-            if peak > np.finfo(np.float16).max:
-                raise lp.LimitError(
-                    f"{self._path}: {name} reaches {peak:g}, which float16 cannot hold; "
-                    "load the model as bfloat16 or float32"
-                )
+        check_range(array, dtype, f"{self._path}: {name}")
         return self.engine.matrix(array, dtype)
 
     def load(self, name: str, shape: Sequence[int | None]) -> lp.Matrix:

@@ -39,6 +39,27 @@ def test_a_file_of_version_1_still_opens_and_replays(one_engine):
     assert trace.replay(one_engine).check().ok
 
 
+def test_a_file_of_version_2_opens_with_each_write_in_place(one_engine, reloaded):
+    stored = lp.Trace.load(VERSION_1.with_stem("version-2"))
+    expected = np.zeros((128, 8), np.float32)
+    expected[[3, 90, 127]] = [[1], [2], [3]]
+    for trace in (stored, reloaded(stored), stored.replay(one_engine)):
+        assert np.array_equal(trace.ops[-1].inputs[0].numpy(), expected)
+        assert len(trace.check().passed) == 4
+
+
+def test_a_damaged_patch_is_a_format_error():
+    data = VERSION_1.with_stem("version-2").read_bytes()
+    start = data.index(b"PTCH") + 16
+    end = start + struct.unpack_from("<Q", data, start - 12)[0]
+    for at in (0, 8, 14, 16):  # its base, its count of runs, and one's start and length
+        changes = bytearray(data[start:end])
+        changes[at] ^= 0xFF
+        checksum = struct.pack("<I", zlib.crc32(data[start - 16 : start - 4] + changes))
+        with pytest.raises(lp.FormatError, match=r"^(?!.*checksum)"):
+            lp.Trace.load(io.BytesIO(data[: start - 4] + checksum + changes + data[end:]))
+
+
 def test_a_file_that_has_winograds_tile_as_an_attribute_declares_it_now(one_engine, reloaded):
     stored = lp.Trace.load(VERSION_1.with_stem("version-1-winograd"))
     for trace in (stored, reloaded(stored), stored.replay(one_engine, same_kernels=True)):
@@ -143,7 +164,7 @@ def test_a_file_that_changes_while_it_is_open_is_not_misread(one_engine, tmp_pat
     [
         (b"", "is empty"),
         (b"PK\x03\x04" + bytes(99), "not a Lapilli trace"),
-        (with_header(STORED, version=2), "newer Lapilli.*version 2.*upgrade"),
+        (with_header(STORED, version=3), "newer Lapilli.*version 3.*upgrade"),
         (with_header(STORED, length=2**62), "cut short"),
         (with_header(STORED, ending=9), "damaged"),
         (STORED + b"more", "damaged: 4 bytes follow its end"),

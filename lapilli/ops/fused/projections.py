@@ -6,6 +6,7 @@ is rounded between the parts.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,8 @@ from lapilli.ops.elementwise import strided
 from lapilli.ops.elementwise.activations import ACTIVATIONS, activated
 from lapilli.ops.fused.parts import Part, Parts, infer_parts, malformed, parse_parts
 from lapilli.ops.linear.tiles import VECTOR_ROWS
+from lapilli.ops.linear.tiling import Tiling
+from lapilli.ops.overrides import Overridable
 from lapilli.ops.quantized import tiles
 from lapilli.ops.quantized.formats import FORMATS, GROUP
 
@@ -95,6 +98,12 @@ def _reference(*arrays: Any, parts: Parts) -> list[Expected]:
     return [Expected(value, error + 2 * UNIT * np.abs(value))]
 
 
+@Overridable
+def forms(b: Builder, m: int, k: int) -> list[Tiling]:
+    """The default first."""
+    return [replace(tiling, kernel=KERNEL) for tiling in tiles.few_rows(b, m, k)]
+
+
 def _lower(b: Builder, *views: Any, parts: Parts) -> None:
     count = len(views) - _count_outputs(parts)
     inputs, outputs = views[:count], views[count:]
@@ -104,7 +113,7 @@ def _lower(b: Builder, *views: Any, parts: Parts) -> None:
     operands: list[Any] = [part.pick([*inputs, None]) for part in stages.products]
     norm_weight = stages.norm.pick(inputs)[1] if stages.norm else None
     vectors, starts = _vectors(b, [norm_weight, *(bias for _, _, bias in operands)])
-    candidates = {tiling.name: tiling for tiling in tiles.few_rows(b, x.shape[0], k)}
+    candidates = {tiling.name: tiling for tiling in forms(b, x.shape[0], k)}
     tiling = candidates[b.choose("projections", list(candidates))]
 
     buffers: dict[str, Layout | None] = {"x": x, "vectors": vectors}
@@ -128,7 +137,16 @@ def _lower(b: Builder, *views: Any, parts: Parts) -> None:
     across = sum(ceil_div(y.shape[-1], tiling.columns) for y in outputs)
     flops = 2.0 * x.size * sum(weight.shape[0] for _, weight, _ in operands)
     groups = across * ceil_div(x.shape[0], tiling.rows)
-    b.dispatch(KERNEL, groups, buffers, push, constants, defines=tiling.defines, flops=flops)
+    b.dispatch(
+        tiling.kernel,
+        groups,
+        buffers,
+        push,
+        constants,
+        defines=tiling.defines,
+        flops=flops,
+        subgroup_size=tiling.subgroup_size,
+    )
 
 
 def _count_outputs(parts: Parts) -> int:
@@ -140,7 +158,8 @@ def _vectors(b: Builder, given: Sequence[Layout | None]) -> tuple[Layout | None,
     ends = np.cumsum([aligned(view.size, 4) if view else 0 for view in given]).tolist()
     starts, present = [0, *ends[:-1]], list(filter(None, given))
     if len(present) < 2:
-        return strided.flat(b, next(iter(present), None)), [0] * len(given)
+        only = strided.flat(b, next(iter(present), None))
+        return only and tiles.in_quads(b, only), [0] * len(given)
 
     def fill(table: Layout) -> None:
         for view, start, end in zip(given, starts, ends, strict=True):

@@ -32,12 +32,12 @@ def embedding(indices: Matrix, table: Matrix | QuantizedMatrix) -> Matrix:
 
     >>> ops.embedding(engine.matrix([[3, 0]]), table)  # [1, 2, width]
     """
-    result: Matrix
     if isinstance(table, QuantizedMatrix):  # its family builds on this one
         attributes = {"format": table.format, "width": table.shape[1]}
-        result = apply(REGISTRY["quantized_embedding"], (indices, words_of(table)), attributes)[0]
+        op, inputs = REGISTRY["quantized_embedding"], (indices, words_of(table))
     else:
-        result = apply(EMBEDDING, (indices, table))[0]
+        op, inputs, attributes = EMBEDDING, (indices, table), {}
+    result: Matrix = apply(op, inputs, attributes)[0]
     return result
 
 

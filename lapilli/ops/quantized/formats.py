@@ -90,7 +90,7 @@ class Format(NamedTuple):
 
 
 def _half(blocks: Array, at: int) -> Array:
-    return blocks[..., at : at + 2].copy().view(np.float16).astype(np.float64)
+    return np.asarray(blocks[..., at : at + 2].copy().view(np.float16), np.float64)
 
 
 def _fields(data: Array, bits: int, run: int) -> Array:
@@ -105,7 +105,8 @@ def _centred(quants: Array, scales: Array, centre: int) -> Parts:
 
 
 def _five_bits(blocks: Array, at: int) -> Array:
-    return _fields(blocks[..., at + 4 :], 4, 16) + 16 * _fields(blocks[..., at : at + 4], 1, 1)
+    low, high = _fields(blocks[..., at + 4 :], 4, 16), _fields(blocks[..., at : at + 4], 1, 1)
+    return np.asarray(low + 16 * high)
 
 
 def _q2_k(b: Array) -> Parts:

@@ -11,7 +11,6 @@ from lapilli.engine.layout import Spec, as_shape
 from lapilli.engine.matrix import Matrix
 from lapilli.ops import arguments
 from lapilli.ops.elementwise.copies import concat, copy, several
-from lapilli.ops.index.gather import take
 from lapilli.ops.shape.views import Integers, broadcast_to, expand_dims, ravel
 
 
@@ -59,7 +58,7 @@ def repeat(x: Matrix, repeats: Integers, axis: int | None = None) -> Matrix:
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     if counts.size != 1:
         Spec((*before, sum(counts.tolist()), *after), x.dtype).check_u32("repeat", "the result")
-        return take(x, np.arange(length).repeat(counts.astype(np.int64)), axis)
+        return x[(slice(None),) * axis + (np.arange(length).repeat(counts.astype(np.int64)),)]
     count = int(counts.item())
     spread = broadcast_to(expand_dims(x, axis + 1), (*before, length, count, *after))
     return copy(spread).reshape(*before, length * count, *after)

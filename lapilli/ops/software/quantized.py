@@ -4,14 +4,20 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
+from lapilli.base.integers import power_of_two
 from lapilli.engine.lowering.builder import Builder
+from lapilli.engine.lowering.kernel import Kernel
+from lapilli.ops.fused import projections
 from lapilli.ops.linear.gemm import gemm
 from lapilli.ops.linear.tiles import VECTOR_ROWS
 from lapilli.ops.linear.tiling import Product, Tiling
 from lapilli.ops.quantized import tiles, unpack
-from lapilli.ops.software.lanes import shuffle_lanes
+from lapilli.ops.software.lanes import address_lanes, shuffle_lanes
 
-_UNPACKED_WEIGHTS = 2**18  # at a time, which stay in the processor's caches
+MATVEC = Kernel("quantized/addressed", "software/quantized_matvec.comp")
+PROJECTIONS = Kernel("quantized/addressed_projections", "software/projections.comp")
+_LANES = 8  # of software/dots.glsl
+_UNPACKED_WEIGHTS = 2**20  # at a time, which stay in the processor's caches
 
 
 @unpack.runs.on_processors
@@ -21,11 +27,23 @@ def _runs(b: Builder) -> tuple[int, int]:
 
 @tiles.few_rows.on_processors
 def _few_rows(b: Builder, m: int, k: int) -> list[Tiling]:
-    """All lanes then read the same x, which takes no gather."""
+    """Alone, all lanes read the same x, which takes no gather."""
     size, rows = shuffle_lanes(b.target) or 8, min(m, 4)
     constants = {"ROWS": rows, "TEAM": 1, "RUN_WORDS": 4}
     alone = Tiling("matvec-alone", tiles.MATVEC, rows, 4 * size, size, constants, run=tiles.by_dots)
-    return [alone, *tiles.few_rows.usual(b, m, k)]
+    found = [alone, *tiles.few_rows.usual(b, m, k)]
+    if address_lanes(b.target) != _LANES:
+        return found
+    columns = 16 // power_of_two(rows)
+    constants = {"ROWS": rows, "COLUMNS": columns, "RUN_WORDS": 1}
+    addressed = Tiling("matvec-addressed", MATVEC, rows, columns, _LANES, constants, {}, _LANES)
+    return [replace(addressed, run=tiles.by_dots), *found]
+
+
+@projections.forms.on_processors
+def _forms(b: Builder, m: int, k: int) -> list[Tiling]:
+    kernels = {MATVEC: PROJECTIONS, tiles.MATVEC: projections.KERNEL}
+    return [replace(tiling, kernel=kernels[tiling.kernel]) for tiling in tiles.few_rows(b, m, k)]
 
 
 @tiles.candidates.on_processors
@@ -45,7 +63,8 @@ def _unpacked(
     weights = b.temporary((1, 1, most, product.k))
     for start in range(0, product.n, most):
         count = min(most, product.n - start)
-        right, y = weights.narrow(2, 0, count), product.y.narrow(3, start, count)
-        unpack.unpack(b, product.right.narrow(2, start, count).select((0, 0)), right, format)
+        rows, y = weights.narrow(2, 0, count), product.y.narrow(3, start, count).move_last(2)
+        unpack.unpack(b, product.right.narrow(2, start, count).select((0, 0)), rows, format)
         finish = product.epilogue.features(start, count).like(y, product.y.offset)
-        gemm(b, replace(product, right=right, y=y, epilogue=finish, keep=False))
+        # With the weight on the left, it is the few rows of x that get repacked.
+        gemm(b, Product(rows, product.left, y, finish, by_row=True))

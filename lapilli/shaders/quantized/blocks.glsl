@@ -15,16 +15,16 @@ layout(constant_id = 41) const uint RUN_WORDS = 4;  // 1, 2 or 4
 struct Row { uint weight, format, start, groups; };  // which of the kernel's weights, its first word, its length / 32
 
 uint weight_word(uint weight, uint i);
-uvec4 weight_run(uint weight, uint i);
+uvec4 weight_run(uint weight, uint i, uint word);  // from i + word on; only `word` depends on the place in the group
 #define RUN_OF(NAME, i) (RUN_WORDS == 4u ? words_of(NAME##_quads[(push.NAME##_offset + i) >> 2]) : \
     RUN_WORDS == 2u ? words_of(NAME##_pairs[(push.NAME##_offset + i) >> 1]).xyxy : uvec4(NAME##_words[push.NAME##_offset + i]))
 #define WEIGHT_WORDS(NAME) \
     uint weight_word(uint weight, uint i) { return NAME##_words[push.NAME##_offset + i]; } \
-    uvec4 weight_run(uint weight, uint i) { return RUN_OF(NAME, i); }
+    uvec4 weight_run(uint weight, uint i, uint word) { return RUN_OF(NAME, i + word); }
 
 #define WORD(i) weight_word(row.weight, row.start + (i))
 // `bits` bits of each byte, from bit `shift` on.
-#define FIELD(i, shift, bits) (weight_run(row.weight, row.start + (i)) >> (shift) & 0x01010101u * ((1u << bits) - 1u))
+#define FIELD(i, word, shift, bits) (weight_run(row.weight, row.start + (i), word) >> (shift) & 0x01010101u * ((1u << bits) - 1u))
 #define BYTE(i, byte) (WORD((i) + (byte) / 4u) >> (byte) % 4u * 8u & 0xFFu)
 #define HALF(i, index) unpackHalf2x16(WORD((i) + (index) / 2u) >> (index) % 2u * 16u).x
 
@@ -46,16 +46,16 @@ bool has_signed_quants(uint format) { return format == Q8_0 || format == IQ4_NL 
 // The quants of the run that starts at weight `within` of a group, four to a word.
 uvec4 quants(Row row, uint group, uint within) {
     uint word = within / 4u, block = group / 8u, part = group % 8u;
-    if (IS(Q8_0)) return FIELD(8u * group + word, 0u, 8);
-    if (IS(Q2_K)) return FIELD(8u * (group / 4u) + word, part % 4u * 2u, 2);
-    if (IS(Q3_K)) return FIELD(24u * block + 8u + part / 4u * 8u + word, part % 4u * 2u, 2) | FIELD(24u * block + word, part, 1) << 2;
-    if (IS(Q4_K)) return FIELD(36u * block + 4u + part / 2u * 8u + word, part % 2u * 4u, 4);
-    if (IS(Q5_K)) return FIELD(44u * block + 12u + part / 2u * 8u + word, part % 2u * 4u, 4) | FIELD(44u * block + 4u + word, part, 1) << 4;
+    if (IS(Q8_0)) return FIELD(8u * group, word, 0u, 8);
+    if (IS(Q2_K)) return FIELD(8u * (group / 4u), word, part % 4u * 2u, 2);
+    if (IS(Q3_K)) return FIELD(24u * block + 8u + part / 4u * 8u, word, part % 4u * 2u, 2) | FIELD(24u * block, word, part, 1) << 2;
+    if (IS(Q4_K)) return FIELD(36u * block + 4u + part / 2u * 8u, word, part % 2u * 4u, 4);
+    if (IS(Q5_K)) return FIELD(44u * block + 12u + part / 2u * 8u, word, part % 2u * 4u, 4) | FIELD(44u * block + 4u, word, part, 1) << 4;
     if (IS(Q6_K)) {
-        uvec4 low = FIELD(52u * block + part / 4u * 16u + part % 2u * 8u + word, part / 2u % 2u * 4u, 4);
-        return low | FIELD(52u * block + 32u + part / 4u * 8u + word, part % 4u * 2u, 2) << 4;
+        uvec4 low = FIELD(52u * block + part / 4u * 16u + part % 2u * 8u, word, part / 2u % 2u * 4u, 4);
+        return low | FIELD(52u * block + 32u + part / 4u * 8u, word, part % 4u * 2u, 2) << 4;
     }
-    uvec4 nibbles = FIELD(4u * group + word % 4u, word / 4u * 4u, 4);
+    uvec4 nibbles = FIELD(4u * group, word % 4u, word / 4u * 4u, 4);
     if (IS(IQ4_NL) || IS(IQ4_XS)) return levels(nibbles);
     if (IS(Q5_0) || IS(Q5_1)) {  // the product puts each of four bits in its own byte
         nibbles |= (uvec4(WORD(4u * row.groups + group)) >> within + uvec4(0, 4, 8, 12) & 15u) * 0x02040810u & 0x10101010u;

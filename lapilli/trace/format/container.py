@@ -25,7 +25,7 @@ from lapilli.base.errors import FormatError
 from lapilli.base.lru import Lru
 
 MAGIC = b"\x89LPTRACE"
-VERSION = 1
+VERSION = 2  # the newest; a file says the oldest that can hold it
 _HEADER = struct.Struct("<8sIIQ")  # magic, version, ending, committed length
 _FRAME = struct.Struct("<4sQ")  # kind, size
 _CHECKSUM = struct.Struct("<I")
@@ -70,6 +70,7 @@ class Container:
     def __init__(self, file: IO[bytes], name: str, *, owned: bool = True) -> None:
         self.name = name
         self.length = _HEADER_BYTES
+        self.version = 1
         self.limit: int | None = None
         self._file = file
         self._lock = threading.Lock()
@@ -107,7 +108,7 @@ class Container:
 
     def commit(self, ending: Ending) -> None:
         """Make the frames so far a part of the file."""
-        header = _HEADER.pack(MAGIC, VERSION, ending, self.length)
+        header = _HEADER.pack(MAGIC, self.version, ending, self.length)
         if ending == Ending.FINISHED:  # an interrupted append may have left a part of a frame
             self._file.truncate(self.length)
         self._write(0, header + _CHECKSUM.pack(zlib.crc32(header)))

@@ -11,7 +11,7 @@ from lapilli.base.errors import FormatError
 from lapilli.engine import dtypes
 from lapilli.engine.bindings.protocol import Timing
 from lapilli.engine.layout import U32_MAX, Layout
-from lapilli.trace.format import schema
+from lapilli.trace.format import patches, schema
 from lapilli.trace.format.container import Container, Frame
 from lapilli.trace.format.records import (
     ARRAY,
@@ -54,7 +54,7 @@ class _Reader:
 
     def __init__(self, log: Log) -> None:
         self._log = log
-        self._arrays: dict[int, Frame] = {}
+        self._arrays: dict[int, patches.Values] = {}
         self._modules: dict[int, Frame] = {}
         self._machines: dict[int, Machine] = {}
         self._lowerings: dict[int, Lowering] = {}
@@ -64,6 +64,11 @@ class _Reader:
         """A kind of frame that this release does not know is passed over."""
         if frame.kind == ARRAY:
             self._arrays[frame.position] = frame
+        elif frame.kind == patches.PATCH:
+            changes = frame.read()
+            base = _find(self._arrays, patches.base_position(changes), "array")
+            patches.runs_of(changes, base.size)
+            self._arrays[frame.position] = patches.Patched(frame, base, base.size)
         elif frame.kind == schema.SPIRV:
             self._modules[frame.position] = frame
         elif frame.kind == schema.MACHINE:

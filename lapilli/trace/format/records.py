@@ -14,6 +14,7 @@ from lapilli.engine.contract import REGISTRY, Arithmetic, Op
 from lapilli.engine.dtypes import Array, DType
 from lapilli.engine.layout import Layout, Shape
 from lapilli.trace.format.container import Ending, Frame
+from lapilli.trace.format.patches import Values
 
 PUSH_CODES = {"uint": "I", "int": "i", "float": "f"}
 ARRAY = b"DATA"  # the kind of frame that holds values
@@ -44,7 +45,7 @@ class StoredArray(NamedTuple):
     of it share. Without, it has the operand's own elements in C order.
     """
 
-    frame: Frame
+    frame: Values
     start: int | None
 
 

@@ -13,7 +13,7 @@ from lapilli.base.errors import LimitError
 from lapilli.base.files import replacing
 from lapilli.base.lru import Lru
 from lapilli.engine.layout import Layout
-from lapilli.trace.format import schema
+from lapilli.trace.format import patches, schema
 from lapilli.trace.format.container import Container, Frame
 from lapilli.trace.format.records import (
     Log,
@@ -33,6 +33,7 @@ class Writer:
     def __init__(self, container: Container) -> None:
         self._container = container
         self._positions: Lru[Hashable, int] = Lru(_REMEMBERED)
+        self._patches: dict[patches.Patched, int] = {}
 
     def machine(self, machine: Machine) -> int:
         return self._once(machine, lambda: self._append(schema.MACHINE, asdict(machine)))
@@ -72,9 +73,21 @@ class Writer:
 
     def _operands(self, operands: Sequence[Operand | None]) -> tuple[schema.Operand | None, ...]:
         return tuple(
-            _operand(o, self._copy(o.value.frame) if o.value else None) if o else None
+            _operand(o, self._values(o.value.frame) if o.value else None) if o else None
             for o in operands
         )
+
+    def _values(self, values: patches.Values) -> int:
+        if isinstance(values, Frame) or values.frame.container is self._container:
+            return self._copy(patches.frame_of(values))
+        whole, chain = values.chain()
+        position = self._copy(whole)
+        for patch in chain:
+            if patch not in self._patches:
+                copy = patches.append(self._container, position, patch.frame.read())
+                self._patches[patch] = copy.position
+            position = self._patches[patch]
+        return position
 
     def _copy(self, frame: Frame) -> int:
         if frame.container is self._container:

@@ -14,6 +14,7 @@ from lapilli.engine.dtypes import Array
 from lapilli.engine.engine import Engine, core_of
 from lapilli.engine.runtime.memory import StorageView
 from lapilli.engine.runtime.runtime import Runtime
+from lapilli.trace.format import patches
 from lapilli.trace.format.container import Container, Frame
 from lapilli.trace.format.records import ARRAY, Lineage, Log, Operand, SemanticDispatch, StoredArray
 from lapilli.trace.record import describe
@@ -65,7 +66,13 @@ class ArrayStore:
         if span.size > layout.size:  # the gaps are not this op's business
             value = StoredArray(self._store(as_bytes(layout.over(span))), None)
         else:
-            value = StoredArray(self._store(as_bytes(span)), low)
+            # A write in place may have changed little, as a token does to a cache.
+            earlier, data = (
+                self._stretches.get((operand.storage, operand.version - 1, operand.dtype)),
+                as_bytes(span),
+            )
+            patched = earlier and earlier[0] == low and patches.stored_after(earlier[2].frame, data)
+            value = StoredArray(patched or self._store(data), low)
             self._stretches.put(contents, (low, high, value))
         return self._views.put((contents, layout), value)
 

@@ -1,0 +1,49 @@
+"""`lapilli chat`: a conversation in the terminal."""
+
+import argparse
+import sys
+from contextlib import closing, suppress
+
+from lapilli import ArgumentError, LimitError
+from lapilli.cli import common, generation
+from lapilli.models.generation.conversation import Conversation
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    about = f"{generation.MODEL_HELP}; by default {DEFAULT_MODEL}"
+    parser.add_argument("model", nargs="?", default=DEFAULT_MODEL, metavar="MODEL", help=about)
+    generation.add_options(parser, 1024)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    options, interactive = generation.options(arguments), sys.stdin.isatty()
+    if interactive:
+        with suppress(ImportError):  # Windows's console edits lines by itself
+            import readline  # noqa: F401
+    with generation.open_engine(arguments) as engine:
+        common.say(f"loading {arguments.model} on {engine.device.name}")
+        model = generation.load(arguments, engine)
+        # This refuses now what it would later, such as a model with no chat template.
+        model.stream([{"role": "user", "content": ""}], **options)
+        conversation = Conversation(model, generation.opening(arguments), options)
+        common.say("Ctrl-C stops an answer, and Ctrl-D ends the conversation.")
+        while (text := _next_line(interactive)) is not None:
+            try:
+                with closing(conversation.answer(text)) as pieces:
+                    generation.show(pieces)
+            except KeyboardInterrupt:
+                common.say("(stopped)")
+            except (ArgumentError, LimitError) as error:
+                common.say(f"lapilli: error: {error}")
+    return common.FINE
+
+
+def _next_line(interactive: bool) -> str | None:
+    try:
+        while not (text := input("> " if interactive else "").strip()):
+            pass
+    except EOFError:
+        return None
+    return text

@@ -1,0 +1,1 @@
+"""Text generation: one decoder, its checkpoints, its tokenizers, and the loop around it."""

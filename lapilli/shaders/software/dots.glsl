@@ -1,0 +1,67 @@
+// quantized/dots.glsl for lavapipe, through addresses. The workgroup is one subgroup of 8 lanes, and
+// takes a whole group at a time: a word of quants in each lane.
+#include "software/addresses.glsl"
+#include "quantized/runs.glsl"
+const uint TEAM = GROUP_SIZE;
+
+#define TEAM_INDEX 0u
+#define READ_WORD(SLOT, NAME, i) word_at(Words(ADDRESS(SLOT, NAME, i)), 0u)
+#define READ_RUN(SLOT, NAME, i, word) uvec4(chosen_word(Words(ADDRESS(SLOT, NAME, i)), word))
+#define READ_QUAD(SLOT, NAME, row, i, within) dealt_quad(Words(ADDRESS(SLOT, NAME, i)), NAME##_type, NEIGHBOURS(row))
+#define READ_OCTET(SLOT, NAME, row, i, within) mat2x4(READ_QUAD(SLOT, NAME, row, i, within), vec4(0))
+#ifndef NEIGHBOURS
+#define NEIGHBOURS(row) 4u
+#endif
+
+uint chosen_word(Words source, uint word) {
+    uint own = word_at(source, 0u);
+    UNROLL for (uint l = 1; l < TEAM; l++) own = mix(own, word_at(source, l), word == l);
+    return own;
+}
+
+// A lane's four of a group's elements, dealt out as many at a time as one word of the weight holds.
+vec4 dealt_quad(Words source, uint type, uint neighbours) {
+    uint narrow = uint(type != FLOAT32);
+    uvec4 bits;
+    UNROLL for (uint c = 0; c < 4u; c++) {
+        uint first = c % neighbours + c / neighbours * neighbours * TEAM, own = word_at(source, first >> narrow);
+        UNROLL for (uint l = 1; l < TEAM; l++) own = mix(own, word_at(source, first + neighbours * l >> narrow), lane == l);
+        bits[c] = type == FLOAT32 ? own : own >> (neighbours == 1u ? lane : c) % 2u * 16u & 0xFFFFu;
+    }
+    return as_floats(bits, type);
+}
+
+vec2 run_scaling(Row row, uint group, uint within) {
+    return mix(scaling(row, group, 0u), scaling(row, group, 16u), bvec2(within >= 16u));
+}
+
+vec4 team_total(vec4 own) {
+    UNROLL for (uint reach = 1u; reach < TEAM; reach *= 2u) own += subgroupShuffleXor(own, reach);
+    return own;
+}
+
+void dot_products(out vec4 sums[SUMS], Row row, Span span, uint first_group, uint end_group) {
+    UNROLL for (uint s = 0; s < SUMS; s++) sums[s] = vec4(0);
+    // The processor foresees one run through memory, but not many short ones side by side. So each
+    // turn also touches a word in each cache line of the next workgroup's rows, which come next.
+    uint group = first_group, touched = 0u, last = span.first + (span.n - 1u) * span.stride;
+    uint ahead = span.first + (span.column + COLUMNS) * span.stride, step = span.stride * COLUMNS / row.groups;
+    uint lines = ceil_div(COLUMNS * (row.format == DENSE ? 16u : row.format == Q8_0 ? 9u : 6u), 16u);  // in a step
+    [[dont_unroll]] do {
+        add_run(sums, row, span, group, 4u * lane);
+        UNROLL for (uint line = 0; line < COLUMNS; line++) {
+            if (line < lines) touched |= weight_word(row.weight, min(ahead + line * step / lines & ~1u, last));
+        }
+        ahead += step;
+    } while (++group < end_group);
+    sums[0].x += float(touched & push.k & 1u);  // nothing, since k is even
+}
+
+// SUMS is at most TEAM, so each lane stores one quad.
+const uint TURNS = 1u;
+vec4 own_total(vec4 sums[SUMS], uint turn, out uint s) {
+    vec4 own = team_total(sums[0]);
+    UNROLL for (uint other = 1u; other < SUMS; other++) own = mix(own, team_total(sums[other]), bvec4(lane == other));
+    s = lane;
+    return own;
+}

@@ -1,0 +1,170 @@
+"""Small random decoders, transformers' logits for any, and a converter to GGUF."""
+
+import json
+
+import gguf
+import numpy as np
+import tokenizers
+import torch
+import transformers
+from safetensors.torch import load_file
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant:"
+)
+TEXTS = [
+    "x  12, and it's 3.14159\t\tor\n\n 1,000,000?!  ",
+    "Größe, naïve café; Привет, мир! Ελλάδα",
+    "日本語のテキスト、中文。한국어 ٣٤٥ مرحبا नमस्ते ไทย",
+    "🌋👩\u200d👩\u200d👧 def f(x):\r\n    return x**2  # I'LL",
+]
+_SLIDING = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+_LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_LONG = {"short_factor": [1.0, 1.5] * 6, "long_factor": [2.0, 3.0] * 6}
+# The model type, and what sets each apart. The windows are far shorter than the tests' texts.
+KINDS = {
+    "llama": ("llama", {"tie_word_embeddings": True}),
+    "llama3": (
+        "llama",
+        {
+            "rope_parameters": _LLAMA3
+            | {"rope_type": "llama3", "rope_theta": 5e5, "original_max_position_embeddings": 64}
+        },
+    ),
+    "mistral": ("mistral", {"sliding_window": 5}),
+    "qwen2": ("qwen2", _SLIDING),
+    "qwen3": ("qwen3", {"head_dim": 64}),
+    "gemma3": (
+        "gemma3_text",
+        {"head_dim": 32, "sliding_window": 5, "query_pre_attn_scalar": 32, "num_hidden_layers": 6},
+    ),
+    "phi3": ("phi3", {"sliding_window": 7}),
+    "phi3-long": (
+        "phi3",
+        {
+            "original_max_position_embeddings": 128,
+            "rope_parameters": _LONG
+            | {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75},
+        },
+    ),
+}
+
+
+def byte_tokenizer():
+    """Three control tokens, and then a token for each byte."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    places = {token: i for i, token in enumerate(["<pad>", "<s>", "</s>", *alphabet, "ab"])}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(places, [("a", "b")]))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(["<pad>", "<s>", "</s>"])
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", 1)]
+    )
+    return backend
+
+
+def tiny_decoder(folder, kind="llama", shard="1GB", **changes):
+    torch.manual_seed(0)
+    model_type, own = KINDS[kind]
+    sizes = {"vocab_size": 260, "hidden_size": 128, "intermediate_size": 160}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
+    sizes |= {"max_position_embeddings": 256, "pad_token_id": 0, "bos_token_id": 1}
+    options = json.loads(json.dumps(sizes | {"eos_token_id": 2} | own | changes))
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(model_type, **options)
+    )
+    for parameter in model.parameters():  # as made, they are too small for attention to matter
+        parameter.data += 0.15 * torch.randn_like(parameter)
+    model.save_pretrained(folder, max_shard_size=shard)
+    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def reference(name):
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    return load(name, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def logits(name, tokens):
+    with torch.no_grad():
+        return reference(name)(torch.tensor([tokens])).logits[0].numpy()
+
+
+def greedy(name, tokens, count):
+    made = reference(name).generate(torch.tensor([tokens]), max_new_tokens=count, do_sample=False)
+    return made[0, len(tokens) :].tolist()
+
+
+def to_gguf(folder, path, stored="F32", *, pre="smollm", edit=None, **splitting):
+    """As llama.cpp's converter writes it. `edit` gets the writer before it is saved."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    name = {"mistral": "llama", "gemma3_text": "gemma3"}.get(config.model_type, config.model_type)
+    writer = gguf.GGUFWriter(path, name, **splitting)
+    _add_sizes(writer, config)
+    _add_tokenizer(writer, folder, config, pre)
+    arch = next(arch for arch, known in gguf.MODEL_ARCH_NAMES.items() if known == name)
+    names = gguf.get_tensor_name_map(arch, config.num_hidden_layers)
+    for key, tensor in load_file(folder / "model.safetensors").items():
+        values = tensor.float().numpy()
+        if name == "llama" and key.endswith(("q_proj.weight", "k_proj.weight")):
+            halves = values.reshape(-1, 2, config.head_dim // 2, values.shape[1])
+            values = halves.swapaxes(1, 2).reshape(values.shape)
+        if name == "gemma3" and key.endswith("norm.weight"):
+            values = values + 1
+        kind = gguf.GGMLQuantizationType[stored if values.ndim == 2 else "F32"]
+        own = names.get_name(key, (".weight", ".bias"))
+        writer.add_tensor(own, gguf.quantize(values, kind), raw_dtype=kind)
+    if edit:
+        edit(writer)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def _add_sizes(writer, config):
+    width = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(width)
+    writer.add_value_length(width)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(rope["rope_theta"])
+    writer.add_rope_dimension_count(int(width * rope.get("partial_rotary_factor", 1)))
+    if getattr(config, "sliding_window", None):
+        writer.add_sliding_window(config.sliding_window)
+    if rope["rope_type"] == "llama3":
+        scaled, _ = transformers.ROPE_INIT_FUNCTIONS["llama3"](config)
+        plain = rope["rope_theta"] ** (-np.arange(0, width, 2) / width)
+        writer.add_tensor("rope_freqs.weight", np.float32(plain / scaled.numpy()))
+    if rope["rope_type"] == "longrope":
+        writer.add_rope_scaling_orig_ctx_len(config.original_max_position_embeddings)
+        for length in ("long", "short"):
+            factors = np.float32(rope[f"{length}_factor"])
+            writer.add_tensor(f"rope_factors_{length}.weight", factors)
+
+
+def _add_tokenizer(writer, folder, config, pre):
+    saved = json.loads((folder / "tokenizer.json").read_text())
+    places, controls = saved["model"]["vocab"], {token["id"] for token in saved["added_tokens"]}
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(pre)
+    writer.add_token_list(sorted(places, key=places.get))
+    writer.add_token_types([3 if i in controls else 1 for i in range(len(places))])
+    merges = saved["model"]["merges"]
+    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
+    writer.add_bos_token_id(config.bos_token_id)
+    writer.add_eos_token_id(config.eos_token_id)
+    writer.add_add_bos_token((saved["post_processor"] or {}).get("type") == "TemplateProcessing")
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    writer.add_chat_template(settings["chat_template"])
