@@ -39,7 +39,7 @@ def report(cards: list[str], job: str) -> int:
         start = time.monotonic()
         fine, said = on_card(card, job)
         if job == "check" and card in _MATRIX_CARDS:
-            kernels = ("product", "convolution", "attention")
+            kernels = ("product", "convolution", "attention", "product q4_k")
             lacking = [
                 k for k in kernels if not targets.compiled(card, "lapilli", k).uses_matrix_hardware
             ]

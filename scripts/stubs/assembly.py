@@ -113,5 +113,7 @@ def _multiply_adds(line: str, lanes: int) -> int:
         return 2 * depth * rows * columns
     if intel := re.search(r"\bmad\((\d+)\) +\S+F ", line):
         return int(intel[1])
+    if dots := re.search(r"\bdp4a\((\d+)\)|\bv_dot4|\bidp4", line):
+        return 4 * int(dots[1] or lanes)
     single = re.findall(r"\bv_(?:dual_)?(?:fma|fmac|mad|mac)_(?:mix_)?f32|\bffma", line)
     return lanes * (len(single) + 2 * len(re.findall(r"\bv_dot2|\bv_pk_fma|\bhfma2", line)))

@@ -9,6 +9,7 @@ from scripts.stubs.drivers import CACHE
 VERSION = 9222
 HOME = CACHE / f"llama-{VERSION}"
 _FLOAT32, _FLOAT16 = 0, 1
+_BLOCKS = {"q4_0": 2, "q8_0": 8, "q4_k": 12}
 _FLOAT32_SUMS = 10  # GGML_PREC_F32
 
 
@@ -34,8 +35,10 @@ class Graph:
         self._backend = c_void_p(vulkan.ggml_backend_vk_init(c_size_t(0)))
         self._context = self._call("init", _Setup(2**24, None, True))
 
-    def product(self, m: int, k: int, n: int) -> None:
-        operands = self._tensor(_FLOAT16, k, n), self._tensor(_FLOAT16, k, m)
+    def product(self, m: int, k: int, n: int, blocks: str = "") -> None:
+        """A weight in blocks goes with float32 activations."""
+        kinds = (_BLOCKS[blocks], _FLOAT32) if blocks else (_FLOAT16, _FLOAT16)
+        operands = self._tensor(kinds[0], k, n), self._tensor(kinds[1], k, m)
         y = self._call("mul_mat", self._context, *operands)
         self._call("mul_mat_set_prec", y, c_int(_FLOAT32_SUMS))
         self._compute(y)

@@ -2,22 +2,25 @@
 
 import json
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 
 import lapilli as lp
 from lapilli.base.tables import table
+from lapilli.bench.card.decoder import LLAMA_7B, random_checkpoint
 from lapilli.bench.models import CLASSIFIER, ENCODER
 from lapilli.conformance import runner
 from lapilli.conformance.table import all_cases
 from lapilli.engine.bindings import loader
 from lapilli.engine.engine import core_of
-from lapilli.models import ImageClassifier, TextEncoder
+from lapilli.models import ImageClassifier, TextEncoder, TextGenerator
+from lapilli.models.generation.checkpoint import Loader
 from scripts.stubs import ggml, targets
 from scripts.stubs.pipelines import Built, build_defaults, statistics
 from tests.engine.sizes import REAL_SIZES
 
+_LAYER_DISPATCHES = 9
 _INTEL_SPILLS = 4  # as many as ggml's kernels have there
 
 
@@ -39,6 +42,7 @@ def check() -> None:
         require(not spilling, f"these spill:\n{_table(spilling)}")
         for dtype in ("float32", "float16"):
             _run_models(engine, dtype)
+        _generate(engine)
 
 
 def stats() -> None:
@@ -62,7 +66,8 @@ def their_kernel(name: str) -> None:
     if name == "attention":
         graph.attention(*targets.ATTENTION)
     else:
-        graph.product(*targets.PRODUCT if name == "product" else targets.MATRIX_VECTOR)
+        kind, _, blocks = name.partition(" ")
+        graph.product(*targets.PRODUCT if kind == "product" else targets.MATRIX_VECTOR, blocks)
 
 
 def require(condition: bool, otherwise: str) -> None:
@@ -94,6 +99,19 @@ def _run_models(engine: lp.Engine, dtype: str) -> None:
     products = sorted(name for name in kernels if name.startswith(("gemm/", "attention/")))
     require(bool(kernels & {"gemm/tiled", "gemm/cooperative"}), f"it ran only {products}")
     print(f"  MiniLM and ResNet-18 in {dtype}: {', '.join(products)}")
+
+
+def _generate(engine: lp.Engine) -> None:
+    """Two layers of a small decoder: a prompt, and then tokens."""
+    a = replace(LLAMA_7B, width=1024, hidden=2816, key_heads=8, vocabulary=999, windows=(None,) * 2)
+    checkpoint = random_checkpoint(a)
+    model = TextGenerator(checkpoint, Loader(checkpoint, engine, None, None), 4096)
+    model.generate([1] * 40, max_tokens=2, temperature=1, top_k=40)
+    with engine.record("none") as trace:
+        model.generate([1], max_tokens=1)
+    count = sum(len(op.dispatches) for op in trace.ops if op.scope.startswith("layers.1"))
+    require(0 < count <= _LAYER_DISPATCHES, f"a layer takes {count} dispatches for a token")
+    print(f"  a quantised decoder: {count} dispatches for a layer")
 
 
 def _table(built: list[Built]) -> str:

@@ -1,4 +1,4 @@
-"""The three kernels that decide a model's speed, as each vendor's compiler builds them."""
+"""The kernels that decide a model's speed, as each vendor's compiler builds them."""
 
 import re
 import subprocess
@@ -9,6 +9,7 @@ from lapilli.base.tables import table
 from lapilli.ops.case import Case, Input
 from scripts.stubs import assembly, drivers
 from scripts.stubs.pipelines import figures
+from tests.engine.sizes import quantized
 
 ONE_OF_EACH = ("amd-rdna3", "nvidia-ampere", "intel-arc-b")
 PRODUCT, MATRIX_VECTOR, ATTENTION = (512, 4096, 4096), (1, 4096, 4096), (9, 2048, 64)
@@ -22,11 +23,13 @@ CASES = {
     "product": Case("linear", _half(*PRODUCT[:2]), _half(*PRODUCT[:0:-1])),
     "attention": Case("attention", *[_half(*ATTENTION)] * 3),
     "matrix-vector": Case("linear", _half(*MATRIX_VECTOR[:2]), _half(*MATRIX_VECTOR[:0:-1])),
+    **{f"product {name}": quantized(name, *PRODUCT) for name in ("q4_0", "q4_k")},
+    **{f"matrix-vector {name}": quantized(name, *MATRIX_VECTOR) for name in ("q4_0", "q4_k")},
 }
 CONVOLUTION = Case("conv2d", _half(32, 128, 28, 28), _half(128, 128, 3, 3), padding=1)
 # Both engines print a driver's statistics so. ggml also builds kernels that only convert or merge.
 _STATISTICS = re.compile(
-    r"pipeline stats for (?!\S*(?:reduce|cpy))(.*?)(?=pipeline stats|\Z)", re.DOTALL
+    r"pipeline stats for (?!\S*(?:reduce|cpy|quantize_q8))(.*?)(?=pipeline stats|\Z)", re.DOTALL
 )
 
 

@@ -1,15 +1,16 @@
 import json
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from lapilli.bench import baselines
-from lapilli.bench.card import networks, run, trials
+from lapilli.bench.card import decoder, networks, run, trials
 from lapilli.bench.card.peer import Peer
 from lapilli.cli.main import main
 from lapilli.models import bert, resnet
-from tests.trace.faults import broken, wrong_constant
+from tests.trace.faults import broken, one_percent, wrong_constant
 
 LIMITS = {"float32": 1e10, "matrix": None, "bandwidth": 1e10}
 SMALL = [
@@ -66,6 +67,15 @@ def test_a_wrong_result_is_called_wrong(one_engine):
             "WRONG",
             "right",
         ]
+
+
+def test_a_token_counts_the_weights_that_it_reads_and_is_checked(one_engine):
+    assert decoder.decoder_trial(32).nbytes == pytest.approx(6.607e9 * 18 / 32, rel=1e-3)
+    small = replace(decoder.LLAMA_7B, width=128, hidden=160, heads=2, key_heads=1, vocabulary=99)
+    trial = decoder.decoder_trial(2, small)
+    assert measured(one_engine, [trial], Peer("cpu"))[0]["verdict"] == "right"
+    with broken(one_engine, one_percent, contract="fused_projections"):
+        assert measured(one_engine, [trial])[0]["verdict"] == "WRONG"
 
 
 def test_no_trial_starts_without_the_time_to_end(one_engine):

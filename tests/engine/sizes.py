@@ -1,6 +1,34 @@
 """Calls at the sizes of real models. The case table is small, and these reach the larger tiles."""
 
 from lapilli.ops.case import Case, Input
+from lapilli.ops.fused.cases import _cases, _norm, _part
+from lapilli.ops.quantized.cases import linear
+from lapilli.ops.quantized.formats import FORMATS
+
+
+def _words(name, rows, width=4096):
+    return (
+        Input((rows, FORMATS[name].words(width)), "int32")
+        if name
+        else Input((rows, width), "float16")
+    )
+
+
+def quantized(name, m, k, n):
+    return linear(name, Input((m, k)), _words(name, n, k), round_inputs=True)
+
+
+def _projections(rows, *names):
+    """Three are a decoder's q, k and v, and two its gate and up."""
+    parts, normed = [_norm(0, 1)], 2 + len(names)
+    for place, name in enumerate(names, 2):
+        own = {"format": name, "width": 4096} if name else {}
+        kind = "quantized_linear" if name else "linear"
+        parts.append(_part(kind, normed, place, None, activation=None, **own))
+    if len(names) == 2:
+        parts += [_part("silu", normed + 1), _part("multiply", normed + 3, normed + 2)]
+    inputs = (Input((rows, 4096)), Input((4096,)), *(_words(name, 4096) for name in names))
+    return _cases("_".join(names), "fused_projections", parts, inputs)
 
 
 def _of_type(dtype):
@@ -42,4 +70,10 @@ REAL_SIZES = [
     *_of_type("float16"),
     Case("linear", Input((4096, 1024), "bfloat16"), Input((4096, 1024), "bfloat16")),
     Case("linear", Input((512, 768)), Input((3072, 768), "float16"), round_inputs=True),
+    *(quantized(name, m, 4096, 4096) for name in FORMATS for m in (1, 512)),
+    *(quantized(name, 4, 4096, 4096) for name in ("q4_0", "q6_k")),
+    *_projections(1, "q4_k", "q4_k", "q6_k"),
+    *_projections(4, "q8_0", "q8_0", "q8_0"),
+    *_projections(1, "q4_0", "q4_0"),
+    *_projections(2, "", ""),
 ]

@@ -79,9 +79,9 @@ def test_a_wrong_call_names_its_cause(one_engine, call, error, words):
 def test_a_faulty_product_is_found_and_reduced(one_engine):
     weight, _ = drawn(one_engine, "q4_k")
     x = one_engine.matrix(np.random.default_rng(0).normal(size=(2, 768)))
-    with one_engine.record("all") as trace:
-        with faults.broken(one_engine, faults.one_percent, contract="quantized_linear"):
-            ops.relu(ops.linear(x, weight))
+    fault = faults.broken(one_engine, faults.one_percent, contract="quantized_linear")
+    with one_engine.record("all") as trace, fault:
+        ops.relu(ops.linear(x, weight))
     small = trace.reduce(trace.check().first_failure.index)
     assert small.check().first_failure.contract.name == "quantized_linear"
     assert small.ops[0].outputs[0].numpy().size < 2 * 21

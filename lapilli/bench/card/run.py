@@ -7,6 +7,7 @@ from typing import Any
 
 from lapilli import Engine, LimitError, OutOfMemoryError
 from lapilli.bench import baselines, rows, timing
+from lapilli.bench.card.decoder import LAYERS, decoder_trial
 from lapilli.bench.card.networks import network_trials
 from lapilli.bench.card.peer import Peer
 from lapilli.bench.card.trials import Ready, Trial, op_trials
@@ -44,7 +45,9 @@ def trials_for(engine: Engine, limits: Limits) -> list[Trial]:
     most = min(by_speed, engine.device.limits.memory_bytes / 2**27)
     batch = next((size for size in (32, 8) if size <= most), 1)
     ops = list(op_trials(batch))
-    return [*ops[:5], *network_trials(batch), *ops[5:]]
+    room = engine.memory().budget_bytes - 2**30
+    layers = 2 if engine.device.is_software else max(min(room // 2**27, LAYERS), 1)
+    return [*ops[:5], decoder_trial(layers), *network_trials(batch), *ops[5:]]
 
 
 def measure_trials(
@@ -92,6 +95,8 @@ def _bound(trial: Trial, limits: Limits, narrow: Sequence[str]) -> tuple[str, fl
 
 
 def _in_pytorch(peer: Peer, ready: Ready, rounds: int) -> dict[str, Any]:
+    if ready.in_pytorch is None:
+        return {}
     try:
         return {
             "pytorch_seconds": timing.interleaved(peer, {"": ready.in_pytorch(peer)}, rounds)[""]

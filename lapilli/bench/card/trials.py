@@ -23,7 +23,7 @@ class Ready(NamedTuple):
 
     work: Work
     is_right: Callable[[], bool]
-    in_pytorch: Callable[[Any], Work]  # given a `Peer`
+    in_pytorch: Callable[[Any], Work] | None  # given a `Peer`
 
 
 @dataclass(frozen=True)

@@ -81,9 +81,10 @@ def _product(part: Part, x: Expected, arrays: Sequence[Array | None]) -> Expecte
     assert weight is not None
     if not np.any(x.error):
         return own
-    if "format" in part.keywords:
-        weight = FORMATS[part.keywords["format"]].values(weight, x.value.shape[-1])[0]
-    return Expected(own.value, own.error + x.error @ np.abs(bounds.wide(weight)).T)
+    format = FORMATS.get(part.keywords.get("format", ""))
+    pieces = format.pieces(weight, x.value.shape[-1]) if format else [(bounds.wide(weight), weight)]
+    moved = [x.error @ np.abs(values).T for values, _ in pieces]
+    return Expected(own.value, own.error + np.concatenate(moved, -1))
 
 
 def _reference(*arrays: Any, parts: Parts) -> list[Expected]:

@@ -62,6 +62,11 @@ class Format(NamedTuple):
         value, magnitude = runs + offsets[..., None], np.abs(runs) + np.abs(offsets)[..., None]
         return value.reshape(len(words), width), magnitude.reshape(len(words), width)
 
+    def pieces(self, words: Array, width: int) -> Iterator[tuple[Array, Array]]:
+        """`values`, of so few rows at a time that a large weight's fit in memory."""
+        for part in np.array_split(words, 1 + len(words) * width // 2**22):
+            yield self.values(part, width)
+
     def random_blocks(self, rows: int, width: int, deviation: float = 1.0) -> Array:
         """Seeded blocks with any bits, but for scales that give weights of about that size."""
         random = np.random.default_rng(self.code)
@@ -97,7 +102,7 @@ def _fields(data: Array, bits: int, run: int) -> Array:
     """In each `run` bytes, the lowest bits of all come first, then the next bits."""
     runs = data.reshape(*data.shape[:-1], data.shape[-1] // run, 1, run)
     fields = runs >> np.arange(0, 8, bits, dtype=np.uint8)[:, None] & 2**bits - 1
-    return fields.reshape(*data.shape[:-1], data.shape[-1] * 8 // bits).astype(np.int16)
+    return np.asarray(fields, np.int16).reshape(*data.shape[:-1], data.shape[-1] * 8 // bits)
 
 
 def _centred(quants: Array, scales: Array, centre: int) -> Parts:

@@ -18,8 +18,6 @@ from lapilli.ops.quantized import tiles
 from lapilli.ops.quantized.formats import FORMATS, GROUP
 from lapilli.ops.quantized.unpack import aligned, weight_spec
 
-_WEIGHTS_AT_ONCE = 2**22  # in the reference
-
 
 def _infer(x: Spec, words: Spec, bias: Spec | None, *, format: str, width: int, **own: Any) -> Spec:
     return products.infer_linear(x, weight_spec("linear", words, format, width), bias, **own)
@@ -50,8 +48,7 @@ def _reference(
     lost = _lost_to_bytes(x) if integer_dots else np.zeros_like(x)
     # A run's offset is applied to the sum of its x, so a NaN there stands for an infinity too.
     odd = ~np.isfinite(x).all(-1, keepdims=True)
-    for part in np.array_split(words, 1 + len(words) * width // _WEIGHTS_AT_ONCE):
-        weights, magnitudes = FORMATS[format].values(part, width)
+    for weights, magnitudes in FORMATS[format].pieces(words, width):
         value, error = bounds.product(x, weights.T, matrix_units, rounded)
         if rounded:  # a device may truncate the weights, whose rounding the product has counted
             error = error + np.abs(x) @ (2.0**-10 * np.abs(weights.T) + 2.0**-24)
