@@ -55,7 +55,9 @@ class Vocabulary:
         return self._started(ids) if self._starts_chats else ids
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return "" if self._backend is None else str(self._backend.decode(list(tokens)))
+        """An id that the tokenizer lacks has no text. Models pad their vocabularies with such."""
+        ids = [token for token in tokens if token >= 0]
+        return "" if self._backend is None else str(self._backend.decode(ids))
 
     def _started(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self._starts)] == self._starts else self._starts + ids

@@ -81,9 +81,10 @@ vec2 scaling(Row row, uint group, uint within) {
     }
     if (IS(Q4_K) || IS(Q5_K)) {
         uint at = block * (row.format == Q4_K ? 36u : 44u);
-        uvec3 bytes = uvec3(WORD(at + 1u), WORD(at + 2u), WORD(at + 3u)) >> part % 4u * 8u;
-        uvec2 steps = part < 4u ? bytes.xy & 63u : uvec2(bytes.z, bytes.z >> 4) & 15u | bytes.xy >> 2 & 48u;
-        return unpackHalf2x16(WORD(at)) * vec2(steps) * vec2(1, -1);
+        uvec4 head = uvec4(WORD(at), WORD(at + 1u), WORD(at + 2u), WORD(at + 3u));
+        uvec3 bytes = head.yzw >> part % 4u * 8u;
+        uvec2 steps = mix(uvec2(bytes.z, bytes.z >> 4) & 15u | bytes.xy >> 2 & 48u, bytes.xy & 63u, bvec2(part < 4u));
+        return unpackHalf2x16(head.x) * vec2(steps) * vec2(1, -1);
     }
     if (IS(Q6_K)) return HALF(n / 8u * 52u, block) * float(int(BYTE(52u * block + 48u, sixteen) << 24) >> 24) * vec2(1, -32);
     if (IS(IQ4_XS)) {
