@@ -24,7 +24,7 @@ COMMANDS = {
     "run": "run an ONNX model",
     "bench": "measure ops against the device's limits",
     "tune": "find the fastest kernels for this device",
-    "trace": "show, check, replay, diff, reduce, export or view a trace",
+    "trace": "show, check, replay, compare, reduce, export or view traces",
 }
 _INTERRUPTED = 130
 
@@ -55,6 +55,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         except (LapilliError, OSError) as error:
             say(f"lapilli: error: {_describe(error)}")
             return FAULT if isinstance(error, CheckError) else BAD_INPUT
+        except MemoryError:
+            say("lapilli: error: this computer ran out of memory")
+            return BAD_INPUT
         except KeyboardInterrupt:
             say("lapilli: interrupted")
             return _INTERRUPTED

@@ -63,7 +63,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     command = add("diff", _diff, "find the op at which two runs part")
     command.add_argument("other", type=Path, help="a trace of the same program")
 
-    command = add("reduce", _reduce, "cut out the first failing op, and shrink it")
+    command = add("drift", _drift, "compare runs in other types, such as float32 and float16")
+    command.add_argument("other", type=Path, help="a trace of the same model on the same inputs")
+
+    command = add("reduce", _reduce, "cut out the first op that fails or overflows, and shrink it")
     add_engine_options(command)
     add_output(command, "the reduced trace (default: TRACE with the suffix .reduced.lptrace)")
     command.add_argument("--op", type=int, metavar="INDEX", help="this op, failing or not")
@@ -74,6 +77,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     command = add("view", _view, "write one HTML file that shows the trace")
     add_output(command, "default: TRACE with the suffix .html")
+    command.add_argument("--drift", type=Path, metavar="OTHER", help="also plot this run's drift")
 
     command = add("strip", _strip, "write a copy without the weights, inputs and results")
     add_output(command, "default: TRACE with the suffix .stripped.lptrace")
@@ -122,6 +126,15 @@ def _diff(trace: Trace, arguments: argparse.Namespace) -> int:
     return _report(trace.diff(Trace.load(arguments.other)), arguments)
 
 
+def _drift(trace: Trace, arguments: argparse.Namespace) -> int:
+    report = trace.drift(Trace.load(arguments.other))
+    if arguments.json:
+        print_json(report.document())
+    else:
+        print(report)
+    return FINE
+
+
 def _reduce(trace: Trace, arguments: argparse.Namespace) -> int:
     output = _output(arguments, ".reduced.lptrace")
     if arguments.script:
@@ -154,7 +167,8 @@ def _export(trace: Trace, arguments: argparse.Namespace) -> int:
 
 def _view(trace: Trace, arguments: argparse.Namespace) -> int:
     output = _output(arguments, ".html")
-    trace.view(output)
+    _refuse_overwrite(output, *filter(None, [arguments.drift]))
+    trace.view(output, drift=arguments.drift and Trace.load(arguments.drift))
     return _wrote(output, arguments)
 
 
@@ -175,7 +189,7 @@ def _replay_engine(trace: Trace, arguments: argparse.Namespace, opened: ExitStac
 
 def _first_fault(trace: Trace, engine: Engine | None) -> int:
     report = trace.check(engine)
-    op = report.first_failure or next(iter(trace.in_flight), None)
+    op = report.first_failure or next(iter(trace.in_flight + report.non_finite), None)
     if op is None:
         raise ArgumentError(
             f"reduce: no op fails ({len(report.passed)} passed, {len(report.unchecked)} "
@@ -192,7 +206,8 @@ def _report(report: CheckReport | DiffReport, arguments: argparse.Namespace) -> 
     if report.failures:
         return FAULT
     if not report.ok:
-        say("lapilli: error: no op could be judged")
+        why = "the recording stopped early" if report.passed else "no op could be judged"
+        say(f"lapilli: error: {why}")
     return FINE if report.ok else BAD_INPUT
 
 

@@ -19,6 +19,8 @@ from lapilli.engine.lowering.target import Target
 from lapilli.engine.matrix import Matrix, with_layout
 from lapilli.engine.runtime.memory import Storage
 from lapilli.ops.case import Case, Input, guarded, poisoned
+from lapilli.trace.analysis.axes import Piece
+from lapilli.trace.analysis.precision import imprecision
 
 _NO_ENGINE = object()
 
@@ -94,6 +96,10 @@ def attempt(request: Request, recipe: Recipe, expectations: Expectations) -> Out
         if memory is not None and view is not None and wanted is not None
         if (fault := _fault(memory.numpy(), view, wanted))
     ]
+    attributes = {**request.attributes, **request.scalars}
+    piece = Piece(request.op.contract, attributes, recipe.arithmetic, expectations.arrays, outputs)
+    if (found := imprecision(piece, expected)) and (found.resembles or not faults):
+        faults.append(str(found))
     return Outcome(recipe, outputs, expected, "; ".join(faults) or None)
 
 

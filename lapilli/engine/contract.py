@@ -48,6 +48,7 @@ class Contract:
     scalars: tuple[str, ...] = field(default=(), repr=False)
     version: int = 1
     arithmetics: tuple[str, ...] = field(default=(), repr=False)
+    multiplies: bool = field(default=False, repr=False)  # implied by any arithmetics
 
     def outputs(
         self, specs: Sequence[Spec | None], attributes: Mapping[str, Any]
@@ -75,6 +76,7 @@ class Expectations:
     def __init__(
         self, contract: Contract, arrays: Sequence[Array | None], attributes: Mapping[str, Any]
     ) -> None:
+        self.arrays = arrays
         self._expect = functools.partial(contract.expect, arrays, attributes)
         self._known: dict[str, tuple[Expected | None, ...]] = {}
 

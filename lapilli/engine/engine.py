@@ -183,7 +183,7 @@ class Engine:
     def _upload(self, value: ArrayLike, dtype: DType | None, op: str) -> Matrix:
         array = dtypes.as_array(value, op)
         spec = self._spec(array.shape, dtypes.natural(array) if dtype is None else dtype, op)
-        array = dtypes.convert(array, spec.dtype, op)
+        array = dtypes.convert(array, spec.dtype, op, warn=True)
         with self._core.using(op):
             storage = self._runtime.upload(array, op)
         return Matrix(self, storage, Layout.dense(spec.shape, spec.dtype))

@@ -44,6 +44,7 @@ class Node:
     attributes: dict[str, Any] = field(default_factory=dict)
     guard: Guard = ()
     on_host: bool = False
+    module: str | None = None
 
     def __str__(self) -> str:
         return f"node {self.name!r} ({self.operator.name})"

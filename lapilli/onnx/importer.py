@@ -20,7 +20,7 @@ from onnx import (
 )
 
 from lapilli.base.errors import FormatError, LapilliError, ShapeError
-from lapilli.onnx import schemas, structure
+from lapilli.onnx import schemas, scopes, structure
 from lapilli.onnx.elements import NUMPY_TYPES, type_name
 from lapilli.onnx.evaluation import Folder
 from lapilli.onnx.graph import Graph, Guard, Node, Tensor
@@ -50,6 +50,7 @@ class _Frame:
     guard: Guard = ()
     depth: int = 0
     standard: "_Use | None" = None  # the node that ONNX's own function stands for
+    module: str | None = None  # of the call, in a function
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,10 @@ class _Use:
     inputs: Tensors
     attributes: Attributes
     frame: _Frame
+
+    @property
+    def module(self) -> str | None:
+        return self.frame.module or scopes.module_of(self.proto)
 
     @property
     def domain(self) -> str:
@@ -98,6 +103,7 @@ class Importer:
         inputs = {info.name: self._input(info) for info in graph.input if info.name not in stored}
         frame.tensors.update(inputs)
         results = self._body(graph, frame)
+        scopes.fill_in(self._nodes)
         for info, tensor in zip(graph.output, results, strict=True):
             declared = info.type.tensor_type.elem_type
             if declared and declared != tensor.element and not self._refusals:
@@ -228,6 +234,7 @@ class Importer:
             tensors=ChainMap(arguments),
             attributes={**defaults, **use.attributes},
             standard=standard,
+            module=use.module,
         )
         self._add_all(function.node, frame)
         pairs = zip(function.output, wanted, strict=False)
@@ -301,7 +308,8 @@ class Importer:
         constants = [tensor.constant if tensor else None for tensor in inputs]
         if cause := operator.refusal(attributes, elements, constants):
             return self._refuse(use, f"{use.kind} {cause}")
-        self._place(Node(use.name, operator, inputs, outputs, attributes, use.frame.guard))
+        guard = use.frame.guard
+        self._place(Node(use.name, operator, inputs, outputs, attributes, guard, module=use.module))
         return outputs
 
     def _value(self, use: _Use, attribute: AttributeProto) -> Any:

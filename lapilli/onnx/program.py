@@ -104,7 +104,7 @@ class _Walk:
             results = self._folder.fold(node, [self._value(tensor) for tensor in node.inputs])
         else:
             operands = [self._operand(node, slot) for slot in range(len(node.inputs))]
-            with self._program.engine.scope(node.name):
+            with self._program.engine.scope(node.module or node.name):
                 results, flag = evaluation.record(node, operands)
             if flag is not None:
                 self._flags.append((str(node), flag))

@@ -6,6 +6,7 @@ import numpy as np
 
 from lapilli.engine.contract import UNIT, Expected
 from lapilli.engine.dtypes import Array, resolve
+from lapilli.ops import typical
 
 # No kernel adds more terms than this into one accumulator, short of running out of workspace.
 LONGEST_CHAIN = 8192
@@ -30,9 +31,11 @@ def sum_error(terms: int, magnitude: Array) -> Array:
 def product(a: Array, b: Array, matrix_units: str = "", rounded: str = "") -> Expected:
     """`a @ b`, under the arithmetics in `PRODUCT_ARITHMETICS`."""
     a, b = wide(a), wide(b)
-    error = sum_error(a.shape[-1], np.abs(a) @ np.abs(b))
-    if matrix_units:  # they may truncate each addition, which errs twice as far as rounding
-        error = 2 * error
+    sizes = np.abs(a) @ np.abs(b)
+    # Matrix units may truncate each addition, which errs twice as far as rounding.
+    error = sum_error(a.shape[-1], sizes) * (2 if matrix_units else 1)
+    if typical.mode.sums:
+        error = typical.share(a, b, truncating=bool(matrix_units)) * sizes
     if rounded:
         lost = _lost(a, rounded) @ np.abs(b) + np.abs(a) @ _lost(b, rounded)
         error = error + np.nan_to_num(lost, nan=np.inf, posinf=np.inf)

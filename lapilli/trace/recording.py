@@ -12,6 +12,8 @@ from lapilli.trace.record.recorder import check_values, recorded
 from lapilli.trace.record.stream import StreamRecorder, stream_to
 from lapilli.trace.trace import Trace
 
+_UNCHECKED = ("0", "false", "off")
+
 
 def record(engine: Engine, values: str) -> AbstractContextManager[Trace]:
     check_values(values, "record")
@@ -21,11 +23,12 @@ def record(engine: Engine, values: str) -> AbstractContextManager[Trace]:
 def observers(engine: Engine) -> Sequence[Observer]:
     """The stream comes first, so that the op at which the checker raises is in the file."""
     found: list[Observer] = []
-    check, path = settings.flag("CHECK"), settings.text("TRACE")
+    check = settings.choice("CHECK", (*_UNCHECKED, "1", "true", "on", "finite"))
+    path = settings.text("TRACE")
     if path and not replaying.active:
         found.append(StreamRecorder(stream_to(path), core_of(engine).runtime))
-    if check:
-        found.append(Checker(core_of(engine).runtime))
+    if check not in _UNCHECKED:
+        found.append(Checker(core_of(engine).runtime, finite=check == "finite"))
     return found
 
 

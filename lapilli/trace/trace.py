@@ -16,6 +16,7 @@ from lapilli.trace import viewer
 from lapilli.trace.analysis import export, show
 from lapilli.trace.analysis.check import CheckReport, check
 from lapilli.trace.analysis.diff import DiffReport, diff
+from lapilli.trace.analysis.drift import DriftReport, drift
 from lapilli.trace.analysis.reduce import reduce
 from lapilli.trace.analysis.replay import lacks_inputs, needs_replay, replay, unwatched
 from lapilli.trace.analysis.script import script
@@ -68,7 +69,7 @@ class Trace:
         if isinstance(source, bytes | bytearray):
             return Trace(reader.read(io.BytesIO(source), "the trace"))
         path = _path(source, "load")
-        return Trace(reader.read(path.open("rb"), str(path)))
+        return Trace(replace(reader.read(path.open("rb"), str(path)), name=path.name))
 
     def save(self, path: PathLike, *, values: str = "all") -> None:
         """Write the trace, with at most these values: "all", "inputs" or "none"."""
@@ -104,12 +105,14 @@ class Trace:
 
     def diff(self, other: "Trace") -> DiffReport:
         """Find the first op at which two runs differ by more than its inputs and bounds explain."""
-        if not isinstance(other, Trace):
-            raise DTypeError(f"diff: expected a Trace, got {type(other).__name__}")
-        return diff(self._log, log_of(other))
+        return diff(self._log, _other_log(other, "diff"))
+
+    def drift(self, other: "Trace") -> DriftReport:
+        """Compare runs of one model in other types: each layer's error, and what each op adds."""
+        return drift(self._log, _other_log(other, "drift"))
 
     def reduce(self, index: int, engine: Engine | None = None) -> "Trace":
-        """A trace of one op alone, made smaller for as long as it still breaks its contract.
+        """A trace of one op alone, made smaller while it still fails, or still overflows.
 
         Smaller cases are run again on `engine`, or else on the device that recorded the op if it
         is here. Where the fault does not show, the recorded values are sliced; `notes` says which.
@@ -130,9 +133,14 @@ class Trace:
         """Write Chrome's trace-event JSON, which Perfetto opens."""
         _write(path, "export", json.dumps(export.chrome_trace(self._log), allow_nan=False))
 
-    def view(self, path: PathLike) -> None:
-        """Write one HTML file that shows the trace and its check, and needs no network."""
-        _write(path, "view", viewer.page(self._log))
+    def view(self, path: PathLike, *, drift: "Trace | None" = None) -> None:
+        """Write one HTML file that shows the trace and its check, and needs no network.
+
+        With `drift`, it also plots how far that other run is from this one.
+        """
+        name = self._log.name or _path(path, "view").stem
+        report = None if drift is None else self.drift(drift)
+        _write(path, "view", viewer.page(self._log, name, report))
 
     def script(self, path: PathLike) -> None:
         """Write a Python script that holds the trace, replays it and checks the result."""
@@ -163,6 +171,12 @@ class Trace:
 def log_of(trace: Trace) -> Log:
     """The inner API. As a function, it adds no public name to a Trace."""
     return trace._log  # noqa: SLF001
+
+
+def _other_log(other: object, verb: str) -> Log:
+    if not isinstance(other, Trace):
+        raise DTypeError(f"{verb}: expected a Trace, got {type(other).__name__}")
+    return log_of(other)
 
 
 def _open_like(machine: Machine, opened: ExitStack) -> Engine | None:

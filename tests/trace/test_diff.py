@@ -73,3 +73,17 @@ def test_what_cannot_be_compared_is_unchecked(one_engine, healthy, faulty):
     assert (report.ok, len(report.unchecked)) == (False, 4)
     a, b = (lp.Trace.load(frames.edited(t, b"LOWR", ["version"], 2)) for t in (healthy, faulty))
     assert [op.index for op in a.diff(b).unchecked] == [3]
+
+
+def test_a_result_that_is_read_and_uploaded_again_is_no_parting(one_engine):
+    def run():
+        with one_engine.record() as trace:
+            read = (one_engine.matrix(random(8)) / 3.0).numpy()
+            one_engine.matrix(read[2:] * 10) * 100.0
+        return trace
+
+    next_float = int(np.float32(3).view(np.uint32)) + 1
+    with broken(one_engine, wrong_constant("scalar1", next_float), contract="divide"):
+        nudged = run()
+    report = run().diff(nudged)
+    assert (report.ok, [step.index for step in report.growth]) == (True, [0, 1])

@@ -1,4 +1,3 @@
-import io
 import json
 import os
 import struct
@@ -58,7 +57,7 @@ def test_a_damaged_patch_is_a_format_error():
         changes[at] ^= 0xFF
         checksum = struct.pack("<I", zlib.crc32(data[start - 16 : start - 4] + changes))
         with pytest.raises(lp.FormatError, match=r"^(?!.*checksum)"):
-            lp.Trace.load(io.BytesIO(data[: start - 4] + checksum + changes + data[end:]))
+            lp.Trace.load(data[: start - 4] + checksum + changes + data[end:])
 
 
 def test_a_file_that_has_winograds_tile_as_an_attribute_declares_it_now(one_engine, reloaded):

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import lapilli as lp
+from lapilli.cli.main import main
 from lapilli.trace.format.container import Container
 from tests.trace import programs
 from tests.trace.faults import WRONG_EPS, broken
@@ -117,9 +118,37 @@ def test_recording_stops_at_its_limit_with_a_warning(path, monkeypatch):
     with lp.Engine() as engine, pytest.warns(UserWarning, match="limit of 0.25 MiB") as warned:
         assert count_to(40) == 40
     trace = lp.Trace.load(path)
-    assert (len(warned), trace.complete, trace.in_flight, trace.check().ok) == (1, False, [], True)
+    assert (len(warned), trace.complete, trace.in_flight, trace.check().ok) == (1, False, [], False)
+    assert "0 failed, 0 unchecked, and the rest of the run was not recorded" in str(trace.check())
+    assert main(["trace", "check", str(path)]) == 2
     assert 2**17 < path.stat().st_size <= 2**18
     assert "LAPILLI_TRACE_LIMIT" in str(trace)
+
+
+@pytest.mark.parametrize(
+    ("limits", "expected"),
+    [
+        ({"SCOPE": "block/n*"}, ["layer_norm"] * 2),
+        ({"OPS": "3:5"}, ["add", "linear"]),
+        ({"SCOPE": "block", "OPS": "7:"}, ["add"]),
+    ],
+)
+def test_a_recording_can_be_narrowed(path, monkeypatch, limits, expected):
+    for name, value in limits.items():
+        monkeypatch.setenv(f"LAPILLI_TRACE_{name}", value)
+    with lp.Engine(binding="direct") as engine:
+        programs.block(engine), programs.block(engine)
+    trace = lp.Trace.load(path)
+    assert (names(trace), trace.check().ok) == (expected, True)
+    assert "narrowed" in str(trace.check())
+
+
+def test_a_narrowing_that_can_match_nothing_says_so(path, monkeypatch):
+    monkeypatch.setenv("LAPILLI_TRACE_SCOPE", "typo")
+    assert "no op matched" in python("").stderr
+    monkeypatch.setenv("LAPILLI_TRACE_OPS", "5:2")
+    with pytest.raises(lp.ArgumentError, match="START:STOP"):
+        lp.Engine()
 
 
 def test_a_full_disk_ends_the_recording_and_not_the_program(path, monkeypatch):

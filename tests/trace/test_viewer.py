@@ -6,9 +6,12 @@ from dataclasses import replace
 import pytest
 
 import lapilli as lp
+from lapilli import ops
 from lapilli.engine.bindings.protocol import Timing
 from lapilli.trace.format.records import Log
 from tests.trace import programs
+from tests.trace.test_drift import network
+from tests.trace.test_nonfinite import masked_overflow
 
 sync_api = pytest.importorskip("playwright.sync_api")
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -30,11 +33,15 @@ def view(browser, tmp_path):
     page.set_default_timeout(120_000)
     page.on("pageerror", noise.append)
     page.on("console", noise.append)
-    page.on("request", lambda request: request.url == file.as_uri() or noise.append(request))
+    page.on(
+        "request",
+        lambda request: request.url.partition("#")[0] == file.as_uri() or noise.append(request),
+    )
 
-    def opened(trace, color_scheme="light"):
-        trace.view(file)
+    def opened(trace, color_scheme="light", **options):
+        trace.view(file, **options)
         page.emulate_media(color_scheme=color_scheme)
+        page.goto("about:blank")
         page.goto(file.as_uri())
         return page
 
@@ -70,7 +77,14 @@ def painted(page, selector):
     )
 
 
-def test_it_opens_on_the_first_failure_with_all_that_is_known(view, faulty):
+def column(page, table, place):
+    return page.locator(
+        f"table:has(caption:has-text('{table}')) td:nth-child({place})"
+    ).all_inner_texts()
+
+
+def test_it_opens_on_the_first_failure_with_all_that_is_known(view, one_engine, faulty):
+    faulty = programs.faulty(one_engine)  # a second run, whose kernels are compiled
     page = view(faulty)
     details = page.inner_text("#details")
     assert title(page) == "1 layer_norm"
@@ -127,11 +141,11 @@ def test_other_peoples_text_stays_text(view, healthy):
 
 def test_fifty_thousand_ops_make_only_a_screenful_of_elements(view, one_engine):
     op = programs.recorded(one_engine, "none").ops[-1]
-    ops = [
+    many = [
         replace(op, index=n, scope=f"step.{n // 100}", timings=(Timing(10 * n, 10 * n + 9),))
         for n in range(50_000)
     ]
-    page = view(lp.Trace(Log([op.machine], ops)))
+    page = view(lp.Trace(Log([op.machine], many)))
     assert press(page, "End") == "49999 add"
     assert page.locator("body *").count() < 500
     page.fill("#search", "step.321")
@@ -142,3 +156,98 @@ def test_an_empty_trace_and_one_that_died_in_its_first_op_open(view, healthy):
     assert "no ops" in view(lp.Trace(Log())).inner_text("#details")
     page = view(lp.Trace(Log(healthy.machines, in_flight=healthy.ops[:1])))
     assert "In flight" in page.inner_text(".verdict")
+
+
+def test_it_opens_on_the_overflow_where_no_contract_is_broken(view, one_engine):
+    with one_engine.record() as trace:
+        masked_overflow(one_engine)
+    page = view(trace)
+    assert (title(page), "65504" in page.inner_text("#details")) == ("3 linear", True)
+    assert press(page, "f") == "2 multiply"
+
+
+def test_time_is_summed_and_sorted_without_first_uses(view, healthy):
+    timings = [
+        Timing(0, 900_000, first_use=True),
+        Timing(0, 3000),
+        Timing(0, 1000),
+        Timing(0, 4000),
+    ]
+    timed = [
+        replace(op, timings=(t,) * len(op.timings))
+        for op, t in zip(healthy.ops, timings, strict=True)
+    ]
+    page = view(lp.Trace(Log(healthy.machines, timed)))
+    assert "first use" in page.inner_text("#details")
+    page.click("#show-time")
+    assert column(page, "By contract", 1) == ["add", "layer_norm", "multiply"]
+    assert column(page, "By scope", 3) == ["8.0 µs", "3.0 µs"]
+    page.click("table:has(caption:has-text('slowest')) th button:text('time')")
+    assert column(page, "slowest", 1) == ["2 multiply", "1 layer_norm", "3 add"]
+    page.click(".row:has-text('norm') >> nth=0")
+    assert (title(page), column(page, "By contract", 4)) == ("block/norm", ["100.0%"])
+
+
+def test_a_first_use_is_recorded_and_kept(binding, reloaded):
+    with lp.Engine(binding=binding) as engine:
+        x = engine.matrix([1.0])
+        with engine.record("none") as trace:
+            for _ in range(3):
+                ops.exp(x)
+    first, *_, last = reloaded(trace).ops
+    assert (first.first_use, last.first_use) == (True, False)
+
+
+def test_producers_go_by_the_bytes_touched(view, one_engine):
+    buffer, row = one_engine.zeros((4, 4)), one_engine.ones((2, 4))
+    with one_engine.record("none") as trace:
+        buffer[0:2].assign(row), buffer[2:4].assign(row)
+        buffer[:, 1].assign(row[0]), buffer[:, 2].assign(row[0])
+        -buffer[0:2, 0], -buffer[:, 1], -buffer[1:3, 1:3], -buffer[3]
+    found = view(trace).evaluate("ops.slice(4).map((op) => op.from)")
+    assert found == [[0], [2], [2, 3], [1, 2, 3]]
+
+
+def test_each_op_has_an_address_and_back_works(view, healthy):
+    page = view(healthy)
+    page.set_viewport_size({"width": 1000, "height": 400})
+    page.eval_on_selector("#details", "(pane) => { pane.scrollTop = 60; }")
+    page.eval_on_selector("#details details", "(one) => { one.open = false; }")
+    press(page, "t")
+    state = "[byId('details').scrollTop, document.querySelector('#details details').open]"
+    assert page.evaluate(state) == [60, False]
+    assert press(page, "End") == "3 add"
+    assert (page.url[-5:], page.evaluate(state)[0]) == ("#op=3", 0)
+    page.reload()
+    assert title(page) == "3 add"
+    page.go_back()
+    page.wait_for_selector("#details h2:text('0 linear')")
+
+
+def test_the_title_names_the_file_and_a_replay(view, healthy, one_engine, tmp_path):
+    healthy.save(tmp_path / "card <b>.lptrace")
+    page = view(lp.Trace.load(tmp_path / "card <b>.lptrace").replay(one_engine))
+    assert page.title().startswith("card <b>.lptrace (a replay)")
+
+
+def test_search_takes_globs_shapes_and_types(view, healthy):
+    scopes = ["encoder.1/mix", "encoder.10/norm", "encoder.2", "encoder.1"]
+    named = [replace(op, scope=scope) for op, scope in zip(healthy.ops, scopes, strict=True)]
+    page = view(lp.Trace(Log(healthy.machines, named)))
+    searches = {"encoder.1": 2, "encoder.?": 3, "*/norm": 1, "encoder.[!1]": 1, "l*": 2, "[z-a]": 0}
+    searches |= {"[16, 16]": 1, "16x16": 1, "float32[16]": 2, "float16": 0}
+    for text, count in searches.items():
+        page.fill("#search", text)
+        assert page.inner_text("#matches") == f"{count} of 4 ops", text
+        assert page.is_visible("#no-match") == (not count)
+    cut = "fitted(byId('strip').getContext('2d'), 'layer.55', 36)"
+    assert page.evaluate(cut).endswith("…")
+
+
+def test_drift_is_plotted_by_layer(view, one_engine):
+    page = view(network(one_engine), drift=network(one_engine, "float16"))
+    assert (title(page), sorted(column(page, "Layers", 2))) == (
+        "Drift",
+        [f"layers.{n}" for n in range(3)],
+    )
+    assert painted(page, ".plot canvas")[1]

@@ -45,6 +45,7 @@ class Timing:
 
     start: int | None = None
     end: int | None = None
+    first_use: bool = False  # of its pipeline, which a driver may compile only then
 
 
 class BoundDispatch(NamedTuple):

@@ -10,8 +10,11 @@ from lapilli.engine.lowering.recipe import Dispatch, Recipe
 class Executable:
     """It holds no reference to its recipe, which is its key in a weak cache."""
 
-    def __init__(self, recipe: Recipe, pipelines: Sequence[Any], absent: Region) -> None:
-        self._absent = absent
+    def __init__(
+        self, recipe: Recipe, pipelines: Sequence[Any], absent: Region, unused: set[int]
+    ) -> None:
+        """`unused` has the ids of the device's pipelines that have not been bound yet."""
+        self._absent, self._unused = absent, unused
         self._pipelines = dict(zip(recipe.dispatches, pipelines, strict=True))
         first_extra = len(recipe.inputs) + len(recipe.outputs)
         extras = list(enumerate(recipe.extras, first_extra))
@@ -39,6 +42,10 @@ class Executable:
         filled = [region or self._absent for region in (*regions, None)]
         bound = []
         for dispatch in dispatches:
+            if self._unused and (key := id(self._pipelines[dispatch])) in self._unused:
+                self._unused.remove(key)
+                if timings:
+                    timings[dispatch].first_use = True
             own = [filled[slot] for slot in dispatch.slots]
             for index, start in enumerate(dispatch.windows):
                 buffer, offset, size = own[index]

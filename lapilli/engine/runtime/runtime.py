@@ -51,6 +51,7 @@ class Runtime:
         )
         self._modules: Lru[Variant, bytes] = Lru(512)
         self._pipelines: Lru[PipelineSource, Any] = Lru(1024)
+        self._unused: set[int] = set()
         try:
             self.queue = Queue(self.binding, self.target.submission_budget)
             self.pool = Pool(self.binding, self.queue.wait)
@@ -143,7 +144,8 @@ class Runtime:
         executable = self._executables.get(recipe)
         if executable is None:
             pipelines = [self._pipeline(self.source(d)) for d in recipe.dispatches]
-            executable = self._executables[recipe] = Executable(recipe, pipelines, self._absent)
+            executable = Executable(recipe, pipelines, self._absent, self._unused)
+            self._executables[recipe] = executable
         return executable
 
     def launch(
@@ -206,9 +208,10 @@ class Runtime:
         return Region(buffer, 0, 16)
 
     def _pipeline(self, source: PipelineSource) -> Any:
-        return self._pipelines.get(source) or self._pipelines.put(
-            source, self.binding.pipeline(source)
-        )
+        if (pipeline := self._pipelines.get(source)) is None:
+            pipeline = self._pipelines.put(source, self.binding.pipeline(source))
+            self._unused.add(id(pipeline))
+        return pipeline
 
     def _hold_repacks(
         self, executable: Executable, held: list[Storage | None], op: str

@@ -12,7 +12,7 @@ from lapilli.engine.contract import UNIT, Contract, Expected, register
 from lapilli.engine.dtypes import BOOL, INT32, Array, as_array
 from lapilli.engine.layout import Spec, broadcast_shapes
 from lapilli.engine.matrix import Matrix
-from lapilli.ops import arguments, bounds
+from lapilli.ops import arguments, bounds, typical
 from lapilli.ops.attention import lowering
 from lapilli.ops.attention.lowering import heads_of
 
@@ -166,11 +166,13 @@ def _attend(q: Array, k: Array, v: Array, added: Array, matrix_units: str) -> Ex
     dropped = np.isneginf(scores)
     gaps = np.where(dropped, 0, scores - scores.max(-1, keepdims=True))
     weights = np.where(dropped, 0, np.exp(gaps))
-    weights /= np.maximum(weights.sum(-1, keepdims=True), 1)
-    value, error = bounds.product(weights, v, matrix_units)
-    if (
-        matrix_units
-    ):  # weights go to float16, maybe truncated, and scaled so that the tiny are 2^-29
+    total, unsure = bounds.product(weights, np.ones((weights.shape[-1], 1)))
+    total = np.maximum(total, 1)
+    value, error = (np.asarray(sums / total) for sums in bounds.product(weights, v, matrix_units))
+    weights /= total
+    if typical.mode.sums:  # the bound has room for the denominator's error, but this has none
+        error = error + np.abs(value) * unsure / total
+    if matrix_units:  # weights go to float16, maybe truncated, and scaled: the tiny are 2^-29
         error = error + np.where(dropped, 0, 2.0**-10 * weights + 2.0**-29) @ np.abs(v)
     # A score's error is a relative error of its weight, in the numerator and the denominator.
     slip = products.error + UNIT * (4 * np.abs(scores) + 6 * np.abs(gaps) + 32)

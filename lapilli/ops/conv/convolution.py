@@ -12,7 +12,7 @@ from lapilli.engine.contract import UNIT, Contract, Expected, register
 from lapilli.engine.dtypes import Array
 from lapilli.engine.layout import Spec
 from lapilli.engine.matrix import Matrix
-from lapilli.ops import arguments, bounds
+from lapilli.ops import arguments, bounds, typical
 from lapilli.ops.conv import lowering
 from lapilli.ops.conv import winograd as by_winograd
 from lapilli.ops.conv.lowering import Pair, Sides, window_reach
@@ -259,7 +259,9 @@ def _reference(
     top, left, bottom, right = padding
     padded = np.pad(bounds.wide(x), [(0, 0), (0, 0), (top, bottom), (left, right)])
     value, error = _correlate(padded, weight, bias, stride, dilation, groups, **arithmetic)
-    if winograd:
+    if winograd and typical.mode.sums:
+        error = by_winograd.typical_error(padded, weight, winograd, error)
+    elif winograd:
         error = np.fmax(
             error, by_winograd.error(padded, weight, winograd) + 4 * UNIT * np.abs(value)
         )

@@ -93,7 +93,17 @@ def _matrices(tile: int) -> tuple[Array, Array, Array]:
 
 def error(padded: Array, weight: Array, tile: int) -> Array:
     """The error bound: the same algorithm on magnitudes, times the roundings along any one path."""
+    sizes = _on_magnitudes(padded, weight, tile)
+    summed = bounds.sum_error(weight.shape[1], sizes)
+    return np.asarray(summed + _TRANSFORM_ROUNDINGS * UNIT * sizes)
 
+
+def typical_error(padded: Array, weight: Array, tile: int, of_plain_sums: Array | float) -> Array:
+    """The transforms round a few times, and the last one multiplies the sums' errors by up to 8."""
+    return np.asarray(8 * of_plain_sums + 4 * UNIT * _on_magnitudes(padded, weight, tile))
+
+
+def _on_magnitudes(padded: Array, weight: Array, tile: int) -> Array:
     def magnitudes(array: Array) -> Array:
         return np.nan_to_num(np.abs(bounds.wide(array)), nan=0, posinf=0)
 
@@ -106,9 +116,8 @@ def error(padded: Array, weight: Array, tile: int) -> Array:
     sums = np.ascontiguousarray(left).reshape(*image.shape, -1, weight.shape[1]) @ right.copy()
     sums = sums.reshape(*left.shape[:-1], -1).transpose(2, 5, 3, 4, 0, 1)
     sizes = (products @ sums @ products.T).swapaxes(3, 4)
-    sizes = sizes.reshape(*sizes.shape[:2], aligned(height, tile), -1)[..., :height, :width]
     return np.asarray(
-        bounds.sum_error(weight.shape[1], sizes) + _TRANSFORM_ROUNDINGS * UNIT * sizes
+        sizes.reshape(*sizes.shape[:2], aligned(height, tile), -1)[..., :height, :width]
     )
 
 

@@ -176,6 +176,7 @@ FUSED_PROJECTIONS = register(
         lambda *specs, parts: _stages(specs, parts).outputs,
         _reference,
         "each part's, carried through the later ones",
+        multiplies=True,
     ),
     _lower,
 )

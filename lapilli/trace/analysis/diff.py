@@ -12,13 +12,15 @@ import numpy as np
 
 from lapilli.base.tables import table
 from lapilli.engine.contract import Expected, allowance, excess
-from lapilli.engine.dtypes import Array
+from lapilli.engine.dtypes import FLOATS, Array
 from lapilli.trace.analysis import judge, text
+from lapilli.trace.analysis.axes import UnjudgedError, specs_of
 from lapilli.trace.analysis.report import Report
 from lapilli.trace.format import schema
 from lapilli.trace.format.records import Log, SemanticDispatch
 
 _GROWTH_ROWS = 16
+_HOST_GROWTH = 64  # how far the host's own arithmetic may magnify a difference
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class DiffReport(Report):
 
     growth: list[Difference]  # for each op whose outputs differ at all
     other_kernels: dict[int, str]  # the second run's kernels, where they are not the first's
+    other_types: bool  # the runs compute in different types, and so are meant to differ
 
     def __str__(self) -> str:
         parts = [f"{self._tally()}.\nCompared {self.judged}."]
@@ -43,6 +46,10 @@ class DiffReport(Report):
             details = [*text.identify(op), ("B ran", self.other_kernels.get(op.index))]
             details.append(("because", self.reasons[op.index]))
             parts.append(text.block(f"The runs part at {op.title}", details))
+        if self.failures and self.other_types:
+            parts.append(
+                "The runs compute in different types. `lapilli trace drift A B` compares such runs."
+            )
         parts += self._later_failures()
         if self.growth:
             parts.append("How the difference grows:\n" + self._growth_table())
@@ -58,7 +65,11 @@ class DiffReport(Report):
         """The report as JSON values."""
         growth = [{k: text.number(v) for k, v in asdict(step).items()} for step in self.growth]
         kernels = [{"index": index, "kernel": name} for index, name in self.other_kernels.items()]
-        return self._document() | {"growth": growth, "other_kernels": kernels}
+        return self._document() | {
+            "growth": growth,
+            "other_kernels": kernels,
+            "other_types": self.other_types,
+        }
 
     def _growth_table(self) -> str:
         """The first difference, each one that doubles the largest so far, and the last."""
@@ -82,7 +93,8 @@ class DiffReport(Report):
 
 
 def diff(first: Log, second: Log) -> DiffReport:
-    report = DiffReport([], [], [], {}, f"A ({_whose(first)}) with B ({_whose(second)})", [], {})
+    judged = f"A ({_whose(first)}) with B ({_whose(second)})"
+    report = DiffReport([], [], [], {}, judged, [], {}, _types(first) != _types(second))
     computed: set[int] = set()  # the first run's storages that some op has written
     for a, b in zip_longest(first.ops, second.ops):
         if mismatch := _mismatch(a, b):
@@ -97,13 +109,21 @@ def diff(first: Log, second: Log) -> DiffReport:
         try:
             reason = _compare(a, b, computed, report.growth)
             (report.failures if reason else report.passed).append(a)
-        except judge.UnjudgedError as why:
+        except UnjudgedError as why:
             reason = str(why)
             report.unchecked.append(a)
         if reason:
             report.reasons[a.index] = reason
         computed.update(output.storage for output in filter(None, a.outputs))
     return report
+
+
+def _types(log: Log) -> set[str]:
+    operands = (o for op in log.ops for o in filter(None, op.inputs + op.outputs))
+    formats = (part.attributes.get("format") for op in log.ops for part in (op, *op.parts))
+    return {o.dtype.name for o in operands if o.dtype in FLOATS} | set(
+        map(str, filter(None, formats))
+    )
 
 
 def _whose(log: Log) -> str:
@@ -119,7 +139,7 @@ def _mismatch(a: SemanticDispatch | None, b: SemanticDispatch | None) -> str | N
         return f"{'A' if a is None else 'B'} ends before it"
 
     def key(op: SemanticDispatch) -> tuple[Any, ...]:
-        specs = judge.specs_of(op.inputs), judge.specs_of(op.outputs)
+        specs = specs_of(op.inputs), specs_of(op.outputs)
         return op.contract[:2], specs, schema.encode_attributes(op.lowering.attributes)
 
     if key(a) == key(b):
@@ -132,7 +152,7 @@ def _compare(
 ) -> str | None:
     """Why the runs part at this op, if they do."""
     if not judge.has_values(a.outputs + b.outputs):
-        raise judge.UnjudgedError("the values of its outputs were not recorded")
+        raise UnjudgedError("the values of its outputs were not recorded")
     ours, theirs = judge.arrays_of(a.outputs), judge.arrays_of(b.outputs)
     pairs = [
         (index, x, y)
@@ -141,16 +161,9 @@ def _compare(
     ]
     if not pairs:
         return None
+    given = _given_differently(a, b, computed, growth)
     growth.append(max((_difference(a.index, x, y) for _, x, y in pairs), key=lambda d: d.relative))
-
-    given = _given_differently(a, b, computed)
-    specs = judge.specs_of(a.outputs)
-    expected = [
-        judge.expect(
-            judge.contract_of(op), op.attributes, judge.inputs_of(op), specs, op.arithmetic
-        )
-        for op in (a, b)
-    ]
+    expected = [judge.piece_of(op).expect() for op in (a, b)]
     for index, x, y in pairs:
         ex, ey = expected[0][index], expected[1][index]
         if ex is None or ey is None:
@@ -170,13 +183,25 @@ def _compare(
     return None
 
 
-def _given_differently(a: SemanticDispatch, b: SemanticDispatch, computed: set[int]) -> str | None:
-    """What the program itself gave the two calls that is not the same, if anything."""
+def _given_differently(
+    a: SemanticDispatch, b: SemanticDispatch, computed: set[int], growth: list[Difference]
+) -> str | None:
+    """What the program itself gave the two calls that is not the same, if anything.
+
+    An upload that differs no more than earlier results did may be made from one of those.
+    """
     if schema.encode_attributes(a.scalars) != schema.encode_attributes(b.scalars):
         return f"B was called with {text.pairs(dict(b.scalars))}"
     for index, (x, y) in enumerate(zip(a.inputs, b.inputs, strict=True)):
         uploaded = x and y and x.storage not in computed and judge.has_values((x, y))
-        if x and y and uploaded and _gap(x.numpy(), y.numpy()).any():
+        if not (x and y and uploaded and x.layout.size):
+            continue
+        own = _difference(index, x.view(), y.view())
+        inherited = any(
+            own.largest <= step.largest < np.inf or own.relative <= _HOST_GROWTH * step.relative < 1
+            for step in growth
+        )
+        if own.largest and not inherited:
             return f"the runs were given other values for input {index}"
     return None
 

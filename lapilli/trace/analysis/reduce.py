@@ -6,7 +6,6 @@ when the recorded outputs are cut to match and the reference confirms that they 
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,31 +13,33 @@ from typing import NamedTuple
 import numpy as np
 
 from lapilli.base.errors import DeviceError, LapilliError
-from lapilli.engine.contract import Expected
 from lapilli.engine.dtypes import Array
 from lapilli.engine.engine import Engine
 from lapilli.engine.layout import Layout, Spec
 from lapilli.trace.analysis import judge, text
+from lapilli.trace.analysis.axes import (
+    Dimension,
+    Signature,
+    Specs,
+    UnjudgedError,
+    agrees,
+    blanks,
+    cut,
+    specs_of,
+)
 from lapilli.trace.analysis.replay import replay
 from lapilli.trace.format.container import Container
 from lapilli.trace.format.records import ARRAY, Log, Operand, SemanticDispatch, StoredArray
 from lapilli.trace.record.recorder import as_bytes
 
 _SMALL_ENOUGH = 64_000  # bytes of values; below this only the batch and the rows shrink
-_MOST_GUESSES = 256
-
-
-class Dimension(NamedTuple):
-    """Axes of one size that shrink together: one, or None, for each input and output."""
-
-    size: int
-    inputs: tuple[int | None, ...]
-    outputs: tuple[int | None, ...]
 
 
 class Failing(NamedTuple):
     op: SemanticDispatch
-    comparisons: list[judge.Comparison]
+    kind: str  # of its trouble, which a smaller case must share
+    output: int
+    element: tuple[int, ...]
 
 
 Attempt = Callable[[Failing, Dimension, slice], Failing | None]
@@ -57,7 +58,7 @@ def reduce(
         note = f"{origin} It is not known to break its contract, so it keeps its size."
         return _log(_alone(op), note)
     card = engine()
-    if card is not None and (again := _run(op, card)):
+    if card is not None and (again := _run(op, card, recorded)):
         case = _shrink(again, functools.partial(_rerun, engine=card))
         return _log(case.op, f"{origin} Each smaller case was run again on {case.op.machine}.")
     small = _shrink(recorded, _slice).op
@@ -79,18 +80,24 @@ def _alone(op: SemanticDispatch) -> SemanticDispatch:
     return _rebuilt(op, judge.arrays_of(op.inputs), judge.arrays_of(op.outputs))
 
 
-def _failing(op: SemanticDispatch) -> Failing | None:
+def _failing(op: SemanticDispatch, like: Failing | None = None) -> Failing | None:
+    """An op that keeps its contract counts if a NaN or an infinity begins there."""
     try:
-        comparisons = judge.judge(op)
-    except judge.UnjudgedError:
+        verdict = judge.judge(op)
+    except UnjudgedError:
         return None
-    return Failing(op, comparisons) if any(c.fails for c in comparisons) else None
+    worst, begun, found = verdict.worst, verdict.beginning, None
+    if worst and verdict.fault:
+        found = Failing(op, "fault", worst.output, worst.element)
+    elif begun:
+        found = Failing(op, str(begun.actual), begun.output, begun.element)
+    return found if found and (like is None or like.kind == found.kind) else None
 
 
 def _shrink(case: Failing, attempt: Attempt) -> Failing:
     """The batch and the rows go first. Other axes choose the kernel, so they go only if need be."""
     tried: set[tuple[int | None, ...]] = set()
-    while axes := [axis for axis in _axes(case.op) if axis.inputs not in tried]:
+    while axes := [axis for axis in _signature(case.op).dimensions() if axis.inputs not in tried]:
         axis = min(axes, key=lambda a: not _is_batch(case.op, a))
         tried.add(axis.inputs)
         batch = _is_batch(case.op, axis)
@@ -116,10 +123,8 @@ def _is_batch(op: SemanticDispatch, axis: Dimension) -> bool:
 
 def _windows(case: Failing, axis: Dimension, *, leap: bool) -> Iterator[slice]:
     """The stretches of an axis to try, those with the worst element first."""
-    farthest = judge.worst_of(case.comparisons)
-    assert farthest is not None
-    place = axis.outputs[farthest.output]
-    worst = 0 if place is None else min(farthest.worst.element[place], axis.size - 1)
+    place = axis.outputs[case.output]
+    worst = 0 if place is None else min(case.element[place], axis.size - 1)
     half = (axis.size + 1) // 2
     if leap and half > 1:
         yield slice(worst, worst + 1)
@@ -127,120 +132,57 @@ def _windows(case: Failing, axis: Dimension, *, leap: bool) -> Iterator[slice]:
     yield from halves if worst < half else reversed(halves)
 
 
-def _axes(op: SemanticDispatch) -> list[Dimension]:
-    """For each axis of an input, the fewest others of its size that must grow with it."""
-    shapes = [operand.shape if operand else () for operand in op.inputs]
-    found: dict[tuple[int | None, ...], Dimension] = {}
-    for lead, shape in enumerate(shapes):
-        for place, size in enumerate(shape):
-            guesses = itertools.islice(_guesses(shapes, lead, place), _MOST_GUESSES)
-            if size > 1 and (
-                axis := next(filter(None, (_probe(op, g, size) for g in guesses)), None)
-            ):
-                found.setdefault(axis.inputs, axis)
-    return list(found.values())
+def _signature(op: SemanticDispatch) -> Signature:
+    return Signature(judge.contract_of(op), op.attributes, specs_of(op.inputs))
 
 
-def _guesses(
-    shapes: Sequence[tuple[int, ...]], lead: int, place: int
-) -> Iterator[tuple[int | None, ...]]:
-    size = shapes[lead][place]
-    alike = {
-        i: [a for a, n in enumerate(s) if n == size] for i, s in enumerate(shapes) if i != lead
-    }
-    others = [index for index, places in alike.items() if places]
-    for count in range(len(others) + 1):
-        for chosen in itertools.combinations(others, count):
-            for places in itertools.product(*(alike[index] for index in chosen)):
-                guess = {lead: place, **dict(zip(chosen, places, strict=True))}
-                yield tuple(map(guess.get, range(len(shapes))))
-
-
-def _probe(op: SemanticDispatch, inputs: tuple[int | None, ...], size: int) -> Dimension | None:
-    """Doubling finds what belongs together where halving would end in a size that broadcasts."""
-    doubled = _infer(op, inputs, 2 * size)
-    if doubled is None:
-        return None
-    outputs = [
-        next((a for a, n in enumerate(old.shape) if (n, new.shape[a]) == (size, 2 * size)), None)
-        if old and new and len(old.shape) == new.ndim
-        else None
-        for old, new in zip(op.outputs, doubled, strict=True)
-    ]
-    return Dimension(size, inputs, tuple(outputs))
-
-
-def _infer(
-    op: SemanticDispatch, places: Sequence[int | None], size: int
-) -> tuple[Spec | None, ...] | None:
-    """The outputs of the op with these axes resized, or None if its contract refuses that."""
-
-    def resized(operand: Operand, place: int | None) -> Spec:
-        shape = [size if axis == place else n for axis, n in enumerate(operand.shape)]
-        return Spec(shape, operand.dtype)
-
-    specs = [resized(o, place) if o else None for o, place in zip(op.inputs, places, strict=True)]
-    try:
-        return judge.contract_of(op).outputs(specs, op.attributes)
-    except Exception:  # a custom op's rule may refuse in any way
-        return None
-
-
-def _cut(array: Array | None, place: int | None, window: slice) -> Array | None:
-    return array if array is None or place is None else array[(slice(None),) * place + (window,)]
+def _infer(op: SemanticDispatch, axis: Dimension, window: slice) -> Specs | None:
+    return _signature(op).resized(axis.inputs, window.stop - window.start).outputs()
 
 
 def _cut_inputs(op: SemanticDispatch, axis: Dimension, window: slice) -> list[Array | None]:
     arrays = judge.arrays_of(op.inputs)
-    return [_cut(array, place, window) for array, place in zip(arrays, axis.inputs, strict=True)]
+    return [cut(array, place, window) for array, place in zip(arrays, axis.inputs, strict=True)]
 
 
-def _run(op: SemanticDispatch, engine: Engine) -> Failing | None:
+def _run(op: SemanticDispatch, engine: Engine, like: Failing) -> Failing | None:
     try:
         log = replay(Log(ops=[op]), engine, same_kernels=True)
     except DeviceError:
         raise
     except LapilliError:  # this size, or this op, is not for this engine
         return None
-    return None if log.notes else _failing(log.ops[0])
+    return None if log.notes else _failing(log.ops[0], like)
 
 
 def _rerun(case: Failing, axis: Dimension, window: slice, engine: Engine) -> Failing | None:
-    specs = _infer(case.op, axis.inputs, window.stop - window.start)
+    specs = _infer(case.op, axis, window)
     if specs is None:
         return None
-    return _run(_rebuilt(case.op, _cut_inputs(case.op, axis, window), specs), engine)
+    return _run(_rebuilt(case.op, _cut_inputs(case.op, axis, window), specs), engine, case)
 
 
 def _slice(case: Failing, axis: Dimension, window: slice) -> Failing | None:
-    op, specs = case.op, _infer(case.op, axis.inputs, window.stop - window.start)
+    op, specs = case.op, _infer(case.op, axis, window)
     if specs is None:
         return None
+    whole = judge.piece_of(op)
     inputs = _cut_inputs(op, axis, window)
     try:
-        references = judge.expect(
-            judge.contract_of(op), op.attributes, inputs, specs, op.arithmetic
+        pairs = zip(
+            whole.expect(),
+            replace(whole, inputs=inputs, outputs=blanks(specs)).expect(),
+            strict=True,
         )
-    except judge.UnjudgedError:
+    except UnjudgedError:
         return None
     # An output that depends on what was cut away, such as a sum over the rows, loses its values.
     outputs: list[Array | Spec | None] = list(specs)
-    for index, actual, expected, _ in case.comparisons:
-        place, reference = axis.outputs[index], references[index]
-        if reference is not None and _agrees(_cut(expected.value, place, window), reference):
-            outputs[index] = _cut(actual, place, window)
+    for index, (old, new) in enumerate(pairs):
+        if old and new and agrees(cut(old.value, axis.outputs[index], window), new):
+            outputs[index] = cut(whole.outputs[index], axis.outputs[index], window)
     small = _rebuilt(op, inputs, outputs)
-    return _failing(replace(small, lowering=replace(small.lowering, sliced=True)))
-
-
-def _agrees(value: Array | None, reference: Expected) -> bool:
-    """Equal but for float64's rounding, which is far below any bound on float32's."""
-    if value is None or value.shape != reference.value.shape:
-        return False
-    ours, theirs = value.astype(np.float64), reference.value.astype(np.float64)
-    with np.errstate(all="ignore"):
-        close = np.abs(ours - theirs) <= 1e-3 * reference.error + 1e-12 * np.abs(theirs)
-    return bool((close | (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))).all())
+    return _failing(replace(small, lowering=replace(small.lowering, sliced=True)), case)
 
 
 def _rebuilt(

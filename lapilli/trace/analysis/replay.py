@@ -24,7 +24,9 @@ from lapilli.engine.lowering.recipe import Recipe
 from lapilli.engine.matrix import Matrix, storage_of
 from lapilli.engine.runtime.memory import Storage
 from lapilli.trace.analysis import judge, text
+from lapilli.trace.analysis.axes import UnjudgedError, specs_of
 from lapilli.trace.analysis.exact import ExactRecipes
+from lapilli.trace.format.container import Ending
 from lapilli.trace.format.records import Lineage, Log, Lowering, Operand, SemanticDispatch
 from lapilli.trace.record.recorder import recorded
 
@@ -96,7 +98,9 @@ def replay(source: Log, engine: Engine, *, same_kernels: bool = False, exact: bo
     for new, old in zip(list(log.ops), ops, strict=True):
         parts = tuple(replace(part, machine=new.machine) for part in old.parts)
         log.ops[new.index] = replace(new, parts=parts)
-    log.replayed = True
+    log.replayed, log.name = True, source.name
+    if source.ending == Ending.STOPPED:
+        log.ending = source.ending
     return log
 
 
@@ -130,7 +134,7 @@ class _Recipes:
                 dispatch.push_bytes(op.scalars)
             if recipe.op.seed is not None and recipe.op.seed not in op.scalars:
                 raise ValueError("it has no seed")
-        except judge.UnjudgedError as why:
+        except UnjudgedError as why:
             raise UnsupportedError(
                 f"replay: {title}: {text.printable(why)}; import the module that defines it, or "
                 "run the trace's own SPIR-V with an exact replay"
@@ -146,9 +150,7 @@ class _Recipes:
         contract, lowering = judge.contract_of(op), op.lowering
         known, attributes = lowering.op, lowering.attributes
         assert known is not None
-        if list(contract.outputs(judge.specs_of(op.inputs), attributes)) != judge.specs_of(
-            op.outputs
-        ):
+        if list(contract.outputs(specs_of(op.inputs), attributes)) != specs_of(op.outputs):
             raise ValueError("its outputs' shapes or types are not its contract's")
         if not self._same_kernels:
             return self._planner.recipe(known, lowering.inputs, attributes, lowering.outputs)

@@ -10,6 +10,7 @@ from lapilli.base.tables import table
 from lapilli.trace.analysis import text
 from lapilli.trace.format import schema
 from lapilli.trace.format.records import ComputeDispatch, Log, Operand, SemanticDispatch
+from lapilli.trace.record.narrowing import in_scope
 
 Ops = Sequence[SemanticDispatch]
 DEEPEST_SCOPE = 64
@@ -42,16 +43,13 @@ def traffic(op: SemanticDispatch) -> int:
 def select(ops: Ops, scope: str | None, contract: str | None) -> Ops:
     """Patterns are the shell's. A scope's pattern also takes in the scopes inside it."""
 
-    def in_scope(op: SemanticDispatch, pattern: str) -> bool:
-        return any(fnmatch.fnmatchcase(op.scope, p) for p in (pattern, f"{pattern}/*"))
-
     def has_contract(op: SemanticDispatch, pattern: str) -> bool:
         return any(fnmatch.fnmatchcase(o.contract.name, pattern) for o in (op, *op.parts))
 
     return [
         op
         for op in ops
-        if (scope is None or in_scope(op, scope))
+        if (scope is None or in_scope(op.scope, scope))
         and (contract is None or has_contract(op, contract))
     ]
 

@@ -104,7 +104,10 @@ class _Reader:
         _require(
             len(result.timings) == len(op.lowering.dispatches), "timings and dispatches differ"
         )
-        timings = tuple(pair and Timing(*pair) for pair in result.timings)
+        timings = tuple(
+            pair and Timing(*pair, place in result.first_uses)
+            for place, pair in enumerate(result.timings)
+        )
         for start, end in filter(None, result.timings):
             _require(start is None or end is None or start <= end, "a timing runs backwards")
         outputs = self._operands(result.outputs, op.lowering.outputs)

@@ -80,14 +80,18 @@ class Operand:
 
     def numpy(self) -> Array:
         """The recorded elements, as a fresh array."""
+        return self.view().copy()
+
+    def view(self) -> Array:
+        """The same without a second copy, and so read-only."""
         if 0 in self.shape:
             return np.empty(self.shape, self.dtype)
         if self.value is None:
             raise ArgumentError(f'numpy: the trace has no values for {self}; use values="all"')
         flat = np.frombuffer(self.value.frame.read(), self.dtype)
         if self.value.start is None:
-            return flat.reshape(self.shape).copy()
-        return self.layout.over(flat[self.layout.span[0] - self.value.start :]).copy()
+            return flat.reshape(self.shape)
+        return self.layout.over(flat[self.layout.span[0] - self.value.start :])
 
 
 class ContractId(NamedTuple):
@@ -224,6 +228,11 @@ class SemanticDispatch:
         )
 
     @property
+    def first_use(self) -> bool:
+        """Whether one of its kernels ran for the first time, which may include compiling it."""
+        return any(timing.first_use for timing in filter(None, self.timings))
+
+    @property
     def seconds(self) -> float | None:
         """The time that its dispatches took, if they were timed."""
         total = 0
@@ -244,6 +253,7 @@ class Log:
     notes: list[str] = field(default_factory=list)
     ending: Ending = Ending.FINISHED
     replayed: bool = False
+    name: str = ""  # of the file that it was read from
 
     @property
     def complete(self) -> bool:

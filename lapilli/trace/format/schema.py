@@ -106,6 +106,7 @@ class Result(Struct):
     call: Count
     outputs: tuple[Operand | None, ...]
     timings: tuple[tuple[Count | None, Count | None] | None, ...]
+    first_uses: tuple[Count, ...] = ()  # the dispatches whose kernels had not run before
 
 
 @dataclass(frozen=True)

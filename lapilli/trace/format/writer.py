@@ -44,7 +44,9 @@ class Writer:
 
     def result(self, call: int, op: SemanticDispatch) -> None:
         timings = tuple((timing.start, timing.end) if timing else None for timing in op.timings)
-        self._append(schema.RESULT, schema.Result(call, self._operands(op.outputs), timings))
+        firsts = tuple(place for place, t in enumerate(op.timings) if t and t.first_use)
+        outputs = self._operands(op.outputs)
+        self._append(schema.RESULT, schema.Result(call, outputs, timings, firsts))
 
     def abandon(self, call: int) -> None:
         self._append(schema.ABANDONED, call)

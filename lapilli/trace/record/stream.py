@@ -23,6 +23,7 @@ from lapilli.trace.format.container import MAGIC, Container, Ending, Frame, Full
 from lapilli.trace.format.records import ARRAY
 from lapilli.trace.format.writer import Writer
 from lapilli.trace.record import describe
+from lapilli.trace.record.narrowing import Narrowing
 from lapilli.trace.record.recorder import ArrayStore, Operands, record_of
 
 DEFAULT_LIMIT = 4096 * 2**20
@@ -37,6 +38,7 @@ class Stream:
     def __init__(self, path: Path) -> None:
         self._limit = settings.megabytes("TRACE_LIMIT") or DEFAULT_LIMIT
         self._lock = threading.RLock()
+        self.narrowing, self.took_any = Narrowing(), False
         self._owner = os.getpid()
         self._engines = 0
         self.stopped = False
@@ -50,6 +52,9 @@ class Stream:
         self._container.limit = self._limit - _ROOM_FOR_NOTE
         self._committed = self._container.length
         self._writer = Writer(self._container)
+        if self.narrowing.note:
+            with self.writing() as writer:
+                writer.note(self.narrowing.note)
         atexit.register(self._exit)
 
     @contextmanager
@@ -101,6 +106,8 @@ class Stream:
                 self.count_engines(-self._engines)
                 self.stopped = True
                 self._file.close()
+            if self.narrowing.note and not self.took_any:
+                warnings.warn(f"LAPILLI_TRACE: no op matched. {self.narrowing.note}", stacklevel=1)
 
 
 class StreamRecorder:
@@ -123,6 +130,9 @@ class StreamRecorder:
             return
         # Ctrl-C, or another observer's error, may have left the last call without its `after`.
         self.abandon(call)
+        if not self._stream.narrowing.takes_next(call.origin.scope):
+            return
+        self._stream.took_any = True
         self._runtime.queue.wait()
         with self._stream.writing() as writer:
             if not self._stream.stopped:

@@ -1,18 +1,22 @@
 """What the viewer's page is given. Ops that are alike share one description."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
 
 from lapilli.engine.dtypes import Array
-from lapilli.trace.analysis import export, judge, show, text
+from lapilli.trace.analysis import export, flow, show, text
+from lapilli.trace.analysis.axes import Arrays
 from lapilli.trace.analysis.check import CheckReport, check
+from lapilli.trace.analysis.drift import DriftReport
+from lapilli.trace.analysis.judge import Verdict
+from lapilli.trace.analysis.nonfinite import in_runs
 from lapilli.trace.format.records import Log, Operand, SemanticDispatch
 
 _BINS = 32
-_FINE_MAP, _COARSE_MAP = (24, 64), (4, 16)
+_COARSE_MAP = (4, 16)
 _MANY_OPS = 2000  # above this, only the failures get a fine heat map
 _LEVELS_PER_DECADE, _BOUND_LEVEL, _FIRST_LEVEL = 8, 32, ord("0")  # as in details.js
 
@@ -31,21 +35,19 @@ class _Table:
         return self._numbers[key]
 
 
-def page_data(log: Log) -> dict[str, Any]:
+def page_data(log: Log, name: str, drift: DriftReport | None) -> dict[str, Any]:
     pictures: dict[int, dict[str, Any]] = {}
 
-    def draw(op: SemanticDispatch, comparisons: Sequence[judge.Comparison]) -> None:
-        pictures[op.index] = _pictures(op, comparisons, coarse=len(log.ops) > _MANY_OPS)
+    def draw(op: SemanticDispatch, verdict: Verdict, outputs: Arrays) -> None:
+        pictures[op.index] = _pictures(verdict, outputs, coarse=len(log.ops) > _MANY_OPS)
 
-    report = check(log, draw)
+    report, every = check(log, draw), log.ops + log.in_flight
     forms, strings, ops = _Table(), _Table(), []
-    writers: dict[int, int] = {}  # the op that last wrote each storage
     verdicts = _verdicts(log, report)
-    for op in log.ops + log.in_flight:
+    for op, producers in zip(every, flow.producers(every), strict=True):
         ran = tuple(timing is not None for timing in op.timings)
         key = (op.lowering, op.pushes, ran, repr(op.scalars), *(p.source for p in op.parts))
         status, reason = verdicts[op.index]
-        touched = filter(None, op.inputs + op.outputs)
         entry = {
             "form": forms.number(key, functools.partial(_form, op)),
             "scope": strings.number(op.scope),
@@ -53,15 +55,26 @@ def page_data(log: Log) -> dict[str, Any]:
             "status": status,
             "reason": strings.number(reason),
             "times": [_nanoseconds(t.start, t.end) for t in filter(None, op.timings)],
-            "from": sorted({writers[o.storage] for o in touched if o.storage in writers}),
+            "from": sorted({source.op for sources in producers for source in sources}),
         }
+        entry |= {"firstUse": True} if op.first_use else {}
         ops.append(entry | pictures.get(op.index, {}))
-        writers.update((output.storage, op.index) for output in filter(None, op.outputs))
     return {
         "device": text.machines(log),
         "judged": report.judged,
+        "name": name,
+        "replayed": log.replayed,
         "remarks": text.remarks(log),
-        "nonfinite": report.first_nonfinite and report.first_nonfinite.index,
+        "origins": [
+            {
+                "op": origin.op.index,
+                "reaches": origin.reaches_result,
+                "facts": dict(origin.details()),
+            }
+            for origin in report.origins
+        ],
+        "held": [(held.op.index, str(held)) for held in report.held],
+        "drift": drift and drift.document(),
         "deepestScope": show.DEEPEST_SCOPE,
         "forms": forms.items,
         "strings": strings.items,
@@ -97,6 +110,7 @@ def _form(op: SemanticDispatch) -> dict[str, Any]:
         "result": text.operands(op.outputs),
         "attributes": text.pairs(op.attributes | op.arithmetic),
         "parts": [f"{part.contract.name} at {part.source}" for part in op.parts],
+        "contracts": [each.contract.name for each in (op, *op.parts)],
         "kernels": text.kernels(op),
         "sliced": op.lowering.sliced,
         "flops": show.flops(op),
@@ -110,43 +124,46 @@ def _operand(operand: Operand) -> str:
     return str(operand) if layout.is_contiguous else f"{operand} strides {list(layout.strides)}"
 
 
-def _pictures(
-    op: SemanticDispatch, comparisons: Sequence[judge.Comparison], *, coarse: bool
-) -> dict[str, Any]:
+def _pictures(verdict: Verdict, outputs: Arrays, *, coarse: bool) -> dict[str, Any]:
     """Of the output that is farthest from its reference, or else of the first that has values."""
-    farthest = judge.worst_of(comparisons)
-    if farthest is None:
-        valued = next((output for output in filter(None, op.outputs) if output.value), None)
-        return {"histogram": _histogram(valued.numpy())} if valued else {}
-    cells = _COARSE_MAP if coarse and not farthest.fails else _FINE_MAP
-    return {
-        "histogram": _histogram(farthest.actual),
-        "heat": _heat_map(farthest.ratios, cells),
-        "ratio": text.number(float(f"{farthest.ratios.max():.3g}")),
-    }
+    worst = verdict.worst
+    shown = outputs[worst.output] if worst else next((a for a in outputs if a is not None), None)
+    if shown is None or not shown.size:
+        return {}
+    pictures: dict[str, Any] = {"histogram": _histogram(shown)}
+    if worst:
+        cells, width = verdict.cells[worst.output], shown.shape[-1] if shown.ndim else 1
+        cells = _coarser(cells) if coarse and not verdict.fault else cells
+        pictures["heat"] = {"size": (shown.size // width, width), **_heat_map(cells)}
+        pictures["ratio"] = text.number(float(f"{worst.ratio:.3g}"))
+    return pictures
 
 
 def _histogram(values: Array) -> dict[str, Any]:
-    wide = values.astype(np.float64).reshape(-1)
-    finite = wide[np.isfinite(wide)]
-    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
-    bins = ((finite - low) * (_BINS / ((high - low) or 1.0))).astype(np.int64)
-    counts = np.bincount(np.minimum(bins, _BINS - 1), minlength=_BINS)
+    def finite() -> Iterator[Array]:
+        return (run[np.isfinite(run)].astype(np.float64) for run in in_runs(values))
+
+    ends = [end for run in finite() if run.size for end in (run.min(), run.max())] or [0.0]
+    low, high = float(min(ends)), float(max(ends))
+    bins = (((run - low) * (_BINS / ((high - low) or 1.0))).astype(np.int64) for run in finite())
+    counts = np.sum([np.bincount(np.minimum(run, _BINS - 1), minlength=_BINS) for run in bins], 0)
     return {
         "range": [float(f"{low:.5g}"), float(f"{high:.5g}")],
         "counts": counts.tolist(),
-        "nonfinite": wide.size - finite.size,
+        "nonfinite": values.size - int(counts.sum()),
     }
 
 
-def _heat_map(ratios: Array, most: tuple[int, int]) -> dict[str, Any]:
-    """Each cell's worst ratio as a character, on a log scale. Columns are the last axis."""
-    grid = ratios.reshape(-1, ratios.shape[-1] if ratios.ndim else 1)
-    size = grid.shape
-    for axis in (0, 1):
-        cells = min(size[axis], most[axis])
-        grid = np.maximum.reduceat(grid, np.arange(cells) * size[axis] // cells, axis)
+def _coarser(cells: Array) -> Array:
+    for axis, most in enumerate(_COARSE_MAP):
+        size, count = cells.shape[axis], min(cells.shape[axis], most)
+        cells = np.maximum.reduceat(cells, np.arange(count) * size // count, axis)
+    return cells
+
+
+def _heat_map(cells: Array) -> dict[str, Any]:
+    """Each cell's worst ratio as a character, on a log scale."""
     with np.errstate(divide="ignore"):
-        levels = np.ceil(np.log10(grid) * _LEVELS_PER_DECADE) + _BOUND_LEVEL
+        levels = np.ceil(np.log10(cells) * _LEVELS_PER_DECADE) + _BOUND_LEVEL
     codes = (np.clip(levels, 0, 2 * _BOUND_LEVEL) + _FIRST_LEVEL).astype(np.uint8)
-    return {"size": size, "columns": grid.shape[1], "cells": codes.tobytes().decode()}
+    return {"columns": cells.shape[1], "cells": codes.tobytes().decode()}

@@ -3,21 +3,28 @@ const BOUND_LEVEL = 32; // the heat map's level for an error of exactly the boun
 const FIRST_LEVEL = "0".charCodeAt(0);
 const MOST_LISTED = 40;
 
-function showDetails(op, onPick) {
-  const { form } = op;
+function opButton(index) {
+  const button = element("button", { type: "button" }, `${index} ${ops[index].form.contract}`);
+  button.addEventListener("click", () => pick(index));
+  return button;
+}
+
+// Its elements, and what draws its pictures.
+function opPanel(op) {
+  const { form, origin } = op;
   const links = (indices) => [
-    ...indices.slice(0, MOST_LISTED).map((index) => {
-      const button = element("button", { type: "button" }, `${index} ${ops[index].form.contract}`);
-      button.addEventListener("click", () => onPick(index));
-      return button;
-    }),
+    ...indices.slice(0, MOST_LISTED).map(opButton),
     ...(indices.length > MOST_LISTED ? [`and ${grouped(indices.length - MOST_LISTED)} more`] : []),
   ];
+  const warning = (sentence) => element("p", { class: "notice in-flight" }, sentence);
+  const fate = origin?.reaches ? "reaches a result" : "reaches no result";
   const figures = [op.histogram && histogram(op.histogram), op.heat && heatMap(op.heat)].filter(Boolean);
   const more = form.dispatches.length - MOST_LISTED;
-  byId("details").replaceChildren(
+  const children = [
     element("h2", {}, `${op.index} ${form.contract}`),
     element("p", { class: `verdict ${statusClass(op.status)}` }, verdict(op)),
+    ...(origin ? [warning(`A NaN or an infinity begins here, and ${fate}.`), facts(origin.facts)] : []),
+    ...(op.held ?? []).map(warning),
     facts({
       scope: op.scope,
       source: op.source,
@@ -34,22 +41,21 @@ function showDetails(op, onPick) {
     element("h3", {}, form.sliced ? "Dispatches of the larger call that this was cut from" : "Dispatches"),
     ...form.dispatches.slice(0, MOST_LISTED).map((one, place) => dispatch(one, op.times[place], !place)),
     form.dispatches.length ? (more > 0 ? `and ${grouped(more)} more` : "") : "None.",
-  );
-  for (const { draw } of figures) draw();
+  ];
+  return { children, draw: () => figures.forEach(({ draw }) => draw()) };
 }
 
 function verdict(op) {
-  const sentence = {
+  return {
     passed: op.ratio ? `Within its bound: the worst error is ${op.ratio} of it.` : "Within its bound.",
     failed: `Breaks its contract: ${op.reason}.`,
     unchecked: `Unchecked, as ${op.reason}.`,
     "in flight": "In flight when the program ended or lost its device.",
   }[op.status];
-  const first = " The first op to make a NaN or an infinity from finite inputs.";
-  return op.index === trace.nonfinite ? sentence + first : sentence;
 }
 
-function speed({ time, form }) {
+function speed({ time, form, firstUse }) {
+  if (firstUse) return `${duration(time)} at a kernel's first use, which may include compiling it`;
   if (!time || form.sliced) return duration(time);
   const rate = (amount, unit) => amount && `${Number((amount / time).toPrecision(3))} ${unit}`;
   return [duration(time), rate(form.flops, "GFLOP/s"), rate(form.bytes, "GB/s")].filter(Boolean).join(", ");

@@ -17,6 +17,8 @@ ops.forEach((op, index) => {
   op.to = [];
   for (const producer of op.from) ops[producer].to.push(index);
 });
+for (const origin of trace.origins) ops[origin.op].origin = origin;
+for (const [index, sentence] of trace.held) (ops[index].held ??= []).push(sentence);
 
 const MARKS = { passed: "✓", failed: "✗", unchecked: "?", "in flight": "!" };
 const statusClass = (status) => status.replace(" ", "-");

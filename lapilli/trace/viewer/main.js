@@ -1,32 +1,61 @@
-// Connects the tree, the timeline and the details, and opens on the first failure.
+// Connects the tree, the timeline and the panels. What is shown is in the address, as in #op=12.
 const root = document.documentElement;
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 root.dataset.theme = prefersDark.matches ? "dark" : "light";
 
-let selected = null;
+const PANELS = { "#time": () => timePanel("Time", ops), ...(trace.drift ? { "#drift": driftPanel } : {}) };
+let shown = { address: null, draw() {} };
+let passing = false; // a held key or a search moves through many ops, which Back should not visit
 const tree = new Tree(select);
 const timeline = new Timeline(pick);
 const faults = ops.filter((op) => op.faulty);
+const troubles = faults.length ? faults : trace.origins.map((origin) => ops[origin.op]);
 
-function select(op) {
-  selected = op;
-  timeline.select(op);
-  showDetails(op, pick);
+function show(address, panel) {
+  if (address === shown.address) return;
+  const replaces = shown.address === null || passing;
+  if (location.hash !== address) history[replaces ? "replaceState" : "pushState"](null, "", address);
+  const { children, draw } = panel();
+  shown = { address, draw };
+  byId("details").replaceChildren(...children);
+  byId("details").scrollTop = 0;
+  draw();
+}
+
+function select(node) {
+  timeline.select(node.op);
+  if (node.op) show(`#op=${node.op.index}`, () => opPanel(node.op));
+  else show(`#scope=${node.id}`, () => scopePanel(node));
 }
 
 function pick(index) {
-  tree.reveal(index);
+  tree.reveal(tree.leaves[index]);
+  tree.box.focus();
+}
+
+// The address may be anyone's. One that names nothing leads to the first trouble.
+function follow() {
+  const [, kind, number] = location.hash.match(/^#(op|scope)=(\d+)$/) ?? [];
+  const node = { op: tree.leaves, scope: tree.nodes }[kind]?.[Number(number)];
+  passing = true;
+  if (Object.hasOwn(PANELS, location.hash)) show(location.hash, PANELS[location.hash]);
+  else if (!node && trace.drift && !troubles.length) show("#drift", driftPanel);
+  else tree.reveal(node ?? tree.leaves[troubles[0]?.index ?? 0]);
+  passing = false;
   tree.box.focus();
 }
 
 function nextFailure() {
-  const next = faults.find((op) => op.index > selected.index) ?? faults[0];
-  if (next) pick(next.index);
+  const now = tree.current?.op?.index ?? -1;
+  const listed = troubles.indexOf(ops[now]);
+  const next = listed < 0 ? troubles.find((op) => op.index > now) : troubles[listed + 1];
+  if (troubles.length) pick((next ?? troubles[0]).index);
 }
 
 function setTheme(dark) {
   root.dataset.theme = dark ? "dark" : "light";
-  if (selected) select(selected);
+  timeline.draw();
+  shown.draw();
 }
 
 const toggleTheme = () => setTheme(root.dataset.theme !== "dark");
@@ -53,12 +82,25 @@ document.addEventListener("keydown", (event) => {
   }
   event.preventDefault();
 });
-byId("search").addEventListener("input", (event) => tree.search(event.target.value));
+byId("search").addEventListener("input", (event) => {
+  passing = event.target.value.length > 1;
+  tree.search(event.target.value);
+  passing = false;
+});
+document.addEventListener("keydown", (event) => (passing = event.repeat), true);
+document.addEventListener("keyup", () => (passing = false), true);
+for (const address of Object.keys(PANELS)) {
+  const button = byId(`show-${address.slice(1)}`);
+  button.hidden = false;
+  button.addEventListener("click", () => show(address, PANELS[address]));
+}
 byId("next-failure").addEventListener("click", nextFailure);
-byId("next-failure").disabled = !faults.length;
+byId("next-failure").disabled = !troubles.length;
 byId("theme").addEventListener("click", toggleTheme);
 prefersDark.addEventListener("change", (event) => setTheme(event.matches));
 
+byId("name").textContent = document.title = `${trace.name}${trace.replayed ? " (a replay)" : ""}`;
+document.title += " - Lapilli trace";
 byId("device").textContent = trace.device;
 byId("remarks").textContent = trace.remarks.join("\n");
 byId("tally").title = `Judged ${trace.judged}`;
@@ -66,5 +108,9 @@ for (const status of Object.keys(MARKS)) {
   const count = ops.filter((op) => op.status === status).length;
   if (count) byId("tally").append(element("span", { class: statusClass(status) }, `${grouped(count)} ${status}`));
 }
-if (ops.length) pick(faults[0]?.index ?? 0);
-else byId("details").textContent = "This trace has no ops.";
+if (ops.length) {
+  addEventListener("popstate", follow);
+  follow();
+} else {
+  byId("details").textContent = "This trace has no ops.";
+}

@@ -129,7 +129,7 @@ class Timeline {
       context.fillRect(x, y, Math.max(width - 1, 1), BAND - 2);
       if (width > 28) {
         context.fillStyle = colors.text;
-        context.fillText(bar.name.slice(0, Math.floor((width - 6) / 6.5)), x + 3, y + BAND / 2);
+        context.fillText(fitted(context, bar.name, width - 6), x + 3, y + BAND / 2);
       }
     }
     for (const bar of marked) {
@@ -141,6 +141,14 @@ class Timeline {
       if (bar.op === this.op) context.strokeRect(x - 1, y - 1, Math.max(width - 1, 4) + 2, BAND);
     }
   }
+}
+
+// A label that is cut shows it.
+function fitted(context, name, width) {
+  if (context.measureText(name).width <= width) return name;
+  let length = Math.min(name.length - 1, Math.floor(width / 3));
+  while (length > 0 && context.measureText(`${name.slice(0, length)}…`).width > width) length -= 1;
+  return `${name.slice(0, length)}…`;
 }
 
 // One bar for each run of dispatches that share their scope down to this depth.

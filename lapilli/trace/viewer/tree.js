@@ -7,7 +7,7 @@ class Tree {
     this.box = byId("tree");
     this.nodes = []; // scopes and ops, each scope before what it holds
     this.leaves = []; // by the op's index
-    this.words = [];
+    this.wanted = null; // the search's test
     this.current = null;
     this.grow();
     this.list();
@@ -27,27 +27,20 @@ class Tree {
       const differs = holders.findIndex((holder, depth) => holder.name !== op.path[depth]);
       if (differs >= 0) holders.length = differs;
       for (const name of op.path.slice(holders.length)) {
-        holders.push(add({ name, open: true, time: 0, faulty: false }));
+        holders.push(add({ name, open: true, time: 0, faulty: false, first: op.index }));
       }
       for (const holder of holders) {
-        holder.time += op.time ?? 0;
+        holder.time += op.firstUse ? 0 : (op.time ?? 0);
+        holder.last = op.index;
         holder.faulty ||= op.faulty;
       }
       this.leaves.push(add({ op, name: op.form.contract, time: op.time, faulty: op.faulty }));
     }
   }
 
-  matches(op) {
-    const { contract, kernels, parts } = op.form;
-    op.text ??= [op.index, contract, op.scope, kernels, op.source, op.status, ...parts]
-      .join("\n")
-      .toLowerCase();
-    return this.words.every((word) => op.text.includes(word));
-  }
-
   search(text) {
-    this.words = text.toLowerCase().split(/\s+/).filter(Boolean);
-    if (this.words.length) for (const node of this.nodes) node.open = true;
+    this.wanted = searchFor(text);
+    if (this.wanted) for (const node of this.nodes) node.open = true;
     this.list();
     const first = this.rows.find((node) => node.op);
     if (this.rows.includes(this.current)) this.move(this.current);
@@ -55,11 +48,11 @@ class Tree {
   }
 
   list() {
-    const all = !this.words.length;
+    const all = !this.wanted;
     let found = 0;
     for (const node of this.nodes) node.wanted = all;
     for (const leaf of all ? [] : this.leaves) {
-      if (!this.matches(leaf.op)) continue;
+      if (!this.wanted(leaf.op)) continue;
       found += 1;
       for (let node = leaf; node && !node.wanted; node = node.parent) node.wanted = true;
     }
@@ -68,20 +61,20 @@ class Tree {
       return node.shown;
     });
     byId("matches").textContent = `${all ? "" : `${grouped(found)} of `}${grouped(ops.length)} ops`;
+    byId("no-match").hidden = all || found > 0;
     byId("rows").style.height = `${this.rows.length * ROW}px`;
     this.draw();
   }
 
-  // Show an op that was picked elsewhere, whatever hides it.
-  reveal(index) {
-    const leaf = this.leaves[index];
-    if (!leaf.wanted) {
+  // Show an op or a scope that was picked elsewhere, whatever hides it.
+  reveal(node) {
+    if (!node.wanted) {
       byId("search").value = "";
-      this.words = [];
+      this.wanted = null;
     }
-    for (let node = leaf.parent; node; node = node.parent) node.open = true;
-    if (!leaf.shown) this.list();
-    this.move(leaf, true);
+    for (let above = node.parent; above; above = above.parent) above.open = true;
+    if (!node.shown) this.list();
+    this.move(node, true);
   }
 
   move(node, centre = false) {
@@ -91,7 +84,7 @@ class Tree {
     const nearest = clamp(this.box.scrollTop, top - room, top);
     if (nearest !== this.box.scrollTop) this.box.scrollTop = centre ? top - room / 2 : nearest;
     this.draw();
-    if (node.op) this.onSelect(node.op);
+    this.onSelect(node);
   }
 
   fold(node, open) {
@@ -145,7 +138,9 @@ class Tree {
       op ? span("index", String(op.index)) : "",
       span(node.faulty ? "name failed" : "name", node.name),
       span("result", op ? op.form.result : ""),
-      span("time", duration(node.time)),
+      op?.origin ? span("in-flight", "NaN/∞") : "",
+      op?.firstUse ? span("index", "first use") : "",
+      span("time", node.time ? duration(node.time) : ""),
     );
     row.style.top = `${place * ROW}px`;
     row.style.paddingLeft = `${14 + 14 * node.depth}px`;

@@ -68,6 +68,8 @@ class Sequences:
                 tensors, pipeline.spirv, dispatch.workgroups, pipeline.constants, _push(dispatch)
             )
             self._algorithms.put(key, algorithm)
+            if dispatch.timing:
+                dispatch.timing.first_use = True
         return algorithm
 
     def _evicted(self, key: _Key) -> None:
