@@ -1,7 +1,7 @@
 """Convolution over `[N, C, H, W]` and its transpose: the functions and their contracts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,15 @@ from lapilli.base.errors import ArgumentError, LimitError, ShapeError
 from lapilli.engine.call import apply
 from lapilli.engine.contract import UNIT, Contract, Expected, register
 from lapilli.engine.dtypes import Array
-from lapilli.engine.layout import Spec
+from lapilli.engine.layout import Shape, Spec
 from lapilli.engine.matrix import Matrix
 from lapilli.ops import arguments, bounds, typical
 from lapilli.ops.conv import lowering
 from lapilli.ops.conv import winograd as by_winograd
 from lapilli.ops.conv.lowering import Pair, Sides, window_reach
 from lapilli.ops.elementwise.activations import activated, fused_activation
+
+_WINDOW_ELEMENTS = 2**21  # at a time, in the reference
 
 
 def conv2d(
@@ -257,15 +259,39 @@ def _reference(
     **arithmetic: str,
 ) -> Expected:
     top, left, bottom, right = padding
-    padded = np.pad(bounds.wide(x), [(0, 0), (0, 0), (top, bottom), (left, right)])
-    value, error = _correlate(padded, weight, bias, stride, dilation, groups, **arithmetic)
-    if winograd and typical.mode.sums:
-        error = by_winograd.typical_error(padded, weight, winograd, error)
-    elif winograd:
-        error = np.fmax(
-            error, by_winograd.error(padded, weight, winograd) + 4 * UNIT * np.abs(value)
-        )
-    return activated(Expected(value, error), activation)
+    padded = np.pad(x, [(0, 0), (0, 0), (top, bottom), (left, right)])
+
+    def of_band(band: Array) -> Expected:
+        value, error = _correlate(band, weight, bias, stride, dilation, groups, **arithmetic)
+        if winograd and typical.mode.sums:
+            error = by_winograd.typical_error(band, weight, winograd, error)
+        elif winograd:
+            own = by_winograd.error(band, weight, winograd) + 4 * UNIT * np.abs(value)
+            error = np.fmax(error, own)
+        return activated(Expected(value, error), activation)
+
+    return _in_bands(of_band, padded, weight.shape, stride, dilation)
+
+
+def _in_bands(
+    reference: Callable[[Array], Expected],
+    padded: Array,
+    weight: Shape,
+    stride: Pair,
+    dilation: Pair,
+) -> Expected:
+    """Some lines of output at a time, in whole Winograd tiles, since the windows take much room."""
+    reach = window_reach(weight, dilation)[0]
+    height, line = (padded.shape[2] - reach) // stride[0] + 1, padded[:, :, 0].size
+    step = 4 * max(_WINDOW_ELEMENTS // max(4 * line * weight[2] * weight[3], 1), 1)
+    both: Array | None = None
+    for start in range(0, height, step):
+        band = reference(padded[:, :, start * stride[0] : (start + step - 1) * stride[0] + reach])
+        if both is None:
+            both = np.empty((2, *band.value.shape[:2], height, band.value.shape[3]))
+        both[0, :, :, start : start + step], both[1, :, :, start : start + step] = band
+    assert both is not None
+    return Expected(*both)
 
 
 def _reference_transposed(
@@ -290,7 +316,11 @@ def _reference_transposed(
     padded = padded[:, :, -top : bottom or None, -left : right or None]
     flipped = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)[..., ::-1, ::-1]
     filters = flipped.reshape(-1, *flipped.shape[2:])
-    return _correlate(padded, filters, bias, (1, 1), dilation, groups, matrix_units=matrix_units)
+
+    def of_band(band: Array) -> Expected:
+        return _correlate(band, filters, bias, (1, 1), dilation, groups, matrix_units=matrix_units)
+
+    return _in_bands(of_band, padded, filters.shape, (1, 1), dilation)
 
 
 _BOUND = f"{bounds.PRODUCT_BOUND}; under Winograd's arithmetic, {by_winograd.BOUND}"

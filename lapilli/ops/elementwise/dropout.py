@@ -52,8 +52,11 @@ def _reference(x: Array, *, p: float, training: bool, seed: int) -> Expected:
     if p == 1:
         return Expected(np.zeros(x.shape))
     words = philox.words(x.size, seed).reshape(-1)[: x.size].reshape(x.shape)
-    value = np.where(words < _threshold(p), 0.0, bounds.wide(x) / (1 - p))
-    return Expected(value, 2 * UNIT * np.abs(np.nan_to_num(value, posinf=0, neginf=0)))
+    dropped = words < _threshold(p)
+    value = np.asarray(np.divide(x, 1 - p, dtype=np.float64))
+    value[dropped] = 0
+    error = np.abs(value, np.zeros(x.shape), where=np.isfinite(value))
+    return Expected(value, np.multiply(error, 2 * UNIT, error))
 
 
 def _lower(b: Builder, x: Layout, y: Layout, *, p: float, training: bool) -> None:

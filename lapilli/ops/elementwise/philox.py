@@ -7,6 +7,7 @@ from lapilli.engine.dtypes import Array
 from lapilli.engine.layout import U32_MAX
 from lapilli.engine.lowering.recipe import Scalar
 
+_QUADS_AT_ONCE = 2**16
 SEED_PUSH = {
     "seed_low": Scalar("seed", lambda seed: int(seed) & U32_MAX),
     "seed_high": Scalar("seed", lambda seed: int(seed) >> 32),
@@ -32,6 +33,10 @@ def philox(counter: Array, key: int) -> Array:
 
 def words(count: int, seed: int, stream: int = 0) -> Array:
     """A row of four words for each quad of `count` elements. Streams do not overlap."""
-    counter = np.outer(np.arange(ceil_div(count, 4)), [1, 0, 0, 0])
-    counter[:, 1] = stream
-    return philox(counter, seed)
+    found = np.empty((ceil_div(count, 4), 4), np.uint32)
+    for start in range(0, len(found), _QUADS_AT_ONCE):
+        part = found[start : start + _QUADS_AT_ONCE]
+        counter = np.outer(np.arange(start, start + len(part)), [1, 0, 0, 0])
+        counter[:, 1] = stream
+        part[...] = philox(counter, seed)
+    return found

@@ -144,7 +144,8 @@ def _reference(kind: str, x: Array, *, axis: Axes, keepdims: bool) -> Expected:
         risky = (powers.clip(min=0).sum(-1) > 127) | (powers.clip(max=0).sum(-1) < -126)
         error = (count + 8) * UNIT * np.abs(np.nan_to_num(value, posinf=0, neginf=0))
         return Expected(value, np.where(risky, np.inf, error))
-    magnitude = np.abs(np.nan_to_num(rows, posinf=0, neginf=0)).sum(-1)
+    magnitude = np.sum(rows, -1, where=(rows > 0) & (rows < np.inf))
+    magnitude -= np.sum(rows, -1, where=(rows < 0) & (rows > -np.inf))
     error = np.where(magnitude > np.finfo(FLOAT32).max, np.inf, bounds.sum_error(count, magnitude))
     divisor = count if kind == "mean" else 1
     return Expected(np.asarray(rows.sum(-1) / divisor), error / (divisor or 1))
