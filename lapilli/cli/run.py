@@ -14,7 +14,7 @@ from lapilli.engine.dtypes import Array
 from lapilli.io.arrays import as_bfloat16, read_npy, save_npz, storable
 
 if TYPE_CHECKING:
-    from lapilli.onnx.session import NodeArg
+    from lapilli.onnx.feeds import NodeArg
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -84,7 +84,7 @@ def _read_text(lines: Iterator[Line], name: str, checks_kind: bool) -> Iterator[
 
 
 def _other_kind(first: str) -> str | None:
-    if first.startswith('{"') and first.endswith("}"):
+    if first.startswith(('{"', '["', '[{"')) and first.endswith(("}", "]")):
         return "jsonl"
     for kind, delimiter in (("tsv", "\t"), ("csv", ","), ("csv", ";")):
         names = [name.strip('"') for name in first.split(delimiter)]
@@ -96,11 +96,7 @@ def _other_kind(first: str) -> str | None:
 
 def _read_json_lines(lines: Iterator[Line], name: str, columns: Columns) -> Iterator[Row]:
     has_ids: bool | None = None
-    for line in lines:
-        if not line.text.strip():
-            continue
-        where = f"{name}, line {line.number}"
-        record = _parse_json(line.text, where)
+    for where, record in _json_records(lines, name):
         text, identifier = columns.locate([key for key, _ in record], where)
         if has_ids not in (None, identifier is not None):
             raise FormatError(f"{where}: some rows have an id and some have none")
@@ -109,19 +105,37 @@ def _read_json_lines(lines: Iterator[Line], name: str, columns: Columns) -> Iter
         yield Row(found, _as_text(record[text][1], where))
 
 
-def _parse_json(line: str, where: str) -> tuple[tuple[str, Any], ...]:
-    """An object's pairs, so that a repeated key is seen. A bare string stands for the text."""
+def _json_records(
+    lines: Iterator[Line], name: str
+) -> Iterator[tuple[str, tuple[tuple[str, Any], ...]]]:
+    """From each line, or from one array that fills the file."""
+    for count, line in enumerate(line for line in lines if line.text.strip()):
+        where = f"{name}, line {line.number}"
+        if count or not line.text.lstrip().startswith("["):
+            yield where, _pairs(_parse_json(line.text, where), where)
+            continue
+        whole = "\n".join([line.text, *(later.text for later in lines)])
+        for number, value in enumerate(_parse_json(whole, where), 1):
+            yield f"{name}, item {number}", _pairs(value, f"{name}, item {number}")
+
+
+def _parse_json(text: str, where: str) -> Any:
+    """Objects are tuples of their pairs, so that a repeated key is seen."""
     try:
-        value = json.loads(line.strip(), object_pairs_hook=tuple, strict=False)
+        return json.loads(text.strip(), object_pairs_hook=tuple, strict=False)
     except (ValueError, RecursionError) as error:
         cause = error.msg if isinstance(error, json.JSONDecodeError) else "too deep or too large"
         raise FormatError(
-            f"{where}: not JSON ({cause}); JSON Lines has one whole object on each line"
+            f"{where}: not JSON ({cause}); expected one whole object on each line, or one array"
         ) from None
+
+
+def _pairs(value: Any, where: str) -> tuple[tuple[str, Any], ...]:
+    """A bare string stands for the text."""
     if isinstance(value, str):
         return (("text", value),)
     if not isinstance(value, tuple):
-        raise FormatError(f"{where}: expected one JSON object on each line, got {line:.60}")
+        raise FormatError(f"{where}: expected a JSON object or a text, got {value!r:.60}")
     return value
 
 

@@ -33,10 +33,11 @@ def read_table(lines: Iterator[Line], name: str, columns: Columns, usual: str) -
         warnings.warn(f"{name}: skipped what is above the header, line {header.line}", stacklevel=1)
     records = _Records(chain(opening[header.line :], lines), name, header)
     width = len(header.names)
-    for number, cells in records:
+    for (number, line), cells in records:
         filled = _trimmed(cells)
-        if not filled or (width > 1 and filled == header.names):  # joined files repeat the header
-            continue
+        # In a single column, an empty cell is quoted, so that it is no blank line.
+        if not (filled or (width == 1 and '"' in line)) or (width > 1 and filled == header.names):
+            continue  # joined files repeat the header
         if len(filled) > width or len(cells) < width:
             raise FormatError(
                 f"{name}, line {number}: the header has {width} fields and this row has "
@@ -50,13 +51,23 @@ def _find_header(opening: list[Line], columns: Columns, usual: str) -> _Header |
     """The first line that names the text's column; failing that, the likeliest, for the error."""
     readings = [_readings(line, usual) for line in opening if line.text.strip()]
     named = [[each for each in ways if columns.has_text(each.names)] for ways in readings]
-    for ways, following in zip(named, [*named[1:], []], strict=False):
+    for place, (ways, following) in enumerate(zip(named, [*named[1:], []], strict=False)):
         if ways:
             header = _widest(ways)
+            above = (each for earlier in readings[:place] for each in earlier)
+            if real := next((each for each in above if _heads(each, header, opening)), None):
+                return real  # and that line is a row, with a cell that happens to read "text"
             is_title = len(header.names) == 1 and any(len(each.names) > 1 for each in following)
             if not is_title:
                 return header
     return _widest(list(chain(*readings[:5]))) if readings else None
+
+
+def _heads(above: _Header, row: _Header, opening: list[Line]) -> bool:
+    """Whether a line is a table's header and no title: as wide, all names, and no prose."""
+    alike = above.delimiter == row.delimiter and len(above.names) == len(row.names) > 1
+    is_prose = f"{above.delimiter} " in opening[above.line - 1].text
+    return alike and not is_prose and all(name[:1].isalpha() for name in above.names[1:])
 
 
 def _readings(line: Line, usual: str) -> list[_Header]:
@@ -89,9 +100,9 @@ class _Records:
         self._header = header
         self._next = next(lines, None)
 
-    def __iter__(self) -> Iterator[tuple[int, list[str]]]:
+    def __iter__(self) -> Iterator[tuple[Line, list[str]]]:
         while (first := self._take()) is not None:
-            yield first.number, self._parse(first)
+            yield first, self._parse(first)
 
     def _take(self) -> Line | None:
         line, self._next = self._next, next(self._lines, None)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
-from lapilli import Matrix
+from lapilli import Matrix, OutOfMemoryError, ops
 
 Label = TypeVar("Label")
 Inputs = TypeVar("Inputs")
@@ -34,7 +34,9 @@ def next_power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
-def batches(lengths: Sequence[int], max_length: int) -> Iterator[Batch]:
+def batches(
+    lengths: Sequence[int], max_length: int, most_rows: int | None = None
+) -> Iterator[Batch]:
     """Longest first, so that shorter texts can fill the rows that would be padding."""
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     sizes = [padded_length(lengths[index], max_length) for index in order]
@@ -42,9 +44,22 @@ def batches(lengths: Sequence[int], max_length: int) -> Iterator[Batch]:
     while start < len(order):
         length = sizes[start]
         most = min(_MOST_ROWS, next_power_of_two(_MOST_TOKENS // length + 1) // 2 or 1)
-        rows = next_power_of_two(sizes[start : start + most].count(length))
+        most = most_rows or most
+        rows = min(next_power_of_two(sizes[start : start + most].count(length)), most)
         yield Batch(order[start : start + rows], rows, length)
         start += rows
+
+
+def halving(launch: Callable[..., Matrix], arrays: Sequence[NDArray[Any]]) -> Matrix:
+    """`launch(*arrays)`, or where that does not fit the device, on each half of their rows."""
+    half = len(arrays[0]) // 2
+    try:
+        return launch(*arrays)
+    except OutOfMemoryError:
+        if not half:
+            raise
+    parts = (slice(half), slice(half, None))
+    return ops.concat([halving(launch, [array[part] for array in arrays]) for part in parts])
 
 
 def overlapped(

@@ -4,10 +4,17 @@ import json
 import os
 import re
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lapilli.base.errors import ArgumentError, DTypeError, FormatError, LapilliError
+from lapilli.base.errors import (
+    ArgumentError,
+    DTypeError,
+    FormatError,
+    LapilliError,
+    UnsupportedError,
+)
 from lapilli.base.extras import needs
 
 T = TypeVar("T")
@@ -54,8 +61,29 @@ class Config:
     def section(self, key: str) -> "Config":
         return Config(self.get(key, dict, {}), self.origin)
 
+    def items(self) -> list[tuple[str, Any]]:
+        return list(self._values.items())
+
     def keys(self) -> list[str]:
         return list(self._values)
+
+    def over(self, *weaker: "Config") -> "Config":
+        """With the others' values where it has none."""
+        given = (item for c in (*weaker[::-1], self) for item in c.items() if item[1] is not None)
+        return Config(dict(given), self.origin)
+
+    def unknown(self, known: str, usual: Mapping[str, Any] = {}) -> list[str]:
+        """The keys that are set, but neither among the words `known` nor at their `usual` value."""
+        return [
+            key
+            for key, value in self._values.items()
+            if key not in known.split() and value not in (None, {}, [], usual.get(key))
+        ]
+
+    def refuse_unknown(self, known: str, usual: Mapping[str, Any] = {}) -> None:
+        if keys := self.unknown(known, usual):
+            settings = ", ".join(f"{key} = {self._values[key]!r:.60}" for key in keys)
+            raise UnsupportedError(f"{self.origin}: Lapilli cannot honour {settings}")
 
     def raw(self, key: str) -> Any:
         return self._values.get(key)
@@ -79,7 +107,7 @@ class ModelFiles:
             raise MissingFileError(f"{self.name}: there is no such folder")
         if revision is not None and (self._folder or not _REVISION.fullmatch(str(revision))):
             raise ArgumentError(f"{self.name}: {revision!r} is no revision of a model on the hub")
-        self._revision = revision
+        self._revision, self.is_folder = revision, self._folder is not None
 
     def find(self, name: str) -> Path | None:
         """A file that the model need not have."""
@@ -94,6 +122,18 @@ class ModelFiles:
                 stacklevel=2,
             )
             return None
+
+    def find_for_certain(self, name: str) -> Path | None:
+        """A file that the model need not have, but whose absence must not be guessed."""
+        try:
+            return self.locate(name)
+        except DownloadError as error:
+            if not self._is_cached():
+                raise
+            raise DownloadError(
+                f"{self.name} is cached only in part: {name} is not, and the hub does not say "
+                "whether there is one; try again, or give the model's folder"
+            ) from error
 
     def require(self, name: str, advice: str = "") -> Path:
         path = self.locate(name)

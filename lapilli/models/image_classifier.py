@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 import lapilli as lp
 from lapilli import ops
-from lapilli.models.batching import Label, next_power_of_two, overlapped
+from lapilli.models.batching import Label, halving, next_power_of_two, overlapped
 from lapilli.models.files import ModelFiles
 from lapilli.models.preprocessing import read_preprocessing
 from lapilli.models.resnet import ResNet, read_architecture
@@ -46,9 +46,11 @@ class ImageClassifier:
         name_or_folder: str | os.PathLike[str],
         engine: lp.Engine | None = None,
         dtype: DTypeLike = "float32",
+        *,
+        revision: str | None = None,
     ) -> "ImageClassifier":
         """Load a model from a folder or the Hugging Face Hub. `dtype` is the storage's type."""
-        return cls(ModelFiles(name_or_folder), engine, dtype)
+        return cls(ModelFiles(name_or_folder, revision), engine, dtype)
 
     def __init__(self, files: ModelFiles, engine: lp.Engine | None, dtype: DTypeLike) -> None:
         if not isinstance(files, ModelFiles):
@@ -59,8 +61,9 @@ class ImageClassifier:
         stored = storage_type(dtype)
         self._config = files.config("config.json")
         architecture = read_architecture(self._config)
-        self._prepare = read_preprocessing(self._config.section("pretrained_cfg"))
-        self._classes = self._config.count("num_classes", _IMAGENET_CLASSES)
+        self._prepare = read_preprocessing(self._config)
+        sections = map(self._config.section, ("model_args", "pretrained_cfg"))
+        self._classes = self._config.over(*sections).count("num_classes", _IMAGENET_CLASSES)
         self.engine = engine or lp.default_engine()
         weights = Weights(files, "", self.engine, stored)
         network = ResNet(weights, architecture, self._prepare.channels, self._classes)
@@ -90,7 +93,7 @@ class ImageClassifier:
     @cached_property
     def labels(self) -> tuple[str, ...]:
         """Each class's name: the model's own, else ImageNet's if there are 1,000, else numbers."""
-        names = self._config.raw("label_names")
+        names = self._config.raw("label_names") or self._config.raw("labels")
         names = names or self._config.section("pretrained_cfg").raw("label_names")
         if isinstance(names, dict):
             return tuple(str(names.get(str(index), index)) for index in range(self._classes))
@@ -130,7 +133,7 @@ def ranked(
 
     def launch(pixels: NDArray[np.float32]) -> lp.Matrix:
         missing = next_power_of_two(len(pixels)) - len(pixels)
-        return ops.softmax(net(np.pad(pixels, [(0, missing), (0, 0), (0, 0), (0, 0)])))
+        return ops.softmax(halving(net, [np.pad(pixels, [(0, missing), (0, 0), (0, 0), (0, 0)])]))
 
     for labels, probabilities in overlapped(prepared, launch):
         best = np.argsort(-probabilities, axis=1, kind="stable")[:, :top].tolist()

@@ -27,9 +27,11 @@ class Linear:
 
 
 class LayerNorm:
-    def __init__(self, weights: Weights, name: str, width: int, eps: float) -> None:
+    def __init__(
+        self, weights: Weights, name: str, width: int, eps: float, *, bias: bool = True
+    ) -> None:
         self._weight = weights.load(f"{name}.weight", [width])
-        self._bias = weights.load(f"{name}.bias", [width])
+        self._bias = weights.load(f"{name}.bias", [width]) if bias else None
         self._eps = eps
 
     def __call__(self, x: Matrix) -> Matrix:

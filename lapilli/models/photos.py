@@ -2,6 +2,7 @@
 
 import io
 import os
+import struct
 from contextlib import suppress
 
 import numpy as np
@@ -10,9 +11,11 @@ import lapilli as lp
 from lapilli.base.extras import needs
 
 with needs("models"):
-    from PIL import Image, ImageOps, UnidentifiedImageError
+    from PIL import ExifTags, Image, UnidentifiedImageError
 
 _HEIF_BRANDS = (b"ftypheic", b"ftypheix", b"ftypmif1")
+_NAMES = "FLIP_LEFT_RIGHT ROTATE_180 FLIP_TOP_BOTTOM TRANSPOSE ROTATE_270 TRANSVERSE ROTATE_90"
+_TURNS = {tag: Image.Transpose[name] for tag, name in enumerate(_NAMES.split(), 2)}
 
 
 def open_photo(source: object) -> Image.Image:
@@ -31,7 +34,8 @@ def _decode(source: Image.Image | io.BufferedReader, name: str) -> Image.Image:
         image = source if isinstance(source, Image.Image) else Image.open(source)
         if not image.width or not image.height:
             raise ValueError("it has no pixels")
-        return _as_rgb(ImageOps.exif_transpose(image))
+        image.load()
+        return _upright(_as_rgb(image), _orientation(image))
     except Image.DecompressionBombError as error:
         raise lp.LimitError(f"{name} is too large to decode: {error}") from None
     except UnidentifiedImageError:
@@ -41,6 +45,18 @@ def _decode(source: Image.Image | io.BufferedReader, name: str) -> Image.Image:
         raise lp.FormatError(f"{name} {cause}") from None
     except Exception as error:  # Pillow's decoders raise many kinds
         raise lp.FormatError(f"{name} is cut or damaged: {error}") from error
+
+
+def _orientation(image: Image.Image) -> Image.Transpose | None:
+    """Pillow's own function writes the other tags back, and fails on any that is odd."""
+    try:
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, TypeError, OSError, struct.error):  # a viewer shows it too
+        return None
+
+
+def _upright(image: Image.Image, turn: Image.Transpose | None) -> Image.Image:
+    return image if turn is None else image.transpose(turn)
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
@@ -59,7 +75,10 @@ def _as_eight_bits(image: Image.Image) -> Image.Image:
     """Deep greyscale, which Pillow's own conversion would clip to white."""
     values = np.nan_to_num(np.asarray(image, np.float32))
     # A file does not state what is white: take the first of the usual ranges that holds it.
-    ranges = (1, 255, 65535) if image.mode == "F" else (65535, 2**31)
+    sixteen_bits = image.mode != "I" or image.format in ("PNG", "PPM")
+    ranges = (
+        (1, 255, 65535) if image.mode == "F" else (65535,) if sixteen_bits else (255, 65535, 2**31)
+    )
     peak = float(values.max())
     white = next((top for top in ranges if peak <= top), peak)
     grey = np.rint(np.clip(values / white, 0, 1) * 255).astype(np.uint8)

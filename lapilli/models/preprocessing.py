@@ -15,6 +15,17 @@ if TYPE_CHECKING:
 
 _FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # as Pillow numbers them
 _MOST_RESIZED_PIXELS = 2**22
+_HONOURED = "input_size crop_pct crop_mode interpolation mean std"
+_OF_THE_MODEL = (
+    "architecture num_classes num_features global_pool model_args label_names label_descriptions "
+    "labels display_labels"
+)
+# Where the weights came from, and what timm uses only when it is asked to.
+_HARMLESS = (
+    "tag tags url file hf_hub_id hf_hub_filename source license description origin_url paper_name "
+    "paper_ids notes custom_load first_conv classifier pool_size fixed_input_size min_input_size "
+    "test_input_size test_crop_pct test_pool_size"
+)
 
 
 @dataclass(frozen=True)
@@ -59,7 +70,11 @@ class Preprocessing:
 
 
 def read_preprocessing(config: Config) -> Preprocessing:
-    """From a `pretrained_cfg`, with timm's defaults."""
+    """From timm's config.json, with its defaults. An older one has it all at the top."""
+    if config.raw("pretrained_cfg") is not None:
+        config.refuse_unknown(f"{_OF_THE_MODEL} pretrained_cfg")
+        config = config.section("pretrained_cfg")
+    config.refuse_unknown(f"{_HONOURED} {_OF_THE_MODEL} {_HARMLESS}", {"label_offset": 0})
     mode = config.get("crop_mode", str, "center")
     interpolation = config.get("interpolation", str, "bicubic")
     share = config.get("crop_pct", float, 0.875)

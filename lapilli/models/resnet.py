@@ -15,6 +15,8 @@ ARCHITECTURES: dict[str, Architecture] = {
     "resnet101": (_BOTTLENECK, (3, 4, 23, 3)),
     "resnet152": (_BOTTLENECK, (3, 8, 36, 3)),
 }
+_STANDARD = {"global_pool": "avg", "output_stride": 32, "cardinality": 1, "stem_type": ""}
+_STANDARD |= {"replace_stem_pool": False, "avg_down": False, "down_kernel_size": 1}
 
 
 def read_architecture(config: Config) -> Architecture:
@@ -26,11 +28,14 @@ def read_architecture(config: Config) -> Architecture:
             f"{config.origin}: ImageClassifier does not know the architecture {name}; "
             f"it knows timm's {', '.join(ARCHITECTURES)}"
         )
-    changed = config.raw("model_args") or config.raw("global_pool") not in (None, "avg")
-    if changed:
+    # These matter only in training, or show in the weights' shapes.
+    free = "num_classes in_chans drop_rate drop_path_rate drop_block_rate zero_init_last img_size"
+    Config(
+        dict(config.section("model_args").items()), f"{config.origin}: model_args"
+    ).refuse_unknown(f"{free} base_width stem_width channels", _STANDARD)
+    if config.raw("global_pool") not in (None, "avg"):
         raise lp.UnsupportedError(
-            f"{config.origin}: this {name} is altered by model_args or global_pool, and "
-            "ImageClassifier knows only the standard one"
+            f"{config.origin}: ImageClassifier knows only the global_pool avg"
         )
     return ARCHITECTURES[name]
 

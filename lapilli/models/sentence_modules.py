@@ -21,6 +21,7 @@ _MODE_FLAGS = {
     "weightedmean": "pooling_mode_weightedmean_tokens",
     "lasttoken": "pooling_mode_lasttoken",
 }
+_ON_SENTENCES = dict.fromkeys(("module_input_name", "module_output_name"), "sentence_embedding")
 _DENSE_ACTIVATIONS: dict[str, Callable[[Matrix], Matrix]] = {
     "Identity": lambda x: x,
     "Tanh": ops.tanh,
@@ -41,7 +42,7 @@ class Modules:
 
 def read_modules(files: ModelFiles) -> Modules:
     """A bare encoder has no list, and gets mean pooling, as in sentence-transformers."""
-    path = files.find("modules.json")
+    path = files.find_for_certain("modules.json")
     if path is None:
         return Modules()
     listed = read_json(path)
@@ -57,6 +58,10 @@ def read_modules(files: ModelFiles) -> Modules:
         )
     folders = [f"{name}/" if (name := e.get("path", str, "")) else "" for e in entries]
     pooling = files.config(f"{folders[1]}config.json")
+    flags = " ".join(_MODE_FLAGS.values())
+    pooling.refuse_unknown(
+        f"embedding_dimension word_embedding_dimension include_prompt pooling_mode {flags}"
+    )
     after = tuple(zip(kinds[2:], folders[2:], strict=True))
     return Modules(
         folders[0], _read_modes(pooling), pooling.get("include_prompt", bool, True), after
@@ -96,18 +101,21 @@ class Head:
                 config = files.config(f"{folder}config.json")
                 self._add_dense(config, Weights(files, folder, engine, dtype))
             else:
-                self._steps.append(_normalize)
+                if files.is_folder:
+                    files.optional_config(f"{folder}config.json").refuse_unknown("", _ON_SENTENCES)
+                self._steps.append(normalize)
 
-    def __call__(self, tokens: Matrix, mask: Matrix) -> Matrix:
+    def __call__(self, tokens: Matrix, mask: Matrix, skipped: int = 0) -> Matrix:
+        """The first `skipped` tokens are a prompt's, and are left out."""
         with tokens.engine.scope("pooling"):
-            keep = mask.reshape(*mask.shape, 1)
-            pooled = [self._pool(mode, tokens, keep) for mode in self._modes]
+            tokens, keep = tokens[:, skipped:], mask[:, skipped:, None]
+            pooled = [self._pool(mode, tokens, keep, skipped) for mode in self._modes]
             x = ops.concat(pooled, axis=1) if len(pooled) > 1 else pooled[0]
             for step in self._steps:
                 x = step(x)
             return x
 
-    def _pool(self, mode: str, tokens: Matrix, keep: Matrix) -> Matrix:
+    def _pool(self, mode: str, tokens: Matrix, keep: Matrix, skipped: int) -> Matrix:
         if mode == "cls":
             return tokens[:, 0].astype("float32")
         if mode == "max":
@@ -115,7 +123,7 @@ class Head:
         shares = keep.astype("float32")
         ranks = self._ranks[: tokens.shape[1]]
         if mode == "weightedmean":
-            shares = shares * ranks
+            shares = shares * self._ranks[skipped:][: len(ranks)]
         elif mode == "lasttoken":
             shares = (ranks == ops.sum(shares, axis=1, keepdims=True)).astype("float32")
         total = ops.sum(shares, axis=1)
@@ -130,13 +138,15 @@ class Head:
                 f"{', '.join(_DENSE_ACTIVATIONS)}; this one has {activation} and "
                 f"{'a' if config.raw('use_residual') else 'no'} residual"
             )
+        known = "in_features out_features bias activation_function use_residual"
+        config.refuse_unknown(known, _ON_SENTENCES)
         outputs, bias = config.count("out_features"), config.get("bias", bool, True)
         dense = Linear(weights, "linear", inputs=self.dimension, outputs=outputs, bias=bias)
         self._steps += [dense, _DENSE_ACTIVATIONS[activation]]
         self.dimension = outputs
 
 
-def _normalize(x: Matrix) -> Matrix:
+def normalize(x: Matrix) -> Matrix:
     """To unit length, which is a root mean square of 1 / sqrt(width). Zeros stay zeros."""
     width = x.shape[-1]
     return ops.rms_norm(x, eps=1e-24 / width) * float(width**-0.5)

@@ -1,22 +1,30 @@
 """`TextEncoder`: texts to vectors, with a sentence-transformers model."""
 
+import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 import lapilli as lp
-from lapilli.models.batching import Batch, batches, overlapped
-from lapilli.models.bert import Bert, bert_name, read_architecture
+from lapilli.models.backbone import Backbone, check_count, checked_texts
 from lapilli.models.files import ModelFiles
 from lapilli.models.progress import progress_bar
-from lapilli.models.sentence_modules import Head, Modules, read_modules
-from lapilli.models.tokenizer import Tokenizer
-from lapilli.models.weights import Weights, check_engine, storage_type
+from lapilli.models.sentence_modules import Head, Modules, normalize, read_modules
+from lapilli.models.sentence_settings import model_settings
 
 Vectors = NDArray[np.float32]
-_WINDOW = 4096  # texts that are tokenized and sorted by length together
+
+
+class _Form(NamedTuple):
+    """Of the vectors that a call wants."""
+
+    dimension: int
+    normalized: bool = False
+    skipped: int = 0  # tokens that are not pooled
 
 
 class TextEncoder:
@@ -36,64 +44,105 @@ class TextEncoder:
         name_or_folder: str | os.PathLike[str],
         engine: lp.Engine | None = None,
         dtype: DTypeLike = "float32",
+        *,
+        revision: str | None = None,
     ) -> "TextEncoder":
         """Load a model from a folder or the Hugging Face Hub. `dtype` is the storage's type."""
-        return cls(ModelFiles(name_or_folder), engine, dtype)
+        return cls(ModelFiles(name_or_folder, revision), engine, dtype)
 
     def __init__(self, files: ModelFiles, engine: lp.Engine | None, dtype: DTypeLike) -> None:
         if not isinstance(files, ModelFiles):
             raise lp.DTypeError("TextEncoder: load one with TextEncoder.from_pretrained(...)")
-        check_engine(engine)
-        stored = storage_type(dtype)
-        modules = read_modules(files)
-        folder = modules.encoder_folder
-        shape = read_architecture(files.config(f"{folder}config.json"))
-        self._prompt = _default_prompt(files, modules)
-        self._tokenize = Tokenizer(files, folder, shape.max_length)
-        self._padding_id = shape.padding_id
-        self.max_length = self._tokenize.max_length
-        self.engine = engine or lp.default_engine()
-        bert = Bert(Weights(files, folder, self.engine, stored, bert_name), shape)
-        head = Head(files, modules, self.engine, stored, shape.width, shape.max_length)
-        self.dimension = head.dimension
+        settings = model_settings(files)
+        reranks = settings.raw("model_type") == "CrossEncoder"
+        modules = Modules() if reranks else read_modules(files)
+        backbone = self._backbone = Backbone(files, modules.encoder_folder, engine, dtype)
+        del backbone.weights
+        if reranks or (
+            modules == Modules() and "ForSequenceClass" in str(backbone.config.raw("architectures"))
+        ):
+            warnings.warn(
+                f"{files.name} is trained to score texts, not to embed them, so its vectors mean "
+                "little; to rerank with it, use CrossEncoder",
+                stacklevel=3,
+            )
+        self.engine, self.max_length = backbone.engine, backbone.tokenize.max_length
+        shape, network = backbone.shape, backbone.network
+        head = Head(files, modules, self.engine, backbone.dtype, shape.width, shape.max_length)
+        self._whole_dimension, self._pools_prompt = head.dimension, modules.pools_prompt
+        self.dimension = min(settings.count("truncate_dim", head.dimension), head.dimension)
+        self._prompts, default = (
+            settings.section("prompts"),
+            settings.get("default_prompt_name", str, ""),
+        )
+        self._prompt = self._prompts.get(default, str) if default else ""
 
-        def embed(ids: lp.Matrix, mask: lp.Matrix, positions: lp.Matrix | None) -> lp.Matrix:
-            return head(bert(ids, mask, positions), mask)
+        def embed(
+            form: _Form, ids: lp.Matrix, mask: lp.Matrix, positions: lp.Matrix | None
+        ) -> lp.Matrix:
+            vectors = head(network(ids, mask, positions), mask, form.skipped)[:, : form.dimension]
+            return normalize(vectors) if form.normalized else vectors
 
         self._embed: Callable[..., lp.Matrix] = lp.capture(embed)
 
-    def encode(self, texts: Iterable[str], *, progress: bool | None = None) -> Vectors:
+    def encode(
+        self,
+        texts: Iterable[str],
+        *,
+        progress: bool | None = None,
+        batch_size: int | None = None,
+        normalize_embeddings: bool = False,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        truncate_dim: int | None = None,
+    ) -> Vectors:
         """One float32 row per text, in their order. Texts are cut at `max_length` tokens.
 
-        Long work shows its progress on standard error: by default, only if that is a terminal.
+        Long work shows its progress on standard error: by default, only if that is a terminal. The
+        other keywords are sentence-transformers'.
         """
-        listed = _checked(texts)
+        listed = checked_texts(texts, "encode")
+        check_count(batch_size, "encode", "batch_size")
+        check_count(truncate_dim, "encode", "truncate_dim")
+        (opening,) = checked_texts(
+            [self._named(prompt_name) if prompt is None else prompt], "prompt"
+        )
+        form = _Form(
+            min(int(truncate_dim or self.dimension), self._whole_dimension),
+            bool(normalize_embeddings),
+        )
         with progress_bar("texts", len(listed), progress) as bar:
-            return self._encode(listed, bar.update)
+            return self._encode(listed, bar.update, opening, form, batch_size)
 
-    def _encode(self, texts: Sequence[str], advance: Callable[[int], object]) -> Vectors:
-        vectors = np.empty((len(texts), self.dimension), np.float32)
-        for members, batch in overlapped(self._prepared(texts), lambda pair: self._launch(*pair)):
-            vectors[members] = batch[: len(members)]
+    def _named(self, name: str | None) -> str:
+        known = [key for key, _ in self._prompts.items()]
+        if name is not None and name not in (*known, "query", "document"):
+            raise lp.ArgumentError(
+                f"encode: there is no prompt named {name!r}; the model has {known}"
+            )
+        return self._prompt if name is None else self._prompts.get(name, str, "")
+
+    def _encode(
+        self,
+        texts: Sequence[str],
+        advance: Callable[[int], object],
+        prompt: str,
+        form: _Form,
+        batch_size: int | None = None,
+    ) -> Vectors:
+        tokenize = self._backbone.tokenize
+        if prompt and not self._pools_prompt:
+            form = form._replace(skipped=tokenize.opening_length(prompt))
+        vectors, program = (
+            np.empty((len(texts), form.dimension), np.float32),
+            functools.partial(self._embed, form),
+        )
+        for members, rows in self._backbone.run(
+            program, texts, lambda some: tokenize([prompt + text for text in some]), batch_size
+        ):
+            vectors[members] = rows
             advance(len(members))
         return vectors
-
-    def _prepared(
-        self, texts: Sequence[str]
-    ) -> Iterator[tuple[list[int], tuple[ArrayLike, ArrayLike]]]:
-        for start in range(0, len(texts), _WINDOW):
-            rows = self._tokenize([self._prompt + text for text in texts[start : start + _WINDOW]])
-            for batch in batches([len(row) for row in rows], self.max_length):
-                yield [start + member for member in batch.members], _pad(rows, batch)
-
-    def _launch(self, ids: ArrayLike, mask: ArrayLike) -> lp.Matrix:
-        """Embeddings of one batch, from token ids and a mask that are both [texts, length]."""
-        keep = np.asarray(mask, bool)
-        positions = None
-        if self._padding_id is not None:
-            counted = keep & (np.asarray(ids) != self._padding_id)
-            positions = self.engine.matrix(counted.cumsum(axis=1) * counted + self._padding_id)
-        return self._embed(self.engine.matrix(ids), self.engine.matrix(keep), positions)
 
 
 # The inner API. These are functions so that the class has no public name besides the documented.
@@ -103,46 +152,9 @@ def encode_counting(
     encoder: TextEncoder, texts: Sequence[str], advance: Callable[[int], object]
 ) -> Vectors:
     """`advance` is told the number of texts in each finished batch."""
-    return encoder._encode(texts, advance)  # noqa: SLF001
+    return encoder._encode(texts, advance, encoder._prompt, _Form(encoder.dimension))  # noqa: SLF001
 
 
 def embed_tokens(encoder: TextEncoder, ids: ArrayLike, mask: ArrayLike) -> Vectors:
-    return encoder._launch(ids, mask).numpy()  # noqa: SLF001
-
-
-def _default_prompt(files: ModelFiles, modules: Modules) -> str:
-    config = files.optional_config("config_sentence_transformers.json")
-    name = config.get("default_prompt_name", str, "")
-    prompt = config.section("prompts").get(name, str) if name else ""
-    if prompt and not modules.pools_prompt:
-        raise lp.UnsupportedError(
-            f"{files.name} leaves its default prompt out of the pooling, which TextEncoder cannot"
-        )
-    return prompt
-
-
-def _checked(texts: Iterable[str]) -> list[str]:
-    if isinstance(texts, bytes) or not isinstance(texts, Iterable):
-        raise lp.DTypeError(f"encode: expected a list of texts, got {texts!r:.60}")
-    listed = [texts] if isinstance(texts, str) else list(texts)
-    for index, text in enumerate(listed):
-        if not isinstance(text, str):
-            raise lp.DTypeError(f"encode: item {index} is {text!r:.60}, which is not a str")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise lp.ArgumentError(
-                f"encode: text {index} is not valid Unicode: it has the lone surrogate "
-                f"{text[error.start]!r} at {error.start}; was it decoded in the wrong encoding?"
-            ) from None
-    return listed
-
-
-def _pad(rows: list[list[int]], batch: Batch) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
-    ids = np.zeros((batch.rows, batch.length), np.int32)
-    mask = np.zeros(ids.shape, bool)
-    mask[:, 0] = True  # a row of padding alone would pool to 0 / 0
-    for row, member in enumerate(batch.members):
-        ids[row, : len(rows[member])] = rows[member]
-        mask[row, : len(rows[member])] = True
-    return ids, mask
+    program = functools.partial(encoder._embed, _Form(encoder.dimension))  # noqa: SLF001
+    return encoder._backbone.launch(program, ids, mask).numpy()  # noqa: SLF001

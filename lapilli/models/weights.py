@@ -1,6 +1,7 @@
 """Weights, from a safetensors file to the device."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,27 @@ def check_range(array: NDArray[Any], dtype: np.dtype[Any], what: str) -> None:
             )
 
 
+def safetensors_paths(files: ModelFiles, folder: str = "") -> list[Path]:
+    """One file, or the shards that an index names."""
+    index = f"{folder}model.safetensors.index.json"
+    if single := files.find(f"{folder}model.safetensors"):
+        return [single]
+    advice = " and no model.safetensors; Lapilli never reads a pickle such as pytorch_model.bin"
+    files.require(index, advice)
+    shards = files.config(index).section("weight_map")
+    names = {shards.get(key, str) for key, _ in shards.items()}
+    return [files.require(folder + name, f", which {index} names") for name in sorted(names)]
+
+
+def opened(path: Path) -> Any:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        return safe_open(path, framework="numpy")  # type: ignore[no-untyped-call,unused-ignore]
+    except SafetensorError as error:
+        raise damaged(path, "a safetensors file", error) from None
+
+
 class Weights:
     """A checkpoint's tensors by name, each held to the shape that the network expects."""
 
@@ -51,27 +73,20 @@ class Weights:
         dtype: np.dtype[Any],
         rename: Callable[[str], str] = str,
     ) -> None:
-        from safetensors import SafetensorError, safe_open
-
         self.engine = engine
         self.dtype = dtype
-        self._path = files.require(
-            f"{folder}model.safetensors",
-            "; Lapilli reads weights from that one file, and never from a pickle such as "
-            "pytorch_model.bin",
-        )
-        try:
-            self._file: Any = safe_open(self._path, framework="numpy")
-        except SafetensorError as error:
-            raise damaged(self._path, "a safetensors file", error) from None
-        stored = self._file.keys()  # type: ignore[no-untyped-call,unused-ignore]
-        self._names = {rename(name): name for name in stored}
+        paths = safetensors_paths(files, folder)
+        self._path = paths[0] if len(paths) == 1 else Path(files.name)
+        self._places = {
+            rename(name): (file, name) for file in map(opened, paths) for name in list(file.keys())
+        }
 
     def read(self, name: str, shape: Sequence[int | None]) -> NDArray[Any]:
         """The tensor on the host, in its stored type. A size of None in `shape` is free."""
-        if name not in self._names:
+        if name not in self._places:
             raise lp.FormatError(f"{self._path} has no tensor {name}, which the model needs")
-        header = self._file.get_slice(self._names[name])
+        file, stored = self._places[name]
+        header = file.get_slice(stored)
         found = header.get_shape()
         fits = (want in (None, got) and got for want, got in zip(shape, found, strict=False))
         if len(found) != len(shape) or not all(fits):
@@ -84,7 +99,7 @@ class Weights:
                 f"{self._path}: {name} is stored as {header.get_dtype()}; Lapilli reads "
                 f"{', '.join(_STORED_TYPES)}, and no quantised weights"
             )
-        array: NDArray[Any] = self._file.get_tensor(self._names[name])
+        array: NDArray[Any] = file.get_tensor(stored)
         return array
 
     def upload(self, array: NDArray[Any], name: str) -> lp.Matrix:

@@ -25,7 +25,7 @@ def blamed(node: Node, operands: Environment) -> Iterator[None]:
         yield
     except LapilliError as error:
         raise type(error)(f"{node}: {error}") from None
-    except (ValueError, IndexError, ArithmeticError) as error:
+    except (ValueError, IndexError, ArithmeticError, TypeError) as error:
         # A model's shapes and attributes are the user's input, and can disagree in endless ways.
         shapes = ", ".join(str(list(value.shape)) for value in operands if value is not None)
         raise ShapeError(

@@ -1,5 +1,6 @@
 """The importer's own graph: one flat list of nodes, with functions and branches in place."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -52,6 +53,12 @@ class Node:
     @property
     def reads(self) -> list[Tensor]:
         return [*filter(None, self.inputs), *(condition for condition, _ in self.guard)]
+
+    @functools.cached_property
+    def awaited(self) -> list[Tensor]:
+        """What the host must know, and has to read from the device first."""
+        conditions = (condition for condition, _ in self.guard)
+        return [t for t in (*self.operands(on_host=True), *conditions) if not t.on_host]
 
     def operands(self, *, on_host: bool) -> list[Tensor]:
         """The inputs whose values the host must know, or else the others."""

@@ -2,7 +2,7 @@
 
 import re
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -87,8 +87,9 @@ class _Use:
 class Importer:
     """Reads a model once. What cannot be run goes into `refusals`, and the walk goes on."""
 
-    def __init__(self, file: ModelFile, refusals: Refusals) -> None:
-        self._file = file
+    def __init__(self, file: ModelFile, refusals: Refusals, fed: Collection[str] = ()) -> None:
+        """`fed` names the initializers that are to be inputs instead."""
+        self._file, self._fed = file, fed
         self._refusals = refusals
         self._functions = {(f.domain, f.name, f.overload): f for f in file.model.functions}
         self._nodes: list[Node] = []
@@ -99,7 +100,7 @@ class Importer:
         graph, model = self._file.model.graph, self._file.name
         structure.check_size(graph, self._functions, model)
         frame = _Frame(_opsets(self._file.model.opset_import))
-        stored = {tensor.name for tensor in graph.initializer}
+        stored = {tensor.name for tensor in graph.initializer} - set(self._fed)
         inputs = {info.name: self._input(info) for info in graph.input if info.name not in stored}
         frame.tensors.update(inputs)
         results = self._body(graph, frame)
@@ -137,7 +138,8 @@ class Importer:
 
     def _body(self, graph: GraphProto, frame: _Frame) -> list[Tensor]:
         for proto in graph.initializer:
-            frame.tensors[proto.name] = self._stored(proto.name, proto)
+            if frame.depth or proto.name not in self._fed:
+                frame.tensors[proto.name] = self._stored(proto.name, proto)
         for sparse in graph.sparse_initializer:
             self._refusals.add("sparse tensors", sparse.values.name)
             frame.tensors[sparse.values.name] = Tensor(sparse.values.name)
@@ -173,10 +175,12 @@ class Importer:
             return self._call(use, function, defaults, use.frame.standard)
         if use.domain not in use.frame.opsets:
             return self._refuse(use, use.kind)
-        schema = schemas.find(use.domain, use.proto.op_type, use.opset)
         operator = OPERATORS.get(use.kind)
-        if cause := _wrong_opset(use, schema):
+        find = schemas.find_or_later if operator else schemas.find
+        published = find(use.domain, use.proto.op_type, use.opset)
+        if cause := _wrong_opset(use, published):
             return self._refuse(use, cause)
+        schema = published or (operator and schemas.Inferred(operator))
         if schema is None or not (operator or schema.is_function):
             return self._refuse(use, use.kind)
         try:
@@ -192,7 +196,8 @@ class Importer:
             return [self._constant(use)]
         if operator is not None:
             return self._operator(use, operator, schema, types)
-        return self._expand(use, schema)
+        assert published is not None
+        return self._expand(use, published)
 
     def _invalid(self, use: _Use, cause: str) -> FormatError:
         return FormatError(f"{self._file.name}: node {use.name!r} ({use.kind}) is invalid: {cause}")
@@ -280,14 +285,21 @@ class Importer:
         return Tensor(use.name, element, array, on_host=True)
 
     def _operator(
-        self, use: _Use, operator: Operator, schema: schemas.Schema, types: list[int]
+        self,
+        use: _Use,
+        operator: Operator,
+        schema: schemas.Schema | schemas.Inferred,
+        types: list[int],
     ) -> Tensors:
         given = {**schema.defaults, **use.attributes}
         attributes = {_snake_case(name): self._value(use, a) for name, a in given.items()}
         elements = [tensor.element if tensor else 0 for tensor in use.inputs]
         if operator.result_type is not None:
             chosen = operator.result_type(attributes, elements)
-            types = [element or chosen for element in types]
+            each = chosen if isinstance(chosen, tuple) else (chosen,) * len(types)
+            if len(each) < len(types):
+                raise self._invalid(use, f"it has {len(types)} outputs, and may have {len(each)}")
+            types = [element or own for element, own in zip(types, each, strict=False)]
         pairs = zip(use.proto.output, types, strict=True)
         outputs = tuple(Tensor(name, element) if name else None for name, element in pairs)
         if not all(self._check_type(tensor.element, use.name) for tensor in filter(None, outputs)):
@@ -303,11 +315,25 @@ class Importer:
         }
         if "version" in operator.keywords:
             attributes["version"] = schema.version
+        if "element" in operator.keywords:
+            attributes["element"] = types[0]
         if "outputs" in operator.keywords:
             attributes["outputs"] = tuple(tensor is not None for tensor in outputs)
         constants = [tensor.constant if tensor else None for tensor in inputs]
         if cause := operator.refusal(attributes, elements, constants):
             return self._refuse(use, f"{use.kind} {cause}")
+        if operator.packs:
+            if any(t and t.constant is None for t in inputs[1:]):
+                return self._refuse(use, f"{use.kind} with a weight that is not constant")
+            try:
+                inputs, attributes = (
+                    inputs[:1],
+                    {"packed": operator.packs(*constants[1:], **attributes)},
+                )
+            except (TypeError, ValueError) as error:
+                raise self._invalid(
+                    use, f"its weight does not fit its attributes: {error}"
+                ) from None
         guard = use.frame.guard
         self._place(Node(use.name, operator, inputs, outputs, attributes, guard, module=use.module))
         return outputs
@@ -382,4 +408,4 @@ def _resolved(attributes: Iterable[AttributeProto], of_call: Attributes) -> Attr
 
 
 def _snake_case(name: str) -> str:
-    return re.sub("[A-Z]", lambda capital: f"_{capital[0].lower()}", name)
+    return re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()

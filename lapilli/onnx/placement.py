@@ -1,21 +1,32 @@
 """Deciding which nodes the host computes when it plans, and which the device runs."""
 
+from onnx import TensorProto
+
 from lapilli.onnx.elements import HOST_ONLY, type_name
 from lapilli.onnx.graph import Graph, Node, Tensor
 from lapilli.onnx.refusals import Refusals
 
+_FEW = 16  # floats, such as the scales of a Resize
+
 
 def place(graph: Graph, refusals: Refusals) -> None:
     """Set `on_host` on every node and tensor, and refuse what has no place."""
-    needed = _needed_on_host(graph, refusals)
+    needed = _needed_on_host(graph)
     for tensor in graph.inputs.values():
         tensor.on_host = tensor in needed
-        _check_type(tensor, tensor.name, refusals)
     for node in graph.nodes:
         node.on_host = _folds(node, needed)
         for tensor in filter(None, node.outputs):
             tensor.on_host = node.on_host
-            _check_type(tensor, node.name, refusals)
+    ends = {*graph.inputs.values(), *graph.outputs.values()}
+    made = ((tensor, node.name) for node in graph.nodes for tensor in filter(None, node.outputs))
+    for tensor, user in (*((t, t.name) for t in graph.inputs.values()), *made):
+        # A double in passing is computed as a float, which is all that the model's results hold.
+        passing = tensor.element == TensorProto.DOUBLE and tensor not in ends
+        if not tensor.on_host and tensor.element in HOST_ONLY and not passing:
+            refusals.add(
+                f"the type {type_name(tensor.element)}, outside constants and shapes", user
+            )
 
 
 def _folds(node: Node, needed: set[Tensor]) -> bool:
@@ -30,27 +41,25 @@ def _folds(node: Node, needed: set[Tensor]) -> bool:
     return not any(tensor.is_weight and tensor.element not in HOST_ONLY for tensor in operands)
 
 
-def _needed_on_host(graph: Graph, refusals: Refusals) -> set[Tensor]:
-    """The tensors that decide a shape, an axis or a branch, and all that those come from."""
-    needed_by: dict[Tensor, Node] = {}
+def _needed_on_host(graph: Graph) -> set[Tensor]:
+    """The tensors that decide a shape, an axis or a branch, and all that those come from.
+
+    One that comes from the data is not among them: the device computes it, and the host reads it.
+    """
+    from_data = set(filter(_is_data, graph.inputs.values()))
+    for node in graph.nodes:
+        follows = node.operator.folds and from_data.isdisjoint(node.operands(on_host=False))
+        if not (follows or node.operator.reads_shape):
+            from_data.update(filter(None, node.outputs))
+    needed: set[Tensor] = set()
     for node in reversed(graph.nodes):
-        user = next((needed_by[t] for t in node.outputs if t in needed_by), None)
-        if user and not node.operator.folds:
-            _refuse(user, refusals)
-        elif user and not node.operator.reads_shape:
-            needed_by.update(dict.fromkeys(node.operands(on_host=False), user))
-        needed_by.update(dict.fromkeys(node.operands(on_host=True), node))
-    for tensor in graph.inputs.values():
-        if tensor in needed_by and len(tensor.declared_shape or ()) > 1:  # data, and not a shape
-            _refuse(needed_by[tensor], refusals)
-    return set(needed_by)
+        if not (needed.isdisjoint(node.outputs) or node.operator.reads_shape):
+            needed.update(node.operands(on_host=False))
+        needed.update(set(node.operands(on_host=True)) - from_data)
+    return needed
 
 
-def _refuse(node: Node, refusals: Refusals) -> None:
-    what = "condition" if node.operator.name == "If" else "shape or settings"
-    refusals.add(f"{node.operator.name} with its {what} computed from the data", node.name)
-
-
-def _check_type(tensor: Tensor, user: str, refusals: Refusals) -> None:
-    if not tensor.on_host and tensor.element in HOST_ONLY:
-        refusals.add(f"the type {type_name(tensor.element)}, outside constants and shapes", user)
+def _is_data(tensor: Tensor) -> bool:
+    shape = tensor.declared_shape or ()
+    few = all(isinstance(size, int) and size <= _FEW for size in shape)
+    return len(shape) > 1 or not (few or tensor.element in (TensorProto.INT64, TensorProto.INT32))

@@ -1,174 +1,215 @@
-"""Running a placed graph: each new set of shapes walks it once, under capture."""
+"""Running a placed graph: each new set of shapes walks a stage of it once, under capture."""
 
-import weakref
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lapilli import ops
 from lapilli.base.errors import LimitError
+from lapilli.base.lru import Lru
 from lapilli.capture import capture
-from lapilli.engine.dtypes import Array
+from lapilli.engine.dtypes import Array, DType
 from lapilli.engine.engine import Engine
 from lapilli.engine.matrix import Matrix
 from lapilli.onnx import evaluation, limits, values
 from lapilli.onnx.graph import Graph, Node, Tensor, needed_for
+from lapilli.onnx.narrow import Narrow
+from lapilli.onnx.stages import Stage, stages
 from lapilli.onnx.values import Data
+from lapilli.onnx.weights import Weights, goes_to_device
+
+Known = dict[Tensor, Data | None]  # None for a result of a branch that was not taken
+_KEPT_SELECTIONS = 16  # of outputs
 
 
 class _Walked(NamedTuple):
-    outputs: list[Data]
+    outputs: list[Data | None]
     checked: tuple[str, ...]  # the nodes that do int64 arithmetic on the device
     overflowed: Matrix | None  # a flag for each of them
 
+    def check(self) -> None:
+        flags = [] if self.overflowed is None else self.overflowed.numpy()
+        if wrong := next((node for node, f in zip(self.checked, flags, strict=True) if f), None):
+            raise LimitError(
+                f"{wrong}: a result does not fit int32, which holds int64 on the device"
+            )
 
-@dataclass(frozen=True)
+
 class _Fed:
-    """An input that stays on the host, in a form that can key a program."""
+    """A value that the host has, in a form that can key a program."""
 
-    shape: tuple[int, ...]
-    data: bytes
+    def __init__(self, array: Array) -> None:
+        self.array = array
+        self._key = array.shape, array.strides, values.compact(array).tobytes()
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Fed) and self._key == other._key
+
+
+@dataclass
+class _Shared:
+    """What every walk of a program needs."""
+
+    engine: Engine
+    weights: Weights
+    allowance: int
+    # Each host node's last operands and results. Most do not depend on the size that has changed.
+    folded: dict[Node, tuple[list[Any], Sequence[Array | None]]] = field(default_factory=dict)
 
 
 class Program:
     """A graph, with its weights on an engine."""
 
-    def __init__(self, graph: Graph, engine: Engine, allowance: int) -> None:
-        self.graph = graph
-        self.engine = engine
-        self.allowance = allowance
-        self.weights = _upload_weights(graph, engine)
-        program = weakref.proxy(self)  # no cycle, so that a dropped session frees its weights
+    def __init__(self, graph: Graph, engine: Engine, allowance: int, dtype: DType) -> None:
+        self.graph, self.engine = graph, engine
+        self._shared = _Shared(engine, Weights(graph, engine, dtype), allowance)
+        self._plans: Lru[tuple[str, ...], list[tuple[Stage, Callable[..., _Walked]]]]
+        self._plans = Lru(_KEPT_SELECTIONS)
 
-        def model(inputs: Sequence[Matrix | _Fed], wanted: tuple[str, ...]) -> _Walked:
-            return _Walk(program, inputs).run(wanted)
+    def run(self, wanted: Sequence[str], feed: Mapping[str, Data]) -> list[Data]:
+        """Results of the device stay there."""
+        known: Known = {t: self._argument(t, feed[name]) for name, t in self.graph.inputs.items()}
+        plan = self._plans.get(tuple(wanted)) or self._plans.put(tuple(wanted), self._plan(wanted))
+        for stage, replay in plan:
+            given = [known.get(tensor) for tensor in stage.takes] + _read(stage.reads, known)
+            walked = replay([_Fed(v) if isinstance(v, np.ndarray) else v for v in given])
+            walked.check()
+            known.update(zip(stage.gives, walked.outputs, strict=True))
+            for node in stage.waiting:
+                read = dict(zip(node.awaited, _read(node.awaited, known), strict=True))
+                _Walk(self._shared, known, read).run([node], [])
+        outputs: list[Any] = [_value(self.graph.outputs[name], known) for name in wanted]
+        return outputs
 
-        self._replay = capture(model)
+    def on_host(self, name: str, value: Data) -> Array:
+        """An output as a fresh array of its declared type."""
+        dtype = self.graph.outputs[name].dtype
+        if not isinstance(value, Matrix):
+            return np.array(value, dtype, order="C")
+        array = value.numpy().astype(dtype, copy=False)
+        restores = self._shared.weights.has_sentinels and dtype == np.int64
+        return values.with_sentinels(array) if restores else array
 
-    def run(self, wanted: Sequence[str], arrays: Mapping[str, Array]) -> list[Array]:
-        inputs = [self._argument(name, arrays[name]) for name in self.graph.inputs]
-        walked = self._replay(inputs, tuple(wanted))
-        if walked.overflowed is not None:
-            for node, flag in zip(walked.checked, walked.overflowed.numpy(), strict=True):
-                if flag:
-                    raise LimitError(
-                        f"{node}: a result does not fit int32, which holds int64 on the device"
-                    )
-        dtypes = [self.graph.outputs[name].dtype for name in wanted]
-        return [
-            value.numpy().astype(dtype, copy=False) if isinstance(value, Matrix) else value.copy()
-            for value, dtype in zip(walked.outputs, dtypes, strict=True)
-        ]
+    def _plan(self, wanted: Sequence[str]) -> list[tuple[Stage, Callable[..., _Walked]]]:
+        outputs = [self.graph.outputs[name] for name in wanted]
+        nodes = needed_for(outputs, self.graph.nodes)
+        cut = stages(nodes, list(self.graph.inputs.values()), outputs)
+        return [(stage, _captured(stage, self._shared)) for stage in cut]
 
-    def _argument(self, name: str, array: Array) -> Matrix | _Fed:
-        if not self.graph.inputs[name].on_host:
-            return values.upload(self.engine, array, f"the input {name!r}")
-        if array.size > limits.HOST_INPUT_ELEMENTS:
-            raise LimitError(
-                f"the input {name!r} decides a shape, so it stays on the host and may have "
-                f"{limits.HOST_INPUT_ELEMENTS} elements; it has {array.size}"
+    def _argument(self, tensor: Tensor, given: Data) -> Data:
+        what = f"the input {tensor.name!r}"
+        if not tensor.on_host:
+            on_host = isinstance(given, np.ndarray)
+            return (
+                values.upload(self.engine, np.asarray(given), what, constant=False)
+                if on_host
+                else given
             )
-        return _Fed(array.shape, array.tobytes())
+        return _small(given, tensor, what).copy()
+
+
+def _captured(stage: Stage, shared: _Shared) -> Callable[..., _Walked]:
+    def model(arguments: Sequence[Any]) -> _Walked:
+        given = [each.array if isinstance(each, _Fed) else each for each in arguments]
+        known = dict(zip(stage.takes, given, strict=False))
+        read = dict(zip(stage.reads, given[len(stage.takes) :], strict=True))
+        return _Walk(shared, known, read).run(stage.nodes, stage.gives)
+
+    return capture(model)
+
+
+def _read(tensors: Sequence[Tensor], known: Known) -> list[Any]:
+    found = ((tensor, known.get(tensor)) for tensor in tensors)
+    return [None if v is None else _small(v, t, f"the value {t.name!r}") for t, v in found]
+
+
+def _small(value: Data, tensor: Tensor, what: str) -> Array:
+    if value.size > limits.HOST_INPUT_ELEMENTS:
+        raise LimitError(
+            f"{what} decides a shape, so it goes to the host and may have "
+            f"{limits.HOST_INPUT_ELEMENTS} elements; it has {value.size}"
+        )
+    return np.asarray(value, tensor.dtype)
+
+
+def _value(tensor: Tensor | None, known: Known) -> Data | None:
+    if tensor is None:
+        return None
+    return known.get(tensor) if tensor.constant is None else tensor.constant
 
 
 class _Walk:
-    """One pass over the nodes, which folds the host's and records the device's."""
+    """One pass over some nodes, which folds the host's and records the device's."""
 
-    def __init__(self, program: Program, inputs: Sequence[Matrix | _Fed]) -> None:
-        self._program = program
-        self._folder = evaluation.Folder(program.allowance)
+    def __init__(self, shared: _Shared, known: Known, read: Known) -> None:
+        self._shared, self._known, self._read = shared, known, read
+        self._folder = evaluation.Folder(shared.allowance)
         self._flags: list[tuple[str, Matrix]] = []
-        self._uploaded = dict(program.weights)
-        self._values: dict[Tensor, Data | None] = {}
-        for tensor, given in zip(program.graph.inputs.values(), inputs, strict=True):
-            if isinstance(given, _Fed):
-                self._values[tensor] = np.frombuffer(given.data, tensor.dtype).reshape(given.shape)
-            else:
-                self._values[tensor] = given
+        self._uploaded: dict[Tensor, Matrix] = {}
 
-    def run(self, wanted: Sequence[str]) -> _Walked:
-        graph = self._program.graph
-        outputs = [graph.outputs[name] for name in wanted]
-        for node in needed_for(outputs, graph.nodes):
+    def run(self, nodes: Sequence[Node], outputs: Sequence[Tensor]) -> _Walked:
+        for node in nodes:
             if all(self._truth(node, condition) == taken for condition, taken in node.guard):
-                self._visit(node)
+                results = self._fold(node) if node.on_host else self._record(node)
+                self._known.update((t, r) for t, r in zip(node.outputs, results, strict=True) if t)
         names, flags = [name for name, _ in self._flags], [flag for _, flag in self._flags]
-        results: list[Any] = [self._value(tensor) for tensor in outputs]
+        results = [self._known.get(tensor) for tensor in outputs]
         return _Walked(results, tuple(names), ops.concat(flags) if flags else None)
 
-    def _visit(self, node: Node) -> None:
-        results: Sequence[Data | None]
-        if node.on_host:
-            results = self._folder.fold(node, [self._value(tensor) for tensor in node.inputs])
+    def _fold(self, node: Node) -> Sequence[Data | None]:
+        """A small result that is as it was last time is the same array, so its users see that."""
+        if node.operator.reads_shape:
+            shaped = _value(node.inputs[0], self._known)
+            operands: list[Any] = [np.broadcast_to(0, shaped.shape)] if shaped is not None else []
         else:
-            operands = [self._operand(node, slot) for slot in range(len(node.inputs))]
-            with self._program.engine.scope(node.module or node.name):
-                results, flag = evaluation.record(node, operands)
-            if flag is not None:
-                self._flags.append((str(node), flag))
-        for tensor, result in zip(node.outputs, results, strict=True):
-            if tensor is not None:
-                self._values[tensor] = result
+            operands = [self._on_host(tensor) for tensor in node.inputs]
+        last, before = self._shared.folded.get(node, ([], ()))
+        if last and all(old is new for old, new in zip(last, operands, strict=True)):
+            return before
+        results = self._folder.fold(node, operands)
+        if all(
+            a is None or a.size <= limits.HOST_INPUT_ELEMENTS
+            for a in (*results, *operands[node.operator.reads_shape :])
+        ):
+            if before and all(map(np.array_equal, before, results)):  # type: ignore[arg-type]
+                results = list(before)
+            self._shared.folded[node] = operands, results
+        return results
 
-    def _value(self, tensor: Tensor | None) -> Data | None:
-        """None for an absent input, and for a result of a branch that was not taken."""
-        if tensor is None:
-            return None
-        if tensor.constant is not None:
-            return tensor.constant
-        return self._values.get(tensor, self._uploaded.get(tensor))
+    def _record(self, node: Node) -> Sequence[Data | None]:
+        with self._shared.engine.scope(node.module or node.name):
+            operands = [self._operand(node, slot) for slot in range(len(node.inputs))]
+            results, flag = evaluation.record(node, operands)
+        if flag is not None:
+            self._flags.append((str(node), flag))
+        return results
+
+    def _on_host(self, tensor: Tensor | None) -> Data | None:
+        return self._read[tensor] if tensor in self._read else _value(tensor, self._known)
 
     def _truth(self, node: Node, condition: Tensor) -> bool:
-        value = self._value(condition)
+        value = self._on_host(condition)
         assert value is not None  # an inner condition is asked only after the outer ones held
         with evaluation.blamed(node, [value]):
             return bool(values.number(value, "the condition of its If"))
 
-    def _operand(self, node: Node, slot: int) -> Data | None:
-        tensor = node.inputs[slot]
-        value = self._value(tensor)
+    def _operand(self, node: Node, slot: int) -> Any:
+        weight, tensor = self._shared.weights.of_use.get((node, slot)), node.inputs[slot]
+        if weight is not None:
+            return weight.widened() if isinstance(weight, Narrow) and weight.is_flat else weight
+        if node.operator.needs_on_host(slot):
+            return self._on_host(tensor)
+        value = _value(tensor, self._known)
         if tensor is None or not isinstance(value, np.ndarray):
             return value
-        if tensor.on_host and not _goes_to_device(node, slot, value):
+        if tensor.on_host and not goes_to_device(node, slot, value):
             return value
         if tensor not in self._uploaded:
             what = f"{node}: its input {tensor.name!r}"
-            self._uploaded[tensor] = values.upload(self._program.engine, value, what)
+            self._uploaded[tensor] = values.upload(self._shared.engine, value, what)
         return self._uploaded[tensor]
-
-
-def _goes_to_device(node: Node, slot: int, value: Array) -> bool:
-    operator = node.operator
-    return not (operator.needs_on_host(slot) or (operator.takes_numbers and value.size == 1))
-
-
-def _constant_uses(graph: Graph) -> Iterator[tuple[Tensor, Array, bool]]:
-    """Each use of a constant, and whether it is on the device."""
-    for node in graph.nodes:
-        for slot, tensor in enumerate(node.inputs):
-            if tensor is not None and tensor.constant is not None:
-                on_device = not node.on_host and _goes_to_device(node, slot, tensor.constant)
-                yield tensor, tensor.constant, on_device
-    for tensor in graph.outputs.values():
-        if tensor.constant is not None:
-            yield tensor, tensor.constant, False
-
-
-def _upload_weights(graph: Graph, engine: Engine) -> dict[Tensor, Matrix]:
-    """Upload each constant that the device reads, and drop the copies that the host does not."""
-    weights: dict[Tensor, Matrix] = {}
-    by_memory: dict[Hashable, Matrix] = {}  # tied weights are one array under several names
-    kept = set()
-    for tensor, array, on_device in _constant_uses(graph):
-        if not on_device:
-            kept.add(tensor)
-        elif tensor not in weights:
-            key = (array.ctypes.data, array.shape, array.strides, array.dtype)
-            if key not in by_memory:
-                by_memory[key] = values.upload(engine, array, f"the constant {tensor.name!r}")
-            weights[tensor] = by_memory[key]
-    for tensor in weights.keys() - kept:
-        tensor.constant = None
-    return weights

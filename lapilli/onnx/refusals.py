@@ -2,7 +2,7 @@
 
 from lapilli.base.errors import UnsupportedError
 
-_LISTED = 40  # users named for each cause
+_LISTED = 2  # users named for each cause
 
 
 class Refusals:
@@ -24,5 +24,5 @@ class Refusals:
 
 
 def _listing(users: list[str]) -> str:
-    more = f" and {len(users) - _LISTED} more" if len(users) > _LISTED else ""
-    return ", ".join(map(repr, users[:_LISTED])) + more
+    more = ", ..." if len(users) > _LISTED else ""
+    return f"{', '.join(map(repr, users[:_LISTED]))}{more} ({len(users)} in all)"

@@ -9,8 +9,9 @@ from onnx import AttributeProto, FunctionProto, NodeProto, TensorProto, defs, he
 from lapilli.base.errors import FormatError
 from lapilli.onnx.elements import element_named, type_name
 from lapilli.onnx.graph import Tensor
+from lapilli.onnx.operators.registry import Operator
 
-OLDEST_OPSET = 9
+OLDEST_OPSET = 7
 NEWEST_OPSET = 29  # the operators are written against this one; later changes are not known
 _OPTION = defs.OpSchema.FormalParameterOption
 
@@ -96,6 +97,41 @@ class Schema:
     def _only(self, parameter: str) -> int:
         names = self._allowed.get(parameter, (parameter,))
         return element_named(*names) if len(names) == 1 else TensorProto.UNDEFINED
+
+
+class Inferred:
+    """Stands for the schema of an operator that is not ONNX's own, by its function's signature."""
+
+    version, is_function = 1, False
+
+    def __init__(self, operator: Operator) -> None:
+        self._operator = operator
+        self.defaults: dict[str, AttributeProto] = {}
+
+    def verify(
+        self, inputs: Sequence[Tensor | None], outputs: int, given: Mapping[str, AttributeProto]
+    ) -> None:
+        named = {name.lower() for name in given} | {"outputs", "element", "engine", "packed"}
+        for slot, each in enumerate(self._operator.parameters):
+            is_input = each.kind == each.POSITIONAL_OR_KEYWORD
+            present = [*inputs, None][min(slot, len(inputs))] if is_input else each.name in named
+            if (
+                not present
+                and each.default is each.empty
+                and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+            ):
+                raise FormatError(
+                    f"its {'input' if is_input else 'attribute'} {each.name} is missing"
+                )
+
+    def output_types(self, inputs: Sequence[Tensor | None], outputs: int) -> list[int]:
+        return [TensorProto.UNDEFINED] * outputs
+
+
+def find_or_later(domain: str, name: str, opset: int) -> Schema | None:
+    """ONNX Runtime's optimiser writes some operators before the opset that has them."""
+    found = (find(domain, name, later) for later in range(opset, max(opset, NEWEST_OPSET) + 1))
+    return next(filter(None, found), None)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,40 +1,51 @@
 """`InferenceSession`: ONNX Runtime's interface to a model, on a Lapilli engine."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import threading
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from onnx import ModelProto, ValueInfoProto
+from numpy.typing import DTypeLike
+from onnx import ModelProto, ValueInfoProto, shape_inference
 
-from lapilli.base.errors import ArgumentError, DTypeError, LimitError, ShapeError
+from lapilli.base.errors import ArgumentError, DTypeError
+from lapilli.base.lru import Lru
 from lapilli.engine import dtypes
 from lapilli.engine.dtypes import Array
 from lapilli.engine.engine import Engine, default_engine
 from lapilli.engine.matrix import Matrix
-from lapilli.onnx import patterns, placement
-from lapilli.onnx.elements import is_float, type_name
-from lapilli.onnx.graph import Graph, Tensor, needed_for
+from lapilli.onnx import options, patterns, placement, values
+from lapilli.onnx.binding import IOBinding, OrtValue
+from lapilli.onnx.elements import type_name
+from lapilli.onnx.feeds import NodeArg, checked, listing
+from lapilli.onnx.graph import Graph, needed_for
 from lapilli.onnx.importer import Importer, declared_shape
+from lapilli.onnx.options import RunOptions, SessionOptions
 from lapilli.onnx.program import Program
 from lapilli.onnx.reader import ModelFile
 from lapilli.onnx.refusals import Refusals
+from lapilli.onnx.values import Data
+
+_KEPT_OVERRIDES = 2  # each set of initializers that is fed has its own copy of the weights
 
 
 @dataclass(frozen=True)
-class NodeArg:
-    """An input or an output. A dynamic axis is its name, or None; `type` is as "tensor(float)"."""
-
-    name: str
-    type: str
-    shape: list[int | str | None]
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    graph_description: str
+    domain: str
+    description: str
+    version: int
+    custom_metadata_map: dict[str, str]
 
 
 class InferenceSession:
     """An ONNX model, from a path or from its bytes, with its weights on `engine`.
 
-    A model that cannot be run is refused here, with every cause in one message.
+    A model that cannot be run is refused here, with every cause in one message. `dtype` is the
+    type that float32 weights are stored in.
 
     >>> session = InferenceSession("model.onnx")
     >>> (logits,) = session.run(None, {"pixels": pixels})
@@ -43,37 +54,147 @@ class InferenceSession:
     def __init__(
         self,
         path_or_bytes: str | os.PathLike[str] | bytes | ModelProto,
+        sess_options: SessionOptions | Engine | None = None,
+        providers: Sequence[Any] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
         engine: Engine | None = None,
+        dtype: DTypeLike = "float32",
     ) -> None:
+        if isinstance(sess_options, Engine):
+            engine, sess_options = sess_options, None
         if engine is not None and not isinstance(engine, Engine):
             raise DTypeError(
-                f"InferenceSession: engine must be an Engine or None, not {type(engine).__name__}; "
-                "ONNX Runtime's options and providers do not apply"
+                f"InferenceSession: engine must be an Engine or None, not {type(engine).__name__}"
             )
+        options.check_session_options(sess_options)
+        device = options.chosen_device(providers, provider_options)
+        self._dtype = dtypes.resolve(dtype, "InferenceSession")
+        if self._dtype not in dtypes.FLOATS:
+            raise DTypeError(f"InferenceSession: dtype is {self._dtype}; expected a floating type")
         file = ModelFile(path_or_bytes)
         graph, allowance = load(file)
-        stored = file.model.graph
-        self._inputs = [_describe(i, graph.inputs) for i in stored.input if i.name in graph.inputs]
-        self._outputs = [_describe(info, graph.outputs) for info in stored.output]
-        self._program = Program(graph, default_engine() if engine is None else engine, allowance)
+        self._options = sess_options or SessionOptions()
+        self._describe(file.model, graph)
+        self._file = file if self._defaults else None
+        engine = engine or (default_engine() if device is None else Engine(device))
+        self._program = Program(graph, engine, allowance, self._dtype)
+        self._overriding: Lru[frozenset[str], Program] = Lru(_KEPT_OVERRIDES)
+        self._lock = threading.RLock()
 
     @property
     def engine(self) -> Engine:
         return self._program.engine
 
     def get_inputs(self) -> list[NodeArg]:
-        return [NodeArg(each.name, each.type, list(each.shape)) for each in self._inputs]
+        return _copies(self._inputs)
 
     def get_outputs(self) -> list[NodeArg]:
-        return [NodeArg(each.name, each.type, list(each.shape)) for each in self._outputs]
+        return _copies(self._outputs)
 
-    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Array]:
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that have a default."""
+        return _copies(self._defaults)
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self._metadata
+
+    def get_providers(self) -> list[str]:
+        return [options.PROVIDER]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {options.PROVIDER: {"device_id": str(self.engine.device.index)}}
+
+    def get_session_options(self) -> SessionOptions:
+        return self._options
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None = None,
+    ) -> list[Array]:
         """The named outputs, or all of them for None, as fresh arrays of their declared types."""
-        wanted = self._wanted(output_names)
-        self._check_names(input_feed)
-        inputs = self._program.graph.inputs
-        arrays = {name: _checked(tensor, input_feed[name]) for name, tensor in inputs.items()}
-        return self._program.run(wanted, arrays)
+        program, results = self._run(output_names, input_feed, run_options)
+        return [program.on_host(name, value) for name, value in results]
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, Any],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        """`run`, with results that stay on the device."""
+        _, results = self._run(output_names, input_dict_ort_values, run_options)
+        return [self._on_device(name, value) for name, value in results]
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self.engine)
+
+    def run_with_iobinding(
+        self, iobinding: IOBinding, run_options: RunOptions | None = None
+    ) -> None:
+        if not iobinding.outputs:
+            raise ArgumentError(
+                f"run: no output is bound; the model gives {listing(self._outputs)}"
+            )
+        program, results = self._run(list(iobinding.outputs), iobinding.inputs, run_options)
+        found = []
+        for name, value in results:
+            target = iobinding.outputs[name]
+            if isinstance(target, OrtValue):
+                target.update_inplace(value)
+            elif target == "cpu":
+                target = OrtValue(program.on_host(name, value))
+            else:
+                target = self._on_device(name, value)
+            found.append(target)
+        iobinding.results = found
+
+    def _on_device(self, name: str, value: Data) -> OrtValue:
+        if not isinstance(value, Matrix):
+            value = values.upload(self.engine, value, f"the output {name!r}", constant=False)
+        return OrtValue(value, self._program.graph.outputs[name].dtype)
+
+    def _run(
+        self, names: Sequence[str] | None, feed: Mapping[str, Any], run_options: RunOptions | None
+    ) -> tuple[Program, list[tuple[str, Data]]]:
+        if getattr(run_options, "terminate", False):
+            raise ArgumentError("run: its RunOptions say to terminate")
+        wanted = self._wanted(names)
+        self._check_names(feed)
+        with self._lock:
+            program = self._overriding_these({each.name for each in self._defaults} & feed.keys())
+            inputs = program.graph.inputs
+            given = {
+                name: checked(tensor, feed[name], self.engine) for name, tensor in inputs.items()
+            }
+            return program, list(zip(wanted, program.run(wanted, given), strict=True))
+
+    def _overriding_these(self, fed: set[str]) -> Program:
+        """Defaults are folded as constants, so feeding them takes another program."""
+        if not fed or self._file is None:
+            return self._program
+        if (program := self._overriding.get(frozenset(fed))) is None:
+            graph, allowance = load(self._file, fed)
+            program = Program(graph, self.engine, allowance, self._dtype)
+        return self._overriding.put(frozenset(fed), program)
+
+    def _describe(self, model: ModelProto, graph: Graph) -> None:
+        def described(info: ValueInfoProto, element: int) -> NodeArg:
+            return NodeArg(info.name, type_name(element), list(declared_shape(info) or ()))
+
+        listed = [described(info, info.type.tensor_type.elem_type) for info in model.graph.input]
+        self._inputs = [each for each in listed if each.name in graph.inputs]
+        # Before that version, a model had to list every weight among its inputs.
+        self._defaults = [e for e in listed if e.name not in graph.inputs and model.ir_version >= 4]
+        self._outputs = [described(i, graph.outputs[i.name].element) for i in _outputs(model)]
+        self._metadata = ModelMetadata(
+            *(model.producer_name, model.graph.name, model.graph.doc_string, model.domain),
+            model.doc_string,
+            model.model_version if model.HasField("model_version") else 2**63 - 1,
+            {entry.key: entry.value for entry in model.metadata_props},
+        )
 
     def _wanted(self, names: Sequence[str] | None) -> list[str]:
         if isinstance(names, str | Mapping) or not isinstance(names, Iterable | None):
@@ -85,7 +206,7 @@ class InferenceSession:
         for name in wanted:
             if name not in known:
                 raise ArgumentError(
-                    f"run: the model has no output {name!r}; it gives {_listing(self._outputs)}"
+                    f"run: the model has no output {name!r}; it gives {listing(self._outputs)}"
                 )
         return [str(name) for name in wanted or known]
 
@@ -94,20 +215,21 @@ class InferenceSession:
         if not isinstance(feed, Mapping):
             raise DTypeError(
                 f"run: input_feed must be a dict of arrays by name, not {type(feed).__name__}; "
-                f"the model takes {_listing(self._inputs)}"
+                f"the model takes {listing(self._inputs)}"
             )
         faults = [f"the input {name!r} is missing" for name in inputs if name not in feed]
-        faults += [f"there is no input {name!r}" for name in feed if name not in inputs]
+        known = {*inputs, *(each.name for each in self._defaults)}
+        faults += [f"there is no input {name!r}" for name in feed if name not in known]
         if faults:
             raise ArgumentError(
-                f"run: {', and '.join(faults)}; the model takes {_listing(self._inputs)}"
+                f"run: {', and '.join(faults)}; the model takes {listing(self._inputs)}"
             )
 
 
-def load(file: ModelFile) -> tuple[Graph, int]:
+def load(file: ModelFile, fed: Collection[str] = ()) -> tuple[Graph, int]:
     """The graph as it will run, and the bytes that a plan may fold. This needs no device."""
     refusals = Refusals(file.name)
-    importer = Importer(file, refusals)
+    importer = Importer(file, refusals, fed)
     graph = importer.graph()
     if not refusals:  # else the graph has gaps, across which nothing can be traced back
         graph.nodes = needed_for(graph.outputs.values(), graph.nodes)
@@ -117,53 +239,20 @@ def load(file: ModelFile) -> tuple[Graph, int]:
     return graph, importer.folder.allowance
 
 
-def _describe(info: ValueInfoProto, tensors: Mapping[str, Tensor]) -> NodeArg:
-    shape = list(declared_shape(info) or ())
-    return NodeArg(info.name, type_name(tensors[info.name].element), shape)
+def _outputs(model: ModelProto) -> Sequence[ValueInfoProto]:
+    """With the shapes that ONNX infers, if the model leaves any out."""
+    outputs = list(model.graph.output)
+    if all(declared_shape(info) is not None for info in outputs):
+        return outputs
+    try:
+        outputs = list(shape_inference.infer_shapes(model).graph.output)
+    except (shape_inference.InferenceError, ValueError):  # they are only ever shown
+        return outputs
+    for axis in (axis for info in outputs for axis in info.type.tensor_type.shape.dim):
+        if axis.dim_param.startswith("unk__"):
+            axis.ClearField("dim_param")
+    return outputs
 
 
-def _listing(described: Sequence[NodeArg]) -> str:
-    items = [f"{each.name!r} ({each.type} {_shape_text(each.shape)})" for each in described]
-    return ", ".join(items) or "none"
-
-
-def _shape_text(shape: Iterable[int | str | None]) -> str:
-    return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
-
-
-def _checked(tensor: Tensor, given: Any) -> Array:
-    what = f"run: the input {tensor.name!r}"
-    if isinstance(given, Matrix):
-        given = given.numpy()
-    array = dtypes.as_array(given, what)
-    if not hasattr(given, "dtype"):
-        array = _from_python(array, tensor, what)
-    if array.dtype.name != tensor.dtype.name:
-        raise DTypeError(
-            f"{what} is {array.dtype.name}, but the model wants {tensor.dtype.name} "
-            f"({type_name(tensor.element)}); convert it with astype"
-        )
-    wanted = tensor.declared_shape
-    if wanted is not None and not _fits(array.shape, wanted):
-        raise ShapeError(
-            f"{what} has shape {list(array.shape)}, but the model wants {_shape_text(wanted)}"
-        )
-    return array.astype(tensor.dtype, copy=False)  # into this machine's byte order
-
-
-def _from_python(array: Array, tensor: Tensor, what: str) -> Array:
-    """Lists and numbers have no type of their own, so they take the model's if they can."""
-    if array.dtype.kind == "f" and array.size and not is_float(tensor.dtype):
-        return array
-    with np.errstate(over="ignore"):
-        converted = array.astype(tensor.dtype)
-    if not is_float(tensor.dtype) and (converted != array).any():
-        raise LimitError(
-            f"{what} has the value {array[converted != array][0]}, which is no {tensor.dtype}"
-        )
-    return converted
-
-
-def _fits(shape: tuple[int, ...], wanted: tuple[int | str | None, ...]) -> bool:
-    pairs = zip(shape, wanted, strict=False)
-    return len(shape) == len(wanted) and all(a == b or not isinstance(b, int) for a, b in pairs)
+def _copies(described: Sequence[NodeArg]) -> list[NodeArg]:
+    return [NodeArg(each.name, each.type, list(each.shape)) for each in described]

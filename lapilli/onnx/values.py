@@ -23,6 +23,17 @@ from lapilli.onnx.elements import on_device
 Data: TypeAlias = Matrix | Array
 Integers: TypeAlias = Array | Sequence[int]  # an input in one opset, an attribute in another
 SameKind = TypeVar("SameKind", bound=Data)
+_SENTINEL = 2**62
+_CHOOSING = {
+    "minimum",
+    "maximum",
+    "where",
+    "equal",
+    "less",
+    "greater",
+    "less_equal",
+    "greater_equal",
+}
 
 
 def integers(given: Integers) -> list[int]:
@@ -56,8 +67,27 @@ def compact(array: Array) -> Array:
     return array[(*(slice(1 if step == 0 else None) for step in array.strides), ...)]
 
 
-def upload(engine: Engine, array: Array, what: str) -> Matrix:
-    converted = dtypes.convert(compact(array), on_device(array.dtype), what)
+def has_sentinel(array: Array) -> bool:
+    """Exporters write int64's ends for "no limit". The device has int32's in their place."""
+    return array.dtype == np.int64 and bool(((array > _SENTINEL) | (array < -_SENTINEL)).any())
+
+
+def _saturated(array: Array) -> Array:
+    if not has_sentinel(array):
+        return array
+    ends = array.clip(INT32_RANGE[0], INT32_RANGE[-1])
+    return np.where((array > _SENTINEL) | (array < -_SENTINEL), ends, array)
+
+
+def with_sentinels(array: Array) -> Array:
+    """An int64 result, with int64's ends where the device had int32's."""
+    ends = [array == INT32_RANGE[0], array == INT32_RANGE[-1]]
+    return np.select(ends, [np.int64(-(2**63)), np.int64(2**63 - 1)], array)
+
+
+def upload(engine: Engine, array: Array, what: str, *, constant: bool = True) -> Matrix:
+    values = _saturated(compact(array)) if constant else compact(array)
+    converted = dtypes.convert(values, on_device(array.dtype), what)
     matrix = engine.matrix(converted)
     return matrix if matrix.shape == array.shape else broadcast(matrix, array.shape)
 
@@ -100,6 +130,8 @@ def apply(function: str, /, *operands: Data | float) -> Data:
     if first is None:
         limits.check_folded(shape)
         return np.asarray(host.function(function)(*(_widened(np.asarray(o)) for o in operands)))
+    if function in _CHOOSING:
+        operands = tuple(_saturated(o) if isinstance(o, np.ndarray) else o for o in operands)
     given = [_operand(first, operand) for operand in operands]
     if function == "where" and not isinstance(given[0], Matrix):
         given[0] = beside(first, np.asarray(given[0]))

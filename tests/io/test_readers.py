@@ -191,7 +191,7 @@ def test_a_character_or_a_line_end_may_straddle_two_blocks(read, before):
         ("csv", "id,text,n\n1,a\nb,2\n", "line 2: the header has 3"),
         ("csv", 'id,text\n1,"a\n2,b\n', "line 2: a quote is not closed"),
         ("jsonl", '{"text": "a"}\n{"text": "b', "line 2: not JSON"),
-        ("jsonl", '[{"text": "a"}]', "one JSON object on each line"),
+        ("jsonl", '[["a"]]', "item 1: expected a JSON object or a text"),
         ("jsonl", '{"text": 5}', "not a string"),
         ("jsonl", '{"text": "a", "text": "b"}', "2 columns are named"),
         ("jsonl", '{"text": "\\ud83d"}', "not a whole character"),
@@ -221,3 +221,23 @@ def test_a_folder_of_parquet_parts_is_read_in_order(tmp_path):
         parquet.write_table(table, tmp_path / f"part-{number}.parquet")
     (tmp_path / "_SUCCESS").touch()
     assert list(read_rows(tmp_path, None, Columns(), None)) == list(enumerate(TEXTS[:2], 2**60))
+
+
+def texts_of(tmp_path, name, contents):
+    (tmp_path / name).write_text(contents)
+    return [row.text for row in read_rows(tmp_path / name, None, Columns(), None)]
+
+
+def test_an_empty_cell_of_a_single_column_keeps_its_row(tmp_path):
+    with pytest.warns(UserWarning, match="1 of 3 rows have an empty text"):
+        assert texts_of(tmp_path, "a.csv", 'text\nfirst\n""\n\nthird\n') == ["first", "", "third"]
+
+
+def test_a_row_is_not_taken_for_the_header(tmp_path):
+    with pytest.raises(lp.FormatError, match=r"line 1: no column is named 'text'.*--column"):
+        texts_of(tmp_path, "a.csv", "id,body,type\n1,hi,mail\n2,good morning,text\n3,bye,mail\n")
+
+
+@pytest.mark.parametrize("contents", ['["a", "b"]', '\n[\n {"text": "a"},\n {"text": "b"}\n]\n'])
+def test_a_json_array_of_texts_or_of_objects(tmp_path, contents):
+    assert texts_of(tmp_path, "texts.json", contents) == ["a", "b"]

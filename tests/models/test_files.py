@@ -6,6 +6,7 @@ from safetensors.numpy import save_file
 
 import lapilli as lp
 from lapilli.models.files import ModelFiles
+from lapilli.models.sentence_modules import read_modules
 from lapilli.models.weights import Weights
 
 
@@ -44,9 +45,11 @@ def test_the_cache_is_read_as_the_hubs_client_writes_it(monkeypatch, tmp_path):
 
 
 def test_offline_a_cached_model_loads_and_another_says_why_not(hub):
-    hub += [errors.LocalEntryNotFoundError("no network")] * 2
-    with pytest.warns(UserWarning, match="modules.json, which is not cached"):
-        assert ModelFiles("owner/model").find("modules.json") is None
+    hub += [errors.LocalEntryNotFoundError("no network")] * 3
+    with pytest.warns(UserWarning, match="extra.json, which is not cached"):
+        assert ModelFiles("owner/model").find("extra.json") is None
+    with pytest.raises(OSError, match=r"cached only in part: modules\.json"):
+        read_modules(ModelFiles("owner/model"))
     with pytest.raises(lp.LapilliError, match=r"owner/other is not a folder.*no network"):
         ModelFiles("owner/other").find("modules.json")
 

@@ -26,6 +26,8 @@ TYPES = {
 }
 # Their expected masks come from NumPy's generator, and training_mode arrives only with the inputs.
 RANDOM = {f"test_training_dropout{end}" for end in ("", "_mask", "_default", "_default_mask")}
+# What they expect comes from there too, or they sample volumes, which shows only in the inputs.
+UNLIKE = ("test_bernoulli", "test_gridsample_volumetric")
 
 
 def arrays(values):
@@ -50,6 +52,8 @@ def passes(case, engine):
         assert not is_claimed(case.model.graph)
         return False
     for inputs, outputs in case.data_sets:
+        if case.name.startswith(UNLIKE):
+            return False
         if case.name in RANDOM:
             with pytest.raises(lp.UnsupportedError, match="training mode"):
                 prepared.run(arrays(inputs))
@@ -71,7 +75,7 @@ def test_the_node_cases(one_engine):
             faults.append(f"{case.name}: {error}")
     print(f"{passed} of {len(cases)} node cases pass")
     assert not faults, "\n".join(faults)
-    assert passed >= 1490
+    assert passed >= 1600
 
 
 def test_the_interface(one_engine):
@@ -79,7 +83,7 @@ def test_the_interface(one_engine):
     x = numpy_helper.to_array(TensorProto(dims=[2], data_type=1, float_data=[-1, 2]))
     assert backend.is_compatible(model)
     assert not backend.is_compatible(model, "CUDA")
-    assert not backend.is_compatible(parse("(float[2] x) => (float[2] y) { y = Acos(x) }"))
+    assert not backend.is_compatible(parse("(float[2] x) => (float[2] y) { y = Det(x) }"))
     assert backend.run_model(model, {"x": x}, engine=one_engine)["y"].tolist() == [0, 2]
     assert backend.run_node(model.graph.node[0], [x], engine=one_engine)[0].tolist() == [0, 2]
     with pytest.raises(lp.ArgumentError, match="got 2 inputs"):

@@ -182,12 +182,17 @@ def test_local_functions_and_constant_branches_are_expanded(one_engine):
 
 def test_everything_unsupported_is_named_at_once(one_engine):
     model = parse("""(float[4] x, double[4] wide) => (float[4] y, double[4] z) {
-        [first] a = Acos(x)
-        [second] b = Acos(a)
+        [first] a = Det(x)
+        [second] c = Det(a)
+        [unnamed] b = Det(c)
         [third] y = local.Mystery(b)
         z = Neg(wide)
     }""")
     with pytest.raises(lp.UnsupportedError) as refusal:
         InferenceSession(model, one_engine)
-    for cause in ("Acos: 'first', 'second'", "local.Mystery: 'third'", "tensor(double)"):
+    for cause in (
+        "Det: 'first', 'second', ... (3 in all)",
+        "local.Mystery: 'third'",
+        "tensor(double)",
+    ):
         assert cause in str(refusal.value)

@@ -21,6 +21,7 @@ from lapilli.models.generation.architecture import (
 )
 from lapilli.models.generation.checkpoint import Checkpoint, Stored, without_stacks
 from lapilli.models.generation.vocabulary import Vocabulary
+from lapilli.models.weights import opened, safetensors_paths
 
 # What each model type's class assumes where config.json is silent.
 _GEMMA = {"rope_theta": 1e6, "head_dim": 256, "sliding_window": 4096, "vocab_size": 262208}
@@ -172,17 +173,9 @@ def _numbers(config: Config, key: str) -> Floats:
 
 
 def _tensors(files: ModelFiles) -> dict[str, Stored]:
-    single, index = files.find("model.safetensors"), "model.safetensors.index.json"
-    if single is not None:
-        paths = [single]
-    else:
-        files.require(index, " and no model.safetensors; Lapilli never reads a pickle")
-        shards = files.config(index).section("weight_map")
-        names = {shards.get(key, str) for key in list(shards.keys())}
-        paths = [files.require(name, f", which {index} names") for name in sorted(names)]
     tensors = {}
-    for path in paths:
-        with _opened(path) as file:
+    for path in safetensors_paths(files):
+        with opened(path) as file:
             for stored in list(file.keys()):
                 name, header = _PREFIX.sub("", stored, 1), file.get_slice(stored)
                 if _UNUSED.search(name):
@@ -197,18 +190,9 @@ def _tensors(files: ModelFiles) -> dict[str, Stored]:
     return tensors
 
 
-def _opened(path: Path) -> Any:
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        return safe_open(path, framework="numpy")  # type: ignore[no-untyped-call,unused-ignore]
-    except SafetensorError as error:
-        raise damaged(path, "a safetensors file", error) from None
-
-
 def _tensor(path: Path, name: str) -> Any:
     """Each from a mapping of its own, so that the pages already read do not pile up."""
-    with _opened(path) as file:
+    with opened(path) as file:
         return file.get_tensor(name)
 
 

@@ -18,7 +18,8 @@ _UNARY = {
     "Neg": "negative",
     "Abs": "absolute",
     **{name: name.lower() for name in ("Sign", "Floor", "Ceil", "Round", "Sqrt", "Exp", "Expm1")},
-    **{name: name.lower() for name in ("Log", "Log1p", "Erf", "Sin", "Cos")},
+    **{name: name.lower() for name in ("Log", "Log1p", "Erf", "Sin", "Cos", "Sinh", "Cosh")},
+    **{name: f"arc{name[1:]}" for name in ("Asin", "Acos", "Atan", "Asinh", "Acosh", "Atanh")},
     **{name: name.lower() for name in ("Relu", "Sigmoid", "Tanh", "Softplus")},
 }
 _JOINING = {
@@ -36,6 +37,7 @@ _JOINING = {
     "And": "multiply",
     "Or": "add",
     "Xor": "not_equal",
+    **{f"Bitwise{name}": f"bitwise_{name.lower()}" for name in ("And", "Or", "Xor")},
 }
 
 
@@ -115,6 +117,11 @@ def clip(x: Data, min: Data | float | None = None, max: Data | float | None = No
 @_elementwise("Not")
 def logical_not(x: Data) -> Data:
     return apply("equal", x, False)
+
+
+@_elementwise("BitwiseNot", overflows=True)
+def bitwise_not(x: Data) -> Data:
+    return apply("invert", x)
 
 
 @_elementwise("IsNaN")

@@ -36,7 +36,7 @@ def attention(
     right_window_size: int = -1,
 ) -> tuple[Matrix | None, ...]:
     packed = q.ndim == 3
-    q, k, v = _by_heads(q, q_num_heads), _by_heads(k, kv_num_heads), _by_heads(v, kv_num_heads)
+    q, k, v = by_heads(q, q_num_heads), by_heads(k, kv_num_heads), by_heads(v, kv_num_heads)
     queries = q.shape[2]
     offset: Matrix | int = 0  # the keys that come before the first query
     if past_key is not None and past_value is not None and lengths is None:
@@ -74,10 +74,10 @@ def attention(
     else:
         stages = _stages(q, k, mask, q.shape[-1] ** -0.5 if scale is None else scale, softcap)
         y, shown = stages[-1] @ _for_each_head(v, q.shape[1]), stages[qk_matmul_output_mode]
-    return _side_by_side(y) if packed else y, k, v, shown
+    return side_by_side(y) if packed else y, k, v, shown
 
 
-def _by_heads(x: Matrix, heads: int) -> Matrix:
+def by_heads(x: Matrix, heads: int) -> Matrix:
     """`[batch, heads, length, width]`, from that or from `[batch, length, heads * width]`."""
     if x.ndim == 4:
         return x
@@ -89,7 +89,7 @@ def _by_heads(x: Matrix, heads: int) -> Matrix:
     return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).transpose(0, 2, 1, 3)
 
 
-def _side_by_side(x: Matrix) -> Matrix:
+def side_by_side(x: Matrix) -> Matrix:
     batch, heads, length, width = x.shape
     return x.transpose(0, 2, 1, 3).reshape(batch, length, heads * width)
 
@@ -138,7 +138,7 @@ def rotary_embedding(
     rotary_embedding_dim: int = 0,
     num_heads: int = 0,
 ) -> Matrix:
-    heads = _by_heads(x, num_heads).transpose(0, 2, 1, 3)
+    heads = by_heads(x, num_heads).transpose(0, 2, 1, 3)
     width = rotary_embedding_dim or heads.shape[-1]
     if positions is not None:
         cosines, sines = ops.embedding(positions, cosines), ops.embedding(positions, sines)

@@ -93,7 +93,7 @@ def _convolve(
         keywords: dict[str, Any] = {**keywords_2d(*windows), "groups": groups}
         if transposed:
             return ops.conv_transpose2d(x, weight, bias, **keywords)
-        return ops.conv2d(x, weight, bias, **keywords)
+        return ops.conv2d(x, weight, bias, round_inputs=x.dtype != weight.dtype, **keywords)
     if len(windows) == 1:
         row = _convolve(
             x[:, :, None],

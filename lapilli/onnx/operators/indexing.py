@@ -10,6 +10,7 @@ from lapilli.engine.dtypes import Array
 from lapilli.engine.matrix import Matrix
 from lapilli.onnx import values
 from lapilli.onnx.elements import INT64
+from lapilli.onnx.narrow import ROWS, Narrow
 from lapilli.onnx.operators.registry import operator
 from lapilli.onnx.values import Data, Integers, along, apply, axes_of, integers, number, resized
 
@@ -33,8 +34,12 @@ def slice_of(
     return x
 
 
-@operator("Gather", folds=True, takes_numbers=True)
-def gather(x: Data, indices: Data, *, axis: int) -> Data:
+@operator("Gather", folds=True, takes_numbers=True, narrow={0: ROWS})
+def gather(x: Data | Narrow, indices: Data, *, axis: int) -> Data:
+    if isinstance(x, Narrow):
+        return x.rows(
+            indices if isinstance(indices, Matrix) else x.pieces[0].engine.matrix(indices)
+        )
     return values.gather(x, indices, axis)
 
 
@@ -45,6 +50,12 @@ def gather_elements(x: Data, indices: Data, *, axis: int) -> Data:
 
 @operator("GatherND", folds=True)
 def gather_by_tuples(x: Data, indices: Data, *, batch_dims: int = 0) -> Data:
+    table, rows = addressed(x, indices, batch_dims)
+    return values.gather(table, rows, 0)
+
+
+def addressed(x: Data, indices: Data, batch_dims: int) -> tuple[Data, Data]:
+    """`x` as a table, and the row of it that each tuple of indices names."""
     batch, end = x.shape[:batch_dims], batch_dims + indices.shape[-1]
     if not 0 <= batch_dims < min(indices.ndim, end) or end > x.ndim:
         raise ShapeError(f"the indices {list(indices.shape)} do not address {list(x.shape)}")
@@ -58,7 +69,7 @@ def gather_by_tuples(x: Data, indices: Data, *, batch_dims: int = 0) -> Data:
         # Looking each coordinate up wraps a negative one, and reports one that is out of range.
         offsets = values.gather(values.arange(size) * step, along(indices, -1, place), 0)
         rows = apply("add", offsets, rows)
-    return values.gather(values.reshape(x, (math.prod(x.shape[:end]), *x.shape[end:])), rows, 0)
+    return values.reshape(x, (math.prod(x.shape[:end]), *x.shape[end:])), rows
 
 
 @operator("OneHot", host=("depth",), folds=True)

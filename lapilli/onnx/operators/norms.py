@@ -103,7 +103,7 @@ def _check_batch_norm(
     return None
 
 
-@operator("BatchNormalization", check=_check_batch_norm)
+@operator("BatchNormalization", check=_check_batch_norm, choices={"spatial": (1,)})
 def batch_norm(
     x: Matrix,
     weight: Matrix,
@@ -115,6 +115,7 @@ def batch_norm(
     momentum: float,
     outputs: Sequence[bool],
     training_mode: int = 0,
+    spatial: int = 1,
 ) -> Matrix | tuple[Matrix, ...]:
     if not training_mode:
         return ops.batch_norm(x, mean, variance, weight, bias, eps=epsilon)

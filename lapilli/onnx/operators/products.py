@@ -47,7 +47,9 @@ def gemm(
     weight, c = b if trans_b else b.T, c if beta else None
     if a.dtype in FLOATS and a.ndim > 1 and weight.size:
         if alpha == beta == 1 and (c is None or c.shape in (weight.shape[:1], (1, len(weight)))):
-            return ops.linear(a, weight, None if c is None else c.reshape(-1))
+            bias = None if c is None else c.reshape(-1)
+            # The types differ only if the session was asked for narrower weights.
+            return ops.linear(a, weight, bias, round_inputs=a.dtype != weight.dtype)
         a = values.cast(a, FLOAT32)  # so that the sum is rounded once
     product = matmul(a, weight.T)
     product = product if alpha == 1 else product * alpha

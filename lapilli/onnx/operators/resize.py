@@ -115,8 +115,8 @@ def resize(
 
 
 @operator("Upsample", host=("scales",), **_TRAITS)
-def upsample(x: Matrix, scales: Array, *, mode: str) -> Matrix:
-    return resize(x, scales, mode=mode, version=10)
+def upsample(x: Matrix, scales: Array | Sequence[float], *, mode: str) -> Matrix:
+    return resize(x, np.asarray(scales, np.float32), mode=mode, version=10)
 
 
 def _targets(

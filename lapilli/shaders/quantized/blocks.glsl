@@ -7,7 +7,7 @@ const uint DENSE = 0, Q4_0 = 1, Q4_1 = 2, Q5_0 = 3, Q5_1 = 4, Q8_0 = 5, IQ4_NL =
 const uint Q2_K = 7, Q3_K = 8, Q4_K = 9, Q5_K = 10, Q6_K = 11, IQ4_XS = 12;
 layout(constant_id = 40) const uint FORMAT = 0;
 layout(constant_id = 41) const uint RUN_WORDS = 4;  // 1, 2 or 4
-#ifndef USES  // a constant, so that a driver drops the other formats before it inlines anything
+#if !defined(USES)  // a constant, so that a driver drops the other formats before it inlines anything
 #define USES(code) (FORMAT == code)
 #endif
 #define IS(code) (USES(code) && row.format == code)

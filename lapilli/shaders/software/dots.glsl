@@ -9,7 +9,7 @@ const uint TEAM = GROUP_SIZE;
 #define READ_RUN(SLOT, NAME, i, word) uvec4(chosen_word(Words(ADDRESS(SLOT, NAME, i)), word))
 #define READ_QUAD(SLOT, NAME, row, i, within) dealt_quad(Words(ADDRESS(SLOT, NAME, i)), NAME##_type, NEIGHBOURS(row))
 #define READ_OCTET(SLOT, NAME, row, i, within) mat2x4(READ_QUAD(SLOT, NAME, row, i, within), vec4(0))
-#ifndef NEIGHBOURS
+#if !defined(NEIGHBOURS)
 #define NEIGHBOURS(row) 4u
 #endif
 

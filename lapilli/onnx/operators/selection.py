@@ -1,0 +1,103 @@
+"""Operators that keep some elements: the greatest, those that are not zero, or the best boxes."""
+
+import math
+
+from lapilli import ops
+from lapilli.base.errors import ShapeError
+from lapilli.engine.dtypes import FLOAT32, INT32, Array
+from lapilli.engine.matrix import Matrix
+from lapilli.onnx import values
+from lapilli.onnx.operators.registry import operator
+from lapilli.onnx.values import number
+
+_BLOCK = 256  # boxes that settle their order among themselves at a time
+_PAIRS = 2**22  # of boxes, compared at a time
+_WAITS = "The graph is cut here, to read the result's size"
+
+
+@operator("TopK", host=("k",), ignores=("sorted",))
+def top(x: Matrix, k: Array | int, *, axis: int, largest: int = 1) -> tuple[Matrix, Matrix]:
+    return ops.topk(x, number(k, "K"), axis, bool(largest))
+
+
+@operator("NonZero", waits=True, note=_WAITS)
+def non_zero(x: Matrix) -> Matrix:
+    return ops.stack(ops.nonzero(x if x.ndim else x.reshape(1)))
+
+
+@operator("Compress", waits=True, note=_WAITS)
+def compress(x: Matrix, condition: Matrix, *, axis: int | None = None) -> Matrix:
+    return ops.take(x, ops.nonzero(condition.reshape(-1))[0], axis)
+
+
+@operator("NonMaxSuppression", host=("most", "overlap", "least"), waits=True, note=_WAITS)
+def suppress(
+    boxes: Matrix,
+    scores: Matrix,
+    most: Array | None = None,
+    overlap: Array | None = None,
+    least: Array | None = None,
+    *,
+    center_point_box: int,
+) -> Matrix:
+    if scores.ndim != 3 or boxes.shape != (len(scores), scores.shape[2], 4):
+        raise ShapeError(
+            f"boxes {list(boxes.shape)} and scores {list(scores.shape)} must be [batch, boxes, 4] "
+            "and [batch, classes, boxes]"
+        )
+    batches, classes, count = scores.shape
+    limit = 0 if most is None else min(number(most, "max_output_boxes_per_class"), count)
+    floor = -math.inf if least is None else number(least, "score_threshold")
+    scores = scores.reshape(batches * classes, count)
+    longest = int(ops.sum(scores > floor, 1).max()) if scores.size and limit > 0 else 0
+    if not longest:
+        return boxes.engine.zeros((0, 3), INT32)
+    best, order = ops.topk(scores, longest)
+    batch = boxes.engine.arange(len(scores))[:, None] // classes
+    corners = _corners(values.cast(boxes, FLOAT32), bool(center_point_box))[batch, order]
+    threshold, step = (
+        0 if overlap is None else number(overlap, "iou_threshold"),
+        _PAIRS // _BLOCK**2,
+    )
+    groups = (slice(start, start + step) for start in range(0, len(scores), step))
+    kept = ops.concat([_kept(corners[g], best[g] > floor, threshold, limit) for g in groups])
+    rows, places = ops.nonzero(kept & (ops.cumsum(kept.astype(INT32), 1) <= limit))
+    return ops.stack([rows // classes, rows % classes, order[rows, places]], 1)
+
+
+def _corners(boxes: Matrix, centred: bool) -> Matrix:
+    first, second = boxes[..., :2], boxes[..., 2:]
+    if centred:
+        return ops.concat([first - second / 2, first + second / 2], -1)
+    return ops.concat([ops.minimum(first, second), ops.maximum(first, second)], -1)
+
+
+def _kept(boxes: Matrix, candidates: Matrix, threshold: float, limit: int) -> Matrix:
+    """For rows of boxes, the best first: those that no better one that is kept overlaps."""
+    kept = ops.zeros_like(candidates)
+    blocks = [slice(start, start + _BLOCK) for start in range(0, boxes.shape[1], _BLOCK)]
+    for done, own in enumerate(blocks):
+        free = candidates[:, own]
+        for earlier in blocks[:done]:
+            hits = _overlaps(boxes[:, own], boxes[:, earlier], threshold)
+            free = free & ~(hits & kept[:, None, earlier]).any(2)
+        hits, guess = ops.tril(_overlaps(boxes[:, own], boxes[:, own], threshold), -1), free
+        # Each round settles at least one more box, and a few rounds usually settle them all.
+        while ((better := free & ~(hits & guess[:, None]).any(2)) != guess).any():
+            guess = better
+        kept[:, own] = guess
+        if ((kept.sum(1) >= limit) | ~candidates[:, own][:, -1]).all():
+            break
+    return kept
+
+
+def _overlaps(a: Matrix, b: Matrix, threshold: float) -> Matrix:
+    a, b = a[:, :, None], b[:, None]
+    height, width = (
+        ops.relu(ops.minimum(a[..., i + 2], b[..., i + 2]) - ops.maximum(a[..., i], b[..., i]))
+        for i in (0, 1)
+    )
+    first, second = ((x[..., 2] - x[..., 0]) * (x[..., 3] - x[..., 1]) for x in (a, b))
+    shared = height * width
+    found: Matrix = shared / (first + second - shared) > threshold
+    return found
