@@ -188,7 +188,7 @@ def test_a_dropped_encoder_frees_its_memory_at_once(binding, original):
 @pytest.mark.parametrize(
     ("file", "changes", "error", "message"),
     [
-        ("config.json", {"model_type": "mpnet"}, lp.UnsupportedError, "architecture 'mpnet'"),
+        ("config.json", {"model_type": "albert"}, lp.UnsupportedError, "architecture 'albert'"),
         ("config.json", {"hidden_act": "mish"}, lp.UnsupportedError, "'mish'"),
         ("config.json", {"position_embedding_type": "alibi"}, lp.UnsupportedError, "'alibi'"),
         ("config.json", {"is_decoder": True}, lp.UnsupportedError, "decoder"),
