@@ -13,7 +13,7 @@ from lapilli.engine.bindings.device import ADDRESSES_FROM_MESA, Device, Limits, 
 from lapilli.engine.bindings.protocol import ADDRESSES_END
 
 LEAST_LIMITS = Limits()
-_AMD_OWN, _LAVAPIPE, _MOLTENVK = (1, 2), 13, 14  # values of VkDriverId
+_AMD_OWN, _SWIFTSHADER, _LAVAPIPE, _MOLTENVK = (1, 2), 10, 13, 14  # values of VkDriverId
 _REQUIRED_BUFFERS = 8
 _FIRST_SOUND_MOLTENVK = (1, 3, 0)
 # By the device's type: compute units where the driver does not tell, and the operations that a
@@ -76,6 +76,11 @@ WORKAROUNDS = (
 def withheld(device: Device) -> dict[str, str]:
     """The features that the workarounds take from a device, each with its reason."""
     return {w.feature: w.reason for w in WORKAROUNDS if w.applies(device)}
+
+
+def can_unroll(device: Device) -> bool:
+    """SwiftShader's optimiser never finishes with some loops that it is asked to unroll."""
+    return device.hardware.driver_id != _SWIFTSHADER
 
 
 def check_supported(device: Device) -> None:

@@ -21,9 +21,10 @@ from lapilli.engine.dtypes import Array
 from lapilli.engine.layout import Layout
 from lapilli.engine.lowering.kernel import Kernel, Variant
 from lapilli.engine.lowering.recipe import Dispatch, Recipe
-from lapilli.engine.lowering.target import Target, check_supported, withheld
+from lapilli.engine.lowering.target import Target, can_unroll, check_supported, withheld
 from lapilli.engine.runtime.compiler import Compiler
 from lapilli.engine.runtime.executable import Executable
+from lapilli.engine.runtime.hints import without_unrolling
 from lapilli.engine.runtime.memory import Pool, Storage
 from lapilli.engine.runtime.queue import Queue
 from lapilli.engine.runtime.repacks import Claim, Repack, Repacks
@@ -130,7 +131,10 @@ class Runtime:
         # Without the feature, only a device whose subgroups are always full gets such a kernel.
         size = dispatch.subgroup_size if "subgroup_size_control" in self.device.features else 0
         counts = len(dispatch.slots), len(dispatch.push)
-        return PipelineSource(self.spirv(dispatch), *counts, dispatch.constants, size)
+        spirv = self.spirv(dispatch)
+        if not can_unroll(self.device):
+            spirv = without_unrolling(spirv)
+        return PipelineSource(spirv, *counts, dispatch.constants, size)
 
     def compile_ahead(self, recipes: Iterable[Recipe]) -> None:
         """Run glslang on all cores for these recipes. Its errors are left for `executable`."""

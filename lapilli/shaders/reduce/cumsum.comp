@@ -37,8 +37,7 @@ uvec2 scanned(uint mine) {
     UNROLL for (uint i = 0; i < RUN - 1u; i++) sums.x = plus(sums.x, i < LANE % RUN ? own[LANE / RUN * RUN + i] : 0u);
     if (LANE % RUN == RUN - 1u) runs[LANE / RUN] = plus(sums.x, mine);
     barrier();
-    // SwiftShader never finishes unrolling a loop of no turns.
-    UNROLL for (uint i = 0; i < (TEAM + RUN - 1u) / RUN; i++) sums = plus(sums.xyxy, uvec4(i < LANE / RUN ? runs[i] : 0u, runs[i], 0, 0)).xy;
+    UNROLL for (uint i = 0; i < TEAM / RUN; i++) sums = plus(sums.xyxy, uvec4(i < LANE / RUN ? runs[i] : 0u, runs[i], 0, 0)).xy;
     return sums;
 }
 
