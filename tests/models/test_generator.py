@@ -95,13 +95,14 @@ def test_a_model_that_cannot_fit_is_refused_before_it_loads(tmp_path, monkeypatc
 def test_a_trace_holds_each_weight_once_and_only_the_caches_new_rows(one_engine, tmp_path):
     folder = decoders.tiny_decoder(tmp_path, max_position_embeddings=2048)
     model, sizes = TextGenerator.from_pretrained(folder, one_engine), []
-    for count in (2, 2, 12):  # at first the layers' caches are all alike
-        with one_engine.record("all") as trace:
+    # The first has only the ops and their shaders.
+    for values, count in [("none", 2), ("all", 2), ("all", 12)]:
+        with one_engine.record(values) as trace:
             model.generate([5], max_tokens=count)
         trace.save(path := tmp_path / "run.lptrace")
         sizes.append(path.stat().st_size)
     cache = 2 * 2 * 2048 * 64 * 4
-    assert sizes[1] < 1.2 * (folder / "model.safetensors").stat().st_size + cache
+    assert sizes[1] - sizes[0] < 1.2 * (folder / "model.safetensors").stat().st_size + cache
     assert (sizes[2] - sizes[1]) / 10 < cache / 32
     assert lp.Trace.load(path).check().ok
 

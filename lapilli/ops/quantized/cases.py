@@ -37,7 +37,7 @@ _INDICES = Input((2, 3), "int32", low=0, high=5)
 CASES = [
     *(Case("dequantize", name, words(name, 3, 768), 768, call=_dequantize) for name in FORMATS),
     Case("quantized_embedding", "q5_0", _INDICES, words("q5_0", 5, 96), 96, call=_embedding),
-    _product("q4_0", 1, 4192, 37),
+    _product("q4_0", 1, 4192, 101),
     _product("q6_k", 3, 512, 10, "float16", activation="silu"),
     _product("q4_k", 70, 512, 72, round_inputs=True),
     linear("q8_0", Input((9, 96), "float16", "transposed"), words("q8_0", 5, 96)),
