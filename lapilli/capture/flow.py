@@ -44,10 +44,11 @@ class Flow:
         """
         block, writes = node.result.block, self._writes_before[node]
         readers = self._readers[block]
+        if block in self._pinned or not block.nbytes or not readers.isdisjoint(self.taken):
+            return set()
         movable = all(self._writes_before[r] == writes and not r.overwrites for r in readers)
-        whole = all(v.is_whole for r in readers for v in r.inputs if v and v.block is block)
-        free = block not in self._pinned and not readers & self.taken
-        return readers if movable and whole and free and block.nbytes else set()
+        views = {v for r in readers for v in r.inputs if v and v.block is block}
+        return readers if movable and all(view.is_whole for view in views) else set()
 
     def all_readers(self, value: Value) -> list[Node]:
         """In their order."""

@@ -20,22 +20,23 @@ INT32: DType = np.dtype(np.int32)
 BOOL: DType = np.dtype(np.bool_)
 FLOATS = (FLOAT32, FLOAT16, BFLOAT16)
 CODES = {FLOAT32: 1, FLOAT16: 2, BFLOAT16: 3, INT32: 4, BOOL: 5}  # as in elements.glsl
+_RESOLVED = {**{t: t for t in CODES}, np.dtype(np.float64): FLOAT32, np.dtype(np.int64): INT32}
 INT32_RANGE = range(-(2**31), 2**31)
 _NAMES = "float32, float16, bfloat16, int32 and bool"
 
 
 def resolve(dtype: DTypeLike, op: str) -> DType:
     """The element type that a name, a Python type or a NumPy dtype stands for."""
+    if isinstance(dtype, np.dtype) and dtype in _RESOLVED:
+        return _RESOLVED[dtype]
     try:
         found = np.dtype(dtype).newbyteorder("=") if dtype is not None else FLOAT32
     except (TypeError, ValueError, SyntaxError):
         raise DTypeError(
             f"{op}: {dtype!r} is not an element type; the types are {_NAMES}"
         ) from None
-    name = {"float64": "float32", "int64": "int32"}.get(found.name, found.name)
-    for known in CODES:
-        if known.name == name:
-            return known
+    if (known := _RESOLVED.get(found)) is not None:
+        return known
     raise DTypeError(f"{op}: {found.name} is not supported; the types are {_NAMES}")
 
 

@@ -132,8 +132,12 @@ class Layout(NamedTuple):
 
     @property
     def is_contiguous(self) -> bool:
-        flat = self.reshape((self.size,))
-        return flat is not None and (flat.strides == (1,) or self.size <= 1)
+        step = 1
+        for size, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
+            if size != 1 and stride != step:
+                return not self.size
+            step *= size
+        return True
 
     @property
     def repeats(self) -> bool:
