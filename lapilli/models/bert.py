@@ -117,7 +117,8 @@ def _buckets(farthest: int) -> NDArray[np.int64]:
     """MPNet's bias for each offset of a key from its query: 8 exact, and 8 on a log scale."""
     offsets = np.arange(-farthest, farthest + 1)
     far = 8 + np.floor(2 * np.log2(np.maximum(np.abs(offsets), 8) / 8)).astype(np.int64)
-    return np.where(np.abs(offsets) < 8, np.abs(offsets), np.minimum(far, 15)) + 16 * (offsets > 0)
+    buckets = np.where(np.abs(offsets) < 8, np.abs(offsets), np.minimum(far, 15))
+    return np.where(offsets > 0, buckets + 16, buckets)
 
 
 class Bert:

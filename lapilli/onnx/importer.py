@@ -180,7 +180,7 @@ class Importer:
         published = find(use.domain, use.proto.op_type, use.opset)
         if cause := _wrong_opset(use, published):
             return self._refuse(use, cause)
-        schema = published or (operator and schemas.Inferred(operator))
+        schema = published or (None if operator is None else schemas.Inferred(operator))
         if schema is None or not (operator or schema.is_function):
             return self._refuse(use, use.kind)
         try:

@@ -30,7 +30,7 @@ class _Walked(NamedTuple):
     overflowed: Matrix | None  # a flag for each of them
 
     def check(self) -> None:
-        flags = [] if self.overflowed is None else self.overflowed.numpy()
+        flags = () if self.overflowed is None else self.overflowed.numpy()
         if wrong := next((node for node, f in zip(self.checked, flags, strict=True) if f), None):
             raise LimitError(
                 f"{wrong}: a result does not fit int32, which holds int64 on the device"

@@ -51,7 +51,8 @@ def suppress(
     scores = scores.reshape(batches * classes, count)
     longest = int(ops.sum(scores > floor, 1).max()) if scores.size and limit > 0 else 0
     if not longest:
-        return boxes.engine.zeros((0, 3), INT32)
+        none: Matrix = boxes.engine.zeros((0, 3), INT32)
+        return none
     best, order = ops.topk(scores, longest)
     batch = boxes.engine.arange(len(scores))[:, None] // classes
     corners = _corners(values.cast(boxes, FLOAT32), bool(center_point_box))[batch, order]
