@@ -69,8 +69,12 @@ def exported_smollm2(folder):
     return path
 
 
+def resident_mib():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
+
+
 def measure(session, feed_of, lengths):
-    """For each length, the seconds of its first run and of its third, and the peak MiB so far."""
+    """For each length, the seconds of its first run and of its third, and the process's MiB."""
     rows = []
     for length in lengths:
         feed, seconds = feed_of(length), []
@@ -78,9 +82,7 @@ def measure(session, feed_of, lengths):
             start = time.perf_counter()
             session.run(None, feed)
             seconds.append(time.perf_counter() - start)
-        rows.append(
-            (seconds[0], seconds[2], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
-        )
+        rows.append((seconds[0], seconds[2], resident_mib()))
     return rows
 
 
@@ -103,7 +105,7 @@ def main():
     ratio = statistics.median(first / third for first, third in zip(new, again, strict=True))
     print(f"median: new {statistics.median(new):.3f} s, repeated {statistics.median(again):.3f} s")
     print(f"median ratio {ratio:.1f}")
-    print("peak MiB after each fifth:", *(f"{part[-1]:.0f}" for part in np.array_split(memory, 5)))
+    print("MiB after each fifth:", *(f"{part[-1]:.0f}" for part in np.array_split(memory, 5)))
 
 
 if __name__ == "__main__":

@@ -22,7 +22,12 @@ def constant() -> None:
     """The importer reads the value itself."""
 
 
-@operator("If", host=("condition",), folds=True, note="The condition must be known on the host")
+@operator(
+    "If",
+    host=("condition",),
+    folds=True,
+    note="The graph is cut here, if the condition is computed",
+)
 def select(condition: Array, chosen: Data | None, other: Data | None) -> Data | None:
     """One output of an If, whose branches the importer has put in place."""
     return chosen if number(condition, "the condition") else other
