@@ -13,6 +13,7 @@ from lapilli.engine.lowering import kernel
 from lapilli.engine.lowering.kernel import Kernel, Variant
 from lapilli.engine.runtime import compiler
 from lapilli.engine.runtime.compiler import Compiler, source_key
+from lapilli.engine.runtime.hints import without_unrolling
 
 SOURCE = "#version 450\nlayout(local_size_x = SIZE) in;\nvoid main() {}\n"
 SMALL = Variant(Kernel("small", source=SOURCE), (("SIZE", "1"),))
@@ -147,3 +148,15 @@ def test_a_broken_compiler_is_reported(cache, tmp_path, monkeypatch, script, mes
 def test_an_old_compiler_rules_out_cooperative_matrices(tmp_path, monkeypatch, version, old):
     fake_glslang(tmp_path, monkeypatch, f"echo Glslang Version: {version}")
     assert list(Compiler().lacking()) == ["cooperative_matrix", "cooperative_bfloat16"] * old
+
+
+def test_taking_out_the_hint_to_unroll_gives_the_plain_loop(cache):
+    def module(hint):
+        source = f"""#version 450
+        #extension GL_EXT_control_flow_attributes : require
+        layout(binding = 0) buffer Sums {{ uint sums[]; }};
+        void main() {{ {hint} for (uint i = 0; i < 4; i++) sums[i] += i; }}"""
+        return Compiler().spirv(Variant(Kernel("loop", source=source)))
+
+    assert module("[[unroll]]") != module("")
+    assert without_unrolling(module("[[unroll]]")) == module("")
