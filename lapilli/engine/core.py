@@ -68,6 +68,7 @@ class Observer(Protocol):
 class _PerThread(threading.local):
     scope = ""
     observers: tuple[Observer, ...] = ()
+    seeds: random.Random | None = None
 
 
 class Core:
@@ -131,7 +132,16 @@ class Core:
             self._thread.observers, self.global_observers, self._thread.scope = outer
 
     def draw_seed(self) -> int:
-        return self._seeds.getrandbits(63)
+        return (self._thread.seeds or self._seeds).getrandbits(63)
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """A block in which the seeds that this thread's ops draw follow from this one."""
+        outer, self._thread.seeds = self._thread.seeds, random.Random(seed)
+        try:
+            yield
+        finally:
+            self._thread.seeds = outer
 
     def run(
         self,

@@ -11,9 +11,9 @@ from lapilli.engine import dtypes
 from lapilli.engine.dtypes import Array, DType
 from lapilli.engine.engine import Engine, default_engine
 from lapilli.engine.matrix import Matrix
-from lapilli.onnx import values
+from lapilli.frontend import values
+from lapilli.frontend.values import Data
 from lapilli.onnx.elements import NUMPY_TYPES, type_name
-from lapilli.onnx.values import Data
 
 
 class OrtValue:

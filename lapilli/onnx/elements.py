@@ -3,10 +3,9 @@
 import numpy as np
 from onnx import TensorProto
 
-from lapilli.engine.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOATS, INT32, DType
+from lapilli.engine.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, DType
+from lapilli.frontend.wide import FLOAT64, INT64
 
-FLOAT64: DType = np.dtype(np.float64)
-INT64: DType = np.dtype(np.int64)
 NUMPY_TYPES: dict[int, DType] = {
     TensorProto.FLOAT: FLOAT32,
     TensorProto.FLOAT16: FLOAT16,
@@ -35,14 +34,3 @@ def type_name(element: int) -> str:
 
 def element_named(name: str) -> int:
     return _NUMBERS.get(name, TensorProto.UNDEFINED)
-
-
-def is_float(dtype: DType) -> bool:
-    return dtype in FLOATS or dtype == FLOAT64
-
-
-def on_device(dtype: DType) -> DType:
-    """The matrix type that holds values of `dtype`: every integer type is held as int32."""
-    if dtype in FLOATS or dtype == BOOL:
-        return dtype
-    return FLOAT32 if dtype == FLOAT64 else INT32

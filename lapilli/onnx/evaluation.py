@@ -9,10 +9,11 @@ import numpy as np
 from lapilli.base.errors import LapilliError, LimitError, ShapeError
 from lapilli.engine.dtypes import FLOAT32, FLOATS, Array, DType
 from lapilli.engine.matrix import Matrix
-from lapilli.onnx import limits, values
-from lapilli.onnx.elements import INT64, on_device
+from lapilli.frontend import values, wide
+from lapilli.frontend.values import Data
+from lapilli.frontend.wide import INT64, on_device
+from lapilli.onnx import limits
 from lapilli.onnx.graph import Node
-from lapilli.onnx.values import Data
 
 Environment = Sequence[Data | None]
 _ROOM_PER_WEIGHT = 6  # a weight may be widened, scaled and transposed on its way
@@ -89,21 +90,18 @@ def _stored(node: Node, result: Data, dtype: DType) -> Data:
         return _converted(result, dtype)
     result = values.cast(result, on_device(dtype))
     if node.operator.overflows and dtype.kind in "iu" and dtype.itemsize < 4:
-        low, span = int(np.iinfo(dtype).min), 256**dtype.itemsize
-        wrapped: Matrix = (result - low) % span + low
-        return wrapped
+        return wide.wrapped(result, dtype)
     return result
 
 
 def _overflowed(node: Node, operands: Environment, result: Data) -> Matrix | None:
-    """Do the same arithmetic in float32: a result that has wrapped is 2^32 or more away from it."""
+    """A flag, from the same arithmetic in float32."""
     if not isinstance(result, Matrix) or not result.size:
         return None
     if node.operator.converts:
         if result.dtype not in FLOATS:
             return None
-        exact = values.cast(result, FLOAT32)
-        wrong = (exact >= 2.0**31) + (exact < -(2.0**31))
+        wrong = wide.leaves_int32(result)
     else:
         floats = [
             value
@@ -112,8 +110,7 @@ def _overflowed(node: Node, operands: Environment, result: Data) -> Matrix | Non
             for slot, value in enumerate(operands)
         ]
         estimate: Matrix = _call(node, floats)[0]
-        whole = values.cast(values.cast(result, on_device(INT64)), FLOAT32)
-        wrong = values.apply("absolute", estimate - whole) >= 2.0**31
+        wrong = wide.has_wrapped(result, estimate)
         if result.dtype in FLOATS:  # its conversion saturates, where integers wrap
-            wrong = wrong + (values.apply("absolute", estimate) > 2.0**31)
-    return values.reduce("max", values.cast(wrong, FLOAT32), range(wrong.ndim)).reshape(1)
+            wrong = wrong | (abs(estimate) > 2.0**31)
+    return wrong.any().reshape(1)

@@ -11,10 +11,11 @@ from lapilli.engine import dtypes
 from lapilli.engine.dtypes import Array
 from lapilli.engine.engine import Engine
 from lapilli.engine.matrix import Matrix
+from lapilli.frontend.values import Data
+from lapilli.frontend.wide import is_float, on_device
 from lapilli.onnx.binding import OrtValue
-from lapilli.onnx.elements import is_float, on_device, type_name
+from lapilli.onnx.elements import type_name
 from lapilli.onnx.graph import Tensor
-from lapilli.onnx.values import Data
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,12 @@ from lapilli import ops
 from lapilli.engine.dtypes import FLOAT32, Array
 from lapilli.engine.layout import broadcast_shapes
 from lapilli.engine.matrix import Matrix
-from lapilli.onnx import values
+from lapilli.frontend import values
+from lapilli.frontend.values import Data, apply
 from lapilli.onnx.operators.activations import log_softmax, softmax
 from lapilli.onnx.operators.norms import normalize
 from lapilli.onnx.operators.products import gemm
 from lapilli.onnx.operators.registry import Operator
-from lapilli.onnx.values import Data, apply
 
 
 def _norm(

@@ -60,6 +60,10 @@ class Node:
         conditions = (condition for condition, _ in self.guard)
         return [t for t in (*self.operands(on_host=True), *conditions) if not t.on_host]
 
+    @property
+    def waits(self) -> bool:
+        return self.operator.waits
+
     def operands(self, *, on_host: bool) -> list[Tensor]:
         """The inputs whose values the host must know, or else the others."""
         pairs = enumerate(self.inputs)

@@ -20,6 +20,7 @@ from onnx import (
 )
 
 from lapilli.base.errors import FormatError, LapilliError, ShapeError
+from lapilli.frontend.refusals import Refusals
 from lapilli.onnx import schemas, scopes, structure
 from lapilli.onnx.elements import NUMPY_TYPES, type_name
 from lapilli.onnx.evaluation import Folder
@@ -27,7 +28,6 @@ from lapilli.onnx.graph import Graph, Guard, Node, Tensor
 from lapilli.onnx.operators import OPERATORS
 from lapilli.onnx.operators.registry import Operator
 from lapilli.onnx.reader import ModelFile
-from lapilli.onnx.refusals import Refusals
 
 Tensors = Sequence[Tensor | None]
 Attributes = Mapping[str, AttributeProto]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lapilli.engine.dtypes import FLOATS
-from lapilli.onnx import values
+from lapilli.frontend import values
 from lapilli.onnx.graph import Graph, Node, Tensor
 
 MOST_STEPS = 8  # back from any one node, so that matching takes linear time

@@ -2,9 +2,9 @@
 
 from onnx import TensorProto
 
+from lapilli.frontend.refusals import Refusals
 from lapilli.onnx.elements import HOST_ONLY, type_name
 from lapilli.onnx.graph import Graph, Node, Tensor
-from lapilli.onnx.refusals import Refusals
 
 _FEW = 16  # floats, such as the scales of a Resize
 

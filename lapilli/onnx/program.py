@@ -13,11 +13,12 @@ from lapilli.capture import capture
 from lapilli.engine.dtypes import Array, DType
 from lapilli.engine.engine import Engine
 from lapilli.engine.matrix import Matrix
-from lapilli.onnx import evaluation, limits, values
+from lapilli.frontend import extents, values, wide
+from lapilli.frontend.stages import Stage, stages
+from lapilli.frontend.values import Data
+from lapilli.onnx import evaluation
 from lapilli.onnx.graph import Graph, Node, Tensor, needed_for
 from lapilli.onnx.narrow import Narrow
-from lapilli.onnx.stages import Stage, stages
-from lapilli.onnx.values import Data
 from lapilli.onnx.weights import Weights, goes_to_device
 
 Known = dict[Tensor, Data | None]  # None for a result of a branch that was not taken
@@ -32,9 +33,7 @@ class _Walked(NamedTuple):
     def check(self) -> None:
         flags = () if self.overflowed is None else self.overflowed.numpy()
         if wrong := next((node for node, f in zip(self.checked, flags, strict=True) if f), None):
-            raise LimitError(
-                f"{wrong}: a result does not fit int32, which holds int64 on the device"
-            )
+            raise LimitError(f"{wrong}: {wide.OVERFLOW}")
 
 
 class _Fed:
@@ -68,7 +67,7 @@ class Program:
     def __init__(self, graph: Graph, engine: Engine, allowance: int, dtype: DType) -> None:
         self.graph, self.engine = graph, engine
         self._shared = _Shared(engine, Weights(graph, engine, dtype), allowance)
-        self._plans: Lru[tuple[str, ...], list[tuple[Stage, Callable[..., _Walked]]]]
+        self._plans: Lru[tuple[str, ...], list[tuple[Stage[Node], Callable[..., _Walked]]]]
         self._plans = Lru(_KEPT_SELECTIONS)
 
     def run(self, wanted: Sequence[str], feed: Mapping[str, Data]) -> list[Data]:
@@ -95,7 +94,7 @@ class Program:
         restores = self._shared.weights.has_sentinels and dtype == np.int64
         return values.with_sentinels(array) if restores else array
 
-    def _plan(self, wanted: Sequence[str]) -> list[tuple[Stage, Callable[..., _Walked]]]:
+    def _plan(self, wanted: Sequence[str]) -> list[tuple[Stage[Node], Callable[..., _Walked]]]:
         outputs = [self.graph.outputs[name] for name in wanted]
         nodes = needed_for(outputs, self.graph.nodes)
         cut = stages(nodes, list(self.graph.inputs.values()), outputs)
@@ -113,7 +112,7 @@ class Program:
         return _small(given, tensor, what).copy()
 
 
-def _captured(stage: Stage, shared: _Shared) -> Callable[..., _Walked]:
+def _captured(stage: Stage[Node], shared: _Shared) -> Callable[..., _Walked]:
     def model(arguments: Sequence[Any]) -> _Walked:
         given = [each.array if isinstance(each, _Fed) else each for each in arguments]
         known = dict(zip(stage.takes, given, strict=False))
@@ -129,10 +128,10 @@ def _read(tensors: Sequence[Tensor], known: Known) -> list[Any]:
 
 
 def _small(value: Data, tensor: Tensor, what: str) -> Array:
-    if value.size > limits.HOST_INPUT_ELEMENTS:
+    if value.size > extents.HOST_INPUT_ELEMENTS:
         raise LimitError(
             f"{what} decides a shape, so it goes to the host and may have "
-            f"{limits.HOST_INPUT_ELEMENTS} elements; it has {value.size}"
+            f"{extents.HOST_INPUT_ELEMENTS} elements; it has {value.size}"
         )
     return np.asarray(value, tensor.dtype)
 
@@ -173,7 +172,7 @@ class _Walk:
             return before
         results = self._folder.fold(node, operands)
         if all(
-            a is None or a.size <= limits.HOST_INPUT_ELEMENTS
+            a is None or a.size <= extents.HOST_INPUT_ELEMENTS
             for a in (*results, *operands[node.operator.reads_shape :])
         ):
             if before and all(map(np.array_equal, before, results)):  # type: ignore[arg-type]

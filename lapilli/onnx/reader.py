@@ -12,6 +12,7 @@ from onnx import ModelProto, TensorProto, numpy_helper
 
 from lapilli.base.errors import DTypeError, FormatError, LimitError, ShapeError
 from lapilli.engine.dtypes import Array
+from lapilli.frontend import extents
 from lapilli.onnx import limits
 from lapilli.onnx.elements import NUMPY_TYPES
 
@@ -56,7 +57,7 @@ class ModelFile:
         """The values of a tensor whose element type is in NUMPY_TYPES."""
         what = f"{self.name}: the tensor {tensor.name!r}"
         try:
-            limits.check_shape(tensor.dims)
+            extents.check_shape(tensor.dims)
         except (LimitError, ShapeError) as error:
             raise type(error)(f"{what}: {error}") from None
         if tensor.data_location == TensorProto.EXTERNAL:

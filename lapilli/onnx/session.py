@@ -15,7 +15,10 @@ from lapilli.engine import dtypes
 from lapilli.engine.dtypes import Array
 from lapilli.engine.engine import Engine, default_engine
 from lapilli.engine.matrix import Matrix
-from lapilli.onnx import options, patterns, placement, values
+from lapilli.frontend import values
+from lapilli.frontend.refusals import Refusals
+from lapilli.frontend.values import Data
+from lapilli.onnx import options, patterns, placement
 from lapilli.onnx.binding import IOBinding, OrtValue
 from lapilli.onnx.elements import type_name
 from lapilli.onnx.feeds import NodeArg, checked, listing
@@ -24,8 +27,6 @@ from lapilli.onnx.importer import Importer, declared_shape
 from lapilli.onnx.options import RunOptions, SessionOptions
 from lapilli.onnx.program import Program
 from lapilli.onnx.reader import ModelFile
-from lapilli.onnx.refusals import Refusals
-from lapilli.onnx.values import Data
 
 _KEPT_OVERRIDES = 2  # each set of initializers that is fed has its own copy of the weights
 

@@ -7,7 +7,7 @@ import numpy as np
 from lapilli.engine.dtypes import FLOAT32, Array, DType
 from lapilli.engine.engine import Engine
 from lapilli.engine.matrix import Matrix
-from lapilli.onnx import values
+from lapilli.frontend import values
 from lapilli.onnx.graph import Graph, Node, Tensor
 from lapilli.onnx.narrow import FLAT, Narrow
 

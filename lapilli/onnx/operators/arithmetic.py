@@ -8,9 +8,9 @@ import numpy as np
 
 from lapilli.base.errors import ArgumentError
 from lapilli.engine.dtypes import FLOAT32
-from lapilli.onnx.elements import INT64, is_float
+from lapilli.frontend.values import Data, apply, cast
+from lapilli.frontend.wide import INT64, is_float
 from lapilli.onnx.operators.registry import operator
-from lapilli.onnx.values import Data, apply, cast
 
 _elementwise = functools.partial(operator, folds=True, takes_numbers=True)
 _OVERFLOWING = {"Add", "Sub", "Mul", "Sum", "Neg", "Abs"}

@@ -8,9 +8,9 @@ from lapilli import ops
 from lapilli.base.errors import ArgumentError, ShapeError
 from lapilli.engine.dtypes import BOOL, FLOAT32, INT32
 from lapilli.engine.matrix import Matrix
-from lapilli.onnx import values
+from lapilli.frontend import values
+from lapilli.frontend.values import apply, cast
 from lapilli.onnx.operators.registry import operator
-from lapilli.onnx.values import apply, cast
 
 
 @operator(

@@ -8,10 +8,10 @@ from onnx import TensorProto
 from lapilli import ops
 from lapilli.engine.dtypes import FLOAT32, INT32
 from lapilli.engine.matrix import Matrix
+from lapilli.frontend.values import cast, move_axis
 from lapilli.onnx.operators import activations, convolution, norms, products
 from lapilli.onnx.operators.registry import Attributes, contributed, first_type, operator
 from lapilli.onnx.operators.windows import AUTO_PADS
-from lapilli.onnx.values import cast, move_axis
 
 _ACTIVATIONS: dict[str, Callable[..., Any]] = {
     "Relu": ops.relu,

@@ -7,7 +7,7 @@ from lapilli import ops
 from lapilli.base.errors import ShapeError
 from lapilli.engine.dtypes import Array
 from lapilli.engine.matrix import Matrix
-from lapilli.onnx import values
+from lapilli.frontend import values
 from lapilli.onnx.narrow import COLUMNS, Narrow
 from lapilli.onnx.operators.attention import by_heads, rotary_embedding, side_by_side
 from lapilli.onnx.operators.quantization import product_to_float

@@ -8,11 +8,11 @@ import numpy as np
 from lapilli.base.errors import ArgumentError, ShapeError
 from lapilli.engine.dtypes import Array
 from lapilli.engine.matrix import Matrix
-from lapilli.onnx import values
-from lapilli.onnx.elements import INT64
+from lapilli.frontend import values
+from lapilli.frontend.values import Data, Integers, along, apply, axes_of, integers, number, resized
+from lapilli.frontend.wide import INT64
 from lapilli.onnx.narrow import ROWS, Narrow
 from lapilli.onnx.operators.registry import operator
-from lapilli.onnx.values import Data, Integers, along, apply, axes_of, integers, number, resized
 
 
 @operator("Slice", host=("starts", "ends", "axes", "steps"), folds=True)

@@ -7,9 +7,9 @@ from lapilli import ops
 from lapilli.base.errors import ShapeError
 from lapilli.engine.dtypes import FLOAT32, Array
 from lapilli.engine.matrix import Matrix
-from lapilli.onnx import values
+from lapilli.frontend import values
+from lapilli.frontend.values import Data, apply, cast
 from lapilli.onnx.operators.registry import Attributes, operator
-from lapilli.onnx.values import Data, apply, cast
 
 _STASH = ("stash_type",)
 

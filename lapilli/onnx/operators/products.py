@@ -10,7 +10,7 @@ from lapilli import ops
 from lapilli.base.errors import ShapeError
 from lapilli.engine.dtypes import FLOAT32, FLOATS, Array
 from lapilli.engine.matrix import Matrix
-from lapilli.onnx import values
+from lapilli.frontend import values
 from lapilli.onnx.operators.registry import Attributes, operator
 
 _TERM = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"

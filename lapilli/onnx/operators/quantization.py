@@ -13,13 +13,13 @@ from lapilli.engine.dtypes import FLOAT32, INT32, Array
 from lapilli.engine.engine import Engine
 from lapilli.engine.matrix import Matrix
 from lapilli.engine.quantized import QuantizedMatrix
-from lapilli.onnx import values
+from lapilli.frontend import values
+from lapilli.frontend.values import cast
 from lapilli.onnx.elements import NUMPY_TYPES
 from lapilli.onnx.narrow import COLUMNS, EXACT_TERMS, GROUP, Narrow, in_blocks, padded
 from lapilli.onnx.operators.convolution import conv
 from lapilli.onnx.operators.registry import Attributes, contributed, operator
 from lapilli.onnx.operators.windows import AUTO_PADS
-from lapilli.onnx.values import cast
 
 
 def _quantized_type(attributes: Attributes, types: Sequence[int]) -> int:

@@ -7,8 +7,8 @@ from lapilli import ops
 from lapilli.base.errors import ShapeError
 from lapilli.engine.dtypes import FLOAT32, Array
 from lapilli.engine.matrix import Matrix
+from lapilli.frontend.values import cast
 from lapilli.onnx.operators.registry import Attributes, operator
-from lapilli.onnx.values import cast
 
 Function = Callable[[Matrix], Matrix]
 State = tuple[Matrix, ...]

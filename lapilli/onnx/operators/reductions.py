@@ -11,10 +11,10 @@ from lapilli import ops
 from lapilli.base.errors import ShapeError
 from lapilli.engine.dtypes import BOOL, FLOAT32, Array
 from lapilli.engine.matrix import Matrix
-from lapilli.onnx import limits, values
-from lapilli.onnx.elements import is_float
+from lapilli.frontend import extents, values
+from lapilli.frontend.values import Data, Integers, apply, cast, reduce
+from lapilli.frontend.wide import is_float
 from lapilli.onnx.operators.registry import operator
-from lapilli.onnx.values import Data, Integers, apply, cast, reduce
 
 Reduction = Callable[[Data, Sequence[int], bool], Data]
 _BACKWARDS = slice(None, None, -1)
@@ -123,7 +123,7 @@ def running_sum(x: Data, axis: Array, *, exclusive: int, reverse: int) -> Data:
     x = values.along(x, chosen, order)
     if isinstance(x, Matrix):
         return values.along(ops.cumsum(x, chosen, exclusive=bool(exclusive)), chosen, order)
-    limits.check_folded(x.shape)
+    extents.check_folded(x.shape)
     sums: Array = np.cumsum(np.asarray(_wide(x)), chosen)
     if exclusive:
         sums = np.roll(sums, 1, chosen)

@@ -11,8 +11,10 @@ from lapilli import ops
 from lapilli.base.errors import ArgumentError, LimitError, ShapeError
 from lapilli.engine.dtypes import FLOAT32, Array
 from lapilli.engine.matrix import Matrix
-from lapilli.onnx import limits, values
-from lapilli.onnx.elements import NUMPY_TYPES, is_float
+from lapilli.frontend import values
+from lapilli.frontend.wide import is_float
+from lapilli.onnx import limits
+from lapilli.onnx.elements import NUMPY_TYPES
 from lapilli.onnx.operators.registry import Attributes, operator
 
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {

@@ -12,9 +12,9 @@ from lapilli.base.errors import ShapeError, UnsupportedError
 from lapilli.engine.dtypes import FLOAT32, Array
 from lapilli.engine.engine import Engine
 from lapilli.engine.matrix import Matrix
-from lapilli.onnx import limits, values
+from lapilli.frontend import extents, values
+from lapilli.frontend.values import Data, cast, number
 from lapilli.onnx.operators.registry import Attributes, operator
-from lapilli.onnx.values import Data, cast, number
 
 _FILTERS = {"linear": "bilinear", "cubic": "bicubic"}
 
@@ -53,7 +53,7 @@ def short_time_transform(
 @functools.lru_cache(maxsize=2)
 def _waves(bins: int, length: int) -> Array:
     """`[bins * 2, 2, length]`: from a real and an imaginary part, to those of each bin."""
-    limits.check_folded((bins, 4, length))
+    extents.check_folded((bins, 4, length))
     angles = 2 * np.pi / length * (np.outer(np.arange(bins), np.arange(length)) % length)
     cos, sin = np.cos(angles).round(14), np.sin(angles).round(14)
     waves = np.array([[cos, sin], [-sin, cos]], np.float32) + np.float32(0)

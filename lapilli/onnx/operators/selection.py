@@ -6,9 +6,9 @@ from lapilli import ops
 from lapilli.base.errors import ShapeError
 from lapilli.engine.dtypes import FLOAT32, INT32, Array
 from lapilli.engine.matrix import Matrix
-from lapilli.onnx import values
+from lapilli.frontend import values
+from lapilli.frontend.values import number
 from lapilli.onnx.operators.registry import operator
-from lapilli.onnx.values import number
 
 _BLOCK = 256  # boxes that settle their order among themselves at a time
 _PAIRS = 2**22  # of boxes, compared at a time

@@ -11,10 +11,10 @@ from lapilli.base.errors import ArgumentError, ShapeError
 from lapilli.base.integers import ceil_div
 from lapilli.engine.dtypes import FLOAT32, Array
 from lapilli.engine.layout import broadcast_shapes
-from lapilli.onnx import values
-from lapilli.onnx.elements import INT64
+from lapilli.frontend import values
+from lapilli.frontend.values import Data, Integers, axes_of, axis_of, integers, number, resized
+from lapilli.frontend.wide import INT64
 from lapilli.onnx.operators.registry import Attributes, operator
-from lapilli.onnx.values import Data, Integers, axes_of, axis_of, integers, number, resized
 
 
 @operator("Constant", note="Not sparse values or strings")

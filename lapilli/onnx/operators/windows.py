@@ -1,48 +1,18 @@
-"""The geometry that convolutions and pools share, one spatial axis at a time."""
+"""The windows that a convolution's or a pool's attributes describe."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
 
 from lapilli.base.errors import ArgumentError, ShapeError
 from lapilli.base.integers import ceil_div
-from lapilli.engine.dtypes import Array
-from lapilli.onnx import limits, values
+from lapilli.frontend.windows import Window
 
 AUTO_PADS = {"auto_pad": ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
 
 
-class Window(NamedTuple):
-    """The defaults leave an axis as it is."""
-
-    taps: int = 1
-    stride: int = 1
-    dilation: int = 1
-    before: int = 0
-    after: int = 0
-
-    @property
-    def reach(self) -> int:
-        return (self.taps - 1) * self.dilation + 1
-
-    def padded_by(self, total: int, auto_pad: str) -> "Window":
-        """The odd one of `total` goes at the end for SAME_UPPER, and else at the start."""
-        before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
-        return self._replace(before=before, after=total - before)
-
-    def outputs(self, size: int, ceil_mode: bool = False) -> int:
-        room = self.before + size + self.after - self.reach
-        if not ceil_mode:
-            return room // self.stride + 1
-        last = ceil_div(room, self.stride)
-        return last + (last * self.stride < self.before + size)  # none starts past the input
-
-    def places(self, count: int) -> Array:
-        """`[count, taps]`: the coordinate of each tap of each window, padding included."""
-        limits.check_folded([count, self.taps])
-        starts = values.arange(count)[:, None] * self.stride - self.before
-        return np.asarray(starts + values.arange(self.taps) * self.dilation)
+def padded_by(window: Window, total: int, auto_pad: str) -> Window:
+    """The odd one of `total` goes at the end for SAME_UPPER, and else at the start."""
+    before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+    return window._replace(before=before, after=total - before)
 
 
 def given_windows(
@@ -82,12 +52,4 @@ def auto_padded(windows: Sequence[Window], sizes: Sequence[int], auto_pad: str) 
     if auto_pad == "NOTSET":
         return list(windows)
     pairs = zip(windows, sizes, strict=True)
-    return [window.padded_by(needed(window, size), auto_pad) for window, size in pairs]
-
-
-def keywords_2d(down: Window, across: Window) -> dict[str, Any]:
-    return {
-        "stride": (down.stride, across.stride),
-        "dilation": (down.dilation, across.dilation),
-        "padding": (down.before, across.before, down.after, across.after),
-    }
+    return [padded_by(window, needed(window, size), auto_pad) for window, size in pairs]

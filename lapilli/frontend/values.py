@@ -17,8 +17,8 @@ from lapilli.engine.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT32_RANGE, Arr
 from lapilli.engine.engine import Engine
 from lapilli.engine.layout import Shape, broadcast_shapes
 from lapilli.engine.matrix import Matrix
-from lapilli.onnx import host, limits
-from lapilli.onnx.elements import on_device
+from lapilli.frontend import extents, host
+from lapilli.frontend.wide import on_device
 
 Data: TypeAlias = Matrix | Array
 Integers: TypeAlias = Array | Sequence[int]  # an input in one opset, an attribute in another
@@ -37,7 +37,7 @@ _CHOOSING = {
 
 
 def integers(given: Integers) -> list[int]:
-    if np.size(given) > limits.HOST_INPUT_ELEMENTS:
+    if np.size(given) > extents.HOST_INPUT_ELEMENTS:
         raise LimitError(f"a list of sizes or axes has {np.size(given)} entries")
     return [int(entry) for entry in np.ravel(given)]
 
@@ -128,7 +128,7 @@ def apply(function: str, /, *operands: Data | float) -> Data:
     shape = broadcast_shapes(shapes, function)
     first = next((operand for operand in operands if isinstance(operand, Matrix)), None)
     if first is None:
-        limits.check_folded(shape)
+        extents.check_folded(shape)
         return np.asarray(host.function(function)(*(_widened(np.asarray(o)) for o in operands)))
     if function in _CHOOSING:
         operands = tuple(_saturated(o) if isinstance(o, np.ndarray) else o for o in operands)
@@ -158,7 +158,7 @@ def broadcast(x: SameKind, shape: Sequence[int]) -> SameKind:
     target = tuple(shape)
     if x.shape == target:
         return x
-    limits.check_shape(target)
+    extents.check_shape(target)
     if broadcast_shapes([x.shape, target], "broadcast") != target:
         raise ShapeError(f"the shape {list(x.shape)} does not broadcast to {list(target)}")
     if isinstance(x, Matrix):
@@ -171,13 +171,13 @@ def full(shape: Sequence[int], value: float, dtype: DType) -> Array:
 
 
 def reshape(x: SameKind, shape: Sequence[int]) -> SameKind:
-    limits.check_shape(shape)
+    extents.check_shape(shape)
     if math.prod(shape) != x.size:
         raise ShapeError(
             f"{list(x.shape)} has {x.size} elements, which do not fill the shape {list(shape)}"
         )
     if isinstance(x, np.ndarray) and compact(x).size != x.size:  # this may spell out its repeats
-        limits.check_folded(shape)
+        extents.check_folded(shape)
     return x.reshape(tuple(shape))  # type: ignore[return-value]
 
 
@@ -198,7 +198,7 @@ def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
 
 
 def arange(count: int) -> Array:
-    limits.check_folded([count])
+    extents.check_folded([count])
     return np.arange(count)
 
 
@@ -206,7 +206,7 @@ def concat(parts: Sequence[Data], axis: int) -> Data:
     if matrices := _together(parts):
         return ops.concat(matrices, axis)
     axis = axis_of(axis, parts[0].ndim)
-    limits.check_folded([sum(part.size for part in parts)])
+    extents.check_folded([sum(part.size for part in parts)])
     return np.asarray(np.concatenate([np.asarray(part) for part in parts], axis))
 
 
@@ -230,8 +230,8 @@ def gather(x: Data, indices: Data, axis: int) -> Data:
             return reshape(picked, resized(x.shape, axis, *indices.shape))
     if matrices := _together([x, indices]):
         return ops.take(matrices[0], matrices[1], axis)
-    limits.check_folded(resized(x.shape, axis, *indices.shape))
-    limits.check_folded(x.shape if compact(np.asarray(x)).size != x.size else ())
+    extents.check_folded(resized(x.shape, axis, *indices.shape))
+    extents.check_folded(x.shape if compact(np.asarray(x)).size != x.size else ())
     return np.asarray(np.take(np.asarray(x), np.asarray(indices), axis))
 
 
@@ -246,7 +246,7 @@ def gather_elements(x: Data, indices: Data, axis: int) -> Data:
     if matrices := _together([x[used], indices]):
         return ops.take_along_axis(matrices[0], matrices[1], axis)
     check_indices(np.asarray(indices), x.shape[axis])
-    limits.check_folded(indices.shape)
+    extents.check_folded(indices.shape)
     return np.take_along_axis(np.asarray(x)[used], np.asarray(indices), axis)
 
 
@@ -261,7 +261,7 @@ def reduce(kind: str, x: Data, axes: Iterable[int], keepdims: bool = False) -> D
         return x
     if isinstance(x, Matrix):
         return getattr(ops, kind)(x, axes, keepdims)  # type: ignore[no-any-return]
-    limits.check_folded(x.shape if compact(x).size != x.size else ())
+    extents.check_folded(x.shape if compact(x).size != x.size else ())
     return np.asarray(getattr(np, kind)(_widened(x), axis=axes, keepdims=keepdims))
 
 
@@ -270,5 +270,5 @@ def arg_reduce(kind: str, x: Data, axis: int, keepdims: bool = False) -> Data:
     if isinstance(x, Matrix):
         find = ops.argmax if kind == "argmax" else ops.argmin
         return find(cast(x, INT32) if x.dtype == BOOL else x, axis, keepdims)
-    limits.check_folded(x.shape)
+    extents.check_folded(x.shape)
     return np.asarray(getattr(np, kind)(_widened(x), axis=axis, keepdims=keepdims))

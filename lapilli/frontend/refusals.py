@@ -16,11 +16,13 @@ class Refusals:
     def add(self, cause: str, user: str) -> None:
         self._users.setdefault(cause, {})[user] = None
 
+    def __str__(self) -> str:
+        lines = [f"  {cause}: {_listing(list(users))}" for cause, users in self._users.items()]
+        return "\n".join([f"{self._model} uses what Lapilli does not support:", *lines])
+
     def raise_any(self) -> None:
         if self._users:
-            lines = [f"  {cause}: {_listing(list(users))}" for cause, users in self._users.items()]
-            heading = f"{self._model} uses what Lapilli does not support:"
-            raise UnsupportedError("\n".join([heading, *lines]))
+            raise UnsupportedError(str(self))
 
 
 def _listing(users: list[str]) -> str:

@@ -1,13 +1,31 @@
 """Cutting a graph wherever the host must read a value before it can go on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeVar
 
-from lapilli.onnx.graph import Node, Tensor
+Tensor = Any  # whatever names a value in the graph
+
+
+class Staged(Protocol):
+    @property
+    def reads(self) -> Iterable[Tensor]: ...
+    @property
+    def outputs(self) -> Iterable[Tensor | None]: ...
+    @property
+    def awaited(self) -> Iterable[Tensor]:
+        """What it must have on the host before it can be recorded."""
+
+    @property
+    def waits(self) -> bool:
+        """Whether it cannot be captured at all."""
+
+
+Node = TypeVar("Node", bound=Staged)
 
 
 @dataclass(eq=False)
-class Stage:
+class Stage(Generic[Node]):
     """One captured program, and then the nodes that cannot be captured."""
 
     nodes: list[Node] = field(default_factory=list)
@@ -19,17 +37,17 @@ class Stage:
 
 def stages(
     nodes: Sequence[Node], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-) -> list[Stage]:
+) -> list[Stage[Node]]:
     """Each node goes as early as it can, so that there are few."""
     ready = dict.fromkeys(inputs, 0)  # the stage that a tensor's users can be in
-    found = [Stage()]
+    found: list[Stage[Node]] = [Stage()]
     for node in nodes:
         number = max(
             [0, *(ready.get(t, 0) for t in node.reads), *(ready[t] + 1 for t in node.awaited)]
         )
         found += [Stage() for _ in range(number + 1 - len(found))]
-        (found[number].waiting if node.operator.waits else found[number].nodes).append(node)
-        ready |= dict.fromkeys(filter(None, node.outputs), number + node.operator.waits)
+        (found[number].waiting if node.waits else found[number].nodes).append(node)
+        ready |= dict.fromkeys(filter(None, node.outputs), number + node.waits)
     wanted = set(outputs)
     for stage in reversed(found):
         wanted.update(tensor for node in stage.waiting for tensor in node.reads)
