@@ -1,0 +1,8 @@
+"""`torch.compile(model, backend="lapilli")`. PyTorch finds `backend` through its entry point."""
+
+from lapilli.base.extras import needs
+
+with needs("torch"):
+    from lapilli.torch.compiler import backend
+
+__all__ = ["backend"]

@@ -1,0 +1,17 @@
+"""ATen's ops as public ops of ours, one family to a module. Importing a family registers it."""
+
+from lapilli.torch.aten import (  # noqa: F401
+    convolution,
+    elementwise,
+    indexing,
+    making,
+    norms,
+    pooling,
+    products,
+    reductions,
+    resizing,
+    shapes,
+)
+from lapilli.torch.aten.rules import RULES, Call, Rule, rule_for
+
+__all__ = ["RULES", "Call", "Rule", "rule_for"]

@@ -1,0 +1,164 @@
+"""Functions of single elements, and conversions."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import lapilli as lp
+from lapilli import Matrix, ops
+from lapilli.engine.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT32_RANGE
+from lapilli.frontend.values import cast
+from lapilli.torch.aten.rules import Call, maps
+
+Operand = Matrix | float
+_SAME = """
+    cos cosh erf exp expm1 isinf isnan leaky_relu log log10 log1p log2 logical_and logical_not
+    logical_or logical_xor maximum minimum reciprocal rsqrt sigmoid silu sin sinh sqrt tan tanh
+    bitwise_and bitwise_or bitwise_xor abs ceil floor trunc relu gelu round
+"""
+_RENAMED: dict[str, Callable[..., Matrix]] = {
+    **{
+        f"a{name}": getattr(ops, f"arc{name}")
+        for name in ["sin", "cos", "tan", "sinh", "cosh", "tanh"]
+    },
+    "atan2": ops.arctan2,
+    "bitwise_not": ops.invert,
+    "neg": ops.negative,
+    "where.self": ops.where,
+}
+for _name, _op in ({name: getattr(ops, name) for name in _SAME.split()} | _RENAMED).items():
+    maps(_name)(_op)
+maps("mul", overflows=True)(ops.multiply)
+
+
+def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Matrix, Operand], Any]:
+    """A number past int32 is past every element too."""
+    return lambda a, b: compare(a, float(b) * 2 if _is_past(a, b) else b)
+
+
+def _is_past(x: Matrix, number: Any) -> bool:
+    return x.dtype not in FLOATS and isinstance(number, int) and number not in INT32_RANGE
+
+
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    maps(_name)(_comparison(getattr(operator, _name)))
+
+
+@maps("add", overflows=True)
+def add(a: Operand, b: Operand, alpha: float = 1) -> Matrix:
+    return ops.add(a, b if alpha == 1 else b * alpha)
+
+
+@maps("sub", overflows=True)
+def subtract(a: Operand, b: Operand, alpha: float = 1) -> Matrix:
+    return ops.subtract(a, b if alpha == 1 else b * alpha)
+
+
+def _divisor(b: Operand, call: Call) -> Operand:
+    if call.dtype not in FLOATS and (isinstance(b, Matrix) or not b):
+        zero = b == 0 if isinstance(b, Matrix) else call.engine.ones((), BOOL)
+        call.require(zero, lp.ArgumentError, "an integer is divided by zero")
+    return b
+
+
+@maps("div")
+def divide(a: Operand, b: Operand, *, rounding_mode: str | None = None, call: Call) -> Matrix:
+    return ops.divide(a, _divisor(b, call), rounding_mode=rounding_mode)
+
+
+@maps("floor_divide")
+def floor_divide(a: Operand, b: Operand, *, call: Call) -> Matrix:
+    return ops.floor_divide(a, _divisor(b, call))
+
+
+@maps("remainder")
+def remainder(a: Operand, b: Operand, *, call: Call) -> Matrix:
+    return ops.remainder(a, _divisor(b, call))
+
+
+@maps("fmod")
+def fmod(a: Operand, b: Operand, *, call: Call) -> Matrix:
+    return ops.fmod(a, _divisor(b, call))
+
+
+@maps("pow", overflows=True)
+def power(a: Operand, b: Operand) -> Matrix:
+    if isinstance(b, Matrix) or not isinstance(a, Matrix) or a.dtype not in FLOATS:
+        return ops.power(a, b)
+    exact: dict[float, Callable[[Matrix], Matrix]] = {0.5: ops.sqrt, -0.5: ops.rsqrt, 2: ops.square}
+    return exact[b](a) if b in exact else ops.power(a, b)
+
+
+@maps("exp2")
+def exp2(x: Matrix) -> Matrix:
+    return ops.power(2.0, x)
+
+
+@maps("sign")
+def sign(x: Matrix) -> Matrix:
+    """NaN gives 0."""
+    return cast(x > 0, INT32) - cast(x < 0, INT32)
+
+
+@maps("signbit")
+def signbit(x: Matrix) -> Matrix:
+    return (x < 0) | (1 / x < 0)
+
+
+@maps("fmax")
+def fmax(a: Matrix, b: Matrix) -> Matrix:
+    return ops.where((a > b) | (b != b), a, b)
+
+
+@maps("fmin")
+def fmin(a: Matrix, b: Matrix) -> Matrix:
+    return ops.where((a < b) | (b != b), a, b)
+
+
+@maps("hypot")
+def hypot(a: Matrix, b: Matrix) -> Matrix:
+    a, b = (abs(cast(each, FLOAT32)) for each in (a, b))
+    long, short = ops.maximum(a, b), ops.minimum(a, b)
+    length = ops.where(long == 0, 0, long * ops.sqrt(1 + ops.square(short / long)))
+    return ops.where(ops.isinf(a) | ops.isinf(b), math.inf, length)
+
+
+@maps("clamp hardtanh")
+def clamp(x: Matrix, low: Any, high: Any) -> Matrix:
+    """Models write int64's ends for "no limit"."""
+    low = None if _is_past(x, low) and low < 0 else low
+    high = None if _is_past(x, high) and high > 0 else high
+    return x if low is None and high is None else ops.clip(x, low, high)
+
+
+@maps("elu")
+def elu(x: Matrix, alpha: float, scale: float, input_scale: float) -> Matrix:
+    x = cast(x, FLOAT32)
+    return ops.where(x > 0, x * scale, ops.expm1(x * input_scale) * (alpha * scale))
+
+
+@maps("_to_copy prims::convert_element_type", overflows=True, converts=True)
+def convert(x: Matrix, *_: Any) -> Matrix:
+    return x
+
+
+@maps("copy", overflows=True, converts=True)
+def copy(x: Matrix, source: Matrix, non_blocking: bool) -> Matrix:
+    return ops.broadcast_to(source, x.shape)
+
+
+@maps("_assert_async")
+def assert_all(condition: Matrix, message: str = "an assertion failed", *, call: Call) -> None:
+    call.require(ops.logical_not(condition), RuntimeError, message)
+
+
+@maps("_assert_scalar")
+def assert_true(condition: bool, message: str) -> None:
+    if not condition:
+        raise RuntimeError(message)
+
+
+@maps("_assert_tensor_metadata sym_constrain_range sym_constrain_range_for_size", moves=True)
+def held_by_tracing(*_: Any, **__: Any) -> None:
+    return None

@@ -1,0 +1,166 @@
+"""Pools over two or three axes, and their gradients."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from lapilli import Matrix, ops
+from lapilli.base.integers import ceil_div
+from lapilli.engine.dtypes import FLOAT32, Array
+from lapilli.frontend import values
+from lapilli.frontend.pooling import places_of_maxima, pool
+from lapilli.frontend.scattering import written_along
+from lapilli.frontend.values import cast
+from lapilli.frontend.windows import Window
+from lapilli.torch.aten.rules import Call, Sizes, each_axis, maps
+
+
+def _rank(call: Call) -> int:
+    return 3 if "3d" in str(call.node.target) else 2
+
+
+def _windows(call: Call, taps: Sizes, stride: Sizes, padding: Sizes, dilation: Any) -> list[Window]:
+    given = (taps, stride or taps, dilation, padding, padding)
+    return [Window(*c) for c in zip(*(each_axis(g, _rank(call)) for g in given), strict=True)]
+
+
+def _batched(x: Matrix, call: Call) -> Matrix:
+    return x if x.ndim == _rank(call) + 2 else x[None]
+
+
+def _as_given(y: Matrix, x: Matrix) -> Matrix:
+    return y if y.ndim == x.ndim else y[0]
+
+
+@maps("max_pool2d_with_indices max_pool3d_with_indices", floats=True)
+def max_pool(x: Matrix, *geometry: Any, call: Call) -> tuple[Matrix, Matrix | None]:
+    windows, images = _windows(call, *geometry[:4]), _batched(x, call)
+    y = pool("max", images, windows, ceil_mode=geometry[4])
+    if not call.uses(1):
+        return _as_given(y, x), None
+    places = values.beside(x, places_of_maxima(images, y, windows, 0)) if y.size else y
+    return _as_given(y, x), _as_given(places, x)
+
+
+def _divisors(windows: Sequence[Window], x: Matrix, y: Matrix, with_padding: bool) -> Array:
+    """How many taps of each window count."""
+    counts = []
+    for axis, window in enumerate(windows, -len(windows)):
+        places, margin = window.places(y.shape[axis]), window.before * with_padding
+        counts.append(((places >= -margin) & (places < x.shape[axis] + margin)).sum(1))
+    return np.asarray(functools.reduce(np.multiply.outer, counts), np.float32)
+
+
+@maps("avg_pool2d avg_pool3d", floats=True)
+def average_pool(x: Matrix, *geometry: Any, call: Call) -> Matrix:
+    taps, stride, padding, ceil_mode, with_padding, divisor = geometry
+    windows = _windows(call, taps, stride, padding, 1)
+    y = pool("avg", _batched(x, call), windows, ceil_mode=ceil_mode, count_include_pad=with_padding)
+    y = _as_given(y, x)
+    return y if divisor is None else y * (_divisors(windows, x, y, with_padding) / divisor)
+
+
+def _spread(
+    x: Matrix, counts: Sizes, windows: Sequence[Window], share: Callable[[Sizes], Matrix]
+) -> Matrix:
+    """A gradient of x's shape: each tap of the windows adds its `share` where it lies."""
+    outer, sizes = x.shape[: -len(windows)], x.shape[-len(windows) :]
+    triples = list(zip(windows, counts, sizes, strict=True))
+    total = x.engine.zeros((*outer, *(max(w.spread(c), w.before + n) for w, c, n in triples)))
+    for tap in itertools.product(*(range(window.taps) for window in windows)):
+        starts = (t * window.dilation for t, window in zip(tap, windows, strict=True))
+        key = (
+            slice(s, s + c * w.stride, w.stride)
+            for s, (w, c, _) in zip(starts, triples, strict=True)
+        )
+        view = total[..., *key]
+        view.assign(view + share(tap))
+    return total[..., *(slice(w.before, w.before + n) for w, _, n in triples)]  # type: ignore[no-any-return]
+
+
+@maps("max_pool2d_with_indices_backward max_pool3d_with_indices_backward")
+def max_pool_backward(grad: Matrix, x: Matrix, *geometry: Any, call: Call) -> Matrix:
+    windows, chosen = _windows(call, *geometry[:4]), geometry[5]
+    sizes, counts = x.shape[-len(windows) :], grad.shape[-len(windows) :]
+
+    def share(tap: Sizes) -> Matrix:
+        """A tap in the padding may match, but is cropped."""
+        along = (w.places(c)[:, t] for w, c, t in zip(windows, counts, tap, strict=True))
+        places = np.ravel_multi_index(np.ix_(*along), sizes, mode="clip")
+        return ops.where(chosen == places, grad, 0)
+
+    return _spread(x, counts, windows, share)
+
+
+@maps("avg_pool2d_backward avg_pool3d_backward")
+def average_pool_backward(grad: Matrix, x: Matrix, *geometry: Any, call: Call) -> Matrix:
+    taps, stride, padding, _, with_padding, divisor = geometry
+    windows = _windows(call, taps, stride, padding, 1)
+    share = grad / (divisor or _divisors(windows, x, grad, with_padding))
+    return _spread(x, grad.shape[-len(windows) :], windows, lambda tap: share)
+
+
+def _members(size: int, count: int) -> Array:
+    """`[count, size]`: which elements each window of an adaptive pool has."""
+    ends = [
+        (window * size // count, ceil_div((window + 1) * size, count)) for window in range(count)
+    ]
+    first, last = np.array(ends).T[..., None]
+    return np.asarray((np.arange(size) >= first) & (np.arange(size) < last))
+
+
+def _gathered(x: Matrix, axis: int, members: Array, fill: float) -> Matrix:
+    """Each row's members along a new axis after `axis`, filled up to the longest row."""
+    places = np.argsort(~members, 1, kind="stable")[:, : members.sum(1).max()]
+    real = np.take_along_axis(members, places, 1).reshape(*places.shape, *[1] * (-1 - axis))
+    taken = ops.take(x, places, axis)
+    return taken if real.all() else ops.where(real, taken, fill)
+
+
+def _lengths(members: Array, axis: int) -> Array:
+    return np.asarray(members.sum(1), np.float32).reshape(-1, *[1] * (-1 - axis))
+
+
+@maps("_adaptive_avg_pool2d _adaptive_avg_pool3d", floats=True)
+def adaptive_average_pool(x: Matrix, counts: Sizes, *, call: Call) -> Matrix:
+    y = cast(x, FLOAT32)
+    for axis, count in enumerate(each_axis(counts, _rank(call)), -_rank(call)):
+        members = _members(y.shape[axis], count)
+        y = _gathered(y, axis, members, 0).sum(axis) / _lengths(members, axis)
+    return y
+
+
+@maps("_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward")
+def adaptive_average_pool_backward(grad: Matrix, x: Matrix, *, call: Call) -> Matrix:
+    if not grad.size:
+        return ops.zeros_like(x)
+    for axis in range(-_rank(call), 0):
+        members = _members(x.shape[axis], grad.shape[axis])
+        grad = _gathered(grad / _lengths(members, axis), axis, members.T, 0).sum(axis)
+    return grad
+
+
+@maps("adaptive_max_pool2d adaptive_max_pool3d", floats=True)
+def adaptive_max_pool(x: Matrix, counts: Sizes, *, call: Call) -> tuple[Matrix, Matrix]:
+    """The last axis goes first, so that the first of equal elements wins."""
+    sizes, counts = x.shape[-_rank(call) :], each_axis(counts, _rank(call))
+    if not x.size or 0 in counts:
+        return (x.engine.zeros((*x.shape[: -len(counts)], *counts)),) * 2
+    places = ops.broadcast_to(x.engine.arange(math.prod(sizes)).reshape(sizes), x.shape)
+    for axis in range(-1, -len(sizes) - 1, -1):
+        members = _members(sizes[axis], counts[axis])
+        windows, named = _gathered(x, axis, members, -math.inf), _gathered(places, axis, members, 0)
+        best = windows.argmax(axis, keepdims=True)
+        x, places = windows.max(axis), ops.take_along_axis(named, best, axis).squeeze(axis)
+    return x, places
+
+
+@maps("adaptive_max_pool2d_backward adaptive_max_pool3d_backward")
+def adaptive_max_pool_backward(grad: Matrix, x: Matrix, places: Matrix, *, call: Call) -> Matrix:
+    planes = math.prod(x.shape[: -_rank(call)])
+    zeros, places = ops.zeros_like(x).reshape(planes, -1), places.reshape(planes, -1)
+    return written_along(zeros, places, grad.reshape(planes, -1), 1, "add").reshape(x.shape)

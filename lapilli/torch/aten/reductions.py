@@ -1,0 +1,146 @@
+"""Reductions, scans and sorts."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from lapilli import Matrix, ops
+from lapilli.engine.dtypes import BOOL, FLOAT32, FLOATS, INT32
+from lapilli.frontend.values import along, cast
+from lapilli.torch.aten.rules import Call, Sizes, maps
+
+Axes = Sizes | int | None
+maps("amax max.default", along=True)(ops.max)
+maps("amin min.default", along=True)(ops.min)
+maps("logsumexp", along=True, floats=True)(ops.logsumexp)
+
+
+def _numbers(x: Matrix) -> Matrix:
+    return cast(x, INT32) if x.dtype == BOOL else x
+
+
+def _in_result_type(reduce: Callable[..., Matrix]) -> Callable[..., Matrix]:
+    def rule(x: Matrix, axes: Axes = None, *keepdims: bool, call: Call) -> Matrix:
+        return reduce(cast(x, call.dtype), axes, *keepdims)
+
+    return rule
+
+
+def _of_truths(reduce: Callable[..., Matrix]) -> Callable[..., Matrix]:
+    """Unlike the others, these take an empty list as no axis."""
+    return lambda x, axes=None, keepdims=False: x != 0 if axes == [] else reduce(x, axes, keepdims)
+
+
+for _name in ("sum", "prod", "mean", "cumsum"):
+    maps(_name, along=True, overflows=True)(_in_result_type(getattr(ops, _name)))
+maps("any", along=True)(_of_truths(ops.any))
+maps("all", along=True)(_of_truths(ops.all))
+maps("argmax", along=True)(lambda x, *rest: ops.argmax(_numbers(x), *rest))
+maps("argmin", along=True)(lambda x, *rest: ops.argmin(_numbers(x), *rest))
+
+
+@maps("max.dim", along=True)
+def greatest(x: Matrix, axis: int, keepdims: bool) -> tuple[Matrix, Matrix]:
+    return ops.max(x, axis, keepdims), ops.argmax(_numbers(x), axis, keepdims)
+
+
+@maps("min.dim", along=True)
+def least(x: Matrix, axis: int, keepdims: bool) -> tuple[Matrix, Matrix]:
+    return ops.min(x, axis, keepdims), ops.argmin(_numbers(x), axis, keepdims)
+
+
+@maps("var.correction", along=True)
+def variance(x: Matrix, axes: Axes, *, correction: float = 1, keepdim: bool = False) -> Matrix:
+    if correction >= 0:
+        return ops.var(x, axes, keepdim, ddof=correction)
+    plain = ops.var(x, axes, keepdim)
+    count = x.size // max(plain.size, 1)
+    return plain * (count / (count - correction))
+
+
+@maps("var_mean.correction", along=True)
+def variance_and_mean(x: Matrix, axes: Axes, **options: Any) -> tuple[Matrix, Matrix]:
+    return variance(x, axes, **options), ops.mean(x, axes, options.get("keepdim", False))
+
+
+def _scan(parts: list[Matrix], axis: int, join: Callable[..., list[Matrix]]) -> list[Matrix]:
+    """Each element joined with all before it, by steps that double."""
+    for reach in (2**step for step in range(max(parts[0].shape[axis] - 1, 0).bit_length())):
+        early, late = (
+            [along(p, axis, s) for p in parts] for s in (slice(-reach), slice(reach, None))
+        )
+        pairs = zip(parts, join(*early, *late), strict=True)
+        parts = [ops.concat([along(old, axis, slice(reach)), new], axis) for old, new in pairs]
+    return parts
+
+
+@maps("cumprod", along=True, overflows=True)
+def cumprod(x: Matrix, axis: int, *, call: Call) -> Matrix:
+    x = cast(cast(x, call.dtype), FLOAT32 if call.dtype in FLOATS else INT32)
+    return _scan([x], axis, lambda a, b: [a * b])[0]
+
+
+@maps("logcumsumexp", along=True)
+def logcumsumexp(x: Matrix, axis: int) -> Matrix:
+    return _scan([cast(x, FLOAT32)], axis, lambda a, b: [ops.logsumexp(ops.stack([a, b]), 0)])[0]
+
+
+def _running(wins: Callable[[Matrix, Matrix], Matrix]) -> Callable[..., list[Matrix]]:
+    def join(a: Matrix, a_place: Matrix, b: Matrix, b_place: Matrix) -> list[Matrix]:
+        later = wins(b, a) | (b != b)
+        return [ops.where(later, b, a), ops.where(later, b_place, a_place)]
+
+    def rule(x: Matrix, axis: int) -> list[Matrix]:
+        places = x.engine.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+        return _scan([x, ops.broadcast_to(places, x.shape)], axis, join) if x.size else [x, x]
+
+    return rule
+
+
+maps("cummax", along=True)(_running(ops.greater_equal))
+maps("cummin", along=True)(_running(ops.less_equal))
+
+
+@maps("sort", along=True)
+def sort(x: Matrix, axis: int = -1, reverse: bool = False, **named: Any) -> tuple[Matrix, Matrix]:
+    """It is always stable."""
+    axis, reverse = named.get("dim", axis), named.get("descending", reverse)
+    order = ops.argsort(_numbers(x), axis, descending=reverse)
+    return ops.take_along_axis(x, order, axis) if x.size else x, order
+
+
+@maps("topk", along=True)
+def topk(x: Matrix, k: int, axis: int, largest: bool, in_order: bool) -> tuple[Matrix, Matrix]:
+    return ops.topk(_numbers(x), k, axis, largest)
+
+
+def _ranked(x: Matrix, rank: Any, axis: int, keepdims: bool) -> list[Matrix]:
+    """`rank` counts from 0, and may differ for each line."""
+    ranks = ops.broadcast_to(x.engine.full((), 0) + rank, along(x, axis, slice(1)).shape)
+    found = [ops.take_along_axis(each, ranks, axis) for each in sort(x, axis)]
+    return found if keepdims else [ops.squeeze(each, axis) for each in found]
+
+
+@maps("kthvalue", along=True)
+def kth_value(x: Matrix, k: int, axis: int, keepdims: bool) -> list[Matrix]:
+    return _ranked(x, k - 1, axis, keepdims)
+
+
+@maps("median.dim", along=True)
+def median(x: Matrix, axis: int, keepdims: bool) -> list[Matrix]:
+    """NaN sorts last, and the first one is the median of a line that has any."""
+    length, numbers = x.shape[axis], ops.sum(x == x, axis, True)
+    return _ranked(x, ops.where(numbers < length, numbers, (length - 1) // 2), axis, keepdims)
+
+
+@maps("nanmedian.dim", along=True)
+def median_of_numbers(x: Matrix, axis: int, keepdims: bool) -> list[Matrix]:
+    return _ranked(x, ops.maximum(ops.sum(x == x, axis, True) - 1, 0) // 2, axis, keepdims)
+
+
+def _of_all(find: Callable[..., list[Matrix]]) -> Callable[[Matrix], Matrix]:
+    return lambda x: find(x.reshape(-1), 0, False)[0] if x.size else x.engine.full((), math.nan)
+
+
+maps("median.default")(_of_all(median))
+maps("nanmedian.default")(_of_all(median_of_numbers))

@@ -1,0 +1,65 @@
+"""Where a node comes from: its module's path, and its line in the model's source."""
+
+import functools
+import itertools
+import os
+import re
+import sys
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_FRAME = re.compile(r'File "(.+)", line (\d+), in ')
+_ROOT = re.compile(r"^([LG]\['[^']*'\]|self)")
+_KEY = re.compile(r"(?:\._modules)?\['?([^]']*)'?\]")
+_CALL = torch.nn.Module._call_impl.__code__
+_names: weakref.WeakKeyDictionary[Any, dict[int, str]] = weakref.WeakKeyDictionary()
+
+
+def module_of(node: Node) -> str:
+    """From the module whose code the graph is, as `named_modules` writes it."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    if not stack:
+        return ""
+    path, _ = list(stack.values())[-1]
+    return _KEY.sub(r".\1", _ROOT.sub("", path.replace("getattr(", ""))).lstrip(".")
+
+
+def running_module() -> str:
+    """The path of the module that is running, in which a graph begins after a break."""
+    frame: types.FrameType | None = sys._getframe(1)
+    modules = []
+    while frame:
+        if frame.f_code is _CALL:
+            modules.append(frame.f_locals["self"])
+        frame = frame.f_back
+    names = (_name_in(outer, inner) for outer, inner in itertools.pairwise(reversed(modules)))
+    return ".".join(name for name in names if name not in ("", "_orig_mod"))
+
+
+def _name_in(outer: Any, inner: Any) -> str:
+    if outer not in _names:
+        _names[outer] = {id(module): name for name, module in outer.named_modules()}
+    return _names[outer].get(id(inner), "")
+
+
+def source_of(node: Node) -> tuple[str, int] | None:
+    """The innermost line outside PyTorch, or else the innermost."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
+    return (own[-1][0], int(own[-1][1])) if own else None
+
+
+@functools.lru_cache(maxsize=4096)
+def caller_at(source: tuple[str, int] | None) -> Callable[[Callable[[], Any]], Any]:
+    """Calls a function as if from that line, which traces and tracebacks then name."""
+    call = lambda function: function()  # noqa: E731
+    if source is not None:
+        file, line = source
+        call.__code__ = call.__code__.replace(co_filename=file, co_firstlineno=line)
+    return call

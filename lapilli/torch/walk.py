@@ -1,0 +1,137 @@
+"""One pass over some steps, which records their ops and gives each result its type."""
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_aggregate, map_arg
+
+import lapilli as lp
+from lapilli import Matrix, ops
+from lapilli.engine.dtypes import BOOL, FLOAT32, FLOATS
+from lapilli.frontend import wide
+from lapilli.frontend.values import cast
+from lapilli.torch import origins, tensors
+from lapilli.torch.aten import Call, Rule
+from lapilli.torch.graph import Graph, Step, traced, traced_tensors
+
+Check = tuple[type[Exception], str]  # what to raise if its flag is set
+
+
+class Walk:
+    def __init__(self, graph: Graph, engine: lp.Engine, known: Mapping[Node, Any], at: str) -> None:
+        self.known = dict(known)
+        self._graph, self._engine, self._at = graph, engine, at
+        self._checks: list[Check] = []
+        self._flags: list[Matrix] = []
+
+    def run(self, steps: Sequence[Step]) -> tuple[list[Check], Matrix | None]:
+        """Gives the checks that only the values can decide, and a flag for each."""
+        for step in steps:
+            self.known[step.node] = self._result(step)
+        return self._checks, ops.concat(self._flags) if self._flags else None
+
+    def value(self, node: Node) -> Any:
+        if node not in self.known:  # a constant
+            constant = operator.attrgetter(node.target)(self._graph.module)
+            self.known[node] = tensors.upload(self._engine, constant, "a constant")
+        return self.known[node]
+
+    def _result(self, step: Step) -> Any:
+        node, rule = step.node, step.rule
+        if rule is None:
+            return node.target(*map_arg(node.args, self.value), **map_arg(node.kwargs, self.value))
+        path = ".".join(filter(None, (self._at, step.module)))
+        scope = "/".join(filter(None, ("backward" * self._graph.backward, path)))
+        record = functools.partial(self._record, step, rule)
+        try:
+            if not scope:
+                return origins.caller_at(step.source)(record)
+            with self._engine.scope(scope):
+                return origins.caller_at(step.source)(record)
+        except lp.LapilliError as error:
+            raise type(error)(f"{step}: {error}").with_traceback(error.__traceback__) from None
+
+    def _record(self, step: Step, rule: Rule) -> Any:
+        node, expected = step.node, traced(step.node)
+        if isinstance(expected, Tensor) and _is_empty(expected):
+            return self._engine.zeros(tuple(expected.shape), tensors.held_as(expected.dtype))
+        arguments = [
+            map_arg(given, functools.partial(self._operand, rule, slot))
+            for slot, given in enumerate(rule.arguments(node))
+        ]
+        keywords = map_arg(rule.keywords(node), functools.partial(self._operand, rule, None))
+        first = next(iter(traced_tensors([node])), None)
+        dtype = FLOAT32 if first is None else tensors.held_as(first.dtype)
+        call = Call(self._engine, dtype, node, functools.partial(self._require, step))
+        result = rule.apply(call, arguments, keywords)
+        if first is None:
+            return result
+        if isinstance(expected, Tensor):
+            if rule.overflows and expected.dtype == torch.int64:
+                self._watch(step, call, arguments, keywords, result)
+            return _typed(result, expected, rule)
+        return [_typed(each, like, rule) for each, like in zip(result, expected, strict=True)]
+
+    def _operand(self, rule: Rule, slot: int | None, node: Node) -> Any:
+        value = self.value(node)
+        if not isinstance(value, Matrix):
+            return value
+        if not rule.moves and slot not in rule.weights:
+            value = cast(value, tensors.held_as(traced(node).dtype))
+        return value[None] if rule.along and not value.ndim else value
+
+    def _require(self, step: Step, wrong: Matrix, kind: type[Exception], why: str) -> None:
+        if wrong.size:
+            self._checks.append((kind, f"{step}: {why}"))
+            self._flags.append(wrong.any().reshape(1))
+
+    def _watch(self, step: Step, call: Call, arguments: Any, keywords: Any, result: Matrix) -> None:
+        """int64 arithmetic must stay within int32. Counts of bools do."""
+        assert step.rule is not None
+        if all(t.dtype == torch.bool for t in traced_tensors(step.node.all_input_nodes)):
+            return
+        if result.dtype in FLOATS:
+            wrong = wide.leaves_int32(result)
+        elif step.rule.converts or result.dtype == BOOL:
+            return
+        else:
+            floats = [
+                given if slot in step.rule.indices else map_aggregate(given, _as_float)
+                for slot, given in enumerate(arguments)
+            ]
+            again = call._replace(dtype=FLOAT32, require=lambda *_: None)
+            wrong = wide.has_wrapped(result, step.rule.apply(again, floats, keywords))
+        call.require(wrong, lp.LimitError, wide.OVERFLOW)
+
+
+def raise_failed(checks: Sequence[Check], flags: Matrix | None) -> None:
+    for (kind, message), failed in zip(
+        checks, [] if flags is None else flags.tolist(), strict=True
+    ):
+        if failed:
+            raise kind(message)
+
+
+def _as_float(value: Any) -> Any:
+    return cast(value, FLOAT32) if isinstance(value, Matrix) else value
+
+
+def _is_empty(tensor: Tensor) -> bool:
+    return all(isinstance(size, int) for size in tensor.shape) and 0 in tensor.shape
+
+
+def _typed(result: Any, expected: Any, rule: Rule) -> Any:
+    if result is None or not isinstance(expected, Tensor):
+        return result
+    if result.ndim and not expected.ndim:
+        result = result.reshape(())
+    if rule.moves:  # a weight stays as narrow as it is stored
+        return result
+    dtype = tensors.NUMPY_TYPES[expected.dtype]
+    result = cast(result, wide.on_device(dtype))
+    return wide.wrapped(result, dtype) if dtype.kind in "iu" and dtype.itemsize < 4 else result
