@@ -1,4 +1,4 @@
-"""What `lapilli generate` and `lapilli chat` share."""
+"""What `lapilli generate`, `chat` and `serve` share."""
 
 import argparse
 import re
@@ -20,13 +20,18 @@ MODEL_HELP = "a GGUF file, a folder, or a name on the Hugging Face Hub"
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey these
 
 
-def add_options(parser: argparse.ArgumentParser, max_tokens: int) -> None:
+def add_model_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--filename", help="the GGUF file to take from the hub or the folder")
     add("--revision", help="a branch, tag or commit on the hub")
     add("--dtype", choices=DTYPES, help="the weights' type; by default the file's")
     add("--quantize", choices=list(QUANTIZED_BITS), help="quantise the weights as they load")
     add("--context", type=int, metavar="N", help="tokens to hold; by default as many as fit")
+
+
+def add_options(parser: argparse.ArgumentParser, max_tokens: int) -> None:
+    add_model_options(parser)
+    add = parser.add_argument
     add("--system", metavar="TEXT", help="a system message to begin the conversation with")
     add(
         "--max-tokens", type=int, default=max_tokens, metavar="N", help="of an answer (%(default)s)"
@@ -49,9 +54,12 @@ def open_engine(arguments: argparse.Namespace) -> Engine:
 
 
 def load(arguments: argparse.Namespace, engine: Engine) -> TextGenerator:
+    return TextGenerator.from_pretrained(arguments.model, engine, **model_options(arguments))
+
+
+def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
     keys = ("dtype", "quantize", "filename", "context", "revision")
-    given = {key: getattr(arguments, key) for key in keys}
-    return TextGenerator.from_pretrained(arguments.model, engine, **given)
+    return {key: getattr(arguments, key) for key in keys}
 
 
 def options(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -155,6 +155,12 @@ def encode_counting(
     return encoder._encode(texts, advance, encoder._prompt, _Form(encoder.dimension))  # noqa: SLF001
 
 
+def token_counts(encoder: TextEncoder, texts: Sequence[str]) -> list[int | None]:
+    """None for a text that `encode` would cut."""
+    prompted = [encoder._prompt + text for text in checked_texts(texts, "input")]  # noqa: SLF001
+    return encoder._backbone.tokenize.lengths(prompted)  # noqa: SLF001
+
+
 def embed_tokens(encoder: TextEncoder, ids: ArrayLike, mask: ArrayLike) -> Vectors:
     program = functools.partial(encoder._embed, _Form(encoder.dimension))  # noqa: SLF001
     return encoder._backbone.launch(program, ids, mask).numpy()  # noqa: SLF001

@@ -70,6 +70,11 @@ class Tokenizer:
         found = self._backend.encode_batch([tuple(map(self._enough_of, pair)) for pair in pairs])
         return [Tokens(each.ids, each.type_ids if self._types else None) for each in found]
 
+    def lengths(self, texts: Sequence[str]) -> list[int | None]:
+        """In tokens, or None for a text that would be cut."""
+        found = self._backend.encode_batch([self._enough_of(text) for text in texts])
+        return [None if each.overflowing else len(each.ids) for each in found]
+
     def opening_length(self, prompt: str) -> int:
         """The tokens that a prompt puts before a text, the start token among them."""
         found = self._backend.encode(prompt)

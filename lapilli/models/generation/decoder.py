@@ -1,5 +1,6 @@
 """The decoder of Llama and its kin, on the public API alone. Capture does all the fusing."""
 
+import copy
 import math
 from typing import NamedTuple
 
@@ -33,6 +34,19 @@ class Cache:
         shape = (batch * capacity, a.key_heads, a.head_width)
         self.layers = [(engine.zeros(shape, dtype), engine.zeros(shape, dtype)) for _ in a.windows]
         self._firsts = engine.arange(0, batch * capacity, capacity)[:, None]
+        self._capacity = capacity
+
+    def first(self, count: int) -> "Cache":
+        """A view of so many of its sequences."""
+        view, end = copy.copy(self), count * self._capacity
+        view.layers = [(keys[:end], values[:end]) for keys, values in self.layers]
+        view._firsts = self._firsts[:count]  # noqa: SLF001
+        return view
+
+    def sequence(self, row: int, length: int) -> list[Matrix]:
+        """Views of all that it holds of a sequence's first tokens."""
+        start = row * self._capacity
+        return [part[start : start + length] for layer in self.layers for part in layer]
 
     def places(self, positions: Matrix) -> Places:
         """For positions `[batch, length]`, which are -1 at any padding. That comes first."""

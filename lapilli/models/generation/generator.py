@@ -17,6 +17,7 @@ from lapilli.base.integers import aligned
 from lapilli.models.files import ModelFiles
 from lapilli.models.generation import from_gguf, from_transformers
 from lapilli.models.generation.answer import Answer, Generation
+from lapilli.models.generation.batch import Batch
 from lapilli.models.generation.checkpoint import QUANTIZED_BITS, Checkpoint, Loader
 from lapilli.models.generation.decoder import Decoder
 from lapilli.models.generation.memory import choose_context
@@ -97,18 +98,11 @@ class TextGenerator:
         The weights keep their types, unless `dtype` or `quantize` ("q4_0" or "q8_0") gives another.
         `filename` picks a GGUF file on the hub or in the folder.
         """
-        check_engine(engine)
-        kind = None if dtype is None else storage_type(dtype).name
-        if quantize is not None and (quantize := str(quantize).lower()) not in QUANTIZED_BITS:
-            raise lp.ArgumentError(f"quantize is {quantize!r}; expected 'q4_0', 'q8_0' or None")
-        if context is not None:
-            check_number(context, "context", 2, 2**24, whole=True)
-        checkpoint = _checkpoint(name_or_path, filename, revision)
-        return cls(
-            checkpoint, Loader(checkpoint, engine or lp.default_engine(), kind, quantize), context
-        )
+        return cls(*opened(name_or_path, engine, dtype, quantize, filename, context, revision))
 
-    def __init__(self, checkpoint: Checkpoint, loader: Loader, context: int | None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, loader: Loader, context: int | None, rows: int = 0
+    ) -> None:
         a, stored = checkpoint.architecture, checkpoint.tensors.values()
         if context is not None and context > a.context:
             raise lp.LimitError(
@@ -116,7 +110,7 @@ class TextGenerator:
             )
         wide = all(loader.type_of(tensor) == "float32" for tensor in stored)
         self.engine, self._cache_type = loader.engine, "float32" if wide else "float16"
-        self.context = choose_context(checkpoint.origin, a, loader, self._cache_type, context)
+        self.context = choose_context(checkpoint.origin, a, loader, self._cache_type, context, rows)
         self._vocabulary = checkpoint.vocabulary()
         with progress_bar("tensors", len(stored), None) as bar:
             loader.on_load = bar.update
@@ -222,10 +216,7 @@ class TextGenerator:
         session = self._session(answers)
         constrained = answers[0].constraint is not None
         method = sampling.method(self._decoder.architecture.vocabulary, masks=constrained)
-        chances = np.zeros((len(answers), session.capacity), np.float32)
-        for row, answer in zip(chances, answers, strict=True):
-            own = row[len(answer.prompt) - 1 :]
-            own[:] = np.random.default_rng(sampling.seed).random(len(own), np.float32)
+        chances = sampling.chances([answer.prompt for answer in answers], session.capacity)
         while not all(answer.finish_reason for answer in answers):
             with self._lock:
                 if session.owner is not answers:
@@ -252,6 +243,52 @@ class TextGenerator:
                     self._decoder, len(answers), capacity, self._cache_type
                 )
             return kept
+
+
+# The inner API. These are functions so that the class has no public name besides the documented.
+
+
+def opened(
+    name_or_path: str | os.PathLike[str],
+    engine: lp.Engine | None,
+    dtype: DTypeLike | None,
+    quantize: str | None,
+    filename: str | None,
+    context: int | None,
+    revision: str | None,
+) -> tuple[Checkpoint, Loader, int | None]:
+    """The arguments of a `TextGenerator`, from those of `from_pretrained`."""
+    check_engine(engine)
+    kind = None if dtype is None else storage_type(dtype).name
+    if quantize is not None and (quantize := str(quantize).lower()) not in QUANTIZED_BITS:
+        raise lp.ArgumentError(f"quantize is {quantize!r}; expected 'q4_0', 'q8_0' or None")
+    if context is not None:
+        check_number(context, "context", 2, 2**24, whole=True)
+    checkpoint = _checkpoint(name_or_path, filename, revision)
+    return checkpoint, Loader(checkpoint, engine or lp.default_engine(), kind, quantize), context
+
+
+def answer_to(model: TextGenerator, prompt: Prompt, options: Options) -> tuple[Answer, Sampling]:
+    """An answer with no token yet. It holds nothing of the device."""
+    (answer,), sampling = model._answers([prompt], **options)  # noqa: SLF001
+    return answer, sampling
+
+
+def batch_of(model: TextGenerator, rows: int) -> Batch:
+    """It takes over the model's own cache, so the model must not generate beside it."""
+    return Batch(model._decoder, model._alone, rows, model._cache_type)  # noqa: SLF001
+
+
+def bytes_of(model: TextGenerator, token: int) -> bytes:
+    return model._guide.bytes_of(token)  # noqa: SLF001
+
+
+def text_of(model: TextGenerator, tokens: Sequence[int]) -> str:
+    return model._vocabulary.decode(tokens)  # noqa: SLF001
+
+
+def vocabulary_size(model: TextGenerator) -> int:
+    return model._decoder.architecture.vocabulary  # noqa: SLF001
 
 
 def _allowed(answer: Answer, session: Session) -> NDArray[np.int32]:

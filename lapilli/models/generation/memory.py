@@ -12,18 +12,21 @@ _ROUNDING = 1.02, 1.125  # what the engine's pool may add to a weight's size, an
 
 
 def choose_context(
-    origin: str, a: Architecture, loader: Loader, cache_type: str, wanted: int | None
+    origin: str, a: Architecture, loader: Loader, cache_type: str, wanted: int | None, rows: int
 ) -> int:
-    """By default the cache takes up to half of what the weights leave. Batches use the rest."""
+    """By default the cache takes up to half of what the weights leave. Batches use the rest.
+
+    With `rows`, there is also a cache for so many sequences.
+    """
     use = loader.engine.memory()
     free, weights = use.budget_bytes - use.live_bytes, loader.nbytes()
     row = a.key_heads * a.head_width * np.dtype(cache_type).itemsize
-    token = 2 * len(a.windows) * row
+    token = 2 * len(a.windows) * row * (1 + rows)
     work = 4 * (longest_chunk(a) * (4 * a.hidden + 8 * a.width) + 8 * a.vocabulary)
 
     def longest(weights: int) -> int:
         room = (free - work - weights * _ROUNDING[0]) / (token * _ROUNDING[1])
-        return int(min(room, loader.engine.device.limits.storage_range // row))
+        return int(min(room, loader.engine.device.limits.storage_range // (row * (rows or 1))))
 
     most = longest(weights)
     trained = a.rotary.short_context if a.rotary.long_divisors is not None else a.context
@@ -36,10 +39,11 @@ def choose_context(
         if longest(loader.nbytes(kind)) >= context
     ]
     advice = f"it would fit with {' or '.join(fitting)}" if fitting else "take a smaller model"
+    caches = f" for {rows} requests at once" if rows else ""
     raise lp.OutOfMemoryError(
         f"{origin} does not fit {loader.engine.device.name}: its weights take {_mib(weights)}, a "
-        f"context of {context} takes {_mib(context * token)} and its work {_mib(work)}, but "
-        f"{_mib(free)} are free; {advice}"
+        f"context of {context}{caches} takes {_mib(context * token)} and its work {_mib(work)}, "
+        f"but {_mib(free)} are free; {advice}"
     )
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 import lapilli as lp
 from lapilli import Matrix, ops
@@ -48,6 +49,14 @@ class Sampling:
         draws, nucleus = self.temperature >= _COLDEST, self.top_p not in (None, 1)
         top_k = min(self.top_k or vocabulary * nucleus, vocabulary)
         return Method(draws, int(top_k) * draws, self.repetition_penalty not in (None, 1), masks)
+
+    def chances(self, prompts: Sequence[Sequence[int]], capacity: int) -> NDArray[np.float32]:
+        """A uniform number for each position. Each answer's begin where it does."""
+        chances = np.zeros((len(prompts), capacity), np.float32)
+        for row, prompt in zip(chances, prompts, strict=True):
+            own = row[len(prompt) - 1 :]
+            own[:] = np.random.default_rng(self.seed).random(len(own), np.float32)
+        return chances
 
 
 def check_number(value: Any, name: str, low: float, high: float, *, whole: bool = False) -> None:

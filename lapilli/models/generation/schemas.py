@@ -30,6 +30,10 @@ class Guide:
             ) from None
         self._ends = [token for token in vocabulary.ends if token < size]
 
+    def bytes_of(self, token: int) -> bytes:
+        """They need not be whole characters."""
+        return bytes(self._tokens.decode_bytes([token]))
+
     def constraint(self, schema: Any) -> "Constraint":
         try:
             text = schema if isinstance(schema, str) else json.dumps(schema)

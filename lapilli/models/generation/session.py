@@ -22,7 +22,7 @@ def longest_chunk(a: Architecture) -> int:
     return min(max(power_of_two(a.width + 1) // 8, 64), 512)
 
 
-def _shared_start(a: list[int], b: list[int]) -> list[int]:
+def shared_start(a: list[int], b: list[int]) -> list[int]:
     same = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False))
     return [token for token, _ in same]
 
@@ -36,22 +36,29 @@ class Session:
         self.sampler = Sampler(engine, batch, capacity, a.vocabulary)
         self.held: list[list[int]] = [[] for _ in range(batch)]
         self.owner: object = None  # whose next step the device's state is ready for
-        self._decoder, self._cache = decoder, Cache(engine, a, batch, capacity, dtype)
+        self._decoder, self.cache = decoder, Cache(engine, a, batch, capacity, dtype)
         self._tokens, self._positions = (engine.zeros((batch, 1), lp.int32) for _ in range(2))
         self._pending = [0] * batch
         self._chunk = max(longest_chunk(a) // power_of_two(batch), _SHORTEST_CHUNK)
 
     def start(self, sequences: Sequence[Sequence[int]]) -> None:
         """Bring all but each sequence's last token into the cache. `step` takes that one."""
-        self.owner = None
         before = [list(sequence[:-1]) for sequence in sequences]
-        self.held = list(map(_shared_start, self.held, before))
-        for chunk in self._chunks(before):
-            self._read(self._decoder.engine.matrix(chunk))
+        for _ in self.reading(before):
+            pass
         self._pending = [sequence[-1] for sequence in sequences]
         self._tokens[:, 0] = self._pending
         self._positions[:, 0] = list(map(len, before))
-        self.held = before
+
+    def reading(self, sequences: list[list[int]]) -> Iterator[None]:
+        """Bring the sequences into the cache, with a pause between two chunks."""
+        self.owner = None
+        self.held = list(map(shared_start, self.held, sequences))
+        for place, chunk in enumerate(self._chunks(sequences)):
+            if place:
+                yield
+            self._read(self._decoder.engine.matrix(chunk))
+        self.held = sequences
 
     def step(self, method: Method) -> list[int]:
         """The next token of each sequence: one submission, and one read."""
@@ -93,15 +100,15 @@ class Session:
     @lp.capture
     def _read(self, chunk: Matrix) -> None:
         """Only the cache is wanted, so capture drops all that comes after its last write."""
-        self._decoder(chunk[0], chunk[1], self._cache)
+        self._decoder(chunk[0], chunk[1], self.cache)
 
     @lp.capture
     def _score(self, chunk: Matrix) -> Matrix:
-        return self._decoder(chunk[0], chunk[1], self._cache)
+        return self._decoder(chunk[0], chunk[1], self.cache)
 
     @lp.capture
     def _step(self, method: Method) -> None:
-        logits = self._decoder(self._tokens, self._positions, self._cache)[:, 0]
+        logits = self._decoder(self._tokens, self._positions, self.cache)[:, 0]
         with logits.engine.scope("sampling"):
             self._tokens[:, 0] = self.sampler(logits, self._positions, method)
             self._positions[...] = ops.minimum(self._positions + 1, self.capacity - 1)

@@ -1,0 +1,55 @@
+"""`lapilli serve`: models behind OpenAI's protocol."""
+
+import argparse
+import functools
+import logging
+import math
+
+from lapilli import ArgumentError
+from lapilli.base import settings
+from lapilli.base.extras import needs
+from lapilli.cli import common, generation
+from lapilli.models.generation.sampling import check_number
+
+_RANGES = {
+    "port": (0, 65535),
+    "parallel": (1, 32),
+    "queue": (0, math.inf),
+    "max_bytes": (1, math.inf),
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", nargs="?", help=generation.MODEL_HELP)
+    add("--embeddings", metavar="MODEL", help="a text encoder, for /v1/embeddings")
+    add("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
+    add("--port", type=int, default=8000, help="0 takes any that is free (%(default)s)")
+    add("--api-key", metavar="KEY", help="that clients must give; or set LAPILLI_API_KEY")
+    add("--parallel", type=int, default=4, metavar="N", help="answers at once (%(default)s)")
+    add("--queue", type=int, default=64, metavar="N", help="requests that wait (%(default)s)")
+    add("--max-bytes", type=int, default=2**22, metavar="N", help="of a request (%(default)s)")
+    generation.add_model_options(parser)
+    common.add_engine_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with needs("serve"):
+        from lapilli.serve.models import Source
+        from lapilli.serve.server import serve
+    for name, (low, high) in _RANGES.items():
+        check_number(getattr(arguments, name), f"--{name.replace('_', '-')}", low, high)
+    options = generation.model_options(arguments)
+    if not arguments.model and (not arguments.embeddings or any(options.values())):
+        raise ArgumentError("serve: name a MODEL; only --embeddings can do without one")
+    key = settings.text("API_KEY") if arguments.api_key is None else arguments.api_key.strip()
+    if key == "":
+        raise ArgumentError("--api-key is empty; give a key, or leave the option out")
+    logging.basicConfig(format="lapilli: %(message)s")
+    logging.getLogger("lapilli").setLevel(logging.INFO)
+    open_engine = functools.partial(generation.open_engine, arguments)
+    source = Source(
+        open_engine, arguments.parallel, arguments.embeddings, arguments.model, **options
+    )
+    serve(source, arguments.host, arguments.port, key, arguments.max_bytes, arguments.queue)
+    return common.FINE

@@ -1,0 +1,39 @@
+"""From a request for vectors to its job, and to its response."""
+
+import base64
+from typing import Any
+
+import numpy as np
+from starlette.responses import Response
+
+from lapilli.models import TextEncoder
+from lapilli.models.text_encoder import token_counts
+from lapilli.serve.errors import RequestError, json_response
+from lapilli.serve.requests import Embedding
+
+
+def count_tokens(asked: Embedding, encoder: TextEncoder) -> int:
+    """As OpenAI does, this refuses a text that is too long, and does not cut it."""
+    if (asked.dimensions or 0) > encoder.dimension:
+        message = f"dimensions is {asked.dimensions}, but the model has {encoder.dimension}"
+        raise RequestError(400, message, "dimensions")
+    counts = token_counts(encoder, asked.texts)
+    if None in counts:
+        message = f"input {counts.index(None)} is longer than {encoder.max_length} tokens"
+        raise RequestError(400, message, "input", "context_length_exceeded")
+    return sum(filter(None, counts))
+
+
+def response(asked: Embedding, vectors: list[Any], tokens: int, name: str) -> Response:
+    if not np.isfinite(vectors).all():
+        raise RequestError(500, "the model gave a vector that is not finite")
+    data = [
+        {"object": "embedding", "index": index, "embedding": _encoded(row, asked.encoding_format)}
+        for index, row in enumerate(vectors)
+    ]
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return json_response({"object": "list", "data": data, "model": name, "usage": usage})
+
+
+def _encoded(vector: Any, form: str) -> Any:
+    return vector.tolist() if form == "float" else base64.b64encode(vector.astype("<f4")).decode()
