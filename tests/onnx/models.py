@@ -59,8 +59,10 @@ def run(engine, model, **feed):
 
 def compare(engine, model, *feeds, share=None):
     """Hold each feed's outputs to ONNX Runtime's, and give the last run's trace."""
-    data = model.SerializeToString()
-    ours, theirs = InferenceSession(data, engine), onnxruntime.InferenceSession(data)
+    data, options = model.SerializeToString(), onnxruntime.SessionOptions()
+    # Or its products of bytes saturate on a processor without VNNI.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    ours, theirs = InferenceSession(data, engine), onnxruntime.InferenceSession(data, options)
     for feed in feeds:
         with engine.record() as trace:
             results = ours.run(None, feed)
