@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Callable
 from typing import Any
 
 from starlette.applications import Starlette
@@ -22,7 +23,7 @@ from lapilli.serve.worker import Worker
 
 def application(worker: Worker) -> Starlette:
     routes = _Routes(worker)
-    posts = {
+    posts: dict[str, Callable[..., Any]] = {
         "/v1/chat/completions": functools.partial(routes.generate, Chat),
         "/v1/completions": functools.partial(routes.generate, Completion),
         "/v1/embeddings": routes.embed,

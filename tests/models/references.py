@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 SPECIAL = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]"]
 VOCABULARY = [*SPECIAL, *string.ascii_lowercase, *(f"##{c}" for c in string.ascii_lowercase)]
 TINY_LENGTH = 32
+MEAN = {"pooling_mode_mean_tokens": True, "word_embedding_dimension": 32}
 
 
 def write_json(path, value):
@@ -26,9 +27,9 @@ def edit_json(path, **changes):
 def write_modules(folder, *kinds, pooling=None):
     paths = ["", *(f"{n}_{kind}" for n, kind in enumerate(kinds, start=1))]
     types = [f"sentence_transformers.models.{kind}" for kind in ("Transformer", *kinds)]
-    modules = [{"path": path, "type": kind} for path, kind in zip(paths, types, strict=True)]
+    modules = [{"name": f"m{p}", "path": p, "type": t} for p, t in zip(paths, types, strict=True)]
     write_json(folder / "modules.json", modules)
-    write_json(folder / "1_Pooling/config.json", pooling or {"pooling_mode_mean_tokens": True})
+    write_json(folder / "1_Pooling/config.json", pooling or MEAN)
 
 
 def tiny_encoder(folder, kind="bert", **options):

@@ -1,0 +1,47 @@
+from contextlib import ExitStack
+
+import pytest
+
+from scripts.serving import Server
+from tests.models import decoders, references
+from tests.serve.calls import CONTEXT, KEY
+
+
+@pytest.fixture(scope="session")
+def decoder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served") / "tiny"
+    return str(decoders.tiny_decoder(folder, max_position_embeddings=CONTEXT))
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    return str(references.tiny_encoder(tmp_path_factory.mktemp("served") / "encoder"))
+
+
+@pytest.fixture(scope="session")
+def shared_server(decoder, encoder):
+    limits = ["--parallel", "3", "--queue", "2", "--max-bytes", "100000"]
+    with Server(decoder, "--embeddings", encoder, "--api-key", KEY, *limits, key=KEY) as server:
+        yield server
+
+
+@pytest.fixture
+def server(shared_server):
+    before = len(shared_server.said())
+    yield shared_server
+    said = shared_server.said()[before:]
+    print(said)  # where the validation layer's messages are looked for
+    assert "Traceback" not in said
+
+
+@pytest.fixture
+def start():
+    """Starts a server of the test's own."""
+    with ExitStack() as stack:
+
+        def started(*arguments, **options):
+            server = Server(*arguments, **options)
+            stack.callback(lambda: print(server.said()))
+            return stack.enter_context(server)
+
+        yield started
