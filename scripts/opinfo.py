@@ -9,6 +9,7 @@ eager PyTorch's results. Those with ops that we lack run with the fallback, and 
 import argparse
 import copy
 import multiprocessing
+import re
 import sys
 import warnings
 from collections import Counter
@@ -28,6 +29,7 @@ ENTRIES = {
 }
 TOLERANCE = 1e-4  # of each value, and of the median magnitude or 1
 LEAST = 350
+_UNDEFINED = re.compile("empty|fractional")  # the last may draw alike for two seeds
 
 
 def _samples(entry, most, gradients):
@@ -109,7 +111,7 @@ def judge(name, most=0, gradients=False, engine=None):
             repeats = not _difference(_results(function, samples, 1, gradients), expected)
         except Exception as error:
             return "not judged", f"eager PyTorch raises {error!r:.150}"
-        if not repeats or entry.has_nondeterministic_output or "empty" in name:
+        if not repeats or entry.has_nondeterministic_output or _UNDEFINED.search(name):
             return "not judged", "its values are random or undefined"
         torch._dynamo.reset()
         try:

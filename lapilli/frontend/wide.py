@@ -24,7 +24,7 @@ def on_device(dtype: DType) -> DType:
 
 def wrapped(x: Matrix, dtype: DType) -> Matrix:
     """int32 values as an integer type of 8 or 16 bits would hold them."""
-    low, span = int(np.iinfo(dtype).min), 256**dtype.itemsize
+    low, span = int(np.iinfo(dtype).min), 1 << 8 * dtype.itemsize
     return (x - low) % span + low
 
 

@@ -3,6 +3,7 @@
 While AOT Autograd traces, each is replaced by an op of our own namespace, which has no kernel.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp.decompositions import upsample_compute_output_size
 
 aten, _KEYS = torch.ops.aten, torch._C.DispatchKey
 _COMPOSITE = _KEYS.CompositeImplicitAutograd
@@ -113,7 +115,9 @@ _ATTENTION = _define(
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     usual = weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1])
-    return _LINEAR(x, weight, bias) if usual and weight.numel() else NotImplemented
+    if not usual or not weight.numel():
+        return NotImplemented
+    return _LINEAR(x, weight, bias) if x.ndim > 1 else _LINEAR(x[None], weight, bias)[0]
 
 
 def _attention(
@@ -164,12 +168,18 @@ REPLACED: dict[Any, Callable[..., Any]] = {
 }
 # These have gradients of their own, but PyTorch traces through them unless it is kept from it.
 _RESIZES = [
-    overload
+    getattr(aten, name)
     for kind in ("nearest", "nearest_exact", "linear", "bilinear", "bicubic", "trilinear")
     for name in (f"{start}upsample_{kind}{rank}d" for start in ("", "_") for rank in (1, 2, 3))
     if hasattr(aten, name)
-    for overload in [getattr(aten, name).default]
 ]
+
+
+def _by_size(op: Any, x: Tensor, size: Any, *rest: Any) -> Any:
+    """A resize's `vec` form, which takes a size or factors, as its default form."""
+    *options, factors = rest
+    size = upsample_compute_output_size(x.shape, size, factors)
+    return op.default(x, size, *options, *(factors or [None] * len(size)))
 
 
 def _in_place_of(op: Any, ours: Callable[..., Any]) -> Callable[..., Any]:
@@ -202,7 +212,8 @@ def kept() -> Iterator[None]:
             kernels = op.py_kernels | {_COMPOSITE: _in_place_of(op, ours)}
             stack.enter_context(_with_kernels(op, kernels))
         for op in _RESIZES:
-            early = (_COMPOSITE, _KEYS.Autograd)
-            kernels = {key: f for key, f in op.py_kernels.items() if key not in early}
-            stack.enter_context(_with_kernels(op, kernels))
+            early = dict.fromkeys((_COMPOSITE, _KEYS.Autograd), functools.partial(_by_size, op))
+            later = {key: f for key, f in op.default.py_kernels.items() if key not in early}
+            stack.enter_context(_with_kernels(op.default, later))
+            stack.enter_context(_with_kernels(op.vec, op.vec.py_kernels | early))
         yield

@@ -50,6 +50,20 @@ def lapilli(row: str, folder: Path, inputs: Arrays, binding: str, gpu: bool = Fa
     return lambda: op(*map(engine.matrix, inputs)).numpy(), note
 
 
+def compiled(row: str, folder: Path, inputs: Arrays) -> Loaded:
+    """The module that torchvulkan runs, through our back end."""
+    import torch
+    from workloads import Workload
+
+    import lapilli as lp
+
+    torch.set_grad_enabled(False)
+    engine = lp.Engine(os.environ.get("LAPILLI_DEVICE", ""), "direct")
+    module = Workload(row, folder).eval()
+    module.compile(backend="lapilli", fullgraph=True, options={"engine": engine})
+    return lambda: module(*map(torch.from_numpy, inputs)).numpy(), engine.device.name
+
+
 def ncnn(row: str, folder: Path, inputs: Arrays) -> Loaded:
     import ncnn
 
@@ -154,6 +168,7 @@ ENGINES: dict[str, Callable[[str, Path, Arrays], Loaded]] = {
     "lapilli": lambda *row: lapilli(*row, "direct"),
     "lapilli-kompute": lambda *row: lapilli(*row, "kompute"),
     "lapilli-gpu-defaults": lambda *row: lapilli(*row, "direct", gpu=True),
+    "lapilli-torch": compiled,
     "ncnn": ncnn,
     "torchvulkan": torchvulkan,
     "ort-webgpu": lambda *row: onnxruntime(*row, webgpu=True),

@@ -106,6 +106,13 @@ def signbit(x: Matrix) -> Matrix:
     return (x < 0) | (1 / x < 0)
 
 
+@maps("copysign")
+def copysign(x: Matrix, like: Operand, *, call: Call) -> Matrix:
+    signs = like if isinstance(like, Matrix) else call.engine.full((), float(like))
+    size = abs(cast(x, call.dtype))
+    return ops.where(signbit(signs), -size, size)
+
+
 @maps("fmax")
 def fmax(a: Matrix, b: Matrix) -> Matrix:
     return ops.where((a > b) | (b != b), a, b)

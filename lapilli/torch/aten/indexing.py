@@ -135,10 +135,31 @@ def masked_scatter(x: Matrix, mask: Matrix, source: Matrix) -> Matrix:
     return ops.where(mask, ops.take(source, places), x) if source.size else x
 
 
+@maps("searchsorted")
+def search(
+    ends: Matrix, x: Any, *, right: bool = False, side: str = "", sorter: Any = None, **_: Any
+) -> Matrix:
+    """By bisection. NaN goes last."""
+    ends = ends if sorter is None else ops.take_along_axis(ends, sorter, -1)
+    x = x if isinstance(x, Matrix) else ends.engine.full((), x)
+    count, found = ends.shape[-1], ops.zeros_like(x, INT32)
+    for step in (2**bit for bit in reversed(range(count.bit_length()))):
+        places = ops.minimum(found + step, count) - 1
+        end = ops.take(ends, places) if ends.ndim == 1 else ops.take_along_axis(ends, places, -1)
+        before = end > x if right or side == "right" else end >= x
+        found = ops.where(before, found, places + 1)
+    return found
+
+
+@maps("bucketize")
+def bucketize(x: Any, ends: Matrix, **options: Any) -> Matrix:
+    return search(ends, x, **options)
+
+
 @maps("nonzero", waits=lambda node: True)
 def nonzero(x: Matrix) -> Matrix:
     if not x.ndim:
-        return x.engine.zeros((int(bool(x)), 0), INT32)
+        return x.engine.zeros((int(bool(x)), 0), INT32)  # type: ignore[no-any-return]
     return ops.stack(ops.nonzero(x), 1)
 
 

@@ -28,8 +28,8 @@ def empty(shape: Sizes, *_: Any, call: Call) -> Matrix:
 
 
 @maps("arange")
-def arange(*ends_and_step: float, call: Call) -> Matrix:
-    return call.engine.arange(*ends_and_step, dtype=call.dtype)  # type: ignore[misc,no-any-return]
+def arange(*ends_and_step: Any, call: Call) -> Matrix:
+    return call.engine.arange(*ends_and_step, dtype=call.dtype)  # type: ignore[misc]
 
 
 @maps("prims::iota")

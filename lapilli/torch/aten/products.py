@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from lapilli import Matrix, ops
 from lapilli.torch.aten.rules import maps
 
-maps("lapilli::linear_backward")(
-    lambda x, weight, grad, wanted: ops.linear_backward(x, weight, grad, output_mask=wanted)
-)
+
+@maps("lapilli::linear_backward")
+def linear_backward(x: Matrix, weight: Matrix, grad: Matrix, wanted: Sequence[bool]) -> Any:
+    return ops.linear_backward(x, weight, grad, output_mask=wanted)
 
 
 @maps("lapilli::linear", weights=[1])

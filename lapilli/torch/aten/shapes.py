@@ -14,10 +14,11 @@ import lapilli as lp
 from lapilli import Matrix, ops
 from lapilli.frontend.values import along
 from lapilli.torch import tensors
+from lapilli.torch.aten.indexing import search
 from lapilli.torch.aten.rules import Call, Sizes, maps
 
-maps("view.default _unsafe_view reshape _reshape_copy", moves=True)(ops.reshape)
-maps("permute", moves=True)(ops.transpose)
+maps("view.default _unsafe_view reshape _reshape_copy view_copy.default", moves=True)(ops.reshape)
+maps("permute permute_copy", moves=True)(ops.transpose)
 maps("transpose.int", moves=True, along=True)(ops.swapaxes)
 maps("unsqueeze", moves=True)(ops.expand_dims)
 maps("t", moves=True)(ops.transpose)
@@ -81,7 +82,9 @@ def diagonal(x: Matrix, offset: int, first: int, second: int) -> Matrix:
 
 
 @maps("unfold", moves=True, along=True)
-def unfold(x: Matrix, axis: int, size: int, step: int) -> Matrix:
+def unfold(x: Matrix, axis: int, size: int, step: int, *, call: Call) -> Matrix:
+    if not call.node.args[0].meta["val"].ndim:
+        return x[:size]
     axis, engine = axis % x.ndim, x.engine
     starts = engine.arange(0, x.shape[axis] - size + 1, step)
     return ops.moveaxis(ops.take(x, starts[:, None] + engine.arange(size), axis), axis + 1, -1)
@@ -157,6 +160,16 @@ def concatenate(parts: Sequence[Matrix], axis: int) -> Matrix:
 @maps("roll", moves=True)
 def roll(x: Matrix, shifts: Sizes, axes: Sizes) -> Matrix:
     return ops.roll(x, shifts, axes) if axes else ops.roll(x, shifts[0])
+
+
+@maps("repeat_interleave.Tensor", waits=lambda node: True)
+def owners(counts: Matrix, *, output_size: int | None = None, call: Call) -> Matrix:
+    """Each place, as many times as its count says."""
+    call.require(counts < 0, lp.ArgumentError, "a count is negative")
+    total = max(int(counts.sum()), 0)
+    if output_size not in (None, total):
+        raise lp.ShapeError(f"output_size is {output_size}, but the counts add up to {total}")
+    return search(ops.cumsum(counts), call.engine.arange(total), right=True)
 
 
 @maps("constant_pad_nd")

@@ -1,0 +1,289 @@
+"""What `torch.compile(backend="lapilli")` does around the ops: tensors, weights and errors."""
+
+import copy
+import gc
+import inspect
+import subprocess
+import sys
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+from torch.nn import functional
+
+import lapilli as lp
+from tests.torch.comparing import assert_alike, contracts
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.mlp = nn.LayerNorm(8), nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 8))
+
+    def forward(self, x):
+        return x + self.mlp(self.norm(x)).tanh()
+
+
+class Net(nn.Module):
+    def __init__(self, breaks=False):
+        super().__init__()
+        self.blocks, self.breaks = nn.ModuleList([Block(), Block()]), breaks
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+            if self.breaks:
+                torch._dynamo.graph_break()
+        return x
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def uploads(monkeypatch):
+    """The shapes of all that goes to the device."""
+    from lapilli.torch import tensors
+
+    seen, values_of = [], tensors.values_of
+    monkeypatch.setattr(
+        tensors, "values_of", lambda t, *a: seen.append(t.shape) or values_of(t, *a)
+    )
+    return seen
+
+
+def test_pytorch_finds_the_back_end_with_no_import_of_ours():
+    program = """
+import sys, torch
+assert torch.compile(torch.relu, backend="lapilli")(torch.tensor([-1.0, 2.0])).tolist() == [0, 2]
+assert sys.modules["lapilli"].default_engine().memory().peak_bytes
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_model_runs_on_each_binding(compiled, engine):
+    net, x = Net(), torch.randn(3, 8)
+    with engine.record() as trace:
+        assert_alike(compiled(net, engine=engine)(x), net(x))
+    assert {"linear", "layer_norm"} <= contracts(trace)
+    assert trace.check().ok
+
+
+@pytest.mark.parametrize(
+    "dtype", ["float16", "bfloat16", "bool", "uint8", "int8", "int16", "int32", "int64"]
+)
+def test_tensors_keep_their_types(compiled, dtype):
+    def function(x):
+        return x * x, x.sum(0), x > 1, x.argmax() if x.dtype != torch.bool else x.any(), x.T
+
+    x = torch.tensor([[3, 100], [0, 20]]).to(getattr(torch, dtype))
+    assert_alike(compiled(function)(x), function(x), 0)
+
+
+def test_doubles_are_computed_as_floats_with_a_warning(compiled):
+    x = torch.randn(4, dtype=torch.float64)
+    with pytest.warns(UserWarning, match="no float64"):
+        assert_alike(compiled(torch.sin)(x), x.sin(), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("function", "value"),
+    [
+        (lambda x: x + 1, 2**40),
+        (lambda x: x * x, 2**20),
+        (lambda x: x.expand(4).sum(), 2**30),
+        (lambda x: (x * 1e6).long(), 2**20),
+    ],
+)
+def test_int64_past_int32_is_an_error(compiled, function, value):
+    run = compiled(function)
+    with pytest.raises(lp.LapilliError, match="int32"):
+        run(torch.tensor([value]))
+    assert_alike(run(torch.tensor([5])), function(torch.tensor([5])))
+
+
+def test_dynamic_shapes_share_one_graph(compiled):
+    def function(x, y):
+        places = torch.arange(x.shape[1]) / x.shape[0]
+        return functional.interpolate((x.cumsum(1) + places)[None], scale_factor=2), y[1:] * len(x)
+
+    run = compiled(function, dynamic=True)
+    run(torch.randn(3, 4), torch.randn(5))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for rows, columns in (2, 9), (7, 3):
+            x, y = torch.randn(rows, columns), torch.randn(rows + columns)
+            assert_alike(run(x, y), function(x, y))
+
+
+def test_shapes_and_branches_may_depend_on_the_values(compiled):
+    def function(x):
+        kept = x[x > 0]
+        kept = torch.repeat_interleave(kept, kept.long())
+        return kept * 2 if x.sum() > 0 else kept - x.max().item()
+
+    run = compiled(function)
+    for x in torch.tensor([[1.0, -2, 3], [-9, 2, -1], [-1, -1, -1]]):
+        assert_alike(run(x), function(x))
+
+
+def test_inputs_and_buffers_are_mutated(compiled):
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.total = nn.BatchNorm1d(3), nn.Buffer(torch.zeros(3))
+
+        def forward(self, x):
+            x[:, 1:].mul_(2)
+            self.total += x.sum(0)
+            return self.norm(x) + self.total
+
+    ours = Counting()
+    theirs, run = copy.deepcopy(ours), compiled(ours)
+    for _ in range(3):
+        x = torch.randn(4, 3)
+        y = x.clone()
+        assert_alike((run(x), x, ours.state_dict()), (theirs(y), y, theirs.state_dict()))
+
+
+def test_outputs_alias_and_lie_in_memory_as_in_pytorch(compiled):
+    def function(x):
+        y = x + 1
+        return x[0], y, y[1], y.permute(0, 2, 1) * 2
+
+    x = torch.randn(2, 3, 4)
+    found, expected = compiled(function)(x), function(x)
+    assert [t.stride() for t in found] == [t.stride() for t in expected]
+    found[0].zero_(), found[2].zero_()
+    assert not x[0].any()
+    assert not found[1][1].any()
+
+
+CHANGES = {
+    "in place": lambda layer: layer.weight.mul_(2),
+    "through data": lambda layer: layer.weight.data[3, 5].add_(9),
+    "new data": lambda layer: setattr(layer.weight, "data", torch.randn(64, 128)),
+    "new parameter": lambda layer: setattr(layer, "weight", nn.Parameter(torch.randn(64, 128))),
+    "through NumPy": lambda layer: np.put(layer.weight.detach().numpy(), 77, 9),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_parameter_is_uploaded_again_only_when_it_has_changed(compiled, uploads, change):
+    layer, x = nn.Linear(128, 64), torch.randn(2, 128)
+    run = compiled(nn.Sequential(layer))
+    run(x), run(x)
+    assert uploads.count((64, 128)) == 1
+    CHANGES[change](layer)
+    for _ in range(2):
+        assert_alike(run(x), layer(x))
+    assert (uploads.count((64, 128)), uploads.count((64,))) == (2, 1)
+
+
+def test_a_parameter_in_a_mapped_file_is_followed_too(compiled, uploads, tmp_path):
+    layer, x = nn.Linear(128, 64), torch.randn(2, 128)
+    save_file(layer.state_dict(), tmp_path / "weights")
+    layer.load_state_dict(load_file(tmp_path / "weights"), assign=True)
+    run = compiled(nn.Sequential(layer))
+    run(x), run(x)
+    layer.weight.data.mul_(2)
+    assert_alike(run(x), layer(x))
+    assert uploads.count((64, 128)) == 2
+
+
+def test_float16_halves_the_memory_and_a_deleted_model_frees_it(compiled):
+    held = {}
+    for dtype in ("float32", "float16"):
+        with lp.Engine(binding="direct") as engine:
+            net, x = nn.Sequential(nn.Embedding(999, 512), nn.Linear(512, 1024)), torch.tensor([7])
+            assert_alike(compiled(net, engine=engine, dtype=dtype)(x), net(x), 2e-3)
+            held[dtype] = engine.memory().live_bytes
+            del net
+            gc.collect()
+            assert engine.memory().live_bytes < held[dtype] / 20
+    assert held["float16"] / held["float32"] == pytest.approx(0.5, abs=0.02)
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_trace_has_the_modules_paths_and_the_models_lines(compiled, one_engine, breaks):
+    net, x = Net(breaks), torch.randn(3, 8)
+    with one_engine.record() as trace:
+        assert_alike(compiled(net)(x), net(x))
+    parts = [part for op in trace.ops for part in op.parts or [op]]
+    assert [op.scope for op in trace.ops if op.contract.name == "layer_norm"] == [
+        "blocks.0.norm",
+        "blocks.1.norm",
+    ]
+    assert "blocks.1.mlp.0" in {op.scope for op in trace.ops}
+    line = inspect.getsourcelines(Block.forward)[1] + 1
+    assert {str(part.source) for part in parts} == {f"{__file__}:{line}"}
+
+
+class Spectrum(nn.Module):
+    def forward(self, x):
+        return torch.lgamma(x.abs() + 1) + torch.linalg.det(x)
+
+
+def test_one_error_lists_all_that_we_lack(compiled):
+    with pytest.raises(lp.UnsupportedError) as raised:
+        compiled(nn.Sequential(nn.Linear(4, 4), Spectrum()))(torch.randn(4, 4))
+    lines = str(raised.value).splitlines()
+    assert [line.split()[:2] for line in lines[1:-1]] == [
+        ["aten.lgamma:", "'1'"],
+        ["aten._linalg_det:", "'1'"],
+    ]
+    assert "fallback" in lines[-1]
+
+
+def test_the_fallback_warns_once_and_leaves_the_rest_on_the_device(compiled, one_engine):
+    net, x = nn.Sequential(nn.Linear(4, 4), Spectrum(), nn.LayerNorm(4)), torch.randn(4, 4)
+    run = compiled(net, fallback=True)
+    with warnings.catch_warnings(record=True) as said, one_engine.record() as trace:
+        warnings.simplefilter("always", UserWarning)
+        for _ in range(2):
+            assert_alike(run(x), net(x))
+    (warning,) = (str(each.message) for each in said if each.category is UserWarning)
+    assert "aten.lgamma" in warning
+    assert "aten._linalg_det" in warning
+    assert {"linear", "layer_norm"} <= contracts(trace)
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [({"dtyp": "float16"}, "no option 'dtyp'"), ({"dtype": "int32"}, "dtype must be")],
+)
+def test_a_bad_option_is_named(compiled, options, said):
+    with pytest.raises(Exception, match=said):
+        compiled(torch.relu, **options)(torch.ones(2))
+
+
+@pytest.mark.parametrize("index", [4, -1])
+def test_a_bad_index_is_an_index_error_and_the_next_call_works(compiled, index):
+    net = nn.Sequential(nn.Embedding(4, 8))
+    run = compiled(net)
+    with pytest.raises(IndexError):
+        run(torch.tensor([index]))
+    assert_alike(run(torch.tensor([3])), net(torch.tensor([3])))
+
+
+def test_manual_seed_repeats_the_draws(compiled):
+    run, x = compiled(lambda x: functional.dropout(x, 0.25)), torch.ones(4000)
+    draws = []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        draws += [run(x), run(x)]
+    assert [torch.equal(draws[0], each) for each in draws] == [True, False, True] + [False] * 3
+    assert draws[0].mean().item() == pytest.approx(1, abs=0.05)
+
+
+def test_masks_of_the_lowest_float_and_rows_that_see_nothing(compiled):
+    q, lowest = torch.randn(2, 2, 4, 8), torch.finfo(torch.float32).min
+    seen = torch.ones(4, 4, dtype=torch.bool).tril(-1)
+    run = compiled(functional.scaled_dot_product_attention)
+    for mask in (seen, torch.where(seen, 0, lowest), torch.where(seen, 0, -torch.inf)):
+        assert_alike(run(q, q, q, mask), functional.scaled_dot_product_attention(q, q, q, mask))

@@ -1,0 +1,82 @@
+"""Gradients, and training, against eager PyTorch."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.nn import functional
+
+from tests.torch.comparing import assert_alike, contracts
+
+
+def gradients(run, model, x):
+    x = x.clone().requires_grad_()
+    y = run(x)
+    return y, torch.autograd.grad(y, [x, *model.parameters()], torch.cos(y.detach() * 7))
+
+
+class Attention(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.keys, self.options = nn.Parameter(torch.randn(2, 2, 2, 6, 8)), options
+
+    def forward(self, q):
+        return functional.scaled_dot_product_attention(q, *self.keys, **self.options)
+
+
+LAYERS = {
+    "linear of a vector": (lambda: nn.Linear(8, 3), (8,), {"linear_backward"}),
+    "layer_norm": (lambda: nn.LayerNorm([3, 8]), (2, 3, 8), {"layer_norm_backward"}),
+    "rms_norm": (lambda: nn.RMSNorm(8), (2, 3, 8), {"rms_norm_backward"}),
+    "group_norm": (lambda: nn.GroupNorm(2, 4), (2, 4, 5), {"group_norm_backward"}),
+    "batch_norm": (lambda: nn.BatchNorm2d(4), (2, 4, 3, 3), set()),
+    "conv": (lambda: nn.Conv2d(4, 6, 3, 2, 1, groups=2), (2, 4, 8, 7), {"conv2d"}),
+    "transposed": (lambda: nn.ConvTranspose1d(4, 2, 3, 2, 1, 1), (2, 4, 5), set()),
+    "pools": (lambda: nn.Sequential(nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(2)), (1, 2, 9, 8), set()),
+    "resize": (lambda: nn.Upsample(None, 1.5, "bilinear"), (1, 2, 4, 5), {"interpolate"}),
+    "attention": (lambda: Attention(is_causal=True, enable_gqa=True), (2, 4, 5, 8), {"attention"}),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layers_gradients(compiled, one_engine, name):
+    make, shape, used = LAYERS[name]
+    model, x = nn.Sequential(make()), torch.randn(shape)
+    with one_engine.record() as trace:
+        found = gradients(compiled(model), model, x)
+    assert_alike(found, gradients(model, model, x))
+    assert used <= contracts(trace)
+    assert any(op.scope.startswith("backward") for op in trace.ops)
+    assert trace.check().ok
+
+
+def test_two_forward_calls_keep_their_own_activations(compiled):
+    ours = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 2))
+    theirs, (a, b) = copy.deepcopy(ours), torch.randn(2, 3, 8)
+    for run in (compiled(ours), theirs):
+        (run(a) * run(b)).sum().backward()
+    assert_alike(*([p.grad for p in model.parameters()] for model in (ours, theirs)))
+
+
+def test_twenty_steps_of_fine_tuning_follow_pytorchs_losses(compiled):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 50}
+    plain = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "num_labels": 3}
+    config = transformers.BertConfig(num_attention_heads=2, **sizes, **plain)
+    ours = transformers.BertForSequenceClassification(config).train()
+    theirs = copy.deepcopy(ours)
+    ids, mask = torch.randint(50, (6, 12)), (torch.arange(12) < torch.arange(7, 13)[:, None]).long()
+
+    def losses(model, run):
+        optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
+        for _ in range(20):
+            optimizer.zero_grad()
+            loss = run(input_ids=ids, attention_mask=mask, labels=ids[:, 0] % 3).loss
+            loss.backward()
+            optimizer.step()
+            yield loss.item()
+
+    expected = list(losses(theirs, theirs))
+    assert list(losses(ours, compiled(ours))) == pytest.approx(expected, rel=1e-3)
+    assert expected[-1] < expected[0] / 2
