@@ -3,6 +3,7 @@
 docs/testing.md lists the LAPILLI_TEST_* variables.
 """
 
+import gc
 import os
 import re
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ import pytest
 import lapilli as lp
 from lapilli.engine.bindings import has_kompute, loader
 from lapilli.engine.bindings.kompute import managers
+from tests import turns
 
 BINDINGS = os.environ.get("LAPILLI_TEST_BINDINGS", "kompute,direct").split(",")
 VALIDATING = os.environ.get("LAPILLI_TEST_VALIDATION") != "0"
@@ -104,6 +106,14 @@ def forking(monkeypatch):
         pytest.skip("this system cannot fork")
     if "VK_LAYER_ENABLES" not in os.environ:
         monkeypatch.delenv("VK_INSTANCE_LAYERS", raising=False)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    left_out = turns.waiting(items)
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+    gc.freeze()  # or each full collection walks through all of PyTorch and transformers
 
 
 @pytest.hookimpl(wrapper=True)

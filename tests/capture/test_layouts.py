@@ -27,6 +27,7 @@ def card(binding):
         yield engine
 
 
+@pytest.mark.turns(3)
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float16", 1e-2)])
 def test_only_the_first_convolution_copies_its_image(card, one_engine, dtype, tolerance):
     x, bias = RANDOM.standard_normal((2, 3, 9, 7)), RANDOM.standard_normal(16)

@@ -4,6 +4,7 @@ import os
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
@@ -157,6 +158,7 @@ quick = settings(
 )
 
 
+@pytest.mark.turns(2)
 @quick
 @given(program=programs(EXACT))
 def test_programs_on_integers_agree_exactly(engine, tmp_path, program):

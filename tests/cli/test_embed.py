@@ -39,7 +39,7 @@ def embed(model, one_engine, tmp_path, monkeypatch):
 def no_arithmetic(monkeypatch):
     """For tests of the stream alone: each vector is its text's number."""
 
-    def encode(self, texts, advance):
+    def encode(self, texts, *_):
         return np.array([[int(text)] * 32 for text in texts], np.float32)
 
     monkeypatch.setattr(TextEncoder, "_encode", encode)

@@ -16,6 +16,7 @@ from lapilli.engine.runtime.compiler import Compiler
 from lapilli.ops.case import Case, Input
 from tests.engine.profiles import CARD, CARDS, LEAST, Module, posing
 from tests.engine.sizes import REAL_SIZES
+from tests.turns import in_turn
 
 
 @functools.cache
@@ -135,7 +136,7 @@ def test_spirv_val_accepts_every_variant(listed):
     if not can_compile(listed[0]):
         pytest.skip("this glslang predates cooperative matrices")
     beside = shutil.which("spirv-val", path=compiler().path.rpartition("/")[0])
-    for variant in listed:
+    for variant in in_turn(listed, 4):
         target = "vulkan1.2" if variants.is_cooperative(variant) else "vulkan1.1"
         command = [beside or "spirv-val", "--target-env", target, "-"]
         verdict = subprocess.run(command, input=compiler().spirv(variant), capture_output=True)

@@ -51,6 +51,7 @@ def test_shards_and_a_prompt_that_fills_the_context(engine, tmp_path):
         TextGenerator.from_pretrained(folder, engine)
 
 
+@pytest.mark.turns(2)
 def test_a_quantised_file_gives_what_its_rounded_weights_give(engine, tmp_path):
     folder = decoders.tiny_decoder(tmp_path)
     saved = decoders.to_gguf(folder, tmp_path / "model.gguf", "Q4_0")

@@ -32,6 +32,7 @@ def photo(width, height, seed=0):
     return Image.fromarray(blotches).resize((width, height), Image.Resampling.BICUBIC)
 
 
+@pytest.mark.turns(2)
 @pytest.mark.pretrained
 @pytest.mark.parametrize("name", [RESNET18, "timm/resnet50.a1_in1k"])
 def test_published_models_agree_with_pytorch(one_engine, name):

@@ -31,6 +31,7 @@ def assert_agrees(folder, engine, expected, texts=TEXTS):
     assert_allclose(found, expected, rtol=0, atol=1e-5)
 
 
+@pytest.mark.turns(3)
 @pytest.mark.pretrained
 @pytest.mark.parametrize(
     ("name", "max_length"),

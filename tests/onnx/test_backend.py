@@ -11,6 +11,7 @@ import lapilli as lp
 from lapilli.onnx import backend
 from lapilli.onnx.operators import OPERATORS
 from tests.onnx.models import parse
+from tests.turns import in_turn
 
 TYPES = {
     "FLOAT",
@@ -66,7 +67,8 @@ def passes(case, engine):
 def test_the_node_cases(one_engine):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # making the cases overflows on purpose
-        cases = load_model_tests(kind="node")
+        every = load_model_tests(kind="node")
+    cases = in_turn(every, 5)
     passed, faults = 0, []
     for case in cases:
         try:
@@ -75,7 +77,7 @@ def test_the_node_cases(one_engine):
             faults.append(f"{case.name}: {error}")
     print(f"{passed} of {len(cases)} node cases pass")
     assert not faults, "\n".join(faults)
-    assert passed >= 1600
+    assert passed >= (1600 if cases == every else len(cases) * 2 / 3)
 
 
 def test_the_interface(one_engine):

@@ -5,6 +5,7 @@ import pytest
 from scripts import onnx_models
 
 
+@pytest.mark.turns(3)
 @pytest.mark.pretrained
 @pytest.mark.parametrize(
     ("name", "fused"),

@@ -1,7 +1,6 @@
 """Each lowering of each case keeps its contract, agrees with PyTorch and stays inside its guards.
 
-LAPILLI_TEST_SHARE=k/n keeps every nth case, from the kth on. LAPILLI_TEST_POSING does the same for
-the tests in which the device poses as another.
+The cases take turns. docs/testing.md has the variables that choose their shares.
 """
 
 import os
@@ -14,11 +13,17 @@ from lapilli.conformance.table import all_cases
 from lapilli.engine.contract import Expected, excess
 from tests.engine.profiles import CARDS, LEAST, posing
 from tests.ops.oracles import ORACLES, wide_tensor
+from tests.turns import in_turn
 
 
-def share(variable):
-    first, step = map(int, os.environ.get(variable, "0/1").split("/"))
+def share(variable, every):
+    if variable not in os.environ:
+        return in_turn(all_cases(), every)
+    first, step = map(int, os.environ[variable].split("/"))
     return all_cases()[first % step :: step]
+
+
+WITH_OTHERS = set(share("LAPILLI_TEST_OTHERS", 1))
 
 
 def pytorch_results(case):
@@ -41,13 +46,14 @@ def check_lowerings(case, request, recipes):
                 assert worst <= 1, f"{recipe.lowering} is {worst:.3g} bounds from PyTorch"
 
 
-@pytest.mark.parametrize("case", share("LAPILLI_TEST_SHARE"), ids=str)
+@pytest.mark.parametrize("case", share("LAPILLI_TEST_SHARE", 15), ids=str)
 def test_every_lowering(engine, case):
     request = runner.request_of(engine, case)
-    check_lowerings(case, request, runner.recipes(request, engine._runtime.target, case.choices))
+    recipes = runner.recipes(request, engine._runtime.target, case.choices)
+    check_lowerings(case, request, recipes if case in WITH_OTHERS else [next(recipes)])
 
 
-@pytest.mark.parametrize("case", share("LAPILLI_TEST_POSING"), ids=str)
+@pytest.mark.parametrize("case", share("LAPILLI_TEST_POSING", 29), ids=str)
 def test_the_default_under_the_least_vulkan(one_engine, case):
     request = runner.request_of(one_engine, case)
     check_lowerings(
@@ -57,7 +63,7 @@ def test_the_default_under_the_least_vulkan(one_engine, case):
     )
 
 
-@pytest.mark.parametrize("case", share("LAPILLI_TEST_POSING"), ids=str)
+@pytest.mark.parametrize("case", share("LAPILLI_TEST_POSING", 29), ids=str)
 def test_the_defaults_of_real_cards(one_engine, case):
     request = runner.request_of(one_engine, case)
     defaults = [

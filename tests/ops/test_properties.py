@@ -103,6 +103,7 @@ def test_what_pytorch_refuses_is_refused(engines, family, data):
             assert_reference_agrees(request, theirs)
 
 
+@pytest.mark.turns(2)
 @pytest.mark.parametrize("family", calls.CALLS)
 @drawing(4)
 @given(data=st.data())

@@ -12,6 +12,7 @@ ENTRIES = """
 """
 
 
+@pytest.mark.turns(2)
 @pytest.mark.parametrize("name", [pytest.param("distilgpt2", marks=pytest.mark.pretrained), "unet"])
 def test_a_model_gives_eager_pytorchs_result(one_engine, name):
     error, ops = torch_models.compare(name, one_engine)
@@ -19,6 +20,7 @@ def test_a_model_gives_eager_pytorchs_result(one_engine, name):
     assert ops > 100
 
 
+@pytest.mark.turns(2)
 @pytest.mark.parametrize("name", ENTRIES.split())
 def test_an_entry_of_pytorchs_table_passes_with_its_gradients(one_engine, name):
     from scripts import opinfo

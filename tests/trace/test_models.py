@@ -37,6 +37,7 @@ def models(engines):
     return {model: model(engines(BINDINGS[-1])) for model in (minilm, resnet18)}
 
 
+@pytest.mark.turns(3)
 @pytest.mark.parametrize(
     ("model", "scope", "contract", "fault"),
     [
@@ -70,6 +71,7 @@ def test_check_names_exactly_the_broken_op(one_engine, models, model, scope, con
     )
 
 
+@pytest.mark.turns(2)
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("model", [minilm, resnet18])
 def test_a_healthy_run_raises_no_alarm(one_engine, model, dtype):
