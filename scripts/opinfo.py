@@ -87,6 +87,16 @@ def _unseeded(op, *arguments, **keywords):
     return op(*arguments, **keywords)
 
 
+def _fails_anyway(function, samples):
+    """With PyTorch's own kernels behind the same tracing."""
+    torch._dynamo.reset()
+    try:
+        torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=False)(samples)
+    except Exception:
+        return True
+    return False
+
+
 def judge(name, most=0, gradients=False, engine=None):
     """The verdict on one entry, and its reason."""
     entry, graphs = ENTRIES[name], []
@@ -122,7 +132,8 @@ def judge(name, most=0, gradients=False, engine=None):
         except torch._dynamo.exc.TorchDynamoException as error:
             return "not traced", " ".join(str(error).split())[:200]
         except Exception as error:
-            return "crashed", f"{error!r:.300}"
+            verdict = "not traced" if _fails_anyway(function, samples) else "crashed"
+            return verdict, f"{error!r:.300}"
     if difference := _difference(found, expected):
         return "wrong", difference
     lacking = [str(each.message) for each in said if "does not support" in str(each.message)]

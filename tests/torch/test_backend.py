@@ -271,6 +271,12 @@ def test_a_bad_index_is_an_index_error_and_the_next_call_works(compiled, index):
     assert_alike(run(torch.tensor([3])), net(torch.tensor([3])))
 
 
+def test_a_resize_whose_scales_contradict_its_size_is_refused(compiled):
+    run = compiled(lambda x: torch.ops.aten.upsample_nearest1d(x, [3], 1.7))
+    with pytest.raises(lp.UnsupportedError, match="do not give the size"):
+        run(torch.randn(1, 1, 10))
+
+
 def test_manual_seed_repeats_the_draws(compiled):
     run, x = compiled(lambda x: functional.dropout(x, 0.25)), torch.ones(4000)
     draws = []

@@ -36,6 +36,7 @@ LAYERS = {
     "transposed": (lambda: nn.ConvTranspose1d(4, 2, 3, 2, 1, 1), (2, 4, 5), set()),
     "pools": (lambda: nn.Sequential(nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(2)), (1, 2, 9, 8), set()),
     "resize": (lambda: nn.Upsample(None, 1.5, "bilinear"), (1, 2, 4, 5), {"interpolate"}),
+    "writes to views": (lambda: nn.CircularPad1d(2), (1, 2, 5), set()),
     "attention": (lambda: Attention(is_causal=True, enable_gqa=True), (2, 4, 5, 8), {"attention"}),
 }
 

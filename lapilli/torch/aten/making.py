@@ -27,6 +27,11 @@ def empty(shape: Sizes, *_: Any, call: Call) -> Matrix:
     return full(shape, 0, call=call)
 
 
+@maps("new_empty_strided", moves=True)
+def new_empty(x: Matrix, shape: Sizes, strides: Sizes, *, call: Call) -> Matrix:
+    return full(shape, 0, call=call)
+
+
 @maps("arange")
 def arange(*ends_and_step: Any, call: Call) -> Matrix:
     return call.engine.arange(*ends_and_step, dtype=call.dtype)  # type: ignore[misc]

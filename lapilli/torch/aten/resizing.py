@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import lapilli as lp
 from lapilli import Matrix, ops
 from lapilli.engine.dtypes import FLOAT32
 from lapilli.frontend.values import cast
@@ -24,6 +25,8 @@ def _resized(name: str, x: Matrix, size: Sizes, *rest: Any) -> Matrix:
     aligned, *factors = (None, *rest) if "nearest" in mode else rest
     lengths = zip(x.shape[2:], factors, size, strict=True)
     by_factor = not aligned and all(f and int(n * f) == wanted for n, f, wanted in lengths)
+    if any(factors) and not (aligned or by_factor):
+        raise lp.UnsupportedError(f"the scales {factors} do not give the size {list(size)}")
     how = {"scale_factor": factors} if by_factor else {"size": size}
     return ops.interpolate(x, **how, mode=mode, align_corners=aligned, antialias="_aa" in name)
 
