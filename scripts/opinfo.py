@@ -13,7 +13,7 @@ import re
 import sys
 import warnings
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 from unittest import mock
 
 import torch
@@ -145,8 +145,13 @@ def judge(name, most=0, gradients=False, engine=None):
     return ("passed", "") if graphs else ("not traced", "it has no graph")
 
 
+@cache
+def _engine():
+    return lp.Engine(binding="direct")  # Kompute would build a pipeline for each sample
+
+
 def _named(name, **options):
-    return name, *judge(name, **options)
+    return name, *judge(name, engine=_engine(), **options)
 
 
 def main():

@@ -69,7 +69,7 @@ def rates(server, arguments):
         *_, last = server.client.completions.create(
             model=arguments.model,
             prompt=prompt,
-            max_tokens=64,
+            max_tokens=32,
             temperature=0,
             stream=True,
             stream_options={"include_usage": True},
@@ -78,7 +78,7 @@ def rates(server, arguments):
 
     with ThreadPoolExecutor(4) as pool:
         runs = {
-            "TextGenerator": lambda: len(model.generate(PROMPTS[0], max_tokens=64).tokens),
+            "TextGenerator": lambda: len(model.generate(PROMPTS[0], max_tokens=32).tokens),
             "one client": lambda: served(PROMPTS[0]),
             "four clients": lambda: sum(pool.map(served, PROMPTS)),
         }
@@ -111,7 +111,7 @@ def main():
     parser.add_argument("what", choices=["rates", "memory"])
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--quantize")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
     narrow = ["--quantize", arguments.quantize] if arguments.quantize else []
     with Server(arguments.model, "--context", "512", *narrow) as server:

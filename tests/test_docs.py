@@ -1,7 +1,13 @@
-"""Every `python` block in the README and the docs runs, and every link between them leads on."""
+"""The manual's `python` blocks run, its commands parse, and its links lead on.
 
+A `py` block needs a server or a cluster, and runs among their tests.
+"""
+
+import argparse
+import importlib
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -31,11 +37,28 @@ def test_the_examples_run(page, tmp_path):
     assert subprocess.run([sys.executable, script], cwd=tmp_path, env=environment).returncode == 0
 
 
+def test_the_commands_parse():
+    blocks = (re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES)
+    commands = re.findall(r"(?:^|\| )lapilli (.*)", "".join(map("".join, blocks)), re.MULTILINE)
+    assert len(commands) > 20
+    for name, *words in (shlex.split(command, comments=True) for command in commands):
+        parser = argparse.ArgumentParser(f"lapilli {name}")
+        importlib.import_module(f"lapilli.cli.{name}").configure(parser)
+        parser.parse_args(words)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text().lower(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", prose):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
 
 
 def test_the_readme_lists_every_page():

@@ -20,6 +20,7 @@ import lapilli as lp
 from lapilli.cli.main import main
 from lapilli.models import TextEncoder
 from lapilli.ray import EmbedTexts, RunOnnx, job
+from tests.manual import example
 from tests.models import references
 
 TEXTS = ["".join(chr(97 + int(digit)) for digit in str(number)) for number in range(3000)]
@@ -103,6 +104,21 @@ def test_mistakes_come_back_as_messages(embed, tmp_path, capsys):
     assert "3 workers need a CPU each, but the cluster has 2" in capsys.readouterr().err
     assert embed("cat", "--model", tmp_path) == 2
     assert "has no config.json" in capsys.readouterr().err
+
+
+def test_the_manuals_pipeline(cluster, model, tmp_path):
+    parquet.write_table(pyarrow.table({"text": TEXTS[:3]}), tmp_path / "rows.parquet")
+    here = {
+        "s3://bucket": tmp_path,
+        "/rows": "/rows.parquet",
+        "gpus=1": "gpus=0",
+        "size=8": "size=1",
+    }
+    exec(example("ray.md", here | {"sentence-transformers/all-MiniLM-L6-v2": model}), {})
+    found = ray.data.read_parquet(str(tmp_path / "vectors")).take_all()
+    expected = references.embeddings(model, [row["text"] for row in found])
+    assert_allclose([row["embedding"] for row in found], expected, rtol=0, atol=1e-5)
+    assert len(found) == 3
 
 
 def test_an_onnx_model_maps_over_a_dataset(cluster):

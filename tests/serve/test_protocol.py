@@ -9,8 +9,9 @@ import pytest
 import torch
 from sentence_transformers import SentenceTransformer
 
+from tests.manual import example
 from tests.models import decoders
-from tests.serve.calls import CONTEXT, NO_END, call, complete
+from tests.serve.calls import CONTEXT, KEY, NO_END, call, complete
 
 TOKENIZER = decoders.byte_tokenizer()
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -157,7 +158,7 @@ BAD_SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"type": "rock"}}
         ("completions", b"\xff", "not JSON"),
         ("embeddings", {"input": "a " * 99}, "longer than 32 tokens"),
         ("embeddings", {"input": [[1, 2]]}, "must be text"),
-        ("embeddings", {"input": "\ud800"}, "no character"),
+        ("embeddings", {"input": "\ud800"}, "lone surrogate"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -175,3 +176,9 @@ def test_fields_that_ask_for_nothing_are_taken(server):
 def test_an_unknown_path_has_openais_form_too(server):
     status, answer = call(server, "/v1/responses", {})
     assert (status, answer["error"].keys()) == (404, {"message", "type", "param", "code"})
+
+
+def test_the_manuals_example(server):
+    names = {"SmolLM2-135M-Instruct": "tiny", "all-MiniLM-L6-v2": "encoder", "none": KEY}
+    exec(example("serve.md", names | {"http://127.0.0.1:8000": server.url}), made := {})
+    assert (made["answer"].object, len(made["vector"].embedding)) == ("chat.completion", 32)
