@@ -21,6 +21,7 @@ import lapilli as lp
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["Once upon a time", "The history of Rome", "To bake bread, first", "Volcanoes form when"]
+ANSWER_TOKENS = 32
 _MAIN = "import sys; from lapilli.cli.main import main; sys.exit(main())"
 
 
@@ -69,7 +70,7 @@ def rates(server, arguments):
         *_, last = server.client.completions.create(
             model=arguments.model,
             prompt=prompt,
-            max_tokens=32,
+            max_tokens=ANSWER_TOKENS,
             temperature=0,
             stream=True,
             stream_options={"include_usage": True},
@@ -78,7 +79,9 @@ def rates(server, arguments):
 
     with ThreadPoolExecutor(4) as pool:
         runs = {
-            "TextGenerator": lambda: len(model.generate(PROMPTS[0], max_tokens=32).tokens),
+            "TextGenerator": lambda: len(
+                model.generate(PROMPTS[0], max_tokens=ANSWER_TOKENS).tokens
+            ),
             "one client": lambda: served(PROMPTS[0]),
             "four clients": lambda: sum(pool.map(served, PROMPTS)),
         }

@@ -10,18 +10,17 @@ import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from lapilli import ops
+from tests.manual import ROOT, blocks
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    return blocks(page, "python")
 
 
 def as_parameter(page):
@@ -38,8 +37,8 @@ def test_the_examples_run(page, tmp_path):
 
 
 def test_the_commands_parse():
-    blocks = (re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES)
-    commands = re.findall(r"(?:^|\| )lapilli (.*)", "".join(map("".join, blocks)), re.MULTILINE)
+    shell = "".join(block for page in PAGES for block in blocks(page, "sh"))
+    commands = re.findall(r"(?:^|\| )lapilli (.*)", shell, re.MULTILINE)
     assert len(commands) > 20
     for name, *words in (shlex.split(command, comments=True) for command in commands):
         parser = argparse.ArgumentParser(f"lapilli {name}")
