@@ -30,6 +30,7 @@ _PREREQUISITES = {
     "cooperative_bfloat16": {"cooperative_matrix"},
     "buffer_addresses": {"int64", "subgroup_shuffle"},
 }
+EMULATED_PREFIX = "emulated:"
 ADDRESSES_FROM_MESA = 26  # earlier lavapipes load from a buffer address lane by lane
 VENDORS = {
     0x1002: "AMD",
@@ -99,6 +100,10 @@ class Device:
     @property
     def is_software(self) -> bool:
         return self.type == "cpu"
+
+    @property
+    def is_emulated(self) -> bool:
+        return self.name.startswith(EMULATED_PREFIX)
 
     @property
     def mesa(self) -> int:
