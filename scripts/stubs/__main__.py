@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from lapilli.engine.bindings.emulated.cards import DESCRIPTIONS
 from scripts.stubs import drivers, ggml, targets
 
-DESCRIPTIONS = Path(__file__).parents[2] / "tests" / "engine" / "data" / "cards.json"
 _COMPLAINT = re.compile(r"Validation (Error|Warning)|SYNC-HAZARD|VUID-")
 _MATRIX_CARDS = ("amd-rdna3", "amd-rdna4", "nvidia-turing", "nvidia-ampere", "intel-arc-b")
 _VALIDATION = {
@@ -91,7 +91,7 @@ def main() -> int:
     command = commands.add_parser("targets", help="print the main kernels' occupancy and hot loops")
     command.add_argument("cards", nargs="*", type=card_name)
     command.add_argument("--peers", action="store_true", help="with llama.cpp's beside ours")
-    command = commands.add_parser("describe", help="store each card's limits, for the tests")
+    command = commands.add_parser("describe", help="store each card's limits, for its emulation")
     command.add_argument("file", nargs="?", type=Path, default=DESCRIPTIONS)
     command = commands.add_parser("run", help="run a binary, such as .venv/bin/python, on a card")
     command.add_argument("card", type=card_name)

@@ -1,8 +1,7 @@
 """Devices that we do not have, as lowerings see them, and what a SPIR-V module needs of one.
 
-Ten are as Mesa's drivers describe them: `scripts/cards describe` writes data/cards.json, and CI
-names a fresh one in LAPILLI_TEST_CARDS. The drivers that cannot run here are those descriptions
-with the lowest limits in Khronos's Vulkan-Profiles.
+They are the emulated cards. CI has the stub drivers describe themselves afresh, and names that
+file in LAPILLI_TEST_CARDS.
 """
 
 import functools
@@ -12,46 +11,20 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-import msgspec
 import numpy as np
 
 from lapilli import Device
 from lapilli.engine.bindings.device import Limits
+from lapilli.engine.bindings.emulated import cards
 from lapilli.engine.lowering.target import Target
 
 LEAST = Device(0, "least Vulkan", "none", "other", "", Limits(), frozenset())
-
-
-_FILE = os.environ.get("LAPILLI_TEST_CARDS") or Path(__file__).parent / "data" / "cards.json"
-CARD = msgspec.json.decode(Path(_FILE).read_bytes(), type=dict[str, Device])
-
-
-def variant_of(name, driver_id, *, without=(), vendor=None, driver="", **limits):
-    like = CARD[name]
-    hardware = replace(like.hardware, driver_id=driver_id)
-    limits = replace(like.limits, **limits)
-    device = replace(
-        like, vendor=vendor or like.vendor, driver=driver, limits=limits, hardware=hardware
-    )
-    return device.without(without)
-
-
-CARD |= {
-    "AMD on Windows": variant_of("amd-rdna3", 1, shared_bytes=2**15, push_bytes=128),
-    "Intel on Windows": variant_of(
-        "intel-arc-b", 5, shared_bytes=2**15, storage_range=2**30, offset_alignment=64
-    ),
-    "Apple": variant_of(
-        "intel-iris-xe",
-        14,
-        vendor="Apple",
-        driver="MoltenVK 1.3.0",
-        without=["subgroup_size_control"],
-        shared_bytes=2**15,
-        subgroup_sizes=(4, 32),
-    ),
-}
+CARD = cards.described(Path(os.environ.get("LAPILLI_TEST_CARDS") or cards.DESCRIPTIONS))
 CARDS = list(CARD.values())
+
+
+def variant_of(name, driver_id, **limits):
+    return cards.with_driver(CARD[name], driver_id, **limits)
 
 
 def posing(host, card):

@@ -98,7 +98,7 @@ def test_a_fault_that_the_feature_does_not_cause_is_not_held_against_it(monkeypa
     assert not (tmp_path / "verdicts").exists()
 
 
-@pytest.mark.parametrize("name", ["this", "amd-rdna4", "nvidia-ampere", "intel-arc-b", "Apple"])
+@pytest.mark.parametrize("name", ["this", "amd-rdna4", "nvidia-ampere", "intel-arc-b", "apple"])
 def test_each_kernel_with_an_optional_feature_has_a_probe(engines, name):
     target = Target.of(CARD.get(name, engines("direct").device))
     used = {

@@ -109,7 +109,7 @@ def test_with_no_compiler_every_lowering_is_among_a_wheels_modules(engines, monk
     carried = {(variant.kernel.file, variant.defines) for variant in variants.common_variants()}
     needed = {
         (dispatch.variant.kernel.file, dispatch.variant.defines)
-        for device in (host, CARD["nvidia-ampere"], CARD["Apple"])
+        for device in (host, CARD["nvidia-ampere"], CARD["apple"])
         for target in [engines("direct")._runtime.target_for(device.without(Compiler().lacking()))]
         for recipes in lowerings(target).values()
         for recipe in recipes

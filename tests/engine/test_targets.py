@@ -17,7 +17,7 @@ from tests.engine.profiles import CARD, variant_of
 
 HALF = Input((512, 512), "float16")
 WITH_MATRIX_UNITS = {"amd-rdna3", "amd-rdna4", "nvidia-turing", "nvidia-ampere", "intel-arc-b"}
-WITH_MATRIX_UNITS |= {"AMD on Windows", "Intel on Windows"}
+WITH_MATRIX_UNITS |= {"amd-windows", "intel-windows"}
 
 
 def default(case, device):
@@ -55,11 +55,11 @@ def test_lavapipes_cap_on_loops_does_not_bind_a_gpu():
 
 
 def test_moltenvk_is_refused_before_1_3():
-    check_supported(CARD["Apple"])
+    check_supported(CARD["apple"])
     with pytest.raises(
         lp.UnsupportedError, match=r"MoltenVK 1.2.11 .*specialization.*brew upgrade"
     ):
-        check_supported(replace(CARD["Apple"], driver="MoltenVK 1.2.11"))
+        check_supported(replace(CARD["apple"], driver="MoltenVK 1.2.11"))
 
 
 @pytest.mark.parametrize(

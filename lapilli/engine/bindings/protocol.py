@@ -1,6 +1,6 @@
 """The narrow interface between the engine and a Vulkan library."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -48,6 +48,18 @@ class Timing:
     first_use: bool = False  # of its pipeline, which a driver may compile only then
 
 
+@dataclass(frozen=True, eq=False)
+class DispatchOrigin:
+    """The op and the source that a dispatch comes from. Only an emulated card is told."""
+
+    op: str
+    kernel: str
+    extents: tuple[int, ...]  # for each binding, how many bytes of its region are the operand's
+    fills_repack: bool  # later calls rely on its result, whatever becomes of this one
+    files: Mapping[str, str]  # the GLSL, by file name
+    debug_module: Callable[[], bytes]  # compiles it with lines and names, or raises CompileError
+
+
 class BoundDispatch(NamedTuple):
     """One dispatch, ready to run."""
 
@@ -58,6 +70,7 @@ class BoundDispatch(NamedTuple):
     workgroups: tuple[int, int, int]
     cost: float = 0.0
     timing: Timing | None = None
+    origin: DispatchOrigin | None = None
 
 
 Stages = Sequence[Sequence[BoundDispatch]]

@@ -116,11 +116,18 @@ class Compiler:
 
     def compile(self, variant: Variant) -> bytes:
         """Run glslang, whatever the caches hold."""
+        return without_names(self._build(variant))
+
+    def with_debug_info(self, variant: Variant) -> bytes:
+        """The same instructions, with the GLSL line of each and the names of the variables."""
+        return self._build(variant, "-g")
+
+    def _build(self, variant: Variant, *options: str) -> bytes:
         try:
             with tempfile.TemporaryDirectory(prefix="lapilli-") as folder:
                 output = Path(folder) / "module.spv"
                 arguments = ["--stdin", "-S", "comp", "-V", "--target-env", _environment(variant)]
-                run = self._run([*arguments, "-o", str(output)], variant.text)
+                run = self._run([*arguments, *options, "-o", str(output)], variant.text)
                 if run.returncode != 0:
                     raise CompileError(_explain(variant.kernel, run.stdout + run.stderr))
                 module = output.read_bytes()
@@ -128,7 +135,7 @@ class Compiler:
             raise CompileError(f"{variant.kernel.name}: glslang left no module: {error}") from error
         if not module.startswith(b"\x03\x02\x23\x07") or len(module) % 4:
             raise CompileError(f"{variant.kernel.name}: glslang's output is not SPIR-V")
-        return without_names(module)
+        return module
 
     @property
     def absence(self) -> str:

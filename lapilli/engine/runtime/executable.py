@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from lapilli.engine.bindings.protocol import BoundDispatch, Region, Timing
+from lapilli.engine.bindings.protocol import BoundDispatch, DispatchOrigin, Region, Timing
 from lapilli.engine.lowering.recipe import Dispatch, Recipe
 
 
@@ -11,10 +11,15 @@ class Executable:
     """It holds no reference to its recipe, which is its key in a weak cache."""
 
     def __init__(
-        self, recipe: Recipe, pipelines: Sequence[Any], absent: Region, unused: set[int]
+        self,
+        recipe: Recipe,
+        pipelines: Sequence[Any],
+        absent: Region,
+        unused: set[int],
+        origins: Mapping[Dispatch, DispatchOrigin],
     ) -> None:
         """`unused` has the ids of the device's pipelines that have not been bound yet."""
-        self._absent, self._unused = absent, unused
+        self._absent, self._unused, self._origins = absent, unused, origins
         self._pipelines = dict(zip(recipe.dispatches, pipelines, strict=True))
         first_extra = len(recipe.inputs) + len(recipe.outputs)
         extras = list(enumerate(recipe.extras, first_extra))
@@ -59,6 +64,7 @@ class Executable:
                     dispatch.workgroups,
                     dispatch.cost,
                     timings[dispatch] if timings else None,
+                    self._origins.get(dispatch),
                 )
             )
         return bound

@@ -1,5 +1,6 @@
 """Work that has been recorded and has not finished."""
 
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -24,7 +25,10 @@ class Prepared(NamedTuple):
 class Queue:
     def __init__(self, binding: Binding, budget: float) -> None:
         self._binding = binding
-        self.pace = Pace(budget, adapts=not binding.device.is_software)
+        # An emulated card gets each op whole and at once, so that a hazard is raised by its call.
+        self._at_once = binding.device.is_emulated
+        is_gpu = not (binding.device.is_software or self._at_once)
+        self.pace = Pace(math.inf if self._at_once else budget, adapts=is_gpu)
         self._ready: list[Prepared] = []
         self._dispatches: list[BoundDispatch] = []  # these come after `_ready`
         self._cost = 0.0
@@ -67,7 +71,7 @@ class Queue:
     def relieve(self) -> None:
         """Submit if it is time to."""
         pending = len(self._dispatches) + len(self._ready)
-        if self.pace.is_due(self._cost, pending, replayed=bool(self._ready)):
+        if self._at_once or self.pace.is_due(self._cost, pending, replayed=bool(self._ready)):
             self.flush()
 
     def flush(self) -> None:

@@ -26,6 +26,7 @@ from lapilli.engine.runtime.compiler import Compiler
 from lapilli.engine.runtime.executable import Executable
 from lapilli.engine.runtime.hints import without_unrolling
 from lapilli.engine.runtime.memory import Pool, Storage
+from lapilli.engine.runtime.origins import origins_of
 from lapilli.engine.runtime.queue import Queue
 from lapilli.engine.runtime.repacks import Claim, Repack, Repacks
 from lapilli.engine.runtime.reports import MOST_PENDING, IndexReport, Reports
@@ -148,7 +149,8 @@ class Runtime:
         executable = self._executables.get(recipe)
         if executable is None:
             pipelines = [self._pipeline(self.source(d)) for d in recipe.dispatches]
-            executable = Executable(recipe, pipelines, self._absent, self._unused)
+            origins = origins_of(recipe, self.compiler) if self.device.is_emulated else {}
+            executable = Executable(recipe, pipelines, self._absent, self._unused, origins)
             self._executables[recipe] = executable
         return executable
 
