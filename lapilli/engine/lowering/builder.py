@@ -67,6 +67,10 @@ class Builder:
         """What a trace, a case or a tuning file wants at a choice, or of an arithmetic."""
         return self._wanted.get(key)
 
+    def is_asked_for(self, option: str) -> bool:
+        """Whether an option is wanted at any choice, so that it must not be pruned."""
+        return option in self._wanted.values()
+
     def declare(self, **arithmetic: int | str) -> None:
         """Say how this lowering departs from plain float32 sums. Its contract's bound follows."""
         self.arithmetic |= arithmetic

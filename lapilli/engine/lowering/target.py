@@ -9,11 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lapilli.base.errors import LimitError, UnsupportedError
-from lapilli.engine.bindings.device import ADDRESSES_FROM_MESA, Device, Limits, with_prerequisites
+from lapilli.engine.bindings.device import (
+    ADDRESSES_FROM_MESA,
+    FEATURES,
+    Device,
+    Limits,
+    with_prerequisites,
+)
 from lapilli.engine.bindings.protocol import ADDRESSES_END
 
 LEAST_LIMITS = Limits()
-_AMD_OWN, _SWIFTSHADER, _LAVAPIPE, _MOLTENVK = (1, 2), 10, 13, 14  # values of VkDriverId
+# These are values of VkDriverId.
+_AMD_OWN, _NVIDIA_OWN, _SWIFTSHADER, _LAVAPIPE, _MOLTENVK = (1, 2), 4, 10, 13, 14
 _REQUIRED_BUFFERS = 8
 _FIRST_SOUND_MOLTENVK = (1, 3, 0)
 # By the device's type: compute units where the driver does not tell, and the operations that a
@@ -22,12 +29,16 @@ _FIRST_SOUND_MOLTENVK = (1, 3, 0)
 _SIZES = {"discrete": (64, 2e11), "cpu": (2, 1e10)}
 _OTHER_SIZE = (16, 2e10)
 _BUDGET_PER_UNIT = 1e10
+# No driver tells the size of the last cache, so these are generous: AMD's Navi 21 has 128 MiB.
+# A software driver is bound by its instructions, wherever its operands lie.
+_CACHE_BYTES = {"discrete": 2**27, "cpu": 0}
+_OTHER_CACHE_BYTES = 2**25
 
 
 class Workaround(NamedTuple):
-    """A feature that a driver offers, and that an engine leaves off."""
+    """Something that a driver offers, and that an engine leaves unused."""
 
-    feature: str
+    name: str  # of a feature, or of the kernels that `Target.avoided` then lists
     applies: Callable[[Device], bool]
     reason: str
 
@@ -61,6 +72,23 @@ WORKAROUNDS = (
         "lavapipe 26.2 offers it at any width, and its compiler crashes except at 8 lanes",
     ),
     Workaround(
+        "cooperative_attention",
+        # Of NVIDIA's chips with matrix units, only Turing holds as few as 32 warps in a unit.
+        lambda d: d.hardware.driver_id == _NVIDIA_OWN and d.hardware.subgroups_per_unit == 32,
+        "NVIDIA's own compiler has miscompiled attention on Turing's matrix units "
+        "(llama.cpp pull request 19290)",
+    ),
+    Workaround(
+        "cooperative_128x128",
+        lambda d: d.hardware.driver_id in _AMD_OWN and "cooperative_matrix" in d.features,
+        "llama.cpp had to turn this tile off on AMD's own drivers (its pull request 18763)",
+    ),
+    Workaround(
+        "timestamps",
+        lambda d: d.hardware.driver_id == _MOLTENVK,
+        "MoltenVK takes them all at the end of an encoder, so they do not time a dispatch",
+    ),
+    Workaround(
         "int64",
         lambda d: d.is_software and d.limits.subgroup_size > 8,
         "with 16 lanes of 64 bits, lavapipe 26.2 overruns its own stack",
@@ -74,8 +102,8 @@ WORKAROUNDS = (
 
 
 def withheld(device: Device) -> dict[str, str]:
-    """The features that the workarounds take from a device, each with its reason."""
-    return {w.feature: w.reason for w in WORKAROUNDS if w.applies(device)}
+    """The features and kernels that the workarounds take from a device, each with its reason."""
+    return {w.name: w.reason for w in WORKAROUNDS if w.applies(device)}
 
 
 def can_unroll(device: Device) -> bool:
@@ -109,7 +137,9 @@ class Processor:
 class Target:
     limits: Limits
     features: frozenset[str]
+    avoided: frozenset[str]  # kernels that this driver is not given; see `WORKAROUNDS`
     compute_units: int
+    cache_bytes: int  # the most that the device is thought to keep of what it has just read
     registers: int  # words that an invocation can hold without a spill, or starving its unit
     subgroup_sums: int  # accumulators that a subgroup keeps on matrix hardware
     largest_group: int  # the most invocations that are worth having in a workgroup
@@ -129,9 +159,11 @@ class Target:
             limits=device.limits,
             # A software driver moves a vector one element at a time, so wide ones halve the work.
             features=device.features - (set() if software else {"int64"}),
+            avoided=frozenset(withheld(device).keys() - FEATURES.keys()),
             compute_units=device.hardware.compute_units or units,
-            # Intel has 128. More would leave AMD's GCN one subgroup for each SIMD.
-            registers=128 if device.vendor in ("AMD", "Intel") else 255,
+            cache_bytes=_CACHE_BYTES.get(device.type, _OTHER_CACHE_BYTES),
+            # Intel and Apple have 128. More would leave AMD's GCN one subgroup for each SIMD.
+            registers=128 if device.vendor in ("AMD", "Apple", "Intel") else 255,
             # 64 for each lane leave room for operands, and for enough subgroups to hide latency.
             subgroup_sums=64 * max((*_full_subgroups(device)[:1], 16)),
             largest_group=min(64 if software else 1024, device.limits.invocations),

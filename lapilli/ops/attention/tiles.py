@@ -114,7 +114,7 @@ def _cooperative(target: Target, operands: Operands) -> dict[str, Tiling]:
     if not (matrix and fitting and width <= _WIDEST and "subgroup_shuffle" in target.features):
         return {}
     height, lanes, limits = matrix["MATRIX_M"], target.lanes, target.limits
-    if 2 * height % lanes:
+    if 2 * height % lanes or "cooperative_attention" in target.avoided:
         return {}
     found = {}
     for tile in (128, 64, 32):

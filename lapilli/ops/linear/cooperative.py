@@ -50,6 +50,8 @@ def tilings(target: Target, product: Product) -> list[Tiling]:
     ):  # half the reads of shared memory, and half the subgroups
         forms.append((128, 128, 4096, "-wide"))
     for rows, columns, sums, suffix in forms:
+        if (rows, columns) == (128, 128) and "cooperative_128x128" in target.avoided:
+            continue
         across = {256: 16, 4096: 64}.get(sums, 32)
         subgroups = rows * columns // sums
         results = subgroups * matrix["MATRIX_M"] * (across // 4 + 1)

@@ -20,7 +20,7 @@ _SHARED_TILES = ((128, 128, 8, 2), (128, 64, 8, 1), (64, 64, 4, 1), (32, 32, 4, 
 @Overridable
 def candidates(b: Builder, product: Product) -> list[Tiling]:
     """The default first."""
-    shared = in_shared_memory(b.target, product)
+    shared = in_shared_memory(b, product)
     if product.m > VECTOR_ROWS or product.windows:
         return shared
     teams = [1, 64]
@@ -29,11 +29,11 @@ def candidates(b: Builder, product: Product) -> list[Tiling]:
     return [*in_subgroups(b.target, product), *by_vectors(product, teams, 64), shared[-1]]
 
 
-def in_shared_memory(target: Target, product: Product) -> list[Tiling]:
+def in_shared_memory(b: Builder, product: Product) -> list[Tiling]:
     if product.image:
         return []
-    found = cooperative.tilings(target, product), _tiled(target, product)
-    return [tiling for kind in found for tiling in _ranked(kind, target, product)]
+    found = cooperative.tilings(b.target, product), _tiled(b.target, product)
+    return [tiling for kind in found for tiling in _ranked(b, kind, product)]
 
 
 def in_subgroups(target: Target, product: Product) -> list[Tiling]:
@@ -75,8 +75,12 @@ def _staging(product: Product) -> dict[str, int]:
     return {**along, "RAGGED": product.k % 16 > 0}
 
 
-def _ranked(found: list[Tiling], target: Target, product: Product) -> list[Tiling]:
-    """Large tiles reuse operands best, but pad more and may leave compute units idle."""
+def _ranked(b: Builder, found: list[Tiling], product: Product) -> list[Tiling]:
+    """Sort tilings by estimated cost, and drop the hopeless ones unless they are asked for.
+
+    Large tiles reuse operands best, but pad more and may leave compute units idle.
+    """
+    target = b.target
 
     def cost(tiling: Tiling) -> float:
         step = tiling.rows * tiling.columns + 32 * (tiling.rows + tiling.columns)
@@ -86,7 +90,7 @@ def _ranked(found: list[Tiling], target: Target, product: Product) -> list[Tilin
         return max(count, target.saturation) * step
 
     ranked = sorted(found, key=cost)
-    return [tiling for tiling in ranked if cost(tiling) <= 4 * cost(ranked[0])]
+    return [t for t in ranked if cost(t) <= 4 * cost(ranked[0]) or b.is_asked_for(t.name)]
 
 
 def _tiled(target: Target, product: Product) -> list[Tiling]:

@@ -64,7 +64,7 @@ def _in_shared_memory(b: Builder, product: Product) -> list[Tiling]:
             defines={"QUANTIZED": "1"},
             run=_on_matrix_units if on_units else in_tiles,
         )
-        for tiling in tiles.in_shared_memory(b.target, replace(product, right=dense))
+        for tiling in tiles.in_shared_memory(b, replace(product, right=dense))
         for on_units in [tiling.kernel is cooperative.COOPERATIVE]
     ]
 

@@ -30,7 +30,7 @@ _PANEL_OFFERED, _LARGE = 2**19, 2**22
 @tiles.candidates.on_processors
 def _candidates(b: Builder, product: Product) -> list[Tiling]:
     target = b.target
-    shared = tiles.in_shared_memory(target, product)
+    shared = tiles.in_shared_memory(b, product)
     if product.windows or product.by_group:
         return shared
     if product.m <= tiles.VECTOR_ROWS:
