@@ -57,6 +57,7 @@ class _Recorder:
         self._arguments: list[Value] = []
         self._nodes: list[Node] = []
         self._results: dict[Value, int] = {}
+        self._writes: list[Node] = []  # the nodes that the function called with an `out`
 
     def argument(self, leaf: Any) -> Any:
         if not isinstance(leaf, Matrix):
@@ -80,16 +81,22 @@ class _Recorder:
         for spec in filter(None, specs):
             spec.check_u32(name, "the result")
             core_of(engine).runtime.target.check_buffer(spec.nbytes, name, f"the result ({spec})")
+        overwrites = False
         if request.out is None:
             outputs = tuple(None if spec is None else Value.new(spec) for spec in specs)
             matrices = tuple(value and self._stand_in(engine, value) for value in outputs)
         else:
             matrices = request.out
             outputs = tuple(None if m is None else self._value(m, name) for m in matrices)
+            if op.in_place and outputs[0] and self._is_intermediate(outputs[0]):
+                outputs = (self._renamed(outputs[0]),)
+            else:
+                overwrites = True
         keywords = dict(request.attributes), dict(request.scalars)
-        overwrites = request.out is not None
         node = Node(op, inputs, outputs, *keywords, core_of(engine).scope, caller(), overwrites)
         self._nodes.append(node)
+        if request.out is not None:
+            self._writes.append(node)
         return matrices
 
     def result(self, leaf: Any) -> Any:
@@ -108,10 +115,9 @@ class _Recorder:
         if self._engine is None:
             return None
         first_writes: dict[Block, Node] = {}
-        for node in self._nodes:
-            if node.overwrites:
-                for block in blocks(node.outputs):
-                    first_writes.setdefault(block, node)
+        for node in self._writes:
+            for block in blocks(node.outputs):
+                first_writes.setdefault(block, node)
         for block in blocks(self._arguments):
             first_writes.pop(block, None)
         resets = [reset for item in first_writes.items() if (reset := self._reset(*item))]
@@ -127,10 +133,10 @@ class _Recorder:
         If the function stored it somewhere, it is state that was made on first use instead.
         """
         if block.storage is None:
-            if _is_held(lambda: self._stand_ins[block]):
+            if block in self._stand_ins and _is_held(lambda: self._stand_ins[block]):
                 raise CaptureError(
-                    f"{write.source}: assign writes to a matrix that {self._name} both makes and "
-                    "keeps, and each replay would make it anew; make it before the first call"
+                    f"{write.source}: this line writes to a matrix that {self._name} both makes "
+                    "and keeps, and each replay would make it anew; make it before the first call"
                 )
             return None
         if block.storage.id < self._first_id or _is_held(lambda: block.storage):
@@ -142,6 +148,21 @@ class _Recorder:
         return Node(
             COPY, (initial,), (Value(block, view),), attributes, {}, write.scope, write.source
         )
+
+    def _is_intermediate(self, value: Value) -> bool:
+        """Whether this is the whole of a matrix that one of the function's ops made."""
+        is_argument = value.block in blocks(self._arguments)
+        return value.block in self._stand_ins and value.is_whole and not is_argument
+
+    def _renamed(self, old: Value) -> Value:
+        """Move an intermediate and all its views to a new block.
+
+        So `h += y` is recorded as `h = h + y` is, and fuses with the ops around it.
+        """
+        new = Value.new(old.layout.spec)
+        storage = self._stand_ins[new.block] = self._stand_ins.pop(old.block)
+        self._blocks[storage.id] = new.block
+        return new
 
     def _adopt(self, engine: Engine, op: str) -> None:
         if self._engine is None:

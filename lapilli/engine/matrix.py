@@ -26,7 +26,7 @@ from lapilli.engine.runtime.memory import Storage
 class Matrix(Methods):
     """A view of device memory. Make one with `lp.matrix` or `Engine.matrix`, or with an op."""
 
-    __slots__ = ("__weakref__", "_engine", "_layout")
+    __slots__ = ("__weakref__", "_engine", "_layout", "_storage")
     __array_ufunc__ = None  # `array + matrix` must not compute on the host in silence
 
     def __init__(self, engine: Any, storage: Storage, layout: Layout) -> None:
@@ -158,9 +158,6 @@ class Matrix(Methods):
     if not TYPE_CHECKING:  # a checker must still know which attributes there are
 
         def __getattr__(self, name: str) -> Any:
-            if name == "_storage":
-                self._storage = self._unused.use()
-                return self._storage
             hint = spelling.advice(name, _NAMES, operators.ops.NAMES)
             raise AttributeError(f"a Matrix has no attribute {name!r}{hint}")
 

@@ -1,11 +1,8 @@
 """`Matrix`'s operators. They and its methods call ops, which lie in the layer above."""
 
-import sys
-import warnings
 from typing import Any, Self, TypeAlias
 
 from lapilli.engine.dtypes import Array
-from lapilli.engine.runtime.memory import Storage
 
 Other: TypeAlias = float | Array
 ops: Any = NotImplemented  # lapilli/__init__.py puts the module `ops.operators` here
@@ -15,39 +12,11 @@ def _elementwise(name: str, *operands: Any) -> Any:
     return ops.elementwise(name, *operands)
 
 
-class Unused:
-    """Holds the storage of an augmented assignment's result, and warns if nothing asks for it."""
-
-    def __init__(self, storage: Storage, symbol: str) -> None:
-        frame = sys._getframe(3)
-        self._storage, self._symbol, self._used = storage, symbol, False
-        self._file, self._line = frame.f_code.co_filename, frame.f_lineno
-        self._module = frame.f_globals.get("__name__", "")
-        self._registry = frame.f_globals.setdefault("__warningregistry__", {})
-
-    def use(self) -> Storage:
-        self._used = True
-        return self._storage
-
-    def __del__(self) -> None:
-        if not getattr(self, "_used", True) and not sys.is_finalizing():
-            message = (
-                f"`p {self._symbol}= step` makes a new matrix and leaves the old one as it is, and "
-                f"this line's result was never used; to update in place, write "
-                f"`p[...] {self._symbol}= step`"
-            )
-            place = self._file, self._line, self._module, self._registry
-            warnings.warn_explicit(message, RuntimeWarning, *place)
-
-
 class Operators:
-    __slots__ = ("_storage", "_unused")
-    _storage: Storage
+    __slots__ = ()
 
-    def _awaiting_use(self, symbol: str) -> Self:
-        """Every use asks for `_storage`, so the first one goes through `Matrix.__getattr__`."""
-        self._unused = Unused(self._storage, symbol)
-        del self._storage
+    def _update(self, symbol: str, name: str, other: "Self | Other") -> Self:
+        ops.update(symbol, name, self, other)
         return self
 
     def __neg__(self) -> Self:
@@ -69,7 +38,8 @@ class Operators:
         return ops.matmul(other, self)
 
     def __imatmul__(self, other: "Self | Array") -> Self:
-        return (self @ other)._awaiting_use("@")
+        ops.store_result("@", self, self @ other)
+        return self
 
     def __add__(self, other: "Self | Other") -> Self:
         return _elementwise("add", self, other)
@@ -78,7 +48,7 @@ class Operators:
         return _elementwise("add", other, self)
 
     def __iadd__(self, other: "Self | Other") -> Self:
-        return (self + other)._awaiting_use("+")
+        return self._update("+", "add", other)
 
     def __sub__(self, other: "Self | Other") -> Self:
         return _elementwise("subtract", self, other)
@@ -87,7 +57,7 @@ class Operators:
         return _elementwise("subtract", other, self)
 
     def __isub__(self, other: "Self | Other") -> Self:
-        return (self - other)._awaiting_use("-")
+        return self._update("-", "subtract", other)
 
     def __mul__(self, other: "Self | Other") -> Self:
         return _elementwise("multiply", self, other)
@@ -96,7 +66,7 @@ class Operators:
         return _elementwise("multiply", other, self)
 
     def __imul__(self, other: "Self | Other") -> Self:
-        return (self * other)._awaiting_use("*")
+        return self._update("*", "multiply", other)
 
     def __truediv__(self, other: "Self | Other") -> Self:
         return _elementwise("divide", self, other)
@@ -105,7 +75,7 @@ class Operators:
         return _elementwise("divide", other, self)
 
     def __itruediv__(self, other: "Self | Other") -> Self:
-        return (self / other)._awaiting_use("/")
+        return self._update("/", "divide", other)
 
     def __floordiv__(self, other: "Self | Other") -> Self:
         return _elementwise("floor_divide", self, other)
@@ -114,7 +84,7 @@ class Operators:
         return _elementwise("floor_divide", other, self)
 
     def __ifloordiv__(self, other: "Self | Other") -> Self:
-        return (self // other)._awaiting_use("//")
+        return self._update("//", "floor_divide", other)
 
     def __mod__(self, other: "Self | Other") -> Self:
         return _elementwise("remainder", self, other)
@@ -123,7 +93,7 @@ class Operators:
         return _elementwise("remainder", other, self)
 
     def __imod__(self, other: "Self | Other") -> Self:
-        return (self % other)._awaiting_use("%")
+        return self._update("%", "remainder", other)
 
     def __pow__(self, other: "Self | Other") -> Self:
         return _elementwise("power", self, other)
@@ -132,7 +102,7 @@ class Operators:
         return _elementwise("power", other, self)
 
     def __ipow__(self, other: "Self | Other") -> Self:
-        return (self**other)._awaiting_use("**")
+        return self._update("**", "power", other)
 
     def __and__(self, other: "Self | Other") -> Self:
         return _elementwise("bitwise_and", self, other)
@@ -141,7 +111,7 @@ class Operators:
         return _elementwise("bitwise_and", other, self)
 
     def __iand__(self, other: "Self | Other") -> Self:
-        return (self & other)._awaiting_use("&")
+        return self._update("&", "bitwise_and", other)
 
     def __or__(self, other: "Self | Other") -> Self:
         return _elementwise("bitwise_or", self, other)
@@ -150,7 +120,7 @@ class Operators:
         return _elementwise("bitwise_or", other, self)
 
     def __ior__(self, other: "Self | Other") -> Self:
-        return (self | other)._awaiting_use("|")
+        return self._update("|", "bitwise_or", other)
 
     def __xor__(self, other: "Self | Other") -> Self:
         return _elementwise("bitwise_xor", self, other)
@@ -159,7 +129,7 @@ class Operators:
         return _elementwise("bitwise_xor", other, self)
 
     def __ixor__(self, other: "Self | Other") -> Self:
-        return (self ^ other)._awaiting_use("^")
+        return self._update("^", "bitwise_xor", other)
 
     def __lt__(self, other: "Self | Other") -> Self:
         return _elementwise("less", self, other)

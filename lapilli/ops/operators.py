@@ -5,6 +5,7 @@ from typing import Any
 from lapilli import ops
 from lapilli.ops.elementwise.copies import assign, convert, to_engine, zeros_of
 from lapilli.ops.elementwise.functions import elementwise
+from lapilli.ops.elementwise.in_place import store_result, update
 from lapilli.ops.index.subscripts import get_item, set_item
 from lapilli.ops.quantized.formats import block_bytes
 from lapilli.ops.quantized.unpack import dequantize
@@ -19,7 +20,9 @@ __all__ = [
     "from_blocks",
     "get_item",
     "set_item",
+    "store_result",
     "to_engine",
+    "update",
     "zeros_of",
 ]
 NAMES = frozenset(ops.__all__)

@@ -1,7 +1,6 @@
 """How a Matrix prints, warns, corrects a guess, and meets other libraries."""
 
 import pickle
-import warnings
 
 import ml_dtypes
 import numpy as np
@@ -67,31 +66,6 @@ def test_numpys_functions_that_need_no_values_read_none(one_engine):
     shape, y = lp.capture(lambda x: (np.shape(x), np.transpose(x)))(one_engine.matrix(A))
     assert shape == A.shape
     assert_same(y, A.T)
-
-
-def test_an_augmented_assignment_that_updates_nothing_warns_with_its_line(one_engine):
-    parameters = [one_engine.matrix(A), one_engine.matrix(A)]
-    with pytest.warns(RuntimeWarning, match=r"write `p\[\.\.\.\] -= step`") as caught:  # noqa: PT031
-        for p in parameters:
-            p -= 1
-        del p
-    with open(caught[0].filename) as source:
-        assert source.readlines()[caught[0].lineno - 1].strip() == "p -= 1"
-    assert_same(parameters[0], A)
-
-
-def test_an_augmented_assignment_whose_result_is_used_is_silent(one_engine):
-    x = alias = one_engine.matrix(A)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        x += 1
-        x @= np.eye(3)
-        alias[...] -= 1
-        alias[[0]] *= 2
-        assert_same(x, A + 1)
-        del x
-    assert not caught
-    assert_same(alias, (A - 1) * [[2], [1]])
 
 
 GUESSES = [

@@ -53,7 +53,12 @@ def assign(target: Matrix, value: Matrix) -> None:
     check_writable(target, value)
     attributes: dict[str, Any] = {"shape": target.shape, "dtype": target.dtype.name}
     infer_assign(layout_of(value).spec, **attributes)
-    apply(ASSIGN, (apart(value, target),), attributes, out=(target,))
+    if not is_same_view(value, target):  # `x[i] += y` ends by assigning x[i] to itself
+        apply(ASSIGN, (apart(value, target),), attributes, out=(target,))
+
+
+def is_same_view(first: Matrix, second: Matrix) -> bool:
+    return storage_of(first) is storage_of(second) and layout_of(first) == layout_of(second)
 
 
 def check_writable(target: Matrix, value: Matrix) -> None:

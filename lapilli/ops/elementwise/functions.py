@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lapilli.base.errors import ArgumentError, DTypeError, LimitError
-from lapilli.engine.call import apply
+from lapilli.engine.call import Matrices, apply
 from lapilli.engine.contract import UNIT, Contract, Expected, Op, register
 from lapilli.engine.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT32_RANGE, Array, DType, promote
 from lapilli.engine.layout import Layout, Spec, broadcast_shapes
@@ -36,17 +36,24 @@ def where(cond: Matrix | Array, a: Operand, b: Operand) -> Matrix:
 
 def elementwise(name: str, *operands: Any) -> Matrix:
     """Apply the function `name` to matrices, arrays and Python numbers."""
-    function = FUNCTIONS[name]
     for operand in operands:
         if not isinstance(operand, Matrix):
             break
     else:
-        result: Matrix = apply(function.op, operands)[0]
+        result: Matrix = apply(FUNCTIONS[name].op, operands)[0]
         return result
+    with_numbers: Matrix = apply(FUNCTIONS[name].op, *call_arguments(name, operands))[0]
+    return with_numbers
+
+
+def call_arguments(
+    name: str, operands: Sequence[Any]
+) -> tuple[Matrices, dict[str, Any], dict[str, Any]]:
+    """Sort a function's operands into the inputs, attributes and scalars that `apply` takes."""
     operands = arguments.on_device(name, *operands)
     kinds = tuple([None if isinstance(o, Matrix) else _kind(name, o) for o in operands])
     inputs = tuple([None if kind else o for kind, o in zip(kinds, operands, strict=True)])
-    floats = function.types == "float" or "float" in kinds
+    floats = FUNCTIONS[name].types == "float" or "float" in kinds
     floats = floats or any(matrix is not None and matrix.dtype in FLOATS for matrix in inputs)
     scalars: dict[str, Any] = {}
     for key, kind, operand in zip(strided.OPERANDS, kinds, operands, strict=False):
@@ -54,8 +61,7 @@ def elementwise(name: str, *operands: Any) -> Matrix:
             scalars[key] = _number(name, operand, kind, floats)
     if name == "power" and not floats and scalars.get("b", 0) < 0:
         raise ArgumentError(f"power: integers have no negative powers, got {scalars['b']}")
-    with_numbers: Matrix = apply(function.op, inputs, {"kinds": kinds}, scalars)[0]
-    return with_numbers
+    return inputs, {"kinds": kinds} if any(kinds) else {}, scalars
 
 
 def _kind(name: str, operand: Any) -> str:
