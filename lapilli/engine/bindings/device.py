@@ -14,6 +14,7 @@ FEATURES = {
     "subgroup_size_control": "full subgroups of a known size, which cooperative matrices need",
     "storage16": "16-bit stores in place of atomic updates of packed words",
     "float16": "float16 arithmetic, which cooperative matrices need",
+    "float16_denormals": "the driver's promise to keep tiny float16 values, such as Q6_K's scales",
     "int64": "64-bit loads and stores on software drivers",
     "buffer_addresses": "whole vectors loaded at once on lavapipe, without its range checks",
     "cooperative_matrix": "matrix hardware for float16 products",
@@ -74,6 +75,7 @@ class Hardware:
 
     driver_id: int = 0  # a VkDriverId
     compute_units: int = 0  # where an extension tells
+    subgroups_per_unit: int = 0  # the most that a compute unit holds; only NVIDIA's cards tell
     mixed_dot: bool = False  # it accelerates dot products of signed with unsigned bytes
     portability: bool = False  # it is built on another API, as MoltenVK is
     local_bytes: int = 0  # the budgets of the largest heap of each kind

@@ -1,12 +1,26 @@
 """Asking a driver for a device's limits and features. What it says is taken at its word here."""
 
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
-from lapilli.engine.bindings.device import VENDORS, Device, Hardware, Limits
+from lapilli.engine.bindings.device import (
+    FEATURES,
+    VENDORS,
+    Device,
+    Hardware,
+    Limits,
+    disabled_features,
+    with_prerequisites,
+)
 from lapilli.engine.bindings.loader import api, chain, enumerate_all, instance, string, struct
+from lapilli.engine.bindings.verdicts import Verdicts
 
 _TYPES = ("other", "integrated", "discrete", "virtual", "cpu")  # by VkPhysicalDeviceType
 _BFLOAT16_COMPONENT = 1000141000  # a VkComponentTypeKHR that the `vulkan` package does not name
+_GRAPHICS, _COMPUTE = 1, 2  # bits of VkQueueFlags
+_SHAPES_QUERY = "matrix-shapes"  # its key among the verdicts
+Shapes = tuple[tuple[int, int, int], ...]
 
 
 def extensions(handle: Any) -> set[str]:
@@ -17,14 +31,22 @@ def extensions(handle: Any) -> set[str]:
 
 
 def compute_queue(handle: Any) -> tuple[int, int]:
-    """The first queue family that computes, and the valid bits of its timestamps."""
+    """The queue family to compute on, and the valid bits of its timestamps."""
     vk = api()
     function = vk.lib.vkGetPhysicalDeviceQueueFamilyProperties
     families = enumerate_all(function, "VkQueueFamilyProperties", handle)
-    for index, family in enumerate(families):
-        if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT:
-            return index, family.timestampValidBits
-    return -1, 0
+    index = best_family([family.queueFlags for family in families])
+    return index, families[index].timestampValidBits if index >= 0 else 0
+
+
+def best_family(flags: Sequence[int]) -> int:
+    """The first family that computes and does not draw, else the first that computes, else -1.
+
+    The desktop draws on the graphics queue. llama.cpp tried that queue on AMD's cards, and went
+    back to a compute queue after complaints (its pull requests 20551 and 20599).
+    """
+    computing = [index for index, bits in enumerate(flags) if bits & _COMPUTE]
+    return min(computing, key=lambda index: flags[index] & _GRAPHICS, default=-1)
 
 
 def describe(index: int) -> Device | None:
@@ -44,8 +66,10 @@ def describe(index: int) -> Device | None:
     dots = struct("VkPhysicalDeviceShaderIntegerDotProductProperties")
     amd = struct("VkPhysicalDeviceShaderCoreProperties2AMD")
     nvidia = struct("VkPhysicalDeviceShaderSMBuiltinsPropertiesNV")
+    floats = struct("VkPhysicalDeviceFloatControlsProperties")
     optional = {
         "VK_KHR_driver_properties": driver,
+        "VK_KHR_shader_float_controls": floats,
         "VK_EXT_subgroup_size_control": control,
         "VK_KHR_shader_integer_dot_product": dots,
         "VK_AMD_shader_core_properties2": amd,
@@ -57,7 +81,17 @@ def describe(index: int) -> Device | None:
     )
 
     kind = _TYPES[basic.deviceType]
-    features = _shader_features(handle, offered, subgroup, control)
+    driver_name = f"{string(driver.driverName)} {string(driver.driverInfo)}".strip()
+    name, driver_name = string(basic.deviceName), driver_name or f"0x{basic.driverVersion:x}"
+    verdicts = Verdicts(name, driver_name)
+    # Some drivers crash when they are asked about matrix hardware, so what is off is not asked for.
+    allowed = frozenset(FEATURES) - disabled_features()
+    allowed = with_prerequisites(allowed - {f for f in allowed if verdicts.fatal(f)})
+    features = _shader_features(handle, offered, subgroup, control, allowed)
+    # Without independence, a module could keep float16's denormals only with float32's.
+    independent = floats.denormBehaviorIndependence != vk.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE
+    if floats.shaderDenormPreserveFloat16 and independent:
+        features.add("float16_denormals")
     features |= {"buffer_offsets", "coherent_memory", "winograd"}
     if timestamp_bits:
         features.add("timestamps")
@@ -67,12 +101,13 @@ def describe(index: int) -> Device | None:
     if kind in ("cpu", "integrated"):
         features.add("unified_memory")
     modern = min(basic.apiVersion, instance().version) >= vk.VK_MAKE_VERSION(1, 2, 0)
-    shapes: tuple[tuple[int, int, int], ...] = ()
+    shapes: Shapes = ()
+    bfloat16_shapes: Shapes = ()
     if modern and "cooperative_matrix" in features:
-        shapes = _matrix_shapes(handle, vk.VK_COMPONENT_TYPE_FLOAT16_KHR)
+        shapes, bfloat16_shapes = _matrix_shapes(handle, verdicts)
     if not shapes:
         features.discard("cooperative_matrix")
-    elif shapes[0] not in _matrix_shapes(handle, _BFLOAT16_COMPONENT):
+    elif shapes[0] not in bfloat16_shapes:
         features.discard("cooperative_bfloat16")
     sizes = (control.minSubgroupSize, control.maxSubgroupSize)
     if not control.minSubgroupSize:  # without the extension only a software driver is predictable
@@ -93,19 +128,19 @@ def describe(index: int) -> Device | None:
         subgroup_sizes=sizes,
         cooperative_shapes=shapes,
     )
-    driver_text = f"{string(driver.driverName)} {string(driver.driverInfo)}".strip()
     device = Device(
         index=index,
-        name=string(basic.deviceName),
+        name=name,
         vendor=VENDORS.get(basic.vendorID, f"0x{basic.vendorID:04x}"),
         type=kind,
-        driver=driver_text or f"0x{basic.driverVersion:x}",
+        driver=driver_name,
         limits=limits,
         features=frozenset(features),
         uuid=bytes(list(identity.deviceUUID)).hex(),
         hardware=Hardware(
             driver_id=driver.driverID,
             compute_units=amd.activeComputeUnitCount or nvidia.shaderSMCount,
+            subgroups_per_unit=nvidia.shaderWarpsPerSM,
             mixed_dot=bool(dots.integerDotProduct4x8BitPackedMixedSignednessAccelerated),
             portability="VK_KHR_portability_subset" in offered,
             local_bytes=local,
@@ -115,7 +150,9 @@ def describe(index: int) -> Device | None:
     return device.without([])  # which drops the features whose prerequisites are missing
 
 
-def _shader_features(handle: Any, offered: set[str], subgroup: Any, control: Any) -> set[str]:
+def _shader_features(
+    handle: Any, offered: set[str], subgroup: Any, control: Any, allowed: frozenset[str]
+) -> set[str]:
     vk = api()
     core = struct("VkPhysicalDeviceFeatures2")
     storage = struct("VkPhysicalDevice16BitStorageFeatures")
@@ -127,15 +164,19 @@ def _shader_features(handle: Any, offered: set[str], subgroup: Any, control: Any
     brain = struct("VkPhysicalDeviceShaderBfloat16FeaturesKHR")
     dots = struct("VkPhysicalDeviceShaderIntegerDotProductFeatures")
     optional = {
-        "VK_KHR_shader_integer_dot_product": dots,
-        "VK_KHR_shader_bfloat16": brain,
-        "VK_KHR_buffer_device_address": addresses,
-        "VK_KHR_shader_float16_int8": half,
-        "VK_EXT_subgroup_size_control": sizes,
-        "VK_KHR_cooperative_matrix": matrix,
-        "VK_KHR_vulkan_memory_model": model,
+        "VK_KHR_shader_integer_dot_product": ("integer_dot", dots),
+        "VK_KHR_shader_bfloat16": ("cooperative_bfloat16", brain),
+        "VK_KHR_buffer_device_address": ("buffer_addresses", addresses),
+        "VK_KHR_shader_float16_int8": ("float16", half),
+        "VK_EXT_subgroup_size_control": ("subgroup_size_control", sizes),
+        "VK_KHR_cooperative_matrix": ("cooperative_matrix", matrix),
+        "VK_KHR_vulkan_memory_model": ("cooperative_matrix", model),
     }
-    asked = [optional[name] for name in optional if name in offered]
+    asked = [
+        structure
+        for extension, (feature, structure) in optional.items()
+        if extension in offered and feature in allowed
+    ]
     vk.lib.vkGetPhysicalDeviceFeatures2(handle, chain(core, storage, *asked))
     compute = vk.VK_SHADER_STAGE_COMPUTE_BIT
     operations = subgroup.supportedOperations if subgroup.supportedStages & compute else 0
@@ -160,18 +201,28 @@ def _shader_features(handle: Any, offered: set[str], subgroup: Any, control: Any
     return {name for name, has in present.items() if has}
 
 
-def _matrix_shapes(handle: Any, operand_type: int) -> tuple[tuple[int, int, int], ...]:
+def _matrix_shapes(handle: Any, verdicts: Verdicts) -> tuple[Shapes, Shapes]:
+    """The shapes for float16 and for bfloat16. This query has crashed AMD's driver for Windows."""
     vk = api()
     function = instance().function("vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR")
-    entries = enumerate_all(function, "VkCooperativeMatrixPropertiesKHR", handle, typed=True)
-    shapes = {
-        (entry.MSize, entry.NSize, entry.KSize)
-        for entry in entries
-        if entry.AType == entry.BType == operand_type
-        and entry.CType == entry.ResultType == vk.VK_COMPONENT_TYPE_FLOAT32_KHR
-        and entry.scope == vk.VK_SCOPE_SUBGROUP_KHR
-    }
-    return tuple(sorted(shapes, reverse=True))
+    is_new = not verdicts.has_passed(_SHAPES_QUERY)
+    guard = verdicts.risking("cooperative_matrix", "the query of the driver's matrix shapes")
+    with guard if is_new else nullcontext():
+        entries = enumerate_all(function, "VkCooperativeMatrixPropertiesKHR", handle, typed=True)
+    if is_new:
+        verdicts.store(_SHAPES_QUERY, None)
+
+    def of_type(operand_type: int) -> Shapes:
+        shapes = {
+            (entry.MSize, entry.NSize, entry.KSize)
+            for entry in entries
+            if entry.AType == entry.BType == operand_type
+            and entry.CType == entry.ResultType == vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+            and entry.scope == vk.VK_SCOPE_SUBGROUP_KHR
+        }
+        return tuple(sorted(shapes, reverse=True))
+
+    return of_type(vk.VK_COMPONENT_TYPE_FLOAT16_KHR), of_type(_BFLOAT16_COMPONENT)
 
 
 def heap_budgets(handle: Any, offered: set[str]) -> list[tuple[bool, int]]:

@@ -32,6 +32,15 @@ _PIECE_BYTES = _RING_BYTES // 4
 _WAIT_SLICE_NS = 50_000_000  # Python looks for Ctrl-C between slices
 
 
+def _keeps_matrices_cached(device: Device) -> bool:
+    """Whether matrices lie in memory that the host caches, where it reads them with no copy.
+
+    An integrated GPU must snoop the processor's caches for such memory, which slows its every read
+    of a weight (AMD's guide to Smart Access Memory). Apple's has one kind of memory for both.
+    """
+    return "unified_memory" in device.features and (device.is_software or device.vendor == "Apple")
+
+
 class DirectBinding:
     name = "direct"
 
@@ -41,10 +50,9 @@ class DirectBinding:
         try:
             coherent = "coherent_memory" in device.features
             cached = HOST_VISIBLE | HOST_CACHED  # the host reads uncached memory very slowly
-            unified = "unified_memory" in device.features
-            wanted = (
-                [DEVICE_LOCAL | cached, DEVICE_LOCAL, cached, 0] if unified else [DEVICE_LOCAL, 0]
-            )
+            wanted = [DEVICE_LOCAL, 0]  # Vulkan lists the types with the fewest flags first
+            if _keeps_matrices_cached(device):
+                wanted = [DEVICE_LOCAL | cached, DEVICE_LOCAL, cached, 0]
             spills = device.type == "integrated"
             self._memory = Allocator(
                 context, wanted, _SLAB_BYTES, trust_coherence=coherent, spills=spills

@@ -94,6 +94,8 @@ class Context:
         core = struct("VkPhysicalDeviceFeatures2", features={"shaderInt64": "int64" in features})
         # A portability driver requires that its users acknowledge this extension.
         wanted = {name for name, _, _ in requests} | {"VK_KHR_portability_subset"}
+        if "float16_denormals" in features:
+            wanted.add("VK_KHR_shader_float_controls")
         names = Names(sorted(wanted & extensions(self.physical)))
         priority = self.ffi.new("float*", 1.0)
         queue = struct(
