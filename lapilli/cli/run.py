@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     if saved is not None and saved.suffix.lower() != ".npz":
         raise ArgumentError(f"--output {saved}: the outputs are saved by name, in an .npz file")
     with open_engine(arguments) as engine:
-        session = InferenceSession(arguments.model, engine)
+        session = InferenceSession(arguments.model, engine=engine)
         arrays = session.run(None, _feed(arguments.input, session.get_inputs()))
     outputs = {each.name: array for each, array in zip(session.get_outputs(), arrays, strict=True)}
     if saved is not None:
