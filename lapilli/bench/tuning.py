@@ -103,7 +103,7 @@ def works_of(engine: Engine, model: str | None, dtype: str) -> list[Work]:
 def _onnx_work(engine: Engine, path: str) -> Work:
     from lapilli.onnx import InferenceSession
 
-    session, feeds = InferenceSession(path, engine), {}
+    session, feeds = InferenceSession(path, engine=engine), {}
     for wanted in session.get_inputs():
         shape = [
             n if isinstance(n, int) else _OPEN_SIZES[i > 0] for i, n in enumerate(wanted.shape)
