@@ -19,6 +19,15 @@ def _lengths(*values: int) -> Input:
     return Input((len(values),), "int32", values=values)
 
 
+def _as_in_models(head_dim: int) -> list[Case]:
+    """Return a prefill that overhangs the largest tile of queries, and a step of decoding."""
+    prompt, cache = _half(1, 1, 133, head_dim), _half(2, 1, 300, head_dim)
+    return [
+        _case(prompt, prompt, prompt, causal=True),
+        _case(Input((2, 4, 1, head_dim)), cache, cache, key_lengths=_lengths(257, 3)),
+    ]
+
+
 CASES = [
     _case(Input((2, 2, 37, 8)), Input((2, 2, 45, 8)), Input((2, 2, 45, 12))),
     _case(*[Input((2, 2, 70, 32))] * 3, Input((2, 1, 1, 70), "bool"), causal=True),
@@ -48,6 +57,7 @@ CASES = [
     _case(*[_half(2, 1, 200, 16)] * 3, key_lengths=_lengths(200, 77), causal=True, window=70),
     _case(Input((3, 4, 2, 8)), *[_half(3, 2, 400, 8)] * 2, key_lengths=_lengths(300, 0, 1)),
     _case(Input((2, 40, 8)), *[Input((2, 130, 8))] * 2, Input((130,), "bool"), window=9),
+    *(case for head_dim in (64, 80, 96, 128, 256) for case in _as_in_models(head_dim)),
     Case("rope", Input((2, 3, 9, 64)), Input((9,), "int32", low=0, high=900)),
     Case("rope", _half(2, 5, 12), Input((2, 5), "int32", low=0, high=9), base=500000),
     Case(

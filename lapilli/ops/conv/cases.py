@@ -63,6 +63,14 @@ CASES = [
     _winograd(2, Input((1, 9, 7, 8)), Input((64, 9, 3, 3), view="transposed"), padding=(1,) * 4),
     _winograd(4, Input((1, 16, 5, 6)), Input((32, 16, 3, 3)), padding=(1,) * 4),
     _conv(Input((1, 17, 3, 3)), Input((8, 17, 3, 3)), Input((8,)), dilation=(1, 2), padding=(0, 1)),
+    *(
+        _conv(
+            *(Input((2, 8, 9, 8), dtype), Input((72, 8, 3, 3), dtype)),
+            padding=1,
+            choices={"gemm": tile},
+        )
+        for dtype, tile in ((_HALF, "cooperative-128x128"), ("float32", "tiled-128x64"))
+    ),
     _conv(Input((0, 2, 4, 4)), Input((3, 2, 3, 3))),
     _transposed(Input((2, 4, 3, 5)), Input((4, 3, 3, 2)), Input((6,)), stride=2, groups=2),
     _transposed(

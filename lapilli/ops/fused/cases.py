@@ -8,6 +8,7 @@ from lapilli.engine.matrix import Matrix
 from lapilli.ops.case import Case, Input
 from lapilli.ops.elementwise.cases import SPECIAL
 from lapilli.ops.quantized.cases import words
+from lapilli.ops.quantized.formats import FORMATS
 
 
 def _part(name: str, *operands: int | str | None, **attributes: Any) -> tuple[Any, ...]:
@@ -37,10 +38,10 @@ def _statistics(channels: int, dtype: str = "float32") -> tuple[Input, Input]:
     return Input((channels,), dtype), Input((channels,), dtype, low=0.2)
 
 
-def _linear(*operands: int | None, format: str = "") -> tuple[Any, ...]:
+def _linear(*operands: int | None, format: str = "", width: int = 96) -> tuple[Any, ...]:
     if not format:
         return _part("linear", *operands, activation=None)
-    return _part("quantized_linear", *operands, activation=None, format=format, width=96)
+    return _part("quantized_linear", *operands, activation=None, format=format, width=width)
 
 
 def _norm(*operands: int | None) -> tuple[Any, ...]:
@@ -62,14 +63,26 @@ PROJECTIONS = _cases(
         *_inputs((37,), (6,)),
     ),
 )
+
+
+def _quantized_projections(formats: tuple[str, ...]) -> list[Case]:
+    """Return a decoder's q, k and v projections, each of which has a block format of its own."""
+    parts = [_linear(0, at, None, format=name, width=256) for at, name in enumerate(formats, 1)]
+    inputs = (Input((1, 256)), *(words(name, 6, 256) for name in formats))
+    return _cases("_".join(formats), "fused_projections", parts, inputs)
+
+
+FORMAT_GROUPS = [tuple(FORMATS)[at : at + 3] for at in range(0, len(FORMATS), 3)]
 _NUMBER = (None, "float")
 CASES = [
     *PROJECTIONS,
+    *(case for formats in FORMAT_GROUPS for case in _quantized_projections(formats)),
     *_cases(
         "gated",
         "fused_projections",
         [_linear(0, 1, None), _linear(0, 2, None), _part("silu", 3), _part("multiply", 5, 4)],
         (Input((1, 64), "float16", "offset"), *_inputs((35, 64), (35, 64))),
+        (Input((2, 4096), low=0), *[Input((6, 4096), "float16", low=0, high=0.001)] * 2),
     ),
     *_cases(
         "keys",

@@ -4,6 +4,34 @@ from lapilli.ops.case import Case, Input
 
 _HALF, _BRAIN = "float16", "bfloat16"
 
+
+def _in_tile(tile: str, op: str, *inputs: Input) -> Case:
+    """Return a case that asks for a tile which only a much larger product gets by default."""
+    return Case(op, *inputs, choices={"gemm": tile})
+
+
+def _linear_in_tile(tile: str, dtype: str) -> Case:
+    return _in_tile(tile, "linear", Input((136, 72), dtype), Input((131, 72), dtype), Input((131,)))
+
+
+_REAL_TILES = [
+    *(_linear_in_tile(f"tiled-{tile}", "float32") for tile in ("128x128", "128x64", "64x64")),
+    *(
+        _linear_in_tile(f"cooperative-{tile}", _HALF)
+        for tile in ("128x128-wide", "128x128", "128x64", "64x64")
+    ),
+    _linear_in_tile("cooperative-128x128", _BRAIN),
+    _in_tile("tiled-128x64", "matmul", Input((132, 48), view="transposed"), Input((48, 76))),
+    _in_tile(
+        "cooperative-128x128",
+        "matmul",
+        Input((136, 72), _HALF, "transposed"),
+        Input((72, 152), _HALF),
+    ),
+    Case("linear", Input((8, 4096), low=0), Input((6, 4096), low=0)),
+    Case("linear", Input((7, 4096), _HALF, low=0), Input((6, 4096), _HALF, low=0)),
+]
+
 CASES = [
     Case("linear", Input((37, 29)), Input((45, 29)), Input((45,))),
     Case("linear", Input((2, 70, 128)), Input((260, 128)), Input((260,)), activation="gelu"),
@@ -43,4 +71,5 @@ CASES = [
     Case("matmul", Input((7,)), Input((2, 7, 3))),
     Case("matmul", Input((2, 3, 7)), Input((7,))),
     Case("matmul", Input((3, 0)), Input((0, 5))),
+    *_REAL_TILES,
 ]

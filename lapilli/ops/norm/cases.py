@@ -109,6 +109,7 @@ _MASKED = [-inf] * 6000 + [index / 300 for index in range(3001)]  # whole segmen
 
 _SOFTMAX = [
     Case("softmax", Input((3, 7, 128), low=-30, high=30)),
+    Case("softmax", Input((5, 384), "float16")),
     Case("softmax", _EXTREMES),
     Case("softmax", Input((3, 37), "float16", "offset")),
     Case("softmax", Input((2, 50, 17), "bfloat16"), axis=1),

@@ -9,8 +9,9 @@ from lapilli.ops.case import Case, Input
 from lapilli.ops.quantized.formats import FORMATS
 
 
-def words(format: str, rows: int, width: int) -> Input:
-    values = FORMATS[format].laid_out(FORMATS[format].random_blocks(rows, width))
+def words(format: str, rows: int, width: int, deviation: float = 1.0) -> Input:
+    """Return a weight of random blocks, whose values have about this standard deviation."""
+    values = FORMATS[format].laid_out(FORMATS[format].random_blocks(rows, width, deviation))
     return Input(values.shape, "int32", values=values.tolist())
 
 
@@ -33,6 +34,10 @@ def _product(format: str, m: int, k: int, n: int, x: str = "float32", **keywords
     return linear(format, Input((m, k), x), words(format, n, k), Input((n,)), **keywords)
 
 
+# At the size of a real model's weights, the float16 scale of a Q6_K block is subnormal. A device
+# that flushes it reads the whole block as zeros.
+SUBNORMAL_Q6_K = words("q6_k", 11, 512, deviation=0.02)
+
 _INDICES = Input((2, 3), "int32", low=0, high=5)
 CASES = [
     *(Case("dequantize", name, words(name, 3, 768), 768, call=_dequantize) for name in FORMATS),
@@ -41,4 +46,19 @@ CASES = [
     _product("q6_k", 3, 512, 10, "float16", activation="silu"),
     _product("q4_k", 70, 512, 72, round_inputs=True),
     linear("q8_0", Input((9, 96), "float16", "transposed"), words("q8_0", 5, 96)),
+    # Each format meets the matrix-vector kernel, and then the three kernels for prefill.
+    *(_product(name, 1, 768, 9) for name in FORMATS),
+    *(_product(name, 19, 512, 21, round_inputs=True) for name in FORMATS),
+    _product("q5_k", 4, 4096, 7),
+    *(
+        _product(name, 131, 256, 133, round_inputs=True, choices={"quantized": tile})
+        for name, tile in (
+            ("q4_k", "cooperative-128x128"),
+            ("q6_k", "cooperative-128x64"),
+            ("q4_0", "tiled-128x64"),
+        )
+    ),
+    Case("dequantize", "q6_k", SUBNORMAL_Q6_K, 512, call=_dequantize),
+    linear("q6_k", Input((1, 512)), SUBNORMAL_Q6_K),
+    linear("q6_k", Input((19, 512)), SUBNORMAL_Q6_K, round_inputs=True),
 ]

@@ -1,9 +1,12 @@
 """The `gguf` package unpacks the blocks, and PyTorch does the rest."""
 
+import functools
+
 import gguf
 import torch
 import torch.nn.functional as functional
 
+from lapilli.ops.fused.cases import FORMAT_GROUPS
 from lapilli.ops.quantized.formats import FORMATS
 from tests.ops.oracles import gather, products
 
@@ -28,6 +31,10 @@ def _three(x, norm, first, second, third, first_bias, third_bias):
     )
 
 
+def _projections(formats, x, *weights):
+    return [_linear(format, x, words) for format, words in zip(formats, weights, strict=True)]
+
+
 def _keys(cache, x, positions, slots):
     return gather.ORACLES["scatter"](cache, products.ORACLES["rope"](x, positions), [slots])
 
@@ -38,5 +45,9 @@ ORACLES = {
     "quantized_linear": _linear,
     "fused_projections_three": _three,
     "fused_projections_gated": lambda x, gate, up: functional.silu(x @ gate.T) * (x @ up.T),
+    **{
+        "_".join(["fused_projections", *formats]): functools.partial(_projections, formats)
+        for formats in FORMAT_GROUPS
+    },
     "fused_rope_scatter_keys": _keys,
 }
