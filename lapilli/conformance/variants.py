@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from lapilli.base.errors import DTypeError
 from lapilli.engine.dtypes import FLOATS
@@ -18,10 +18,23 @@ _SWITCH = re.compile(r"^#ifn?def (\w+)", re.MULTILINE)
 _COMMON = "include/common.glsl"  # it mentions every switch, but only to enable its extension
 
 
+def wheel_variants(without: Collection[str] = ()) -> list[Variant]:
+    """All that an engine can need and may be unable to compile, but for the features `without`.
+
+    An old glslang lets the builder add `FEATURE_DEFINES`, and cannot build the kernels for matrix
+    hardware. So those kernels are carried with each combination of them.
+    """
+    carried = common_variants()
+    for variant in built_in_variants():
+        features = _matrix_features(variant)
+        if features and features.isdisjoint(without):
+            carried += switched(variant, FEATURE_DEFINES)
+    return carried
+
+
 def common_variants() -> list[Variant]:
-    """All that an engine without a compiler can need."""
-    plain = (v for v in built_in_variants() if not is_cooperative(v) and not is_addressed(v))
-    return [variant for variant in plain if "#define INTEGER_DOTS" not in variant.text]
+    """All that a device without matrix hardware can need where there is no compiler."""
+    return [v for v in built_in_variants() if not _matrix_features(v) and not is_addressed(v)]
 
 
 def built_in_variants() -> Iterator[Variant]:
@@ -49,6 +62,15 @@ def is_cooperative(variant: Variant) -> bool:
 
 def is_addressed(variant: Variant) -> bool:
     return "#define ADDRESSES" in variant.text
+
+
+def _matrix_features(variant: Variant) -> set[str]:
+    uses = {
+        "cooperative_matrix": is_cooperative(variant),
+        "cooperative_bfloat16": "BFLOAT16_OPERANDS" in dict(variant.defines),
+        "integer_dot": "#define INTEGER_DOTS" in variant.text,
+    }
+    return {feature for feature, used in uses.items() if used}
 
 
 def _switches(kernel: Kernel) -> tuple[str, ...]:

@@ -19,6 +19,8 @@ from lapilli.base.files import BlobCache
 from lapilli.engine.lowering.kernel import SHADERS, Kernel, Variant
 
 PREBUILT = SHADERS / "spirv"
+BUILT_BY = "glslang-version"  # the file there that says which compiler made the modules
+FETCHED = Path(sys.prefix) / "glslang"  # where `scripts/setup` puts a recent one
 _ADVICE = {
     "linux": "`apt install glslang-tools`, `dnf install glslang` or `pacman -S glslang`",
     "win32": "the Vulkan SDK (`winget install KhronosGroup.VulkanSDK`)",
@@ -27,6 +29,10 @@ _ADVICE = {
 INSTALL_ADVICE = (
     f"get glslang with {_ADVICE.get(sys.platform, _ADVICE['linux'])}, "
     "or set LAPILLI_GLSLANG to its path"
+)
+_UPGRADE_ADVICE = (
+    "run `scripts/setup` in a clone, install Lapilli again where conda-forge can be reached, or "
+    "set LAPILLI_GLSLANG to a recent glslang, such as conda-forge's or the Vulkan SDK's"
 )
 _MESSAGE = re.compile(r"ERROR: ([^:\n]+):(\d+): (.*)")
 _HEADER_WORDS, _OP_NAMES, _OP_FUNCTION = 5, (5, 6), 54
@@ -64,9 +70,15 @@ def without_names(module: bytes) -> bytes:
 
 
 class Compiler:
-    def __init__(self) -> None:
+    """Runs the glslang in `prefix`, else LAPILLI_GLSLANG's, `scripts/setup`'s or the system's."""
+
+    def __init__(self, prefix: Path | None = None) -> None:
         self._named = settings.text("GLSLANG")
-        names = [self._named] if self._named else ["glslang", "glslangValidator"]
+        folder = (prefix or FETCHED) / ("Library/bin" if os.name == "nt" else "bin")
+        fetched = str(folder / ("glslang.exe" if os.name == "nt" else "glslang"))
+        names = [fetched, "glslang", "glslangValidator"]
+        if self._named and prefix is None:
+            names = [self._named]
         self.path = next(filter(None, map(shutil.which, names)), None)
         self._cache = BlobCache(settings.cache_dir() / "spirv")
 
@@ -78,17 +90,22 @@ class Compiler:
             raise CompileError(f"{self.path} does not answer as glslang does; {INSTALL_ADVICE}")
         return found[1]
 
+    def too_old_for(self) -> dict[str, str]:
+        """The device features whose shaders this glslang cannot build, each with the reason."""
+        return _newer_than(self.version)
+
     def lacking(self) -> dict[str, str]:
-        """The device features whose shaders cannot be built here, each with the reason."""
+        """The features whose shaders are neither built nor carried here, each with the remedy."""
+        reasons = (
+            self.too_old_for()
+            if self.path
+            else dict.fromkeys(_FIRST_VERSIONS, "no glslang was found")
+        )
+        carried = _carried_features()
+        lacking = {f: f"{why}; {_UPGRADE_ADVICE}" for f, why in reasons.items() if f not in carried}
         if self.path is None:
-            built = (*_FIRST_VERSIONS, "storage16", "int64", "buffer_addresses")
-            return dict.fromkeys(built, "needs glslang")
-        version = tuple(map(int, re.findall(r"\d+", self.version)))
-        return {
-            feature: f"glslang {self.version} predates {extension} ({first[0]}.{first[1]})"
-            for feature, (extension, first) in _FIRST_VERSIONS.items()
-            if version < first
-        }
+            lacking |= dict.fromkeys(("storage16", "int64", "buffer_addresses"), "needs glslang")
+        return lacking
 
     def can_build(self, variant: Variant) -> bool:
         return self.path is not None or (PREBUILT / f"{source_key(variant)}.spv").is_file()
@@ -156,6 +173,21 @@ class Compiler:
             )
         except (OSError, subprocess.TimeoutExpired) as error:
             raise CompileError(f"{self.path} did not run: {error}; {INSTALL_ADVICE}") from error
+
+
+def _newer_than(version: str) -> dict[str, str]:
+    numbers = tuple(map(int, re.findall(r"\d+", version)))
+    return {
+        feature: f"glslang {version} predates {extension} ({first[0]}.{first[1]})"
+        for feature, (extension, first) in _FIRST_VERSIONS.items()
+        if numbers < first
+    }
+
+
+def _carried_features() -> set[str]:
+    """Those of the features that need a recent glslang whose modules came in the wheel."""
+    file = PREBUILT / BUILT_BY
+    return _FIRST_VERSIONS.keys() - _newer_than(file.read_text()) if file.is_file() else set()
 
 
 def _explain(kernel: Kernel, log: str) -> str:
