@@ -13,13 +13,16 @@ import pytest
 
 import lapilli as lp
 from lapilli.engine.bindings import has_kompute, loader
+from lapilli.engine.bindings.emulated import cards
 from lapilli.engine.bindings.kompute import managers
 from tests import turns
+from tests.engine.profiles import PROFILES
 
 BINDINGS = os.environ.get("LAPILLI_TEST_BINDINGS", "kompute,direct").split(",")
 VALIDATING = os.environ.get("LAPILLI_TEST_VALIDATION") != "0"
 VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
 VALIDATION_MESSAGE = re.compile(r"Validation (Error|Warning)|SYNC-HAZARD|VUID-")
+FORBIDDEN_SKIPS = os.environ.get("LAPILLI_TEST_FORBID_SKIPS")
 
 
 def validation_settings():
@@ -81,6 +84,21 @@ def one_engine(engines):
     return engines(BINDINGS[-1])
 
 
+@pytest.fixture(scope="session")
+def emulated():
+    """Gives the shared engine of an emulated card, by the card's name."""
+    opened = {}
+
+    def engine_of(name):
+        if name not in opened:
+            opened[name] = lp.Engine(cards.emulate(PROFILES[name], name))
+        return opened[name]
+
+    yield engine_of
+    for engine in opened.values():
+        engine.close()
+
+
 @contextmanager
 def own_instances():
     """A block whose engines get Vulkan instances made from the environment as it then is."""
@@ -110,7 +128,7 @@ def forking(monkeypatch):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    left_out = turns.waiting(items)
+    left_out = turns.left_out(items)
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
     gc.freeze()  # or each full collection walks through all of PyTorch and transformers
@@ -123,4 +141,9 @@ def pytest_runtest_makereport(item, call):
     if report.passed and VALIDATION_MESSAGE.search(said):
         report.outcome = "failed"
         report.longrepr = f"the validation layer complained:\n{said[:4000]}"
+    if report.skipped and FORBIDDEN_SKIPS and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2]
+        if re.search(FORBIDDEN_SKIPS, reason):
+            report.outcome = "failed"
+            report.longrepr = f"LAPILLI_TEST_FORBID_SKIPS forbids this skip. {reason}"
     return report

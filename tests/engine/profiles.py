@@ -21,6 +21,7 @@ from lapilli.engine.lowering.target import Target
 LEAST = Device(0, "least Vulkan", "none", "other", "", Limits(), frozenset())
 CARD = cards.described(Path(os.environ.get("LAPILLI_TEST_CARDS") or cards.DESCRIPTIONS))
 CARDS = list(CARD.values())
+PROFILES = {**CARD, "least": LEAST}
 
 
 def variant_of(name, driver_id, **limits):
