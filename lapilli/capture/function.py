@@ -104,7 +104,9 @@ class _Programs:
             return _Entry(None, returned, minds_strides=False)
         # Strides decide whether `reshape` gives a view or a copy, which only a write can tell.
         minds_strides = any(block.storage is None for block in graph.overwritten())
-        with core_of(graph.engine).using(self._name):
+        runtime = core_of(graph.engine).runtime
+        with runtime.lock:
+            runtime.check_usable(self._name)
             program = Program(self._name, with_channels_last(fused(without_dead_ops(graph))))
         return _Entry(program, returned, minds_strides)
 

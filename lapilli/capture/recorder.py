@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from lapilli.base.errors import CaptureError, EngineMismatchError
 from lapilli.capture import trees
 from lapilli.capture.graph import Block, Graph, Node, Value, blocks
-from lapilli.engine.call import Matrices, Request, diverted
+from lapilli.engine.call import Matrices, Request, call_diverted
 from lapilli.engine.core import caller, require_values
 from lapilli.engine.engine import Engine, core_of
 from lapilli.engine.layout import Layout
@@ -41,8 +41,9 @@ def record(
     """Call `function` with a stand-in for each matrix: contiguous, unless `keep_strides`."""
     recorder = _Recorder(name, keep_strides)
     positional, keywords = trees.mapped(arguments, recorder.argument)
-    with diverted(recorder.note):
-        returned = trees.mapped(function(*positional, **keywords), recorder.result)
+    returned = call_diverted(
+        recorder.note, lambda: trees.mapped(function(*positional, **keywords), recorder.result)
+    )
     return Recording(recorder.finish(), returned)
 
 

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from lapilli.base.errors import CaptureError, DTypeError, EngineMismatchError
 from lapilli.engine.contract import Op
@@ -15,6 +15,7 @@ from lapilli.engine.runtime.memory import Storage
 
 Matrices = tuple[Matrix | None, ...]
 NOTHING: Mapping[str, Any] = {}
+Result = TypeVar("Result")
 
 
 class Request(NamedTuple):
@@ -41,6 +42,20 @@ def diverted(handler: Callable[[Request], Matrices] | None) -> Iterator[None]:
     outer, diversion.handler = diversion.handler, handler
     try:
         yield
+    finally:
+        diversion.handler = outer
+
+
+def call_diverted(handler: Callable[[Request], Matrices], work: Callable[[], Result]) -> Result:
+    """Call `work` as inside `diverted`, but safely under signals.
+
+    A handler's exception can come between a context manager and its block, and would then leave
+    the thread's later ops diverted.
+    """
+    outer = diversion.handler
+    try:
+        diversion.handler = handler
+        return work()
     finally:
         diversion.handler = outer
 

@@ -91,7 +91,11 @@ class Core:
 
     @contextmanager
     def using(self, op: str) -> Iterator[Runtime]:
-        """A block under the lock, unless the engine is closed or lost."""
+        """A block under the lock, unless the engine is closed or lost.
+
+        This is for tools. Paths that must survive a signal's exception take the lock themselves,
+        since one that lands inside `contextlib` would leave it held.
+        """
         with self.runtime.lock:
             self.runtime.check_usable(op)
             yield self.runtime

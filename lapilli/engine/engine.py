@@ -123,13 +123,15 @@ class Engine:
         if diversion.handler is not None:  # a captured function needs a new one on each replay
             return self.zeros(shape, dtype)
         spec = self._spec(shape, dtype, "empty")
-        with self._core.using("empty"):
+        with self._core.lock:
+            self._runtime.check_usable("empty")
             storage = self._runtime.allocate(spec.nbytes, "empty")
         return Matrix(self, storage, Layout.dense(spec.shape, spec.dtype))
 
     def synchronize(self) -> None:
-        """Wait for all recorded work. Raises a bad index of this thread's that no read has."""
-        with self._core.using("synchronize"):
+        """Wait for all recorded work. Raises a fault in this thread's work that no read has."""
+        with self._core.lock:
+            self._runtime.check_usable("synchronize")
             self._runtime.wait()
             self._runtime.reports.raise_own()
 
@@ -184,7 +186,8 @@ class Engine:
         array = dtypes.as_array(value, op)
         spec = self._spec(array.shape, dtypes.natural(array) if dtype is None else dtype, op)
         array = dtypes.convert(array, spec.dtype, op, warn=True)
-        with self._core.using(op):
+        with self._core.lock:
+            self._runtime.check_usable(op)
             storage = self._runtime.upload(array, op)
         return Matrix(self, storage, Layout.dense(spec.shape, spec.dtype))
 
@@ -199,7 +202,8 @@ class Engine:
                 "numpy: this matrix was made inside a captured function and has no values; "
                 "return it from that function"
             )
-        with self._core.using("numpy"):
+        with self._core.lock:
+            self._runtime.check_usable("numpy")
             return self._runtime.download(matrix._storage, matrix._layout)
 
 

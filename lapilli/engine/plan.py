@@ -11,7 +11,7 @@ import numpy as np
 from lapilli.base.errors import ArgumentError, DTypeError, EngineMismatchError, ShapeError
 from lapilli.base.lru import Lru
 from lapilli.engine.bindings.device import FEATURES
-from lapilli.engine.call import Matrices, Request, apply, diversion, diverted, layouts, run
+from lapilli.engine.call import Matrices, Request, apply, call_diverted, diversion, layouts, run
 from lapilli.engine.contract import arithmetic_text
 from lapilli.engine.core import Core
 from lapilli.engine.dtypes import FLOAT32, FLOATS, INT32, DType
@@ -120,7 +120,8 @@ class Plan:
         )
         start = 0 if workspace is None else workspace._layout.byte_span[0]
         key = (layouts(inputs), views, start)
-        with self._core.using(self._name):
+        with self._core.lock:
+            self._core.runtime.check_usable(self._name)
             recipe = self._recipes.get(key) or self._recipes.put(
                 key, self._lower(key[0], outputs=views, choices=self._choices, workspace=start)
             )
@@ -254,11 +255,14 @@ def make_plan(
             for spec in request.op.contract.outputs(specs, request.attributes)
         )
 
-    with diverted(note):
-        op(*map(stand_in, arguments), **{name: stand_in(v) for name, v in keywords.items()})
+    call_diverted(
+        note,
+        lambda: op(*map(stand_in, arguments), **{k: stand_in(v) for k, v in keywords.items()}),
+    )
     if len(requests) != 1 or requests[0].out is not None:
         raise ArgumentError(
             f"plan: {op!r} is not a single op (it records {len(requests)}); use lapilli.capture"
         )
-    with engine._core.using("plan"):
+    with engine._core.lock:
+        engine._core.runtime.check_usable("plan")
         return Plan(requests[0], given, prefer)

@@ -2,7 +2,8 @@
 
 Kompute has no barrier between dispatches, so each stage is a submission of its own. It ignores
 Vulkan's result codes, so whatever could fail is checked before Kompute sees it, and the device
-must show that it is still there before any result is believed.
+must show that it is still there before any result is believed. Its errors are RuntimeErrors, so
+signals wait while it is called: what a handler raises must not pass for a lost device.
 """
 
 import time
@@ -158,8 +159,8 @@ class KomputeBinding:
     def wait(self) -> None:
         while self._backlog:
             stage, timing = self._backlog[0]
-            sequence = self._sequences.of(stage)
             with Uninterrupted():
+                sequence = self._sequences.of(stage)
                 self._backlog.popleft()
                 start = time.perf_counter_ns()
                 self.submissions += 1
@@ -178,7 +179,8 @@ class KomputeBinding:
         """Have the device echo a word. Kompute would let a lost device pass for a finished one."""
         if self._confirmed != self.submissions:
             _host_bytes(self._pulse)[[0, 4]] = 1, 0
-            self._evaluate(self._copier(self._pulse, 0, self._pulse, 4, 4))
+            with Uninterrupted():
+                self._evaluate(self._copier(self._pulse, 0, self._pulse, 4, 4))
             if _host_bytes(self._pulse)[4] != 1:
                 raise self._loss("it no longer runs what is submitted")
             self._confirmed = self.submissions
@@ -195,12 +197,14 @@ class KomputeBinding:
 
     def _staging_buffer(self) -> Buffer:
         if self._staging is None:
-            self._staging = self.allocate(_STAGING_BYTES, host=True)
+            with Uninterrupted():
+                self._staging = self.allocate(_STAGING_BYTES, host=True)
         return self._staging
 
     def _move(self, source: Buffer, start: int, target: Buffer, place: int, size: int) -> None:
         self.submissions += 1
-        self._evaluate(self._copier(source, start, target, place, size))
+        with Uninterrupted():
+            self._evaluate(self._copier(source, start, target, place, size))
 
     def _copier(self, source: Buffer, start: int, target: Buffer, place: int, size: int) -> Any:
         words = ceil_div(size, 4)
