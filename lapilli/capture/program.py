@@ -6,9 +6,11 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from lapilli.base.errors import LapilliError, OutOfMemoryError
+from lapilli.base.interrupts import Uninterrupted
 from lapilli.base.lru import Lru
 from lapilli.capture import memory
 from lapilli.capture.arena import Arena
+from lapilli.capture.dependencies import Dependencies
 from lapilli.capture.graph import Block, Graph, Node, Value, blocks
 from lapilli.capture.slots import Slots, SlottedOp
 from lapilli.capture.stepwise import Stepwise
@@ -20,7 +22,7 @@ from lapilli.engine.lowering.recipe import Recipe
 from lapilli.engine.matrix import Matrix, layout_of, storage_of
 from lapilli.engine.runtime.executable import Executable
 from lapilli.engine.runtime.queue import Prepared
-from lapilli.engine.runtime.reports import IndexReport
+from lapilli.engine.runtime.reports import Report
 from lapilli.ops.elementwise.copies import ASSIGN
 
 _KEPT_BATCHES = 64
@@ -66,7 +68,9 @@ class Program:
 
         recipes, executables = self._lowered(graph.nodes)
         self._executables = list(zip(graph.nodes, executables, strict=True))
-        self._faults = any(executable.faults for executable in executables)
+        reporting = [node for node, executable in self._executables if executable.faults]
+        self._faults = bool(reporting)
+        self._dependencies = Dependencies(graph, reporting, self._written)
         self._stepwise = Stepwise(graph, recipes)
         self._arena = Arena.of(self._runtime)
         self._arrange(keep=True)
@@ -125,21 +129,25 @@ class Program:
             self._bind()
         read = [arguments[index] for index in self._read]
         written = [arguments[index] for index in self._written]
-        report = runtime.open_report() if self._faults else None
         batches = list(self._copy(read, inward=True))
-        for segment in self._segments:
-            batches += segment if isinstance(segment, list) else self._varying(segment, report)
-        batches += self._copy(written + results, inward=False)
+        copies_out = self._copy(written + results, inward=False)
         self._slots.refresh()
-        if runtime.reports.any_open:
-            spoilt = [*map(storage_of, written + results), *self._outside_written]
-            runtime.reports.pass_on(report, [*map(storage_of, read), *self._outside], spoilt)
-        # Versions rise first, so that Ctrl-C cannot leave a repack looking fresh.
+        dependencies = self._dependencies
+        inherited = dependencies.inherited(arguments) if runtime.reports.any_open else []
+        reports = runtime.open_reports(dependencies.report_count)
+        for segment in self._segments:
+            batches += segment if isinstance(segment, list) else self._varying(segment, reports)
+        batches += copies_out
+        # Versions rise first, so that a signal cannot leave a repack looking fresh.
         for storage in self._outside_written:
             runtime.note_write(storage)
         for matrix in written:
             runtime.note_write(storage_of(matrix))
-        if batches:
+        if runtime.reports.any_open:
+            with Uninterrupted():
+                runtime.queue.push_prepared(name, batches)
+                dependencies.mark_outputs(inherited, reports, written + results)
+        else:
             runtime.queue.push_prepared(name, batches)
         runtime.queue.relieve()
         return results
@@ -202,18 +210,20 @@ class Program:
     def _region(self, block: Block) -> Region | None:
         return block.storage.region if block.storage else self._regions.get(block)
 
-    def _varying(self, ops: Sequence[SlottedOp], report: IndexReport | None) -> list[Prepared]:
-        """The batch of ops that need this replay's own seeds, or its own report of bad indices."""
-        region = report.region if report else None
-        batches = self._batches.get((ops, region))
+    def _varying(self, ops: Sequence[SlottedOp], reports: Sequence[Report]) -> list[Prepared]:
+        """The batch of ops that need this replay's own seeds, or its own reports of faults."""
+        regions = [report.region for report in reports]
+        batches = self._batches.get((ops, *regions))
         if batches is None:
             bound = []
             for op in ops:
                 seed = {str(op.node.op.seed): self._core.draw_seed()} if op.draws_seed else {}
+                number = self._dependencies.report_of.get(op.node)
+                region = None if number is None else regions[number]
                 bound += op.bind(op.dispatches, self._region, {**op.node.scalars, **seed}, region)
             batches = self._prepare(bound)
             if not any(op.draws_seed for op in ops):
-                self._batches.put((ops, region), batches)
+                self._batches.put((ops, *regions), batches)
         return batches
 
     def _prepare(self, dispatches: Sequence[BoundDispatch]) -> list[Prepared]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from lapilli.base.errors import UnsupportedError
+from lapilli.base.errors import LapilliError, UnsupportedError
 from lapilli.engine.dtypes import FLOAT16, FLOATS, Array, DType
 from lapilli.engine.layout import Spec
 
@@ -18,9 +18,7 @@ _FLOAT32_TINY = float(np.finfo(np.float32).tiny)  # devices may flush anything s
 # How a lowering departs from plain float32 sums, such as {"winograd": 4}. Empty where it does not.
 Arithmetic = Mapping[str, int | str]
 PLAIN_ARITHMETIC: Arithmetic = {}
-BAD_INDEX = (
-    "{op}: the index {0} is out of range for {1} entries; the result holds zeros in its place"
-)
+BAD_INDEX = "{op}: the index {0} is out of range for {1} entries"
 
 
 class Expected(NamedTuple):
@@ -96,7 +94,8 @@ class Op:
     in_place: bool = False  # an output may be the very same view as an input
     seed: str | None = None  # the scalar that the engine draws anew when it is None
     updates: bool = False  # its output starts as its first input, and kernels write only changes
-    fault: str = BAD_INDEX  # what the two numbers of its kernels' report mean
+    # The error for the two numbers that its kernels report. Text is an OutOfRangeError's format.
+    fault: str | Callable[[int, int], LapilliError] = BAD_INDEX
 
 
 REGISTRY: dict[str, Op] = {}

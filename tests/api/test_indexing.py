@@ -173,7 +173,9 @@ def test_a_captured_masked_write_reports_a_wrong_number_of_values(one_engine):
 
     x = one_engine.matrix([1.0, 0, 1, 0])
     fill(x, one_engine.matrix([7.0, 8, 9]))
-    with pytest.raises(IndexError, match="true at 2 places, but there are values for 3"):
+    with pytest.raises(
+        IndexError, match="true at 2 places, but the values or other indices are for 3"
+    ):
         x.numpy()
     with pytest.raises(lp.ShapeError, match=r"\[3\] does not broadcast to \[2\]"):
         x[x > 0] = [7, 8, 9]

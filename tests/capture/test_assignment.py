@@ -1,5 +1,7 @@
 """Writes inside a captured function have the effect that they have outside one."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -87,3 +89,39 @@ def test_state_computed_on_first_use_is_refused_rather_than_reset(one_engine):
     add = accumulator(lambda: one_engine.zeros((4, 4)))
     with pytest.raises(lp.CaptureError, match=r"test_assignment\.py:\d+: .* before the first call"):
         add(one_engine.matrix(SQUARE))
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        pytest.param(lambda a, b: ([0, 2, 3], a), id="rows and a mask"),
+        pytest.param(lambda a, b: (a, np.array([[0, 1, 2], [3, 3, 3]])), id="a grid of columns"),
+        pytest.param(lambda a, b: (a, b), id="two masks"),
+    ],
+)
+def test_a_mask_with_one_true_element_broadcasts_as_in_numpy(one_engine, key):
+    def write(x, a, b):
+        x[key(a, b)] = [7, 8, 9]
+
+    captured = lp.capture(write)
+    masks = np.array([[0, 0, 1, 0], [1, 1, 0, 1], [1, 0, 0, 1], [0, 0, 0, 0]], bool)
+    for a, b in itertools.product(masks, masks[:2]):
+        expected, x = np.zeros((4, 4)), one_engine.zeros((4, 4))
+        captured(x, one_engine.matrix(a), one_engine.matrix(b))
+        try:
+            write(expected, a, b)
+        except (IndexError, ValueError):
+            with pytest.raises(lp.OutOfRangeError):
+                x.numpy()
+        else:
+            np.testing.assert_array_equal(x.numpy(), expected)
+
+
+def test_a_number_is_written_through_a_mask_that_is_shorter_than_the_rows(one_engine):
+    @lp.capture
+    def write(x, rows, mask):
+        x[rows, mask] = 1
+
+    x = one_engine.zeros((4, 2))
+    write(x, one_engine.matrix([0, 1, 3]), one_engine.matrix([False, True]))
+    assert x.tolist() == [[0, 1], [0, 1], [0, 0], [0, 1]]

@@ -1,5 +1,6 @@
 """Random programs give the same results run eagerly, captured, traced and replayed from a file."""
 
+import operator
 import os
 from types import SimpleNamespace
 
@@ -57,6 +58,7 @@ EXACT = {
     "reshape": lambda w, a, b: a.reshape(-1).reshape(SIDE, SIDE),
     "state": lambda w, a, b: w.state,
     "assign": lambda w, a, b: written(a, b, b),
+    "add_in_place": lambda w, a, b: operator.iadd(a, b),
     "assign_part": lambda w, a, b: written(a[1:, ::2], b[:-1, 1::2], a),
     "assign_state": lambda w, a, b: written(w.state, a, a),
     "assign_filters": lambda w, a, b: written(w.filters[:, :, 1, 1], a > 0, a),

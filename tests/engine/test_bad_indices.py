@@ -1,5 +1,6 @@
 """A bad index reaches the callers whose results depend on it, and nobody else."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -38,7 +39,81 @@ def test_another_thread_reads_its_own_result_first(engine, look_up):
     on_another_thread(engine.synchronize)
     with raises_for(99):
         bad.numpy()
-    assert bad.numpy().tolist() == [[0, 0]]
+
+
+def test_every_read_by_any_route_raises(engine, look_up, tmp_path):
+    bad = look_up(99)
+    routes = [
+        lp.Matrix.numpy,
+        lp.Matrix.tolist,
+        np.asarray,
+        np.from_dlpack,
+        np.sum,
+        repr,
+        lambda x: float(x[0, 1]),
+        lambda x: copy.copy(x).numpy(),
+        lambda x: lp.capture(lambda y: y + 1)(x).numpy(),
+        lambda x: x[x > 0],
+        lambda x: lp.save(tmp_path / "x.safetensors", {"x": x}),
+    ]
+    for read in routes * 2:
+        with raises_for(99):
+            read(bad)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, lp.capture], ids=["eager", "captured"])
+def test_only_the_rows_that_rest_on_it_raise_and_only_until_they_are_overwritten(one_engine, wrap):
+    table, state = one_engine.matrix(TABLE), one_engine.zeros((3, 2))
+
+    @wrap
+    def store(index):
+        state[1] = ops.embedding(index, table)
+
+    store(one_engine.matrix(7))
+    state[0] += 1
+    assert wrap(lambda: state[0] + state[2])().tolist() == [1, 1]
+    state[1, :1] = 5
+    for read in (state.numpy, wrap(lambda: state[1] * 0)().numpy):
+        with raises_for(7):
+            read()
+    store(one_engine.matrix(0))
+    assert state.tolist() == [[1, 1], [1, 2], [0, 0]]
+
+
+def test_a_captured_calls_unrelated_results_and_state_stay_usable(engine):
+    table, steps = engine.matrix(TABLE), engine.zeros(())
+
+    @lp.capture
+    def step(first, second):
+        steps[...] += 1
+        return ops.embedding(first, table), ops.embedding(second, table), first * 2
+
+    bad, good, doubled = step(engine.matrix(9), engine.matrix(1))
+    assert (good.tolist(), int(doubled), float(steps)) == ([3, 4], 18, 1)
+    with raises_for(9):
+        bad.numpy()
+
+
+def test_a_target_that_lacks_a_write_raises_until_it_is_overwritten(one_engine):
+    x = one_engine.zeros(3)
+    x[one_engine.matrix([0, 3])] = 1
+    for _ in range(2):
+        with pytest.raises(lp.OutOfRangeError, match="assign: the index 3"):
+            x.numpy()
+        x += 1
+    x[...] = 2
+    assert x.tolist() == [2, 2, 2]
+
+
+def test_one_bad_row_outlasts_very_many_later_writes(one_engine):
+    table, rows = one_engine.matrix(TABLE), one_engine.zeros((200, 2))
+    bad, good = (ops.embedding(one_engine.matrix(index), table) for index in (5, 0))
+    for row in range(200):
+        rows[row] = bad if row == 3 else good
+    assert rows[100].tolist() == [1, 2]
+    with raises_for(5):
+        rows[3].numpy()
 
 
 def test_it_follows_the_result_through_later_ops_and_to_other_threads(engine, look_up):

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -48,7 +48,7 @@ class Storage:
     One without a pool has no buffer: it is empty, or a stand-in while planning or capturing.
     """
 
-    __slots__ = ("_lease", "_returns", "id", "nbytes", "region", "repacks", "reports", "version")
+    __slots__ = ("_lease", "_returns", "id", "marks", "nbytes", "region", "repacks", "version")
 
     def __init__(self, nbytes: int, pool: "Pool | None" = None, *, idle: bool = False) -> None:
         self._lease: Lease | None = None
@@ -56,7 +56,7 @@ class Storage:
         self.nbytes = nbytes
         self.version = 0
         self.repacks: dict[Hashable, Any] | None = None  # see repacks.py
-        self.reports: tuple[Any, ...] = ()  # see reports.py
+        self.marks: Sequence[Any] = ()  # see reports.py
         self.region: Region | None = None
         if pool is not None and nbytes:
             self._returns = pool.returns
@@ -69,7 +69,7 @@ class Storage:
 
     def __del__(self) -> None:
         # This may run on any thread and inside any call, so it only leaves a note.
-        lease = getattr(self, "_lease", None)  # Ctrl-C may have cut __init__ short
+        lease = getattr(self, "_lease", None)  # a signal may have cut __init__ short
         if lease is not None:
             self._returns.append(lease)
 

@@ -54,6 +54,8 @@ class Queue:
 
     def push(self, name: str, dispatches: Sequence[BoundDispatch]) -> None:
         """Queue one op's dispatches, all or none. Call `relieve` when its records are made."""
+        if not dispatches:
+            return
         self.idle = False
         self._names.append(name)
         for dispatch in dispatches:
@@ -61,6 +63,8 @@ class Queue:
         self._dispatches.extend(dispatches)
 
     def push_prepared(self, name: str, batches: Sequence[Prepared]) -> None:
+        if not batches:
+            return
         self._seal()
         self.idle = False
         self._names.append(name)

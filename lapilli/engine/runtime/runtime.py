@@ -5,6 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -29,7 +30,16 @@ from lapilli.engine.runtime.memory import Pool, Storage
 from lapilli.engine.runtime.origins import origins_of
 from lapilli.engine.runtime.queue import Queue
 from lapilli.engine.runtime.repacks import Claim, Repack, Repacks
-from lapilli.engine.runtime.reports import MOST_PENDING, IndexReport, Reports
+from lapilli.engine.runtime.reports import (
+    MOST_PENDING,
+    Extent,
+    Report,
+    Reports,
+    distinct,
+    mark,
+    raise_first,
+    reports_of,
+)
 
 TRANSFER = Kernel("transfer")
 _open: weakref.WeakSet["Runtime"] = weakref.WeakSet()
@@ -98,14 +108,15 @@ class Runtime:
         return storage
 
     def download(self, storage: Storage, layout: Layout) -> Array:
-        """A view's values, unless a bad index went into them and this thread has not been told."""
+        """A view's values, unless they rest on a fault that a kernel reported."""
         view = layout.over(self.read_span(storage, layout))
         self.wait()
-        self.reports.raise_for(storage)
+        if storage.marks:
+            raise_first(reports_of(storage, Extent.of(layout)))
         return view if view.flags.c_contiguous and view.flags.aligned else view.copy()
 
     def read_span(self, storage: Storage, layout: Layout) -> Array:
-        """The stretch of a storage that a view reaches. This tells nobody of a bad index."""
+        """The stretch of a storage that a view reaches. This raises no reported fault."""
         low, high = layout.byte_span
         if storage.region is None or low == high:
             return np.empty(0, layout.dtype)
@@ -118,15 +129,18 @@ class Runtime:
         if self.reports.pending:
             self.reports.collect()
 
-    def open_report(self) -> IndexReport:
-        if len(self.reports.pending) >= MOST_PENDING:
+    def open_reports(self, count: int) -> list[Report]:
+        """Reports for one push. No wait may come between this call and that."""
+        if len(self.reports.pending) + count > MOST_PENDING:
             self.wait()
-        return self.reports.open()
+        return [self.reports.open() for _ in range(count)]
 
     def spirv(self, dispatch: Dispatch) -> bytes:
         variant = dispatch.variant
-        known = dispatch.spirv or self._modules.get(variant)
-        return known or self._modules.put(variant, self.compiler.spirv(variant))
+        if known := dispatch.spirv or self._modules.get(variant):
+            return known
+        with Uninterrupted():  # or a handler's TimeoutError would pass for the compiler's OSError
+            return self._modules.put(variant, self.compiler.spirv(variant))
 
     def source(self, dispatch: Dispatch) -> PipelineSource:
         # Without the feature, only a device whose subgroups are always full gets such a kernel.
@@ -175,20 +189,22 @@ class Runtime:
             held[slot] = workspace or self.allocate(extra.nbytes, name)
         fresh, stale = self._hold_repacks(executable, held, name) if executable.packed else ((), ())
         regions = [storage.region if storage else None for storage in held]
-        report = self.open_report() if executable.faults else None
+        own = self.open_reports(1) if executable.faults else ()
         for slot in executable.faults:
-            regions[slot] = report.region if report else None
+            regions[slot] = own[0].region
         dispatches = executable.dispatches(fresh) if fresh else recipe.dispatches
         clocks = None
         if timings is not None:
             clocks = {dispatch: Timing() for dispatch in dispatches}
             timings.extend(map(clocks.get, recipe.dispatches))
         bound = executable.bind(dispatches, regions, scalars, clocks)
-        if self.reports.any_open:
-            self._pass_reports_on(recipe, storages, report)
-        for storage in written:  # first, so that Ctrl-C cannot leave a repack looking fresh
+        for storage in written:  # first, so that a signal cannot leave a repack looking fresh
             self.note_write(storage)
-        if bound:
+        if self.reports.any_open:
+            with Uninterrupted() if written else nullcontext():  # or nobody has the outputs yet
+                self.queue.push(name, bound)
+                _pass_reports_on(recipe, storages, own)
+        else:
             self.queue.push(name, bound)
         for repack, versions in stale:
             repack.versions = versions
@@ -240,13 +256,19 @@ class Runtime:
                 stale.append((repack, versions))
         return fresh, stale
 
-    def _pass_reports_on(
-        self, recipe: Recipe, storages: Sequence[Storage | None], own: IndexReport | None
-    ) -> None:
-        inputs, outputs = storages[: len(recipe.inputs)], storages[len(recipe.inputs) :]
-        pairs = zip(outputs, recipe.output_bytes, strict=True)
-        partly = [storage for storage, nbytes in pairs if storage and nbytes < storage.nbytes]
-        self.reports.pass_on(own, [*inputs, *partly], filter(None, outputs))
+
+def _pass_reports_on(
+    recipe: Recipe, storages: Sequence[Storage | None], own: Sequence[Report]
+) -> None:
+    """Mark a launch's outputs with its own report and with those of its inputs."""
+    reports = list(own)
+    for storage, view in zip(storages, recipe.inputs, strict=False):
+        if storage and view and storage.marks:
+            reports += reports_of(storage, Extent.of(view))
+    reports = distinct(reports)
+    for storage, view in zip(storages[len(recipe.inputs) :], recipe.outputs, strict=True):
+        if storage and view and (reports or storage.marks):
+            mark(storage, Extent.of(view), reports)
 
 
 def _disown_after_fork() -> None:

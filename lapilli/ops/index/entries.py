@@ -179,5 +179,5 @@ SCATTER = register(
     Contract("scatter", _infer_scatter, _reference_scatter),
     _lower_scatter,
     updates=True,
-    fault="assign: the index {0} is out of range for {1} entries; nothing was written there",
+    fault="assign: the index {0} is out of range for {1} entries, so the target lacks that write",
 )

@@ -41,14 +41,18 @@ def count_true(mask: Matrix, what: str) -> int:
     return int(mask.sum())
 
 
-def flat_true(mask: Matrix, count: int) -> Matrix:
-    """The indices of the true elements in flat `mask`. It is a fault if there are not so many."""
-    result: Matrix = apply(NONZERO, (mask,), {"count": count})[0]
+def flat_true(mask: Matrix, count: int, *, broadcasts: bool = False) -> Matrix:
+    """The indices of the true elements in flat `mask`. It is a fault if there are not so many.
+
+    With `broadcasts`, a lone true element is no fault, and its index is repeated.
+    """
+    attributes = {"count": count, "broadcasts": True} if broadcasts else {"count": count}
+    result: Matrix = apply(NONZERO, (mask,), attributes)[0]
     return result
 
 
-def coordinates(mask: Matrix, count: int) -> tuple[Matrix, ...]:
-    flat, found = flat_true(mask, count), []
+def coordinates(mask: Matrix, count: int, *, broadcasts: bool = False) -> tuple[Matrix, ...]:
+    flat, found = flat_true(mask, count, broadcasts=broadcasts), []
     for size in mask.shape[:0:-1]:
         found.append(flat % size)
         flat = flat // size
@@ -66,23 +70,29 @@ def _check_mask(op: str, mask: Spec) -> None:
         raise DTypeError(f"{op}: the mask is {mask}, but must be bool")
 
 
-def _infer_nonzero(mask: Spec, *, count: int) -> Spec:
+def _infer_nonzero(mask: Spec, *, count: int, broadcasts: bool = False) -> Spec:
     _check_mask("nonzero", mask)
-    if count > mask.size:
+    if count > mask.size and not (broadcasts and mask.size):
         raise ShapeError(f"nonzero: a mask of {mask.size} elements cannot have {count} true ones")
     return Spec(count, INT32)
 
 
-def _reference_nonzero(mask: Array, *, count: int) -> Expected:
-    return Expected(np.append(np.flatnonzero(mask), np.full(count, mask.size))[:count])
+def _reference_nonzero(mask: Array, *, count: int, broadcasts: bool = False) -> Expected:
+    found = np.flatnonzero(mask)
+    if broadcasts and found.size == 1:
+        return Expected(found.repeat(count))
+    return Expected(np.append(found, np.full(count, mask.size))[:count])
 
 
-def _lower_nonzero(b: Builder, mask: Layout, y: Layout, *, count: int) -> None:
+def _lower_nonzero(
+    b: Builder, mask: Layout, y: Layout, *, count: int, broadcasts: bool = False
+) -> None:
     counts, size = b.temporary((1, 1, mask.size), INT32), b.group_size()
     scan(b, strided.reshaped(b, mask, *counts.shape), counts, exclusive=False)
     buffers = {"counts": counts, "y": y, "fault": b.fault()}
     push = {"size": mask.size, "wanted": count, "fault_code": fault_code(b.name)}
-    b.dispatch(KERNEL, ceil_div(mask.size, size), buffers, push, {"GROUP_SIZE": size})
+    constants = {"GROUP_SIZE": size, "BROADCASTS": broadcasts}
+    b.dispatch(KERNEL, ceil_div(max(mask.size, count), size), buffers, push, constants)
 
 
 def _infer_assign(x: Spec, value: Spec, mask: Spec) -> Spec:
@@ -105,7 +115,7 @@ def _lower_assign(b: Builder, x: Layout, value: Layout, mask: Layout, y: Layout)
 NONZERO = register(
     Contract("nonzero", _infer_nonzero, _reference_nonzero),
     _lower_nonzero,
-    fault="assign: the mask is true at {0} places, but there are values for {1}",
+    fault="assign: the mask is true at {0} places, but the values or other indices are for {1}",
 )
 MASKED_ASSIGN = register(
     Contract("masked_assign", _infer_assign, _reference_assign), _lower_assign, updates=True

@@ -14,6 +14,7 @@ from lapilli.engine.matrix import Matrix, layout_of
 from lapilli.ops.elementwise.copies import infer_assign
 from lapilli.ops.index import entries, masks
 from lapilli.ops.index.gather import index_matrix, take
+from lapilli.ops.shape.joins import stack
 from lapilli.ops.shape.views import moveaxis
 
 
@@ -129,24 +130,34 @@ def _on_device(item: Any, x: Matrix, axis: int) -> Matrix:
 def _as_indices(selection: _Selection, length: int | None) -> tuple[Matrix, Sequence[Matrix]]:
     """With indices in each mask's place. A write's `length` tells their number in a capture."""
     view, indices, counts = selection.view, [], iter(selection.counts)
+    # As in NumPy, a mask with one true element broadcasts against the key's other indices.
+    sizes = [p.shape[-1] for p in selection.picks if p.dtype != BOOL and p.ndim]
+    sizes += filter(None, selection.counts)
     if length == 1:
-        sizes = [p.shape[-1] for p in selection.picks if p.dtype != BOOL and p.ndim]
-        length = max([1, *sizes, *filter(None, selection.counts)])
+        length = max([1, *sizes])
+    uncounted = []
     for pick in selection.picks:
         if pick.dtype != BOOL:
             indices.append(pick)
             continue
-        count = next(counts)
+        count, broadcasts = next(counts), False
+        if count is None and diversion.handler is not None and length not in (None, 1):
+            count, broadcasts = length, length in sizes or selection.counts.count(None) > 1
+            uncounted.append(pick)
         if count is None:
-            implied = length if diversion.handler is not None and length != 1 else None
-            count = masks.count_true(pick, "x[mask]") if implied is None else implied
+            count = masks.count_true(pick, "x[mask]")
         axis = len(indices)
         shape = (*view.shape[:axis], pick.size, *view.shape[axis + pick.ndim :])
         if layout_of(view).reshape(shape) is None:
-            indices += masks.coordinates(pick, count)
+            indices += masks.coordinates(pick, count, broadcasts=broadcasts)
         else:
             view = view.reshape(shape)
-            indices.append(masks.flat_true(pick, count))
+            indices.append(masks.flat_true(pick, count, broadcasts=broadcasts))
+    if len(uncounted) > 1 and length and length not in sizes:
+        # They cannot all broadcast. This adds zeros that report a fault unless one has the length.
+        most = stack([mask.sum() for mask in uncounted]).max()
+        places = view.engine.arange(length)
+        indices[0] = indices[0] + (masks.flat_true(places < most, length) - places)
     try:
         broadcast_shapes([index.shape for index in indices], "index")
     except ShapeError as error:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from lapilli.base.errors import LimitError
 from lapilli.base.integers import ceil_div, power_of_two
 from lapilli.engine.call import apply
 from lapilli.engine.contract import UNIT, Contract, Expected, register
@@ -12,10 +13,12 @@ from lapilli.engine.layout import Layout, Spec, resolve_axis
 from lapilli.engine.lowering.builder import Builder
 from lapilli.engine.lowering.kernel import Kernel
 from lapilli.engine.matrix import Matrix
+from lapilli.engine.runtime.reports import fault_code
 from lapilli.ops import arguments, bounds
 from lapilli.ops.elementwise import strided
 from lapilli.ops.overrides import Overridable
 from lapilli.ops.reduce import teams
+from lapilli.ops.reduce.reductions import WIDEN_ADVICE, may_overflow
 
 _KERNEL = Kernel("cumsum", "reduce/cumsum.comp")
 _MOST_STEPS = 128  # of a team along a segment of a row that has several
@@ -25,7 +28,8 @@ _LONGEST_PATH = 1024  # a term meets two segments at each of at most four levels
 def cumsum(x: Matrix, axis: int | None = None, *, exclusive: bool = False) -> Matrix:
     """Each element's sum with those before it, along an axis or in flat `x`.
 
-    `exclusive` leaves the element itself out. Integers and bools give int32, which may wrap.
+    `exclusive` leaves the element itself out. Integers and bools give int32, and if a sum does
+    not fit, the result raises when it is read.
     """
     if axis is None:
         x, axis = arguments.matrix(x, "cumsum").reshape(x.size), 0
@@ -60,10 +64,24 @@ def _reference(x: Array, *, axis: int, exclusive: bool) -> Expected:
 
 
 def _lower(b: Builder, x: Layout, y: Layout, *, axis: int, exclusive: bool) -> None:
-    scan(b, strided.rows_along(b, x, axis), strided.rows_along(b, y, axis), exclusive)
+    fault = b.fault().view(1, 1, 4) if may_overflow(x, x.shape[axis]) else None
+    scan(b, strided.rows_along(b, x, axis), strided.rows_along(b, y, axis), exclusive, fault=fault)
 
 
-def scan(b: Builder, x: Layout, y: Layout, exclusive: bool, key: str | None = "scan") -> None:
+def _overflow(_: int, length: int) -> LimitError:
+    return LimitError(
+        f"cumsum: a running sum of {length:,} elements does not fit int32; {WIDEN_ADVICE}"
+    )
+
+
+def scan(
+    b: Builder,
+    x: Layout,
+    y: Layout,
+    exclusive: bool,
+    key: str | None = "scan",
+    fault: Layout | None = None,
+) -> None:
     """A long row takes its segments' totals, scans those, and starts each segment from them."""
     workers, carry = _teams(b, x, key), None
     if workers.segments > 1:
@@ -71,8 +89,9 @@ def scan(b: Builder, x: Layout, y: Layout, exclusive: bool, key: str | None = "s
         totals, carry = (b.temporary(shape, FLOAT32 if x.dtype in FLOATS else INT32) for _ in "ab")
         teams.dispatch(b, _KERNEL, workers, {"x": x, "totals": totals})
         scan(b, totals, carry, True, None)
-    views = {"x": x, "carry": carry, "y": y}
-    teams.dispatch(b, _KERNEL, workers, views, None, {"EXCLUSIVE": exclusive})
+    views = {"x": x, "carry": carry, "y": y, "fault": fault}
+    push = {"fault_code": fault_code(b.name)} if fault else None
+    teams.dispatch(b, _KERNEL, workers, views, push, {"EXCLUSIVE": exclusive})
 
 
 def _teams(b: Builder, x: Layout, key: str | None) -> teams.Teams:
@@ -96,4 +115,4 @@ def team_kinds(b: Builder, x: Layout) -> list[str]:
 
 
 _BOUND = "(min(n, 1024) + 8) * 2^-24 times the sum of the terms' magnitudes, on an axis of n"
-CUMSUM = register(Contract("cumsum", _infer, _reference, _BOUND), _lower)
+CUMSUM = register(Contract("cumsum", _infer, _reference, _BOUND), _lower, fault=_overflow)

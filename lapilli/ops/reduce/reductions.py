@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lapilli.base.errors import DTypeError, ShapeError
+from lapilli.base.errors import DTypeError, LimitError, ShapeError
 from lapilli.engine.call import apply
 from lapilli.engine.contract import UNIT, Contract, Expected, Op, register
 from lapilli.engine.dtypes import BOOL, FLOAT32, FLOATS, INT32, Array
@@ -17,19 +17,24 @@ from lapilli.engine.layout import Layout, Shape, Spec, resolve_axis
 from lapilli.engine.lowering.builder import Builder
 from lapilli.engine.lowering.kernel import Kernel
 from lapilli.engine.matrix import Matrix
+from lapilli.engine.runtime.reports import fault_code
 from lapilli.ops import arguments, bounds
 from lapilli.ops.reduce import teams
 
 GivenAxes = int | Sequence[int] | None
 Axes = tuple[int, ...] | None
 KERNEL = Kernel("reduce", "reduce/reduce.comp")
+INTEGER_KERNEL = Kernel("reduce/integers")
 _KINDS = {"sum": 0, "mean": 0, "prod": 1, "max": 2, "argmax": 2, "min": 3, "argmin": 3}
 _KINDS |= {"any": 2, "all": 3}
 _ARITHMETIC, _TRUTHS = ("sum", "mean", "prod"), ("any", "all")
+WIDEN_ADVICE = "use x.astype(lp.float32) for a rounded result, or x.numpy() for NumPy's int64"
 
 
 def sum(x: Matrix, axis: GivenAxes = None, keepdims: bool = False) -> Matrix:
-    """The sum over an axis, several, or all. Integers and bools give int32, which may wrap.
+    """The sum over an axis, several, or all.
+
+    Integers and bools give an exact int32. One that does not fit raises when it is read.
 
     >>> ops.sum(x, axis=(0, 2), keepdims=True)
     """
@@ -52,7 +57,7 @@ def min(x: Matrix, axis: GivenAxes = None, keepdims: bool = False) -> Matrix:
 
 
 def prod(x: Matrix, axis: GivenAxes = None, keepdims: bool = False) -> Matrix:
-    """The product over an axis, several, or all. Integers and bools give int32, which may wrap."""
+    """The product over an axis, several, or all. Integers are treated as in `sum`."""
     return reduce("prod", x, axis, keepdims)
 
 
@@ -132,7 +137,7 @@ def _reference(kind: str, x: Array, *, axis: Axes, keepdims: bool) -> Expected:
     count = rows.shape[-1]
     if kind in _TRUTHS:
         return Expected(np.asarray(getattr(bounds.wide(rows) != 0, kind)(-1)))
-    if x.dtype in (INT32, BOOL):
+    if x.dtype in (INT32, BOOL):  # a kernel that reports an overflow stores the low 32 bits
         return Expected(np.asarray(getattr(rows.astype(np.int64), kind)(-1)).astype(INT32))
     rows = bounds.wide(rows)
     if kind not in _ARITHMETIC:
@@ -154,7 +159,52 @@ def _reference(kind: str, x: Array, *, axis: Axes, keepdims: bool) -> Expected:
 def _lower(kind: str, b: Builder, x: Layout, y: Layout, *, axis: Axes, keepdims: bool) -> None:
     empty = Layout.dense((1, y.size, 0), x.dtype)
     rows = teams.grid(b, x, reduced_axes(kind, x.shape, axis)) if x.size else empty
-    reduce_rows(b, kind, rows, y, key="row")
+    if kind in _ARITHMETIC and y.dtype == INT32:
+        _reduce_integers(b, kind, rows, y)
+    else:
+        reduce_rows(b, kind, rows, y, key="row")
+
+
+def _reduce_integers(b: Builder, kind: str, x: Layout, y: Layout) -> None:
+    """Add or multiply each row of the grid `x`, through partial results of 64 bits."""
+    lines, columns, count = x.shape
+    fault = b.fault().view(1, 1, 4) if may_overflow(x, count) else None
+    x_high: Layout | None = None
+    key: str | None = "row"
+    while True:
+        # Subgroup operations have no 64-bit sums here.
+        workers = replace(_reachable(b, teams.choose(b, x, key=key), x), reduction="shared")
+        shape = (lines, columns, workers.segments)
+        is_last = workers.segments == 1
+        low = y.view(*shape) if is_last else b.temporary(shape, INT32)
+        high = None if is_last else b.temporary(shape, INT32)
+        for part, start, piece in _stretches(b, workers, x):
+            first = start // workers.segment
+            views = {
+                "x": piece if count else None,
+                "x_high": x_high and x_high.narrow(2, start, piece.shape[2]),
+                "y": low.narrow(2, first, part.segments),
+                "y_high": high and high.narrow(2, first, part.segments),
+                "fault": fault if is_last else None,
+            }
+            push = {"fault_code": fault_code(b.name)}
+            teams.dispatch(b, INTEGER_KERNEL, part, views, push, {"PRODUCT": kind == "prod"})
+        if is_last:
+            return
+        x, x_high, key = low, high, None
+
+
+def may_overflow(x: Layout, count: int) -> bool:
+    """Whether the sum or product of `count` elements of `x` can leave int32."""
+    return count >= 2**31 if x.dtype == BOOL else x.dtype == INT32 and count > 1
+
+
+def _sum_overflow(high: int, low: int) -> LimitError:
+    return LimitError(f"sum: the result {(high << 32) + low:,} does not fit int32; {WIDEN_ADVICE}")
+
+
+def _product_overflow(high: int, low: int) -> LimitError:
+    return LimitError(f"prod: the result does not fit int32; {WIDEN_ADVICE}")
 
 
 def reduce_rows(b: Builder, kind: str, x: Layout, y: Layout, *, key: str | None = None) -> None:
@@ -210,15 +260,15 @@ def _stretches(
         yield replace(workers, width=width), start, x.narrow(2, start, width)
 
 
-def _define(kind: str, bound: str) -> Op:
+def _define(kind: str, bound: str, **traits: Any) -> Op:
     infer, reference = functools.partial(_infer, kind), functools.partial(_reference, kind)
     contract = Contract(kind, infer, reference, bound)
-    return register(contract, functools.partial(_lower, kind))
+    return register(contract, functools.partial(_lower, kind), **traits)
 
 
 REDUCTIONS = {
-    "sum": _define("sum", bounds.SUM_BOUND),
+    "sum": _define("sum", bounds.SUM_BOUND, fault=_sum_overflow),
     "mean": _define("mean", f"{bounds.SUM_BOUND}, over n"),
-    "prod": _define("prod", "(n + 8) * 2^-24 of the result"),
+    "prod": _define("prod", "(n + 8) * 2^-24 of the result", fault=_product_overflow),
     **{kind: _define(kind, "exact") for kind in ("max", "min", "argmax", "argmin", *_TRUTHS)},
 }

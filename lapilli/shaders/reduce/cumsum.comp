@@ -1,6 +1,7 @@
 // Running sums along each row, in float32 or in integers. A team walks one segment (teams.glsl),
 // a quad for each member at a time. It starts from `carry`, the sum of the segments before it, and
 // writes each running sum to y, or else only the segment's own sum to `totals`.
+// Integers wrap. The first running sum that does so follows an exact one, so it is always reported.
 #version 450
 #include "include/common.glsl"
 
@@ -10,6 +11,7 @@ layout(push_constant) uniform Push {
     uint y_offset, y_step0, y_step1, y_step;
     uint carry_offset, carry_step0, carry_step1, carry_step;
     uint totals_offset, totals_step0, totals_step1, totals_step;
+    uint fault_offset, fault_code;
 } push;
 layout(constant_id = 13) const bool EXCLUSIVE = false;
 
@@ -19,6 +21,8 @@ INPUT(0, x)
 INPUT(1, carry)
 OUTPUT(2, y)
 OUTPUT(3, totals)
+INOUT(4, fault)
+#include "index/faults.glsl"
 
 // Sums travel as bits, so that one loop serves both types.
 const bool INTEGERS = x_type >= INT32;
@@ -41,16 +45,25 @@ uvec2 scanned(uint mine) {
     return sums;
 }
 
+// Reports a term that overflows the sum before it. An exclusive sum never adds the row's last term.
+void check_overflow(uvec4 before, uvec4 terms, uint at, uint n) {
+    uvec4 after = before + terms;
+    bvec4 wraps = lessThan(ivec4((before ^ after) & (terms ^ after)), ivec4(0));
+    uint added = EXCLUSIVE ? min(n, left(push.width - 1u, at)) : n;
+    if (any(mix(bvec4(false), wraps, first(added)))) report_index(0, push.width);
+}
+
 void main() {
     take(TEAM_INDEX);
     uint sum = carry_present ? carry_bits(AT(carry, part)) : 0u;
     for (uint start = begin; start < end; start += 4u * TEAM) {
         uint at = start + 4u * MEMBER, n = left(end, at);
-        uvec4 v = INTEGERS ? x_bits4(AT(x, at), push.x_step, n) : floatBitsToUint(LOAD(x, at, n));
-        v = plus(v, uvec4(0, v.xyz));
+        uvec4 terms = INTEGERS ? x_bits4(AT(x, at), push.x_step, n) : floatBitsToUint(LOAD(x, at, n));
+        uvec4 v = plus(terms, uvec4(0, terms.xyz));
         v = plus(v, uvec4(0, 0, v.xy));
         uvec2 others = scanned(v.w);
         v = plus(EXCLUSIVE ? uvec4(0, v.xyz) : v, uvec4(plus(sum, others.x)));
+        if (fault_present) check_overflow(EXCLUSIVE ? v : v - terms, terms, at, n);
         if (y_present) y_put4(AT(y, at), push.y_step, n, INTEGERS ? v : as_bits(uintBitsToFloat(v), y_type));
         sum = plus(sum, others.y);
     }

@@ -1,6 +1,6 @@
-// Reduces each segment of each row to its sum, product or extreme, and gives where the first
-// extreme lies. A team takes a segment (teams.glsl). A second dispatch of this kernel reduces the
-// results of a row's segments; `places` then says where in the row each of them came from.
+// Reduces each segment of each row to its extreme, or to the sum or product of its floats, and
+// gives where the first extreme lies. A team takes a segment (teams.glsl). A second dispatch of this
+// kernel reduces the results of a row's segments; `places` then says where each of them came from.
 #version 450
 #include "include/common.glsl"
 
@@ -28,8 +28,6 @@ const bool INTEGERS = (x_present ? x_type : y_type) >= INT32;  // rows of no ele
 #define COMBINE(a, b) (KIND == SUM ? PLUS(a, b) : TIMES(a, b))
 #define INTS(at) x_int4(AT(x, at), push.x_step, end - at)
 TEAM_REDUCTION(float, team_product, subgroupMul, TIMES)
-TEAM_REDUCTION(int, team_int_sum, subgroupAdd, PLUS)
-TEAM_REDUCTION(int, team_int_product, subgroupMul, TIMES)
 
 void accumulate_floats() {
     vec4 neutral = vec4(KIND == PRODUCT), so_far = neutral;
@@ -41,17 +39,6 @@ void accumulate_floats() {
     float result = KIND == SUM ? team_sum(own) : team_product(own);
     if (push.divisor != 1.0) result = push.divisor == 0.0 ? NAN : result / push.divisor;
     if (leader) y_store(AT(y, part), result);
-}
-
-void accumulate_integers() {
-    ivec4 neutral = ivec4(KIND == PRODUCT), so_far = neutral;
-    EACH_QUAD(at, begin, end) {
-        ivec4 v = mix(neutral, INTS(at), first(end - at));
-        so_far = COMBINE(so_far, v);
-    }
-    int own = COMBINE(COMBINE(so_far.x, so_far.y), COMBINE(so_far.z, so_far.w));
-    int result = KIND == SUM ? team_int_sum(own) : team_int_product(own);
-    if (leader) y_put(AT(y, part), uint(result));
 }
 
 // Turns the order round for a minimum, in which NaN still wins. It is its own inverse.
@@ -89,6 +76,5 @@ void find_extreme() {
 void main() {
     take(TEAM_INDEX);
     if (KIND >= MAXIMUM) find_extreme();
-    else if (INTEGERS) accumulate_integers();
     else accumulate_floats();
 }

@@ -1,0 +1,111 @@
+"""Which of a program's results and writes rest on which of its inputs and reported faults.
+
+A replay runs as one piece of work, so this is worked out once, from the graph. A set of sources is
+an integer with a bit for each.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+from lapilli.capture.graph import Block, Graph, Node, Value
+from lapilli.engine.matrix import Matrix, layout_of, storage_of
+from lapilli.engine.runtime.memory import Storage
+from lapilli.engine.runtime.reports import Extent, Report, distinct, mark, reports_of
+
+_MOST_REPORTS = 4  # for one replay, since the host has to read each
+
+
+class Dependencies:
+    """`report_of` gives each node that may meet a fault the number of its report in a replay."""
+
+    def __init__(
+        self, graph: Graph, reporting: Sequence[Node], written_arguments: Sequence[int]
+    ) -> None:
+        self._bits: dict[Hashable, int] = {}
+        self._history: dict[Block, list[tuple[Extent, int]]] = defaultdict(list)
+        self._outside_reads: dict[tuple[Storage, Extent], int] = {}
+        self._outside_writes: list[tuple[Storage, Extent, int]] = []
+        self._arguments = [self._bit(value.block) for value in graph.arguments]
+        faults = {node: self._bit(node) for node in reporting}
+        for node in graph.nodes:
+            sources = faults.get(node, 0)
+            for value in filter(None, node.inputs):
+                sources |= self._read(value)
+            for value in filter(None, node.outputs):
+                self._write(value, sources)
+        copied_out = [*(graph.arguments[index] for index in written_arguments), *graph.results]
+        self._copied_out = [self._read(value) for value in copied_out]
+
+        self.report_of = self._shared_reports(faults)
+        self._report_bits = [0] * len(set(self.report_of.values()))
+        for node, number in self.report_of.items():
+            self._report_bits[number] |= faults[node]
+
+    @property
+    def report_count(self) -> int:
+        return len(self._report_bits)
+
+    def inherited(self, arguments: Sequence[Matrix]) -> list[tuple[int, Report]]:
+        """The reports that a replay's inputs rest on, each with its source."""
+        reads = [(*read, bit) for read, bit in self._outside_reads.items() if read[0].marks]
+        for matrix, bit in zip(arguments, self._arguments, strict=True):
+            if storage_of(matrix).marks:
+                reads.append((storage_of(matrix), Extent.of(layout_of(matrix)), bit))
+        return [
+            (bit, report)
+            for storage, extent, bit in reads
+            for report in reports_of(storage, extent)
+        ]
+
+    def mark_outputs(
+        self,
+        inherited: Sequence[tuple[int, Report]],
+        own: Sequence[Report],
+        copied_out: Sequence[Matrix],
+    ) -> None:
+        """Mark all that a replay writes. `copied_out` has the written arguments and the results."""
+        bits_of = dict(zip(own, self._report_bits, strict=True))
+        for bit, report in inherited:
+            bits_of[report] = bits_of.get(report, 0) | bit
+        copies = [
+            (storage_of(matrix), Extent.of(layout_of(matrix)), sources)
+            for matrix, sources in zip(copied_out, self._copied_out, strict=True)
+        ]
+        for storage, extent, sources in self._outside_writes + copies:
+            reports = [report for report, bits in bits_of.items() if bits & sources]
+            mark(storage, extent, distinct(reports) if inherited else reports)
+
+    def _bit(self, source: Hashable) -> int:
+        return self._bits.setdefault(source, 1 << len(self._bits))
+
+    def _read(self, value: Value) -> int:
+        """The sources of the latest writes to a value's bytes, or else of what they first held."""
+        sources, extent = 0, Extent.of(value.layout)
+        for written, its_sources in reversed(self._history[value.block]):
+            if written.overlaps(extent.low, extent.high):
+                sources |= its_sources
+                if written.is_dense and written.low <= extent.low and extent.high <= written.high:
+                    return sources
+        if value.block.storage is None:
+            return sources | self._bits.get(value.block, 0)  # only an argument has a bit
+        read = value.block.storage, extent
+        return sources | self._outside_reads.setdefault(read, self._bit(read))
+
+    def _write(self, value: Value, sources: int) -> None:
+        extent = Extent.of(value.layout)
+        self._history[value.block].append((extent, sources))
+        if value.block.storage:
+            self._outside_writes.append((value.block.storage, extent, sources))
+
+    def _shared_reports(self, faults: dict[Node, int]) -> dict[Node, int]:
+        """Nodes share a report if their faults reach the same outputs.
+
+        Where that takes too many reports, only the results and arguments are told apart, or none.
+        """
+        every_output = self._copied_out + [sources for _, _, sources in self._outside_writes]
+        for outputs in (every_output, self._copied_out):
+            reach = {node: tuple(bool(bit & s) for s in outputs) for node, bit in faults.items()}
+            groups = list(dict.fromkeys(reach.values()))
+            if len(groups) <= _MOST_REPORTS:
+                return {node: groups.index(reached) for node, reached in reach.items()}
+        return dict.fromkeys(faults, 0)
