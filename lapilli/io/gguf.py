@@ -14,9 +14,9 @@ import numpy as np
 from lapilli.base.errors import FormatError, UnsupportedError
 from lapilli.base.integers import aligned
 from lapilli.engine.dtypes import Array
-from lapilli.ops.quantized.formats import FORMATS
+from lapilli.ops.quantized.formats import GGUF_FORMATS
 
-# By ggml's numbers. Those that are in neither FORMATS nor _FLOATS are here to be refused by name.
+# By ggml's numbers. Those that Lapilli cannot read are here to be refused by name.
 _NAMES = (
     "float32 float16 q4_0 q4_1 ? ? q5_0 q5_1 q8_0 q8_1 q2_k q3_k q4_k q5_k q6_k q8_k iq2_xxs "
     "iq2_xs iq3_xxs iq1_s iq4_nl iq3_s iq2_s iq4_xs i8 i16 i32 i64 f64 iq1_m bfloat16 ? ? ? "
@@ -46,7 +46,8 @@ class Tensor(NamedTuple):
     def nbytes(self) -> int:
         if self.type in _FLOATS:
             return math.prod(self.shape) * np.dtype(self.type).itemsize
-        return math.prod(self.shape) // FORMATS[self.type].weights * FORMATS[self.type].nbytes
+        layout = GGUF_FORMATS[self.type]
+        return math.prod(self.shape) // layout.weights * layout.nbytes
 
     def mapped(self) -> Array:
         """Its values, or for a block format a row of bytes for each row. This reads nothing yet."""
@@ -123,12 +124,12 @@ class _Reader:
         kind = _TYPES.get(code, "?")
         if kind == "?":
             raise self._damaged(f"the tensor {name!r:.80} has the unknown type {code}")
-        if kind not in FORMATS and kind not in _FLOATS:
-            known = ", ".join(name.upper() for name in (*FORMATS, *_FLOATS))
+        if kind not in GGUF_FORMATS and kind not in _FLOATS:
+            known = ", ".join(name.upper() for name in (*GGUF_FORMATS, *_FLOATS))
             raise UnsupportedError(
                 f"{self._path}: {name!r:.80} is stored as {kind.upper()}; Lapilli reads {known}"
             )
-        if 0 in shape or (kind in FORMATS and shape[-1] % FORMATS[kind].weights):
+        if 0 in shape or (kind in GGUF_FORMATS and shape[-1] % GGUF_FORMATS[kind].weights):
             raise self._damaged(f"the tensor {name!r:.80} in {kind} has the shape {list(shape)}")
         return Tensor(self._path, kind, shape, start + offset)
 

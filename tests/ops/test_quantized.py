@@ -7,6 +7,7 @@ import pytest
 import lapilli as lp
 from lapilli import ops
 from lapilli.ops.quantized.formats import FORMATS
+from tests.ops.oracles.quantized import dequantized
 from tests.trace import faults
 
 
@@ -16,7 +17,7 @@ def kind(name):
 
 def drawn(engine, name, rows=21, width=768):
     blocks = FORMATS[name].random_blocks(rows, width).reshape(rows, -1)
-    return engine.quantized(blocks, name, (rows, width)), gguf.dequantize(blocks, kind(name))
+    return engine.quantized(blocks, name, (rows, width)), dequantized(blocks, name)
 
 
 def assert_near(result, expected):

@@ -1,4 +1,4 @@
-"""GGUF's block formats: how a row of them lies on the device, and what its bytes mean.
+"""The block formats: how a row of them lies on the device, and what its bytes mean.
 
 A block's fields are not aligned, so a row is stored as planes: one field of all its blocks, then
 the next. That takes no more room, and lets `blocks.glsl` load 16 bytes at a time.
@@ -30,8 +30,9 @@ class Format(NamedTuple):
     weights: int  # in a block
     nbytes: int
     planes: tuple[tuple[int, int], ...]  # the bytes of a block that make up each
-    halves: tuple[int, ...]  # where a block's float16 scales begin
+    scales: tuple[int, ...]  # where a block's scales begin
     parts: Callable[[Array], Parts]  # of blocks [..., nbytes]
+    scale_type: str = "float16"
 
     def words(self, width: int) -> int:
         """The length of a row on the device."""
@@ -75,13 +76,14 @@ class Format(NamedTuple):
         blocks = blocks.reshape(*shape, self.nbytes).copy()
 
         def scale(size: float) -> None:
-            for at in self.halves:
+            for at in self.scales:
                 drawn = (
                     size
                     * random.uniform(0.5, 1.5, (*shape, 1))
                     * random.choice([-1, 1], (*shape, 1))
                 )
-                blocks[..., at : at + 2] = drawn.astype(np.float16).view(np.uint8)
+                stored = drawn.astype(self.scale_type).view(np.uint8)
+                blocks[..., at : at + stored.shape[-1]] = stored
 
         scale(1.0)
         scale(deviation / self.values(self.laid_out(blocks[:4]), width)[0].std())
@@ -96,6 +98,10 @@ class Format(NamedTuple):
 
 def _half(blocks: Array, at: int) -> Array:
     return np.asarray(blocks[..., at : at + 2].copy().view(np.float16), np.float64)
+
+
+def _single(blocks: Array) -> Array:
+    return np.asarray(blocks[..., :4].copy().view(np.float32), np.float64)
 
 
 def _fields(data: Array, bits: int, run: int) -> Array:
@@ -175,7 +181,15 @@ def _iq4_nl(b: Array) -> Parts:
     return _centred(_LEVELS[_fields(b[..., 2:], 4, 16)], _half(b, 0), 0)
 
 
-FORMATS = {
+def _q4_f32(b: Array) -> Parts:
+    return _centred(_fields(b[..., 4:], 4, 16), _single(b), 8)
+
+
+def _q8_f32(b: Array) -> Parts:
+    return _centred(b[..., 4:].view(np.int8), _single(b), 0)
+
+
+GGUF_FORMATS = {
     "q4_0": Format(1, 32, 18, ((2, 18), (0, 2)), (0,), _q4_0),
     "q4_1": Format(2, 32, 20, ((4, 20), (0, 4)), (0, 2), _q4_1),
     "q5_0": Format(3, 32, 22, ((6, 22), (2, 6), (0, 2)), (0,), _q5_0),
@@ -188,6 +202,12 @@ FORMATS = {
     "q5_k": Format(10, 256, 176, ((0, 176),), (0, 2), _q5_k),
     "q6_k": Format(11, 256, 210, ((0, 208), (208, 210)), (208,), _q6_k),
     "iq4_xs": Format(12, 256, 136, ((8, 136), (0, 8)), (0,), _iq4_xs),
+}
+FORMATS = {
+    **GGUF_FORMATS,
+    # These are Q4_0 and Q8_0 with a float32 scale, as ONNX models have.
+    "q4_f32": Format(13, 32, 20, ((4, 20), (0, 4)), (0,), _q4_f32, "float32"),
+    "q8_f32": Format(14, 32, 36, ((4, 36), (0, 4)), (0,), _q8_f32, "float32"),
 }
 
 

@@ -4,7 +4,7 @@
 // scale * quant + offset, where each quant is one byte. The kernel defines weight_word and
 // weight_run, for which WEIGHT_WORDS serves where there is one weight.
 const uint DENSE = 0, Q4_0 = 1, Q4_1 = 2, Q5_0 = 3, Q5_1 = 4, Q8_0 = 5, IQ4_NL = 6;
-const uint Q2_K = 7, Q3_K = 8, Q4_K = 9, Q5_K = 10, Q6_K = 11, IQ4_XS = 12;
+const uint Q2_K = 7, Q3_K = 8, Q4_K = 9, Q5_K = 10, Q6_K = 11, IQ4_XS = 12, Q4_F32 = 13, Q8_F32 = 14;
 layout(constant_id = 40) const uint FORMAT = 0;
 layout(constant_id = 41) const uint RUN_WORDS = 4;  // 1, 2 or 4
 #if !defined(USES)  // a constant, so that a driver drops the other formats before it inlines anything
@@ -41,12 +41,12 @@ uvec4 levels(uvec4 nibbles) {
     return left[0];
 }
 
-bool has_signed_quants(uint format) { return format == Q8_0 || format == IQ4_NL || format == IQ4_XS; }
+bool has_signed_quants(uint format) { return format == Q8_0 || format == Q8_F32 || format == IQ4_NL || format == IQ4_XS; }
 
 // The quants of the run that starts at weight `within` of a group, four to a word.
 uvec4 quants(Row row, uint group, uint within) {
     uint word = within / 4u, block = group / 8u, part = group % 8u;
-    if (IS(Q8_0)) return FIELD(8u * group, word, 0u, 8);
+    if (IS(Q8_0) || IS(Q8_F32)) return FIELD(8u * group, word, 0u, 8);
     if (IS(Q2_K)) return FIELD(8u * (group / 4u), word, part % 4u * 2u, 2);
     if (IS(Q3_K)) return FIELD(24u * block + 8u + part / 4u * 8u, word, part % 4u * 2u, 2) | FIELD(24u * block, word, part, 1) << 2;
     if (IS(Q4_K)) return FIELD(36u * block + 4u + part / 2u * 8u, word, part % 2u * 4u, 4);
@@ -67,6 +67,8 @@ uvec4 quants(Row row, uint group, uint within) {
 vec2 scaling(Row row, uint group, uint within) {
     uint n = row.groups, block = group / 8u, part = group % 8u, sixteen = 2u * part + within / 16u;
     if (IS(Q4_0)) return HALF(4u * n, group) * vec2(1, -8);
+    if (IS(Q4_F32)) return uintBitsToFloat(WORD(4u * n + group)) * vec2(1, -8);
+    if (IS(Q8_F32)) return vec2(uintBitsToFloat(WORD(8u * n + group)), 0);
     if (IS(Q5_0)) return HALF(5u * n, group) * vec2(1, -16);
     if (IS(Q4_1)) return unpackHalf2x16(WORD(4u * n + group));
     if (IS(Q5_1)) return unpackHalf2x16(WORD(5u * n + group));

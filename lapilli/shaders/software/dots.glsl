@@ -46,7 +46,7 @@ void dot_products(out vec4 sums[SUMS], Row row, Span span, uint first_group, uin
     // turn also touches a word in each cache line of the next workgroup's rows, which come next.
     uint group = first_group, touched = 0u, last = span.first + (span.n - 1u) * span.stride;
     uint ahead = span.first + (span.column + COLUMNS) * span.stride, step = span.stride * COLUMNS / row.groups;
-    uint lines = ceil_div(COLUMNS * (row.format == DENSE ? 16u : row.format == Q8_0 ? 9u : 6u), 16u);  // in a step
+    uint lines = ceil_div(COLUMNS * (row.format == DENSE ? 16u : row.format == Q8_0 || row.format == Q8_F32 ? 9u : 6u), 16u);  // in a step
     [[dont_unroll]] do {
         add_run(sums, row, span, group, 4u * lane);
         UNROLL for (uint line = 0; line < COLUMNS; line++) {

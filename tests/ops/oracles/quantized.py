@@ -3,6 +3,7 @@
 import functools
 
 import gguf
+import numpy as np
 import torch
 import torch.nn.functional as functional
 
@@ -11,11 +12,19 @@ from lapilli.ops.quantized.formats import FORMATS
 from tests.ops.oracles import gather, products
 
 
+def dequantized(blocks, format):
+    """A format with a float32 scale is its GGUF relative with a scale of 1, times that scale."""
+    if not format.endswith("_f32"):
+        return gguf.dequantize(blocks, gguf.GGMLQuantizationType[format.upper()])
+    each = blocks.reshape(-1, FORMATS[format].nbytes)
+    ones = np.ones((len(each), 1), np.float16).view(np.uint8)
+    quants = dequantized(np.hstack([ones, each[:, 4:]]), format.replace("f32", "0"))
+    return (quants * each[:, :4].copy().view(np.float32)).reshape(len(blocks), -1)
+
+
 def _unpacked(format, words, width):
     blocks = FORMATS[format].blocks(words.numpy(), width).reshape(len(words), -1)
-    return torch.from_numpy(
-        gguf.dequantize(blocks, gguf.GGMLQuantizationType[format.upper()])
-    ).double()
+    return torch.from_numpy(dequantized(blocks, format)).double()
 
 
 def _linear(format, x, words, *bias, **keywords):
