@@ -1,27 +1,27 @@
-"""The first-use check: a kernel that rests on an optional feature must first pass a small case."""
+"""The first-use check: a pipeline that rests on an optional feature must first pass a probe."""
 
 import functools
-import hashlib
 import re
 import warnings
 import weakref
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from lapilli.base import settings
-from lapilli.base.errors import CompileError, DeviceError
-from lapilli.base.files import BlobCache
+from lapilli.base.errors import CheckError, CompileError, DeviceError, OutOfMemoryError
 from lapilli.conformance import runner
-from lapilli.conformance.variants import FEATURE_DEFINES, is_cooperative
+from lapilli.conformance.probes import Pipeline, pipeline_of, probe_for
+from lapilli.conformance.variants import is_cooperative
+from lapilli.engine.bindings.verdicts import Verdicts, digest
 from lapilli.engine.call import diverted
+from lapilli.engine.contract import REGISTRY
 from lapilli.engine.engine import Engine, core_of
-from lapilli.engine.lowering.kernel import Variant
-from lapilli.engine.lowering.recipe import Recipe
+from lapilli.engine.lowering.kernel import SHADERS, Variant
+from lapilli.engine.lowering.recipe import Dispatch, Recipe
 from lapilli.engine.lowering.target import Target
 from lapilli.engine.runtime.compiler import source_key
-from lapilli.ops.case import Case
 
-# A kernel with several of these is put down to the first.
+# A call with several of these is put down to the first.
 _FEATURE_OF_MACRO = {
     "BFLOAT16_OPERANDS": "cooperative_bfloat16",
     "COOPERATIVE": "cooperative_matrix",
@@ -30,19 +30,15 @@ _FEATURE_OF_MACRO = {
     "SUBGROUP_SHUFFLE": "subgroup_shuffle",
     "SUBGROUP_ARITHMETIC": "subgroup_arithmetic",
 }
-_PASSED = b"passed"
 _UNBUILT = "it does not build"
-
-
-class Probe(NamedTuple):
-    case: Case
-    recipe: Recipe
 
 
 @functools.lru_cache(maxsize=1024)
 def feature_of(variant: Variant) -> str | None:
-    """The optional feature that a kernel rests on."""
+    """The optional feature that a built-in kernel rests on."""
     kernel = variant.kernel
+    if not (SHADERS / kernel.file).is_file():
+        return None
     macros = {
         *dict(variant.defines),
         *re.findall(r"^#define (\w+)", kernel.files[kernel.file], re.MULTILINE),
@@ -51,89 +47,130 @@ def feature_of(variant: Variant) -> str | None:
     return next((feature for macro, feature in _FEATURE_OF_MACRO.items() if macro in macros), None)
 
 
-def _essence(variant: Variant) -> Variant:
-    """Without the switches that only say how elements are stored, which share one verdict."""
-    return variant._replace(
-        defines=tuple(d for d in variant.defines if d[0] not in FEATURE_DEFINES)
-    )
+def suspect_feature(recipe: Recipe) -> str | None:
+    """The feature to blame if a call goes wrong."""
+    used = {feature_of(dispatch.variant) for dispatch in recipe.dispatches}
+    return next((feature for feature in _FEATURE_OF_MACRO.values() if feature in used), None)
 
 
-def probe_for(variant: Variant, target: Target, choices: Mapping[str, str]) -> Probe | None:
-    """A small call that runs the kernel, with these choices as far as it can make them."""
-    from lapilli.conformance import probes  # whose cases take a while to make
+def doubtful_dispatches(recipe: Recipe, target: Target) -> list[Dispatch]:
+    """The dispatches that must not run before they have passed a probe.
 
-    for case in probes.for_kernel(variant.kernel.name):
-        for recipe in runner.recipes(runner.request_of(None, case), target, choices):
-            if any(_essence(d.variant) == _essence(variant) for d in recipe.dispatches):
-                return Probe(case, recipe)
-    return None
+    Besides those with a feature, these are the ones that read a block format's tiny scales on a
+    GPU that does not promise to keep them.
+    """
+    may_flush = target.processor is None and "float16_denormals" not in target.features
+    return [
+        d for d in recipe.dispatches if feature_of(d.variant) or (may_flush and _reads_blocks(d))
+    ]
+
+
+def _reads_blocks(dispatch: Dispatch) -> bool:
+    declared = dispatch.variant.kernel.interface.constants.get("FORMAT")
+    return declared is not None and dispatch.constants[declared[0]] != 0
+
+
+@contextmanager
+def risking(engine: Engine, recipe: Recipe, subject: str) -> Iterator[None]:
+    """A block that runs a recipe. If that kills the process or the device, `subject` is fatal."""
+    runtime, device = core_of(engine).runtime, engine.device
+    verdicts, trial = Verdicts(device.name, device.driver), f"a check of {_describe(recipe)}"
+    # Neither earlier work nor the wait for glslang may be blamed on this recipe.
+    with core_of(engine).using("check"):
+        runtime.wait()
+        runtime.compile_ahead([recipe])
+    try:
+        with verdicts.risking(subject, trial):
+            yield
+    except DeviceError as error:
+        if runtime.is_usable:
+            raise
+        verdicts.condemn(subject, f"the device was lost during {trial}")
+        raise DeviceError(f"{error}, which will not try {_describe(recipe)} again") from error
 
 
 class Verifier:
-    """An engine's `FirstUseCheck`. Verdicts are kept by device, driver, binding and source."""
+    """An engine's `FirstUseCheck`. Verdicts are kept by device, driver, binding and pipeline."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = weakref.ref(engine)
-        device = engine.device
-        self._identity = (device.name, device.driver, engine.binding)
-        self._stored = BlobCache(settings.cache_dir() / "verdicts")
-        self._passes: dict[Variant, bool] = {}
+        self._stored = Verdicts(engine.device.name, engine.device.driver)
+        self._faults: dict[frozenset[Pipeline], str | None] = {}
 
-    def __call__(self, recipe: Recipe, target: Target) -> set[str]:
-        return {
-            feature
-            for dispatch in recipe.dispatches
-            if (feature := feature_of(dispatch.variant))
-            and not self._passes_check(_essence(dispatch.variant), feature, target, recipe.choices)
-        }
+    def __call__(self, recipe: Recipe, target: Target, is_fallback: bool) -> set[str]:
+        """A fallback is checked whole, since the fault may not have been the feature's."""
+        dispatches = recipe.dispatches if is_fallback else doubtful_dispatches(recipe, target)
+        engine = self._engine()
+        # A benchmark's own kernels are not registered, and their references take no random data.
+        if not dispatches or engine is None or recipe.op.contract.name not in REGISTRY:
+            return set()
+        pipelines = frozenset(map(pipeline_of, dispatches))
+        if pipelines not in self._faults:
+            with diverted(None), core_of(engine).unobserved():
+                self._faults[pipelines] = self._fault(engine, recipe, target, dispatches)
+        if (fault := self._faults[pipelines]) is None:
+            return set()
+        if (feature := suspect_feature(recipe)) is not None:
+            return {feature}
+        raise CheckError(
+            f"{fault}. There is no other way to run it here, so its result would be wrong. "
+            "Try another driver, and please report this with the output of `lapilli doctor --full`"
+        )
 
-    def _passes_check(
-        self, variant: Variant, feature: str, target: Target, choices: Mapping[str, str]
-    ) -> bool:
-        if variant not in self._passes:
-            key = hashlib.sha256(repr((self._identity, source_key(variant))).encode()).hexdigest()[
-                :32
-            ]
-            verdict, engine = self._stored.get(key), self._engine()
-            probe = probe_for(variant, target, choices) if verdict is None else None
-            if probe is None or engine is None:
-                self._passes[variant] = verdict in (None, _PASSED)
-            else:
-                with diverted(None), core_of(engine).unobserved():
-                    self._try(engine, key, variant, probe, target.without([feature]))
-        return self._passes[variant]
-
-    def _try(self, engine: Engine, key: str, variant: Variant, probe: Probe, plain: Target) -> None:
-        fault = _fault(engine, probe)
+    def _fault(
+        self, engine: Engine, recipe: Recipe, target: Target, dispatches: Sequence[Dispatch]
+    ) -> str | None:
+        """The stored verdict on these dispatches, or else a new one."""
+        sources = {(source_key(d.variant), d.constants, d.subgroup_size) for d in dispatches}
+        key, feature = digest(engine.binding, sorted(sources)), suspect_feature(recipe)
+        if self._stored.has_passed(key):
+            return None
+        if known := self._stored.fault(key) or self._stored.fatal(feature or key):
+            return known
+        probe = probe_for(recipe, target, dispatches)
+        fault = _run(engine, probe, feature or key, has_fallback=feature is not None)
         if fault is None:
-            self._passes[variant] = True
-            self._stored.put(key, _PASSED)
-            return
-        name, feature = variant.kernel.name, feature_of(variant)
-        said = f"the kernel {name} failed its first-use check on {engine.device}: {fault}"
-        other = next(runner.recipes(runner.request_of(None, probe.case), plain))
-        if _fault(engine, Probe(probe.case, other)):
-            self._passes[variant] = True  # there is nothing better, and the feature is not to blame
+            self._stored.store(key, None)
+            return None
+        said = f"{_describe(recipe)} failed its first-use check on {engine.device}: {fault}"
+        self._stored.store(key, said)  # at once, in case the process dies in making the trace
+        if not fault.startswith(_UNBUILT):  # which leaves no run to record
+            path = settings.cache_dir() / "faults" / f"{recipe.op.contract.name}-{key[:8]}.lptrace"
+            if saved := runner.save_reduced(runner.sample_request(engine, probe), probe, path):
+                said += f" (recorded in {saved})"
+                self._stored.store(key, said)
+        if feature is not None:
             warnings.warn(
-                f"{said}. So does the way without {feature}; run `lapilli doctor --full`",
+                f"{said}. Such calls run without {feature} from now on. Please report this; "
+                f"to try again, delete {self._stored.folder}",
                 stacklevel=1,
             )
-            return
-        self._passes[variant] = False
-        path = settings.cache_dir() / "faults" / f"{name.replace('/', '-')}-{key[:8]}.lptrace"
-        # Of a kernel that does not build there is no run to record, so the call goes the other way.
-        recorded = other if fault.startswith(_UNBUILT) else probe.recipe
-        saved = runner.save_reduced(runner.request_of(engine, probe.case), recorded, path)
-        said += f". Its ops run without {feature} from now on. Please report this"
-        said += f", with {saved}" if saved else ""
-        self._stored.put(key, said.encode(errors="replace"))
-        warnings.warn(said, stacklevel=1)
+        return said
 
 
-def _fault(engine: Engine, probe: Probe) -> str | None:
-    request, runtime = runner.request_of(engine, probe.case), core_of(engine).runtime
-    try:
-        runtime.executable(probe.recipe)
-    except (CompileError, DeviceError) as error:
-        return f"{_UNBUILT} ({error})"
-    return runner.attempt(request, probe.recipe, runner.expectation(request)).fault
+def _run(engine: Engine, probe: Recipe, subject: str, *, has_fallback: bool) -> str | None:
+    """Run a probe, and give its fault. With no fallback, a result within its bound must do."""
+    request = runner.sample_request(engine, probe)
+    expected = runner.expectation(request)
+    expected.under(probe.arithmetic)  # before the risk, so that a process is seldom killed in it
+    with risking(engine, probe, subject):
+        try:
+            core_of(engine).runtime.executable(probe)
+        except OutOfMemoryError:  # which says nothing of the kernel
+            raise
+        except (CompileError, DeviceError) as error:
+            if not has_fallback:
+                raise
+            return f"{_UNBUILT} ({error})"
+        try:
+            outcome = runner.attempt(request, probe, expected)
+        except CheckError as error:  # an emulated card found a hazard
+            return str(error)
+    return outcome.fault if has_fallback or not outcome.is_within_bound else None
+
+
+def _describe(recipe: Recipe) -> str:
+    """Such as "the kernel gemm/tiled in linear [gemm=tiled-64x64]"."""
+    main = max(recipe.dispatches, key=lambda d: (feature_of(d.variant) is not None, d.cost))
+    choices = f" [{recipe.lowering}]" if recipe.lowering else ""
+    return f"the kernel {main.variant.kernel.name} in {recipe.op.contract.name}{choices}"

@@ -1,56 +1,152 @@
-"""The small cases that try a kernel before its first use. Each is quick, and has ragged edges."""
+"""Probes: a real call, cut down as far as it still runs the very same pipelines.
 
-from collections.abc import Sequence
+A pipeline is a module with its specialization constants, so a probe has the call's tile, head
+width, block format and types. Only such sizes as the number of rows or of keys are smaller.
+"""
 
-from lapilli.ops.case import Case, Input
-from lapilli.ops.fused.cases import PROJECTIONS
-from lapilli.ops.quantized.cases import linear, words
+import functools
+import math
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from lapilli.base.errors import LapilliError
+from lapilli.engine.layout import Layout, Shape, Spec
+from lapilli.engine.lowering.kernel import Variant
+from lapilli.engine.lowering.lower import lower
+from lapilli.engine.lowering.recipe import Dispatch, Recipe
+from lapilli.engine.lowering.target import Target
+from lapilli.ops.case import MARGIN
+from lapilli.trace.analysis.axes import Dimension, Signature, specs_of
+
+LARGEST_COST = 2e9  # of a probe, whose float64 reference then takes about a second
+_LARGEST_TILE, _WIDEST_HEAD = 128, 256
+_ALIGNMENT = 16  # elements; no kernel tells a more aligned stride or offset from this
+
+Specs = Sequence[Spec | None]
 
 
-def _inputs(dtype: str, *shapes: tuple[int, ...]) -> list[Input]:
-    return [Input(shape, dtype) for shape in shapes]
+class Pipeline(NamedTuple):
+    """What a driver compiles for a dispatch."""
+
+    variant: Variant
+    constants: tuple[int, ...]
+    subgroup_size: int
 
 
-def _attention(dtype: str, queries: int, width: int) -> Case:
-    return Case(
-        "attention", *_inputs(dtype, (2, queries, width), *[(1, 70, width)] * 2), causal=True
+def pipeline_of(dispatch: Dispatch) -> Pipeline:
+    return Pipeline(dispatch.variant, dispatch.constants, dispatch.subgroup_size)
+
+
+def cost_of(recipe: Recipe) -> float:
+    return sum(max(dispatch.cost, dispatch.flops) for dispatch in recipe.dispatches)
+
+
+def probe_for(recipe: Recipe, target: Target, dispatches: Collection[Dispatch]) -> Recipe:
+    """A small call that runs the pipelines of these dispatches, with margins around its operands.
+
+    Where only a huge call has those very constants, the probe keeps the modules and the choices.
+    """
+    exact = _shrunk(recipe, target, dispatches, pipeline_of)
+    if exact is not None and cost_of(exact) <= LARGEST_COST:
+        return exact
+    return _shrunk(recipe, target, dispatches, lambda d: d.variant) or exact or recipe
+
+
+def _shrunk(
+    recipe: Recipe,
+    target: Target,
+    dispatches: Collection[Dispatch],
+    identity: Callable[[Dispatch], Hashable],
+) -> Recipe | None:
+    """Shrink one dimension after another, as long as each dispatch keeps its `identity`."""
+    needed = set(map(identity, dispatches))
+
+    def lowered(specs: Specs, workspace: int | None) -> Recipe | None:
+        with suppress(LapilliError):  # the op refuses these sizes
+            small = _at_sizes(recipe, target, specs, workspace)
+            chosen = all(
+                small.choices.get(k, option) == option for k, option in recipe.choices.items()
+            )
+            if chosen and needed <= set(map(identity, small.dispatches)):
+                return small
+        return None
+
+    # A plan keeps no repacks, and may have other kernels for that reason.
+    for workspace in (None, 0):
+        if (best := lowered(specs_of(recipe.inputs), workspace)) is None:
+            continue
+        for smaller in _ways_to_shrink(_signature(recipe)):
+            attempts = (lowered(specs, workspace) for specs in smaller(_signature(best)))
+            best = next(filter(None, attempts), best)
+        return best
+    return None
+
+
+def _signature(recipe: Recipe) -> Signature:
+    return Signature(recipe.op.contract, recipe.attributes, specs_of(recipe.inputs))
+
+
+def _ways_to_shrink(call: Signature) -> list[Callable[[Signature], Iterator[Specs]]]:
+    """Each gives smaller inputs to try, the smallest first."""
+    return [*(functools.partial(_along, d) for d in call.dimensions()), _with_fewer_heads]
+
+
+def _along(dimension: Dimension, call: Signature) -> Iterator[Specs]:
+    """A batch goes down to two entries, and a long axis to one tile and a ragged part."""
+    first, axis = call.inputs[0], dimension.inputs[0]
+    sizes = [2, 4, 8, 16, 32, 64] if first and axis is not None and axis < first.ndim - 2 else []
+    whole = _LARGEST_TILE
+    while whole < dimension.size and dimension.size > _WIDEST_HEAD:
+        sizes += [whole + 9, whole + 8, whole + (dimension.size % 32 or 32), 2 * whole]
+        whole *= 2
+    for size in sizes:
+        if size < dimension.size:
+            yield call.resized(dimension.inputs, size).inputs
+
+
+def _with_fewer_heads(call: Signature) -> Iterator[Specs]:
+    """Attention's heads must shrink in proportion, since kernels know how many share a key."""
+    heads = [spec.shape[-3] if spec and spec.ndim > 2 else 1 for spec in call.inputs]
+    common = math.gcd(*(count for count in heads if count > 1))
+    for divisor in (d for d in range(common // 2, 1, -1) if common % d == 0):
+        yield [
+            Spec((*spec.shape[:-3], count // divisor, *spec.shape[-2:]), spec.dtype)
+            if spec and count > 1
+            else spec
+            for spec, count in zip(call.inputs, heads, strict=True)
+        ]
+
+
+def _at_sizes(recipe: Recipe, target: Target, specs: Specs, workspace: int | None) -> Recipe:
+    def resized(views: Sequence[Layout | None], specs: Specs) -> list[Layout | None]:
+        pairs = zip(views, specs, strict=True)
+        return [_resized(view, spec.shape) if view and spec else None for view, spec in pairs]
+
+    results = recipe.op.contract.outputs(specs, recipe.attributes)
+    return lower(
+        recipe.op,
+        target,
+        resized(recipe.inputs, specs),
+        recipe.attributes,
+        outputs=resized(recipe.outputs, results),
+        choices={**{name: str(v) for name, v in recipe.arithmetic.items()}, **recipe.choices},
+        workspace=workspace,
     )
 
 
-_ROWS, _VECTOR = Input((9, 520)), Input((520,))
-_PRODUCTS = [
-    Case("linear", *_inputs("float32", (20, 24), (36, 24))),
-    Case("linear", *_inputs("float16", (72, 104), (80, 104))),
-    Case("linear", *_inputs("bfloat16", (72, 104), (80, 104))),
-    Case("linear", *_inputs("float32", (2, 1152), (6, 1152))),
-]
-_QUANTIZED = [
-    linear("q4_k", Input((rows, 512)), words("q4_k", 18, 512), round_inputs=True)
-    for rows in (1, 40)
-]
-_STATISTICS = Input((9,), low=0.5)
-_BACKWARD = Case("layer_norm_backward", _ROWS, _VECTOR, _ROWS, _STATISTICS, _STATISTICS)
-_IMAGES = Input((2, 4, 24, 24))
-_BY_FAMILY = {
-    "gemm": [*_PRODUCTS, *_QUANTIZED],
-    "quantized": [*_QUANTIZED, *PROJECTIONS],
-    "attention": [
-        _attention("float32", 40, 8),
-        _attention("float16", 40, 32),
-        _attention("float32", 1, 16),
-    ],
-    "norm": [Case("layer_norm", _ROWS, _VECTOR, _VECTOR), Case("layer_norm", Input((2, 4096)))],
-    "norm_backward": [_BACKWARD],
-    "norm_parameters": [
-        Case("group_norm_backward", _IMAGES, 2, Input((4,)), _IMAGES, *[Input((2, 2), low=0.5)] * 2)
-    ],
-    "normalize": [Case("normalize", _ROWS)],
-    "statistics": [Case("var", _ROWS, axis=1)],
-    "softmax": [Case("softmax", _ROWS)],
-    "reduce": [Case("sum", _ROWS, axis=1), Case("sum", Input((9, 512)), axis=1)],
-}
-
-
-def for_kernel(name: str) -> Sequence[Case]:
-    """The first of these that can be made to use the kernel is the one to run."""
-    return _BY_FAMILY.get(name.partition("/")[0], ())
+def _resized(view: Layout, shape: Shape) -> Layout:
+    """A view of another shape, with the same order of axes, gaps, broadcasts and alignment."""
+    strides = [0] * view.ndim
+    old_extent = extent = 1
+    for axis in sorted(range(view.ndim), key=lambda a: (abs(view.strides[a]), view.shape[a])):
+        old = abs(view.strides[axis])
+        if old == 0:
+            continue
+        new = extent if old == old_extent else extent + ((old - extent) % _ALIGNMENT or _ALIGNMENT)
+        strides[axis] = new if view.strides[axis] > 0 else -new
+        if view.shape[axis] > 1:
+            old_extent, extent = old * view.shape[axis], new * shape[axis]
+    lowest = Layout(shape, tuple(strides), 0, view.dtype).span[0]
+    offset = MARGIN - lowest
+    return Layout(shape, tuple(strides), offset + (view.offset - offset) % _ALIGNMENT, view.dtype)

@@ -15,11 +15,12 @@ from lapilli.engine.engine import Engine, core_of
 from lapilli.engine.layout import Layout
 from lapilli.engine.lowering.lower import alternatives, lower
 from lapilli.engine.lowering.recipe import Recipe
+from lapilli.engine.lowering.samples import sample_inputs
 from lapilli.engine.lowering.target import Target
 from lapilli.engine.matrix import Matrix, with_layout
 from lapilli.engine.runtime.memory import Storage
 from lapilli.ops.case import Case, Input, guarded, poisoned
-from lapilli.trace.analysis.axes import Piece
+from lapilli.trace.analysis.axes import Piece, specs_of
 from lapilli.trace.analysis.precision import imprecision
 
 _NO_ENGINE = object()
@@ -31,6 +32,7 @@ class Outcome:
     outputs: list[Array | None]
     expected: tuple[Expected | None, ...]
     fault: str | None  # how the contract was broken, if it was
+    is_within_bound: bool  # then any fault is only that the error is larger than is typical
 
 
 def request_of(engine: Engine | None, case: Case) -> Request:
@@ -38,9 +40,7 @@ def request_of(engine: Engine | None, case: Case) -> Request:
 
     def upload(wanted: Input, array: Array) -> Matrix:
         assert engine is not None
-        layout, memory = wanted.layout, poisoned(wanted.layout)
-        layout.over(memory[layout.span[0] :])[...] = array
-        return with_layout(engine.matrix(memory), layout)
+        return _between_guards(engine, wanted.layout, array)
 
     def stand_in(wanted: Input) -> Matrix:
         return Matrix(_NO_ENGINE, Storage(wanted.layout.byte_span[1]), wanted.layout)
@@ -56,6 +56,23 @@ def request_of(engine: Engine | None, case: Case) -> Request:
         case.call(*arguments, **keywords)
     (request,) = requests
     return request
+
+
+def sample_request(engine: Engine, recipe: Recipe) -> Request:
+    """The call that a recipe was lowered for, on seeded inputs."""
+    arrays = sample_inputs(recipe.op, specs_of(recipe.inputs), recipe.attributes)
+    inputs = tuple(
+        None if view is None or array is None else _between_guards(engine, view, array)
+        for view, array in zip(recipe.inputs, arrays, strict=True)
+    )
+    scalars = dict.fromkeys(recipe.op.contract.scalars, 1)
+    return Request(engine, recipe.op, inputs, recipe.attributes, scalars, None)
+
+
+def _between_guards(engine: Engine, layout: Layout, array: Array) -> Matrix:
+    memory = poisoned(layout)
+    layout.over(memory[layout.span[0] :])[...] = array
+    return with_layout(engine.matrix(memory), layout)
 
 
 def recipes(
@@ -96,11 +113,12 @@ def attempt(request: Request, recipe: Recipe, expectations: Expectations) -> Out
         if memory is not None and view is not None and wanted is not None
         if (fault := _fault(memory.numpy(), view, wanted))
     ]
+    is_within_bound = not faults
     attributes = {**request.attributes, **request.scalars}
     piece = Piece(request.op.contract, attributes, recipe.arithmetic, expectations.arrays, outputs)
     if (found := imprecision(piece, expected)) and (found.resembles or not faults):
         faults.append(str(found))
-    return Outcome(recipe, outputs, expected, "; ".join(faults) or None)
+    return Outcome(recipe, outputs, expected, "; ".join(faults) or None, is_within_bound)
 
 
 def save_reduced(request: Request, recipe: Recipe, path: Path) -> str | None:
@@ -119,12 +137,12 @@ def save_reduced(request: Request, recipe: Recipe, path: Path) -> str | None:
 
 
 def _fault(memory: Array, view: Layout, expected: Expected) -> str | None:
-    start, end = view.offset, view.offset + view.size
-    if not (np.concatenate([memory[:start], memory[end:]]).view(np.uint8) == 0xFF).all():
+    actual, restored = view.over(memory[view.span[0] :]), poisoned(view)
+    view.over(restored[view.span[0] :])[...] = actual
+    if not np.array_equal(memory.view(np.uint8), restored.view(np.uint8)):
         return "a guard value beside it was overwritten"
     if np.shape(expected.value) != view.shape:
         return f"the reference has shape {np.shape(expected.value)}, not {view.shape}"
-    actual = memory[start:end].reshape(view.shape)
     ratios = excess(actual, expected)
     if ratios.max(initial=0) <= 1:
         return None

@@ -12,7 +12,7 @@ from lapilli.engine import dtypes
 from lapilli.engine.dtypes import BOOL, INT32, Array
 from lapilli.engine.layout import Layout, Spec
 
-_MARGIN = 64  # elements of NaN around each input, so that a stray read shows
+MARGIN = 64  # elements of NaN around each input, so that a stray read shows
 
 
 @dataclass(frozen=True)
@@ -48,21 +48,21 @@ class Input:
         shape = list(spec.shape)
         if self.view == "transposed":
             shape[-2:] = shape[-1], shape[-2]
-            return Layout.dense(tuple(shape), spec.dtype, _MARGIN).move_last(-2)
+            return Layout.dense(tuple(shape), spec.dtype, MARGIN).move_last(-2)
         if self.view == "sliced":
             shape[-1] *= 2
-            return Layout.dense(tuple(shape), spec.dtype, _MARGIN).select(np.s_[..., ::-2])
-        return Layout.dense(spec.shape, spec.dtype, _MARGIN + (self.view == "offset"))
+            return Layout.dense(tuple(shape), spec.dtype, MARGIN).select(np.s_[..., ::-2])
+        return Layout.dense(spec.shape, spec.dtype, MARGIN + (self.view == "offset"))
 
 
 def poisoned(layout: Layout) -> Array:
     """A flat array that holds `layout` with room to spare, with every bit set."""
-    count = layout.span[1] + _MARGIN
+    count = layout.span[1] + MARGIN
     return np.full(count * layout.dtype.itemsize, 0xFF, np.uint8).view(layout.dtype)
 
 
 def guarded(spec: Spec) -> Layout:
-    return Layout.dense(spec.shape, spec.dtype, _MARGIN)
+    return Layout.dense(spec.shape, spec.dtype, MARGIN)
 
 
 class Case:

@@ -16,7 +16,8 @@ from lapilli.engine.lowering.tuning import TuningFile, shape_class
 
 Layouts = tuple[Layout | None, ...]
 # The optional features that a recipe rests on, and with which its kernels fail on this device.
-FirstUseCheck = Callable[[Recipe, Target], Collection[str]]
+# The flag says that the recipe stands in for one that has failed.
+FirstUseCheck = Callable[[Recipe, Target, bool], Collection[str]]
 
 
 class Planner:
@@ -28,7 +29,7 @@ class Planner:
         self._mode = settings.choice("TUNE", ("cached", "off", "on"))
         self.target = runner.target
         self.tuning = tuning
-        self.faulty_features: FirstUseCheck = lambda recipe, target: ()
+        self.faulty_features: FirstUseCheck = lambda recipe, target, is_fallback: ()
 
     def recipe(
         self, op: Op, inputs: Layouts, attributes: Mapping[str, Any], outputs: Layouts | None = None
@@ -49,9 +50,9 @@ class Planner:
 
     def sound(self, build: Callable[[Target], Recipe], target: Target) -> tuple[Recipe, Target]:
         """The best recipe that passes its first-use check, and the target that gave it."""
-        recipe = build(target)
-        while faulty := target.features.intersection(self.faulty_features(recipe, target)):
-            target = target.without(faulty)
+        recipe, is_fallback = build(target), False
+        while faulty := target.features & set(self.faulty_features(recipe, target, is_fallback)):
+            target, is_fallback = target.without(faulty), True
             recipe = build(target)
         return recipe, target
 
@@ -76,6 +77,9 @@ class Planner:
         self._recipes.clear()
 
     def _stored(self, default: Recipe) -> tuner.Winner:
-        winner = tuner.tune(self._runner, default)
+        def passes_first_use(recipe: Recipe) -> bool:
+            return not self.faulty_features(recipe, self._runner.target, False)
+
+        winner = tuner.tune(self._runner, default, passes_first_use)
         self.tuning.put(shape_class(default), winner.choices, winner.shader_folders)
         return winner

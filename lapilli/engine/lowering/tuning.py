@@ -55,7 +55,11 @@ def shape_class(recipe: Recipe) -> str:
     text = ",".join(sorted(attributes))
     if len(text) > 200:
         text = hashlib.sha256(text.encode()).hexdigest()[:16]
-    return f"{recipe.op.contract.name} {inputs} {text}".rstrip()
+    name = recipe.op.contract.name
+    # The first tuner timed attention with `key_lengths` over no keys, so those winners are unused.
+    if name == "attention" and len(recipe.inputs) > 4:
+        text += " with-keys"
+    return f"{name} {inputs} {text}".rstrip()
 
 
 def _keyed(recipe: Recipe) -> Mapping[str, Any]:

@@ -1,4 +1,4 @@
-"""Adapting what a SPIR-V module asks of a driver's compiler. No instruction that computes changes."""
+"""Adapting what a SPIR-V module asks of a driver's compiler, without changing its code."""
 
 import array
 import functools

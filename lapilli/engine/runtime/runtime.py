@@ -15,17 +15,18 @@ from lapilli.base.errors import DeviceError, OutOfMemoryError
 from lapilli.base.interrupts import Uninterrupted
 from lapilli.base.lru import Lru
 from lapilli.engine.bindings import open_binding
-from lapilli.engine.bindings.device import Device, disabled_features
+from lapilli.engine.bindings.device import Device
 from lapilli.engine.bindings.loader import FORKED
 from lapilli.engine.bindings.protocol import PipelineSource, Region, Timing
 from lapilli.engine.dtypes import Array
 from lapilli.engine.layout import Layout
 from lapilli.engine.lowering.kernel import Kernel, Variant
 from lapilli.engine.lowering.recipe import Dispatch, Recipe
-from lapilli.engine.lowering.target import Target, can_unroll, check_supported, withheld
+from lapilli.engine.lowering.target import Target, can_unroll, check_supported
 from lapilli.engine.runtime.compiler import Compiler
 from lapilli.engine.runtime.executable import Executable
-from lapilli.engine.runtime.hints import without_unrolling
+from lapilli.engine.runtime.features import usable_part
+from lapilli.engine.runtime.hints import keeping_denormals, without_unrolling
 from lapilli.engine.runtime.memory import Pool, Storage
 from lapilli.engine.runtime.origins import origins_of
 from lapilli.engine.runtime.queue import Queue
@@ -52,7 +53,7 @@ class Runtime:
         check_supported(device)
         self.lock = threading.RLock()
         self.compiler = Compiler()
-        device = device.without([*withheld(device), *disabled_features(), *self.compiler.lacking()])
+        device = usable_part(device, binding, self.compiler)
         self.binding = open_binding(binding, device, self._transfer_kernel)
         self.device = self.binding.device
         self.target = self.target_for(self.device)
@@ -149,6 +150,8 @@ class Runtime:
         spirv = self.spirv(dispatch)
         if not can_unroll(self.device):
             spirv = without_unrolling(spirv)
+        if "float16_denormals" in self.device.features:
+            spirv = keeping_denormals(spirv)
         return PipelineSource(spirv, *counts, dispatch.constants, size)
 
     def compile_ahead(self, recipes: Iterable[Recipe]) -> None:

@@ -186,6 +186,17 @@ def _attend(q: Array, k: Array, v: Array, added: Array, matrix_units: str) -> Ex
     return Expected(value, error)
 
 
+def _sample(
+    q: Spec, k: Spec, v: Spec, mask: Spec | None, lengths: Spec | None = None, **attributes: Any
+) -> dict[int, Array]:
+    """Lengths as in a cache that is at least half full, and holds the queries' own keys."""
+    if lengths is None:
+        return {}
+    keys = k.shape[-2]
+    least = min(max(keys // 2 + 1, q.shape[-2]), keys)
+    return {4: np.random.default_rng(0).integers(least, keys + 1, lengths.shape, np.int32)}
+
+
 ATTENTION = register(
     Contract(
         "attention",
@@ -197,4 +208,5 @@ ATTENTION = register(
         arithmetics=("matrix_units",),
     ),
     lowering.lower,
+    sample=_sample,
 )

@@ -6,7 +6,7 @@ or an index into the fused op's inputs followed by its parts' results.
 """
 
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from lapilli.base.errors import ArgumentError
 from lapilli.engine.contract import REGISTRY, Contract
@@ -65,6 +65,17 @@ def parse_parts(op: str, parts: Parts, inputs: int, allowed: Collection[str]) ->
 
 def malformed(op: str, parts: object) -> ArgumentError:
     return ArgumentError(f"{op}: cannot stand for the parts {parts!r}")
+
+
+def sample_parts(*inputs: Spec | None, parts: Parts) -> dict[int, Array]:
+    """A fused op's `Op.sample`: what its parts want, at the places of the fused op's inputs."""
+    found = [Part(*part) for part in parts]
+    specs, samples = [*inputs, *infer_parts(found, inputs)], {}
+    for part in found:
+        if sample := REGISTRY[part.name].sample:
+            for place, array in sample(*part.pick(specs), **part.keywords).items():
+                samples[cast(int, part.operands[place])] = array
+    return samples
 
 
 def infer_parts(parts: Sequence[Part], inputs: Sequence[Spec | None]) -> list[Spec]:

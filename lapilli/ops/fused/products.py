@@ -21,7 +21,7 @@ from lapilli.ops import bounds
 from lapilli.ops.conv.lowering import lower_conv2d
 from lapilli.ops.elementwise import strided
 from lapilli.ops.elementwise.activations import ACTIVATIONS
-from lapilli.ops.fused.parts import Part, Parts, infer_parts, malformed, parse_parts
+from lapilli.ops.fused.parts import Part, Parts, infer_parts, malformed, parse_parts, sample_parts
 from lapilli.ops.linear import products
 from lapilli.ops.linear.epilogue import Epilogue
 from lapilli.ops.quantized import products as quantized
@@ -148,7 +148,7 @@ def _define(product: str) -> Op:
     own, infer = REGISTRY[product].contract, functools.partial(_infer, product)
     bound = f"{own.bound}, carried through each later part"
     contract = Contract(f"fused_{product}", infer, _reference, bound, arithmetics=own.arithmetics)
-    return register(contract, functools.partial(_lower, product))
+    return register(contract, functools.partial(_lower, product), sample=sample_parts)
 
 
 _LOWERINGS: dict[str, Any] = {

@@ -20,7 +20,7 @@ from lapilli.engine.lowering.kernel import Kernel
 from lapilli.ops import bounds
 from lapilli.ops.elementwise import strided
 from lapilli.ops.elementwise.activations import ACTIVATIONS, activated
-from lapilli.ops.fused.parts import Part, Parts, infer_parts, malformed, parse_parts
+from lapilli.ops.fused.parts import Part, Parts, infer_parts, malformed, parse_parts, sample_parts
 from lapilli.ops.linear.tiles import VECTOR_ROWS
 from lapilli.ops.linear.tiling import Tiling
 from lapilli.ops.overrides import Overridable
@@ -179,4 +179,5 @@ FUSED_PROJECTIONS = register(
         multiplies=True,
     ),
     _lower,
+    sample=sample_parts,
 )

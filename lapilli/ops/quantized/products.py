@@ -16,7 +16,7 @@ from lapilli.ops.linear.gemm import gemm
 from lapilli.ops.linear.tiling import Product
 from lapilli.ops.quantized import tiles
 from lapilli.ops.quantized.formats import FORMATS, GROUP
-from lapilli.ops.quantized.unpack import aligned, weight_spec
+from lapilli.ops.quantized.unpack import aligned, sample_weight, weight_spec
 
 
 def _infer(x: Spec, words: Spec, bias: Spec | None, *, format: str, width: int, **own: Any) -> Spec:
@@ -95,5 +95,7 @@ def _lower(
 _BOUND = f"{bounds.PRODUCT_BOUND}; a weight's magnitude is that of its scaled quant plus its offset"
 _ARITHMETICS = (*bounds.PRODUCT_ARITHMETICS, "integer_dots")
 LINEAR = register(
-    Contract("quantized_linear", _infer, _reference, _BOUND, arithmetics=_ARITHMETICS), _lower
+    Contract("quantized_linear", _infer, _reference, _BOUND, arithmetics=_ARITHMETICS),
+    _lower,
+    sample=lambda x, words, bias, **attributes: {1: sample_weight(words, **attributes)},
 )

@@ -40,6 +40,11 @@ def weight_spec(op: str, words: Spec, format: str, width: int) -> Spec:
     return Spec(shape)
 
 
+def sample_weight(words: Spec, *, format: str, width: int, **others: object) -> Array:
+    """Blocks with weights as small as a real model's, so that many scales are subnormal."""
+    return FORMATS[format].laid_out(FORMATS[format].random_blocks(words.shape[0], width, 0.02))
+
+
 def aligned(b: Builder, words: Layout) -> Layout:
     """A weight whose rows start at multiples of 16 bytes, as all do but a test's or a file's."""
     if moves_in_quads(words):
@@ -102,6 +107,7 @@ _BOUND = "2 * 2^-24 of each weight's scaled quant and offset"
 DEQUANTIZE = register(
     Contract("dequantize", _infer_dequantize, _reference_dequantize, _BOUND),
     lambda b, words, y, format, **others: unpack(b, words, y, format),
+    sample=lambda words, **attributes: {0: sample_weight(words, **attributes)},
 )
 EMBEDDING = register(
     Contract("quantized_embedding", _infer_embedding, _reference_embedding, _BOUND),
@@ -109,4 +115,5 @@ EMBEDDING = register(
         b, table, y, format, strided.reshaped(b, indices, indices.size)
     ),
     fault=BAD_INDEX.replace("{op}", "embedding"),
+    sample=lambda indices, table, **attributes: {1: sample_weight(table, **attributes)},
 )
