@@ -58,7 +58,7 @@ uvec4 quants(Row row, uint group, uint within) {
     uvec4 nibbles = FIELD(4u * group, word % 4u, word / 4u * 4u, 4);
     if (IS(IQ4_NL) || IS(IQ4_XS)) return levels(nibbles);
     if (IS(Q5_0) || IS(Q5_1)) {  // the product puts each of four bits in its own byte
-        nibbles |= (uvec4(WORD(4u * row.groups + group)) >> within + uvec4(0, 4, 8, 12) & 15u) * 0x02040810u & 0x10101010u;
+        nibbles |= (uvec4(WORD(4u * row.groups + group) >> within) >> uvec4(0, 4, 8, 12) & 15u) * 0x02040810u & 0x10101010u;
     }
     return nibbles;
 }
