@@ -47,19 +47,22 @@ class Engine:
     `device` is an index or a part of a name from `lapilli.devices()`, and `binding` is "kompute"
     or "direct". Left out, they come from LAPILLI_DEVICE and LAPILLI_BINDING, or else are the most
     capable device, and the direct binding wherever it can use something that Kompute cannot.
+
+    A `device` such as "emulated:amd-rdna3" is a card that an interpreter emulates, with no driver.
     """
 
     def __init__(
         self, device: int | str | Device | None = None, binding: str | None = None
     ) -> None:
-        asked = bindings.asked_for(binding)
-        wanted = settings.text("DEVICE") if device is None else device
-        found = discovery.choose(discovery.devices(), wanted)
-        self._core = Core(found, (asked or bindings.default_for(found)).name)
+        found = discovery.find(settings.text("DEVICE") if device is None else device)
+        self._core = Core(found, bindings.choose(found, binding).name)
         self._runtime = self._core.runtime
         weakref.finalize(self, self._runtime.close).atexit = False
         self._core.global_observers = tuple(tracing.observers(self))
-        if settings.flag("VERIFY", default=True):
+        if found.is_emulated:  # its times mean nothing, so no tuning applies
+            self._core.planner.pose(self._runtime.target)
+        # On an emulated card the check would only hide a faulty kernel behind another one.
+        if settings.flag("VERIFY", default=not found.is_emulated):
             self._core.planner.faulty_features = first_use_check(self)
         _engines.add(self)
         # Registered anew so as to run before the exit handlers of the libraries just loaded.

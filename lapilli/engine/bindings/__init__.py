@@ -10,7 +10,8 @@ from lapilli.engine.bindings.device import ADDRESSES_FROM_MESA, Device
 from lapilli.engine.bindings.loader import exclusive
 from lapilli.engine.bindings.protocol import Binding, PipelineSource
 
-NAMES = ("kompute", "direct")
+NAMES = ("kompute", "direct")  # those that reach a Vulkan driver
+EMULATED = "emulated"
 
 
 class Choice(NamedTuple):
@@ -23,9 +24,25 @@ def asked_for(wanted: str | None) -> Choice | None:
     if wanted is None:
         named = settings.text("BINDING") and settings.choice("BINDING", NAMES)
         return Choice(named, "LAPILLI_BINDING names it") if named else None
+    if wanted == EMULATED:
+        raise ArgumentError(
+            "binding is 'emulated', which needs an emulated card as the device, such as "
+            "'emulated:amd-rdna3'"
+        )
     if wanted not in NAMES:
         raise ArgumentError(f"binding is {wanted!r}; expected 'kompute' or 'direct'")
     return Choice(wanted, "it was asked for")
+
+
+def choose(device: Device, wanted: str | None) -> Choice:
+    """The binding for a device. An emulated card has only one, which stands in for "direct"."""
+    if not device.is_emulated:
+        return asked_for(wanted) or default_for(device)
+    if wanted not in (None, EMULATED, "direct"):
+        raise ArgumentError(
+            f"binding is {wanted!r}, and {device.name} has its own; leave the binding out"
+        )
+    return Choice(EMULATED, "the card is an emulated one")
 
 
 def default_for(device: Device) -> Choice:
@@ -51,6 +68,10 @@ def open_binding(
     name: str, device: Device, transfer_kernel: Callable[[], PipelineSource]
 ) -> Binding:
     """Open a device, using no more of its features than `device` lists."""
+    if name == EMULATED:
+        from lapilli.engine.bindings.emulated.binding import EmulatedBinding
+
+        return EmulatedBinding(device)
     with exclusive():
         if name == "kompute":
             from lapilli.engine.bindings.kompute import KomputeBinding

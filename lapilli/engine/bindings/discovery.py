@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lapilli.base.errors import DeviceError, DTypeError
 from lapilli.engine.bindings.device import Device
+from lapilli.engine.bindings.emulated import cards
 from lapilli.engine.bindings.loader import (
     CONTAINER_ADVICE,
     INSTALL_ADVICE,
@@ -24,6 +25,15 @@ def devices() -> list[Device]:
     with exclusive():
         found = [describe(index) for index in range(len(instance().physical_devices))]
     return [device for device in found if device is not None]
+
+
+def find(wanted: int | str | Device | None) -> Device:
+    """The device that an `Engine` opens. For an emulated card, no Vulkan library is loaded."""
+    if isinstance(wanted, Device) and wanted.is_emulated:
+        return wanted
+    if isinstance(wanted, str) and cards.is_emulated(wanted):
+        return cards.named(wanted)
+    return choose(devices(), wanted)
 
 
 def choose(found: list[Device], wanted: int | str | Device | None) -> Device:
@@ -73,5 +83,5 @@ def _warn_of_software(device: Device) -> None:
         warnings.warn(
             f"no GPU was found{hidden}, so Lapilli runs on the software driver {device.name}, "
             "which is much slower; set LAPILLI_DEVICE to choose it without this warning",
-            stacklevel=4,
+            stacklevel=5,
         )

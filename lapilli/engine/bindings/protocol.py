@@ -54,6 +54,7 @@ class DispatchOrigin:
 
     op: str
     kernel: str
+    bindings: tuple[str, ...]  # their names, where the source is known
     extents: tuple[int, ...]  # for each binding, how many bytes of its region are the operand's
     fills_repack: bool  # later calls rely on its result, whatever becomes of this one
     files: Mapping[str, str]  # the GLSL, by file name

@@ -22,6 +22,7 @@ def origins_of(recipe: Recipe, compiler: Compiler) -> dict[Dispatch, DispatchOri
         origins[dispatch] = DispatchOrigin(
             op=recipe.op.contract.name,
             kernel=kernel.name,
+            bindings=tuple(kernel.interface.bindings) if kernel.text.strip() else (),
             extents=tuple(
                 max(aligned(ends[slot], _GRANULE) - start, _GRANULE)
                 for slot, start in zip(dispatch.slots, starts, strict=True)

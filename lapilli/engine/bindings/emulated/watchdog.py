@@ -1,0 +1,52 @@
+"""Stopping a dispatch that would keep the interpreter busy for hours, or for ever."""
+
+import time
+
+from lapilli.engine.bindings.emulated.lanes import Site
+
+MOST_INSTRUCTIONS = 4_000_000  # on the way of one batch of workgroups through the kernel
+MOST_SECONDS = 600  # of processor time
+_SETTLING_SECONDS = 1.0  # a shorter run says too little about the whole
+
+
+class LimitExceededError(Exception):
+    """A dispatch asks too much of the card or of the interpreter. It may name a site."""
+
+    def __init__(self, reason: str, site: Site = ()) -> None:
+        super().__init__(reason)
+        self.site = site
+
+
+class Watchdog:
+    """Projects the time of the batches that have started onto all `batches` of the op.
+
+    With no batches it only counts instructions.
+    """
+
+    def __init__(self, batches: int) -> None:
+        self._batches, self._started = batches, 0
+        self._began = time.thread_time()
+
+    def start_batch(self) -> None:
+        self._check_time()
+        self._started += 1
+
+    def watch(self, instructions: int, loop: Site) -> None:
+        if instructions > MOST_INSTRUCTIONS:
+            raise LimitExceededError(
+                f"is still in a loop after {MOST_INSTRUCTIONS:,} instructions, which is the most "
+                "that an emulated workgroup may run; see that the loop ends, or use smaller inputs",
+                loop,
+            )
+        self._check_time()
+
+    def _check_time(self) -> None:
+        elapsed = time.thread_time() - self._began
+        if elapsed < _SETTLING_SECONDS or not self._started:
+            return
+        projected = elapsed * self._batches / self._started
+        if projected > MOST_SECONDS:
+            raise LimitExceededError(
+                f"would take at least {projected / 60:,.0f} minutes to emulate, and the limit is "
+                f"{MOST_SECONDS // 60}; use smaller inputs"
+            )
