@@ -57,6 +57,10 @@ def _print(report: Diagnosis) -> None:
             for name, reason in report.features.items()
         ]
         print(f"\n{table(('feature', 'state', ''), states)}")
+    if report.avoided:
+        print(f"\n{table(('kernel avoided', 'because'), list(report.avoided.items()))}")
+    for fault in report.first_use_faults:
+        print(f"\nEarlier, {fault}")
     for failure in report.failures:
         print(f"\n{failure.case} [{failure.lowering or 'default'}]\n  {failure.fault}")
         if failure.trace:

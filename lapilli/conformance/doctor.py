@@ -1,6 +1,8 @@
 """What works on this machine, and what to do about the rest."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,18 +10,28 @@ import numpy as np
 
 from lapilli import ops
 from lapilli.base import settings
-from lapilli.base.errors import CheckError, CompileError, LapilliError
+from lapilli.base.errors import CheckError, CompileError, LapilliError, LimitError
 from lapilli.conformance import runner
+from lapilli.conformance.first_use import risking, suspect_feature
+from lapilli.conformance.model_calls import MODEL_CALLS
+from lapilli.conformance.probes import probe_for
 from lapilli.conformance.table import all_cases
 from lapilli.engine.bindings import asked_for, default_for, discovery, loader
-from lapilli.engine.bindings.device import FEATURES, Device, disabled_features
+from lapilli.engine.bindings.device import FEATURES, Device, disabled_features, with_prerequisites
+from lapilli.engine.bindings.verdicts import Verdicts
+from lapilli.engine.call import Request, layouts
+from lapilli.engine.contract import Expectations
 from lapilli.engine.engine import Engine, core_of
+from lapilli.engine.lowering.lower import lower
+from lapilli.engine.lowering.recipe import Recipe
 from lapilli.engine.lowering.target import check_supported, withheld
 from lapilli.engine.runtime import compiler
+from lapilli.engine.runtime.features import fatal_features
 from lapilli.ops.case import Case
 
 FAULTS_FOLDER = Path("lapilli-faults")
 Progress = Callable[[int, int], None]
+Trial = tuple[Request, Recipe, Expectations]
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,8 @@ class Diagnosis:
     checks: list[Finding] = field(default_factory=list)
     device: Device | None = None
     features: dict[str, str | None] = field(default_factory=dict)  # why each is off; None if on
+    avoided: dict[str, str] = field(default_factory=dict)  # kernels not for this driver, and why
+    first_use_faults: list[str] = field(default_factory=list)  # found by earlier programs
     failures: list[Failure] = field(default_factory=list)
 
     @property
@@ -74,6 +88,10 @@ def examine(wanted: str | None, binding: str | None, full: Progress | None) -> D
     def open_binding() -> str:
         with Engine(device, binding) as engine:
             report.features = {name: _why_off(name, device, engine, disabled) for name in FEATURES}
+        report.avoided = {
+            name: why for name, why in withheld(device).items() if name not in FEATURES
+        }
+        report.first_use_faults = Verdicts(device.name, device.driver).faults()
         return f"{binding}, because {reason}"
 
     runs = report.check("binding", open_binding)
@@ -99,8 +117,8 @@ def _compiler() -> str:
     if not any(compiler.PREBUILT.glob("*.spv")):
         raise CompileError(found.absence)
     return (
-        "none, so the built-in kernels run precompiled; for custom ops, all fusions and all "
-        f"device features, {compiler.INSTALL_ADVICE}"
+        "none, so the built-in kernels run precompiled; for custom ops, all fusions and 16-bit "
+        f"stores, {compiler.INSTALL_ADVICE}"
     )
 
 
@@ -112,19 +130,25 @@ def _device(device: Device) -> str:
 def _why_off(name: str, device: Device, engine: Engine, disabled: frozenset[str]) -> str | None:
     if name in engine.device.features:
         return None
-    if name not in device.features:
-        return "the device does not offer it"
+    # The driver is not asked about a feature that is turned off, so these reasons come first.
     if name in disabled:
         return "LAPILLI_DISABLE names it"
+    fatal = fatal_features(device)
+    if name in fatal:
+        return fatal[name]
+    if name not in with_prerequisites(frozenset(FEATURES) - disabled):
+        return "it needs a feature that LAPILLI_DISABLE names"
+    if name not in with_prerequisites(frozenset(FEATURES).difference(fatal)):
+        return "it needs a feature that has crashed here"
+    if name not in device.features:
+        return "the device does not offer it"
     if reason := withheld(device).get(name) or core_of(engine).runtime.compiler.lacking().get(name):
         return reason
-    if name not in device.without(disabled).features:
-        return "it needs a feature that LAPILLI_DISABLE names"
     if name not in device.without(withheld(device)).features:
         return "it needs a feature that this driver cannot be trusted with"
     if engine.binding == "kompute":
         return "Kompute cannot use it; the direct binding can"
-    return "the device has no fast memory that the host can read"
+    return "no memory is fast both for this device and for the host to read"
 
 
 def _kernel(device: Device, binding: str) -> str:
@@ -137,12 +161,14 @@ def _kernel(device: Device, binding: str) -> str:
 
 
 def _cases(device: Device, binding: str, failures: list[Failure], progress: Progress) -> str:
-    cases, lowerings = all_cases(), 0
-    engine = Engine(device, binding)
+    """Run every lowering of the case table, and then the pipelines that real models get."""
+    checks = [(_table_lowerings, case) for case in all_cases()]
+    checks += [(_model_probe, case) for case in MODEL_CALLS]
+    lowerings, engine = 0, Engine(device, binding)
     try:
-        for number, case in enumerate(cases):
-            progress(number, len(cases))
-            lowerings += _run_case(engine, case, failures)
+        for number, (lowerings_of, case) in enumerate(checks):
+            progress(number, len(checks))
+            lowerings += _run_case(engine, case, lowerings_of(engine, case), failures)
             if not core_of(engine).runtime.is_usable:
                 engine.close()
                 engine = Engine(device, binding)
@@ -150,22 +176,45 @@ def _cases(device: Device, binding: str, failures: list[Failure], progress: Prog
         engine.close()
     if failures:
         raise CheckError(f"{len(failures)} of {lowerings} lowerings failed; please report them")
-    return f"all {lowerings} lowerings of {len(cases)} cases keep their contracts"
+    return f"all {lowerings} lowerings of {len(checks)} cases keep their contracts"
 
 
-def _run_case(engine: Engine, case: Case, failures: list[Failure]) -> int:
+def _table_lowerings(engine: Engine, case: Case) -> Iterator[Trial]:
+    request = runner.request_of(engine, case)
+    expected = runner.expectation(request)
+    for recipe in runner.recipes(request, core_of(engine).runtime.target, case.choices):
+        yield request, recipe, expected
+
+
+def _model_probe(engine: Engine, case: Case) -> Iterator[Trial]:
+    """The lowering that a call of a model's size gets here, tuned or not, cut down to a probe."""
+    call, planner = runner.request_of(None, case), core_of(engine).planner
+    build = functools.partial(lower, call.op, planner.target, layouts(call.inputs), call.attributes)
+    try:
+        recipe = build(choices=planner.stored_choices(build()))
+    except LimitError:  # this device could not run such a model
+        return
+    probe = probe_for(recipe, planner.target, recipe.dispatches)
+    request = runner.sample_request(engine, probe)
+    yield request, probe, runner.expectation(request)
+
+
+def _run_case(engine: Engine, case: Case, trials: Iterator[Trial], failures: list[Failure]) -> int:
     """Run each lowering, note those that fail, and give how many were tried."""
     tried, lowering = 0, ""
     try:
-        request = runner.request_of(engine, case)
-        expected = runner.expectation(request)
-        for recipe in runner.recipes(request, core_of(engine).runtime.target, case.choices):
+        for request, recipe, expected in trials:
             tried, lowering = tried + 1, recipe.lowering
-            if fault := runner.attempt(request, recipe, expected).fault:
+            feature = suspect_feature(recipe)
+            expected.under(recipe.arithmetic)
+            with risking(engine, recipe, feature) if feature else nullcontext():
+                fault = runner.attempt(request, recipe, expected).fault
+            if fault:
                 path = FAULTS_FOLDER / f"{len(failures) + 1}-{case.op}.lptrace"
                 failures.append(
                     Failure(str(case), lowering, fault, runner.save_reduced(request, recipe, path))
                 )
     except LapilliError as error:
         failures.append(Failure(str(case), lowering, str(error), None))
-    return max(tried, 1)
+        return max(tried, 1)
+    return tried

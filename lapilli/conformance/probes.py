@@ -5,6 +5,7 @@ width, block format and types. Only such sizes as the number of rows or of keys 
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import suppress
@@ -64,12 +65,9 @@ def _shrunk(
 
     def lowered(specs: Specs, workspace: int | None) -> Recipe | None:
         with suppress(LapilliError):  # the op refuses these sizes
-            small = _at_sizes(recipe, target, specs, workspace)
-            chosen = all(
-                small.choices.get(k, option) == option for k, option in recipe.choices.items()
-            )
-            if chosen and needed <= set(map(identity, small.dispatches)):
-                return small
+            for small in _at_sizes(recipe, target, specs, workspace):
+                if needed <= set(map(identity, small.dispatches)):
+                    return small
         return None
 
     # A plan keeps no repacks, and may have other kernels for that reason.
@@ -118,21 +116,30 @@ def _with_fewer_heads(call: Signature) -> Iterator[Specs]:
         ]
 
 
-def _at_sizes(recipe: Recipe, target: Target, specs: Specs, workspace: int | None) -> Recipe:
+def _at_sizes(
+    recipe: Recipe, target: Target, specs: Specs, workspace: int | None
+) -> Iterator[Recipe]:
+    """The lowerings of the same call on other inputs that make the recipe's choices."""
+
     def resized(views: Sequence[Layout | None], specs: Specs) -> list[Layout | None]:
         pairs = zip(views, specs, strict=True)
         return [_resized(view, spec.shape) if view and spec else None for view, spec in pairs]
 
-    results = recipe.op.contract.outputs(specs, recipe.attributes)
-    return lower(
-        recipe.op,
-        target,
-        resized(recipe.inputs, specs),
-        recipe.attributes,
-        outputs=resized(recipe.outputs, results),
-        choices={**{name: str(v) for name, v in recipe.arithmetic.items()}, **recipe.choices},
-        workspace=workspace,
+    op, attributes = recipe.op, recipe.attributes
+    inputs = resized(recipe.inputs, specs)
+    outputs = resized(recipe.outputs, op.contract.outputs(specs, attributes))
+    build = functools.partial(
+        lower, op, target, inputs, attributes, outputs=outputs, workspace=workspace
     )
+    asked = {**{name: str(value) for name, value in recipe.arithmetic.items()}, **recipe.choices}
+    first = build(choices=asked)
+    if any(first.choices.get(key, option) != option for key, option in recipe.choices.items()):
+        return
+    yield first
+    # A small call has choices that a large one has not, such as whether to split its sum.
+    new = {key: options for key, options in first.options.items() if key not in asked}
+    for picked in itertools.islice(itertools.product(*new.values()), 1, None):
+        yield build(choices=asked | dict(zip(new, picked, strict=True)))
 
 
 def _resized(view: Layout, shape: Shape) -> Layout:

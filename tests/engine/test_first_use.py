@@ -1,5 +1,10 @@
 """A kernel with a planted fault gives way to the next lowering, once and for all."""
 
+import os
+import subprocess
+import sys
+import textwrap
+import threading
 import warnings
 
 import numpy as np
@@ -7,29 +12,40 @@ import pytest
 
 import lapilli as lp
 from lapilli import ops
-from lapilli.conformance import first_use, runner
+from lapilli.conformance import first_use, probes, runner
+from lapilli.conformance.model_calls import MODEL_CALLS
+from lapilli.engine.bindings import verdicts
+from lapilli.engine.bindings.emulated import cards
+from lapilli.engine.bindings.verdicts import Verdicts
+from lapilli.engine.call import layouts
+from lapilli.engine.lowering.lower import lower
 from lapilli.engine.lowering.target import Target
+from lapilli.ops.attention import tiles as attention_tiles
+from lapilli.ops.linear import cooperative
 from lapilli.ops.norm import softmax
+from lapilli.ops.quantized import tiles as quantized_tiles
+from lapilli.ops.quantized.formats import FORMATS
 from tests.engine.profiles import CARD
-from tests.engine.test_profiles import lowerings
 
 X = np.random.default_rng(0).standard_normal((6, 300)).astype(np.float32)
 SOFTMAX = np.exp(X) / np.exp(X).sum(1, keepdims=True)
 SUM = "v = subgroup_reduce(v);"
 FAULTS = {"wrong": "v = subgroup_reduce(v + v);", "unbuilt": "v = no_such_function(v);"}
+MAIN = "void main() {"
 
 
 @pytest.fixture(autouse=True)
 def cold(monkeypatch, tmp_path, one_engine):
     if "subgroup_arithmetic" not in one_engine.device.features:
         pytest.skip("the fault is planted in a subgroup's sum")
-    monkeypatch.delenv("LAPILLI_VERIFY")
+    monkeypatch.setenv("LAPILLI_VERIFY", "on")
     monkeypatch.setenv("LAPILLI_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(verdicts, "_said", set())
 
 
-def plant(monkeypatch, right, wrong):
-    assert right in softmax.KERNEL.text
-    monkeypatch.setitem(vars(softmax.KERNEL), "text", softmax.KERNEL.text.replace(right, wrong))
+def plant(monkeypatch, right, wrong, kernel=softmax.KERNEL):
+    assert right in kernel.text
+    monkeypatch.setitem(vars(kernel), "text", kernel.text.replace(right, wrong))
 
 
 def softmax_on(engine):
@@ -45,13 +61,14 @@ def test_a_faulty_kernel_gives_way_with_one_warning_and_a_trace(
         results = [softmax_on(engine), ops.softmax(engine.matrix(X[:2])).numpy()]
     np.testing.assert_allclose(results[0], SOFTMAX, rtol=1e-5)
     np.testing.assert_allclose(results[1], SOFTMAX[:2], rtol=1e-5)
-    (path,) = (tmp_path / "faults").iterdir()
     (message,) = [str(w.message) for w in said if "first-use" in str(w.message)]
     assert "without subgroup_arithmetic" in message
-    assert str(path) in message
-    trace = lp.Trace.load(path)
-    assert len(trace.ops) == 1
-    assert trace.check().ok == (fault == "unbuilt")
+    if fault == "wrong":
+        (path,) = (tmp_path / "faults").iterdir()
+        trace = lp.Trace.load(path)
+        assert (str(path) in message, len(trace.ops), trace.check().ok) == (True, 1, False)
+    else:
+        assert "no_such_function" in message
 
     monkeypatch.setattr(runner, "attempt", None)  # the verdict is remembered
     with lp.Engine(binding=binding) as engine, warnings.catch_warnings(action="error"):
@@ -91,19 +108,181 @@ def test_a_sound_kernel_is_tried_once(monkeypatch):
     assert len(attempts) == 1
 
 
-def test_a_fault_that_the_feature_does_not_cause_is_not_held_against_it(monkeypatch, tmp_path):
+@pytest.mark.filterwarnings("ignore:the kernel softmax")
+def test_a_kernel_that_is_wrong_every_way_is_an_error_at_each_call(monkeypatch):
     plant(monkeypatch, "return floatBitsToUint(v);", "return floatBitsToUint(v * 1.01);")
-    with lp.Engine() as engine, pytest.warns(UserWarning, match="doctor --full"):
-        softmax_on(engine)
-    assert not (tmp_path / "verdicts").exists()
+    for _ in range(2):  # the second engine has only the stored verdicts
+        with lp.Engine() as engine:
+            for _ in range(2):
+                with pytest.raises(lp.CheckError, match=r"softmax .*break the bound.*no other way"):
+                    softmax_on(engine)
+            assert (engine.matrix([1.0]) + 1).numpy() == 2
 
 
-@pytest.mark.parametrize("name", ["this", "amd-rdna4", "nvidia-ampere", "intel-arc-b", "apple"])
-def test_each_kernel_with_an_optional_feature_has_a_probe(engines, name):
-    target = Target.of(CARD.get(name, engines("direct").device))
-    used = {
-        d.variant for recipes in lowerings(target).values() for r in recipes for d in r.dispatches
-    }
-    guarded = [variant for variant in used if first_use.feature_of(variant)]
-    assert guarded
-    assert [variant for variant in guarded if not first_use.probe_for(variant, target, {})] == []
+def test_running_out_of_memory_is_not_held_against_a_kernel(layer):
+    with lp.Engine(binding="direct") as engine, warnings.catch_warnings(action="error"):
+        layer.failing_pipelines = 1
+        with pytest.raises(lp.OutOfMemoryError):
+            softmax_on(engine)
+        np.testing.assert_allclose(softmax_on(engine), SOFTMAX, rtol=1e-5)
+        assert Verdicts(engine.device.name, engine.device.driver).faults() == []
+
+
+@pytest.mark.parametrize("name", ["this", "amd-rdna3", "nvidia-ampere", "intel-arc-b", "amd-rdna2"])
+def test_the_probe_of_a_models_call_is_small_and_has_its_very_pipelines(engines, name):
+    target, probed = Target.of(CARD.get(name, engines("direct").device)), 0
+    for case in MODEL_CALLS:
+        request = runner.request_of(None, case)
+        recipe = lower(request.op, target, layouts(request.inputs), request.attributes)
+        if doubtful := first_use.doubtful_dispatches(recipe, target):
+            probe, probed = probes.probe_for(recipe, target, doubtful), probed + 1
+            pipelines = set(map(probes.pipeline_of, probe.dispatches))
+            # On lavapipe, Winograd's last product has a tile that only the whole batch leaves over.
+            if name != "this" or "winograd" not in recipe.arithmetic:
+                assert set(map(probes.pipeline_of, doubtful)) <= pipelines, str(case)
+            assert probes.cost_of(probe) <= probes.LARGEST_COST, str(case)
+    assert probed > 30
+
+
+def _half(*shape):
+    return lp.Spec(shape, "float16")
+
+
+def _quantized_product(engine, format):
+    weight = engine.quantized(FORMATS[format].random_blocks(4, 256), format, (4, 256))
+    with engine.record("none") as trace:
+        ops.linear(engine.ones((1, 256)), weight)
+    return trace
+
+
+# A fault in one specialization of a kernel, a call that has it, and a like call that has not.
+SPECIAL_FAULTS = {
+    "tile": (
+        cooperative.COOPERATIVE,
+        "TILE_M == 128u && TILE_N == 128u",
+        lambda engine: engine.plan(ops.linear, _half(4096, 64), _half(4096, 64)),
+        lambda engine: engine.plan(ops.linear, _half(64, 64), _half(64, 64)),
+    ),
+    "head width": (
+        attention_tiles.COOPERATIVE,
+        "KEY_QUADS == 32u",
+        lambda engine: engine.plan(ops.attention, *[_half(1, 40, 128)] * 3),
+        lambda engine: engine.plan(ops.attention, *[_half(1, 40, 64)] * 3),
+    ),
+    "block format": (
+        quantized_tiles.MATVEC,
+        "FORMAT == Q6_K",
+        lambda engine: _quantized_product(engine, "q6_k"),
+        lambda engine: _quantized_product(engine, "q4_k"),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", SPECIAL_FAULTS)
+def test_a_fault_of_one_tile_head_width_or_format_is_found_on_a_large_card(monkeypatch, kind):
+    kernel, condition, faulty, sound = SPECIAL_FAULTS[kind]
+    condition = f"(SUBGROUPS && {condition})" if kind == "block format" else condition
+    switch = (
+        "#ifdef SUBGROUP_ARITHMETIC\n#define SUBGROUPS true\n#else\n#define SUBGROUPS false\n#endif"
+    )
+    plant(monkeypatch, MAIN, f"{switch}\n{MAIN} if ({condition}) return;", kernel)
+    monkeypatch.setattr(runner, "save_reduced", lambda *given: None)  # which is slow to emulate
+    with lp.Engine("emulated:amd-rdna3") as engine:
+        if "cooperative_matrix" not in engine.device.features:
+            pytest.skip("this glslang predates cooperative matrices")
+        with warnings.catch_warnings(action="error"):
+            sound(engine)
+        with pytest.warns(UserWarning, match=f"{kernel.name} .*failed its first-use check"):
+            faulty(engine)
+
+
+def test_a_gpu_that_flushes_tiny_scales_gives_an_error_and_no_zeros(monkeypatch):
+    from lapilli.ops.quantized.unpack import KERNEL
+
+    flushing = "#define unpackHalf2x16(w) (unpackHalf2x16(w) * step(6e-5, abs(unpackHalf2x16(w))))"
+    plant(monkeypatch, "#define HALF(", f"{flushing}\n#define HALF(", KERNEL)
+    with lp.Engine(cards.emulate(CARD["amd-gcn"].without(["float16_denormals"]))) as engine:
+        weight = engine.quantized(FORMATS["q6_k"].random_blocks(2, 256, 0.02), "q6_k", (2, 256))
+        with pytest.raises(lp.CheckError, match=r"unpack in dequantize .*got -?0\.0"):
+            weight.dequantize()
+
+
+def test_a_probe_that_loses_the_device_turns_its_feature_off(layer):
+    with lp.Engine(binding="direct") as engine:
+        x = engine.matrix(X)
+        layer.lose_at = 1
+        with pytest.raises(
+            lp.DeviceError, match=r"new Engine, which will not try the kernel softmax"
+        ):
+            ops.softmax(x)
+    with pytest.warns(UserWarning, match="stays off .*device was lost.*delete (.*)") as said:
+        engine = lp.Engine(binding="direct")
+    with engine:
+        assert "subgroup_arithmetic" not in engine.device.features
+        np.testing.assert_allclose(softmax_on(engine), SOFTMAX, rtol=1e-5)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*stays off")  # it is said once
+        lp.Engine(binding="direct").close()
+    os.remove(str(said[-1].message).rpartition("delete ")[2])
+    with lp.Engine(binding="direct") as engine:
+        assert "subgroup_arithmetic" in engine.device.features
+
+
+def test_earlier_work_that_loses_the_device_is_not_held_against_a_probe(layer):
+    with lp.Engine(binding="direct") as engine:
+        y = engine.matrix(X) + 1
+        layer.lose_at = 1
+        with pytest.raises(lp.DeviceError, match="add"):
+            ops.softmax(y)
+    with lp.Engine(binding="direct") as engine:
+        assert "subgroup_arithmetic" in engine.device.features
+
+
+def test_a_probe_that_kills_the_process_is_not_tried_at_the_next_start():
+    script = """
+        import os, sys, lapilli as lp
+        from lapilli.engine.bindings.direct import DirectBinding
+
+        build = DirectBinding.pipeline
+        def crashing(self, source):  # as a driver's compiler that cannot take a subgroup's sum
+            if (2 << 16 | 17).to_bytes(4, "little") + (63).to_bytes(4, "little") in source.spirv:
+                os._exit(99)
+            return build(self, source)
+        DirectBinding.pipeline = crashing
+        x = lp.Engine(binding="direct").ones((6, 300))
+        print(round(float(getattr(lp.ops, sys.argv[1])(x, axis=1).numpy().sum())))
+    """
+
+    def start(op):
+        command = [sys.executable, "-c", textwrap.dedent(script), op]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    assert start("softmax").returncode == 99
+    second = start("sum")  # another kernel with that feature must not be tried either
+    assert (second.returncode, second.stdout) == (0, "1800\n")
+    assert "subgroup_arithmetic stays off" in second.stderr
+    assert "an earlier process died during a check of the kernel softmax" in second.stderr
+
+
+def test_a_probe_that_is_still_running_or_was_interrupted_is_not_taken_for_a_crash():
+    stored, seen = Verdicts("card", "driver"), []
+    other = threading.Thread(target=lambda: seen.append(stored.fatal("float16")))
+
+    def interrupted_trial():
+        with stored.risking("float16", "a trial"):
+            other.start()
+            other.join(0.2)
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        interrupted_trial()
+    other.join()
+    assert seen == [None]
+    assert stored.fatal("float16") is None
+
+
+def test_the_check_works_with_no_place_for_its_verdicts(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("LAPILLI_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    with lp.Engine() as engine:
+        np.testing.assert_allclose(softmax_on(engine), SOFTMAX, rtol=1e-5)

@@ -65,6 +65,12 @@ class Planner:
             choices = self._stored(default).choices
         return choices or {}
 
+    def stored_choices(self, default: Recipe) -> Mapping[str, str]:
+        """The choices that `tuned` would give without timing anything."""
+        if self._mode == "off":
+            return {}
+        return self.tuning.get(shape_class(default), default.shader_folders) or {}
+
     def tune(self, default: Recipe) -> tuner.Winner:
         """Time a call's lowerings whatever is stored, and use the winner from here on."""
         winner = self._stored(default)

@@ -1,0 +1,96 @@
+"""Calls at the sizes of real models. The case table is small, and these reach the larger tiles.
+
+Their inputs have only shapes. To run one, cut it down with `probes.probe_for`.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from lapilli.engine.call import apply
+from lapilli.engine.matrix import Matrix
+from lapilli.ops.case import Case, Input
+from lapilli.ops.fused.projections import FUSED_PROJECTIONS
+from lapilli.ops.quantized.cases import linear
+from lapilli.ops.quantized.formats import FORMATS
+
+
+def _words(name: str, rows: int, width: int = 4096) -> Input:
+    """A weight in a block format, or with no name in float16."""
+    return (
+        Input((rows, FORMATS[name].words(width)), "int32")
+        if name
+        else Input((rows, width), "float16")
+    )
+
+
+def quantized(name: str, m: int, k: int, n: int) -> Case:
+    return linear(name, Input((m, k)), _words(name, n, k), round_inputs=True)
+
+
+def _part(name: str, *operands: int | None, **attributes: Any) -> tuple[Any, ...]:
+    return name, operands, tuple(attributes.items())
+
+
+def _projections(rows: int, *names: str) -> Case:
+    """Three are a decoder's q, k and v, and two its gate and up."""
+    parts, normed = [_part("rms_norm", 0, 1, eps=1e-5, begin_axis=-1)], 2 + len(names)
+    for place, name in enumerate(names, 2):
+        own = {"format": name, "width": 4096} if name else {}
+        kind = "quantized_linear" if name else "linear"
+        parts.append(_part(kind, normed, place, None, activation=None, **own))
+    if len(names) == 2:
+        parts += [_part("silu", normed + 1), _part("multiply", normed + 3, normed + 2)]
+    inputs = (Input((rows, 4096)), Input((4096,)), *(_words(name, 4096) for name in names))
+
+    def call(*matrices: Matrix) -> Any:
+        return apply(FUSED_PROJECTIONS, matrices, {"parts": tuple(parts)})
+
+    return Case("_".join(["fused_projections", *names]), *inputs, call=call)
+
+
+def _of_type(dtype: str) -> Iterator[Case]:
+    def new(*shape: int) -> Input:
+        return Input(shape, dtype)
+
+    for m, k, n in [(4096, 1024, 4096), (512, 768, 3072), (511, 769, 767), (1, 4096, 4096)]:
+        yield Case("linear", new(m, k), new(n, k), new(n), activation="gelu")
+        yield Case("linear_backward", new(m, k), new(n, k), new(m, n))
+    yield Case("linear", new(4, 384), new(1536, 384))
+    yield Case("linear", new(8, 4096), new(4096, 4096))
+    yield Case("linear_backward", new(8192, 64), new(64, 64), new(8192, 64))
+    for images, channels, side in [(1, 64, 56), (32, 128, 28), (1, 256, 14), (1, 512, 7)]:
+        x = new(images, channels, side, side)
+        yield Case("conv2d", x, new(channels, channels, 3, 3), padding=1, activation="relu")
+    yield Case("conv2d", new(8, 64, 56, 56), new(128, 64, 3, 3), stride=2, padding=1)
+    yield Case("conv2d", new(32, 3, 224, 224), new(64, 3, 7, 7), stride=2, padding=3)
+    yield Case("conv2d", new(8, 96, 56, 56), new(96, 1, 7, 7), padding=3, groups=96)
+    yield Case("conv2d", new(8, 256, 56, 56), new(64, 256, 1, 1))
+    yield Case("attention", *[new(8, 12, 128, 64)] * 3, Input((8, 1, 1, 128), "bool"))
+    yield Case("attention", new(1, 32, 1, 128), *[new(1, 4, 4096, 128)] * 2)
+    for queries, width in [(1024, 32), (1024, 64), (1024, 128), (1024, 256), (1, 64)]:
+        keys = new(2, 12, 1024, width)
+        yield Case("attention", new(2, 12, queries, width), keys, keys, causal=True)
+    for width in (384, 768, 4096, 2**20):
+        x = new(2**22 // width, width)
+        yield Case("layer_norm", x, new(width), new(width))
+        yield Case("softmax", x)
+    yield Case("group_norm", new(2, 320, 32, 32), 32, new(320), new(320))
+    yield Case("sum", new(4096, 4096), axis=0)
+    cache = {"key_lengths": Input((1,), "int32"), "causal": True}
+    for queries in (1, 512):
+        yield Case("attention", new(1, 32, queries, 128), *[new(1, 8, 4096, 128)] * 2, **cache)
+    yield Case("topk", new(256_000), 50)
+
+
+MODEL_CALLS = [
+    *_of_type("float32"),
+    *_of_type("float16"),
+    Case("linear", Input((4096, 1024), "bfloat16"), Input((4096, 1024), "bfloat16")),
+    Case("linear", Input((512, 768)), Input((3072, 768), "float16"), round_inputs=True),
+    *(quantized(name, m, 4096, 4096) for name in FORMATS for m in (1, 512)),
+    *(quantized(name, 4, 4096, 4096) for name in ("q4_0", "q6_k")),
+    _projections(1, "q4_k", "q4_k", "q6_k"),
+    _projections(4, "q8_0", "q8_0", "q8_0"),
+    _projections(1, "q4_0", "q4_0"),
+    _projections(2, "", ""),
+]
