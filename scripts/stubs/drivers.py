@@ -48,6 +48,10 @@ CARDS = {
     "intel-arc-a": (ANV, "dg2"),
     "intel-arc-b": (ANV, "bmg"),
 }
+# The compute units of an RTX 2080 Ti and an RTX 3090, which have these chips.
+NVIDIA_UNITS = {"nvidia-turing": 68, "nvidia-ampere": 82}
+_UNITS_SOURCE = Path(__file__).with_name("nvidia_units.c")
+_UNITS_LIBRARY = HOME / "libnvidia_units.so"
 
 
 def command(card: str, program: list[str]) -> tuple[list[str], dict[str, str]]:
@@ -63,10 +67,14 @@ def command(card: str, program: list[str]) -> tuple[list[str], dict[str, str]]:
         "MESA_VK_IGNORE_CONFORMANCE_WARNING": "true",
         driver.chip_variable: chip,
     }
+    preloaded = [driver.shim_file]
+    if card in NVIDIA_UNITS:
+        preloaded.insert(0, _UNITS_LIBRARY)
+        environment["NOUVEAU_STUB_TPCS"] = str(NVIDIA_UNITS[card] // 2)
     loader = [
         str(_LIBRARIES / "ld-linux-x86-64.so.2"),
         *("--library-path", f"{_LIBRARIES}:{TOOLS / 'lib'}"),
-        *("--preload", str(driver.shim_file)),
+        *("--preload", ":".join(map(str, preloaded))),
     ]
     return [*loader, shutil.which(program[0]) or program[0], *program[1:]], environment
 
@@ -86,6 +94,13 @@ def install() -> None:
             _run(*apt, "source", "--download-only", "mesa", cwd=scratch)
             _build_intel_shim(Path(scratch))
         (HOME / "complete").touch()
+    if (
+        not _UNITS_LIBRARY.exists()
+        or _UNITS_LIBRARY.stat().st_mtime < _UNITS_SOURCE.stat().st_mtime
+    ):
+        partial = _UNITS_LIBRARY.with_suffix(f".{os.getpid()}")
+        _run("cc", "-shared", "-fPIC", "-Wall", "-o", partial, _UNITS_SOURCE)
+        partial.replace(_UNITS_LIBRARY)
 
 
 def _separate_apt(state: Path) -> list[str]:
