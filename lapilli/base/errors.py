@@ -54,7 +54,7 @@ class CaptureError(LapilliError, RuntimeError):
 
 
 class CheckError(LapilliError, RuntimeError):
-    """An op's result broke its contract while `LAPILLI_CHECK=1`."""
+    """An op broke its contract while `LAPILLI_CHECK=1`, or an emulated card met a hazard."""
 
 
 class DeviceError(LapilliError, RuntimeError):

@@ -33,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.rounds < 1:
         raise ArgumentError(f"bench: --rounds must be at least 1, not {arguments.rounds}")
-    with common.open_engine(arguments) as engine:
+    with common.open_engine_to_time(arguments) as engine:
         if arguments.gpu_defaults:
             report.pose_as_gpu(engine)
         common.say(f"measuring {engine.device} through {engine.binding}")

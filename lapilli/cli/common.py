@@ -5,13 +5,15 @@ import json
 import sys
 from typing import Any
 
-from lapilli import Engine
+from lapilli import ArgumentError, Engine
 
 FINE, FAULT, BAD_INPUT = 0, 1, 2
 
 
 def add_engine_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", help="an index or a part of a name, from `lapilli devices`")
+    parser.add_argument(
+        "--device", help="an index or a part of a name from `lapilli devices`, or emulated:CARD"
+    )
     parser.add_argument("--binding", choices=("kompute", "direct"), help="how to reach Vulkan")
 
 
@@ -21,6 +23,17 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
 
 def open_engine(arguments: argparse.Namespace) -> Engine:
     return Engine(arguments.device, arguments.binding)
+
+
+def open_engine_to_time(arguments: argparse.Namespace) -> Engine:
+    engine = open_engine(arguments)
+    if engine.device.is_emulated:
+        engine.close()
+        raise ArgumentError(
+            f"{arguments.command}: {engine.device.name} runs in an interpreter, whose time says "
+            "nothing about the card's; name a real device with --device"
+        )
+    return engine
 
 
 def say(message: str) -> None:

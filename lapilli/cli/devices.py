@@ -2,25 +2,56 @@
 
 import argparse
 
-from lapilli import devices
+from lapilli import DeviceError, devices
 from lapilli.base.tables import table
-from lapilli.cli.common import FINE, add_json_option, print_json
-from lapilli.engine.bindings.device import as_json
+from lapilli.cli.common import FINE, add_json_option, print_json, say
+from lapilli.engine.bindings.device import Device, as_json
+from lapilli.engine.bindings.emulated import cards
+
+_EMULATED = (
+    "There are also emulated cards, such as emulated:amd-rdna3, which check kernels and need no "
+    "driver;\n`lapilli devices --emulated` lists them."
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--emulated", action="store_true", help="list the emulated cards instead")
     add_json_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    found = devices()
+    try:
+        found = cards.emulated_devices() if arguments.emulated else devices()
+    except DeviceError:
+        say(_EMULATED)
+        raise
     if arguments.json:
         print_json([as_json(device) for device in found])
-        return FINE
+    elif arguments.emulated:
+        print(_emulated_table(found))
+    else:
+        print(f"{_table(found)}\n\n{_EMULATED}")
+    return FINE
+
+
+def _table(found: list[Device]) -> str:
     header = ("index", "name", "vendor", "type", "memory", "driver")
     rows = [
         (d.index, d.name, d.vendor, d.type, f"{d.limits.memory_bytes / 2**30:.1f} GiB", d.driver)
         for d in found
     ]
-    print(table(header, rows, right=(0, 4)))
-    return FINE
+    return table(header, rows, right=(0, 4))
+
+
+def _emulated_table(found: list[Device]) -> str:
+    rows = [
+        (
+            card.name,
+            card.type,
+            " to ".join(map(str, dict.fromkeys(card.limits.subgroup_sizes))),
+            f"{card.limits.shared_bytes // 1024} KiB",
+            card.driver,
+        )
+        for card in found
+    ]
+    return table(("name", "type", "subgroup", "shared memory", "poses as driver"), rows, right=(3,))

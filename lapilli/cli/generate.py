@@ -25,5 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
         stream = generation.load(arguments, engine).stream(prompt, **options)
         timed = generation.Timed(stream)
         generation.show(timed)
-        common.say(f"{timed}{'; cut at its length' * (stream.finish_reason == 'length')}")
+        # An interpreter's rate would be mistaken for the card's.
+        summary = f"{len(stream.tokens)} tokens" if engine.device.is_emulated else str(timed)
+        common.say(f"{summary}{'; cut at its length' * (stream.finish_reason == 'length')}")
     return common.FINE

@@ -7,7 +7,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from lapilli import ArgumentError, Engine, Trace
+from lapilli import ArgumentError, DeviceError, Engine, Trace, devices
+from lapilli.base import settings
 from lapilli.cli.common import (
     BAD_INPUT,
     FAULT,
@@ -18,7 +19,9 @@ from lapilli.cli.common import (
     print_json,
     say,
 )
+from lapilli.engine.bindings.emulated import cards
 from lapilli.trace.analysis import show, text
+from lapilli.trace.analysis.blame import BlameReport
 from lapilli.trace.analysis.check import CheckReport
 from lapilli.trace.analysis.diff import DiffReport
 from lapilli.trace.analysis.replay import needs_replay
@@ -57,7 +60,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--same-kernels", action="store_true", help="choose the recorded lowerings"
     )
     kernels.add_argument(
-        "--exact", action="store_true", help="run the file's own SPIR-V; only for a file you trust"
+        "--exact",
+        action="store_true",
+        help="run the file's own SPIR-V; only for a file you trust. With `--device emulated`, or "
+        "if the recorded card is not here, emulate that card and blame its driver or the kernel",
     )
 
     command = add("diff", _diff, "find the op at which two runs part")
@@ -110,6 +116,11 @@ def _check(trace: Trace, arguments: argparse.Namespace) -> int:
 
 def _replay(trace: Trace, arguments: argparse.Namespace) -> int:
     output = arguments.output and _output(arguments, "")
+    if arguments.exact and _should_emulate(trace, arguments):
+        report = trace.blame()
+        if output:
+            Trace(report.replay).save(output)
+        return _report(report, arguments)
     with open_engine(arguments) as engine:
         again = trace.replay(engine, same_kernels=arguments.same_kernels, exact=arguments.exact)
     if output:
@@ -120,6 +131,22 @@ def _replay(trace: Trace, arguments: argparse.Namespace) -> int:
         hint = "" if arguments.same_kernels else "; --same-kernels asks for the recorded ones"
         say(f"lapilli: the replay chose other kernels at {text.count(others, 'op')}{hint}")
     return status
+
+
+def _should_emulate(trace: Trace, arguments: argparse.Namespace) -> bool:
+    """Whether an emulated card is asked for, or no device is and the recorded one is not here."""
+    wanted = settings.text("DEVICE") if arguments.device is None else arguments.device
+    if wanted is not None and cards.is_emulated(wanted):
+        if ":" in wanted:
+            cards.named(wanted)  # refuses a misspelt name
+        return True
+    if wanted is not None or arguments.binding is not None:
+        return False
+    try:
+        here = {device.name for device in devices()}
+    except DeviceError:
+        return True
+    return not all(machine.device in here for machine in trace.machines)
 
 
 def _diff(trace: Trace, arguments: argparse.Namespace) -> int:
@@ -160,13 +187,13 @@ def _reduce(trace: Trace, arguments: argparse.Namespace) -> int:
 
 
 def _export(trace: Trace, arguments: argparse.Namespace) -> int:
-    output = _output(arguments, ".json")
+    output = _output(arguments, ".json", b'"traceEvents"')
     trace.export(output)
     return _wrote(output, arguments)
 
 
 def _view(trace: Trace, arguments: argparse.Namespace) -> int:
-    output = _output(arguments, ".html")
+    output = _output(arguments, ".html", b"<title>Lapilli trace</title>")
     _refuse_overwrite(output, *filter(None, [arguments.drift]))
     trace.view(output, drift=arguments.drift and Trace.load(arguments.drift))
     return _wrote(output, arguments)
@@ -198,7 +225,7 @@ def _first_fault(trace: Trace, engine: Engine | None) -> int:
     return op.index
 
 
-def _report(report: CheckReport | DiffReport, arguments: argparse.Namespace) -> int:
+def _report(report: BlameReport | CheckReport | DiffReport, arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json(report.document())
     else:
@@ -211,9 +238,14 @@ def _report(report: CheckReport | DiffReport, arguments: argparse.Namespace) -> 
     return FINE if report.ok else BAD_INPUT
 
 
-def _output(arguments: argparse.Namespace, suffix: str) -> Path:
+def _output(arguments: argparse.Namespace, suffix: str, mark: bytes = b"") -> Path:
+    """A file that the user did not name is replaced only if it has the verb's own `mark`."""
     output: Path = arguments.output or arguments.trace.with_suffix(suffix)
     _refuse_overwrite(output, arguments.trace)
+    if arguments.output is None and output.is_file():
+        with output.open("rb") as file:
+            if mark not in file.read(4096):
+                raise ArgumentError(f"{output} exists, and Lapilli did not write it; name an --output")
     return output
 
 

@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.budget > 0:
         raise ArgumentError(f"tune: --budget must be above 0 seconds, not {arguments.budget}")
     results: list[dict[str, Any]] = []
-    with common.open_engine(arguments) as engine:
+    with common.open_engine_to_time(arguments) as engine:
         common.say(f"tuning for {engine.device} through {engine.binding}")
         classes = find_classes(engine, works_of(engine, arguments.model, arguments.dtype))
         try:

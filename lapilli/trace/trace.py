@@ -8,6 +8,7 @@ import weakref
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lapilli.base.errors import ArgumentError, DTypeError, LapilliError, OutOfRangeError
 from lapilli.base.files import replacing
@@ -25,6 +26,9 @@ from lapilli.trace.format import reader, writer
 from lapilli.trace.format.container import Container
 from lapilli.trace.format.records import Log, Machine, SemanticDispatch
 from lapilli.trace.record.recorder import check_values
+
+if TYPE_CHECKING:
+    from lapilli.trace.analysis.blame import BlameReport
 
 PathLike = str | os.PathLike[str]
 
@@ -102,6 +106,15 @@ class Trace:
         _check_engine(engine, "replay")
         engine = engine or default_engine()
         return Trace(replay(self._log, engine, same_kernels=same_kernels, exact=exact), engine)
+
+    def blame(self) -> "BlameReport":
+        """Say whether a fault is the kernel's or the driver's.
+
+        The recorded dispatches run on an emulated card that poses as the recorded one.
+        """
+        from lapilli.trace.analysis.blame import blame  # which loads the interpreter
+
+        return blame(self._log)
 
     def diff(self, other: "Trace") -> DiffReport:
         """Find the first op at which two runs differ by more than its inputs and bounds explain."""

@@ -58,7 +58,7 @@ class DispatchOrigin:
     extents: tuple[int, ...]  # for each binding, how many bytes of its region are the operand's
     fills_repack: bool  # later calls rely on its result, whatever becomes of this one
     files: Mapping[str, str]  # the GLSL, by file name
-    debug_module: Callable[[], bytes]  # compiles it with lines and names, or raises CompileError
+    debug_module: Callable[[], bytes] | None  # compiles it with lines and names, if it is known
 
 
 class BoundDispatch(NamedTuple):

@@ -18,17 +18,20 @@ def origins_of(recipe: Recipe, compiler: Compiler) -> dict[Dispatch, DispatchOri
     origins = {}
     for dispatch in recipe.dispatches:
         kernel = dispatch.variant.kernel
+        has_source = bool(kernel.text.strip())  # that of a trace's kernel may be unknown
         starts = dispatch.windows or (0,) * len(dispatch.slots)
         origins[dispatch] = DispatchOrigin(
             op=recipe.op.contract.name,
             kernel=kernel.name,
-            bindings=tuple(kernel.interface.bindings) if kernel.text.strip() else (),
+            bindings=tuple(kernel.interface.bindings) if has_source else (),
             extents=tuple(
                 max(aligned(ends[slot], _GRANULE) - start, _GRANULE)
                 for slot, start in zip(dispatch.slots, starts, strict=True)
             ),
             fills_repack=dispatch.packs is not None,
             files=kernel.files,
-            debug_module=partial(compiler.with_debug_info, dispatch.variant),
+            debug_module=partial(compiler.with_debug_info, dispatch.variant)
+            if has_source
+            else None,
         )
     return origins

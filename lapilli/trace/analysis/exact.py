@@ -4,10 +4,11 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from lapilli.base.errors import FormatError, UnsupportedError
+from lapilli.base.errors import FormatError, LapilliError, UnsupportedError
 from lapilli.engine.bindings.device import Device
 from lapilli.engine.contract import Contract, Op
 from lapilli.engine.lowering.kernel import Kernel, Variant
+from lapilli.engine.lowering.lower import lower
 from lapilli.engine.lowering.recipe import Dispatch, Extra, Recipe
 from lapilli.engine.lowering.target import Target
 from lapilli.engine.runtime.compiler import without_names
@@ -58,13 +59,15 @@ class ExactRecipes:
         extras = [
             Extra("fault" if s.kind == "fault" else "temporary", s.nbytes) for s in lowering.scratch
         ]
+        kernels = self._sources(lowering) if self._runtime.device.is_emulated else {}
         recipe = Recipe(
             op=replace(lowering.op, seed=None) if lowering.op else _stand_in(lowering),
             inputs=lowering.inputs,
             outputs=lowering.outputs,
             attributes=lowering.attributes,
             dispatches=tuple(
-                self._dispatch(dispatch, sizes, len(lowering.inputs)) for dispatch in dispatches
+                self._dispatch(dispatch, kernels, sizes, len(lowering.inputs))
+                for dispatch in dispatches
             ),
             extras=tuple(extras),
             choices=lowering.choices,
@@ -76,13 +79,28 @@ class ExactRecipes:
         describe.lowerings[recipe] = replace(lowering, dispatches=dispatches)
         return recipe
 
-    def _dispatch(self, dispatch: RecordedDispatch, sizes: list[int], inputs: int) -> Dispatch:
+    def _sources(self, lowering: Lowering) -> dict[str, Kernel]:
+        """Today's kernels for the recorded call, from which a hazard's report takes its lines."""
+        if lowering.op is None:
+            return {}
+        choices = {**lowering.choices, **{name: str(v) for name, v in lowering.arithmetic.items()}}
+        call = lowering.op, self._runtime.target, lowering.inputs, lowering.attributes
+        try:
+            recipe = lower(*call, outputs=lowering.outputs, choices=choices)
+        except (LapilliError, LookupError, TypeError, ValueError, ArithmeticError):
+            return {}  # a file's attributes may be anything, and the replay does not need them
+        return {each.variant.kernel.name: each.variant.kernel for each in recipe.dispatches}
+
+    def _dispatch(
+        self, dispatch: RecordedDispatch, kernels: dict[str, Kernel], sizes: list[int], inputs: int
+    ) -> Dispatch:
+        kernel = kernels.get(dispatch.kernel) or Kernel(dispatch.kernel, source="")
         module = self._module(dispatch)
         _check_bindings(dispatch, module, sizes, inputs)
         _check_device(dispatch, module, self._runtime.device, self._runtime.target)
         windows = tuple(binding.offset for binding in dispatch.bindings)
         return Dispatch(
-            variant=Variant(Kernel(dispatch.kernel, source="")),
+            variant=Variant(kernel, tuple(dispatch.defines.items())),
             constants=dispatch.constants,
             slots=tuple(binding.slot for binding in dispatch.bindings),
             present=tuple(binding.present for binding in dispatch.bindings),
@@ -154,7 +172,8 @@ def _check_device(
     limits, needed = device.limits, set(module.features)
     if any(binding.offset for binding in dispatch.bindings):
         needed.add("buffer_offsets")
-    if lacking := needed - device.features:
+    # An emulated card runs a stored module whatever the compiler here is too old for.
+    if (lacking := needed - device.features) and not device.is_emulated:
         raise UnsupportedError(f"it needs {', '.join(sorted(lacking))}, which this engine lacks")
     if dispatch.subgroup_size not in (0, *target.full_subgroups):
         sizes = (

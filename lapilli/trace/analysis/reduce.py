@@ -28,6 +28,7 @@ from lapilli.trace.analysis.axes import (
     specs_of,
 )
 from lapilli.trace.analysis.replay import replay
+from lapilli.trace.analysis.strip import without_folders
 from lapilli.trace.format.container import Container
 from lapilli.trace.format.records import ARRAY, Log, Operand, SemanticDispatch, StoredArray
 from lapilli.trace.record.recorder import as_bytes
@@ -52,7 +53,9 @@ def reduce(
     origin = f"Reduced from {op.title}: {text.signature(op)}."
     if in_flight:
         note = f"{origin} It never finished, so it keeps its size."
-        return Log([op.machine], in_flight=[replace(_alone(op), index=0)], notes=[note])
+        return Log(
+            [op.machine], in_flight=[replace(without_folders(_alone(op)), index=0)], notes=[note]
+        )
     recorded = _failing(op)
     if recorded is None:
         note = f"{origin} It is not known to break its contract, so it keeps its size."
@@ -73,7 +76,7 @@ def reduce(
 
 
 def _log(op: SemanticDispatch, note: str) -> Log:
-    return Log([op.machine], [replace(op, index=0)], notes=[note])
+    return Log([op.machine], [replace(without_folders(op), index=0)], notes=[note])
 
 
 def _alone(op: SemanticDispatch) -> SemanticDispatch:

@@ -69,8 +69,20 @@ def needs_replay(log: Log) -> bool:
     return lacking and known and log.values != "all" and not lacks_inputs(log.ops)
 
 
-def replay(source: Log, engine: Engine, *, same_kernels: bool = False, exact: bool = False) -> Log:
-    """Run the ops, and then those that were in flight. All are checked and planned first."""
+def replay(
+    source: Log,
+    engine: Engine,
+    *,
+    same_kernels: bool = False,
+    exact: bool = False,
+    recorded_inputs: bool = False,
+    after_op: Callable[[], None] = lambda: None,
+) -> Log:
+    """Run the ops, and then those that were in flight. All are checked and planned first.
+
+    With `recorded_inputs`, an op gets the values that the trace has for it, where it has them, and
+    not the replay's own earlier results.
+    """
     ops = source.ops + source.in_flight
     if op := lacks_inputs(ops):
         raise ArgumentError(
@@ -83,7 +95,7 @@ def replay(source: Log, engine: Engine, *, same_kernels: bool = False, exact: bo
         plan: Callable[[SemanticDispatch], Recipe]
         plan = ExactRecipes(runtime).of if exact else _Recipes(engine, same_kernels).of
         recipes = [plan(op) for op in ops]
-        memory = _Memory(engine, ops)
+        memory = _Memory(engine, ops, recorded_inputs)
         for position, (op, recipe) in enumerate(zip(ops, recipes, strict=True)):
             inputs = tuple(
                 None if operand is None else memory.input(operand) for operand in op.inputs
@@ -95,6 +107,7 @@ def replay(source: Log, engine: Engine, *, same_kernels: bool = False, exact: bo
             outputs = run(engine, recipe, inputs, op.scalars, out=_given(out), origin=origin)
             memory.keep(op, outputs, position)
             _drop_bad_indices(engine, log)
+            after_op()
     for new, old in zip(list(log.ops), ops, strict=True):
         parts = tuple(replace(part, machine=new.machine) for part in old.parts)
         log.ops[new.index] = replace(new, parts=parts)
@@ -168,8 +181,10 @@ class _Recipes:
 class _Memory:
     """The replay's stand-ins for the trace's storages. Each is dropped after its last use."""
 
-    def __init__(self, engine: Engine, ops: Sequence[SemanticDispatch]) -> None:
-        self._engine = engine
+    def __init__(
+        self, engine: Engine, ops: Sequence[SemanticDispatch], recorded_inputs: bool
+    ) -> None:
+        self._engine, self._recorded_inputs = engine, recorded_inputs
         self._runtime = core_of(engine).runtime
         self._lineage = Lineage()
         self._computed: dict[int, Storage] = {}
@@ -181,7 +196,8 @@ class _Memory:
         }
 
     def input(self, operand: Operand) -> Matrix:
-        if self._lineage.knows(operand.storage, operand.version):
+        is_given = self._recorded_inputs and operand.has_value
+        if self._lineage.knows(operand.storage, operand.version) and not is_given:
             return self._view(self._computed[operand.storage], operand)
         uploads, key = (
             self._uploaded.setdefault(operand.storage, {}),

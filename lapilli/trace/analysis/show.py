@@ -69,7 +69,7 @@ def as_tree(log: Log, ops: Ops, *, dispatches: bool) -> str:
 
 def heading(log: Log) -> str:
     launched = sum(timing is not None for op in log.ops for timing in op.timings)
-    clocks = " and ".join(sorted({f"the {machine.clock}'s clock" for machine in log.machines}))
+    clocks = " and ".join(sorted({machine.timed_by for machine in log.machines}))
     versions = {f"{k} {v}": None for machine in log.machines for k, v in machine.versions.items()}
     return text.block(
         f"{text.count(len(log.ops), 'op')} and {text.count(launched, 'dispatch')}",

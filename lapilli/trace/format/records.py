@@ -37,6 +37,12 @@ class Machine:
     def __str__(self) -> str:
         return f"{self.device}, driver {self.driver}, through {self.binding}"
 
+    @property
+    def timed_by(self) -> str:
+        if self.binding == "emulated":
+            return "nothing, as the card is emulated"
+        return f"the {self.clock}'s clock"
+
 
 class StoredArray(NamedTuple):
     """Where an operand's elements are kept.

@@ -27,9 +27,13 @@ _FEATURES = {
     64: "subgroup_arithmetic",
     65: "subgroup_shuffle",
     4433: "storage16",
+    5116: "cooperative_bfloat16",
+    5118: "cooperative_bfloat16",
     5345: "cooperative_matrix",
     5346: "cooperative_matrix",
     ADDRESS_CAPABILITY: "buffer_addresses",
+    6018: "integer_dot",
+    6019: "integer_dot",
     6022: "cooperative_matrix",
 }
 

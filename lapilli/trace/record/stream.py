@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO
 
 from lapilli.base import settings
-from lapilli.base.errors import ArgumentError, DeviceError, LimitError
+from lapilli.base.errors import ArgumentError, CheckError, DeviceError, LimitError
 from lapilli.base.interrupts import Uninterrupted
 from lapilli.engine.core import Call
 from lapilli.engine.runtime.runtime import Runtime
@@ -148,7 +148,7 @@ class StreamRecorder:
             return
         try:
             self._runtime.queue.wait()  # outside the stream's lock, which other engines need
-        except DeviceError as error:
+        except (DeviceError, CheckError) as error:  # the latter is an emulated card's hazard
             with self._stream.writing() as writer:
                 if not self._stream.stopped:
                     writer.note(str(error))

@@ -81,7 +81,7 @@ def page_data(log: Log, name: str, drift: DriftReport | None) -> dict[str, Any]:
         "ops": ops,
         "lanes": [
             {
-                "name": f"{machine.device}, by the {machine.clock}'s clock",
+                "name": f"{machine.device}, by {machine.timed_by}",
                 "spans": [(span.start, span.end, span.op.index) for span in line],
             }
             for machine, line in export.spans(log).items()

@@ -54,6 +54,9 @@ class SourceMap:
         self._lines: dict[int, Line | None] = {}
         self._variables: Sequence[str] = ()
         self.caveat = ""
+        if origin.debug_module is None:
+            self.caveat = "There are no GLSL lines, because the kernel's source is not known here"
+            return
         try:
             debug = _Contents(origin.debug_module())
         except CompileError as error:
