@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from lapilli.engine.bindings.emulated.cards import DESCRIPTIONS
-from scripts.stubs import drivers, ggml, targets
+from lapilli.engine.bindings.emulated.cards import DESCRIPTIONS, described
+from scripts.stubs import drivers, ggml, targets, traffic
 
 _COMPLAINT = re.compile(r"Validation (Error|Warning)|SYNC-HAZARD|VUID-")
 _MATRIX_CARDS = ("amd-rdna3", "amd-rdna4", "nvidia-turing", "nvidia-ampere", "intel-arc-b")
@@ -74,6 +74,21 @@ def describe(path: Path) -> int:
     return 0
 
 
+def count_traffic(cards: Sequence[str], only: str) -> int:
+    if not any(only in name for name in traffic.WORK):
+        sys.exit(f"cards: no work matches {only!r}; there is {'; '.join(traffic.WORK)}")
+    for card in cards:
+        for text in traffic.reports(card, only):
+            print(text, flush=True)
+    return 0
+
+
+def emulated_name(text: str) -> str:
+    if text not in described():
+        raise argparse.ArgumentTypeError(f"the cards are {', '.join(described())}")
+    return text
+
+
 def card_name(text: str) -> str:
     if text not in drivers.CARDS:
         raise argparse.ArgumentTypeError(f"the cards are {', '.join(drivers.CARDS)}")
@@ -91,6 +106,9 @@ def main() -> int:
     command = commands.add_parser("targets", help="print the main kernels' occupancy and hot loops")
     command.add_argument("cards", nargs="*", type=card_name)
     command.add_argument("--peers", action="store_true", help="with llama.cpp's beside ours")
+    command = commands.add_parser("traffic", help="count memory traffic and bank conflicts")
+    command.add_argument("cards", nargs="*", type=emulated_name)
+    command.add_argument("--only", default="", metavar="TEXT", help="a part of the work's name")
     command = commands.add_parser("describe", help="store each card's limits, for its emulation")
     command.add_argument("file", nargs="?", type=Path, default=DESCRIPTIONS)
     command = commands.add_parser("run", help="run a binary, such as .venv/bin/python, on a card")
@@ -99,6 +117,8 @@ def main() -> int:
     command.add_argument("arguments", nargs=argparse.REMAINDER)
     given = parser.parse_args()
 
+    if given.command == "traffic":  # it runs on emulated cards, which need no driver
+        return count_traffic(given.cards or targets.ONE_OF_EACH, given.only)
     drivers.install()
     if given.command == "describe":
         return describe(given.file)
