@@ -13,6 +13,7 @@ from lapilli.base.lru import Lru
 from lapilli.capture import trees
 from lapilli.capture.fusion import fused
 from lapilli.capture.graph import without_dead_ops
+from lapilli.capture.guards import Guard
 from lapilli.capture.layouts import with_channels_last
 from lapilli.capture.program import Program
 from lapilli.capture.recorder import Place, record
@@ -29,9 +30,10 @@ _Arguments = tuple[Sequence[Any], dict[str, Any]]
 def capture(function: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
     """A function that records `function`'s ops once, optimises them, and from then on replays.
 
-    It records again for each new set of matrix shapes and types and of other arguments. Matrices
-    that `function` finds elsewhere, such as weights, are read anew by every replay; its Python
-    code runs only while it is recorded. Each result is a fresh matrix.
+    It records again for each new set of matrix shapes and types and of other arguments, and when
+    a name that `function` uses is bound to another matrix or number. Matrices that it finds
+    elsewhere, such as weights, are read anew by every replay; its Python code runs only while it
+    is recorded. Each result is a fresh matrix.
 
     >>> @lp.capture
     ... def block(x):
@@ -46,6 +48,7 @@ class _Entry(NamedTuple):
     program: Program | None
     returned: Any  # what the function gave, with a `Place` for each matrix
     minds_strides: bool
+    guard: Guard
 
 
 class _Programs:
@@ -80,35 +83,39 @@ class _Programs:
     def _entry(
         self, key: tuple[Hashable, Hashable], function: Callable[..., Any], arguments: _Arguments
     ) -> _Entry:
-        entry = self._find(key)
+        entry = self._find(key, (function, arguments))
         if entry is None:
             with self._recording:
-                entry = self._find(key)
+                entry = self._find(key, (function, arguments))
                 if entry is None:
                     entry = self._record(function, arguments, keep_strides=key[1] is not None)
                     with self._lock:
                         self._entries.put(key, entry)
         return entry
 
-    def _find(self, key: Hashable) -> _Entry | None:
+    def _find(self, key: Hashable, roots: tuple[Any, _Arguments]) -> _Entry | None:
         with self._lock:
             entry = self._entries.get(key)
-        closed = entry and entry.program and core_of(entry.program.engine).runtime.unusable
+        if entry is None or not entry.guard.holds(roots):
+            return None
+        closed = entry.program and core_of(entry.program.engine).runtime.unusable
         return None if closed else entry  # a function without arguments may use a new engine
 
     def _record(
         self, function: Callable[..., Any], arguments: _Arguments, *, keep_strides: bool
     ) -> _Entry:
+        guard = Guard((function, arguments))
         graph, returned = record(self._name, function, arguments, keep_strides=keep_strides)
+        guard.finish((function, arguments))
         if graph is None:
-            return _Entry(None, returned, minds_strides=False)
+            return _Entry(None, returned, minds_strides=False, guard=guard)
         # Strides decide whether `reshape` gives a view or a copy, which only a write can tell.
         minds_strides = any(block.storage is None for block in graph.overwritten())
         runtime = core_of(graph.engine).runtime
         with runtime.lock:
             runtime.check_usable(self._name)
             program = Program(self._name, with_channels_last(fused(without_dead_ops(graph))))
-        return _Entry(program, returned, minds_strides)
+        return _Entry(program, returned, minds_strides, guard)
 
 
 class Captured:

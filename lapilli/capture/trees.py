@@ -54,6 +54,13 @@ def mapped(value: Any, function: Callable[[Any], Any], depth: int = 0) -> Any:
     return result
 
 
+def leaves(value: Any, depth: int = 0) -> list[Any]:
+    items = _items(value, depth)
+    return (
+        [value] if items is None else [leaf for item in items for leaf in leaves(item, depth + 1)]
+    )
+
+
 def _items(value: Any, depth: int) -> Iterable[Any] | None:
     """What a container holds, or None for a leaf."""
     if depth > MAX_DEPTH:

@@ -203,8 +203,12 @@ def require_values(storage: Storage, op: str) -> None:
     if storage.is_stand_in:
         raise CaptureError(
             f"{op}: one of its matrices was made inside a captured function and has no values; "
-            "return it from that function"
+            "return it from that function, or keep state in place, as in `state[...] = new`"
         )
+
+
+def is_own_file(file: str) -> bool:
+    return file.startswith(_PACKAGE)
 
 
 def caller() -> str:

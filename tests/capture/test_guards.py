@@ -1,0 +1,118 @@
+"""A captured function gives what the plain one would, after the names that it uses are rebound."""
+
+import functools
+import gc
+import weakref
+
+import numpy as np
+import pytest
+
+import lapilli as lp
+
+SCALE = 1.0
+
+
+def scaled(x):
+    return x * SCALE
+
+
+class Layer:
+    training = True
+
+    def __init__(self, engine, parent):
+        self.weight, self.parent = engine.ones(2), parent
+
+    def __call__(self, x):
+        return x * self.weight + (1 if self.training else 0)
+
+
+class Model:
+    def __init__(self, engine):
+        self.layers = [Layer(engine, self), Layer(engine, self)]
+        self.parameters = {"bias": engine.zeros(2)}
+        self.options = {"gain": 1.0, "unused": 0}
+        self.offset, self.activation = np.zeros(2), lp.ops.relu
+        self.steps = self.recordings = 0
+
+    @property
+    def gain(self):
+        return self.options["gain"]
+
+    def forward(self, x):
+        self.recordings += 1
+        for layer in self.layers:
+            x = layer(x)
+        return scaled(self.activation(x * self.gain + sum(self.parameters.values()) + self.offset))
+
+    captured = lp.capture(forward)
+
+
+WAYS = {
+    "method": lambda model: model.captured,
+    "bound": lambda model: lp.capture(model.forward),
+    "closure": lambda model: lp.capture(lambda x: model.captured(x)),
+    "argument": lambda model: functools.partial(lp.capture(Model.forward), model),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_change_outside_is_seen_and_an_unrelated_one_records_nothing(
+    one_engine, monkeypatch, way
+):
+    model, x = Model(one_engine), one_engine.matrix([1.0, 2.0])
+    captured = WAYS[way](model)
+    seen = [captured(x).tolist()]
+    for change in (
+        lambda: setattr(model.layers[1], "weight", model.layers[1].weight * 2),
+        lambda: setattr(model.layers[0], "training", False),
+        lambda: model.layers.append(Layer(one_engine, model)),
+        lambda: model.parameters.update(bias=one_engine.ones(2)),
+        lambda: model.parameters.update(more=one_engine.ones(2)),
+        lambda: model.options.update(gain=3.0),
+        lambda: model.offset.fill(5),
+        lambda: setattr(model, "activation", lp.ops.negative),
+        lambda: monkeypatch.setitem(globals(), "SCALE", 2.0),
+    ):
+        change()
+        seen.append(captured(x).tolist())
+        assert seen[-2] != seen[-1] == model.forward(x).tolist()
+    recordings = model.recordings
+    model.steps, model.options["unused"] = 1, 1
+    model.layers[0].weight += 1
+    result = captured(x * 2).tolist()
+    assert model.recordings == recordings
+    assert result == model.forward(x * 2).tolist()
+
+
+def test_a_weight_that_a_training_loop_rebinds_is_not_stale(one_engine):
+    weight = one_engine.ones(())
+    gradient = lp.capture(lambda: 2 * weight)
+    for _ in range(3):
+        weight = weight - 0.25 * gradient()
+    assert float(weight) == 0.125
+
+
+@pytest.mark.parametrize("starts_as_none", [False, True])
+def test_state_that_the_function_rebinds_is_an_error_and_not_a_lost_update(
+    one_engine, starts_as_none
+):
+    total = None if starts_as_none else one_engine.zeros(())
+
+    @lp.capture
+    def add(x):
+        nonlocal total
+        total = x * 1 if total is None else total + x
+        return total
+
+    assert float(add(one_engine.ones(()))) == 1
+    with pytest.raises(lp.CaptureError, match="keep state in place"):
+        add(one_engine.ones(()))
+
+
+def test_a_guard_keeps_no_object_alive(one_engine):
+    model = Model(one_engine)
+    model.captured(one_engine.ones(2))
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None
