@@ -16,8 +16,10 @@ from lapilli.conformance.first_use import risking, suspect_feature
 from lapilli.conformance.model_calls import MODEL_CALLS
 from lapilli.conformance.probes import probe_for
 from lapilli.conformance.table import all_cases
-from lapilli.engine.bindings import asked_for, default_for, discovery, loader
+from lapilli.engine import bindings
+from lapilli.engine.bindings import discovery, loader
 from lapilli.engine.bindings.device import FEATURES, Device, disabled_features, with_prerequisites
+from lapilli.engine.bindings.emulated import cards
 from lapilli.engine.bindings.verdicts import Verdicts
 from lapilli.engine.call import Request, layouts
 from lapilli.engine.contract import Expectations
@@ -73,17 +75,18 @@ class Diagnosis:
 def examine(wanted: str | None, binding: str | None, full: Progress | None) -> Diagnosis:
     """With `full`, run the case table too, and tell it before each case how many are done."""
     report = Diagnosis()
-    asked, disabled = asked_for(binding), disabled_features()
-    has_driver = report.check("loader", _loader) and report.check("driver", _driver)
+    wanted, disabled = settings.text("DEVICE") if wanted is None else wanted, disabled_features()
+    has_driver = cards.is_emulated(wanted) or (
+        report.check("loader", _loader) and report.check("driver", _driver)
+    )
     has_modules = report.check("compiler", _compiler)
     if not has_driver:
         return report
-    wanted = settings.text("DEVICE") if wanted is None else wanted
-    device = report.device = discovery.choose(discovery.devices(), wanted)
+    device = report.device = discovery.find(wanted)
     if not (report.check("device", lambda: _device(device)) and has_modules):
         return report
 
-    binding, reason = asked or default_for(device)
+    binding, reason = bindings.choose(device, binding)
 
     def open_binding() -> str:
         with Engine(device, binding) as engine:

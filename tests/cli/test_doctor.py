@@ -8,11 +8,14 @@ import pytest
 import lapilli as lp
 from lapilli.cli.main import main
 from lapilli.conformance import doctor
-from lapilli.engine.bindings import discovery
+from lapilli.engine.bindings import discovery, verdicts
 from lapilli.engine.bindings.device import FEATURES
 from lapilli.engine.runtime import compiler
 from lapilli.ops.case import Case, Input
 from lapilli.ops.elementwise.functions import FUNCTIONS
+from lapilli.ops.linear.cooperative import COOPERATIVE
+
+WITH_PREREQUISITES = {"cooperative_matrix", "float16", "subgroup_size_control"}
 
 
 @pytest.fixture
@@ -61,7 +64,7 @@ def pose(monkeypatch, change):
 def test_an_old_glslang_is_named_as_the_reason_for_no_matrix_hardware(examine, monkeypatch):
     pose(monkeypatch, lambda d: dataclasses.replace(d, features=frozenset(FEATURES)))
     monkeypatch.setattr(compiler.Compiler, "version", "12.0.0")
-    monkeypatch.setenv("LAPILLI_DISABLE", " ".join(set(FEATURES) - {"cooperative_matrix"}))
+    monkeypatch.setenv("LAPILLI_DISABLE", " ".join(set(FEATURES) - WITH_PREREQUISITES))
     report, _ = examine("--binding", "direct")
     assert "glslang 12.0.0 predates" in report["features"]["cooperative_matrix"]
 
@@ -94,6 +97,7 @@ def few_cases(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cases = [Case("relu", Input((33, 8))), Case("sigmoid", Input((33, 8)))]
     monkeypatch.setattr(doctor, "all_cases", lambda: cases)
+    monkeypatch.setattr(doctor, "MODEL_CALLS", [])
 
 
 def test_the_full_check_of_a_good_card_leaves_nothing(examine, few_cases, tmp_path):
@@ -111,3 +115,32 @@ def test_the_full_check_leaves_a_reduced_trace_of_a_wrong_kernel(examine, few_ca
     op = lp.Trace.load(failure["trace"]).check().first_failure
     assert op.contract.name == "sigmoid"
     assert op.inputs[0].shape < (33, 8)
+
+
+def test_the_full_check_runs_the_tile_that_a_large_product_gets(examine, few_cases, monkeypatch):
+    if compiler.Compiler().too_old_for():
+        pytest.skip("this glslang predates cooperative matrices")
+    calls = [Case("linear", *[Input((rows, 64), "float16")] * 2) for rows in (64, 4096)]
+    monkeypatch.setattr(doctor, "MODEL_CALLS", calls)
+    monkeypatch.setattr(doctor.runner, "save_reduced", lambda *given: None)  # slow to emulate
+    faulty = COOPERATIVE.text.replace("void main() {", "void main() { if (TILE_N == 128u) return;")
+    monkeypatch.setitem(vars(COOPERATIVE), "text", faulty)
+    report, failed = examine("--full", "--device", "emulated:amd-rdna3")
+    assert failed["cases"].startswith("1 of 4 lowerings failed")
+    assert report["failures"][0]["lowering"] == "gemm=cooperative-128x128"
+
+
+def test_avoided_kernels_and_earlier_faults_are_listed(capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("LAPILLI_CACHE_DIR", str(tmp_path))
+    card = discovery.find("emulated:amd-windows")
+    stored = verdicts.Verdicts(card.name, card.driver)
+    stored.store("key", "the kernel softmax failed")
+    stored.condemn("integer_dot", "the device was lost")
+    assert main(["doctor", "--device", card.name]) == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    for start in (
+        "cooperative_128x128 llama.cpp",
+        "Earlier, the kernel softmax failed",
+        "integer_dot off the device was lost; to try it again, delete",
+    ):
+        assert any(line.startswith(start) for line in lines), start

@@ -5,15 +5,22 @@ import os
 import shutil
 import subprocess
 import sys
+import warnings
 
 import pytest
 
 import lapilli as lp
+from lapilli.conformance import runner, variants
+from lapilli.conformance.model_calls import MODEL_CALLS
+from lapilli.engine.bindings import verdicts
 from lapilli.engine.lowering import kernel
 from lapilli.engine.lowering.kernel import Kernel, Variant
+from lapilli.engine.lowering.target import Target
 from lapilli.engine.runtime import compiler
 from lapilli.engine.runtime.compiler import Compiler, source_key
-from lapilli.engine.runtime.hints import without_unrolling
+from lapilli.engine.runtime.features import usable_part
+from lapilli.engine.runtime.hints import keeping_denormals, without_unrolling
+from tests.engine.profiles import CARD
 
 SOURCE = "#version 450\nlayout(local_size_x = SIZE) in;\nvoid main() {}\n"
 SMALL = Variant(Kernel("small", source=SOURCE), (("SIZE", "1"),))
@@ -122,6 +129,7 @@ def test_without_glslang_only_prebuilt_modules_load(cache, monkeypatch):
 def test_no_glslang_at_all_is_an_error_and_no_crash(cache, layer, binding, monkeypatch):
     monkeypatch.delenv("LAPILLI_GLSLANG", raising=False)
     monkeypatch.setenv("PATH", str(cache))
+    monkeypatch.setattr(compiler, "FETCHED", cache)
     with pytest.raises(lp.CompileError, match="get glslang"), lp.Engine(binding=binding) as engine:
         engine.zeros(1)
 
@@ -160,3 +168,84 @@ def test_taking_out_the_hint_to_unroll_gives_the_plain_loop(cache):
 
     assert module("[[unroll]]") != module("")
     assert without_unrolling(module("[[unroll]]")) == module("")
+
+
+@pytest.mark.skipif(not shutil.which("sh"), reason="needs a POSIX shell")
+def test_the_fetched_glslang_comes_after_the_named_one_and_before_the_systems(
+    tmp_path, monkeypatch
+):
+    for folder in ("bin", "system", "named"):
+        (tmp_path / folder).mkdir()
+        fake_glslang(tmp_path / folder, monkeypatch, "")
+    monkeypatch.setattr(compiler, "FETCHED", tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path / "system"))
+    assert Compiler().path == str(tmp_path / "named" / "glslang")
+    monkeypatch.delenv("LAPILLI_GLSLANG")
+    assert Compiler().path == str(tmp_path / "bin" / "glslang")
+    (tmp_path / "bin" / "glslang").unlink()
+    assert Compiler().path == str(tmp_path / "system" / "glslang")
+
+
+@pytest.fixture(params=["no glslang", "glslang 12.0.0 predates"])
+def poor_compiler(request, cache, tmp_path, monkeypatch):
+    """Leaves no glslang that can build cooperative kernels, and gives the words for that."""
+    monkeypatch.setattr(verdicts, "_said", set())
+    monkeypatch.setenv("LAPILLI_GLSLANG", str(tmp_path / "absent"))
+    if "12.0.0" in request.param:
+        fake_glslang(tmp_path, monkeypatch, "echo Glslang Version: 11:12.0.0")
+    return request.param
+
+
+def test_a_wheel_has_every_matrix_kernel_that_its_users_compiler_cannot_build(poor_compiler):
+    compiler.PREBUILT.mkdir()
+    (compiler.PREBUILT / compiler.BUILT_BY).write_text("16.6.0")
+    carried = {(variant.kernel.file, variant.defines) for variant in variants.wheel_variants()}
+    with warnings.catch_warnings(action="error"):
+        target = Target.of(usable_part(CARD["amd-rdna4"], "direct", Compiler()))
+    needed = {
+        (dispatch.variant.kernel.file, dispatch.variant.defines)
+        for case in MODEL_CALLS
+        for recipe in runner.recipes(runner.request_of(None, case), target)
+        for dispatch in recipe.dispatches
+        if variants.is_cooperative(dispatch.variant)
+        or "integer_dots" in dispatch.variant.kernel.file
+    }
+    files = {"linear/cooperative.comp", "attention/cooperative.comp", "quantized/integer_dots.comp"}
+    assert {file for file, _ in needed} == files
+    assert any(("BFLOAT16_OPERANDS", "1") in defines for _, defines in needed)
+    assert needed <= carried
+
+
+def test_a_wheel_from_an_old_glslang_leaves_out_only_what_that_cannot_build():
+    carried = variants.wheel_variants(without=["cooperative_bfloat16"])
+    assert not any("BFLOAT16_OPERANDS" in dict(variant.defines) for variant in carried)
+    assert any(map(variants.is_cooperative, carried))
+
+
+def test_matrix_hardware_that_stays_off_is_said_once_with_the_remedy(poor_compiler, monkeypatch):
+    card = CARD["amd-rdna3"]
+    with pytest.warns(
+        UserWarning, match=f"without cooperative_matrix.*{poor_compiler}.*scripts/setup"
+    ):
+        assert "cooperative_matrix" not in usable_part(card, "direct", Compiler()).features
+    with warnings.catch_warnings(action="error"):
+        usable_part(card, "direct", Compiler())
+        usable_part(CARD["amd-gcn"], "direct", Compiler())  # it has no such hardware
+        monkeypatch.setenv("LAPILLI_DISABLE", "cooperative_matrix,integer_dot")
+        usable_part(CARD["nvidia-ampere"], "direct", Compiler())
+
+
+def test_a_module_that_keeps_denormals_is_valid_and_says_so():
+    module = keeping_denormals(Compiler().spirv(SMALL))
+    subprocess.run(["spirv-val", "--target-env", "vulkan1.1", "-"], input=module, check=True)
+    text = subprocess.check_output(["spirv-dis", "--raw-id", "-"], input=module).decode()
+    assert "OpExecutionMode %4 DenormPreserve 16" in text
+
+
+@pytest.mark.parametrize(("card", "keeps"), [("nvidia-ampere", True), ("amd-gcn", False)])
+def test_a_driver_is_asked_to_keep_denormals_where_it_can(card, keeps):
+    with lp.Engine(f"emulated:{card}") as engine:
+        runtime = engine._runtime
+        recipe = next(runner.recipes(runner.request_of(None, MODEL_CALLS[0]), runtime.target))
+        assert (b"SPV_KHR_float_controls" in runtime.source(recipe.dispatches[0]).spirv) == keeps
+        assert (engine.matrix([2.0**-24], lp.float16).astype(lp.float32) * 2).numpy() == 2.0**-23

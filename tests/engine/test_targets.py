@@ -38,6 +38,52 @@ def test_amds_own_driver_is_not_believed_before_rdna3():
     assert "cooperative_matrix" not in Target.of(claiming).features
 
 
+def offered(case, device, choices=None):
+    recipes = runner.recipes(runner.request_of(None, case), Target.of(device), choices)
+    return {option for recipe in recipes for option in recipe.choices.values()}
+
+
+@pytest.mark.parametrize(
+    ("name", "driver_id", "on_matrix_units"),
+    [("nvidia-turing", 4, False), ("nvidia-turing", 24, True), ("nvidia-ampere", 4, True)],
+)
+def test_nvidias_own_driver_gets_no_cooperative_attention_on_turing(
+    name, driver_id, on_matrix_units
+):
+    device = replace(CARD[name], hardware=replace(CARD[name].hardware, driver_id=driver_id))
+    options = offered(Case("attention", *[Input((12, 512, 64), "float16")] * 3), device)
+    assert any(option.startswith("cooperative") for option in options) == on_matrix_units
+    assert default(Case("linear", HALF, HALF), device).choices["gemm"].startswith("cooperative")
+
+
+def test_amds_own_driver_never_gets_the_largest_cooperative_tile():
+    large, asked = (
+        Case("linear", *[Input((4096, 1024), "float16")] * 2),
+        {"gemm": "cooperative-128x128"},
+    )
+    assert default(large, CARD["amd-rdna3"]).choices["gemm"] == "cooperative-128x128"
+    assert default(large, CARD["amd-windows"]).choices["gemm"] == "cooperative-128x64"
+    assert "cooperative-128x128" not in offered(large, CARD["amd-windows"], asked)
+
+
+def test_a_tile_that_is_asked_for_is_offered_to_a_small_product():
+    small, card = Case("linear", *[Input((40, 64), "float16")] * 2), CARD["amd-rdna3"]
+    assert "cooperative-128x128" not in offered(small, card)
+    assert "cooperative-128x128" in offered(small, card, {"gemm": "cooperative-128x128"})
+
+
+def test_apple_gets_kernels_for_128_registers_and_no_timestamps():
+    large = Case("linear", *[Input((4096, 1024))] * 2)
+    assert "tiled-128x128" in offered(large, CARD["nvidia-ampere"])
+    assert "tiled-128x128" not in offered(large, CARD["apple"])
+    assert "timestamps" in CARD["apple"].features - Target.of(CARD["apple"]).features
+
+
+def test_the_nvidia_cards_have_as_many_compute_units_as_real_ones():
+    units = [Target.of(CARD[name]).compute_units for name in ("nvidia-turing", "nvidia-ampere")]
+    assert units == [68, 82]
+
+
 @pytest.mark.parametrize("name", CARD)
 def test_a_kernel_counts_on_a_subgroup_only_where_it_requires_full_ones(name):
     request = runner.request_of(None, Case("layer_norm", Input((64, 128))))

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +13,17 @@ from hypothesis import strategies as st
 import lapilli as lp
 from lapilli import ops
 from lapilli.conformance import runner
+from lapilli.conformance.model_calls import quantized
 from lapilli.engine.call import apply
 from lapilli.engine.contract import Contract, Expected, Op
 from lapilli.engine.lowering import tuner, tuning
+from lapilli.engine.lowering.target import Target
 from lapilli.engine.lowering.tuning import TuningFile
 from lapilli.ops.case import Case, Input
 from lapilli.ops.elementwise import strided
 from lapilli.ops.elementwise.functions import FUNCTIONS
+from lapilli.ops.quantized.formats import FORMATS
+from tests.engine.profiles import CARD
 
 VERSION_1 = (Path(__file__).parent / "data" / "tuning-v1.json").read_bytes()
 SECONDS = {"first": 2.0, "second": 1.0, "wrong": 0.1, "idle": 0.1}
@@ -104,6 +109,118 @@ def test_tuning_a_real_op_leaves_its_operands_and_the_trace_alone(file, binding,
     assert len(trace.ops) == 1
     (key,) = tuning.parse(TuningFile(engine.device, binding).path.read_bytes())
     assert key.startswith("linear float32[4x8] float32[4x8]")
+
+
+def test_an_op_whose_every_lowering_is_wrong_is_an_error(file, monkeypatch):
+    monkeypatch.setitem(globals(), "SECONDS", {"wrong": 0.1, "idle": 0.1})
+    monkeypatch.setenv("LAPILLI_TUNE", "on")
+    with (
+        pytest.warns(UserWarning, match="wrong"),
+        pytest.raises(lp.CheckError, match="every lowering"),
+    ):
+        way_taken()
+    assert not file.exists()
+
+
+def test_a_lowering_that_fails_its_first_use_check_is_never_run(file, timed, monkeypatch):
+    monkeypatch.setenv("LAPILLI_TUNE", "on")
+    with lp.Engine(binding="direct") as engine:
+        x = engine.ones(100)
+        engine._core.planner.faulty_features = lambda r, *_: {r.choices["way"]} - {"first"}
+        assert (doubled(x).numpy() == 2).all()
+    assert set(timed) == {"first"}
+
+
+class Recorder:
+    """A runner for a card that runs nothing, and lists the inputs of each launch."""
+
+    def __init__(self, card, room=2**40):
+        self.device, self.target, self.launches = CARD[card], Target.of(CARD[card]), []
+        self._room = room
+
+    def upload(self, array, op):
+        self._room -= array.nbytes
+        if self._room < 0:
+            raise lp.OutOfMemoryError("full")
+        return array.view()  # another storage, at no cost in memory
+
+    def launch(self, recipe, storages, scalars):
+        self.launches.append(storages)
+
+    def wait(self):
+        pass
+
+
+def timed_launches(case, recorder):
+    recipe = next(runner.recipes(runner.request_of(None, case), recorder.target))
+    inputs = [view and view._replace(offset=0) for view in recipe.inputs]
+    trial = tuner._Trial(recorder, recipe, inputs)
+    trial.copy_weights(recipe)
+    trial.time(recipe)
+    return recorder.launches
+
+
+def cached_attention(keys=1024):
+    cache = [Input((2, 2, keys, 16))] * 2
+    return Case("attention", Input((2, 4, 1, 16)), *cache, key_lengths=Input((2,), "int32"))
+
+
+def test_attention_is_timed_over_a_cache_that_is_mostly_full():
+    lengths = timed_launches(cached_attention(), Recorder("amd-rdna3"))[0][4]
+    assert 512 < lengths.min() <= lengths.max() <= 1024
+
+
+def test_a_quantised_product_is_tried_on_weights_that_are_not_zero():
+    words = timed_launches(quantized("q6_k", 1, 256, 8), Recorder("amd-rdna3"))[0][1]
+    weights, _ = FORMATS["q6_k"].values(words.reshape(8, -1), 256)
+    assert 0.01 < weights.std() < 0.04
+
+
+MATRIX_VECTOR = Case("linear", Input((1, 1024)), Input((1024, 1024)))
+
+
+def test_no_weight_is_read_again_until_twice_the_cache_has_been():
+    recorder = Recorder("amd-rdna3")
+    launches = timed_launches(MATRIX_VECTOR, recorder)
+    weights = [id(storages[1]) for storages in launches]
+    count = len(set(weights))
+    assert count * launches[0][1].nbytes >= 2 * recorder.target.cache_bytes >= 2**28
+    assert weights == weights[:count] * 2  # one pass to build and repack, and one that is timed
+
+
+def test_a_nearly_full_card_is_tuned_on_fewer_copies():
+    launches = timed_launches(MATRIX_VECTOR, Recorder("amd-rdna3", room=42 * 2**20))
+    assert len({id(storages[1]) for storages in launches}) == 5
+
+
+def test_the_copies_of_a_weight_run_on_a_device_and_are_freed(file, monkeypatch):
+    with lp.Engine(binding="direct") as engine:
+        runtime = engine._runtime
+        runtime.target = replace(runtime.target, cache_bytes=2**17)
+        case = Case("linear", Input((1, 128)), Input((128, 128)))
+        default = next(runner.recipes(runner.request_of(None, case), runtime.target))
+        winner = tuner.tune(runtime, default, lambda recipe: recipe.choices == default.choices)
+        memory = engine.memory()
+    assert 0 < winner.seconds < np.inf
+    assert (memory.peak_bytes >= 2**18, memory.live_bytes) == (True, 0)
+
+
+def test_a_winner_that_was_timed_over_no_keys_is_kept_in_the_file_and_not_obeyed(file, one_engine):
+    target = Target.of(CARD["amd-rdna3"])
+    default = next(runner.recipes(runner.request_of(None, cached_attention()), target))
+    released_key = (
+        "attention float32[2x4x1x16] float32[2x2x1024x16] float32[2x2x1024x16] - int32[2] "
+        "causal=False,scale=None"
+    )
+    document = json.loads(VERSION_1)
+    document["winners"][released_key] = {"attention-splits": "few"}
+    document["kernels"] = {released_key: {"attention": tuning.kernels_digest("attention")}}
+    file.write_text(json.dumps(document))
+    results, key = TuningFile(one_engine.device, "direct"), tuning.shape_class(default)
+    assert key.startswith(released_key)
+    assert results.get(key, ["attention"]) is None
+    results.put(key, {"attention-splits": "many"}, ["attention"])
+    assert set(tuning.parse(file.read_bytes())) == {*document["winners"], key}
 
 
 @pytest.fixture
