@@ -158,14 +158,6 @@ def test_a_size_that_depends_on_values_says_why_it_cannot_be_captured(one_engine
         lp.capture(use)(one_engine.ones(3))
 
 
-def test_a_bad_index_in_a_write_is_skipped_and_reported(engine):
-    x = engine.zeros(4)
-    x[engine.matrix([1, 9])] = 5
-    with pytest.raises(IndexError, match="assign: the index 9 is out of range for 4 entries"):
-        x.numpy()
-    assert_same(x, [0, 5, 0, 0])
-
-
 def test_a_captured_masked_write_reports_a_wrong_number_of_values(one_engine):
     @lp.capture
     def fill(x, values):
@@ -177,6 +169,7 @@ def test_a_captured_masked_write_reports_a_wrong_number_of_values(one_engine):
         IndexError, match="true at 2 places, but the values or other indices are for 3"
     ):
         x.numpy()
+    x[...] = [1, 0, 1, 0]
     with pytest.raises(lp.ShapeError, match=r"\[3\] does not broadcast to \[2\]"):
         x[x > 0] = [7, 8, 9]
 

@@ -67,6 +67,30 @@ def test_a_signal_waits_for_the_outermost_block():
     assert events == ["work", "signal"]
 
 
+def test_each_signal_that_waited_is_handled_though_another_raises():
+    handled = []
+
+    def handler(number, frame):
+        handled.append(number)
+        raise TimeoutError
+
+    def work():
+        with Uninterrupted():
+            for number in numbers:
+                signal.raise_signal(number)
+            handled.append("work")
+
+    numbers = [signal.SIGTERM, signal.SIGINT]
+    outer = [signal.signal(number, handler) for number in numbers]
+    try:
+        with pytest.raises(TimeoutError):
+            work()
+    finally:
+        restored = list(map(signal.signal, numbers, outer))
+    assert handled == ["work", *numbers]
+    assert restored == [handler, handler]
+
+
 def test_a_table_aligns_its_columns():
     text = table(["op", "ms"], [["linear", 1], ["add", 250]], right=[1])
     assert text.splitlines() == ["op       ms", "linear    1", "add     250"]

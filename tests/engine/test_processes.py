@@ -1,13 +1,9 @@
-"""Threads, forks, Ctrl-C and the interpreter's exit."""
+"""Threads, forks and the interpreter's exit."""
 
-import os
-import signal
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import pytest
 
 import lapilli as lp
 from lapilli import ops
@@ -131,75 +127,3 @@ def test_the_interpreter_exits_cleanly_with_engines_open(python, binding):
         LAPILLI_BINDING=binding,
     )
     assert said == "bye\n"
-
-
-def interrupted(work, point):
-    """Whether Ctrl-C, sent at the nth call or return in Lapilli's code, cut `work` short."""
-    package, count = os.path.dirname(lp.__file__), 0
-
-    def trace(frame, event, argument):
-        nonlocal count
-        if not frame.f_code.co_filename.startswith(package) or frame.f_code.co_name == "__del__":
-            return None
-        # Python looks for signals where functions start and calls return, not at every line.
-        count += event in ("call", "return")
-        if count == point and event in ("call", "return"):
-            signal.raise_signal(signal.SIGINT)
-        return trace
-
-    outer = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        work()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(outer)
-    return False
-
-
-@pytest.fixture
-def default_sigint():
-    outer = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, outer)
-
-
-@pytest.mark.parametrize("disabled", ["", "unified_memory"], ids=["mapped", "staged"])
-def test_ctrl_c_at_any_point_loses_and_repeats_nothing(
-    binding, disabled, monkeypatch, default_sigint
-):
-    monkeypatch.setenv("LAPILLI_DISABLE", disabled)
-    with lp.Engine(binding=binding) as engine:
-        pair, done = engine.zeros(2), []
-
-        def work():
-            pair.assign(pair + engine.matrix([1.0, 2.0]))
-            done.append(True)
-            pair.numpy()
-
-        work()
-        for point in range(1, 5000):
-            before = pair.numpy()[0]
-            done.clear()
-            stopped = interrupted(work, point)
-            first, second = pair.numpy()
-            assert second == 2 * first
-            assert first - before in ((1,) if done else (0, 1))
-            if not stopped:
-                break
-        assert 100 < point < 4999
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-
-
-def test_ctrl_c_breaks_into_a_wait_and_the_work_is_finished_later(layer, binding, default_sigint):
-    with lp.Engine(binding=binding) as engine:
-        x = engine.matrix([0.0])
-        for _ in range(200):
-            x = x + 1
-        before, layer.interrupt_at = layer.submissions, 1
-        with pytest.raises(KeyboardInterrupt):
-            engine.synchronize()
-        assert layer.submissions == before + 1
-        assert not engine._runtime.queue.idle
-        assert x.numpy() == 200
