@@ -124,7 +124,7 @@ def advice(name: str, own: Iterable[str], ops: Iterable[str] = ()) -> str:
     if name in _ADVICE:
         return f"; use {_ADVICE[name]}"
     if name.removesuffix("_") in ops:
-        return f"; nothing works in place, so write x[...] = ops.{name[:-1]}(x, ...)"
+        return f"; ops do not work in place, so write x[...] = ops.{name[:-1]}(x, ...)"
     close = difflib.get_close_matches(name, [n for n in own if not n.startswith("_")], 1, 0.75)
     return f"; did you mean {close[0]}?" if close else ""
 

@@ -94,3 +94,17 @@ def convert(array: Array, dtype: DType, op: str, *, warn: bool = False) -> Array
                 stacklevel=4,
             )
     return converted
+
+
+def check_finite_stays(array: Array, converted: Array, op: str) -> None:
+    """Refuse a conversion in which a finite value became infinite."""
+    if converted.dtype not in FLOATS or np.can_cast(array.dtype, converted.dtype):
+        return
+    infinite = np.isinf(converted)
+    lost = array[infinite & np.isfinite(array)] if infinite.any() else ()
+    if len(lost):
+        limit = float(ml_dtypes.finfo(converted.dtype).max)
+        raise LimitError(
+            f"{op}: {len(lost):,} of {array.size:,} values, such as {float(lost[0]):g}, are past "
+            f"{converted.dtype.name}'s limit of {limit:g}; clip them, or write np.inf"
+        )

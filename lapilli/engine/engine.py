@@ -188,10 +188,11 @@ class Engine:
     def _upload(self, value: ArrayLike, dtype: DType | None, op: str) -> Matrix:
         array = dtypes.as_array(value, op)
         spec = self._spec(array.shape, dtypes.natural(array) if dtype is None else dtype, op)
-        array = dtypes.convert(array, spec.dtype, op, warn=True)
+        converted = dtypes.convert(array, spec.dtype, op)
+        dtypes.check_finite_stays(array, converted, op)
         with self._core.lock:
             self._runtime.check_usable(op)
-            storage = self._runtime.upload(array, op)
+            storage = self._runtime.upload(converted, op)
         return Matrix(self, storage, Layout.dense(spec.shape, spec.dtype))
 
     def _is_readable(self) -> bool:

@@ -224,3 +224,15 @@ def test_past_a_limit_the_refusal_takes_no_memory(engine, use):
         assert tracemalloc.get_traced_memory()[1] < 2**22
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [(-70000.0, "float16"), (70000, "float16"), (1e39, "bfloat16"), (1e39, None)],
+)
+def test_an_upload_that_would_become_infinite_is_refused(one_engine, value, dtype):
+    x = one_engine.matrix([np.inf, 65280.0], dtype)
+    for upload in (lambda: one_engine.matrix([1, value], dtype), lambda: x.assign([1, value])):
+        with pytest.raises(lp.LimitError, match=r"1 of 2 values, such as .* are past"):
+            upload()
+    assert x.tolist() == [np.inf, 65280]

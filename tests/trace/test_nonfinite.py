@@ -62,14 +62,6 @@ def test_a_weight_that_already_holds_one_is_named_once(one_engine):
     assert len(report.document()["non_finite_inputs"]) == 1
 
 
-def test_an_upload_that_overflows_float16_warns(one_engine, recwarn):
-    one_engine.matrix([np.inf, 65504.0], "float16")
-    assert not recwarn
-    with pytest.warns(RuntimeWarning, match=r"1 of 2 values.*-70000") as caught:
-        one_engine.matrix([1.0, -70000.0], "float16")
-    assert caught[0].filename == __file__
-
-
 def test_a_live_check_stops_at_the_op_but_not_at_a_mask(monkeypatch):
     monkeypatch.setenv("LAPILLI_CHECK", "finite")
     with lp.Engine(binding="direct") as engine:
