@@ -84,6 +84,12 @@ def _reference_nonzero(mask: Array, *, count: int, broadcasts: bool = False) -> 
     return Expected(np.append(found, np.full(count, mask.size))[:count])
 
 
+def _sample_nonzero(mask: Spec, *, count: int, broadcasts: bool = False) -> dict[int, Array]:
+    """A mask with as many true elements as the call expects."""
+    places = np.random.default_rng(0).permutation(mask.size).reshape(mask.shape)
+    return {0: np.asarray(places < (count if count <= mask.size else 1))}
+
+
 def _lower_nonzero(
     b: Builder, mask: Layout, y: Layout, *, count: int, broadcasts: bool = False
 ) -> None:
@@ -116,6 +122,7 @@ NONZERO = register(
     Contract("nonzero", _infer_nonzero, _reference_nonzero),
     _lower_nonzero,
     fault="assign: the mask is true at {0} places, but the values or other indices are for {1}",
+    sample=_sample_nonzero,
 )
 MASKED_ASSIGN = register(
     Contract("masked_assign", _infer_assign, _reference_assign), _lower_assign, updates=True
