@@ -100,7 +100,7 @@ def main():
     lengths = (8 + np.random.default_rng(0).permutation(arguments.lengths)).tolist()
     with lp.Engine(binding="direct") as engine:
         print(engine.device.name)
-        rows = measure(InferenceSession(path, engine), feed_of, lengths)
+        rows = measure(InferenceSession(path, engine=engine), feed_of, lengths)
     new, again, memory = zip(*rows, strict=True)
     ratio = statistics.median(first / third for first, third in zip(new, again, strict=True))
     print(f"median: new {statistics.median(new):.3f} s, repeated {statistics.median(again):.3f} s")

@@ -217,7 +217,7 @@ def compare(path, feeds, engine, touchy=None):
     Touchy tensors are compared too, and then both runtimes go on from ONNX Runtime's values.
     """
     whole, path, cuts = _cut(path, touchy) if touchy else (None, path, [])
-    ours = InferenceSession(path, engine)
+    ours = InferenceSession(path, engine=engine)
     theirs = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     errors = []
     for feed in feeds:
@@ -238,7 +238,7 @@ def time_minilm(engine, rounds=7):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     encoder = lp.models.TextEncoder.from_pretrained(name, engine=engine)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    session = InferenceSession(model_file("minilm", None), engine)
+    session = InferenceSession(model_file("minilm", None), engine=engine)
     texts = [" ".join([word] * 62) for word in ("ash", "rock", "fire", "smoke")] * 2
 
     def through_onnx():

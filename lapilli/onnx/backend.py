@@ -48,7 +48,7 @@ def prepare(
 ) -> BackendRep:
     if not supports_device(device):
         raise UnsupportedError(f"backend: the device is 'CPU', not {device!r}; pass engine=")
-    return _Prepared(InferenceSession(model, engine))
+    return _Prepared(InferenceSession(model, engine=engine))
 
 
 def run_model(

@@ -8,12 +8,15 @@ from onnx import helper
 
 from lapilli.base.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from lapilli.engine import dtypes
-from lapilli.engine.dtypes import Array, DType
+from lapilli.engine.dtypes import INT32, Array, DType
 from lapilli.engine.engine import Engine, default_engine
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values
 from lapilli.frontend.values import Data
-from lapilli.onnx.elements import NUMPY_TYPES, type_name
+from lapilli.frontend.wide import INT64
+from lapilli.onnx.elements import type_name
+
+_HELD_AS_INT32 = [f"tensor({name})" for name in ("int8", "uint8", "int16", "uint16", "int64")]
 
 
 class OrtValue:
@@ -30,6 +33,8 @@ class OrtValue:
         given = dtypes.as_array(array, "OrtValue")
         if device_type == "cpu":
             return OrtValue(given)
+        if given.dtype.name == "float64":
+            raise DTypeError("OrtValue: the device has no float64; cast the array to float32")
         uploaded = values.upload(engine or default_engine(), given, "OrtValue", constant=False)
         return OrtValue(uploaded if 0 not in given.strides else uploaded.copy(), given.dtype)
 
@@ -42,7 +47,11 @@ class OrtValue:
         *,
         engine: Engine | None = None,
     ) -> "OrtValue":
-        dtype = NUMPY_TYPES[element_type] if isinstance(element_type, int) else element_type
+        dtype = (
+            helper.tensor_dtype_to_np_dtype(element_type)
+            if isinstance(element_type, int)
+            else element_type
+        )
         return OrtValue.ortvalue_from_numpy(np.zeros(shape, dtype), device_type, engine=engine)
 
     def numpy(self) -> Array:
@@ -63,12 +72,28 @@ class OrtValue:
     def is_tensor(self) -> bool:
         return True
 
+    def check_fits(self, source: "Data | OrtValue", what: str) -> None:
+        """Raise an error unless `source` can be written into this value without any rounding."""
+        given = source if isinstance(source, OrtValue) else OrtValue(source)
+        if given.shape() != self.shape():
+            raise ShapeError(
+                f"{what} has the shape {given.shape()}, and the OrtValue for it {self.shape()}"
+            )
+        # A bare Matrix has no type but int32 for integers.
+        as_held = self._dtype == INT32 and isinstance(self.value, Matrix)
+        allowed = (self.data_type(), *(_HELD_AS_INT32 if as_held else ()))
+        is_bare = isinstance(source, Matrix) and (source.dtype, self._dtype) == (INT32, INT64)
+        if given.data_type() not in allowed and not is_bare:
+            raise DTypeError(
+                f"{what} is a {given.data_type()}, and the OrtValue for it a {self.data_type()}"
+            )
+
     def update_inplace(self, source: "Data | OrtValue") -> None:
+        self.check_fits(source, "update_inplace: the source")
         given = source.value if isinstance(source, OrtValue) else source
-        if given.shape != self.value.shape:
-            raise ShapeError(f"OrtValue: it has the shape {self.shape()}, not {list(given.shape)}")
-        on_device = isinstance(self.value, Matrix)
-        self.value[...] = given if on_device else np.asarray(given)
+        if isinstance(self.value, Matrix) and not isinstance(given, Matrix):
+            given = values.upload(self.value.engine, given, "update_inplace", constant=False)
+        self.value[...] = given if isinstance(self.value, Matrix) else np.asarray(given)
 
 
 class IOBinding:

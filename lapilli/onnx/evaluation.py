@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,12 +11,23 @@ from lapilli.engine.dtypes import FLOAT32, FLOATS, Array, DType
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values, wide
 from lapilli.frontend.values import Data
-from lapilli.frontend.wide import INT64, on_device
+from lapilli.frontend.wide import FLOAT64, INT64, on_device
 from lapilli.onnx import limits
 from lapilli.onnx.graph import Node
 
 Environment = Sequence[Data | None]
 _ROOM_PER_WEIGHT = 6  # a weight may be widened, scaled and transposed on its way
+_LOST_DIGITS = (
+    "a double of 2^24 or more becomes an integer, but float32, which holds doubles on the device, "
+    "has lost its last digits"
+)
+
+
+class Check(NamedTuple):
+    """A run fails with `cause` if any element of `wrong` is true."""
+
+    cause: str
+    wrong: Matrix
 
 
 @contextmanager
@@ -74,15 +85,30 @@ def _converted(result: Any, dtype: DType) -> Array:
         return np.broadcast_to(values.compact(array).astype(dtype), array.shape)
 
 
-def record(node: Node, operands: Environment) -> tuple[list[Data | None], Matrix | None]:
-    """A node's results on the device, and for int64 arithmetic whether any left int32's range."""
+def record(node: Node, operands: Environment) -> tuple[list[Data | None], list[Check]]:
+    """Record a node on the device. Return its results, and the checks that they must pass."""
     with blamed(node, operands):
         results = _call(node, operands)
-        first, overflowed = node.outputs[0], None
-        if node.operator.overflows and first is not None and first.dtype == INT64:
-            overflowed = _overflowed(node, operands, results[0])
         pairs = zip(results, node.outputs, strict=True)
-        return [_stored(node, result, t.dtype) if t else None for result, t in pairs], overflowed
+        stored = [_stored(node, result, t.dtype) if t else None for result, t in pairs]
+        return stored, list(_checks(node, operands, results[0]))
+
+
+def _checks(node: Node, operands: Environment, result: Data) -> Iterator[Check]:
+    """Find where the device's narrower types, or its division, would give a wrong integer."""
+    output, source = node.outputs[0], node.inputs[0] if node.inputs else None
+    if output is None or output.dtype.kind not in "iu":
+        return
+    if not isinstance(result, Matrix) or not result.size:
+        return
+    if node.operator.name in ("Div", "Mod") and isinstance(operands[1], Matrix):
+        yield Check("it divides an integer by zero", operands[1] == 0)
+    if node.operator.converts and source is not None and source.dtype == FLOAT64:
+        yield Check(_LOST_DIGITS, abs(result) >= 2.0**24)
+    elif node.operator.overflows and output.dtype == INT64:
+        wrong = _overflowed(node, operands, result)
+        if wrong is not None:
+            yield Check(wide.OVERFLOW, wrong)
 
 
 def _stored(node: Node, result: Data, dtype: DType) -> Data:
@@ -94,10 +120,8 @@ def _stored(node: Node, result: Data, dtype: DType) -> Data:
     return result
 
 
-def _overflowed(node: Node, operands: Environment, result: Data) -> Matrix | None:
-    """A flag, from the same arithmetic in float32."""
-    if not isinstance(result, Matrix) or not result.size:
-        return None
+def _overflowed(node: Node, operands: Environment, result: Matrix) -> Matrix | None:
+    """Find where an int64 result left int32's range, by the same arithmetic in float32."""
     if node.operator.converts:
         if result.dtype not in FLOATS:
             return None
@@ -113,4 +137,4 @@ def _overflowed(node: Node, operands: Environment, result: Data) -> Matrix | Non
         wrong = wide.has_wrapped(result, estimate)
         if result.dtype in FLOATS:  # its conversion saturates, where integers wrap
             wrong = wrong | (abs(estimate) > 2.0**31)
-    return wrong.any().reshape(1)
+    return wrong

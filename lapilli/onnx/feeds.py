@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from lapilli import ops
 from lapilli.base.errors import DTypeError, LimitError, ShapeError
 from lapilli.engine import dtypes
 from lapilli.engine.dtypes import Array
@@ -14,7 +15,7 @@ from lapilli.engine.matrix import Matrix
 from lapilli.frontend.values import Data
 from lapilli.frontend.wide import is_float, on_device
 from lapilli.onnx.binding import OrtValue
-from lapilli.onnx.elements import type_name
+from lapilli.onnx.elements import integer_range, type_name
 from lapilli.onnx.graph import Tensor
 
 
@@ -54,8 +55,18 @@ def checked(tensor: Tensor, given: Any, engine: Engine) -> Data:
             f"{what} has shape {list(array.shape)}, but the model wants {_shape_text(wanted)}"
         )
     if isinstance(array, Matrix):
+        _check_range(array, tensor, what)
         return array if array.engine is engine else array.to(engine)
     return array.astype(tensor.dtype, copy=False)  # into this machine's byte order
+
+
+def _check_range(matrix: Matrix, tensor: Tensor, what: str) -> None:
+    """A Matrix holds every integer type as int32, so it may hold more than a narrow one can."""
+    if tensor.dtype.kind in "iu" and tensor.dtype.itemsize < 4 and matrix.size:
+        least, greatest = integer_range(tensor.element)
+        for value in ops.stack([matrix.min(), matrix.max()]).numpy():
+            if not least <= value <= greatest:
+                raise LimitError(f"{what} has the value {value}, which is no {tensor.dtype}")
 
 
 def _from_python(array: Array, tensor: Tensor, what: str) -> Array:
@@ -64,10 +75,9 @@ def _from_python(array: Array, tensor: Tensor, what: str) -> Array:
         return array
     with np.errstate(over="ignore"):
         converted = array.astype(tensor.dtype)
-    if not is_float(tensor.dtype) and (converted != array).any():
-        raise LimitError(
-            f"{what} has the value {array[converted != array][0]}, which is no {tensor.dtype}"
-        )
+    lost = np.isinf(converted) & ~np.isinf(array) if is_float(tensor.dtype) else converted != array
+    if lost.any():
+        raise LimitError(f"{what} has the value {array[lost][0]}, which is no {tensor.dtype}")
     return converted
 
 

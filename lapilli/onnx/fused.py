@@ -15,9 +15,12 @@ from lapilli.engine.layout import broadcast_shapes
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values
 from lapilli.frontend.values import Data, apply
+from lapilli.onnx.narrow import ROWS, Narrow
 from lapilli.onnx.operators.activations import log_softmax, softmax
+from lapilli.onnx.operators.block_quantized import BlockWeight, block_product
 from lapilli.onnx.operators.norms import normalize
 from lapilli.onnx.operators.products import gemm
+from lapilli.onnx.operators.quantization import dequantize
 from lapilli.onnx.operators.registry import Operator
 
 
@@ -97,8 +100,35 @@ def _log_softmax(x: Matrix, *, axis: int) -> Matrix:
     return log_softmax(x, axis=axis, version=13)
 
 
+def _quantized_linear(
+    a: Matrix,
+    c: Matrix | None = None,
+    *,
+    packed: BlockWeight,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    trans_a: int = 0,
+) -> Matrix:
+    y = block_product(a.T if trans_a else a, packed=packed)
+    y = y if alpha == 1 else y * alpha
+    if c is None or not beta:
+        return y
+    return y + values.broadcast(c if beta == 1 else values.cast(c, FLOAT32) * beta, y.shape)
+
+
+def _quantized_lookup(
+    table: Matrix | Narrow, indices: Matrix, scale: Matrix, zero: Matrix | None = None
+) -> Matrix:
+    rows = table.rows(indices) if isinstance(table, Narrow) else ops.take(table, indices, 0)
+    return dequantize(rows, scale, zero)
+
+
 NORM = Operator("a spelled-out norm", _norm)
 ACTIVATION = Operator("a spelled-out activation", _activation)
 ATTENTION = Operator("spelled-out attention", _attention, host=("factors",))
 LOG_SOFTMAX = Operator("a spelled-out LogSoftmax", _log_softmax)
 LINEAR = Operator("a product with a constant", gemm)
+QUANTIZED_LINEAR = Operator("a product with a quantised constant", _quantized_linear)
+QUANTIZED_LOOKUP = Operator(
+    "a lookup in a quantised table", _quantized_lookup, narrow=lambda attributes: {0: ROWS}
+)

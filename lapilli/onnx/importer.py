@@ -22,7 +22,7 @@ from onnx import (
 from lapilli.base.errors import FormatError, LapilliError, ShapeError
 from lapilli.frontend.refusals import Refusals
 from lapilli.onnx import schemas, scopes, structure
-from lapilli.onnx.elements import NUMPY_TYPES, type_name
+from lapilli.onnx.elements import NUMPY_TYPES, QUANTIZED_ONLY, type_name
 from lapilli.onnx.evaluation import Folder
 from lapilli.onnx.graph import Graph, Guard, Node, Tensor
 from lapilli.onnx.operators import OPERATORS
@@ -31,6 +31,7 @@ from lapilli.onnx.reader import ModelFile
 
 Tensors = Sequence[Tensor | None]
 Attributes = Mapping[str, AttributeProto]
+_READING_QUANTIZED = ("DequantizeLinear", "GatherBlockQuantized")
 _CONSTANT_FORMS = {
     "value_float": TensorProto.FLOAT,
     "value_floats": TensorProto.FLOAT,
@@ -308,6 +309,8 @@ class Importer:
         first = inputs[0] if inputs else None
         if operator.converts and first and first.element == types[0]:
             return [first]
+        if cause := _misused_type(use, elements, types):
+            return self._refuse(use, cause)
         attributes = {
             name: value.constant if isinstance(value, Tensor) else value
             for name, value in attributes.items()
@@ -317,6 +320,8 @@ class Importer:
             attributes["version"] = schema.version
         if "element" in operator.keywords:
             attributes["element"] = types[0]
+        if "input_elements" in operator.keywords:
+            attributes["input_elements"] = elements
         if "outputs" in operator.keywords:
             attributes["outputs"] = tuple(tensor is not None for tensor in outputs)
         constants = [tensor.constant if tensor else None for tensor in inputs]
@@ -399,6 +404,15 @@ def _wrong_opset(use: _Use, schema: schemas.Schema | None) -> str | None:
         if oldest and (schema is None or schema.version != oldest.version):
             return f"{use.kind} of opset {use.opset} ({span}; onnx.version_converter upgrades it)"
     return None
+
+
+def _misused_type(use: _Use, inputs: Sequence[int], outputs: Sequence[int]) -> str | None:
+    """The types that are held in a wider one can be quantised to, moved and widened, no more."""
+    name = use.proto.op_type
+    taken = () if name in _READING_QUANTIZED or OPERATORS[use.kind].folds else inputs
+    given = outputs if OPERATORS[use.kind].converts else ()
+    misused = QUANTIZED_ONLY.intersection((*taken, *given))
+    return f"{use.kind} with the type {type_name(min(misused))}" if misused else None
 
 
 def _resolved(attributes: Iterable[AttributeProto], of_call: Attributes) -> Attributes:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lapilli.engine.dtypes import FLOATS
 from lapilli.frontend import values
@@ -25,6 +25,7 @@ class Matcher:
         self._makers: dict[Tensor, Node] = {}
         self.users = Counter(tensor for node in graph.nodes for tensor in node.inputs)
         self.users.update(graph.outputs.values())
+        self.packed: dict[tuple[Node, int], Any] = {}  # so that products share a quantised weight
 
     def show(self, node: Node) -> None:
         self._makers.update(dict.fromkeys(filter(None, node.outputs), node))

@@ -13,7 +13,7 @@ from lapilli.engine.quantized import QuantizedMatrix
 
 GROUP = 32  # weights to a block
 EXACT_TERMS = 512  # products of two bytes that float32 adds without rounding
-FLAT, ROWS, COLUMNS = "flat", "rows", "columns"
+FLAT, ROWS, COLUMNS, TRANSPOSED = "flat", "rows", "columns", "transposed"
 _FLAT_WIDTH = 1024
 
 
@@ -22,22 +22,46 @@ def padded(array: Array, multiple: int = GROUP, fill: int = 0) -> Array:
     return np.pad(array, sides, constant_values=fill)
 
 
+def bit_fields(data: Array, bits: int) -> Array:
+    """Unpack the bytes along the last axis into fields of `bits` bits, the lowest first."""
+    fields = (data[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
+    return np.asarray(fields.reshape(*data.shape[:-1], -1), np.uint8)
+
+
+def centred(quants: Array, bits: int) -> tuple[Array, int]:
+    """Return the quants as int8 around zero, and the number that was subtracted from each."""
+    if quants.dtype == np.int8:
+        return quants, 0
+    centre = 2 ** (bits - 1)
+    return (quants - np.uint8(centre)).view(np.int8), centre
+
+
 def in_blocks(engine: Engine, quants: Array, scales: Array | float, bits: int) -> QuantizedMatrix:
-    """Signed quants `[rows, width]` as Q8_0 or Q4_0, with a scale for each group."""
-    groups = quants.astype(np.int8).reshape(len(quants), -1, GROUP)
+    """Upload signed quants `[rows, width]` of 4 or 8 bits, with a scale for each group of 32.
+
+    The scales are stored in float16 only if that loses nothing.
+    """
+    groups = quants.astype(np.int8).reshape(len(quants), -1, GROUP).view(np.uint8)
     if bits == 4:
-        groups = groups[..., :16] + 8 | groups[..., 16:] + 8 << 4
-    halves = np.broadcast_to(scales, groups.shape[:2]).astype(np.float16)[..., None]
-    blocks = np.concatenate([halves.view(np.uint8), groups.view(np.uint8)], -1)
-    return engine.quantized(blocks, f"q{bits}_0", quants.shape)
+        nibbles = groups + np.uint8(8)
+        groups = nibbles[..., :16] | (nibbles[..., 16:] << 4)
+    singles = np.full(groups.shape[:2], scales, np.float32)
+    with np.errstate(over="ignore"):
+        halves = singles.astype(np.float16)
+    # A device may flush a subnormal float16 to zero.
+    normal = (singles == 0) | (np.abs(singles) >= np.finfo(np.float16).tiny)
+    stored, suffix = (halves, "0") if (normal & (halves == singles)).all() else (singles, "f32")
+    blocks = np.concatenate([stored[..., None].view(np.uint8), groups], -1)
+    return engine.quantized(blocks, f"q{bits}_{suffix}", quants.shape)
 
 
 @dataclass(frozen=True)
 class Narrow:
-    """A weight of bytes. The device has no such type, so it is in Q8_0 with scales of 1.
+    """A weight of 4-bit or 8-bit integers, held in a block format with scales of 1.
 
-    As ROWS its one piece is a table to look up in. As COLUMNS it is transposed, and in pieces whose
-    products are exact.
+    Its form says how it is used. FLAT is widened to int32 whenever it is needed. ROWS is a table to
+    look up in. COLUMNS is the right side of a product, in pieces so short that their sums are
+    exact. TRANSPOSED is the same for a weight that the model stores as `[out, in]`.
     """
 
     pieces: list[QuantizedMatrix]
@@ -46,22 +70,23 @@ class Narrow:
     is_flat: bool
 
     @staticmethod
-    def of(engine: Engine, array: Array, form: str) -> "Narrow":
-        shift = 128 * (array.dtype == np.uint8)
-        signed = (array ^ np.uint8(128)).view(np.int8) if shift else array
+    def of(engine: Engine, array: Array, form: str, bits: int = 8) -> "Narrow":
+        if form == TRANSPOSED:
+            return Narrow.of(engine, array.T, COLUMNS, bits)
+        signed, shift = centred(array, bits)
         if form == FLAT:
             signed = padded(signed.reshape(-1), _FLAT_WIDTH).reshape(-1, _FLAT_WIDTH)
         rows = padded(signed.T if form == COLUMNS else signed)
         cuts = range(EXACT_TERMS, rows.shape[1], EXACT_TERMS) if form == COLUMNS else ()
         return Narrow(
-            [in_blocks(engine, p, 1, 8) for p in np.split(rows, cuts, 1)],
+            [in_blocks(engine, piece, 1, bits) for piece in np.split(rows, cuts, 1)],
             array.shape,
             shift,
             form == FLAT,
         )
 
     def widened(self) -> Matrix:
-        """Of a FLAT one. A captured program holds this only while it needs it."""
+        """Return a FLAT weight as int32. A captured program holds that only while it needs it."""
         flat = self.pieces[0].dequantize().reshape(-1)[: math.prod(self.shape)]
         return self._whole(flat.reshape(self.shape))
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lapilli.base.errors import ArgumentError, DTypeError, UnsupportedError
+from lapilli.engine.engine import Engine
 
 PROVIDER = "LapilliExecutionProvider"
 _CPU = "CPUExecutionProvider"
@@ -77,6 +78,14 @@ class SessionOptions(_Logged):
     def add_free_dimension_override_by_denotation(self, name: str, size: int) -> None:
         """Likewise."""
 
+    def add_initializer(self, *weights: Any) -> None:
+        raise UnsupportedError(
+            "SessionOptions: weights cannot be replaced here; put them in the model, or list them "
+            "among its inputs and feed them"
+        )
+
+    add_external_initializers = add_initializer
+
     def register_custom_ops_library(self, path: str) -> None:
         raise UnsupportedError(f"SessionOptions: {path} is for ONNX Runtime, and cannot be used")
 
@@ -107,13 +116,25 @@ def set_default_logger_severity(severity: int) -> None:
     """There is no log."""
 
 
-def check_session_options(options: Any) -> None:
-    """ONNX Runtime's own object will do too."""
-    if options is not None and not hasattr(options, "graph_optimization_level"):
+def _check_own(options: Any, wanted: type, what: str, advice: str = "") -> None:
+    """ONNX Runtime's own objects are refused: they may hold weights that Python cannot read."""
+    if options is not None and not isinstance(options, wanted):
+        kind = type(options)
         raise DTypeError(
-            "InferenceSession: its second argument must be SessionOptions, an Engine or None, not "
-            f"{type(options).__name__}"
+            f"{what} must be lapilli.onnx.{wanted.__name__} or None, not "
+            f"{kind.__module__.partition('.')[0]}.{kind.__name__}{advice}"
         )
+
+
+def check_run_options(options: RunOptions | None) -> None:
+    _check_own(options, RunOptions, "run: run_options")
+    if options is not None and options.terminate:
+        raise ArgumentError("run: its RunOptions say to terminate")
+
+
+def check_session_options(options: SessionOptions | None) -> None:
+    advice = "; pass an engine as engine=" if isinstance(options, Engine) else ""
+    _check_own(options, SessionOptions, "InferenceSession: its second argument", advice)
     for name, instead in (
         ("enable_profiling", "; record a trace"),
         ("optimized_model_filepath", ""),

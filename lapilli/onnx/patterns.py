@@ -1,5 +1,7 @@
 """Recognising what an exporter spelled out: the norms, GELU, SiLU, LogSoftmax and attention.
 
+A product or a lookup also takes over the DequantizeLinear of its weight.
+
 A match replaces only the last node of its pattern. The others stay if anything else reads them,
 and are dropped if not, so a pattern need not be private to be fused.
 """
@@ -9,10 +11,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lapilli.engine.dtypes import FLOATS
 from lapilli.onnx import fused
+from lapilli.onnx.elements import bits_of
 from lapilli.onnx.graph import Graph, Node, Tensor, needed_for
 from lapilli.onnx.matching import MOST_STEPS, Matcher, either_way, factors, first, number
+from lapilli.onnx.operators.block_quantized import pack_dequantized
 from lapilli.onnx.operators.registry import Operator
 
 _ABSORBING = -1e30  # a score is lost in rounding when it is added to this
@@ -218,11 +224,54 @@ def _linear(m: Matcher, node: Node, result: Tensor) -> _Match | None:
     return _Match(fused.LINEAR, inputs, {**node.attributes, "trans_b": 1})
 
 
+def _dequantized(m: Matcher, tensor: Tensor | None) -> Node | None:
+    """Return the DequantizeLinear that makes `tensor` of a constant matrix of 4 or 8 bits."""
+    node = m.made_by(tensor, "DequantizeLinear", "com.microsoft.DequantizeLinear")
+    if node is None or any(t is None or t.constant is None for t in node.inputs):
+        return None
+    quants = first(node)
+    is_matrix = quants.constant is not None and quants.constant.ndim == 2 and quants.is_weight
+    return node if is_matrix and quants.dtype in (np.int8, np.uint8) else None
+
+
+def _quantized_linear(m: Matcher, node: Node, result: Tensor) -> _Match | None:
+    """A product with a dequantised constant reads the quants, and never stores the floats."""
+    attributes, weight = dict(node.attributes), node.inputs[1]
+    depth_axis = 1 if attributes.pop("trans_b", 0) else 0
+    transpose = m.made_by(weight, "Transpose")
+    if transpose and transpose.attributes.get("perm", [1, 0]) == [1, 0]:
+        weight, depth_axis = first(transpose), 1 - depth_axis
+    source = _dequantized(m, weight)
+    if source is None:
+        return None
+    if (source, depth_axis) not in m.packed:
+        m.packed[source, depth_axis] = pack_dequantized(
+            *(tensor.constant for tensor in filter(None, source.inputs)),
+            bits=bits_of(first(source).element),
+            depth_axis=depth_axis,
+            **source.attributes,
+        )
+    packed = m.packed[source, depth_axis]
+    if packed is None:
+        return None
+    inputs = (first(node), *node.inputs[2:])
+    return _Match(fused.QUANTIZED_LINEAR, inputs, {**attributes, "packed": packed})
+
+
+def _quantized_lookup(m: Matcher, node: Node, result: Tensor) -> _Match | None:
+    """Of a table with one scale, only the rows that are looked up are dequantised."""
+    source = _dequantized(m, first(node))
+    if source is None or node.attributes["axis"] or None in map(number, source.inputs[1:]):
+        return None
+    return _Match(fused.QUANTIZED_LOOKUP, (first(source), node.inputs[1], *source.inputs[1:]), {})
+
+
 _RULES: dict[str, Sequence[Callable[[Matcher, Node, Tensor], _Match | None]]] = {
     "Mul": (_norm, _affine, _activation),
     "Div": (_norm, _activation),
     "Add": (_affine,),
     "Sub": (_log_softmax,),
-    "MatMul": (_attention, _linear),
-    "Gemm": (_linear,),
+    "MatMul": (_attention, _linear, _quantized_linear),
+    "Gemm": (_linear, _quantized_linear),
+    "Gather": (_quantized_lookup,),
 }

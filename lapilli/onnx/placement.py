@@ -3,7 +3,7 @@
 from onnx import TensorProto
 
 from lapilli.frontend.refusals import Refusals
-from lapilli.onnx.elements import HOST_ONLY, type_name
+from lapilli.onnx.elements import HOST_ONLY, QUANTIZED_ONLY, type_name
 from lapilli.onnx.graph import Graph, Node, Tensor
 
 _FEW = 16  # floats, such as the scales of a Resize
@@ -18,12 +18,20 @@ def place(graph: Graph, refusals: Refusals) -> None:
         node.on_host = _folds(node, needed)
         for tensor in filter(None, node.outputs):
             tensor.on_host = node.on_host
-    ends = {*graph.inputs.values(), *graph.outputs.values()}
+    _refuse_types(graph, refusals)
+
+
+def _refuse_types(graph: Graph, refusals: Refusals) -> None:
+    for name, tensor in (*graph.inputs.items(), *graph.outputs.items()):
+        cause = f"the type {type_name(tensor.element)} in an input or an output"
+        if tensor.element == TensorProto.DOUBLE:
+            refusals.add(f"{cause} (the device has no float64; cast it to float32)", name)
+        elif tensor.element in QUANTIZED_ONLY:
+            refusals.add(cause, name)
     made = ((tensor, node.name) for node in graph.nodes for tensor in filter(None, node.outputs))
     for tensor, user in (*((t, t.name) for t in graph.inputs.values()), *made):
         # A double in passing is computed as a float, which is all that the model's results hold.
-        passing = tensor.element == TensorProto.DOUBLE and tensor not in ends
-        if not tensor.on_host and tensor.element in HOST_ONLY and not passing:
+        if not tensor.on_host and tensor.element in HOST_ONLY - {TensorProto.DOUBLE}:
             refusals.add(
                 f"the type {type_name(tensor.element)}, outside constants and shapes", user
             )

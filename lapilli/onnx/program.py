@@ -13,10 +13,10 @@ from lapilli.capture import capture
 from lapilli.engine.dtypes import Array, DType
 from lapilli.engine.engine import Engine
 from lapilli.engine.matrix import Matrix
-from lapilli.frontend import extents, values, wide
+from lapilli.frontend import extents, values
 from lapilli.frontend.stages import Stage, stages
 from lapilli.frontend.values import Data
-from lapilli.onnx import evaluation
+from lapilli.onnx import evaluation, sentinels
 from lapilli.onnx.graph import Graph, Node, Tensor, needed_for
 from lapilli.onnx.narrow import Narrow
 from lapilli.onnx.weights import Weights, goes_to_device
@@ -27,13 +27,14 @@ _KEPT_SELECTIONS = 16  # of outputs
 
 class _Walked(NamedTuple):
     outputs: list[Data | None]
-    checked: tuple[str, ...]  # the nodes that do int64 arithmetic on the device
-    overflowed: Matrix | None  # a flag for each of them
+    faults: tuple[str, ...]  # what may have gone wrong on the device, each with its node
+    happened: Matrix | None  # a flag for each of them
 
     def check(self) -> None:
-        flags = () if self.overflowed is None else self.overflowed.numpy()
-        if wrong := next((node for node, f in zip(self.checked, flags, strict=True) if f), None):
-            raise LimitError(f"{wrong}: {wide.OVERFLOW}")
+        flags = () if self.happened is None else self.happened.numpy()
+        for fault, flag in zip(self.faults, flags, strict=True):
+            if flag:
+                raise LimitError(fault)
 
 
 class _Fed:
@@ -75,13 +76,13 @@ class Program:
         known: Known = {t: self._argument(t, feed[name]) for name, t in self.graph.inputs.items()}
         plan = self._plans.get(tuple(wanted)) or self._plans.put(tuple(wanted), self._plan(wanted))
         for stage, replay in plan:
-            given = [known.get(tensor) for tensor in stage.takes] + _read(stage.reads, known)
+            given = [known.get(tensor) for tensor in stage.takes] + self._read(stage.reads, known)
             walked = replay([_Fed(v) if isinstance(v, np.ndarray) else v for v in given])
             walked.check()
             known.update(zip(stage.gives, walked.outputs, strict=True))
             for node in stage.waiting:
-                read = dict(zip(node.awaited, _read(node.awaited, known), strict=True))
-                _Walk(self._shared, known, read).run([node], [])
+                read = dict(zip(node.awaited, self._read(node.awaited, known), strict=True))
+                _Walk(self._shared, known, read).run([node], []).check()
         outputs: list[Any] = [_value(self.graph.outputs[name], known) for name in wanted]
         return outputs
 
@@ -91,8 +92,31 @@ class Program:
         if not isinstance(value, Matrix):
             return np.array(value, dtype, order="C")
         array = value.numpy().astype(dtype, copy=False)
-        restores = self._shared.weights.has_sentinels and dtype == np.int64
-        return values.with_sentinels(array) if restores else array
+        return self._restored(self.graph.outputs[name], array)
+
+    def on_device(self, name: str, value: Data) -> Matrix:
+        """An output as a matrix that holds its true values."""
+        what = f"the output {name!r}"
+        if not isinstance(value, Matrix):
+            return values.upload(self.engine, np.array(value), what, constant=False)
+        may_hold = self.graph.outputs[name] in self._shared.weights.with_sentinels
+        if may_hold and sentinels.at_an_end(value).any():
+            raise LimitError(
+                f"{what} holds one of int64's ends, which does not fit int32 on the device; take "
+                "it on the host, with `run`"
+            )
+        return value
+
+    def _restored(self, tensor: Tensor, array: Array) -> Array:
+        may_hold = tensor in self._shared.weights.with_sentinels
+        return values.with_sentinels(array) if may_hold else array
+
+    def _read(self, tensors: Sequence[Tensor], known: Known) -> list[Any]:
+        found = ((tensor, known.get(tensor)) for tensor in tensors)
+        return [
+            None if v is None else self._restored(t, _small(v, t, f"the value {t.name!r}"))
+            for t, v in found
+        ]
 
     def _plan(self, wanted: Sequence[str]) -> list[tuple[Stage[Node], Callable[..., _Walked]]]:
         outputs = [self.graph.outputs[name] for name in wanted]
@@ -120,11 +144,6 @@ def _captured(stage: Stage[Node], shared: _Shared) -> Callable[..., _Walked]:
         return _Walk(shared, known, read).run(stage.nodes, stage.gives)
 
     return capture(model)
-
-
-def _read(tensors: Sequence[Tensor], known: Known) -> list[Any]:
-    found = ((tensor, known.get(tensor)) for tensor in tensors)
-    return [None if v is None else _small(v, t, f"the value {t.name!r}") for t, v in found]
 
 
 def _small(value: Data, tensor: Tensor, what: str) -> Array:
@@ -183,10 +202,17 @@ class _Walk:
     def _record(self, node: Node) -> Sequence[Data | None]:
         with self._shared.engine.scope(node.module or node.name):
             operands = [self._operand(node, slot) for slot in range(len(node.inputs))]
-            results, flag = evaluation.record(node, operands)
-        if flag is not None:
-            self._flags.append((str(node), flag))
+            results, checks = evaluation.record(node, operands)
+            for cause, wrong in (*self._sentinel_checks(node, operands), *checks):
+                self._flags.append((f"{node}: {cause}", wrong.any().reshape(1)))
         return results
+
+    def _sentinel_checks(self, node: Node, operands: Sequence[Any]) -> list[evaluation.Check]:
+        slots = sentinels.guarded_slots(node, self._shared.weights.with_sentinels)
+        engine, what = self._shared.engine, f"{node}: its input"
+        guarded = [operands[slot] for slot in slots if operands[slot] is not None]
+        matrices = [x if isinstance(x, Matrix) else values.upload(engine, x, what) for x in guarded]
+        return [evaluation.Check(sentinels.CLASH, sentinels.at_an_end(x)) for x in matrices]
 
     def _on_host(self, tensor: Tensor | None) -> Data | None:
         return self._read[tensor] if tensor in self._read else _value(tensor, self._known)
@@ -206,9 +232,11 @@ class _Walk:
         value = _value(tensor, self._known)
         if tensor is None or not isinstance(value, np.ndarray):
             return value
+        what = f"{node}: its input {tensor.name!r}"
+        is_carrier = tensor in self._shared.weights.with_sentinels
+        sentinels.check_upload(value, what, is_carrier=is_carrier)
         if tensor.on_host and not goes_to_device(node, slot, value):
             return value
         if tensor not in self._uploaded:
-            what = f"{node}: its input {tensor.name!r}"
             self._uploaded[tensor] = values.upload(self._shared.engine, value, what)
         return self._uploaded[tensor]

@@ -1,5 +1,6 @@
 """Reading a model's file and its tensors, and saying what is wrong with one that is not right."""
 
+import copy
 import math
 import os
 import stat
@@ -11,10 +12,11 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped,u
 from onnx import ModelProto, TensorProto, numpy_helper
 
 from lapilli.base.errors import DTypeError, FormatError, LimitError, ShapeError
+from lapilli.base.integers import ceil_div
 from lapilli.engine.dtypes import Array
 from lapilli.frontend import extents
 from lapilli.onnx import limits
-from lapilli.onnx.elements import NUMPY_TYPES
+from lapilli.onnx.elements import NUMPY_TYPES, QUANTIZED_ONLY, bits_of
 
 _LFS_START = b"version https://git-lfs"
 _LFS = "a Git LFS pointer, not the file itself; fetch that with `git lfs pull`"
@@ -35,11 +37,11 @@ class ModelFile:
 
     def __init__(self, source: Any) -> None:
         self._path: Path | None = None
+        self._versions: dict[Path, tuple[int, ...]] = {}  # of each data file, when first read
         self.name = "the model"
         if isinstance(source, str | os.PathLike):
-            self._path = Path(source)
-            self.name = str(self._path)
-            self.model = self._parse(self._read(self._path))
+            self._path, self.name = Path(source).absolute(), str(Path(source))
+            self.model = self._parse(self._read(Path(source)))
         elif isinstance(source, bytes | bytearray | memoryview):
             self._check_size(memoryview(source).nbytes)
             self.model = self._parse(bytes(source))
@@ -53,6 +55,10 @@ class ModelFile:
             missing = "opset" if self.model.graph.output else "graph with outputs"
             raise FormatError(f"{self.name} has no {missing}: it is cut short, or not ONNX")
 
+    def detach(self) -> None:
+        """Take a copy of the model, so that what its owner later does to it has no effect."""
+        self.model = copy.deepcopy(self.model)
+
     def array(self, tensor: TensorProto) -> Array:
         """The values of a tensor whose element type is in NUMPY_TYPES."""
         what = f"{self.name}: the tensor {tensor.name!r}"
@@ -63,7 +69,7 @@ class ModelFile:
         if tensor.data_location == TensorProto.EXTERNAL:
             return self._external(tensor, what)
         try:
-            return numpy_helper.to_array(tensor)
+            return _decoded(tensor)
         except (ValueError, TypeError):
             raise FormatError(
                 f"{what} is damaged: its data does not fill its shape {list(tensor.dims)}"
@@ -105,8 +111,8 @@ class ModelFile:
     def _external(self, tensor: TensorProto, what: str) -> Array:
         fields = {entry.key: entry.value for entry in tensor.external_data}
         path = self._data_path(fields.get("location", ""), what)
-        dtype, count = NUMPY_TYPES[tensor.data_type], math.prod(tensor.dims)
-        needed = count * dtype.itemsize
+        element = tensor.data_type
+        needed = ceil_div(math.prod(tensor.dims) * bits_of(element), 8)
         try:
             offset, length = int(fields.get("offset", 0)), int(fields.get("length", needed))
         except ValueError:
@@ -116,14 +122,23 @@ class ModelFile:
         with path.open("rb") as file:
             if file.read(len(_LFS_START)) == _LFS_START:
                 raise FormatError(f"{self.name}: its data file {path} is {_LFS}")
-            size = os.fstat(file.fileno()).st_size
+            status = os.fstat(file.fileno())
+            size, version = status.st_size, (status.st_ino, status.st_size, status.st_mtime_ns)
+            if self._versions.setdefault(path, version) != version:
+                raise FormatError(
+                    f"{self.name}: its data file {path} has changed since the model was opened; "
+                    "load the model again"
+                )
             if offset + length > size:
                 raise FormatError(
                     f"{self.name}: its data file {path} is cut short: it has {size} bytes, and "
                     f"the tensor {tensor.name!r} ends at byte {offset + length}"
                 )
             file.seek(offset)
-            return np.frombuffer(file.read(length), dtype).reshape(tensor.dims)
+            data = file.read(length)
+        if element in QUANTIZED_ONLY:
+            return _decoded(TensorProto(dims=tensor.dims, data_type=element, raw_data=data))
+        return np.frombuffer(data, NUMPY_TYPES[element]).reshape(tensor.dims)
 
     def _data_path(self, location: str, what: str) -> Path:
         if self._path is None:
@@ -148,6 +163,10 @@ class ModelFile:
                 "so keep it beside the model"
             )
         return path
+
+
+def _decoded(tensor: TensorProto) -> Array:
+    return numpy_helper.to_array(tensor).astype(NUMPY_TYPES[tensor.data_type], copy=False)
 
 
 def _other_kind(start: bytes) -> str | None:

@@ -15,7 +15,6 @@ from lapilli.engine import dtypes
 from lapilli.engine.dtypes import Array
 from lapilli.engine.engine import Engine, default_engine
 from lapilli.engine.matrix import Matrix
-from lapilli.frontend import values
 from lapilli.frontend.refusals import Refusals
 from lapilli.frontend.values import Data
 from lapilli.onnx import options, patterns, placement
@@ -55,15 +54,13 @@ class InferenceSession:
     def __init__(
         self,
         path_or_bytes: str | os.PathLike[str] | bytes | ModelProto,
-        sess_options: SessionOptions | Engine | None = None,
+        sess_options: SessionOptions | None = None,
         providers: Sequence[Any] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
         *,
         engine: Engine | None = None,
         dtype: DTypeLike = "float32",
     ) -> None:
-        if isinstance(sess_options, Engine):
-            engine, sess_options = sess_options, None
         if engine is not None and not isinstance(engine, Engine):
             raise DTypeError(
                 f"InferenceSession: engine must be an Engine or None, not {type(engine).__name__}"
@@ -78,6 +75,8 @@ class InferenceSession:
         self._options = sess_options or SessionOptions()
         self._describe(file.model, graph)
         self._file = file if self._defaults else None
+        if self._file is not None and isinstance(path_or_bytes, ModelProto):
+            self._file.detach()
         engine = engine or (default_engine() if device is None else Engine(device))
         self._program = Program(graph, engine, allowance, self._dtype)
         self._overriding: Lru[frozenset[str], Program] = Lru(_KEPT_OVERRIDES)
@@ -126,8 +125,8 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
         """`run`, with results that stay on the device."""
-        _, results = self._run(output_names, input_dict_ort_values, run_options)
-        return [self._on_device(name, value) for name, value in results]
+        program, results = self._run(output_names, input_dict_ort_values, run_options)
+        return [_on_device(program, name, value) for name, value in results]
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self.engine)
@@ -140,28 +139,25 @@ class InferenceSession:
                 f"run: no output is bound; the model gives {listing(self._outputs)}"
             )
         program, results = self._run(list(iobinding.outputs), iobinding.inputs, run_options)
-        found = []
+        found, writes = [], []
         for name, value in results:
             target = iobinding.outputs[name]
-            if isinstance(target, OrtValue):
-                target.update_inplace(value)
-            elif target == "cpu":
-                target = OrtValue(program.on_host(name, value))
+            if target == "cpu" or (isinstance(target, OrtValue) and target.device_name() == "cpu"):
+                result = OrtValue(program.on_host(name, value))
             else:
-                target = self._on_device(name, value)
-            found.append(target)
+                result = _on_device(program, name, value)
+            if isinstance(target, OrtValue):
+                target.check_fits(result, f"run: the output {name!r}")
+                writes.append((target, result))
+            found.append(target if isinstance(target, OrtValue) else result)
+        for target, result in writes:  # only once all fit, so that a failed run changes none
+            target.update_inplace(result)
         iobinding.results = found
-
-    def _on_device(self, name: str, value: Data) -> OrtValue:
-        if not isinstance(value, Matrix):
-            value = values.upload(self.engine, value, f"the output {name!r}", constant=False)
-        return OrtValue(value, self._program.graph.outputs[name].dtype)
 
     def _run(
         self, names: Sequence[str] | None, feed: Mapping[str, Any], run_options: RunOptions | None
     ) -> tuple[Program, list[tuple[str, Data]]]:
-        if getattr(run_options, "terminate", False):
-            raise ArgumentError("run: its RunOptions say to terminate")
+        options.check_run_options(run_options)
         wanted = self._wanted(names)
         self._check_names(feed)
         with self._lock:
@@ -170,7 +166,8 @@ class InferenceSession:
             given = {
                 name: checked(tensor, feed[name], self.engine) for name, tensor in inputs.items()
             }
-            return program, list(zip(wanted, program.run(wanted, given), strict=True))
+            results = _unshared(program.run(wanted, given), program.graph, wanted)
+            return program, list(zip(wanted, results, strict=True))
 
     def _overriding_these(self, fed: set[str]) -> Program:
         """Defaults are folded as constants, so feeding them takes another program."""
@@ -238,6 +235,20 @@ def load(file: ModelFile, fed: Collection[str] = ()) -> tuple[Graph, int]:
     refusals.raise_any()
     patterns.rewrite(graph)
     return graph, importer.folder.allowance
+
+
+def _unshared(results: Sequence[Data], graph: Graph, names: Sequence[str]) -> list[Data]:
+    """Copy each output that is also an input or an earlier output, since matrices are mutable."""
+    taken, own = set(graph.inputs.values()), []
+    for name, value in zip(names, results, strict=True):
+        is_shared = isinstance(value, Matrix) and graph.outputs[name] in taken
+        own.append(value.copy() if is_shared else value)
+        taken.add(graph.outputs[name])
+    return own
+
+
+def _on_device(program: Program, name: str, value: Data) -> OrtValue:
+    return OrtValue(program.on_device(name, value), program.graph.outputs[name].dtype)
 
 
 def _outputs(model: ModelProto) -> Sequence[ValueInfoProto]:

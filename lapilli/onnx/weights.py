@@ -1,5 +1,6 @@
 """A graph's constants on the device, each in the narrowest form that its users can take."""
 
+import functools
 from collections.abc import Hashable
 
 import numpy as np
@@ -8,6 +9,8 @@ from lapilli.engine.dtypes import FLOAT32, Array, DType
 from lapilli.engine.engine import Engine
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values
+from lapilli.onnx import sentinels
+from lapilli.onnx.elements import bits_of
 from lapilli.onnx.graph import Graph, Node, Tensor
 from lapilli.onnx.narrow import FLAT, Narrow
 
@@ -25,19 +28,18 @@ class Weights:
     def __init__(self, graph: Graph, engine: Engine, dtype: DType) -> None:
         self._engine, self._dtype = engine, dtype
         self.of_use: dict[tuple[Node, int], Matrix | Narrow] = {}
-        self.has_sentinels = False
+        self.with_sentinels = sentinels.carriers(graph)
+        on_engine = functools.cache(lambda upload: upload(engine))
         by_memory: dict[Hashable, Matrix | Narrow] = {}  # tied weights are one array by two names
         kept, uploaded = set(graph.outputs.values()), set()
         for node in graph.nodes:
             if "engine" in node.operator.keywords:
                 node.attributes["engine"] = engine
             if "packed" in node.attributes:
-                node.attributes["packed"] = node.attributes["packed"](engine)
+                node.attributes["packed"] = on_engine(node.attributes["packed"])
             for slot, tensor in enumerate(node.inputs):
                 if tensor is None or (array := tensor.constant) is None:
                     continue
-                if not node.on_host and not node.operator.needs_on_host(slot):
-                    self.has_sentinels |= values.has_sentinel(values.compact(array))
                 if node.on_host or not goes_to_device(node, slot, array):
                     kept.add(tensor)
                     continue
@@ -54,8 +56,10 @@ class Weights:
         if not tensor.is_weight or 0 in array.strides:
             return None
         if array.dtype in _BYTES:
-            suits = array.ndim == 2 and not node.attributes.get("axis")
-            return node.operator.narrow.get(slot, FLAT) if suits else FLAT
+            forms = node.operator.narrow(node.attributes) if array.ndim == 2 else {}
+            return forms.get(slot, FLAT)
+        if any(each.dtype in _BYTES for each in filter(None, (*node.inputs, *node.outputs))):
+            return None  # these are scales, which are often too small for float16
         # An op's first input gives its result's type, and that of a lookup is cast afterwards.
         follows = slot > 0 or node.operator.name == "Gather"
         if self._dtype == FLOAT32 or array.dtype != FLOAT32 or array.ndim < 2 or not follows:
@@ -66,6 +70,8 @@ class Weights:
 
     def _upload(self, tensor: Tensor, array: Array, form: str | DType | None) -> Matrix | Narrow:
         if isinstance(form, str):
-            return Narrow.of(self._engine, array, form)
+            return Narrow.of(self._engine, array, form, bits_of(tensor.element))
         stored = array if form is None else array.astype(form)
-        return values.upload(self._engine, stored, f"the constant {tensor.name!r}")
+        what = f"the constant {tensor.name!r}"
+        sentinels.check_upload(stored, what, is_carrier=True)
+        return values.upload(self._engine, stored, what)

@@ -54,7 +54,7 @@ def normal(*shape):
 
 def run(engine, model, **feed):
     """The first output, for inputs that may be lists."""
-    return InferenceSession(model.SerializeToString(), engine).run(None, feed)[0]
+    return InferenceSession(model.SerializeToString(), engine=engine).run(None, feed)[0]
 
 
 def compare(engine, model, *feeds, share=None):
@@ -62,7 +62,10 @@ def compare(engine, model, *feeds, share=None):
     data, options = model.SerializeToString(), onnxruntime.SessionOptions()
     # Or its products of bytes saturate on a processor without VNNI.
     options.add_session_config_entry("session.x64quantprecision", "1")
-    ours, theirs = InferenceSession(data, engine), onnxruntime.InferenceSession(data, options)
+    ours, theirs = (
+        InferenceSession(data, engine=engine),
+        onnxruntime.InferenceSession(data, options),
+    )
     for feed in feeds:
         with engine.record() as trace:
             results = ours.run(None, feed)

@@ -29,10 +29,10 @@ def path(tmp_path):
 
 
 def test_external_data_is_read(one_engine, path):
-    (y,) = InferenceSession(path, one_engine).run(None, {"x": np.eye(32, dtype=np.float32)})
+    (y,) = InferenceSession(path, engine=one_engine).run(None, {"x": np.eye(32, dtype=np.float32)})
     assert np.array_equal(y, np.maximum(WEIGHT, 0))
     with pytest.raises(lp.FormatError, match="load the model by its path"):
-        InferenceSession(path.read_bytes(), one_engine)
+        InferenceSession(path.read_bytes(), engine=one_engine)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_a_bad_file_says_what_it_is(one_engine, path, name, contents, words):
     if contents is not None:
         path.with_name(name).write_bytes(contents)
     with pytest.raises(lp.FormatError, match=words):
-        InferenceSession(path, one_engine)
+        InferenceSession(path, engine=one_engine)
 
 
 @pytest.mark.parametrize("location", ["../secret.bin", "{outside}", "link.bin"])
@@ -65,18 +65,18 @@ def test_data_outside_the_folder_is_refused(one_engine, path, location):
     stored.graph.initializer[0].external_data[0].value = location.format(outside=outside)
     path.write_bytes(stored.SerializeToString())
     with pytest.raises(lp.FormatError, match="outside the model's folder"):
-        InferenceSession(path, one_engine)
+        InferenceSession(path, engine=one_engine)
 
 
 def test_a_model_past_the_limits_is_refused_before_it_takes_the_memory(one_engine):
     huge = """(float[1] x) => (float[N] y) <int64[1] shape = {4000000000}>
         { zeros = ConstantOfShape(shape)  y = Add(x, zeros) }"""
     with pytest.raises(lp.LimitError, match="4000000000"):
-        InferenceSession(parse(huge), one_engine).run(None, {"x": [1]})
+        InferenceSession(parse(huge), engine=one_engine).run(None, {"x": [1]})
     endless = '<domain: "local", opset_import: ["local": 1]> F(a) => (b) { b = local.F(a) }'
     graph = "(float[1] x) => (float[1] y) { y = local.F(x) }"
     with pytest.raises((lp.LimitError, lp.FormatError)):
-        InferenceSession(parse(graph, functions=endless), one_engine)
+        InferenceSession(parse(graph, functions=endless), engine=one_engine)
 
 
 def test_a_damaged_model_runs_or_raises_one_of_our_errors(one_engine):
@@ -89,7 +89,7 @@ def test_a_damaged_model_runs_or_raises_one_of_our_errors(one_engine):
         damaged = bytearray(data)
         damaged[draw.randrange(len(data))] ^= 1 << draw.randrange(8)
         try:
-            InferenceSession(damaged, one_engine).run(None, {"x": normal(1, 2, 4, 4)})
+            InferenceSession(damaged, engine=one_engine).run(None, {"x": normal(1, 2, 4, 4)})
         except lp.LapilliError:
             refused += 1
     assert 300 < refused < 600

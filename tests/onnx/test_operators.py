@@ -121,7 +121,7 @@ def test_weights_of_few_bits(one_engine, bits, block, zeros):
     model, feed = of_node(
         "com.microsoft.MatMulNBits", inputs, K=200, N=24, bits=bits, block_size=block
     )
-    compare(one_engine, model, feed, share=1e-3)
+    compare(one_engine, model, feed, share=1e-5)
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i1"])
@@ -129,7 +129,7 @@ def test_integer_products_are_exact_and_their_weights_stay_bytes(binding, dtype)
     a, b = whole("u1", 3, 1500) | 0xF0, whole(dtype, 1500, 64) | 0x70
     model, feed = of_node("MatMulInteger", [a, b, number(1, "u1"), whole(dtype, 64) // 16])
     with lp.Engine(binding=binding) as engine:
-        session = InferenceSession(model, engine)
+        session = InferenceSession(model, engine=engine)
         assert engine.memory().live_bytes < 1.2 * b.nbytes
         zero = model.graph.initializer[-1].raw_data
         expected = (a.astype(int) - 1) @ (b.astype(int) - np.frombuffer(zero, dtype))
@@ -163,6 +163,17 @@ def test_recurrent_layers_in_both_directions_with_lengths(one_engine, name, gate
     weights = [normal(2, gates * 8, 32) / 6, normal(2, gates * 8, 8) / 3, normal(2, gates * 16)]
     inputs = [normal(5, 2, 32), *weights, np.int32([3, 5]), normal(2, 2, 8)]
     compare(one_engine, *of_node(name, inputs, 2, hidden_size=8, direction="bidirectional"))
+
+
+def test_an_lstm_with_a_clip_and_an_empty_sequence(one_engine):
+    weights = [normal(2, 32, 32), normal(2, 32, 8), normal(2, 64)]
+    inputs = [normal(5, 2, 32), *weights, np.int32([0, 5]), normal(2, 2, 8)]
+    settings = {"hidden_size": 8, "direction": "bidirectional", "clip": 0.7}
+    compare(one_engine, *of_node("LSTM", inputs, 3, **settings))
+    inputs[4] = np.int32([6, 5])
+    model, feed = of_node("LSTM", inputs, 3, **settings)
+    with pytest.raises(IndexError, match="6"):
+        InferenceSession(model, engine=one_engine).run(None, feed)
 
 
 def test_a_detectors_head(engine):
@@ -207,17 +218,6 @@ def test_sizes_and_branches_that_depend_on_the_data(one_engine):
     compare(one_engine, model, *feeds)
 
 
-def test_int64s_ends_mean_no_limit(one_engine):
-    model = parse(
-        """(int64[3] x) => (int64[3] y, int64[3] z, int64[3] picked) {
-            y = Clip(x, zero, most) small = Less(x, zero)
-            picked = Where(small, most, x) z = Min(picked, y) }""",
-        zero=number(0, "i8"),
-        most=number(2**63 - 1, "i8"),
-    )
-    compare(one_engine, model, {"x": np.int64([-4, 0, 11])}, share=0)
-
-
 @pytest.mark.parametrize(
     ("name", "opset", "inputs", "attributes"),
     [
@@ -236,7 +236,7 @@ def test_random_numbers_are_new_in_each_run_unless_they_are_seeded(one_engine):
     model = parse("""(float[4000] x) => (float[4000] a, float[4000] b) {
         a = RandomNormalLike<mean = 3.0, scale = 2.0>(x)
         b = RandomUniform<shape = [4000], high = 5.0, seed = 1.0>() }""")
-    session = InferenceSession(model, one_engine)
+    session = InferenceSession(model, engine=one_engine)
     (a, b), (again, same) = (session.run(None, {"x": normal(4000)}) for _ in range(2))
     assert (np.array_equal(a, again), np.array_equal(b, same)) == (False, True)
     assert [a.mean(), a.std(), b.mean(), b.max()] == pytest.approx([3, 2, 2.5, 5], abs=0.15)

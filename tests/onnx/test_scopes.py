@@ -11,7 +11,7 @@ def test_the_newer_exporters_nodes_have_their_modules_names(one_engine, tmp_path
     torch.onnx.export(
         model, (torch.tensor(x),), tmp_path / "m.onnx", input_names=["x"], dynamo=True
     )
-    session = InferenceSession(tmp_path / "m.onnx", one_engine)
+    session = InferenceSession(tmp_path / "m.onnx", engine=one_engine)
     with one_engine.record("none") as trace:
         session.run(None, {"x": x})
     assert [op.scope for op in trace.ops] == ["encoder.0", "encoder.1"]
@@ -22,7 +22,7 @@ def test_a_node_that_lost_its_module_takes_that_of_its_reader(one_engine):
     model.graph.node[1].metadata_props.add(
         key="pkg.torch.onnx.name_scopes", value="['', 'head', 'f']"
     )
-    session = InferenceSession(model.SerializeToString(), one_engine)
+    session = InferenceSession(model.SerializeToString(), engine=one_engine)
     with one_engine.record("none") as trace:
         session.run(None, {"x": normal(4)})
     assert [op.scope for op in trace.ops] == ["head", "head"]

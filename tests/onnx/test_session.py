@@ -25,7 +25,7 @@ def dense_feed(rows):
 
 @pytest.fixture
 def session(one_engine):
-    return InferenceSession(parse(DENSE, w=normal(4, 3)).SerializeToString(), one_engine)
+    return InferenceSession(parse(DENSE, w=normal(4, 3)).SerializeToString(), engine=one_engine)
 
 
 def test_it_describes_itself_as_onnx_runtime_does(session):
@@ -157,7 +157,7 @@ def test_16_bit_weights_stay_16_bit(binding, name, dtype):
     weight, x = normal(256, 256).astype(dtype), normal(2, 256).astype(dtype)
     model = parse(f"({name}[N, 256] x) => ({name}[N, 256] y) {{ y = MatMul(x, w) }}", w=weight)
     with lp.Engine(binding=binding) as engine:
-        session = InferenceSession(model, engine)
+        session = InferenceSession(model, engine=engine)
         assert engine.memory().live_bytes == weight.nbytes
         (y,) = session.run(None, {"x": x})
         del session
@@ -189,7 +189,7 @@ def test_everything_unsupported_is_named_at_once(one_engine):
         z = Neg(wide)
     }""")
     with pytest.raises(lp.UnsupportedError) as refusal:
-        InferenceSession(model, one_engine)
+        InferenceSession(model, engine=one_engine)
     for cause in (
         "Det: 'first', 'second', ... (3 in all)",
         "local.Mystery: 'third'",

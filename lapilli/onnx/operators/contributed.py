@@ -116,8 +116,12 @@ def embed(
     total = cast(ops.embedding(ids, words), FLOAT32) + placed
     if segments is not None and kinds is not None:
         total = total + ops.embedding(segments, kinds)
-    lengths = ids.engine.zeros(len(ids), INT32) if mask is None else ops.sum(mask == 1, 1)
-    return ops.layer_norm(total, weight, shift, eps=epsilon), lengths, total
+    return ops.layer_norm(total, weight, shift, eps=epsilon), mask_lengths(ids, mask), total
+
+
+def mask_lengths(ids: Matrix, mask: Matrix | None) -> Matrix:
+    lengths: Matrix = ids.engine.zeros(len(ids), INT32) if mask is None else ops.sum(mask == 1, 1)
+    return lengths
 
 
 @contributed("FusedMatMul")

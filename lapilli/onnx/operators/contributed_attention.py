@@ -8,9 +8,9 @@ from lapilli.base.errors import ShapeError
 from lapilli.engine.dtypes import Array
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values
-from lapilli.onnx.narrow import COLUMNS, Narrow
+from lapilli.onnx.narrow import Narrow
 from lapilli.onnx.operators.attention import by_heads, rotary_embedding, side_by_side
-from lapilli.onnx.operators.quantization import product_to_float
+from lapilli.onnx.operators.quantization import columns_at, product_to_float
 from lapilli.onnx.operators.registry import Attributes, contributed
 
 _FILTER = -10000.0
@@ -92,7 +92,9 @@ def attention(
     return y, ops.stack([k, v]) if any(outputs[1:]) else None
 
 
-@contributed("QAttention", narrow={1: COLUMNS}, result_type=lambda _, types: types[2])
+@contributed(
+    "QAttention", narrow=columns_at(1), choices=_UNSHARED, result_type=lambda _, types: types[2]
+)
 def quantized_attention(
     x: Matrix,
     weight: Matrix | Narrow,

@@ -34,7 +34,12 @@ def slice_of(
     return x
 
 
-@operator("Gather", folds=True, takes_numbers=True, narrow={0: ROWS})
+@operator(
+    "Gather",
+    folds=True,
+    takes_numbers=True,
+    narrow=lambda attributes: {} if attributes["axis"] else {0: ROWS},
+)
 def gather(x: Data | Narrow, indices: Data, *, axis: int) -> Data:
     if isinstance(x, Narrow):
         return x.rows(

@@ -1,7 +1,7 @@
 """Quantised operators. Activations are int32 on the device, and weights stay in bytes or less."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from onnx import TensorProto
@@ -9,17 +9,18 @@ from onnx import TensorProto
 from lapilli import ops
 from lapilli.base.errors import ShapeError
 from lapilli.base.integers import ceil_div
-from lapilli.engine.dtypes import FLOAT32, INT32, Array
-from lapilli.engine.engine import Engine
+from lapilli.engine.dtypes import FLOAT32, INT32
 from lapilli.engine.matrix import Matrix
-from lapilli.engine.quantized import QuantizedMatrix
 from lapilli.frontend import values
-from lapilli.frontend.values import cast
-from lapilli.onnx.elements import NUMPY_TYPES
-from lapilli.onnx.narrow import COLUMNS, EXACT_TERMS, GROUP, Narrow, in_blocks, padded
+from lapilli.frontend.values import Data, SameKind, apply, cast
+from lapilli.onnx.elements import integer_range
+from lapilli.onnx.narrow import COLUMNS, EXACT_TERMS, GROUP, Narrow
 from lapilli.onnx.operators.convolution import conv
 from lapilli.onnx.operators.registry import Attributes, contributed, operator
 from lapilli.onnx.operators.windows import AUTO_PADS
+
+_FLOAT8_MAX = 448.0
+_FLOAT8_SPACINGS = np.ldexp(np.float32(1), np.arange(-9, 6))  # for exponents from -6 to 8
 
 
 def _quantized_type(attributes: Attributes, types: Sequence[int]) -> int:
@@ -34,45 +35,80 @@ def _float(attributes: Attributes, types: Sequence[int]) -> int:
     return int(TensorProto.FLOAT)
 
 
-def _along(numbers: Matrix, x: Matrix, axis: int, block_size: int = 0) -> Matrix:
-    """Scales or zero points, one for all or for each place or block on an axis, to broadcast."""
+def columns_at(slot: int) -> Callable[[Attributes], dict[int, str]]:
+    """Declare that an input is the right side of an integer product."""
+    return lambda attributes: {slot: COLUMNS}
+
+
+def _along(numbers: Any, x: Data, axis: int, block_size: int = 0) -> Any:
+    """Broadcast scales or zero points: one for all, or one for each place or block on an axis."""
     if numbers.size == 1:
         return numbers.reshape(())
     axis = values.axis_of(axis, x.ndim)
-    if block_size:
-        return values.along(ops.repeat(numbers, block_size, axis), axis, slice(x.shape[axis]))
-    return numbers.reshape(x.shape[axis], *[1] * (x.ndim - 1 - axis))
+    if not block_size:
+        return numbers.reshape(x.shape[axis], *[1] * (x.ndim - 1 - axis))
+    if numbers.shape != values.resized(x.shape, axis, ceil_div(x.shape[axis], block_size)):
+        raise ShapeError(
+            f"the scales or zero points {list(numbers.shape)} do not fit {list(x.shape)} in blocks "
+            f"of {block_size} along axis {axis}"
+        )
+    return values.gather(numbers, values.arange(x.shape[axis]) // block_size, axis)
 
 
-def _stored(x: Matrix, zero: Matrix | None, element: int) -> Matrix:
-    limits = np.iinfo(NUMPY_TYPES[element])
-    steps = ops.round(x) if zero is None else ops.round(x) + zero
-    return ops.clip(steps, float(limits.min), float(limits.max)).astype(INT32)
+def _clamped(x: Data, low: float, high: float) -> Any:
+    return apply("minimum", apply("maximum", x, low), high)
 
 
-def _divided(x: Matrix, scale: Matrix) -> Matrix:
-    return cast(x, FLOAT32) / cast(scale, FLOAT32)
+def saturated(x: SameKind, zero: Data | None, element: int) -> SameKind:
+    """Round to the nearest integer, add the zero point, and clamp to the range of a type."""
+    steps = apply("round", x)
+    steps = steps if zero is None else apply("add", steps, cast(zero, FLOAT32))
+    result: SameKind = cast(_clamped(steps, *map(float, integer_range(element))), INT32)
+    return result
+
+
+def _to_float8(x: Data, saturate: int) -> Any:
+    """Round to the nearest float8e4m3fn, which has three bits after the leading one."""
+    clamped = _clamped(x, -_FLOAT8_MAX, _FLOAT8_MAX)
+    # Next to a power of two the logarithm may be one off, but both spacings round to that power.
+    exponent = apply("floor", apply("log2", apply("maximum", apply("absolute", clamped), 2.0**-6)))
+    row = _clamped(cast(apply("add", exponent, 6.0), INT32), 0, len(_FLOAT8_SPACINGS) - 1)
+    spacing = values.gather(_FLOAT8_SPACINGS, row, 0)
+    rounded = apply("multiply", apply("round", apply("divide", clamped, spacing)), spacing)
+    if saturate:
+        return rounded
+    return apply("where", apply("greater", apply("absolute", x), _FLOAT8_MAX + 16), np.nan, rounded)
+
+
+def _divided(x: Data, scale: Data) -> Any:
+    return apply("divide", cast(x, FLOAT32), cast(scale, FLOAT32))
 
 
 _TO_STEPS: dict[str, Any] = {
     "result_type": _quantized_type,
-    "ignores": ("saturate", "output_dtype", "precision"),
+    "ignores": ("output_dtype", "precision"),
+    "folds": True,
 }
 
 
 @contributed("QuantizeLinear", **_TO_STEPS)
 @operator("QuantizeLinear", **_TO_STEPS)
 def quantize(
-    x: Matrix,
-    scale: Matrix,
-    zero: Matrix | None = None,
+    x: SameKind,
+    scale: Data,
+    zero: Data | None = None,
     *,
     element: int,
     axis: int = 1,
     block_size: int = 0,
-) -> Matrix:
+    saturate: int = 1,
+) -> SameKind:
+    steps: SameKind = _divided(x, _along(scale, x, axis, block_size))
     zero = None if zero is None else _along(zero, x, axis, block_size)
-    return _stored(_divided(x, _along(scale, x, axis, block_size)), zero, element)
+    if element != TensorProto.FLOAT8E4M3FN:
+        return saturated(steps, zero, element)
+    rounded: SameKind = _to_float8(steps if zero is None else apply("add", steps, zero), saturate)
+    return rounded
 
 
 @contributed("DequantizeLinear", result_type=_real_type)
@@ -80,19 +116,20 @@ def quantize(
 def dequantize(
     x: Matrix, scale: Matrix, zero: Matrix | None = None, *, axis: int = 1, block_size: int = 0
 ) -> Matrix:
-    steps = x if zero is None else x - _along(zero, x, axis, block_size)
-    return cast(steps, FLOAT32) * _along(scale, x, axis, block_size)
+    steps = less_zero(x, None if zero is None else _along(zero, x, axis, block_size))
+    y: Matrix = steps * _along(scale, x, axis, block_size)
+    return y
 
 
 @operator("DynamicQuantizeLinear")
 def quantize_to_range(x: Matrix) -> tuple[Matrix, Matrix, Matrix]:
     low, high = (ops.minimum(x.min(), 0), ops.maximum(x.max(), 0)) if x.size else [x.sum()] * 2
     scale = ops.where(high == low, 1, (high - low) / 255)
-    zero = _stored(-low / scale, None, TensorProto.UINT8)
-    return _stored(x / scale, zero, TensorProto.UINT8), scale, zero
+    zero = saturated(-low / scale, None, TensorProto.UINT8)
+    return saturated(x / scale, zero, TensorProto.UINT8), scale, zero
 
 
-def _less(x: Matrix, zero: Matrix | None) -> Matrix:
+def less_zero(x: Matrix, zero: Matrix | None) -> Matrix:
     return cast(x if zero is None else x - zero, FLOAT32)
 
 
@@ -100,7 +137,7 @@ def _for_rows(numbers: Matrix) -> Matrix:
     return numbers[:, None] if numbers.ndim == 1 and numbers.size > 1 else numbers
 
 
-@operator("MatMulInteger", narrow={1: COLUMNS})
+@operator("MatMulInteger", narrow=columns_at(1))
 def integer_product(
     a: Matrix, b: Matrix | Narrow, a_zero: Matrix | None = None, b_zero: Matrix | None = None
 ) -> Matrix:
@@ -108,12 +145,10 @@ def integer_product(
     depth = b.shape[-2:][0]
     if not a.ndim or a.shape[-1] != depth:
         raise ShapeError(f"the shapes {list(a.shape)} and {list(b.shape)} do not multiply")
-    x = _less(a, None if a_zero is None else _for_rows(a_zero))
+    x = less_zero(a, None if a_zero is None else _for_rows(a_zero))
     if isinstance(b, Matrix):
-        y, step = _less(b, b_zero), EXACT_TERMS // 2
-        runs = [slice(start, start + step) for start in range(0, depth or 1, step)]
-        return _total([x[..., run] @ values.along(y, max(y.ndim - 2, 0), run) for run in runs])
-    rows = _widened(x.reshape(-1, depth), GROUP)
+        return exact_product(x, less_zero(b, b_zero))
+    rows = padded_rows(x.reshape(-1, depth), GROUP)
     parts = [
         ops.linear(rows[:, n * EXACT_TERMS :][:, :EXACT_TERMS], w) for n, w in enumerate(b.pieces)
     ]
@@ -123,7 +158,14 @@ def integer_product(
     return sums.reshape(*a.shape[:-1], b.shape[1])
 
 
-def _widened(x: Matrix, multiple: int) -> Matrix:
+def exact_product(x: Matrix, y: Matrix) -> Matrix:
+    """Multiply floats that hold differences of two bytes, and return the sums as int32."""
+    step = EXACT_TERMS // 2
+    runs = [slice(start, start + step) for start in range(0, x.shape[-1] or 1, step)]
+    return _total([x[..., run] @ values.along(y, max(y.ndim - 2, 0), run) for run in runs])
+
+
+def padded_rows(x: Matrix, multiple: int) -> Matrix:
     missing = -x.shape[-1] % multiple
     return ops.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)]) if missing else x
 
@@ -142,7 +184,7 @@ def integer_conv(
     **geometry: Any,
 ) -> Matrix:
     zero = None if weight_zero is None else _along(weight_zero, weight, 0)
-    image, filters = _less(x, x_zero), _less(weight, zero)
+    image, filters = less_zero(x, x_zero), less_zero(weight, zero)
     # Float16 holds these weights exactly, and keeps Winograd's algorithm away, which would round.
     filters, groups = filters.astype("float16"), geometry["group"]
     image = image.reshape(len(x), groups, -1, *x.shape[2:])
@@ -169,10 +211,10 @@ def quantized_conv(
 ) -> Matrix:
     sums = integer_conv(x, weight, x_zero, weight_zero, **geometry)
     sums = sums if bias is None else sums + _along(bias, sums, 1)
-    return _stored(sums * _along(x_scale * weight_scale / scale, sums, 1), zero, element)
+    return saturated(sums * _along(x_scale * weight_scale / scale, sums, 1), zero, element)
 
 
-@operator("QLinearMatMul", narrow={3: COLUMNS})
+@operator("QLinearMatMul", narrow=columns_at(3))
 def quantized_product(
     a: Matrix,
     a_scale: Matrix,
@@ -186,10 +228,11 @@ def quantized_product(
     element: int,
 ) -> Matrix:
     factor = _divided(cast(_for_rows(a_scale), FLOAT32) * b_scale, _for_rows(scale))
-    return _stored(integer_product(a, b, a_zero, b_zero) * factor, _for_rows(zero), element)
+    steps: Matrix = integer_product(a, b, a_zero, b_zero) * factor
+    return saturated(steps, _for_rows(zero), element)
 
 
-@contributed("MatMulIntegerToFloat", narrow={1: COLUMNS}, result_type=_float)
+@contributed("MatMulIntegerToFloat", narrow=columns_at(1), result_type=_float)
 def product_to_float(
     a: Matrix,
     b: Matrix | Narrow,
@@ -203,7 +246,7 @@ def product_to_float(
     return y if bias is None else y + bias
 
 
-@contributed("DynamicQuantizeMatMul", narrow={1: COLUMNS})
+@contributed("DynamicQuantizeMatMul", narrow=columns_at(1))
 def dynamic_product(
     x: Matrix,
     b: Matrix | Narrow,
@@ -213,77 +256,3 @@ def dynamic_product(
 ) -> Matrix:
     a, a_scale, a_zero = quantize_to_range(x)
     return product_to_float(a, b, a_scale, b_scale, a_zero, b_zero, bias)
-
-
-class _Blocks(NamedTuple):
-    weight: QuantizedMatrix
-    factors: Matrix  # of each output, which bring its scales into float16's range
-    offsets: Matrix | None  # what each block's zero point takes from its weights
-    bias: Matrix | None
-    depth: int
-    block_size: int
-
-
-def _fields(data: Array, bits: int) -> Array:
-    fields = data[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & 2**bits - 1
-    return np.asarray(fields.reshape(*data.shape[:-1], -1), np.int16)
-
-
-def _pack_blocks(
-    weight: Array,
-    scales: Array,
-    zeros: Array | None = None,
-    order: None = None,
-    bias: Array | None = None,
-    *,
-    k: int,
-    n: int,
-    block_size: int,
-    bits: int = 4,
-) -> Callable[[Engine], _Blocks]:
-    count, centre = ceil_div(k, block_size), 2 ** (bits - 1)
-    quants = _fields(weight.reshape(n, count, -1), bits).reshape(n, count, block_size) - centre
-    quants, scales = padded(quants.astype(np.int8)), scales.reshape(n, count).astype(np.float32)
-    factors = np.ldexp(np.float32(1), np.frexp(np.abs(scales).max(1))[1] - 8)
-    halves, offsets = (scales / factors[:, None]).astype(np.float16), None
-    if zeros is not None:
-        points = (
-            _fields(zeros.reshape(n, -1), bits)[:, :count] if zeros.dtype == np.uint8 else zeros
-        )
-        offsets = (centre - points.reshape(n, count).astype(np.float32)) * halves
-
-    def upload(engine: Engine) -> _Blocks:
-        each = halves.repeat(quants.shape[2] // GROUP, 1)
-        blocks = in_blocks(engine, quants.reshape(n, -1), each, max(bits, 4))
-        moved = engine.matrix(offsets) if offsets is not None and offsets.any() else None
-        added = None if bias is None else engine.matrix(bias)
-        return _Blocks(blocks, engine.matrix(factors), moved, added, k, block_size)
-
-    return upload
-
-
-def _check_blocks(
-    attributes: Attributes, types: Sequence[int], constants: Sequence[Array | None]
-) -> str | None:
-    return "with g_idx" if any(types[4:5]) else None
-
-
-@contributed(
-    "MatMulNBits",
-    packs=_pack_blocks,
-    check=_check_blocks,
-    choices={"bits": (2, 4, 8)},
-    ignores=("accuracy_level",),
-    note="Its scales are rounded to float16's 11 bits",
-)
-def block_product(x: Matrix, *, packed: _Blocks) -> Matrix:
-    if x.shape[-1:] != (packed.depth,):
-        raise ShapeError(f"its input {list(x.shape)} must end in K, which is {packed.depth}")
-    rows = _widened(cast(x, FLOAT32).reshape(-1, packed.depth), packed.block_size)
-    blocks = rows.reshape(len(rows), rows.shape[1] // packed.block_size, packed.block_size)
-    y = ops.linear(
-        _widened(blocks, GROUP).reshape(len(rows), packed.weight.shape[1]), packed.weight
-    )
-    y = y if packed.offsets is None else y + ops.linear(blocks.sum(2), packed.offsets)
-    y = y * packed.factors if packed.bias is None else y * packed.factors + packed.bias
-    return y.reshape(*x.shape[:-1], len(packed.factors))

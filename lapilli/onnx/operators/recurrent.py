@@ -8,7 +8,8 @@ from lapilli.base.errors import ShapeError
 from lapilli.engine.dtypes import FLOAT32, Array
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend.values import cast
-from lapilli.onnx.operators.registry import Attributes, operator
+from lapilli.onnx.operators.quantization import exact_product, less_zero, quantize_to_range
+from lapilli.onnx.operators.registry import Attributes, contributed, operator
 
 Function = Callable[[Matrix], Matrix]
 State = tuple[Matrix, ...]
@@ -17,9 +18,36 @@ _FUNCTIONS: dict[bytes, Function] = {b"sigmoid": ops.sigmoid, b"tanh": ops.tanh,
 
 class _Direction(NamedTuple):
     number: int
-    weight: Matrix  # of the hidden state
-    bias: Matrix | None
+    bias: Matrix | None  # of the hidden state's product
     functions: Sequence[Function]
+
+
+class _Dense(NamedTuple):
+    """A float weight `[directions, out, in]`."""
+
+    weight: Matrix
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.weight.shape
+
+    def product(self, x: Matrix, direction: int, bias: Matrix | None) -> Matrix:
+        return ops.linear(x, self.weight[direction], bias)
+
+
+class _Quantized:
+    """A weight of bytes `[directions, in, out]`, whose input is quantised to its own range."""
+
+    def __init__(self, quants: Matrix, scale: Matrix, zero: Matrix) -> None:
+        self.shape = quants.mT.shape
+        self._steps = less_zero(quants, zero.reshape(len(quants), 1, -1))
+        self._scale = scale.reshape(len(quants), -1)
+
+    def product(self, x: Matrix, direction: int, bias: Matrix | None) -> Matrix:
+        quants, scale, zero = quantize_to_range(x)
+        sums = exact_product(less_zero(quants, zero), self._steps[direction])
+        y = sums * (scale * self._scale[direction])
+        return y if bias is None else y + bias
 
 
 def _check(
@@ -48,31 +76,51 @@ def _unrolled(
     """All hidden states `[time, directions, batch, hidden]`, then each part of the last one."""
     (x, weight, recurrent, bias, lengths), (direction, layout, clip) = operands, settings
     count = 1 + (direction == "bidirectional")
-    if x.ndim != 3 or recurrent.ndim != 3 or len(weight) != count:
+    if x.ndim != 3 or len(recurrent.shape) != 3 or weight.shape[0] != count:
         raise ShapeError(f"X {list(x.shape)} and W {list(weight.shape)} do not suit {direction!r}")
     x = cast(x.swapaxes(0, 1) if layout else x, FLOAT32)
+    if lengths is not None:
+        lengths = ops.take(x.engine.arange(len(x) + 1), lengths)  # which reports one too long
+        # Steps that no sequence reaches must not widen a quantised range.
+        x = ops.where(x.engine.arange(len(x))[:, None, None] < lengths.max(), x, 0)
     zeros, results = x.engine.zeros((x.shape[1], recurrent.shape[2])), []
     for number in range(count):
         biases = (None, None) if bias is None else ops.split(bias[number], 2)
         chosen = (list(names) * 2)[number * functions :][:functions]
-        own = _Direction(number, recurrent[number], biases[1], [_clipped(n, clip) for n in chosen])
-        inputs, seen = ops.linear(x, weight[number], biases[0]), [zeros] * len(x)
+        # As in ONNX Runtime, the clip spares an LSTM's third function, which takes its cell.
+        limits = (clip, clip, None)
+        own = _Direction(number, biases[1], list(map(_clipped, chosen, limits)))
+        backwards = bool(number) or direction == "reverse"
+        inputs = weight.product(x, number, biases[0])
+        inputs = _reversed(inputs, lengths) if backwards else inputs
         state = tuple(
             zeros if part is None else cast(part[:, number] if layout else part[number], FLOAT32)
             for part in initial
         )
-        for time in range(len(x))[:: -1 if number or direction == "reverse" else 1]:
-            new = step(inputs[time], state, own)
-            seen[time] = new[0]
+        seen = [state[0]]  # the hidden states, which are zero past a sequence's end
+        for time in range(len(x)):
+            new = step(inputs[time], (seen[-1], *state[1:]), own)
+            seen.append(new[0])
             if lengths is not None:
                 live = lengths[:, None] > time
-                seen[time] = ops.where(live, new[0], 0)
+                seen[-1] = ops.where(live, new[0], 0)
                 new = tuple(ops.where(live, a, b) for a, b in zip(new, state, strict=True))
             state = new
-        results.append((ops.stack(seen) if seen else zeros[None][:0], *state))
+        if lengths is not None:
+            state = tuple(ops.where(lengths[:, None] > 0, part, 0) for part in state)
+        hidden = ops.stack(seen[1:]) if len(x) else zeros[None][:0]
+        results.append((_reversed(hidden, lengths) if backwards else hidden, *state))
     every, *last = zip(*results, strict=True)
     y = ops.stack(every, 1)
     return y.transpose(2, 0, 1, 3) if layout else y, *(ops.stack(part, layout) for part in last)
+
+
+def _reversed(x: Matrix, lengths: Matrix | None) -> Matrix:
+    """Reverse each sequence of `[time, batch, width]`, and leave its padding at the end."""
+    if lengths is None:
+        return x[::-1]
+    times = x.engine.arange(len(x))[:, None]
+    return x[ops.where(times < lengths, lengths - 1 - times, times), x.engine.arange(x.shape[1])]
 
 
 def _clipped(name: bytes, limit: float | None) -> Function:
@@ -95,9 +143,9 @@ def rnn(
     activations: Sequence[bytes] = (b"tanh",),
 ) -> tuple[Matrix, ...]:
     def step(given: Matrix, state: State, own: _Direction) -> State:
-        return (own.functions[0](ops.linear(state[0], own.weight, own.bias) + given),)
+        return (own.functions[0](ops.linear(state[0], recurrent[own.number], own.bias) + given),)
 
-    operands = x, weight, recurrent, bias, lengths
+    operands = x, _Dense(weight), _Dense(recurrent), bias, lengths
     return _unrolled(step, operands, [hidden], activations, (direction, layout, clip), 1)
 
 
@@ -118,7 +166,8 @@ def gru(
 ) -> tuple[Matrix, ...]:
     def step(given: Matrix, state: State, own: _Direction) -> State:
         def product(x: Matrix, rows: slice) -> Matrix:
-            return ops.linear(x, own.weight[rows], None if own.bias is None else own.bias[rows])
+            own_bias = None if own.bias is None else own.bias[rows]
+            return ops.linear(x, recurrent[own.number, rows], own_bias)
 
         (h,), (gate, squash) = state, own.functions
         gates, last = slice(2 * h.shape[1]), slice(2 * h.shape[1], None)
@@ -126,27 +175,29 @@ def gru(
         carried = reset * product(h, last) if linear_before_reset else product(reset * h, last)
         return ((1 - update) * squash(carried + given[:, last]) + update * h,)
 
-    operands = x, weight, recurrent, bias, lengths
+    operands = x, _Dense(weight), _Dense(recurrent), bias, lengths
     return _unrolled(step, operands, [hidden], activations, (direction, layout, clip), 2)
 
 
 @operator("LSTM", **_TRAITS)
 def lstm(
     x: Matrix,
-    weight: Matrix,
-    recurrent: Matrix,
+    weight: Matrix | _Quantized,
+    recurrent: Matrix | _Quantized,
     bias: Matrix | None = None,
     lengths: Matrix | None = None,
     hidden: Matrix | None = None,
     cell: Matrix | None = None,
     peepholes: Matrix | None = None,
     *,
-    direction: str,
-    input_forget: int,
+    direction: str = "forward",
+    input_forget: int = 0,
     layout: int = 0,
     clip: float | None = None,
     activations: Sequence[bytes] = (b"sigmoid", b"tanh", b"tanh"),
 ) -> tuple[Matrix, ...]:
+    of_input, of_state = (_Dense(w) if isinstance(w, Matrix) else w for w in (weight, recurrent))
+
     def step(given: Matrix, state: State, own: _Direction) -> State:
         def gated(sums: Matrix, which: int, cell: Matrix) -> Matrix:
             if peepholes is None:
@@ -154,9 +205,21 @@ def lstm(
             return gate(sums + peepholes[own.number].reshape(3, -1)[which] * cell)
 
         (h, c), (gate, squash, squash_cell) = state, own.functions
-        enter, leave, forget, new = ops.split(ops.linear(h, own.weight, own.bias) + given, 4, 1)
+        sums = of_state.product(h, own.number, own.bias) + given
+        enter, leave, forget, new = ops.split(sums, 4, 1)
         c = gated(forget, 2, c) * c + gated(enter, 0, c) * squash(new)
         return gated(leave, 1, c) * squash_cell(c), c
 
-    operands = x, weight, recurrent, bias, lengths
+    operands = x, of_input, of_state, bias, lengths
     return _unrolled(step, operands, [hidden, cell], activations, (direction, layout, clip), 3)
+
+
+@contributed("DynamicQuantizeLSTM", **_TRAITS)
+def quantized_lstm(
+    x: Matrix, weight: Matrix, recurrent: Matrix, *others: Any, **geometry: Any
+) -> tuple[Matrix, ...]:
+    """After the inputs of an LSTM come the scale and the zero point of each of its two weights."""
+    *optional, weight_scale, weight_zero, recurrent_scale, recurrent_zero = others
+    of_input = _Quantized(weight, weight_scale, weight_zero)
+    of_state = _Quantized(recurrent, recurrent_scale, recurrent_zero)
+    return lstm(x, of_input, of_state, *optional, **geometry)

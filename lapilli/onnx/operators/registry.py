@@ -3,9 +3,9 @@
 Its function takes the node's inputs in order, and its attributes as keywords in snake case, with
 the defaults of the model's opset filled in. So a list that is an attribute in one opset and an
 input in the next arrives in the same parameter. A function that names them also gets `version`,
-the opset in which this form of the operator appeared, and `outputs`, which of those are wanted,
-`element`, the first one's type, and `engine`.
- `result_type` is for the outputs whose type no schema gives.
+the opset in which this form of the operator appeared; `outputs`, which of those are wanted;
+`element`, the first one's type; `input_elements`, the inputs' types; and `engine`.
+`result_type` is for the outputs whose type no schema gives.
 """
 
 import functools
@@ -37,7 +37,8 @@ class Operator:
     check: Check | None = None  # from attributes, input types and constants: why it cannot run
     result_type: Callable[[Attributes, Sequence[int]], Any] | None = None  # of all outputs, or each
     waits: bool = False  # it reads values to learn its result's size, and so is never captured
-    narrow: Mapping[int, str] = field(default_factory=dict)  # by input, the `Narrow` that it takes
+    # From the attributes: the inputs that may arrive as a `Narrow`, and the form of each.
+    narrow: Callable[[Attributes], Mapping[int, str]] = lambda attributes: {}
     packs: Callable[..., Any] | None = None  # makes `packed` of all inputs but the first, at load
     note: str = ""  # for the table in the docs
 

@@ -62,15 +62,17 @@ class _Method:
 def _check_type(
     attributes: Attributes, types: Sequence[int], constants: Sequence[Array | None]
 ) -> str | None:
-    if attributes["mode"] != "nearest" and not is_float(NUMPY_TYPES[types[0]]):
-        return f"of integers in mode {attributes['mode']!r}"
-    return None
+    mode, dtype = attributes["mode"], NUMPY_TYPES[types[0]]
+    plain_bytes = mode == "linear" and dtype.itemsize == 1 and not attributes.get("antialias")
+    if mode == "nearest" or is_float(dtype) or plain_bytes:
+        return None
+    return f"of {dtype} in mode {mode!r}{' with antialias' if attributes.get('antialias') else ''}"
 
 
 _TRAITS: dict[str, Any] = {
     "choices": _CHOICES,
     "check": _check_type,
-    "note": "Integers only in mode `nearest`",
+    "note": "Integers in mode `nearest`, and bytes also in `linear`, which truncates",
 }
 
 
@@ -94,6 +96,8 @@ def resize(
 ) -> Matrix:
     if version < 11:  # where the second input is the scales
         roi, scales = None, roi
+    truncates = mode != "nearest" and not is_float(x.dtype)
+    x = values.cast(x, FLOAT32) if truncates else x
     chosen = values.axes_of(axes or range(x.ndim), x.ndim)
     targets = _targets([x.shape[axis] for axis in chosen], scales, sizes, keep_aspect_ratio_policy)
     if coordinate_transformation_mode == "tf_crop_and_resize" and roi is not None and roi.size:
@@ -113,7 +117,8 @@ def resize(
         )
         if target != _Axis(target.size, target.size, 1.0):
             x = _resample(x, axis, target, method)
-    return x
+    # Storing the result truncates it, so one that is whole must not be a rounding too small.
+    return x * (1 + 2.0**-20) if truncates else x
 
 
 @operator("Upsample", host=("scales",), **_TRAITS)
