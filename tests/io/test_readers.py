@@ -51,15 +51,7 @@ def test_encodings_line_ends_and_blank_lines_change_nothing(read, suffix):
     expected = list(enumerate(TEXTS)) if suffix == "txt" else ROWS
     for end in ("\n", "\r\n", "\r", "\r\r\n", "\n \n"):
         content = FILES[suffix].replace("\n", end)
-        for encoding in (
-            "utf-8",
-            "utf-8-sig",
-            "utf-16",
-            "utf-16-le",
-            "utf-16-be",
-            "utf-32",
-            "1252",
-        ):
+        for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
             assert read(suffix, content.encode(encoding)) == expected, (end, encoding)
         assert read(suffix, end + content.rstrip()) == expected
         assert read(suffix, content + "\x1a") == expected
@@ -128,9 +120,14 @@ def test_columns_and_formats_can_be_named(read):
     assert read("txt", content, kind="text")[0] == (0, "Key,Review,text")
 
 
-def test_windows_1252_is_never_assumed_in_silence(read):
-    with pytest.warns(UserWarning, match="not UTF-8, so read as Windows-1252 \\('café'"):
-        assert read("txt", b"a\n" * 50_000 + b"caf\xe9")[-1] == (50_000, "café")
+def test_a_long_ascii_opening_is_no_reason_to_guess(read):
+    opening = b'<meta charset="iso-8859-1"> +AGEAYgBj-\n' * 5000
+    assert read("txt", opening + "café".encode())[-2:] == [
+        (4999, '<meta charset="iso-8859-1"> +AGEAYgBj-'),
+        (5000, "café"),
+    ]
+    with pytest.raises(lp.FormatError, match=r"line 5001: .*--encoding"):
+        read("txt", opening + b"caf\xe9")
 
 
 @pytest.mark.parametrize(
@@ -138,14 +135,16 @@ def test_windows_1252_is_never_assumed_in_silence(read):
     [
         ("Привет, мир", "cp1251"),
         ("Zażółć gęślą", "cp1250"),
-        ("こんにちは", "cp932"),
+        ("Bugün hava çok güzel, dışarıda", "cp1254"),  # noqa: RUF001
+        ("5 €", "cp1252"),
+        ("naïve", "cp1252"),
         ("你好世界", "gbk"),
         ("café crème", "mac-roman"),
         ("café crème", "cp850"),
     ],
 )
-def test_a_code_page_is_never_guessed_in_silence_and_can_be_named(read, text, encoding):
-    with pytest.warns(UserWarning, match="name the --encoding"), suppress(lp.FormatError):
+def test_a_code_page_that_chardet_cannot_tell_must_be_named(read, text, encoding):
+    with pytest.raises(lp.FormatError, match=r"line 1: .*--encoding"):
         read("txt", text.encode(encoding))
     assert read("txt", text.encode(encoding), encoding=encoding) == [(0, text)]
 
@@ -155,10 +154,7 @@ def test_a_code_page_is_never_guessed_in_silence_and_can_be_named(read, text, en
     [
         ("Кошка спит на солнце, а рынки упали сегодня утром.", "cp1251"),  # noqa: RUF001
         ("猫が日向で寝ている。市場は今朝下落した。", "cp932"),
-        *(
-            (text, "cp1252")
-            for text in ("Søren på øen", "¿Qué tal? Mañana", "20°C", "5 €", "naïve")
-        ),
+        ("Кошка спит на солнце, а рынки упали сегодня утром.", "koi8-r"),  # noqa: RUF001
         *((text, "utf-8") for text in ("£5", "5 €", "BM café", "😀")),
     ],
 )
