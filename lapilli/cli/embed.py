@@ -38,7 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     source, output = (None if p == Path("-") else p for p in (arguments.input, arguments.output))
-    if source and output and output.exists() and output.samefile(source):
+    if output and output.is_file() and _is_input(output, source):
         raise ArgumentError(f"--output {output} would replace the input")
     if arguments.workers is not None and (arguments.ray is None or arguments.workers < 1):
         raise ArgumentError(f"--workers {arguments.workers}: needs --ray, and must be 1 or more")
@@ -51,6 +51,15 @@ def run(arguments: argparse.Namespace) -> int:
     if output:
         say(f"wrote {output}")
     return FINE
+
+
+def _is_input(output: Path, source: Path | None) -> bool:
+    if source is not None:
+        return output.samefile(source) or source.resolve() in output.resolve().parents
+    try:
+        return os.path.samestat(output.stat(), os.fstat(0))
+    except OSError:  # standard input is closed
+        return False
 
 
 def _given_rows(arguments: argparse.Namespace) -> Iterator[Row] | None:

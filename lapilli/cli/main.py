@@ -41,6 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         name: commands.add_parser(name, help=summary, description=summary)
         for name, summary in COMMANDS.items()
     }
+    status: int = FINE
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: say(f"lapilli: warning: {message}")
         try:
@@ -48,11 +49,10 @@ def main(argv: Sequence[str] | None = None) -> int:
                 parser.parse_args(words)
             module = importlib.import_module(f"lapilli.cli.{words[0]}")
             module.configure(parsers[words[0]])
-            status: int = module.run(parser.parse_args(words))
+            status = module.run(parser.parse_args(words))
             sys.stdout.flush()
         except BrokenPipeError:  # the reader, such as `head`, has had enough
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return FINE
         except (LapilliError, OSError) as error:
             say(f"lapilli: error: {_describe(error)}")
             return FAULT if isinstance(error, CheckError) else BAD_INPUT

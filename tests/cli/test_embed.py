@@ -99,6 +99,15 @@ def test_a_run_that_stops_leaves_the_old_output(embed, no_arithmetic, monkeypatc
     assert {path.name for path in Path().iterdir()} == {"in.txt", name}
 
 
+def test_the_output_may_not_replace_redirected_input(tmp_path):
+    rows = tmp_path / "rows.jsonl"
+    rows.write_text('{"text": "a", "stars": 5}')
+    command = [sys.executable, "-m", "lapilli.cli", "embed", "--format", "jsonl", "-o", rows]
+    with rows.open() as source:
+        ended = subprocess.run(command, stdin=source, capture_output=True, text=True)
+    assert (ended.returncode, "would replace the input" in ended.stderr) == (2, True)
+
+
 def test_a_vector_that_overflowed_is_not_written(embed, monkeypatch, capsys):
     monkeypatch.setattr(TextEncoder, "_encode", lambda *_: np.float32([[0], [np.inf]]))
     assert embed("a", "b") == 1

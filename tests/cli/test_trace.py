@@ -102,3 +102,20 @@ def test_a_mistake_gets_a_message_and_status_2(trace, line, message):
     status, out, err = trace(line)
     assert (status, out) == (2, "")
     assert message in err
+
+
+@pytest.mark.parametrize(("verb", "name"), [("export", "good.json"), ("view", "good.html")])
+def test_a_default_output_replaces_only_the_verbs_own_file(trace, verb, name):
+    Path(name).write_text("mine")
+    status, _, said = trace(f"{verb} good.lptrace")
+    assert (status, "name an --output" in said, Path(name).read_text()) == (2, True, "mine")
+    assert trace(f"{verb} good.lptrace -o {name}")[0] == 0
+    assert trace(f"{verb} good.lptrace")[0] == 0
+
+
+@pytest.mark.parametrize("verb", ["strip", "reduce"])
+def test_a_trace_that_is_made_for_sharing_names_no_folder(trace, verb):
+    assert trace(f"{verb} bad.lptrace -o shared.lptrace")[0] == 0
+    assert {op.source.split(":")[0] for op in lp.Trace.load("shared.lptrace").ops} == {
+        "programs.py"
+    }
