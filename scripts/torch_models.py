@@ -2,12 +2,18 @@
 
 python -m scripts.torch_models [NAME...]
 python -m scripts.torch_models --time      compiled MiniLM beside `TextEncoder`
+python -m scripts.torch_models --weights   what noticing changes costs for each GiB of weights
+python -m scripts.torch_models --trainer   transformers' `Trainer` fine-tunes MiniLM
 """
 
 import argparse
+import os
 import statistics
 import sys
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import torch
@@ -98,6 +104,18 @@ def compare(name, engine):
     return float((found - expected).abs().max() / expected.abs().max()), len(trace.ops)
 
 
+def _in_turn(runs, rounds):
+    seconds = {name: [] for name in runs}
+    for _ in range(rounds):
+        for name, run in runs.items():
+            start = time.perf_counter()
+            run()
+            seconds[name].append(time.perf_counter() - start)
+    for name, taken in seconds.items():
+        print(f"{name}: {statistics.median(taken) * 1e3:.1f} ms")
+    return seconds
+
+
 def time_minilm(engine, rounds=21):
     """From 8 x 64 ids on the host to their vectors on the host, in turn."""
     bert = transformers.AutoModel.from_pretrained(MINILM).eval()
@@ -115,24 +133,73 @@ def time_minilm(engine, rounds=21):
         "TextEncoder": lambda: embed_tokens(encoder, ids.numpy(), mask.bool().numpy()),
     }
     np.testing.assert_allclose(*(run() for run in runs.values()), atol=1e-5)
-    seconds = {name: [] for name in runs}
-    for _ in range(rounds):
-        for name, run in runs.items():
-            start = time.perf_counter()
-            run()
-            seconds[name].append(time.perf_counter() - start)
-    for name, taken in seconds.items():
-        print(f"{name}: {statistics.median(taken) * 1e3:.1f} ms")
+    seconds = _in_turn(runs, rounds)
     print(f"median ratio: {np.median(np.divide(*seconds.values())):.2f}, on {engine.device.name}")
+
+
+@torch.no_grad()
+def time_weights(engine, rounds=21):
+    """On a stub card, which executes nothing, a call's time is the host's alone."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048, bias=False) for _ in range(64)))
+    x, runs = torch.randn(1, 2048), {}
+    for name, frozen in ("a call with 1 GiB of weights", False), ("the same, frozen", True):
+        options = {"engine": engine, "frozen": frozen}
+        runs[name] = partial(torch.compile(model, backend="lapilli", options=options), x)
+        runs[name]()
+    arrays = [weight.detach().numpy().view(np.int64) for weight in model.parameters()]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        runs["NumPy reads them on every core"] = lambda: list(pool.map(np.max, arrays))
+        checked, frozen, read = map(np.array, _in_turn(runs, rounds).values())
+    ratio = np.median((checked - frozen) / read)
+    print(f"the check takes {ratio:.2f} times the read, on {engine.device.name}")
+
+
+def trainer_losses(name, rows, backend, **settings):
+    """Give the loss of each step of `Trainer`, which is at its defaults but for `settings`."""
+    transformers.set_seed(0)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        name, hidden_dropout_prob=0, attention_probs_dropout_prob=0
+    )
+    if backend:
+        model = torch.compile(model, backend=backend)
+    quiet = {"logging_steps": 1, "save_strategy": "no", "disable_tqdm": True}
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(folder, **quiet, **settings)
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.train()
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+def compare_trainer():
+    animals, rocks = ["cat", "dog", "horse", "owl"], ["basalt", "granite", "pumice", "slate"]
+    forms = "I saw the {}.", "Here is some {}.", "The {} was grey.", "Look at that {}!"
+    pairs = [(f.format(word), int(word in rocks)) for f in forms for word in animals + rocks]
+    texts, labels = zip(*pairs, strict=True)
+    tokens = transformers.AutoTokenizer.from_pretrained(MINILM)(list(texts), padding=True)
+    rows = [
+        {name: column[row] for name, column in tokens.items()} | {"labels": label}
+        for row, label in enumerate(labels)
+    ]
+    expected, found = (trainer_losses(MINILM, rows, backend) for backend in (None, "lapilli"))
+    error = np.abs(np.divide(found, expected) - 1).max()
+    print(f"{len(found)} steps take the loss from {found[0]:.4f} to {found[-1]:.4f}")
+    print(f"the largest relative difference from eager PyTorch's is {error:.1e}")
+    return int(not (error <= TOLERANCE and lp.default_engine().memory().peak_bytes))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(MODELS)}")
-    parser.add_argument("--time", action="store_true")
+    for flag in ("--time", "--weights", "--trainer"):
+        parser.add_argument(flag, action="store_true")
     arguments, engine, errors = parser.parse_args(), lp.Engine(binding="direct"), []
     if arguments.time:
         return time_minilm(engine)
+    if arguments.weights:
+        return time_weights(engine)
+    if arguments.trainer:
+        return compare_trainer()
     for name in arguments.names or MODELS:
         error, count = compare(name, engine)
         print(f"{name}: error {error:.1e}, {count} ops", flush=True)

@@ -10,9 +10,10 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 from torch.utils.checkpoint import CheckpointPolicy
 
-from lapilli.torch import whole
+from lapilli.torch import doubles, whole
 from lapilli.torch.decompositions import decompositions
-from lapilli.torch.graph import Graph, base_of
+from lapilli.torch.graph import Graph
+from lapilli.torch.nodes import base_of, draws
 from lapilli.torch.options import read_options
 from lapilli.torch.program import Program
 
@@ -26,12 +27,19 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """The back end. `options` may have `engine`, `dtype` and `fallback`."""
+    """The back end. `options` may have `engine`, `dtype`, `fallback` and `frozen`."""
     chosen = read_options(options or {}, mode)
+    double_inputs = doubles.entering(module)
 
     def compiled(module: GraphModule, _: Any, *, backward: bool = False) -> Program:
         lasting = () if backward else _lasting_inputs()
-        graph = Graph(module, module.meta.get(_SAVED_FROM), backward=backward)
+        graph = Graph(
+            module,
+            module.meta.get(_SAVED_FROM),
+            backward=backward,
+            double_inputs=double_inputs,
+            fallback=chosen.fallback,
+        )
         return Program(graph, lasting, chosen)
 
     through_aot = aot_autograd(
@@ -52,9 +60,15 @@ def _lasting_inputs() -> Sequence[int]:
 
 
 def _partition(joint: GraphModule, inputs: Any, **keywords: Any) -> tuple[GraphModule, GraphModule]:
-    """The backward graph makes its own views of the inputs, so that it meets the weights whole."""
+    """Split the joint graph into the forward and the backward one.
+
+    The backward graph makes its own views of the inputs, so that it meets the weights whole. It
+    cannot draw the same random numbers again, so those are saved even under `checkpoint`.
+    """
     for node in joint.graph.nodes:
-        if node.op == "call_function" and base_of(node).op == "placeholder":
+        if draws(node):
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        elif node.op == "call_function" and base_of(node).op == "placeholder":
             node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
     forward, backward = min_cut_rematerialization_partition(joint, inputs, **keywords)
     forward.meta[_SAVED_FROM] = keywords["num_fwd_outputs"]

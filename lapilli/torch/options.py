@@ -8,7 +8,7 @@ import lapilli as lp
 from lapilli.engine import dtypes
 from lapilli.engine.dtypes import FLOAT32, FLOATS, DType
 
-_NAMES = ("engine", "dtype", "fallback")
+_NAMES = ("engine", "dtype", "fallback", "frozen")
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class Options:
     engine: lp.Engine | None = None
     dtype: DType = FLOAT32  # in which float32 weights are stored
     fallback: bool = False
+    frozen: bool = False  # the user promises to change no weight behind PyTorch's back
 
 
 def read_options(given: Mapping[str, Any], mode: str | None) -> Options:
@@ -25,15 +26,17 @@ def read_options(given: Mapping[str, Any], mode: str | None) -> Options:
         raise lp.ArgumentError(
             f"torch.compile: Lapilli has no option {unknown[0]!r}; it takes {', '.join(_NAMES)}"
         )
-    engine, dtype, fallback = given.get("engine"), given.get("dtype"), given.get("fallback", False)
+    engine, dtype = given.get("engine"), given.get("dtype")
+    flags = {name: given.get(name, False) for name in ("fallback", "frozen")}
     if engine is not None and not isinstance(engine, lp.Engine):
         raise lp.DTypeError(f"torch.compile: engine must be an Engine or None, not {engine!r}")
-    if not isinstance(fallback, bool):
-        raise lp.DTypeError(f"torch.compile: fallback must be True or False, not {fallback!r}")
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise lp.DTypeError(f"torch.compile: {name} must be True or False, not {flag!r}")
     named = str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype
     stored = dtypes.resolve(named, "torch.compile")
     if stored not in FLOATS:
         raise lp.DTypeError(
             f"torch.compile: dtype must be float32, float16 or bfloat16, not {dtype!r}"
         )
-    return Options(engine, stored, fallback)
+    return Options(engine, stored, **flags)

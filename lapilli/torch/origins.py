@@ -17,6 +17,8 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _FRAME = re.compile(r'File "(.+)", line (\d+), in ')
 _ROOT = re.compile(r"^([LG]\['[^']*'\]|self)")
 _KEY = re.compile(r"(?:\._modules)?\['?([^]']*)'?\]")
+_VARIABLE = re.compile(r"[LG]\['([^']*)'\]")
+_MEMBER = re.compile(r"\._(?:modules|parameters|buffers)\['([^']*)'\]")
 _CALL = torch.nn.Module._call_impl.__code__
 _names: weakref.WeakKeyDictionary[Any, dict[int, str]] = weakref.WeakKeyDictionary()
 
@@ -28,6 +30,14 @@ def module_of(node: Node) -> str:
         return ""
     path, _ = list(stack.values())[-1]
     return _KEY.sub(r".\1", _ROOT.sub("", path.replace("getattr(", ""))).lstrip(".")
+
+
+def input_name(node: Node) -> str:
+    """Name an input of Dynamo's graph as the user's code does."""
+    source = getattr(node, "_dynamo_source", None)
+    if source is None:
+        return str(node.name)
+    return _MEMBER.sub(r".\1", _VARIABLE.sub(r"\1", source.name))
 
 
 def running_module() -> str:

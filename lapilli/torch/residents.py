@@ -1,52 +1,38 @@
-"""Parameters and buffers. Each stays on the device while it lives, and follows its changes."""
+"""Parameters and buffers, which stay on the device while they live and follow their changes.
+
+PyTorch does not know of every write to a tensor: fused optimisers, `.data`, NumPy aliases and
+mapped files all leave its version as it was. So each call compares a digest of all its bytes with
+that of the bytes that were uploaded.
+"""
 
 import threading
-from collections.abc import Hashable
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.fx import Node
 from torch.utils.weak import WeakIdKeyDictionary
 
 import lapilli as lp
 from lapilli import Matrix
-from lapilli.engine.dtypes import FLOAT32, DType
+from lapilli.engine.dtypes import DType
 from lapilli.torch import tensors
+from lapilli.torch.digests import digests
 
-_SAMPLES = 1024  # bytes
-
-
-@dataclass(eq=False)
-class _Watch:
-    """Notices any write to a storage, also through `.data`, which raises no version.
-
-    The storage is marked copy-on-write, with no other owner. PyTorch then copies nothing, but
-    clears the mark before it lets anything write. Memory that is not PyTorch's takes no mark.
-    """
-
-    marked: bool = False
-    epoch: object = field(default_factory=object)  # a new one after each write
-
-    def look(self, tensor: Tensor) -> None:
-        if self.marked and not torch._C._is_cow_tensor(tensor):
-            self.epoch, self.marked = object(), False
-
-    def mark(self, tensor: Tensor) -> None:
-        with suppress(RuntimeError):
-            torch._lazy_clone(tensor.detach())
-            self.marked = True
+_WHAT = "a parameter or buffer"
 
 
 @dataclass(eq=False)
 class Resident:
+    """A tensor's copy on one engine. It keeps its matrix for as long as the shape is the same."""
+
     matrix: Matrix
-    state: Hashable
+    state: Hashable = None  # what PyTorch said of the tensor when it was uploaded
+    digest: bytes | None = None  # of the very bytes that were uploaded
 
 
-_watches: Any = WeakIdKeyDictionary()  # by storage
-_residents: Any = WeakIdKeyDictionary()  # by tensor, and then by engine and type
+_residents: Any = WeakIdKeyDictionary()  # by tensor, and then by engine and element type
 _lock = threading.Lock()
 
 
@@ -54,41 +40,61 @@ def is_resident(tensor: Tensor) -> bool:
     return tensor in _residents
 
 
-def resident(tensor: Tensor, engine: lp.Engine, weight_type: DType) -> Resident:
-    """Its copy on the engine, up to date. It is the same matrix as long as the shape is."""
-    dtype = tensors.held_as(tensor.dtype)
-    if dtype == FLOAT32 and tensor.ndim > 1 and isinstance(tensor, torch.nn.Parameter):
-        dtype = weight_type
-    storage = tensor.untyped_storage()
-    with _lock:
-        watch = _watches.get(storage) or _watches.setdefault(storage, _Watch())
-        watch.look(tensor)
-        copies = _residents.get(tensor) or _residents.setdefault(tensor, {})
-        found: Resident | None = copies.get((engine, weight_type))
-        if found is not None and found.state == _state(tensor, watch):
-            return found
-        values = tensors.values_of(tensor, dtype, "a parameter or buffer")
-        if found is not None and (found.matrix.shape, found.matrix.dtype) == (values.shape, dtype):
-            found.matrix.assign(values)
-        else:
-            found = copies[engine, weight_type] = Resident(engine.matrix(values), None)
-        watch.mark(tensor)  # reading it may have cleared the mark
-        found.state = _state(tensor, watch)
-        return found
+class Weights:
+    """The residents of one call. Those that PyTorch knows to have changed are uploaded at once."""
+
+    def __init__(self, engine: lp.Engine, sources: Mapping[Node, tuple[Tensor, DType]]) -> None:
+        self._engine, self._sources = engine, sources
+        self.residents: dict[Node, Resident] = {}
+        # These are noted now, since another thread may upload a tensor after our work is queued.
+        self._unchecked: dict[Node, bytes | None] = {}
+        with _lock:
+            for node, (tensor, dtype) in sources.items():
+                resident = _residents.get(tensor, {}).get((engine, dtype))
+                if resident is not None and resident.state == _state(tensor):
+                    self._unchecked[node] = resident.digest
+                else:
+                    resident = _upload(tensor, engine, dtype)
+                self.residents[node] = resident
+
+    @property
+    def matrices(self) -> dict[Node, Matrix]:
+        return {node: resident.matrix for node, resident in self.residents.items()}
+
+    @property
+    def seem_unchanged(self) -> bool:
+        """Whether PyTorch knows of no change to any of them."""
+        return len(self._unchecked) == len(self.residents)
+
+    def refresh(self) -> bool:
+        """Upload those whose bytes have changed, and tell whether there were any."""
+        current = digests([tensors.memory_of(self._sources[node][0]) for node in self._unchecked])
+        pairs = zip(self._unchecked.items(), current, strict=True)
+        changed = [node for (node, uploaded), digest in pairs if digest != uploaded]
+        with _lock:
+            for node in changed:
+                tensor, dtype = self._sources[node]
+                self.residents[node] = _upload(tensor, self._engine, dtype)
+        return bool(changed)
 
 
-def _state(tensor: Tensor, watch: _Watch) -> Hashable:
+def _state(tensor: Tensor) -> Hashable:
     version = None if tensor.is_inference() else tensor._version
-    view = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
-    unseen = not watch.marked or not tensor.untyped_storage().resizable()  # NumPy may share it
-    return watch.epoch, version, view, _sample(tensor) if unseen else None
+    layout = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg()
+    return version, tensor.const_data_ptr(), layout
 
 
-def _sample(tensor: Tensor) -> bytes:
-    """All of a small tensor, and evenly spaced bytes of a large one."""
-    width, storage = tensor.element_size(), tensor.untyped_storage()
-    start = tensor.storage_offset() * width
-    length = min(tensor.numel() * width, storage.nbytes() - start)
-    step = length // (4 * _SAMPLES) * 4 + 1  # odd, so that each byte of an element has its turn
-    raw = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-    return bytes(raw[start : start + length : step].clone().numpy())
+def _upload(tensor: Tensor, engine: lp.Engine, dtype: DType) -> Resident:
+    """Upload a private copy, so that the digest is right even if another thread is writing."""
+    state, snapshot = _state(tensor), tensors.snapshot(tensor)
+    (digest,) = digests([tensors.memory_of(snapshot)])
+    values = tensors.values_of(snapshot, dtype, _WHAT)
+    copies = _residents.setdefault(tensor, {})
+    resident: Resident | None = copies.get((engine, dtype))
+    if resident is not None and resident.matrix.shape == values.shape:
+        resident.state = resident.digest = None  # in case a signal's handler raises
+        resident.matrix.assign(values)
+    else:
+        resident = copies[engine, dtype] = Resident(engine.matrix(values))
+    resident.digest, resident.state = digest, state
+    return resident

@@ -1,5 +1,6 @@
 """Tensors to the device and back, with their types and the order of their axes in memory."""
 
+import ctypes
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,9 +12,11 @@ from lapilli import Matrix
 from lapilli.engine import dtypes
 from lapilli.engine.dtypes import DType
 from lapilli.frontend import wide
+from lapilli.torch.digests import Bytes
 
 _NAMES = "float32 float16 bfloat16 float64 bool uint8 int8 int16 int32 int64"
 NUMPY_TYPES: dict[torch.dtype, DType] = {getattr(torch, n): np.dtype(n) for n in _NAMES.split()}
+_SCANNED_BYTES = 1 << 18  # at a time, so that a search for a set bit ends early
 
 
 def held_as(dtype: torch.dtype) -> DType:
@@ -22,11 +25,49 @@ def held_as(dtype: torch.dtype) -> DType:
 
 def values_of(tensor: Tensor, dtype: DType, what: str) -> dtypes.Array:
     array = dtypes.as_array(tensor.resolve_neg(), what)
-    return dtypes.convert(array, dtype, what, warn=True)
+    converted = dtypes.convert(array, dtype, what)
+    dtypes.check_finite_stays(array, converted, what)
+    return converted
 
 
 def upload(engine: lp.Engine, tensor: Tensor, what: str) -> Matrix:
     return engine.matrix(values_of(tensor, held_as(tensor.dtype), what))
+
+
+def memory_of(tensor: Tensor) -> Bytes:
+    """Give a view of the bytes from a tensor's first element to its last.
+
+    `Tensor.numpy` would forbid the storage ever to be resized.
+    """
+    if not tensor.numel():
+        return np.empty(0, np.uint8)
+    tensor = tensor.detach()  # another thread may give the original a new storage
+    storage, width = tensor.untyped_storage(), tensor.element_size()
+    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    length = (reach + 1) * width
+    if tensor.storage_offset() * width + length > storage.nbytes():
+        raise lp.ShapeError(
+            f"a tensor of shape {list(tensor.shape)} has a storage of only {storage.nbytes()} bytes"
+        )
+    memory = (ctypes.c_uint8 * length).from_address(tensor.const_data_ptr())
+    memory.storage = storage  # type: ignore[attr-defined]  # the array keeps it alive
+    return np.frombuffer(memory, np.uint8)
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """Copy a tensor byte for byte, with its strides and whatever lies between its elements."""
+    tensor = tensor.detach()
+    if not tensor.numel():
+        return tensor
+    elements = torch.from_numpy(memory_of(tensor).copy()).view(tensor.dtype)
+    copy = elements.as_strided(tensor.shape, tensor.stride())
+    return copy._neg_view() if tensor.is_neg() else copy
+
+
+def is_zero(tensor: Tensor) -> bool:
+    memory = memory_of(tensor)
+    starts = range(0, len(memory), _SCANNED_BYTES)
+    return not any(memory[start : start + _SCANNED_BYTES].max() for start in starts)
 
 
 def memory_order(traced: Tensor) -> list[int] | None:

@@ -15,9 +15,10 @@ from lapilli import Matrix, ops
 from lapilli.engine.dtypes import BOOL, FLOAT32, FLOATS
 from lapilli.frontend import wide
 from lapilli.frontend.values import cast
-from lapilli.torch import origins, tensors
+from lapilli.torch import doubles, origins, tensors
 from lapilli.torch.aten import Call, Rule
-from lapilli.torch.graph import Graph, Step, traced, traced_tensors
+from lapilli.torch.graph import WHERE, Graph, Step
+from lapilli.torch.nodes import traced, traced_tensors
 
 Check = tuple[type[Exception], str]  # what to raise if its flag is set
 
@@ -28,11 +29,18 @@ class Walk:
         self._graph, self._engine, self._at = graph, engine, at
         self._checks: list[Check] = []
         self._flags: list[Matrix] = []
+        # Where a result has left int32, and in which step, while a `where` may yet discard it.
+        self._overflowed: dict[Node, tuple[Matrix, Step]] = {}
+        self._exact: set[Node] = set()  # doubles that float32 holds without rounding
 
-    def run(self, steps: Sequence[Step]) -> tuple[list[Check], Matrix | None]:
-        """Gives the checks that only the values can decide, and a flag for each."""
+    def run(
+        self, steps: Sequence[Step], gives: Sequence[Node]
+    ) -> tuple[list[Check], Matrix | None]:
+        """Record the steps. Give the checks that only values can decide, and a flag for each."""
         for step in steps:
             self.known[step.node] = self._result(step)
+        for wrong, origin in filter(None, map(self._overflowed.get, gives)):
+            self._require(origin, wrong, lp.LimitError, wide.OVERFLOW)
         return self._checks, ops.concat(self._flags) if self._flags else None
 
     def value(self, node: Node) -> Any:
@@ -72,8 +80,12 @@ class Walk:
         if first is None:
             return result
         if isinstance(expected, Tensor):
-            if rule.overflows and expected.dtype == torch.int64:
-                self._watch(step, call, arguments, keywords, result)
+            watched = rule.overflows and expected.dtype == torch.int64
+            wrong = _overflow(node, rule, call, arguments, keywords, result) if watched else None
+            if not rule.shape_only:
+                self._track_overflow(step, wrong)
+            if doubles.touches(node) and not self._graph.backward:
+                self._check_doubles(step, rule, arguments, result)
             return _typed(result, expected, rule)
         return [_typed(each, like, rule) for each, like in zip(result, expected, strict=True)]
 
@@ -90,23 +102,52 @@ class Walk:
             self._checks.append((kind, f"{step}: {why}"))
             self._flags.append(wrong.any().reshape(1))
 
-    def _watch(self, step: Step, call: Call, arguments: Any, keywords: Any, result: Matrix) -> None:
-        """int64 arithmetic must stay within int32. Counts of bools do."""
-        assert step.rule is not None
-        if all(t.dtype == torch.bool for t in traced_tensors(step.node.all_input_nodes)):
+    def _track_overflow(self, step: Step, own: Matrix | None) -> None:
+        """An element that has left int32 is an error, unless a `where` discards it."""
+        node = step.node
+        inherited = {n: self._overflowed[n] for n in node.all_input_nodes if n in self._overflowed}
+        masks = [mask for mask, _ in inherited.values()]
+        if inherited and node.target is WHERE:
+            sides = [inherited[n][0] if n in inherited else False for n in node.args[1:]]
+            masks = [ops.where(self.value(node.args[0]), *sides)]
+        if own is not None:
+            masks.append(own)
+        if not masks:
             return
-        if result.dtype in FLOATS:
-            wrong = wide.leaves_int32(result)
-        elif step.rule.converts or result.dtype == BOOL:
-            return
+        wrong = functools.reduce(ops.logical_or, masks)
+        origin = next((origin for _, origin in inherited.values()), step)
+        if node in self._graph.selected:
+            self._overflowed[node] = wrong, origin
         else:
-            floats = [
-                given if slot in step.rule.indices else map_aggregate(given, _as_float)
-                for slot, given in enumerate(arguments)
-            ]
-            again = call._replace(dtype=FLOAT32, require=lambda *_: None)
-            wrong = wide.has_wrapped(result, step.rule.apply(again, floats, keywords))
-        call.require(wrong, lp.LimitError, wide.OVERFLOW)
+            self._require(origin, wrong, lp.LimitError, wide.OVERFLOW)
+
+    def _check_doubles(self, step: Step, rule: Rule, operands: Any, result: Matrix) -> None:
+        node = step.node
+        if doubles.is_exact(node, self._exact, rule.moves):
+            self._exact.add(node)
+            return
+        exact = all(n in self._exact or doubles.is_narrow(traced(n)) for n in node.all_input_nodes)
+        if loss := doubles.loss(node, operands, result, exact):
+            advice = "with options={'fallback': True}, PyTorch computes the model's doubles"
+            self._require(step, loss[0], lp.LimitError, f"{loss[1]}; {advice}")
+
+
+def _overflow(
+    node: Node, rule: Rule, call: Call, arguments: Any, keywords: Any, result: Matrix
+) -> Matrix | None:
+    """Give the places where an int64 result has left int32, or None if it cannot have."""
+    if all(t.dtype == torch.bool for t in traced_tensors(node.all_input_nodes)):
+        return None
+    if result.dtype in FLOATS:
+        return wide.leaves_int32(result) | ops.isnan(result)
+    if rule.converts or result.dtype == BOOL:
+        return None
+    floats = [
+        given if slot in rule.indices else map_aggregate(given, _as_float)
+        for slot, given in enumerate(arguments)
+    ]
+    again = call._replace(dtype=FLOAT32, require=lambda *_: None)
+    return wide.has_wrapped(result, rule.apply(again, floats, keywords))
 
 
 def raise_failed(checks: Sequence[Check], flags: Matrix | None) -> None:

@@ -186,7 +186,9 @@ def _in_place_of(op: Any, ours: Callable[..., Any]) -> Callable[..., Any]:
     theirs = op.py_kernels.get(_COMPOSITE) or (lambda *a, **k: op._op_dk(_COMPOSITE, *a, **k))
 
     def kernel(x: Tensor, *arguments: Any, **keywords: Any) -> Any:
-        plain = x.is_floating_point() and not torch._C._are_functorch_transforms_active()
+        # Doubles may have to run in PyTorch, where our ops have no kernels.
+        is_held = x.is_floating_point() and x.dtype != torch.float64
+        plain = is_held and not torch._C._are_functorch_transforms_active()
         result = ours(x, *arguments, **keywords) if plain else NotImplemented
         return theirs(x, *arguments, **keywords) if result is NotImplemented else result
 

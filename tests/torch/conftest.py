@@ -15,3 +15,15 @@ def compiled(one_engine):
         return torch.compile(model, backend="lapilli", dynamic=dynamic, options=options)
 
     return compile_on_the_engine
+
+
+@pytest.fixture
+def uploads(monkeypatch):
+    """The shapes of all that goes to the device."""
+    from lapilli.torch import tensors
+
+    seen, values_of = [], tensors.values_of
+    monkeypatch.setattr(
+        tensors, "values_of", lambda t, *a: seen.append(t.shape) or values_of(t, *a)
+    )
+    return seen

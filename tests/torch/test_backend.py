@@ -1,16 +1,13 @@
 """What `torch.compile(backend="lapilli")` does around the ops: tensors, weights and errors."""
 
 import copy
-import gc
 import inspect
 import subprocess
 import sys
 import warnings
 
-import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn import functional
 
@@ -46,18 +43,6 @@ def no_gradients():
         yield
 
 
-@pytest.fixture
-def uploads(monkeypatch):
-    """The shapes of all that goes to the device."""
-    from lapilli.torch import tensors
-
-    seen, values_of = [], tensors.values_of
-    monkeypatch.setattr(
-        tensors, "values_of", lambda t, *a: seen.append(t.shape) or values_of(t, *a)
-    )
-    return seen
-
-
 def test_pytorch_finds_the_back_end_with_no_import_of_ours():
     program = """
 import sys, torch
@@ -86,12 +71,6 @@ def test_tensors_keep_their_types(compiled, dtype):
     assert_alike(compiled(function)(x), function(x), 0)
 
 
-def test_doubles_are_computed_as_floats_with_a_warning(compiled):
-    x = torch.randn(4, dtype=torch.float64)
-    with pytest.warns(UserWarning, match="no float64"):
-        assert_alike(compiled(torch.sin)(x), x.sin(), 1e-6)
-
-
 @pytest.mark.parametrize(
     ("function", "value"),
     [
@@ -99,6 +78,8 @@ def test_doubles_are_computed_as_floats_with_a_warning(compiled):
         (lambda x: x * x, 2**20),
         (lambda x: x.expand(4).sum(), 2**30),
         (lambda x: (x * 1e6).long(), 2**20),
+        (lambda x: 1 << x, 40),
+        (lambda x: torch.where(x < 9, 0, (x * 1e6).long() + 1), 2**20),
     ],
 )
 def test_int64_past_int32_is_an_error(compiled, function, value):
@@ -106,6 +87,25 @@ def test_int64_past_int32_is_an_error(compiled, function, value):
     with pytest.raises(lp.LapilliError, match="int32"):
         run(torch.tensor([value]))
     assert_alike(run(torch.tensor([5])), function(torch.tensor([5])))
+
+
+def test_an_int64_past_int32_that_a_where_discards_is_no_error(compiled):
+    def buckets(x):
+        large = 8 + (torch.log(x / 8) * 3).long()
+        return torch.where(x < 8, x, torch.minimum(large, torch.full_like(large, 15)))
+
+    x = torch.tensor([0, 3, 9, 500])
+    assert_alike(compiled(buckets)(x), buckets(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int32])
+def test_shifts_by_any_count(compiled, dtype):
+    def function(x, counts):
+        return x >> counts, x << counts, x >> 2, 100 >> counts, (x.long() << 1) >> 33
+
+    x = torch.tensor([[0], [1], [-7], [201], [-(2**30)]]).to(dtype)
+    counts = torch.tensor([0, 1, 7, 8, 30, 31, 32, 100, -1]).to(dtype)
+    assert_alike(compiled(function)(x, counts), function(x, counts))
 
 
 def test_dynamic_shapes_share_one_graph(compiled):
@@ -162,51 +162,6 @@ def test_outputs_alias_and_lie_in_memory_as_in_pytorch(compiled):
     found[0].zero_(), found[2].zero_()
     assert not x[0].any()
     assert not found[1][1].any()
-
-
-CHANGES = {
-    "in place": lambda layer: layer.weight.mul_(2),
-    "through data": lambda layer: layer.weight.data[3, 5].add_(9),
-    "new data": lambda layer: setattr(layer.weight, "data", torch.randn(64, 128)),
-    "new parameter": lambda layer: setattr(layer, "weight", nn.Parameter(torch.randn(64, 128))),
-    "through NumPy": lambda layer: np.put(layer.weight.detach().numpy(), 77, 9),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_a_parameter_is_uploaded_again_only_when_it_has_changed(compiled, uploads, change):
-    layer, x = nn.Linear(128, 64), torch.randn(2, 128)
-    run = compiled(nn.Sequential(layer))
-    run(x), run(x)
-    assert uploads.count((64, 128)) == 1
-    CHANGES[change](layer)
-    for _ in range(2):
-        assert_alike(run(x), layer(x))
-    assert (uploads.count((64, 128)), uploads.count((64,))) == (2, 1)
-
-
-def test_a_parameter_in_a_mapped_file_is_followed_too(compiled, uploads, tmp_path):
-    layer, x = nn.Linear(128, 64), torch.randn(2, 128)
-    save_file(layer.state_dict(), tmp_path / "weights")
-    layer.load_state_dict(load_file(tmp_path / "weights"), assign=True)
-    run = compiled(nn.Sequential(layer))
-    run(x), run(x)
-    layer.weight.data.mul_(2)
-    assert_alike(run(x), layer(x))
-    assert uploads.count((64, 128)) == 2
-
-
-def test_float16_halves_the_memory_and_a_deleted_model_frees_it(compiled):
-    held = {}
-    for dtype in ("float32", "float16"):
-        with lp.Engine(binding="direct") as engine:
-            net, x = nn.Sequential(nn.Embedding(999, 512), nn.Linear(512, 1024)), torch.tensor([7])
-            assert_alike(compiled(net, engine=engine, dtype=dtype)(x), net(x), 2e-3)
-            held[dtype] = engine.memory().live_bytes
-            del net
-            gc.collect()
-            assert engine.memory().live_bytes < held[dtype] / 20
-    assert held["float16"] / held["float32"] == pytest.approx(0.5, abs=0.02)
 
 
 @pytest.mark.parametrize("breaks", [False, True])

@@ -1,8 +1,11 @@
 """Whole models, and a share of PyTorch's own table of ops. The scripts run the rest."""
 
 import pytest
+import torch
+from torch import nn
 
 from scripts import torch_models
+from tests.torch.comparing import assert_alike, contracts
 
 ENTRIES = """
     add addmm argsort as_strided cat cumsum div.floor_rounding gather index_put logsumexp
@@ -26,6 +29,26 @@ def test_an_entry_of_pytorchs_table_passes_with_its_gradients(one_engine, name):
     from scripts import opinfo
 
     assert opinfo.judge(name, 3, gradients=True, engine=one_engine) == ("passed", "")
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_pytorchs_own_encoder_and_attention_on_their_fast_paths(compiled, one_engine, norm_first):
+    activation = "gelu" if norm_first else "relu"
+    layer = nn.TransformerEncoderLayer(8, 2, 16, 0, activation, 1e-5, True, norm_first)
+    encoder = nn.TransformerEncoder(layer, 1, enable_nested_tensor=False).eval()
+    for parameter in encoder.parameters():
+        parameter.normal_(0, 0.5)
+    x, padding = torch.randn(2, 4, 8), torch.arange(4) >= torch.tensor([[4], [3]])
+    causal = torch.ones(4, 4, dtype=torch.bool).triu(1) if norm_first else None
+
+    def function(x):
+        attended = encoder.layers[0].self_attn(x, x, x, padding, attn_mask=causal)
+        return encoder(x, causal, padding, is_causal=False), attended
+
+    with one_engine.record() as trace:
+        assert_alike(compiled(function)(x), function(x))
+    assert {"attention", "linear", "layer_norm"} <= contracts(trace)
 
 
 def test_a_wrong_rule_is_caught(one_engine, monkeypatch):

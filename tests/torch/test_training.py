@@ -7,7 +7,10 @@ import torch
 import transformers
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils.parametrizations import weight_norm
+from torch.utils.checkpoint import checkpoint
 
+from scripts import torch_models
 from tests.torch.comparing import assert_alike, contracts
 
 
@@ -36,6 +39,7 @@ LAYERS = {
     "transposed": (lambda: nn.ConvTranspose1d(4, 2, 3, 2, 1, 1), (2, 4, 5), set()),
     "pools": (lambda: nn.Sequential(nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(2)), (1, 2, 9, 8), set()),
     "resize": (lambda: nn.Upsample(None, 1.5, "bilinear"), (1, 2, 4, 5), {"interpolate"}),
+    "weight_norm": (lambda: weight_norm(nn.Linear(8, 3)), (8,), {"linear_backward"}),
     "writes to views": (lambda: nn.CircularPad1d(2), (1, 2, 5), set()),
     "attention": (lambda: Attention(is_causal=True, enable_gqa=True), (2, 4, 5, 8), {"attention"}),
 }
@@ -61,19 +65,74 @@ def test_two_forward_calls_keep_their_own_activations(compiled):
     assert_alike(*([p.grad for p in model.parameters()] for model in (ours, theirs)))
 
 
-def test_twenty_steps_of_fine_tuning_follow_pytorchs_losses(compiled):
+def test_checkpoint_computes_again_with_the_same_dropout(compiled):
+    def function(x):
+        return checkpoint(lambda x: functional.dropout(x, 0.5).square(), x, use_reentrant=False)
+
+    x = torch.ones(400, requires_grad=True)
+    y = compiled(function)(x)
+    assert set(y.tolist()) == {0, 4}
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], 2 * y)
+
+
+def test_the_gradient_of_an_unused_output_is_not_uploaded(compiled, uploads):
+    def function(x):
+        logits = x[:, None] * torch.arange(7.0)
+        return logits.square().mean(), logits
+
+    x, run = torch.randn(5, requires_grad=True), compiled(function)
+    for loss, count in (lambda out: out[0], 0), (lambda out: out[0] + out[1][-1, -1], 1):
+        assert_alike(*(torch.autograd.grad(loss(f(x)), x) for f in (run, function)))
+        assert uploads.count((5, 7)) == count
+
+
+def test_a_compiled_optimiser_follows_its_schedule(compiled):
+    start, grads, ends = torch.randn(4, 8), torch.randn(5, 4, 8), []
+    for prepare in (compiled, lambda step: step):
+        weight = nn.Parameter(start.clone())
+        optimizer = torch.optim.Adam([weight])
+        step = prepare(optimizer.step)
+        for number, weight.grad in enumerate(grads):
+            optimizer.param_groups[0]["lr"] = number / 10
+            step()
+        ends.append(weight.detach() - start)
+    assert_alike(*ends)
+
+
+def small_bert():
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 50}
     plain = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "num_labels": 3}
     config = transformers.BertConfig(num_attention_heads=2, **sizes, **plain)
-    ours = transformers.BertForSequenceClassification(config).train()
-    theirs = copy.deepcopy(ours)
+    return transformers.BertForSequenceClassification(config).train()
+
+
+def small_batch():
     ids, mask = torch.randint(50, (6, 12)), (torch.arange(12) < torch.arange(7, 13)[:, None]).long()
+    return {"input_ids": ids, "attention_mask": mask, "labels": ids[:, 0] % 3}
+
+
+def test_trainer_fine_tunes_a_saved_model_with_pytorchs_losses(tmp_path):
+    """Its default optimiser is fused, and `from_pretrained` leaves the weights in a mapped file."""
+    small_bert().save_pretrained(tmp_path)
+    batch = small_batch()
+    rows = [{name: column[row] for name, column in batch.items()} for row in range(6)]
+    found, expected = (
+        torch_models.trainer_losses(tmp_path, rows, backend, num_train_epochs=8, learning_rate=1e-2)
+        for backend in ("lapilli", None)
+    )
+    assert found == pytest.approx(expected, rel=1e-3)
+    assert expected[-1] < expected[0] * 0.8
+
+
+def test_twenty_steps_of_fine_tuning_follow_pytorchs_losses(compiled):
+    ours, batch = small_bert(), small_batch()
+    theirs = copy.deepcopy(ours)
 
     def losses(model, run):
         optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
         for _ in range(20):
             optimizer.zero_grad()
-            loss = run(input_ids=ids, attention_mask=mask, labels=ids[:, 0] % 3).loss
+            loss = run(**batch).loss
             loss.backward()
             optimizer.step()
             yield loss.item()

@@ -9,7 +9,7 @@ import heapq
 import threading
 import weakref
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -166,6 +166,14 @@ class Reports:
     def raise_own(self) -> None:
         """Raise a fault of this thread's work that no read has raised."""
         raise_first([report for report in self._thread.launched if not report.raised])
+
+    def launched(self) -> set[Report]:
+        """The reports that `raise_own` would look at."""
+        return set(self._thread.launched)
+
+    def dismiss(self, reports: Collection[Report]) -> None:
+        """Keep `raise_own` from raising these, whose work this thread has thrown away."""
+        self._thread.launched = [r for r in self._thread.launched if r not in reports]
 
     def _read(self, report: Report) -> None:
         words = self._binding.download(report.region.buffer, 0, 12)

@@ -55,6 +55,32 @@ def subtract(a: Operand, b: Operand, alpha: float = 1) -> Matrix:
     return ops.subtract(a, b if alpha == 1 else b * alpha)
 
 
+@maps("prims::fma")
+def multiply_add(a: Operand, b: Operand, c: Operand) -> Matrix:
+    return ops.add(ops.multiply(a, b), c)
+
+
+def _counts(count: Operand, call: Call) -> Matrix:
+    return count if isinstance(count, Matrix) else call.engine.full((), max(-1, min(count, 64)))
+
+
+@maps("bitwise_left_shift __lshift__", overflows=True)
+def shift_left(x: Operand, count: Operand, *, call: Call) -> Matrix:
+    """A count that is negative, or not less than the type's width, gives zero."""
+    counts, bits = _counts(count, call), 8 * call.node.meta["val"].dtype.itemsize
+    factor = ops.power(2.0 if call.dtype in FLOATS else 2, ops.clip(counts, 0, bits - 1))
+    return ops.where((counts < 0) | (counts >= bits), 0, x * factor)
+
+
+@maps("bitwise_right_shift __rshift__")
+def shift_right(x: Operand, count: Operand, *, call: Call) -> Matrix:
+    """A count that is negative, or past every bit, leaves only the sign."""
+    counts = _counts(count, call)
+    x = x if isinstance(x, Matrix) else call.engine.full((), x, INT32)
+    shifted = x // ops.power(2, ops.clip(counts, 0, 30))
+    return ops.where((counts < 0) | (counts > 30), -cast(x < 0, INT32), shifted)
+
+
 def _divisor(b: Operand, call: Call) -> Operand:
     if call.dtype not in FLOATS and (isinstance(b, Matrix) or not b):
         zero = b == 0 if isinstance(b, Matrix) else call.engine.ones((), BOOL)
@@ -166,6 +192,10 @@ def assert_true(condition: bool, message: str) -> None:
         raise RuntimeError(message)
 
 
-@maps("_assert_tensor_metadata sym_constrain_range sym_constrain_range_for_size", moves=True)
+@maps(
+    "_assert_tensor_metadata sym_constrain_range sym_constrain_range_for_size",
+    moves=True,
+    shape_only=True,
+)
 def held_by_tracing(*_: Any, **__: Any) -> None:
     return None

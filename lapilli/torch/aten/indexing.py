@@ -30,12 +30,12 @@ def embedding(table: Matrix, indices: Matrix, *for_gradients: Any) -> Matrix:
     return ops.embedding(indices, table)
 
 
-@maps("index_select", along=True, weights=[0])
+@maps("index_select", along=True)
 def index_select(x: Matrix, axis: int, indices: Matrix, *, call: Call) -> Matrix:
     return ops.take(x, _from_zero(indices, call), axis)
 
 
-@maps("gather", along=True, weights=[0])
+@maps("gather", along=True)
 def gather(x: Matrix, axis: int, indices: Matrix, *, call: Call, sparse_grad: bool = False) -> Any:
     return values.gather_elements(x, _from_zero(indices, call), axis)
 
@@ -56,7 +56,7 @@ def _key(indices: Indices) -> tuple[Any, ...]:
     return tuple(slice(None) if index is None else index for index in indices)
 
 
-@maps("index.Tensor _unsafe_index", weights=[0], waits=_has_mask, refuses=_has_bytes)
+@maps("index.Tensor _unsafe_index", waits=_has_mask, refuses=_has_bytes)
 def index(x: Matrix, indices: Indices) -> Matrix:
     return x[_key(indices)]
 

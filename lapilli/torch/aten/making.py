@@ -3,7 +3,7 @@
 from typing import Any
 
 from lapilli import Matrix, ops
-from lapilli.engine.dtypes import BOOL, FLOAT32
+from lapilli.engine.dtypes import FLOAT32
 from lapilli.torch.aten.rules import Call, Sizes, maps
 
 
@@ -12,7 +12,7 @@ def full(shape: Sizes, value: float, *, call: Call) -> Matrix:
     return ops.broadcast_to(call.engine.full((), value, call.dtype), shape)
 
 
-@maps("full_like fill.Scalar", moves=True)
+@maps("full_like fill.Scalar", moves=True, shape_only=True)
 def full_like(x: Matrix, value: float, *, call: Call) -> Matrix:
     return full(x.shape, value, call=call)
 
@@ -27,7 +27,7 @@ def empty(shape: Sizes, *_: Any, call: Call) -> Matrix:
     return full(shape, 0, call=call)
 
 
-@maps("new_empty_strided", moves=True)
+@maps("new_empty_strided", moves=True, shape_only=True)
 def new_empty(x: Matrix, shape: Sizes, strides: Sizes, *, call: Call) -> Matrix:
     return full(shape, 0, call=call)
 
@@ -47,12 +47,12 @@ def uniform(shape: Sizes, *, call: Call) -> Matrix:
     return ops.random.uniform(size=shape, dtype=call.dtype, engine=call.engine)
 
 
-@maps("rand_like.default", draws=True, moves=True)
+@maps("rand_like.default", draws=True, moves=True, shape_only=True)
 def uniform_like(x: Matrix, *, call: Call) -> Matrix:
     return uniform(x.shape, call=call)
 
 
-@maps("uniform.default", draws=True, moves=True)
+@maps("uniform.default", draws=True, moves=True, shape_only=True)
 def uniform_between(x: Matrix, low: float, high: float, *, call: Call) -> Matrix:
     return ops.random.uniform(low, high, x.shape, dtype=call.dtype, engine=call.engine)
 
@@ -62,12 +62,12 @@ def normal(shape: Sizes, *, call: Call) -> Matrix:
     return ops.random.normal(size=shape, dtype=call.dtype, engine=call.engine)
 
 
-@maps("randn_like.default", draws=True, moves=True)
+@maps("randn_like.default", draws=True, moves=True, shape_only=True)
 def normal_like(x: Matrix, *, call: Call) -> Matrix:
     return normal(x.shape, call=call)
 
 
-@maps("normal_functional", draws=True, moves=True)
+@maps("normal_functional", draws=True, moves=True, shape_only=True)
 def normal_around(x: Matrix, mean: float, deviation: float, *, call: Call) -> Matrix:
     return ops.random.normal(mean, deviation, x.shape, dtype=call.dtype, engine=call.engine)
 
@@ -83,11 +83,3 @@ def permutation(count: int, *, call: Call) -> Matrix:
     """Sorted twice, since among many numbers of 24 bits some are equal and keep their order."""
     first, second = (ops.argsort(uniform([count], call=call._replace(dtype=FLOAT32))) for _ in "12")
     return ops.take(first, second)
-
-
-@maps("native_dropout", draws=True)
-def dropout(x: Matrix, p: float, training: bool | None, *, call: Call) -> tuple[Matrix, Matrix]:
-    if training is False:
-        return x, full(x.shape, True, call=call._replace(dtype=BOOL))
-    kept = bernoulli(x, 1 - p, call=call)
-    return x * kept * (1 / (1 - p) if p < 1 else 0), kept

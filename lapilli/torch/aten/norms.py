@@ -94,7 +94,7 @@ def _by_sample(y: Matrix, like: Matrix) -> Matrix:
     return y.reshape(like.swapaxes(0, 1).shape).swapaxes(0, 1)
 
 
-@maps("_native_batch_norm_legit_no_training")
+@maps("_native_batch_norm_legit_no_training", weights=[1, 2, 3, 4])
 def batch_norm(
     x: Matrix, weight: Optional, bias: Optional, mean: Matrix, var: Matrix, _: float, eps: float
 ) -> Results:

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from lapilli import Matrix, ops
+from lapilli.frontend.values import cast
 from lapilli.torch.aten.rules import maps
 
 
-@maps("lapilli::linear_backward")
+@maps("lapilli::linear_backward", weights=[1])
 def linear_backward(x: Matrix, weight: Matrix, grad: Matrix, wanted: Sequence[bool]) -> Any:
-    return ops.linear_backward(x, weight, grad, output_mask=wanted)
+    return ops.linear_backward(x, cast(weight, x.dtype), grad, output_mask=wanted)
 
 
 @maps("lapilli::linear", weights=[1])

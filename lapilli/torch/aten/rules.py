@@ -38,6 +38,7 @@ class Call(NamedTuple):
 class Rule:
     function: Callable[..., Any]
     moves: bool = False  # it only rearranges its first operand, whatever that is stored as
+    shape_only: bool = False  # it reads no value of its operands
     weights: Collection[int] = ()  # operands that may be stored in fewer bits than their type has
     along: bool = False  # it takes an axis, which PyTorch lets a tensor of rank 0 have too
     floats: bool = False  # its first operand must be floating

@@ -25,8 +25,8 @@ maps("t", moves=True)(ops.transpose)
 maps("repeat")(ops.tile)
 maps("tril")(ops.tril)
 maps("triu")(ops.triu)
-maps("sym_size.int", moves=True)(lambda x, axis: x.shape[axis])
-maps("sym_numel", moves=True)(lambda x: x.size)
+maps("sym_size.int", moves=True, shape_only=True)(lambda x, axis: x.shape[axis])
+maps("sym_numel", moves=True, shape_only=True)(lambda x: x.size)
 
 
 @maps("alias detach clone lift_fresh lift_fresh_copy", moves=True)
