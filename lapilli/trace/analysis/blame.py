@@ -18,6 +18,7 @@ from lapilli.engine.bindings.emulated import cards
 from lapilli.engine.bindings.emulated.binding import emulator_of
 from lapilli.engine.bindings.emulated.hazards import Hazard
 from lapilli.engine.engine import Engine, core_of
+from lapilli.engine.runtime.compiler import Compiler
 from lapilli.trace.analysis import text
 from lapilli.trace.analysis.check import CheckReport, check
 from lapilli.trace.analysis.replay import lacks_inputs, replay, unwatched
@@ -154,6 +155,8 @@ def posing_as(machine: Machine) -> Device:
         )
     name, driver = text.printable(machine.device), text.printable(machine.driver)
     features = frozenset(FEATURES).intersection(machine.features)
+    # The modules are stored, so nothing is lost with what the compiler here cannot build.
+    features = features.difference(Compiler().lacking())
     return cards.emulate(Device(0, name, machine.vendor, machine.type, driver, limits, features))
 
 

@@ -42,7 +42,7 @@ def chrome_trace(log: Log) -> dict[str, Any]:
     for process, (machine, line) in enumerate(spans(log).items(), start=1):
         ids = {"pid": process, "tid": 1}
         events.append({"ph": "M", "name": "process_name", "args": {"name": str(machine)}, **ids})
-        queue = f"queue ({machine.clock}'s clock)"
+        queue = f"queue ({machine.timed_by.removeprefix('the ')})"
         events.append({"ph": "M", "name": "thread_name", "args": {"name": queue}, **ids})
         events += [event | ids for event in _nested(line)]
     about = {"machines": [asdict(m) for m in log.machines], "remarks": text.remarks(log)}

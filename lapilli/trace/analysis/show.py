@@ -93,8 +93,8 @@ def summary(ops: Ops) -> str:
         (
             text.printable(total["contract"]),
             f"{total['calls']:,}",
-            text.duration(total["seconds"]),
-            f"{total['seconds'] / whole:.1%}",
+            text.duration(total["seconds"] or None),
+            f"{total['seconds'] / whole:.1%}" if total["seconds"] else "",
             rate(total["flops"], total["seconds"]),
             rate(total["bytes"], total["seconds"]),
         )

@@ -40,7 +40,7 @@ class Machine:
     @property
     def timed_by(self) -> str:
         if self.binding == "emulated":
-            return "nothing, as the card is emulated"
+            return "no clock, as the card is emulated"
         return f"the {self.clock}'s clock"
 
 

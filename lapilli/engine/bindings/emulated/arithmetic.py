@@ -48,7 +48,8 @@ def _multiply_extended(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def _field_mask(base: Array, count: Array) -> Array:
-    ones = (np.ones(1, np.uint64) << count.astype(np.uint64)) - np.ones(1, np.uint64)
+    one = np.ones(1, np.uint64)
+    ones: Array = (one << count.astype(np.uint64)) - one
     return ones.astype(base.dtype)
 
 

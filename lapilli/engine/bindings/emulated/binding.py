@@ -23,7 +23,7 @@ from lapilli.engine.bindings.emulated.pipeline import Pipeline
 from lapilli.engine.bindings.emulated.sources import SourceMap
 from lapilli.engine.bindings.emulated.spirv import UnknownInstructionError
 from lapilli.engine.bindings.emulated.traffic import Traffic
-from lapilli.engine.bindings.emulated.watchdog import LimitExceededError
+from lapilli.engine.bindings.emulated.watchdog import LimitExceededError, check_cost
 from lapilli.engine.bindings.protocol import (
     Binding,
     BoundDispatch,
@@ -56,7 +56,7 @@ class _Job:
     dispatch: BoundDispatch
     origin: DispatchOrigin
     pipeline: Pipeline
-    backup: list[tuple[Bytes, Bytes]] | None = None  # each written region, and its old bytes
+    backup: Sequence[tuple[Bytes, Bytes]] = ()  # each written region, and its old bytes
 
     @staticmethod
     def of(dispatch: BoundDispatch) -> "_Job":
@@ -75,7 +75,7 @@ class _Job:
         self.backup = [(region, region.copy()) for region in written]
 
     def restore(self) -> None:
-        for region, old in self.backup or ():
+        for region, old in self.backup:
             region[:] = old
 
     def source_map(self) -> SourceMap:
@@ -184,15 +184,15 @@ class EmulatedBinding:
         self._queue.clear()
 
     def _run(self, job: _Job) -> None:
-        if job.backup is None:
-            job.save()
-        else:
-            job.restore()
+        job.restore()
+        alike = self._dispatches_like(job)
+        check_cost(sum(dispatch.cost for dispatch in alike))
+        job.save()
         dispatch, pipeline = job.dispatch, job.pipeline
         with np.errstate(all="ignore"):
             kernel = pipeline.kernel
             if self._samples is None:
-                findings = kernel.run(dispatch, self._batches_like(job))
+                findings = kernel.run(dispatch, sum(map(kernel.count_batches, alike)))
             else:
                 traffic = Traffic()
                 findings = kernel.run_sample(dispatch, traffic)
@@ -201,12 +201,14 @@ class EmulatedBinding:
         if findings:
             self._findings.append((job, findings))
 
-    def _batches_like(self, job: _Job) -> int:
-        """A long op is cut into many dispatches of one pipeline, so all of those count."""
-        if job.origin.fills_repack:
-            return 0  # it must not be stopped, since the engine takes it as done
-        alike = [other.dispatch for other in self._queue if other.pipeline is job.pipeline]
-        return sum(map(job.pipeline.kernel.count_batches, alike))
+    def _dispatches_like(self, job: _Job) -> list[BoundDispatch]:
+        """The work that counts towards the limits. A long op has many dispatches of one pipeline.
+
+        A sample is short at any size, and a repack must run because the engine takes it as done.
+        """
+        if self._samples is not None or job.origin.fills_repack:
+            return []
+        return [other.dispatch for other in self._queue if other.pipeline is job.pipeline]
 
     def _take_hazards(self) -> list[Hazard]:
         """The first hazard of each kind at each line of each kernel."""

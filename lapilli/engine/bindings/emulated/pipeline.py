@@ -18,7 +18,7 @@ from lapilli.engine.bindings.emulated.resources import Resources
 from lapilli.engine.bindings.emulated.spirv import UnknownInstructionError
 from lapilli.engine.bindings.emulated.subgroups import ballot_of
 from lapilli.engine.bindings.emulated.traffic import Traffic
-from lapilli.engine.bindings.emulated.values import Array, from_bytes
+from lapilli.engine.bindings.emulated.values import Array, Operation, from_bytes
 from lapilli.engine.bindings.emulated.variables import Variable
 from lapilli.engine.bindings.emulated.watchdog import LimitExceededError, Watchdog
 from lapilli.engine.bindings.protocol import (
@@ -31,12 +31,16 @@ from lapilli.engine.bindings.protocol import (
 _BATCH_LANES = 16384
 # In a dispatch of more lanes, one workgroup runs alone first. A loop that never ends then shows
 # in seconds, because an instruction costs far less for few lanes.
-_PILOT_FROM_LANES = 2048
+_PILOT_FROM_LANES = 1024
 _FLOAT16_CAPABILITY = 9
 # The built-ins gl_SubgroupEqMask, GeMask, GtMask, LeMask and LtMask.
-_SUBGROUP_MASKS = dict(
-    enumerate((np.equal, np.greater_equal, np.greater, np.less_equal, np.less), start=4416)
-)
+_SUBGROUP_MASKS: dict[int, Operation] = {
+    4416: np.equal,
+    4417: np.greater_equal,
+    4418: np.greater,
+    4419: np.less_equal,
+    4420: np.less,
+}
 
 
 class Pipeline:

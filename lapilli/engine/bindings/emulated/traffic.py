@@ -88,4 +88,5 @@ class Traffic:
 
 def _distinct_pairs(owners: Array, items: Array) -> Array:
     """Each pair as one number, with the owner in its high word."""
-    return np.unique((owners << 32) | items)
+    pairs: Array = np.unique((owners << 32) | items)
+    return pairs

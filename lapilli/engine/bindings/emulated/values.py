@@ -140,7 +140,8 @@ def signed(operation: Callable[..., Array]) -> Callable[..., Array]:
 
 def reinterpret(value: Array, dtype: Any) -> Array:
     """Each invocation's bytes as a vector of another type, with the lowest bits first."""
-    return np.ascontiguousarray(np.atleast_2d(value).T).view(dtype).T
+    by_invocation: Array = np.ascontiguousarray(np.atleast_2d(value).T)
+    return by_invocation.view(np.dtype(dtype)).T
 
 
 def bits_of(value: Array) -> Array:

@@ -4,6 +4,7 @@ import time
 
 from lapilli.engine.bindings.emulated.lanes import Site
 
+MOST_COST = 2e11  # operations of one kernel in one op, as its lowering counts them
 MOST_INSTRUCTIONS = 4_000_000  # on the way of one batch of workgroups through the kernel
 MOST_SECONDS = 600  # of processor time
 _SETTLING_SECONDS = 1.0  # a shorter run says too little about the whole
@@ -15,6 +16,15 @@ class LimitExceededError(Exception):
     def __init__(self, reason: str, site: Site = ()) -> None:
         super().__init__(reason)
         self.site = site
+
+
+def check_cost(cost: float) -> None:
+    """Refuse work that is known to be too long before any of it has run."""
+    if cost > MOST_COST:
+        raise LimitExceededError(
+            f"has about {cost:.2g} operations to do, and an emulated card takes {MOST_COST:.0e} "
+            "at most; use smaller inputs"
+        )
 
 
 class Watchdog:
@@ -44,9 +54,9 @@ class Watchdog:
         elapsed = time.thread_time() - self._began
         if elapsed < _SETTLING_SECONDS or not self._started:
             return
-        projected = elapsed * self._batches / self._started
-        if projected > MOST_SECONDS:
+        if elapsed * self._batches / self._started > MOST_SECONDS:
             raise LimitExceededError(
-                f"would take at least {projected / 60:,.0f} minutes to emulate, and the limit is "
-                f"{MOST_SECONDS // 60}; use smaller inputs"
+                f"would take more than {MOST_SECONDS // 60} minutes to emulate, which is the "
+                f"limit: {self._started} of its {self._batches:,} batches of workgroups took "
+                f"{elapsed:.0f} s or more; use smaller inputs"
             )
