@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 
-from lapilli import Matrix, OutOfMemoryError, ops
+from lapilli import CheckError, Matrix, OutOfMemoryError, ops
 
 Label = TypeVar("Label")
 Inputs = TypeVar("Inputs")
@@ -72,3 +73,14 @@ def overlapped(
         running = [(label, launch(inputs))]
         yield from finished
     yield from ((label, result.numpy()) for label, result in running)
+
+
+def check_finite(rows: NDArray[Any], what: str, labels: Sequence[object] | None = None) -> None:
+    """Refuse results with a NaN or an infinity. Without `labels`, rows go by number."""
+    faulty = np.flatnonzero(~np.isfinite(rows).all(axis=1))
+    if faulty.size:
+        label = int(faulty[0]) if labels is None else labels[faulty[0]]
+        raise CheckError(
+            f"the {what} {label!r} is not finite: the model overflows in this dtype, or its "
+            "weights are damaged"
+        )

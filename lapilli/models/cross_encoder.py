@@ -11,6 +11,7 @@ import lapilli as lp
 from lapilli import Matrix, ops
 from lapilli.models import modern_bert
 from lapilli.models.backbone import Backbone, check_count, checked_texts
+from lapilli.models.batching import check_finite
 from lapilli.models.bert import ACTIVATIONS
 from lapilli.models.files import Config, ModelFiles, read_json
 from lapilli.models.layers import Linear
@@ -92,6 +93,7 @@ class CrossEncoder:
             ):
                 scores[members] = rows
                 bar.update(len(members))
+        check_finite(scores, "score of pair")
         scores = scores[:, 0] if self._labels == 1 else scores
         return scores[0] if alone else scores
 

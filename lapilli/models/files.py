@@ -4,7 +4,7 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -90,9 +90,19 @@ class Config:
 
 
 class ModelFiles:
-    """Finds a model's files by their names. The hub is asked only for what is not cached."""
+    """Finds a model's files by their names. The hub is asked only for what is not cached.
 
-    def __init__(self, name_or_folder: str | os.PathLike[str], revision: str | None = None) -> None:
+    With `guesses`, a cached model's optional file is taken not to exist when the hub is silent.
+    """
+
+    def __init__(
+        self,
+        name_or_folder: str | os.PathLike[str],
+        revision: str | None = None,
+        *,
+        guesses: bool = False,
+    ) -> None:
+        self._guesses = guesses
         if not isinstance(name_or_folder, str | os.PathLike):
             raise DTypeError(f"from_pretrained: expected a name or folder, not {name_or_folder!r}")
         self.name = os.fspath(name_or_folder)
@@ -109,31 +119,28 @@ class ModelFiles:
             raise ArgumentError(f"{self.name}: {revision!r} is no revision of a model on the hub")
         self._revision, self.is_folder = revision, self._folder is not None
 
-    def find(self, name: str) -> Path | None:
-        """A file that the model need not have."""
-        try:
-            return self.locate(name)
-        except DownloadError:
-            if not self._is_cached():
-                raise
-            warnings.warn(
-                f"{self.name}: the hub cannot be reached, so {name}, which is not cached, is "
-                "taken not to exist",
-                stacklevel=2,
-            )
-            return None
+    def find(self, name: str, *, has_substitute: bool = False) -> Path | None:
+        """A file that the model need not have.
 
-    def find_for_certain(self, name: str) -> Path | None:
-        """A file that the model need not have, but whose absence must not be guessed."""
+        `has_substitute` says that the caller then requires another that gives the same result.
+        """
         try:
             return self.locate(name)
         except DownloadError as error:
             if not self._is_cached():
                 raise
-            raise DownloadError(
-                f"{self.name} is cached only in part: {name} is not, and the hub does not say "
-                "whether there is one; try again, or give the model's folder"
-            ) from error
+            if not (has_substitute or self._guesses):
+                raise DownloadError(
+                    f"{self.name} is cached only in part: {name} is not, and the hub does not say "
+                    "whether there is one; try again, or give the model's folder"
+                ) from error
+        if not has_substitute:
+            warnings.warn(
+                f"{self.name}: the hub cannot be reached, so {name}, which is not cached, is "
+                "taken not to exist",
+                stacklevel=2,
+            )
+        return None
 
     def require(self, name: str, advice: str = "") -> Path:
         path = self.locate(name)
@@ -162,6 +169,9 @@ class ModelFiles:
             return cache / "snapshots" / commit / name
         if commit and (cache / ".no_exist" / commit / name).is_file():
             return None
+        listed = _listed_files(cache / "trees" / f"{commit}.json")
+        if listed is not None and name not in listed:
+            return None
         return _download(self.name, name, commit or self._revision)
 
     def _cache(self) -> tuple[Path, str | None]:
@@ -179,6 +189,15 @@ class ModelFiles:
     def _is_cached(self) -> bool:
         cache, commit = self._cache()
         return commit is not None and any((cache / "snapshots" / commit).glob("*.safetensors"))
+
+
+def _listed_files(path: Path) -> Collection[str] | None:
+    """All the files of a commit, where `snapshot_download` has left their list in the cache."""
+    try:
+        tree = Config(read_json(path), str(path)) if path.is_file() else None
+        return tree.get("files", dict) if tree and tree.raw("format_version") == 1 else None
+    except FormatError:
+        return None
 
 
 def _download(model: str, name: str, commit: str | None) -> Path | None:

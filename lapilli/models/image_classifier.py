@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 import lapilli as lp
 from lapilli import ops
-from lapilli.models.batching import Label, halving, next_power_of_two, overlapped
+from lapilli.models.batching import Label, check_finite, halving, next_power_of_two, overlapped
 from lapilli.models.files import ModelFiles
 from lapilli.models.preprocessing import read_preprocessing
 from lapilli.models.resnet import ResNet, read_architecture
@@ -136,6 +136,7 @@ def ranked(
         return ops.softmax(halving(net, [np.pad(pixels, [(0, missing), (0, 0), (0, 0), (0, 0)])]))
 
     for labels, probabilities in overlapped(prepared, launch):
+        check_finite(probabilities[: len(labels)], "result for the image", labels)
         best = np.argsort(-probabilities, axis=1, kind="stable")[:, :top].tolist()
         for label, row, indices in zip(labels, probabilities, best, strict=False):
             yield label, [Prediction(net.labels[i], float(row[i]), i) for i in indices]

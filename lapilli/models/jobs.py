@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 import lapilli as lp
 from lapilli.io.rows import Row, chunks
 from lapilli.io.writers import Results
+from lapilli.models.batching import check_finite
 from lapilli.models.image_classifier import BATCH, ImageClassifier, Prediction, ranked
 from lapilli.models.progress import progress_bar
 from lapilli.models.text_encoder import TextEncoder, Vectors, encode_counting
@@ -35,12 +36,7 @@ def embed_rows(
 
 def only_finite(results: Results) -> Results:
     for rows, vectors in results:
-        faulty = np.flatnonzero(~np.isfinite(vectors).all(axis=1))
-        if faulty.size:
-            raise lp.CheckError(
-                f"the vector of row {rows[faulty[0]].id!r} is not finite: the model overflows "
-                "in this --dtype, or its weights are damaged"
-            )
+        check_finite(vectors, "vector of row", [row.id for row in rows])
         yield rows, vectors
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 import lapilli as lp
 from lapilli.base.extras import needs
+from lapilli.base.interrupts import Uninterrupted
 
 with needs("models"):
     from PIL import ExifTags, Image, UnidentifiedImageError
@@ -20,11 +21,13 @@ _TURNS = {tag: Image.Transpose[name] for tag, name in enumerate(_NAMES.split(), 
 
 def open_photo(source: object) -> Image.Image:
     """From a file's path or a Pillow image, which is left as it is."""
+    # Signals wait, or a handler's exception would pass for a damaged file, tag or profile.
     if isinstance(source, Image.Image):
-        return _decode(source, getattr(source, "filename", "") or "the image")
+        with Uninterrupted():
+            return _decode(source, getattr(source, "filename", "") or "the image")
     if not isinstance(source, str | os.PathLike):
         raise lp.DTypeError(f"an image must be a path or a Pillow image, not {source!r:.60}")
-    with open(source, "rb") as file:
+    with open(source, "rb") as file, Uninterrupted():
         return _decode(file, os.fspath(source))
 
 

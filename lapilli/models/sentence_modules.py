@@ -42,7 +42,7 @@ class Modules:
 
 def read_modules(files: ModelFiles) -> Modules:
     """A bare encoder has no list, and gets mean pooling, as in sentence-transformers."""
-    path = files.find_for_certain("modules.json")
+    path = files.find("modules.json")
     if path is None:
         return Modules()
     listed = read_json(path)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 import lapilli as lp
 from lapilli.models.backbone import Backbone, check_count, checked_texts
+from lapilli.models.batching import check_finite
 from lapilli.models.files import ModelFiles
 from lapilli.models.progress import progress_bar
 from lapilli.models.sentence_modules import Head, Modules, normalize, read_modules
@@ -112,7 +113,9 @@ class TextEncoder:
             bool(normalize_embeddings),
         )
         with progress_bar("texts", len(listed), progress) as bar:
-            return self._encode(listed, bar.update, opening, form, batch_size)
+            vectors = self._encode(listed, bar.update, opening, form, batch_size)
+        check_finite(vectors, "vector of text")
+        return vectors
 
     def _named(self, name: str | None) -> str:
         known = [key for key, _ in self._prompts.items()]

@@ -1,6 +1,5 @@
 """Texts to token ids as transformers makes them, cut to the model's length."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,7 +21,7 @@ _HONOURED = (
 # For decoding, for one call long ago, or of where the tokenizer came from.
 _HARMLESS = (
     "backend bos_token chat_template clean_up_tokenization_spaces eos_token errors "
-    "full_tokenizer_file "
+    "full_tokenizer_file spaces_between_special_tokens use_default_system_prompt "
     "is_local local_files_only max_length name_or_path pad_to_multiple_of pad_token_type_id "
     "padding_side processor_class special_tokens_map_file stride tokenizer_file trim_offsets "
     "truncation truncation_strategy use_fast vocab_file merges_file trust_remote_code"
@@ -41,10 +40,7 @@ class Tokenizer:
         saved = files.optional_config(f"{folder}tokenizer_config.json")
         given = settings.section("processor_kwargs").over(settings.section("tokenizer_args"))
         config = Config(dict(given.over(saved).items()), saved.origin)
-        if unknown := config.unknown(f"{_HONOURED} {_HARMLESS}", {"do_basic_tokenize": True}):
-            warnings.warn(
-                f"{config.origin}: {', '.join(unknown)} will not be applied", stacklevel=1
-            )
+        config.refuse_unknown(f"{_HONOURED} {_HARMLESS}", {"do_basic_tokenize": True})
         length = config.get(
             "model_max_length", float, config.get("max_len", float, float(positions))
         )

@@ -44,7 +44,7 @@ def check_range(array: NDArray[Any], dtype: np.dtype[Any], what: str) -> None:
 def safetensors_paths(files: ModelFiles, folder: str = "") -> list[Path]:
     """One file, or the shards that an index names."""
     index = f"{folder}model.safetensors.index.json"
-    if single := files.find(f"{folder}model.safetensors"):
+    if single := files.find(f"{folder}model.safetensors", has_substitute=True):
         return [single]
     advice = " and no model.safetensors; Lapilli never reads a pickle such as pytorch_model.bin"
     files.require(index, advice)

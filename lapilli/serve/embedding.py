@@ -3,7 +3,6 @@
 import base64
 from typing import Any
 
-import numpy as np
 from starlette.responses import Response
 
 from lapilli.models import TextEncoder
@@ -25,8 +24,6 @@ def count_tokens(asked: Embedding, encoder: TextEncoder) -> int:
 
 
 def response(asked: Embedding, vectors: list[Any], tokens: int, name: str) -> Response:
-    if not np.isfinite(vectors).all():
-        raise RequestError(500, "the model gave a vector that is not finite")
     data = [
         {"object": "embedding", "index": index, "embedding": _encoded(row, asked.encoding_format)}
         for index, row in enumerate(vectors)

@@ -133,14 +133,17 @@ class Worker:
         job, encoder = self._embeds[0], self.models.encoder
         assert encoder is not None
         if not job.mailbox.closed:
-            job.vectors += list(
-                encoder.encode(
+            try:
+                vectors = encoder.encode(
                     job.texts[len(job.vectors) :][:_TEXTS_IN_A_TURN],
                     progress=False,
                     truncate_dim=job.dimensions,
                     normalize_embeddings=job.dimensions is not None,
                 )
-            )
+            except lp.CheckError as error:  # a vector that is not finite fails only its request
+                self._embeds.popleft().mailbox.post(explained(error))
+                return
+            job.vectors += list(vectors)
         self._embeds.popleft()
         if len(job.vectors) == len(job.texts):
             job.mailbox.post(job.vectors)

@@ -9,6 +9,7 @@ import sentence_transformers as st
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 import lapilli as lp
 from lapilli.models import CrossEncoder, ImageClassifier, TextEncoder
@@ -215,3 +216,26 @@ def test_odd_metadata_does_not_spoil_sound_pixels(tmp_path):
     assert open_photo(tmp_path / "turned.jpg").size == (20, 30)
     Image.fromarray(np.int32([[0, 100, 255]])).save(tmp_path / "deep.tif")
     assert np.asarray(open_photo(tmp_path / "deep.tif"))[0, :, 0].tolist() == [0, 100, 255]
+
+
+def test_an_unknown_tokenizer_setting_is_refused(one_engine, tmp_path):
+    edit_json(references.tiny_encoder(tmp_path) / "tokenizer_config.json", never_split=["a-b"])
+    with pytest.raises(lp.UnsupportedError, match="cannot honour never_split"):
+        TextEncoder.from_pretrained(tmp_path, one_engine)
+
+
+def test_results_that_are_not_finite_are_refused(one_engine, tmp_path):
+    def spoiled(folder):
+        tensors = load_file(folder / "model.safetensors")
+        nans = {k: v * np.nan if k.endswith("bias") else v for k, v in tensors.items()}
+        save_file(nans, folder / "model.safetensors")
+        return folder
+
+    encoder = TextEncoder.from_pretrained(
+        spoiled(references.tiny_encoder(tmp_path / "a")), one_engine
+    )
+    with pytest.raises(lp.CheckError, match="vector of text 0 is not finite"):
+        encoder.encode(TEXTS)
+    bare(tmp_path / "b", "bert", transformers.AutoModelForSequenceClassification, num_labels=1)
+    with pytest.raises(lp.CheckError, match="score of pair 0 is not finite"):
+        CrossEncoder.from_pretrained(spoiled(tmp_path / "b"), one_engine).predict(PAIRS)

@@ -8,6 +8,7 @@ import lapilli as lp
 from lapilli.models.files import ModelFiles
 from lapilli.models.sentence_modules import read_modules
 from lapilli.models.weights import Weights
+from tests.models.references import write_json
 
 
 @pytest.fixture
@@ -47,11 +48,20 @@ def test_the_cache_is_read_as_the_hubs_client_writes_it(monkeypatch, tmp_path):
 def test_offline_a_cached_model_loads_and_another_says_why_not(hub):
     hub += [errors.LocalEntryNotFoundError("no network")] * 3
     with pytest.warns(UserWarning, match="extra.json, which is not cached"):
-        assert ModelFiles("owner/model").find("extra.json") is None
+        assert ModelFiles("owner/model", guesses=True).find("extra.json") is None
     with pytest.raises(OSError, match=r"cached only in part: modules\.json"):
         read_modules(ModelFiles("owner/model"))
     with pytest.raises(lp.LapilliError, match=r"owner/other is not a folder.*no network"):
         ModelFiles("owner/other").find("modules.json")
+
+
+def test_offline_an_encoders_settings_are_not_guessed_but_a_listing_tells(hub, tmp_path):
+    hub.append(errors.LocalEntryNotFoundError("no network"))
+    with pytest.raises(OSError, match=r"cached only in part: tokenizer_config\.json"):
+        ModelFiles("owner/model").optional_config("tokenizer_config.json")
+    listing = {"format_version": 1, "files": {"model.safetensors": {"size": 6, "blob_id": "0"}}}
+    write_json(tmp_path / "models--owner--model/trees/c0ffee.json", listing)
+    assert ModelFiles("owner/model").find("tokenizer_config.json") is None
 
 
 def test_a_wrong_place_is_named(tmp_path):

@@ -8,6 +8,7 @@ import torch
 from huggingface_hub import hf_hub_download
 from numpy.testing import assert_allclose
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 import lapilli as lp
 from lapilli.models import ImageClassifier
@@ -127,3 +128,10 @@ def test_a_cached_classifier_starts_without_the_packages_it_does_not_need(one_en
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "safetensors" in loaded
     assert not {"PIL", "tokenizers", "tqdm", "huggingface_hub.file_download"} & set(loaded)
+
+
+def test_probabilities_that_are_not_finite_rank_nothing(one_engine, folder):
+    tensors = load_file(folder / "model.safetensors")
+    save_file(tensors | {"fc.bias": tensors["fc.bias"] * np.nan}, folder / "model.safetensors")
+    with pytest.raises(lp.CheckError, match="is not finite"):
+        ImageClassifier.from_pretrained(folder, one_engine).classify([photo(40, 30)])

@@ -309,7 +309,7 @@ def _checkpoint(name_or_path: Any, filename: str | None, revision: str | None) -
     if path is None or not (
         path.is_file() or (path.suffix == ".gguf" and not path.is_dir() and not filename)
     ):
-        files = ModelFiles(name_or_path, revision)
+        files = ModelFiles(name_or_path, revision, guesses=True)
         return (
             from_gguf.read(str(filename), files.locate)
             if filename
