@@ -1,6 +1,5 @@
 """Element types, their promotion, and how host arrays arrive."""
 
-import warnings
 from typing import Any
 
 import ml_dtypes
@@ -75,25 +74,14 @@ def natural(array: Array) -> DType:
     return BOOL if array.dtype.kind == "b" else BFLOAT16
 
 
-def convert(array: Array, dtype: DType, op: str, *, warn: bool = False) -> Array:
-    """A contiguous array of `dtype`. No integer wraps, and `warn` tells of a float's overflow."""
+def convert(array: Array, dtype: DType, op: str) -> Array:
+    """A contiguous array of `dtype`. No integer wraps, but a float may become infinite."""
     if dtype == INT32 and array.size and not np.can_cast(array.dtype, INT32):
         for extreme in (array.min(), array.max()):
             if not -(2**31) - 1 < float(extreme) < 2**31:
                 raise LimitError(f"{op}: the value {extreme} does not fit int32")
     with np.errstate(over="ignore"):
-        converted = np.asarray(array, dtype=dtype, order="C")
-    narrowed = warn and dtype == FLOAT16 != array.dtype
-    if narrowed and np.isinf(converted).any():
-        lost = array[np.isinf(converted) & np.isfinite(array)].astype(np.float64)
-        if lost.size:
-            warnings.warn(
-                f"{op}: {lost.size:,} of {array.size:,} values are past float16's limit of 65,504 "
-                f"and become infinite, such as {lost[np.abs(lost).argmax()]:g}",
-                RuntimeWarning,
-                stacklevel=4,
-            )
-    return converted
+        return np.asarray(array, dtype=dtype, order="C")
 
 
 def check_finite_stays(array: Array, converted: Array, op: str) -> None:
