@@ -14,6 +14,7 @@ import lapilli as lp
 from lapilli import ops
 from lapilli.conformance import first_use, probes, runner
 from lapilli.conformance.model_calls import MODEL_CALLS
+from lapilli.conformance.table import all_cases
 from lapilli.engine.bindings import verdicts
 from lapilli.engine.bindings.emulated import cards
 from lapilli.engine.bindings.verdicts import Verdicts
@@ -24,6 +25,7 @@ from lapilli.ops.attention import tiles as attention_tiles
 from lapilli.ops.linear import cooperative
 from lapilli.ops.norm import softmax
 from lapilli.ops.quantized import tiles as quantized_tiles
+from lapilli.ops.quantized import unpack
 from lapilli.ops.quantized.formats import FORMATS
 from tests.engine.profiles import CARD
 
@@ -144,6 +146,20 @@ def test_the_probe_of_a_models_call_is_small_and_has_its_very_pipelines(engines,
     assert probed > 30
 
 
+@pytest.mark.thorough
+def test_no_sound_kernel_of_the_case_table_fails_its_probe():
+    """Each is probed whole, as a fallback is, so that every op must suit its sample inputs."""
+    with lp.Engine("emulated:amd-rdna3") as engine, warnings.catch_warnings(action="error"):
+        planner, probed = engine._core.planner, set()
+        for case in all_cases():
+            request = runner.request_of(None, case)
+            recipe = lower(request.op, planner.target, layouts(request.inputs), request.attributes)
+            if recipe.choices or first_use.doubtful_dispatches(recipe, planner.target):
+                assert not planner.faulty_features(recipe, planner.target, True), str(case)
+                probed.add(request.op.contract.name)
+    assert probed > {"attention", "nonzero", "quantized_linear", "fused_projections"}
+
+
 def _half(*shape):
     return lp.Spec(shape, "float16")
 
@@ -197,10 +213,8 @@ def test_a_fault_of_one_tile_head_width_or_format_is_found_on_a_large_card(monke
 
 
 def test_a_gpu_that_flushes_tiny_scales_gives_an_error_and_no_zeros(monkeypatch):
-    from lapilli.ops.quantized.unpack import KERNEL
-
     flushing = "#define unpackHalf2x16(w) (unpackHalf2x16(w) * step(6e-5, abs(unpackHalf2x16(w))))"
-    plant(monkeypatch, "#define HALF(", f"{flushing}\n#define HALF(", KERNEL)
+    plant(monkeypatch, "#define HALF(", f"{flushing}\n#define HALF(", unpack.KERNEL)
     with lp.Engine(cards.emulate(CARD["amd-gcn"].without(["float16_denormals"]))) as engine:
         weight = engine.quantized(FORMATS["q6_k"].random_blocks(2, 256, 0.02), "q6_k", (2, 256))
         with pytest.raises(lp.CheckError, match=r"unpack in dequantize .*got -?0\.0"):
