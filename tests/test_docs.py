@@ -25,7 +25,8 @@ def examples(page):
 
 def as_parameter(page):
     downloads = re.search("from_pretrained|hf_hub_download", "".join(examples(page)))
-    return pytest.param(page, id=page.name, marks=[pytest.mark.pretrained] if downloads else [])
+    marks = [pytest.mark.pretrained, pytest.mark.turns(1)] if downloads else []
+    return pytest.param(page, id=page.name, marks=marks)
 
 
 @pytest.mark.parametrize("page", [as_parameter(page) for page in PAGES if examples(page)])

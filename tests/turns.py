@@ -1,4 +1,4 @@
-"""Which of the costly tests a run takes, so that `scripts/test` stays short."""
+"""Which of the costly tests a run takes. A thorough run, such as CI's, takes more of them."""
 
 import os
 from collections import defaultdict
@@ -8,15 +8,24 @@ THOROUGH = TURN == "all" or os.environ.get("LAPILLI_TEST_THOROUGH") == "1"
 
 
 def in_turn(cases, every):
-    """Return one case in so many or, if the turn is `all`, every case."""
-    return cases if TURN == "all" else cases[int(TURN) % min(every, len(cases)) :: every]
+    """Return one case in `every`, or a third of those if the run is not thorough."""
+    if TURN == "all":
+        return cases
+    stride = every if THOROUGH else 3 * every
+    return cases[int(TURN) % min(stride, len(cases)) :: stride]
+
+
+def is_only_for_thorough_runs(item):
+    """Return whether a test has the mark `thorough`, and any parameters that the mark names."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return any(mark.kwargs.items() <= parameters.items() for mark in item.iter_markers("thorough"))
 
 
 def left_out(items):
     """Return the tests that the marks `thorough` and `turns(every)` keep out of this run."""
     omitted, groups = set(), defaultdict(list)
     for item in items:
-        if item.get_closest_marker("thorough") and not THOROUGH:
+        if not THOROUGH and is_only_for_thorough_runs(item):
             omitted.add(item)
         elif mark := item.get_closest_marker("turns"):
             groups[item.function, *mark.args].append(item)

@@ -41,6 +41,7 @@ class Layer:
         )
 
 
+@pytest.mark.thorough(binding="kompute")
 @pytest.mark.turns(2)
 @pytest.mark.parametrize("stored", ["q4_0", "float16", "float32"])
 def test_a_plain_layer_takes_nine_dispatches_at_most_and_gives_the_same(engine, stored):

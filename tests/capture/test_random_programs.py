@@ -160,6 +160,7 @@ quick = settings(
 )
 
 
+@pytest.mark.thorough(binding="kompute")
 @pytest.mark.turns(2)
 @quick
 @given(program=programs(EXACT))

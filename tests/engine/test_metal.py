@@ -37,6 +37,7 @@ def by_kernel():
     return [pytest.param(listed, id=name) for name, listed in found.items()]
 
 
+@pytest.mark.turns(1)
 @pytest.mark.parametrize("listed", by_kernel())
 def test_every_shader_translates_with_no_name_of_ours_and_no_unoptimised_call(listed):
     for variant in listed:

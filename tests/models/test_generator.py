@@ -19,6 +19,7 @@ def assert_near(found, expected, share=1e-3):
     np.testing.assert_allclose(found, expected, atol=share * np.abs(expected).max())
 
 
+@pytest.mark.turns(1)
 @pytest.mark.parametrize("kind", decoders.KINDS)
 def test_each_architecture_agrees_past_its_window(one_engine, tmp_path, kind):
     folder = decoders.tiny_decoder(tmp_path, kind, eos_token_id=0)
@@ -51,6 +52,7 @@ def test_shards_and_a_prompt_that_fills_the_context(engine, tmp_path):
         TextGenerator.from_pretrained(folder, engine)
 
 
+@pytest.mark.thorough(binding="kompute")
 @pytest.mark.turns(2)
 def test_a_quantised_file_gives_what_its_rounded_weights_give(engine, tmp_path):
     folder = decoders.tiny_decoder(tmp_path)
@@ -136,6 +138,7 @@ def test_smollm2_agrees_with_transformers(one_engine):
     assert model.generate(CAPITAL, max_tokens=6).tokens == PARIS
 
 
+@pytest.mark.thorough
 @pytest.mark.pretrained
 def test_smollm2_from_gguf_in_16_bits(tmp_path):
     """Its residual stream passes 24,000, its head is tied, and here it has two end tokens."""

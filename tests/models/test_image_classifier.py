@@ -49,6 +49,7 @@ def test_published_models_agree_with_pytorch(one_engine, name):
     assert (len(net.labels), net.labels[281]) == (1000, "tabby, tabby cat")
 
 
+@pytest.mark.thorough
 @pytest.mark.pretrained
 def test_float16_takes_half_the_memory(one_engine):
     def load_and_run(dtype):
@@ -62,6 +63,7 @@ def test_float16_takes_half_the_memory(one_engine):
     assert_allclose(found, expected, rtol=0, atol=0.05)
 
 
+@pytest.mark.thorough(binding="kompute")
 def test_other_sizes_agree_with_pytorch_on_each_binding(engine, original):
     pixels = np.random.default_rng(0).standard_normal((2, 3, 37, 50), np.float32)
     net = ImageClassifier.from_pretrained(original, engine)

@@ -60,6 +60,7 @@ def test_a_minilm_layer_takes_at_most_ten_dispatches(one_engine):
         assert 5 <= sum(len(op.dispatches) for op in inside) <= 10
 
 
+@pytest.mark.turns(1)
 @pytest.mark.pretrained
 @pytest.mark.parametrize(("dtype", "least_cosine"), [("float16", 0.9999), ("bfloat16", 0.999)])
 def test_sixteen_bits_take_half_the_memory(one_engine, dtype, least_cosine):

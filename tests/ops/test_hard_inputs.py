@@ -218,6 +218,7 @@ with lp.Engine(binding=sys.argv[1]) as engine:
 """
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("lanes", [4, 16])
 def test_no_subgroup_size_is_assumed(engine, lanes):
     if "llvmpipe" not in engine.device.name:

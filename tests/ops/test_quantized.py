@@ -24,6 +24,7 @@ def assert_near(result, expected):
     np.testing.assert_allclose(result.numpy(), expected, atol=2e-5 * np.abs(expected).max())
 
 
+@pytest.mark.turns(1)
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_kernel_reads_a_format_as_gguf_does(one_engine, name):
     weight, values = drawn(one_engine, name)
