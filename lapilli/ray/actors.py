@@ -37,7 +37,9 @@ class EmbedTexts:
 
     def __call__(self, batch: Batch) -> dict[str, NDArray[Any]]:
         texts = _column(batch, self._column, "EmbedTexts")
-        return {**batch, "embedding": self._encoder.encode(texts, progress=False)}
+        return _joined(
+            batch, {"embedding": self._encoder.encode(texts, progress=False)}, "EmbedTexts"
+        )
 
 
 class RunOnnx:
@@ -71,7 +73,7 @@ class RunOnnx:
                     f"RunOnnx: the output {name!r} is {list(result.shape)} for {rows} rows; "
                     "name in outputs= those whose first axis is the batch"
                 )
-        return {**batch, **results}
+        return _joined(batch, results, "RunOnnx")
 
 
 def _open_engine(device: int | str | None, binding: str | None) -> lp.Engine:
@@ -88,6 +90,15 @@ def _column(batch: Batch, name: str, who: str) -> NDArray[Any]:
     if name not in batch:
         raise lp.ArgumentError(f"{who}: no column is named {name!r}; there are {', '.join(batch)}")
     return batch[name]
+
+
+def _joined(batch: Batch, added: Batch, who: str) -> dict[str, NDArray[Any]]:
+    if taken := batch.keys() & added.keys():
+        raise lp.ArgumentError(
+            f"{who}: there is a column {min(taken)!r} already, which the result would replace; "
+            "drop or rename it first"
+        )
+    return {**batch, **added}
 
 
 def _stacked(column: NDArray[Any], name: str) -> NDArray[Any]:

@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from itertools import chain
@@ -54,7 +55,11 @@ def connected(address: str) -> Iterator[None]:
 def private_cluster(**resources: Any) -> Iterator[None]:
     """A cluster of this machine alone, on loopback, that reports nothing to anyone."""
     quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    # macOS's own temporary folder has too long a path for Ray's sockets.
+    parent = os.environ.get("RAY_TMPDIR") or ("/tmp" if sys.platform == "darwin" else None)
     with (
+        # Texts may spill to Ray's folder, which Ray opens to all users, so it goes inside this.
+        tempfile.TemporaryDirectory(prefix="ray", dir=parent, ignore_cleanup_errors=True) as folder,
         patch.dict(os.environ, quiet),
         patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # read at Ray's import
         # Even with the dashboard and usage statistics off, Ray starts the dashboard's process,
@@ -62,7 +67,7 @@ def private_cluster(**resources: Any) -> Iterator[None]:
         patch("ray._private.node.Node.start_api_server"),
     ):
         try:
-            _init(address="local", include_dashboard=False, **resources)
+            _init(address="local", include_dashboard=False, _temp_dir=f"{folder}/r", **resources)
             yield
         finally:
             ray.shutdown()

@@ -56,6 +56,9 @@ def test_the_private_cluster_keeps_to_itself(cluster):
     assert cluster.startswith("127.0.0.1:")
     assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
     assert "dashboard" not in ray._private.worker._global_node.all_processes
+    folder = os.path.dirname(ray._private.worker._global_node.get_temp_dir_path())
+    assert os.stat(folder).st_mode & 0o077 == 0
+    assert ray._raylet.get_authentication_mode() == ray._raylet.AuthenticationMode.TOKEN
 
 
 def test_every_row_comes_out_once_though_a_worker_is_killed(
@@ -139,6 +142,8 @@ def test_an_onnx_model_maps_over_a_dataset(cluster):
 def test_batches_that_do_not_fit_are_refused(model):
     with pytest.raises(lp.ArgumentError, match="no column is named 'text'; there are body"):
         EmbedTexts(model)({"body": np.array(["a"])})
+    with pytest.raises(lp.ArgumentError, match="a column 'embedding' already"):
+        EmbedTexts(model)({"text": np.array(["a"]), "embedding": np.ones(1)})
     run = RunOnnx(onnx.parser.parse_model(ONNX_MODEL).SerializeToString())
     with pytest.raises(lp.ShapeError, match="'total' is"):
         run({"x": np.ones((4, 2), np.float32)})
