@@ -4,6 +4,7 @@
 // Numbers are 64 bits wide, as a low and a high word. The last dispatch has no y_high: it stores
 // the low word, and reports a result that needs more.
 #version 450
+#undef SUBGROUP_ARITHMETIC  // no subgroup operation carries between words; a wheel builds both forms
 #include "include/common.glsl"
 
 layout(push_constant) uniform Push {
