@@ -32,7 +32,7 @@ def described(file: Path = DESCRIPTIONS) -> Mapping[str, Device]:
         offset_alignment=64,
     )
     apple = with_driver(
-        cards["intel-iris-xe"].without(["subgroup_size_control"]),
+        cards["intel-iris-xe"].without(["subgroup_size_control", "float16_denormals"]),
         _MOLTENVK,
         shared_bytes=2**15,
         subgroup_sizes=(4, 32),
