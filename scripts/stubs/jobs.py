@@ -11,6 +11,7 @@ from lapilli.base.tables import table
 from lapilli.bench.card.decoder import LLAMA_7B, random_checkpoint
 from lapilli.bench.models import CLASSIFIER, ENCODER
 from lapilli.conformance import runner
+from lapilli.conformance.model_calls import MODEL_CALLS
 from lapilli.conformance.table import all_cases
 from lapilli.engine.bindings import loader
 from lapilli.engine.engine import core_of
@@ -18,7 +19,6 @@ from lapilli.models import ImageClassifier, TextEncoder, TextGenerator
 from lapilli.models.generation.checkpoint import Loader
 from scripts.stubs import ggml, targets
 from scripts.stubs.pipelines import Built, build_defaults, statistics
-from tests.engine.sizes import REAL_SIZES
 
 _LAYER_DISPATCHES = 9
 _INTEL_SPILLS = 4  # as many as ggml's kernels have there
@@ -33,7 +33,7 @@ def check() -> None:
     with lp.Engine() as engine:
         require(engine.binding == "direct" and not engine.device.is_software, f"it is {engine!r}")
         require(_is_validating(), "the validation layer is not loaded")
-        built = build_defaults(engine, [*REAL_SIZES, *all_cases()])
+        built = build_defaults(engine, [*MODEL_CALLS, *all_cases()])
         most = max(pipeline.spills for pipeline in built)
         print(f"  {engine.device}: {len(built)} pipelines, with at most {most} spills")
         allowed = _INTEL_SPILLS if engine.device.vendor == "Intel" else 0
@@ -47,7 +47,7 @@ def check() -> None:
 
 def stats() -> None:
     with lp.Engine() as engine:
-        print(_table(build_defaults(engine, REAL_SIZES)))
+        print(_table(build_defaults(engine, MODEL_CALLS)))
 
 
 def our_kernel(name: str) -> None:

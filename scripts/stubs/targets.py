@@ -6,10 +6,10 @@ import sys
 from typing import NamedTuple
 
 from lapilli.base.tables import table
+from lapilli.conformance.model_calls import quantized
 from lapilli.ops.case import Case, Input
 from scripts.stubs import assembly, drivers
 from scripts.stubs.pipelines import figures
-from tests.engine.sizes import quantized
 
 ONE_OF_EACH = ("amd-rdna3", "nvidia-ampere", "intel-arc-b")
 PRODUCT, MATRIX_VECTOR, ATTENTION = (512, 4096, 4096), (1, 4096, 4096), (9, 2048, 64)
