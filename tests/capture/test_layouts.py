@@ -7,7 +7,6 @@ import torch.nn.functional as functional
 
 import lapilli as lp
 from lapilli import ops
-from tests.engine.profiles import CARD, posing
 
 RANDOM = np.random.default_rng(0)
 SHAPES = [(16, 3, 3, 3), (16, 16, 3, 3), (16, 1, 3, 3), (16, 8, 1, 1), (32, 1, 2, 2), (6, 32, 1, 1)]
@@ -21,13 +20,11 @@ def network(conv, relu, tanh, x, weights, bias):
 
 
 @pytest.fixture
-def card(binding):
-    with lp.Engine(binding=binding) as engine:
-        engine._core.planner.pose(posing(engine.device, CARD["amd-rdna3"]))
-        yield engine
+def card(emulated):
+    return emulated("amd-rdna3")
 
 
-@pytest.mark.turns(3)
+@pytest.mark.turns(2)
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float16", 1e-2)])
 def test_only_the_first_convolution_copies_its_image(card, one_engine, dtype, tolerance):
     x, bias = RANDOM.standard_normal((2, 3, 9, 7)), RANDOM.standard_normal(16)
@@ -43,6 +40,7 @@ def test_only_the_first_convolution_copies_its_image(card, one_engine, dtype, to
         program(x)
     assert [op.outputs[0].layout.strides[1] == 1 for op in trace.ops] == [True] * 6 + [False]
     assert [len(op.dispatches) for op in trace.ops[1:]] == [1] * 6
+    assert trace.ops[3].dispatches[0].kernel == "convolution/depthwise_channels"
     assert trace.check().ok
     for same_kernels in (False, True):
         again = trace.replay(one_engine, same_kernels=same_kernels)

@@ -8,7 +8,6 @@ import functools
 import math
 import operator
 import os
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,6 @@ import numpy as np
 from lapilli import Device
 from lapilli.engine.bindings.device import Limits
 from lapilli.engine.bindings.emulated import cards
-from lapilli.engine.lowering.target import Target
 
 LEAST = Device(0, "least Vulkan", "none", "other", "", Limits(), frozenset())
 CARD = cards.described(Path(os.environ.get("LAPILLI_TEST_CARDS") or cards.DESCRIPTIONS))
@@ -26,25 +24,6 @@ PROFILES = {**CARD, "least": LEAST}
 
 def variant_of(name, driver_id, **limits):
     return cards.with_driver(CARD[name], driver_id, **limits)
-
-
-def posing(host, card):
-    """A card's target, cut down to what `host` can run. Its subgroups are the host's."""
-    ours, theirs = Target.of(host), Target.of(card)
-    limits = replace(
-        ours.limits,
-        invocations=min(ours.limits.invocations, theirs.limits.invocations),
-        shared_bytes=min(ours.limits.shared_bytes, theirs.limits.shared_bytes),
-        push_bytes=min(ours.limits.push_bytes, theirs.limits.push_bytes),
-    )
-    return replace(
-        theirs,
-        limits=limits,
-        features=theirs.features & ours.features,
-        largest_group=min(theirs.largest_group, limits.invocations),
-        full_subgroups=theirs.full_subgroups and ours.full_subgroups,
-        loop_cap=ours.loop_cap,
-    )
 
 
 # The numbers below are those of the SPIR-V specification.

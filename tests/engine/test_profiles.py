@@ -1,7 +1,6 @@
 """Every case, lowered for cards that we do not have. Nothing here runs on the device."""
 
 import functools
-import itertools
 import shutil
 import subprocess
 from dataclasses import replace
@@ -14,8 +13,10 @@ from lapilli.engine.lowering.kernel import Kernel, Variant
 from lapilli.engine.lowering.target import Target
 from lapilli.engine.runtime.compiler import Compiler
 from lapilli.ops.case import Case, Input
-from tests.engine.profiles import CARD, CARDS, LEAST, Module, posing
+from tests.engine.profiles import CARD, PROFILES, Module
 from tests.engine.sizes import REAL_SIZES
+from tests.glslang import can_compile, compiler, skip_if_any
+from tests.ops.lowerings import MAIN_CARDS
 from tests.turns import in_turn
 
 
@@ -28,15 +29,6 @@ def requests():
 def lowerings(target):
     """Each case with its recipes, the default first."""
     return {case: list(runner.recipes(r, target, case.choices)) for case, r in requests().items()}
-
-
-@functools.cache
-def compiler():
-    return Compiler()
-
-
-def can_compile(variant):
-    return not (variants.is_cooperative(variant) and "cooperative_matrix" in compiler().lacking())
 
 
 @functools.cache
@@ -56,9 +48,15 @@ def test_shared_memory_is_read_from_a_module_under_its_constants():
     assert module.features == {"subgroup_arithmetic"}
 
 
-@pytest.mark.parametrize("device", [LEAST, *CARDS], ids=["least", *CARD])
-def test_every_lowering_keeps_to_the_devices_limits_and_features(device):
-    limits, target = device.limits, Target.of(device)
+@pytest.mark.parametrize(
+    "card",
+    [
+        name if name == MAIN_CARDS[0] else pytest.param(name, marks=pytest.mark.thorough)
+        for name in PROFILES
+    ],
+)
+def test_every_lowering_keeps_to_the_devices_limits_and_features(card):
+    limits, target, not_compiled = PROFILES[card].limits, Target.of(PROFILES[card]), set()
     for case, recipes in lowerings(target).items():
         for lowering, dispatch in (
             (r.lowering, dispatch) for r in recipes for dispatch in r.dispatches
@@ -75,31 +73,9 @@ def test_every_lowering_keeps_to_the_devices_limits_and_features(device):
                 module = module_of(dispatch.variant)
                 assert module.features <= target.features, where
                 assert module.shared_bytes(dispatch.constants) <= limits.shared_bytes, where
-
-
-def kernels_of(recipe):
-    return {dispatch.variant.kernel.name for dispatch in recipe.dispatches} - {"elementwise"}
-
-
-@pytest.mark.parametrize("card", [LEAST, *CARDS], ids=["least", *CARD])
-def test_a_cards_default_lowerings_are_ones_that_the_cases_run(engines, card):
-    host = engines("direct").device
-    if "cooperative_matrix" not in host.features:
-        card = card.without(["cooperative_matrix"])
-    run = set()
-    own = Target.of(host), None
-    for target, count in [own, *((posing(host, other), 1) for other in [LEAST, *CARDS])]:
-        tabled = (r for case, r in lowerings(target).items() if case not in REAL_SIZES)
-        for recipe in (recipe for recipes in tabled for recipe in recipes[:count]):
-            run |= set(itertools.product(recipe.choices.values(), kernels_of(recipe)))
-    never_run = {
-        option: str(case)
-        for case, (default, *_) in lowerings(Target.of(card)).items()
-        for option in default.choices.values()
-        if not option.isdigit()  # a count of splits is only a number
-        and not any((option, kernel) in run for kernel in kernels_of(default))
-    }
-    assert not never_run
+            else:
+                not_compiled.add(dispatch.variant.kernel.name)
+    skip_if_any(not_compiled)
 
 
 def test_with_no_compiler_every_lowering_is_among_a_wheels_modules(engines, monkeypatch, tmp_path):
@@ -133,14 +109,14 @@ def variants_by_kernel():
 
 @pytest.mark.parametrize("listed", [pytest.param(v, id=k) for k, v in variants_by_kernel().items()])
 def test_spirv_val_accepts_every_variant(listed):
-    if not can_compile(listed[0]):
-        pytest.skip("this glslang predates cooperative matrices")
     beside = shutil.which("spirv-val", path=compiler().path.rpartition("/")[0])
-    for variant in in_turn(listed, 4):
+    listed = in_turn(listed, 4)
+    for variant in filter(can_compile, listed):
         target = "vulkan1.2" if variants.is_cooperative(variant) else "vulkan1.1"
         command = [beside or "spirv-val", "--target-env", target, "-"]
         verdict = subprocess.run(command, input=compiler().spirv(variant), capture_output=True)
         assert (verdict.returncode, verdict.stderr) == (0, b""), variant
+    skip_if_any({variant.kernel.name for variant in listed if not can_compile(variant)})
 
 
 @pytest.mark.parametrize(

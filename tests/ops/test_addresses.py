@@ -1,5 +1,6 @@
 """The kernels that read through buffer addresses, where a stray read could end the process."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -9,11 +10,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 import lapilli as lp
 from lapilli import ops
 from lapilli.conformance import runner, variants
+from lapilli.conformance.table import all_cases
 from lapilli.engine import call
 from lapilli.engine.lowering.kernel import Kernel
 from lapilli.engine.lowering.lower import lower
 from lapilli.engine.lowering.target import Target
 from lapilli.ops.case import Case, Input
+from lapilli.ops.quantized.formats import FORMATS
+from tests.ops.lowerings import formats_met
 
 RANDOM = np.random.default_rng(0)
 READ = "uint word_at(Words source, uint index) { return source.at[index]; }"
@@ -91,6 +95,16 @@ def faults(engine, kernel, case, slip=0):
 @pytest.mark.parametrize(("kernel", "case"), RAGGED, ids=str)
 def test_no_read_leaves_its_operand(engine, kernel, case):
     assert set(faults(engine, kernel, case)) == {None}
+
+
+def test_the_tables_defaults_give_each_quantised_kernel_every_block_format(engine):
+    requests = ((case, runner.request_of(None, case)) for case in all_cases())
+    defaults = (
+        next(runner.recipes(r, engine._runtime.target, case.choices)) for case, r in requests
+    )
+    met = formats_met(dispatch for recipe in defaults for dispatch in recipe.dispatches)
+    kernels = ("software/quantized_matvec.comp", "software/projections.comp")
+    assert met >= set(itertools.product(kernels, FORMATS))
 
 
 def test_a_read_one_element_too_far_is_caught(engine):

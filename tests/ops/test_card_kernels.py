@@ -1,81 +1,27 @@
-"""The cards' kernels, at every tile layout that a card gets. Matrix hardware needs lavapipe 26."""
+"""What the cards' kernels do beyond the case table: skipped blocks, NaN and rounded inputs."""
 
 import numpy as np
 import pytest
 
-import lapilli as lp
 from lapilli import ops
 from lapilli.conformance import runner
 from lapilli.engine.contract import excess
 from lapilli.engine.lowering.target import Target
 from lapilli.ops.attention import tiles as attention_tiles
 from lapilli.ops.case import Case, Input
-from lapilli.ops.linear import tiles
-from tests.engine.profiles import CARD, CARDS, posing
-from tests.engine.sizes import REAL_SIZES
-from tests.ops.test_cases import check_lowerings
-
-LAYOUT = ("TILE_M", "TILE_N", "SHARE_M", "SHARE_N", "TILE_QUERIES", "CRAMPED")
+from tests import glslang
+from tests.engine.profiles import CARD
 
 
 def half(*shape, **keywords):
     return Input(shape, "float16", **keywords)
 
 
-CASES = [
-    Case("linear", half(136, 72), half(144, 72), half(144)),
-    Case("matmul", half(136, 64, view="transposed"), half(64, 144)),
-    Case("conv2d", half(2, 8, 9, 8), half(24, 8, 3, 3), padding=1),
-    Case("attention", half(1, 140, 32), half(1, 140, 32), half(1, 140, 32), causal=True),
-]
-
-
-def layouts_of(recipe):
-    return {
-        (kernel.name, *(d.constants[known[name][0]] for name in LAYOUT if name in known))
-        for d in recipe.dispatches
-        for kernel, known in [(d.variant.kernel, d.variant.kernel.interface.constants)]
-        if kernel.name.endswith("/cooperative")
-    }
-
-
 @pytest.fixture
-def every_tile(monkeypatch):
-    """Offer also those that would never pay at a small size."""
-    monkeypatch.setattr(tiles, "_ranked", lambda found, *_: found)
-
-
-def default_layouts(card):
-    requests = (runner.request_of(None, case) for case in REAL_SIZES)
-    return {
-        found for r in requests for found in layouts_of(next(runner.recipes(r, Target.of(card))))
-    }
-
-
-def test_each_cooperative_layout_of_a_card_gives_pytorchs_result(engines, request):
-    engine = engines("direct")
-    if "cooperative_matrix" not in engine.device.features:
-        pytest.skip("the device has no matrix hardware")
-    wanted, run = set().union(*map(default_layouts, CARDS)), set()
-    request.getfixturevalue("every_tile")
-    for turn, case in enumerate(CASES):
-        call, recipes = runner.request_of(engine, case), {}
-        for card in CARDS:
-            for recipe in runner.recipes(call, posing(engine.device, card)):
-                recipes |= dict.fromkeys(layouts_of(recipe) & wanted, recipe)
-        # lavapipe takes many seconds to compile one, so the three products share them out.
-        mine = sorted(recipes)[slice(None) if case.op == "attention" else slice(turn, None, 3)]
-        check_lowerings(case, call, [recipes[layout] for layout in mine])
-        run.update(mine)
-    assert len(wanted) > 8
-    assert run == wanted
-
-
-@pytest.fixture
-def card(engines):
-    with lp.Engine(binding="direct") as engine:
-        engine._core.planner.pose(posing(engine.device, CARD["amd-rdna3"]))
-        yield engine
+def card(emulated, dtype):
+    if dtype == "float16" and "cooperative_matrix" in glslang.missing_features():
+        glslang.skip_if_any(["attention/cooperative"])
+    return emulated("amd-rdna3")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -126,7 +72,7 @@ def test_the_bound_of_a_rounded_product_is_no_wider_than_its_rounding():
     )
 
     def worst(dtype, **arithmetic):
-        contract = runner.request_of(None, CASES[0]).op.contract
+        contract = runner.request_of(None, Case("linear", half(8, 64), half(8, 64))).op.contract
         (expected,) = contract.expect([x, weight, None], {"activation": None}, arithmetic)
         y = x.astype(dtype).astype(np.float32) @ weight.astype(np.float32).T
         return excess(y, expected).max()

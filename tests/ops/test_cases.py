@@ -1,74 +1,50 @@
-"""Each lowering of each case keeps its contract, agrees with PyTorch and stays inside its guards.
+"""The case table on the machine's own Vulkan driver.
 
-The cases take turns. docs/testing.md has the variables that choose their shares.
+A software driver compiles slowly, so the cases take turns. LAPILLI_TEST_EVERY sets the stride.
 """
 
 import os
+from dataclasses import replace
 
 import pytest
-import torch
 
-from lapilli.conformance import runner
+from lapilli.conformance import runner, variants
 from lapilli.conformance.table import all_cases
-from lapilli.engine.contract import Expected, excess
-from tests.engine.profiles import CARDS, LEAST, posing
-from tests.ops.oracles import ORACLES, wide_tensor
+from lapilli.engine.lowering.target import Target
+from tests.ops.lowerings import check_lowerings
 from tests.turns import in_turn
 
-
-def share(variable, every):
-    if variable not in os.environ:
-        return in_turn(all_cases(), every)
-    first, step = map(int, os.environ[variable].split("/"))
-    return all_cases()[first % step :: step]
+CASES = in_turn(all_cases(), int(os.environ.get("LAPILLI_TEST_EVERY", "8")))
 
 
-WITH_OTHERS = set(share("LAPILLI_TEST_OTHERS", 1))
-
-
-def pytorch_results(case):
-    arguments, keywords = case.fill(lambda _, array: wide_tensor(array))
-    results = ORACLES[case.op](*arguments, **keywords)
-    results = [results] if isinstance(results, torch.Tensor) else results
-    return [None if result is None else result.detach().numpy() for result in results]
-
-
-def check_lowerings(case, request, recipes):
-    expected, theirs = runner.expectation(request), pytorch_results(case)
-    for recipe in recipes:
-        outcome = runner.attempt(request, recipe, expected)
-        assert outcome.fault is None, f"{recipe.lowering}: {outcome.fault}"
-        for ours, their, bound in zip(outcome.outputs, theirs, outcome.expected, strict=True):
-            assert (ours is None) == (their is None)
-            if ours is not None:
-                assert ours.shape == their.shape
-                worst = excess(ours, Expected(their, bound.error)).max(initial=0)
-                assert worst <= 1, f"{recipe.lowering} is {worst:.3g} bounds from PyTorch"
-
-
-@pytest.mark.parametrize("case", share("LAPILLI_TEST_SHARE", 15), ids=str)
-def test_every_lowering(engine, case):
-    request = runner.request_of(engine, case)
-    recipes = runner.recipes(request, engine._runtime.target, case.choices)
-    check_lowerings(case, request, recipes if case in WITH_OTHERS else [next(recipes)])
-
-
-@pytest.mark.parametrize("case", share("LAPILLI_TEST_POSING", 29), ids=str)
-def test_the_default_under_the_least_vulkan(one_engine, case):
-    request = runner.request_of(one_engine, case)
-    check_lowerings(
-        case,
-        request,
-        [next(runner.recipes(request, posing(one_engine.device, LEAST), case.choices))],
-    )
-
-
-@pytest.mark.parametrize("case", share("LAPILLI_TEST_POSING", 29), ids=str)
-def test_the_defaults_of_real_cards(one_engine, case):
-    request = runner.request_of(one_engine, case)
-    defaults = [
-        next(runner.recipes(request, posing(one_engine.device, card), case.choices))
-        for card in CARDS
+def unlike_a_gpus(recipes, case, device):
+    """Return those of a software driver's recipes that the emulated cards do not stand for."""
+    as_gpu = Target.of(replace(device, type="discrete"))
+    offered = {
+        choice
+        for recipe in runner.recipes(runner.request_of(None, case), as_gpu, case.choices)
+        for choice in recipe.choices.items()
+    }
+    return [
+        recipe
+        for recipe in recipes
+        if not offered.issuperset(recipe.choices.items())
+        or "software" in recipe.shader_folders
+        or any(variants.is_addressed(dispatch.variant) for dispatch in recipe.dispatches)
     ]
-    distinct = {tuple((s.variant, s.constants) for s in r.dispatches): r for r in defaults}
-    check_lowerings(case, request, distinct.values())
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_the_default_lowering_gives_pytorchs_result(engine, case):
+    request = runner.request_of(engine, case)
+    default = next(runner.recipes(request, engine._runtime.target, case.choices))
+    check_lowerings(case, request, [default])
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_the_other_lowerings_give_pytorchs_result(engine, case):
+    request = runner.request_of(engine, case)
+    _, *others = runner.recipes(request, engine._runtime.target, case.choices)
+    if engine.device.is_software:
+        others = unlike_a_gpus(others, case, engine.device)
+    check_lowerings(case, request, others)

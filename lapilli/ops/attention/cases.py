@@ -58,6 +58,7 @@ CASES = [
     _case(Input((3, 4, 2, 8)), *[_half(3, 2, 400, 8)] * 2, key_lengths=_lengths(300, 0, 1)),
     _case(Input((2, 40, 8)), *[Input((2, 130, 8))] * 2, Input((130,), "bool"), window=9),
     *(case for head_dim in (64, 80, 96, 128, 256) for case in _as_in_models(head_dim)),
+    _case(*[_half(1, 140, 32)] * 3, causal=True, choices={"attention": "cooperative-128"}),
     Case("rope", Input((2, 3, 9, 64)), Input((9,), "int32", low=0, high=900)),
     Case("rope", _half(2, 5, 12), Input((2, 5), "int32", low=0, high=9), base=500000),
     Case(
