@@ -8,13 +8,13 @@ from dataclasses import replace
 import pytest
 
 from lapilli.conformance import runner, variants
+from lapilli.conformance.model_calls import MODEL_CALLS
 from lapilli.conformance.table import all_cases
 from lapilli.engine.lowering.kernel import Kernel, Variant
 from lapilli.engine.lowering.target import Target
 from lapilli.engine.runtime.compiler import Compiler
 from lapilli.ops.case import Case, Input
 from tests.engine.profiles import CARD, PROFILES, Module
-from tests.engine.sizes import REAL_SIZES
 from tests.glslang import can_compile, compiler, skip_if_any
 from tests.ops.lowerings import MAIN_CARDS
 from tests.turns import in_turn
@@ -22,7 +22,7 @@ from tests.turns import in_turn
 
 @functools.cache
 def requests():
-    return {case: runner.request_of(None, case) for case in all_cases() + REAL_SIZES}
+    return {case: runner.request_of(None, case) for case in all_cases() + MODEL_CALLS}
 
 
 @functools.cache

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from lapilli.conformance import variants
+from lapilli.conformance.model_calls import MODEL_CALLS
 from lapilli.conformance.table import all_cases
 from lapilli.engine.lowering.kernel import SHADERS
 from lapilli.ops.quantized.cases import SUBNORMAL_Q6_K
 from lapilli.ops.quantized.formats import FORMATS
 from tests.engine.profiles import PROFILES
-from tests.engine.sizes import REAL_SIZES
 from tests.ops.lowerings import MAIN_CARDS, formats_met, named_constants, planned, recipes_for
 
 # The specialization constants that say how a kernel's work is laid out over a workgroup.
@@ -60,7 +60,7 @@ def reached_in_ci(describe):
 def test_the_table_runs_what_a_card_gets_at_real_sizes(card, describe):
     never_run = {
         missing: str(case)
-        for case in REAL_SIZES
+        for case in MODEL_CALLS
         for default in [next(recipes_for(card, case))]
         for missing in describe(default) - reached_in_ci(describe)
     }
