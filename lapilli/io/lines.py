@@ -55,11 +55,14 @@ def read_lines(stream: BinaryIO, name: str, encoding: str | None) -> Iterator[Li
 
 def _detected(sample: bytes, name: str) -> str:
     """The encoding that chardet is sure of. Any other file must be UTF-8, as ASCII is."""
-    found = chardet.detect(sample, exclude_encodings=["utf-7", "hz"], prefer_superset=True)
-    codec = found["encoding"]
-    if not codec or found["confidence"] < chardet.MINIMUM_THRESHOLD:
+    guesses = chardet.detect_all(sample, exclude_encodings=["utf-7", "hz"], prefer_superset=True)
+    codec, confidence = guesses[0]["encoding"], guesses[0]["confidence"]
+    if not codec or confidence < chardet.MINIMUM_THRESHOLD:
         return "utf-8"
-    if sample.isascii() and b"\0" not in sample:
+    # English with a few other letters fits many code pages alike, and each reads those its own way.
+    tied = [each["encoding"] or codec for each in guesses if each["confidence"] >= 0.9 * confidence]
+    readings = {sample.decode(encoding, "replace") for encoding in tied}
+    if len(readings) > 1 or (sample.isascii() and b"\0" not in sample):
         return "utf-8"
     if not codec.lower().startswith("utf"):
         warnings.warn(f"{name} is read as {codec}; --encoding names another", stacklevel=1)

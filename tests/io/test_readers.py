@@ -17,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 seeded = settings(derandomize=True, database=None, deadline=None)
 ROWS = [("007", "A cat"), ("b", 'Café, crème; "brûlée" € 5'), ("c", "Über die Straße")]
 TEXTS = [text for _, text in ROWS]
+ENGLISH = "The committee thanked all of the people who had worked on the report during the year. "
 
 
 def as_table(rows, delimiter=",", header=("id", "text")):
@@ -137,6 +138,7 @@ def test_a_long_ascii_opening_is_no_reason_to_guess(read):
         ("Zażółć gęślą", "cp1250"),
         ("Bugün hava çok güzel, dışarıda", "cp1254"),  # noqa: RUF001
         ("5 €", "cp1252"),
+        pytest.param(ENGLISH * 20 + "Łukasz Wałęsa", "cp1250", id="a name among English"),
         ("naïve", "cp1252"),
         ("你好世界", "gbk"),
         ("café crème", "mac-roman"),
