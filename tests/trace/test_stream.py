@@ -42,7 +42,7 @@ def test_an_unchanged_program_is_recorded_though_it_never_closes_its_engine(path
     assert programs.result(trace).tolist() == [4, 6, 8, 10]
 
 
-def test_a_killed_program_leaves_its_ops_and_names_the_one_in_flight(path, one_engine, reloaded):
+def test_a_killed_program_leaves_its_ops_and_names_the_one_in_flight(one_engine, path, reloaded):
     process = python("""
         engine._runtime.binding.submit = lambda batches: os.kill(os.getpid(), signal.SIGKILL)
         with engine.scope("fatal"):

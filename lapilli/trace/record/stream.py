@@ -63,7 +63,8 @@ class Stream:
 
         The block must write nothing if it finds the stream `stopped`.
         """
-        with self._lock:
+        # Signals wait, or a handler's TimeoutError would pass for the file's own OSError.
+        with self._lock, Uninterrupted():
             try:
                 yield self._writer
                 if not self.stopped:
@@ -86,15 +87,14 @@ class Stream:
         if self.stopped:
             return
         self.stopped, self._container.limit = True, None
-        with Uninterrupted():
-            with suppress(OSError):
-                self._container.rewind(self._committed)
-                self._container.commit(Ending.STOPPED)
-            with suppress(OSError):
-                for call in self.running:
-                    self._writer.abandon(call)
-                self._writer.note(f"The recording stopped early, because {reason[:500]}.")
-                self._container.commit(Ending.STOPPED)
+        with suppress(OSError):
+            self._container.rewind(self._committed)
+            self._container.commit(Ending.STOPPED)
+        with suppress(OSError):
+            for call in self.running:
+                self._writer.abandon(call)
+            self._writer.note(f"The recording stopped early, because {reason[:500]}.")
+            self._container.commit(Ending.STOPPED)
         warnings.warn(
             f"the trace {self._container.name} stops here, because {reason}; the program goes on",
             stacklevel=1,
@@ -139,9 +139,8 @@ class StreamRecorder:
                 self._inputs = self._values.attach(describe.operands(call.inputs), call.inputs)
                 outputs = describe.operands(call.outputs)
                 op = record_of(call, 0, self._runtime, self._inputs, outputs)
-                with Uninterrupted():
-                    self._call = writer.call(op)
-                    self._stream.running.add(self._call)
+                self._call = writer.call(op)
+                self._stream.running.add(self._call)
 
     def after(self, call: Call) -> None:
         if self._stream.stopped or self._call is None:
@@ -157,14 +156,13 @@ class StreamRecorder:
             if not self._stream.stopped:
                 outputs = self._values.attach(describe.operands(call.outputs), call.outputs)
                 op = record_of(call, 0, self._runtime, self._inputs, outputs)
-                with Uninterrupted():
-                    writer.result(self._call, op)
-                    self._settle(self._call)
+                writer.result(self._call, op)
+                self._settle(self._call)
 
     def abandon(self, call: Call) -> None:
         if self._call is None or self._runtime.queue.lost:
             return
-        with self._stream.writing() as writer, Uninterrupted():
+        with self._stream.writing() as writer:
             if not self._stream.stopped:
                 writer.abandon(self._call)
                 self._settle(self._call)
