@@ -89,8 +89,7 @@ def check_finite_stays(array: Array, converted: Array, op: str) -> None:
     if converted.dtype not in FLOATS or np.can_cast(array.dtype, converted.dtype):
         return
     infinite = np.isinf(converted)
-    lost = array[infinite & np.isfinite(array)] if infinite.any() else ()
-    if len(lost):
+    if infinite.any() and len(lost := array[infinite & np.isfinite(array)]):
         limit = float(ml_dtypes.finfo(converted.dtype).max)
         raise LimitError(
             f"{op}: {len(lost):,} of {array.size:,} values, such as {float(lost[0]):g}, are past "

@@ -192,7 +192,7 @@ class Runtime:
             held[slot] = workspace or self.allocate(extra.nbytes, name)
         fresh, stale = self._hold_repacks(executable, held, name) if executable.packed else ((), ())
         regions = [storage.region if storage else None for storage in held]
-        own = self.open_reports(1) if executable.faults else ()
+        own = self.open_reports(1) if executable.faults else []
         for slot in executable.faults:
             regions[slot] = own[0].region
         dispatches = executable.dispatches(fresh) if fresh else recipe.dispatches
