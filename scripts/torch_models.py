@@ -161,7 +161,7 @@ def trainer_losses(name, rows, backend, **settings):
         name, hidden_dropout_prob=0, attention_probs_dropout_prob=0
     )
     if backend:
-        model = torch.compile(model, backend=backend)
+        model.compile(backend=backend)
     quiet = {"logging_steps": 1, "save_strategy": "no", "disable_tqdm": True}
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(folder, **quiet, **settings)

@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch import nn
 
-from scripts import torch_models
+from scripts import torch_architectures, torch_models
 from tests.torch.comparing import assert_alike, contracts
 
 ENTRIES = """
-    add addmm argsort as_strided cat cumsum div.floor_rounding gather index_put logsumexp
+    add addmm argsort as_strided cat cumsum div.floor_rounding gather histc index_put logsumexp
     nn.functional.adaptive_avg_pool2d nn.functional.cross_entropy nn.functional.embedding
     nn.functional.max_pool1d nn.functional.pad.reflect nonzero scatter_reduce.mean searchsorted
     std topk unfold where
@@ -29,6 +29,14 @@ def test_an_entry_of_pytorchs_table_passes_with_its_gradients(one_engine, name):
     from scripts import opinfo
 
     assert opinfo.judge(name, 3, gradients=True, engine=one_engine) == ("passed", "")
+
+
+@pytest.mark.turns(2)
+@pytest.mark.parametrize("name", ["t5", "mixtral"])
+def test_an_architecture_infers_and_trains_as_in_eager_pytorch(one_engine, name):
+    errors, ops = torch_architectures.compare(name, one_engine)
+    assert all(error <= 1e-4 for error in errors)
+    assert ops > 100
 
 
 @torch.no_grad()

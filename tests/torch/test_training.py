@@ -86,6 +86,16 @@ def test_the_gradient_of_an_unused_output_is_not_uploaded(compiled, uploads):
         assert uploads.count((5, 7)) == count
 
 
+def test_a_grouped_product_with_an_idle_expert(compiled):
+    def function(x, weights):
+        return functional.grouped_mm(x, weights, offs=offsets)
+
+    offsets = torch.tensor([8, 8, 24], dtype=torch.int32)
+    given = [torch.randn(shape).bfloat16().requires_grad_() for shape in [(24, 8), (3, 8, 16)]]
+    results = (run(*given) for run in (compiled(function), function))
+    assert_alike(*((y, torch.autograd.grad(y.square().sum(), given)) for y in results), 1e-2)
+
+
 def test_a_compiled_optimiser_follows_its_schedule(compiled):
     start, grads, ends = torch.randn(4, 8), torch.randn(5, 4, 8), []
     for prepare in (compiled, lambda step: step):

@@ -1,10 +1,12 @@
 """Products, attention and distances."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from torch.fx import Node
 
 from lapilli import Matrix, ops
 from lapilli.frontend.values import cast
@@ -35,6 +37,36 @@ def addmm(bias: Matrix, a: Matrix, b: Matrix, *, beta: float = 1, alpha: float =
         return linear(a, b.T, bias)
     product = matmul(a, b) if alpha == 1 else matmul(a, b) * alpha
     return product + (bias if beta == 1 else bias * beta) if beta else product
+
+
+def _has_other_groups(node: Node) -> str | None:
+    has_bias = len(node.args) > 3 and node.args[3] is not None
+    return "of a batch, or with a bias" if node.args[0].meta["val"].ndim != 2 or has_bias else None
+
+
+@maps(
+    "_grouped_mm transformers::grouped_mm_fallback",
+    weights=[1],
+    waits=lambda node: True,
+    refuses=_has_other_groups,
+)
+def grouped_matmul(a: Matrix, b: Matrix, offsets: Matrix, *_: Any) -> Matrix:
+    """Multiply each expert's rows of `a` by its matrix in `b`. `offsets` says where the rows end.
+
+    If `b` is one matrix, the groups divide the summed axis instead, and each has its own result.
+    """
+    groups = [slice(*pair) for pair in itertools.pairwise([0, *offsets.tolist()])]
+    if b.ndim == 2:
+        return ops.stack([matmul(a[:, group], b[group]) for group in groups])
+    result: Matrix = a.engine.zeros((len(a), b.shape[-1]), a.dtype)
+    for group, weight in zip(groups, b, strict=True):
+        result[group] = matmul(a[group], weight)
+    return result
+
+
+@maps("transformers::grouped_mm_fallback_backward", weights=[1], waits=lambda node: True)
+def grouped_matmul_backward(x: Matrix, weight: Matrix, offsets: Matrix, grad: Matrix) -> Any:
+    return grouped_matmul(grad, weight.mT, offsets), grouped_matmul(x.T, grad, offsets)
 
 
 @maps("lapilli::attention")

@@ -6,6 +6,7 @@ from typing import Any
 
 from lapilli import Matrix, ops
 from lapilli.engine.dtypes import BOOL, FLOAT32, FLOATS, INT32
+from lapilli.frontend.scattering import written
 from lapilli.frontend.values import along, cast
 from lapilli.torch.aten.rules import Call, Sizes, maps
 
@@ -61,6 +62,21 @@ def variance(x: Matrix, axes: Axes, *, correction: float = 1, keepdim: bool = Fa
 @maps("var_mean.correction", along=True)
 def variance_and_mean(x: Matrix, axes: Axes, **options: Any) -> tuple[Matrix, Matrix]:
     return variance(x, axes, **options), ops.mean(x, axes, options.get("keepdim", False))
+
+
+@maps("histc", floats=True)
+def histogram(x: Matrix, bins: int, low: Any, high: Any, *, call: Call) -> Matrix:
+    """Count the elements in equal bins. If the limits are equal, they are taken from the data."""
+    x = cast(x, FLOAT32).reshape(-1)
+    if not x.size:
+        return call.engine.zeros(bins)
+    if low == high:
+        call.require(~ops.isfinite(x), RuntimeError, "the range of the values is not finite")
+        margin = cast(x.min() == x.max(), FLOAT32)
+        low, high = x.min() - margin, x.max() + margin
+    places = ops.minimum(cast((x - low) * bins // (high - low), INT32), bins - 1)
+    places = ops.where((x >= low) & (x <= high), places, bins)  # an extra bin, which is dropped
+    return written(call.engine.zeros(bins + 1, INT32), places, ops.ones_like(places), "add")[:bins]
 
 
 def _scan(parts: list[Matrix], axis: int, join: Callable[..., list[Matrix]]) -> list[Matrix]:
