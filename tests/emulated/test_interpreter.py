@@ -59,6 +59,12 @@ KERNELS = {
         X.reshape(-1, 32).cumsum(1).ravel(),
     ),
     "float atomics": ("atomicAdd(y[i % 3u], x[i]);", np.bincount(N % 3, X, 256)),
+    "atomic store and load": (
+        "atomicStore(cells[l], i, gl_ScopeWorkgroup, 0, 0); barrier();"
+        "y[i] = float(atomicLoad(cells[l ^ 33u], gl_ScopeWorkgroup, 0, 0));",
+        N ^ 33,
+    ),
+    "clusters": ("y[i] = subgroupClusteredAdd(x[i], 4u);", X.reshape(-1, 4).sum(1).repeat(4)),
     "compare and swap": (
         "cells[l] = 0u; barrier(); uint old = 0u, seen;"
         "while ((seen = atomicCompSwap(cells[l % 2u], old, old + l)) != old) old = seen;"

@@ -7,7 +7,15 @@ import numpy as np
 
 from lapilli.engine.bindings.emulated import atomics, races
 from lapilli.engine.bindings.emulated.lanes import Lanes, MemoryName
-from lapilli.engine.bindings.emulated.races import ATOMIC, READ, VERBS, WRITE, Access, AccessLog
+from lapilli.engine.bindings.emulated.races import (
+    ATOMIC,
+    ATOMIC_STORE,
+    READ,
+    VERBS,
+    WRITE,
+    Access,
+    AccessLog,
+)
 from lapilli.engine.bindings.emulated.spirv import UnknownInstructionError
 from lapilli.engine.bindings.emulated.traffic import BANK_ROW, Traffic
 from lapilli.engine.bindings.emulated.values import Array, Type, Value
@@ -106,7 +114,7 @@ class SharedMemory(Memory):
     def _locate(self, place: int, kind: str, by: Array, offsets: Array, nbytes: int) -> Array:
         addresses: Array = offsets + by // self.lanes.padded_size * self._pitch
         units = addresses // self._unit + np.arange(max(nbytes // self._unit, 1))[:, None]
-        if kind != WRITE and not (written := self._written[units]).all():
+        if kind in (READ, ATOMIC) and not (written := self._written[units]).all():
             entry = written.all(0).argmin()
             text = f"{VERBS[kind]} byte {offsets[entry]} of {{memory}}, which was never written"
             self.lanes.flag("read of unwritten shared memory", place, by[entry], text, self.name)
@@ -162,7 +170,8 @@ class MemoryPointer:
     def atomic(self, place: int, name: str, *operands: Array) -> Array:
         """Apply an atomic instruction, and give each lane the value that it found."""
         active = self.memory.lanes.active
-        data, cells = self._cells(place, ATOMIC, active.lanes, active.compress(self.offset))
+        kind = ATOMIC_STORE if name == "AtomicStore" else ATOMIC
+        data, cells = self._cells(place, kind, active.lanes, active.compress(self.offset))
         return active.expand(atomics.apply(name, data, cells, *map(active.compress, operands)))
 
     def blended(self, where: Array, other: "MemoryPointer | None") -> "MemoryPointer":

@@ -16,8 +16,13 @@ import numpy as np
 from lapilli.engine.bindings.emulated.lanes import Lanes, MemoryName, Site
 from lapilli.engine.bindings.emulated.values import Array
 
-READ, WRITE, ATOMIC = "read", "write", "atomic"
-VERBS = {READ: "reads", WRITE: "writes", ATOMIC: "atomically updates"}
+READ, WRITE, ATOMIC, ATOMIC_STORE = "read", "write", "atomic", "atomic store"
+VERBS = {
+    READ: "reads",
+    WRITE: "writes",
+    ATOMIC: "atomically updates",
+    ATOMIC_STORE: "atomically writes",
+}
 WHOLE_DISPATCH = 2**62  # lanes
 _COMPACT_FROM = 2**22  # entries in a log
 _ENTRIES_PER_ACCESS = 64  # an Access itself takes as much memory as this many
@@ -95,6 +100,7 @@ class AccessLog:
 
     def check(self) -> None:
         by_kind: dict[str, list[Access]] = {READ: [], WRITE: [], ATOMIC: []}
+        by_kind[ATOMIC_STORE] = by_kind[ATOMIC]
         for access in self.accesses:
             by_kind[access.kind].append(access)
         if by_kind[WRITE]:
@@ -118,7 +124,7 @@ class AccessLog:
         owners = np.zeros(end // unit, np.int64)
         for access in writers:
             owners[access.units(unit)] = self._parties(access)
-        if writers[0].kind == ATOMIC:  # several may update a unit, and then none may read it
+        if writers[0].kind != WRITE:  # several may update a unit, and then none may read it
             for access in writers:
                 units = access.units(unit)
                 owners[units[owners[units] != self._parties(access)]] = -1
