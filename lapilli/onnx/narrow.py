@@ -41,7 +41,7 @@ def in_blocks(engine: Engine, quants: Array, scales: Array | float, bits: int) -
 
     The scales are stored in float16 only if that loses nothing.
     """
-    groups = quants.astype(np.int8).reshape(len(quants), -1, GROUP).view(np.uint8)
+    groups: Array = quants.astype(np.int8).reshape(len(quants), -1, GROUP).view(np.uint8)
     if bits == 4:
         nibbles = groups + np.uint8(8)
         groups = nibbles[..., :16] | (nibbles[..., 16:] << 4)

@@ -257,7 +257,7 @@ def block_lookup(
     quants = (
         table.rows(indices) if isinstance(table, Narrow) else ops.take(table, indices, gathered)
     )
-    centre: Any = 2 ** (bits - 1) if in_bytes else 0
+    centre: Matrix | int = 2 ** (bits - 1) if in_bytes else 0
     centre = centre if zeros is None else for_each_weight(zeros, unpack=in_bytes)
     steps = (_fields(quants, bits) if in_bytes else quants) - centre
     return cast(steps, FLOAT32) * for_each_weight(scales)

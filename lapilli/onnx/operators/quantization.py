@@ -211,7 +211,8 @@ def quantized_conv(
 ) -> Matrix:
     sums = integer_conv(x, weight, x_zero, weight_zero, **geometry)
     sums = sums if bias is None else sums + _along(bias, sums, 1)
-    return saturated(sums * _along(x_scale * weight_scale / scale, sums, 1), zero, element)
+    steps: Matrix = sums * _along(x_scale * weight_scale / scale, sums, 1)
+    return saturated(steps, zero, element)
 
 
 @operator("QLinearMatMul", narrow=columns_at(3))
