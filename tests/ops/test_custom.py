@@ -1,6 +1,7 @@
 """An op that a user defines is an op like any other."""
 
 import inspect
+import re
 
 import numpy as np
 import pytest
@@ -160,3 +161,19 @@ def test_a_bad_call_names_the_op_and_records_nothing(one_engine, changes, call, 
     with one_engine.record() as trace, pytest.raises(error, match=f"leaky: .*{words}"):
         call(op, x) if call else op(x)
     assert not trace.ops
+
+
+def test_a_long_loop_is_right_or_an_error(engine):
+    total = define(
+        "total",
+        parameters={},
+        body="float s = 0.0; for (uint j = 0u; j < x_size; j++) s += x_load(j); y_store(i, s);",
+        shape=lambda x: lp.Spec((1,)),
+        reference=lambda x: x.sum(keepdims=True),
+    )
+    try:
+        outcome = str(total(engine.ones(70_000)).item())
+    except lp.LimitError as error:  # lavapipe 22 has the cap, and 26 has not
+        outcome = str(error)
+    assert re.fullmatch(r"70000.0|total: .*65,535 rounds.*", outcome)
+    assert total(engine.ones(60_000)).item() == 60_000

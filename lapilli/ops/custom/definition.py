@@ -87,6 +87,9 @@ def define_op(
         types,
         axes,
         shader.kernel(name, inputs, outputs, types, axes, header, body),
+        shader.kernel(name, inputs, outputs, types, axes, header, body, checks_loops=True)
+        if shader.has_loops(f"{header}\n{body}")
+        else None,
         reference,
         shape,
         invocations,
@@ -109,6 +112,7 @@ class _Definition:
     types: Mapping[str, type]
     axes: Sequence[shader.AskedSize]
     kernel: Kernel
+    loop_checking_kernel: Kernel | None  # for a driver that cuts long loops short
     reference: Callable[..., Any]
     shape: Callable[..., Any] | None
     invocations: Callable[..., int] | None
@@ -168,10 +172,18 @@ class _Definition:
             )
         push = {f"{name}_count": view.size for name, view in named.items()}
         push |= {axis.field: named[axis.matrix].shape[axis.axis] for axis in self.axes}
+        kernel, buffers = self.kernel, {name: strided.flat(b, view) for name, view in named.items()}
+        if self.loop_checking_kernel and b.target.loop_cap < U32_MAX:
+            if len(buffers) == LEAST_LIMITS.storage_buffers:
+                raise LimitError(
+                    f"{self.name}: on this driver an op with loops may have {len(buffers) - 1} "
+                    f"inputs and outputs, not {len(buffers)}, since one buffer watches the loops"
+                )
+            kernel, buffers[shader.LOOP_REPORT] = self.loop_checking_kernel, b.fault()
         b.dispatch(
-            self.kernel,
+            kernel,
             ceil_div(count, size),
-            {name: strided.flat(b, view) for name, view in named.items()},
+            buffers,
             {"invocations": count, **push, **parameters},
             {"GROUP_SIZE": size},
         )
@@ -228,7 +240,12 @@ def _function(definition: _Definition, defaults: Mapping[str, float]) -> Callabl
         )
     except ValueError as error:
         raise ArgumentError(f"{name}: {error}") from None
-    op = register(Contract(name, definition.infer, definition.expect, bound), definition.lower)
+    cut_short = (
+        f"{name}: lavapipe ends an invocation's loops after 65,535 rounds in all, and these needed "
+        "more; spread the work over more invocations"
+    )
+    contract = Contract(name, definition.infer, definition.expect, bound)
+    op = register(contract, definition.lower, fault=lambda *_: LimitError(cut_short))
     _custom.add(name)
 
     def function(*matrices: Matrix, **keywords: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from lapilli.base.errors import ArgumentError
 from lapilli.engine.lowering.kernel import Kernel, without_comments
+from lapilli.engine.runtime.reports import fault_code
 
 _PUSH_TYPES = {float: "float", int: "int", bool: "uint"}
 
@@ -30,6 +31,20 @@ void @_set4(uint quad, vec4 v) { @_store4(4u * quad, 1u, @_left(quad), v); }
 #define @_store(i, v) @_set(uint(i), float(v))
 #define @_store_int(i, v) @_set_int(uint(i), int(v))
 #define @_store4(quad, v) @_set4(uint(quad), v)"""
+
+
+# Once lavapipe has used up its cap, every loop ends after one round. This one needs two.
+LOOP_REPORT = "loop_report"
+_LOOP_CHECK = """\
+void check_loops() {{
+    uint rounds = 0u;
+    for (uint left = push.invocations | 0x80000000u; left != 0u; left >>= 16) rounds++;
+    if (rounds != 2u) atomicExchange(loop_report_words[push.loop_report_offset], {code}u);
+}}"""
+
+
+def has_loops(source: str) -> bool:
+    return bool(re.search(r"\b(for|while)\b", without_comments(source)))
 
 
 class AskedSize(NamedTuple):
@@ -70,20 +85,32 @@ def kernel(
     axes: Sequence[AskedSize],
     header: str,
     body: str,
+    *,
+    checks_loops: bool = False,
 ) -> Kernel:
-    """The user's two texts count as files of their own, so a compile error shows their line."""
+    """The user's two texts count as files of their own, so a compile error shows their line.
+
+    With `checks_loops`, the kernel has one more binding, where it reports loops that ended early.
+    """
+    words, check = fields([*inputs, *outputs], axes), ["void check_loops() {}"]
+    if checks_loops:
+        words.append(f"{LOOP_REPORT}_offset")
+        check = [f"INOUT({len(inputs) + len(outputs)}, {LOOP_REPORT})"]
+        check.append(_LOOP_CHECK.format(code=fault_code(op)))
     lines = [
         "#version 450",
         '#include "include/common.glsl"',
         "layout(push_constant) uniform Push {",
-        f"    uint {', '.join(fields([*inputs, *outputs], axes))};",
+        f"    uint {', '.join(words)};",
         *(f"    {_PUSH_TYPES[kind]} {name};" for name, kind in parameters.items()),
         "} push;",
         '#include "include/elements.glsl"',
         '#include "include/functions.glsl"',
         *_matrices(inputs, outputs, axes),
         "void custom_body(uint i);",
-        "void main() { if (INVOCATION < push.invocations) custom_body(INVOCATION); }",
+        *check,
+        "void main() { if (INVOCATION < push.invocations) custom_body(INVOCATION);",
+        "    check_loops(); }",
         '#line 1 "header"',
         header,
         '#line 1 "parameters"',
