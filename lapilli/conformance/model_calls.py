@@ -76,7 +76,7 @@ def _of_type(dtype: str) -> Iterator[Case]:
         yield Case("softmax", x)
     yield Case("group_norm", new(2, 320, 32, 32), 32, new(320), new(320))
     yield Case("sum", new(4096, 4096), axis=0)
-    cache = {"key_lengths": Input((1,), "int32"), "causal": True}
+    cache: dict[str, Any] = {"key_lengths": Input((1,), "int32"), "causal": True}
     for queries in (1, 512):
         yield Case("attention", new(1, 32, queries, 128), *[new(1, 8, 4096, 128)] * 2, **cache)
     yield Case("topk", new(256_000), 50)

@@ -16,7 +16,8 @@ from lapilli import Matrix, ops
 from lapilli.engine.dtypes import FLOAT32, DType
 from lapilli.engine.engine import core_of
 from lapilli.torch import origins, residents, saved, tensors
-from lapilli.torch.graph import Graph, Step, traced
+from lapilli.torch.graph import Graph, Step
+from lapilli.torch.nodes import traced
 from lapilli.torch.options import Options
 from lapilli.torch.plans import Plan, Plans
 from lapilli.torch.walk import Check, Walk, raise_failed

@@ -50,7 +50,7 @@ def memory_of(tensor: Tensor) -> Bytes:
             f"a tensor of shape {list(tensor.shape)} has a storage of only {storage.nbytes()} bytes"
         )
     memory = (ctypes.c_uint8 * length).from_address(tensor.const_data_ptr())
-    memory.storage = storage  # type: ignore[attr-defined]  # the array keeps it alive
+    memory.__dict__["storage"] = storage  # the array keeps it alive
     return np.frombuffer(memory, np.uint8)
 
 

@@ -56,8 +56,8 @@ class Verdicts:
         mark = self._mark(subject)
         with self._locked(subject):
             earlier = _read(mark)
-            _write(mark, earlier or f"an earlier process died during {trial}")
             try:
+                _write(mark, earlier or f"an earlier process died during {trial}")
                 yield
             finally:
                 if earlier is None:
