@@ -46,7 +46,7 @@ def tiles_of(recipe):
 
 def options_of(recipe):
     """Return a recipe's choices. A count of splits is only a number, and is left out."""
-    return {(key, option) for key, option in recipe.choices.items() if not option.isdigit()}
+    return {option for option in recipe.choices.values() if not option.isdigit()}
 
 
 @functools.cache
@@ -88,8 +88,7 @@ def test_the_table_runs_every_kernel_of_the_cards():
 
 
 def test_the_small_q6_k_weight_has_only_subnormal_scales():
-    q6_k, words = FORMATS["q6_k"], np.array(SUBNORMAL_Q6_K.values, np.int32)
-    (at,) = q6_k.halves
-    scales = np.abs(q6_k.blocks(words, 512)[..., at : at + 2].copy().view(np.float16))
+    blocks = FORMATS["q6_k"].blocks(np.array(SUBNORMAL_Q6_K.values, np.int32), 512)
+    scales = np.abs(blocks[..., -2:].copy().view(np.float16))  # a block ends with its scale
     assert scales.min() > 0
     assert scales.max() < np.finfo(np.float16).smallest_normal
