@@ -32,7 +32,10 @@ class _Queued(NamedTuple):
 
 
 class Program:
-    """AOT Autograd calls this in the place of a graph."""
+    """AOT Autograd calls this in the place of a graph.
+
+    `lasting` says which of the inputs are parameters and buffers, which outlive a call.
+    """
 
     def __init__(self, graph: Graph, lasting: Collection[int], options: Options) -> None:
         self._graph, self._options = graph, options
@@ -139,7 +142,7 @@ class _Run:
         if not stage.nodes:
             return _Queued()
         with self._seeded(number):
-            return _Queued(*replay(self._at, [*map(self.device, stage.takes)]))
+            return _Queued(*replay(self._at, [*map(self.device_value, stage.takes)]))
 
     def finish(self, plan: Plan, number: int, queued: _Queued) -> None:
         """Accept a stage's results, and run the steps that had to wait for them."""
@@ -149,13 +152,15 @@ class _Run:
         for step in stage.waiting:
             self._run_alone(step)
 
-    def device(self, node: Node) -> Any:
+    def device_value(self, node: Node) -> Any:
+        """Give a node's matrix or number, which is uploaded if it is only on the host."""
         if node not in self.on_device:
-            value = self.host(node)
+            value = self.host_value(node)
             self.on_device[node] = self._upload(node, value) if isinstance(value, Tensor) else value
         return self.on_device[node]
 
-    def host(self, node: Node) -> Any:
+    def host_value(self, node: Node) -> Any:
+        """Give a node's tensor or number, which is downloaded if it is only on the device."""
         if node not in self.on_host:
             if node.op == "get_attr":
                 value = operator.attrgetter(node.target)(self._graph.module)
@@ -166,8 +171,9 @@ class _Run:
         return self.on_host[node]
 
     def output(self, node: Node) -> Any:
+        """Give the caller's tensor. One that aliases another is made as a view on the host."""
         if node not in self._graph.views:
-            return self.host(node)
+            return self.host_value(node)
         return node.target(*map_arg(node.args, self.output), **map_arg(node.kwargs, self.output))
 
     def kept(self, node: Node) -> Any:
@@ -192,13 +198,13 @@ class _Run:
         return tensors.upload(self._engine, tensor, what)
 
     def _run_in_pytorch(self, node: Node) -> None:
-        arguments, keywords = map_arg((node.args, node.kwargs), self.host)
+        arguments, keywords = map_arg((node.args, node.kwargs), self.host_value)
         self.on_host[node] = node.target(*arguments, **keywords)
 
     def _run_alone(self, step: Step) -> None:
         if step.in_pytorch:
             return self._run_in_pytorch(step.node)
-        operands = {node: self.device(node) for node in step.reads}
+        operands = {node: self.device_value(node) for node in step.reads}
         walk = Walk(self._graph, self._engine, operands, self._at)
         raise_failed(*walk.run([step], [step.node]))
         self.on_device[step.node] = walk.known[step.node]

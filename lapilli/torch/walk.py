@@ -15,7 +15,7 @@ from lapilli import Matrix, ops
 from lapilli.engine.dtypes import BOOL, FLOAT32, FLOATS
 from lapilli.frontend import wide
 from lapilli.frontend.values import cast
-from lapilli.torch import doubles, origins, tensors
+from lapilli.torch import doubles, origins, rounding, tensors
 from lapilli.torch.aten import Call, Rule
 from lapilli.torch.graph import WHERE, Graph, Step
 from lapilli.torch.nodes import traced, traced_tensors
@@ -31,14 +31,21 @@ class Walk:
         self._flags: list[Matrix] = []
         # Where a result has left int32, and in which step, while a `where` may yet discard it.
         self._overflowed: dict[Node, tuple[Matrix, Step]] = {}
-        self._exact: set[Node] = set()  # doubles that float32 holds without rounding
+        self._shadows = rounding.Shadows()
 
     def run(
         self, steps: Sequence[Step], gives: Sequence[Node]
     ) -> tuple[list[Check], Matrix | None]:
         """Record the steps. Give the checks that only values can decide, and a flag for each."""
+        later = self._graph.steps.keys() - {step.node for step in steps}
+        leaving = {node for node in gives if not later.isdisjoint(node.users)}
         for step in steps:
-            self.known[step.node] = self._result(step)
+            node, result = step.node, self._result(step)
+            self.known[node] = result
+            if node.target is operator.getitem:
+                self._require_precision(step, self._shadows.pick(node, result))
+            if node in leaving:
+                self._require_precision(step, self._shadows.leave(node, result))
         for wrong, origin in filter(None, map(self._overflowed.get, gives)):
             self._require(origin, wrong, lp.LimitError, wide.OVERFLOW)
         return self._checks, ops.concat(self._flags) if self._flags else None
@@ -79,15 +86,21 @@ class Walk:
         result = rule.apply(call, arguments, keywords)
         if first is None:
             return result
-        if isinstance(expected, Tensor):
+        if isinstance(expected, Tensor) and not rule.shape_only:
             watched = rule.overflows and expected.dtype == torch.int64
             wrong = _overflow(node, rule, call, arguments, keywords, result) if watched else None
-            if not rule.shape_only:
-                self._track_overflow(step, wrong)
-            if doubles.touches(node) and not self._graph.backward:
-                self._check_doubles(step, rule, arguments, result)
-            return _typed(result, expected, rule)
-        return [_typed(each, like, rule) for each, like in zip(result, expected, strict=True)]
+            self._track_overflow(step, wrong)
+        result = _typed(result, expected, rule)
+        if doubles.touches(node) and not (self._graph.backward or rule.draws or step.waits):
+            unchecked = call._replace(require=lambda *_: None)
+
+            def again(operands: Sequence[Any]) -> Any:
+                return _typed(rule.apply(unchecked, operands, keywords), expected, rule)
+
+            self._require_precision(
+                step, self._shadows.follow(node, rule, arguments, result, again)
+            )
+        return result
 
     def _operand(self, rule: Rule, slot: int | None, node: Node) -> Any:
         value = self.value(node)
@@ -121,15 +134,9 @@ class Walk:
         else:
             self._require(origin, wrong, lp.LimitError, wide.OVERFLOW)
 
-    def _check_doubles(self, step: Step, rule: Rule, operands: Any, result: Matrix) -> None:
-        node = step.node
-        if doubles.is_exact(node, self._exact, rule.moves):
-            self._exact.add(node)
-            return
-        exact = all(n in self._exact or doubles.is_narrow(traced(n)) for n in node.all_input_nodes)
-        if loss := doubles.loss(node, operands, result, exact):
-            advice = "with options={'fallback': True}, PyTorch computes the model's doubles"
-            self._require(step, loss[0], lp.LimitError, f"{loss[1]}; {advice}")
+    def _require_precision(self, step: Step, masks: Sequence[Matrix]) -> None:
+        for wrong in masks:
+            self._require(step, wrong, lp.LimitError, rounding.TOO_COARSE)
 
 
 def _overflow(
@@ -167,6 +174,9 @@ def _is_empty(tensor: Tensor) -> bool:
 
 
 def _typed(result: Any, expected: Any, rule: Rule) -> Any:
+    """Give a result, or each of several, the shape and the type that tracing found."""
+    if isinstance(expected, list | tuple):
+        return [_typed(each, like, rule) for each, like in zip(result, expected, strict=True)]
     if result is None or not isinstance(expected, Tensor):
         return result
     if result.ndim and not expected.ndim:

@@ -79,6 +79,9 @@ def test_tensors_keep_their_types(compiled, dtype):
         (lambda x: x.expand(4).sum(), 2**30),
         (lambda x: (x * 1e6).long(), 2**20),
         (lambda x: 1 << x, 40),
+        (lambda x: -x, -(2**31)),
+        (lambda x: x // -1, -(2**31)),
+        (lambda x: x.index_add(0, torch.zeros_like(x), x), 2**30),
         (lambda x: torch.where(x < 9, 0, (x * 1e6).long() + 1), 2**20),
     ],
 )

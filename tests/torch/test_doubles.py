@@ -54,18 +54,33 @@ def test_doubles_in_passing_give_eagers_values(compiled):
     assert_alike(*((y, torch.autograd.grad(y.square().sum(), x)) for y in results), 1e-5)
 
 
-@pytest.mark.parametrize(
-    ("function", "said"),
-    [
-        (lambda t: t.double() - t[0].double(), "cancel"),
-        (lambda t: (t.double() ** 5).log(), "too large"),
-        (lambda t: t.double().sin(), "angle"),
-        (lambda t: t.double() % 60, "quotient"),
-        (lambda t: (t.double() / 2).long() % 7, "exact"),
-    ],
-)
-def test_a_double_in_passing_that_float32_would_spoil_is_an_error(compiled, function, said):
-    run, small = compiled(lambda t: function(t).float()), torch.tensor([3, 58])
-    with pytest.raises(lp.LimitError, match=said):
-        run(torch.tensor([int(EARLY), int(LATE)]))
-    assert_alike(run(small), function(small).float())
+# A function, an input that float32 is enough for, and one that it would spoil.
+DELICATE = {
+    "a difference of times": (lambda t: t - t[0], [3, 58], [int(EARLY), int(LATE)]),
+    "an angle": (lambda t: t.sin(), [3, 58], [3, int(LATE)]),
+    "an overflow": (lambda d: (d**5).log(), [3.0, 58.0], [3.0, 1e9]),
+    "an underflow": (lambda d: d.softmax(0).log(), [3.0, 4.0], [0.0, 200.0]),
+    "a tiny constant": (lambda d: d / (d + 1e-300), [3.0, 4.0], [0.0, 1.0]),
+    "a constant near one": (lambda d: d.clamp(max=1 - 1e-12).logit(), [0.3, 0.4], [0.3, 1.0]),
+    "one row's variance": (
+        lambda d: (d * d).mean(1) - d.mean(1) ** 2,
+        [[1.0, 3.0], [2.0, 2.0]],
+        [[1.0, 3.0], [1e4, 1e4 + 0.25]],
+    ),
+    "a sum that cancels": (lambda d: d.sum(), [1.0, 0.2, -1.0], [1e8, 0.2, -1e8]),
+    "a whole part": (lambda d: (d * 10).floor().long(), [2.0, 0.75], [2.0, 0.7]),
+    "a constant's mean": (lambda d: (d - d.mean()).max(0).values, [1.0, 1.0], [3e7, 3e7 + 2]),
+}
+
+
+@pytest.mark.parametrize("name", DELICATE)
+def test_a_double_in_passing_that_float32_would_spoil_is_an_error(compiled, name):
+    formula, benign, spoilt = DELICATE[name]
+
+    def function(x):
+        return formula(x.double()).float()
+
+    run = compiled(function)
+    with pytest.raises(lp.LimitError, match="too coarse"):
+        run(torch.tensor(spoilt))
+    assert_alike(run(torch.tensor(benign)), function(torch.tensor(benign)))

@@ -15,7 +15,7 @@ Operand = Matrix | float
 _SAME = """
     cos cosh erf exp expm1 isinf isnan leaky_relu log log10 log1p log2 logical_and logical_not
     logical_or logical_xor maximum minimum reciprocal rsqrt sigmoid silu sin sinh sqrt tan tanh
-    bitwise_and bitwise_or bitwise_xor abs ceil floor trunc relu gelu round
+    bitwise_and bitwise_or bitwise_xor ceil floor trunc relu gelu round
 """
 _RENAMED: dict[str, Callable[..., Matrix]] = {
     **{
@@ -24,12 +24,13 @@ _RENAMED: dict[str, Callable[..., Matrix]] = {
     },
     "atan2": ops.arctan2,
     "bitwise_not": ops.invert,
-    "neg": ops.negative,
     "where.self": ops.where,
 }
 for _name, _op in ({name: getattr(ops, name) for name in _SAME.split()} | _RENAMED).items():
     maps(_name)(_op)
 maps("mul", overflows=True)(ops.multiply)
+maps("neg", overflows=True)(ops.negative)
+maps("abs", overflows=True)(ops.abs)
 
 
 def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Matrix, Operand], Any]:
@@ -88,12 +89,12 @@ def _divisor(b: Operand, call: Call) -> Operand:
     return b
 
 
-@maps("div")
+@maps("div", overflows=True)
 def divide(a: Operand, b: Operand, *, rounding_mode: str | None = None, call: Call) -> Matrix:
     return ops.divide(a, _divisor(b, call), rounding_mode=rounding_mode)
 
 
-@maps("floor_divide")
+@maps("floor_divide", overflows=True)
 def floor_divide(a: Operand, b: Operand, *, call: Call) -> Matrix:
     return ops.floor_divide(a, _divisor(b, call))
 

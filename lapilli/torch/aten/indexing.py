@@ -65,6 +65,8 @@ def index(x: Matrix, indices: Indices) -> Matrix:
     "index_put _unsafe_index_put",
     waits=lambda node: _has_mask(node) and any(node.args[3:]),
     refuses=_has_bytes,
+    overflows=True,
+    indices=[1],
 )
 def index_put(x: Matrix, indices: Indices, updates: Matrix, accumulate: bool) -> Matrix:
     if not accumulate:
