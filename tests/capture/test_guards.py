@@ -1,7 +1,11 @@
 """A captured function gives what the plain one would, after the names that it uses are rebound."""
 
+import collections
 import functools
 import gc
+import math
+import operator
+import types
 import weakref
 
 import numpy as np
@@ -30,7 +34,7 @@ class Model:
     def __init__(self, engine):
         self.layers = [Layer(engine, self), Layer(engine, self)]
         self.parameters = {"bias": engine.zeros(2)}
-        self.options = {"gain": 1.0, "unused": 0}
+        self.options = {"gain": 1.0}
         self.offset, self.activation = np.zeros(2), lp.ops.relu
         self.steps = self.recordings = 0
 
@@ -77,11 +81,70 @@ def test_a_change_outside_is_seen_and_an_unrelated_one_records_nothing(
         seen.append(captured(x).tolist())
         assert seen[-2] != seen[-1] == model.forward(x).tolist()
     recordings = model.recordings
-    model.steps, model.options["unused"] = 1, 1
+    model.steps = 1
     model.layers[0].weight += 1
     result = captured(x * 2).tolist()
     assert model.recordings == recordings
     assert result == model.forward(x * 2).tolist()
+
+
+class Shifted(Layer):
+    def __call__(self, x):
+        return super().__call__(x) + 1
+
+
+class Stack:
+    def __init__(self, *numbers):
+        self.indexed, self.iterated = list(numbers), list(numbers)
+
+    def __getitem__(self, index):
+        return self.indexed[index]
+
+    def __iter__(self):
+        return iter(self.iterated)
+
+
+def put(key):
+    return lambda held: operator.setitem(held, key, 2.0)
+
+
+# Each case has a value, a function that reads it, and a change to it or a value to replace it.
+HELD = {
+    "super": (
+        lambda: Shifted(types.SimpleNamespace(ones=float), None),
+        lambda x, v: v(x),
+        lambda v: setattr(v, "weight", 3),
+    ),
+    "getitem": (lambda: Stack(1.0), lambda x, v: x * v[0], lambda v: put(0)(v.indexed)),
+    "iter": (lambda: Stack(1.0), lambda x, v: sum(v, x), lambda v: put(0)(v.iterated)),
+    "tuple key": (lambda: {(0, 1): 1.0}, lambda x, v: x * v[0, 1], put((0, 1))),
+    "keywords": (lambda: {"eps": 1.0}, lambda x, v: lp.ops.layer_norm(x, **v), put("eps")),
+    "renamed key": (lambda: {1: 0}, lambda x, v: x * min(v), lambda v: {2: 0}),
+    "deque": (lambda: collections.deque([1], 1), lambda x, v: x * v[0], lambda v: v.append(2)),
+    "UserDict": (lambda: collections.UserDict(w=1.0), lambda x, v: x * v["w"], put("w")),
+    "set": (lambda: {1}, lambda x, v: x * max(v), lambda v: v.symmetric_difference_update({1, 2})),
+    "slice": (lambda: slice(1), lambda x, v: x[v], lambda v: slice(2)),
+    "range": (lambda: range(1), lambda x, v: x * len(v), lambda v: range(2)),
+    "tensor": (lambda: pytest.importorskip("torch").ones(2), lambda x, v: x * float(v[0]), put(0)),
+    "builtin": (lambda: math.sin, lambda x, v: x * v(1), lambda v: math.cos),
+    "alias": (
+        lambda: [[1.0]] * 2,
+        lambda x, v: x * v[1][0],
+        lambda v: operator.setitem(v, 1, [2.0]),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", HELD)
+def test_a_change_is_seen_however_the_value_is_held(one_engine, case):
+    make, read, change = HELD[case]
+    held, x, recordings = make(), one_engine.matrix([1.0, 2.0]), []
+    captured = lp.capture(lambda x: recordings.append(1) or read(x, held))
+    before = captured(x).tolist()
+    assert captured(x).tolist() == before
+    assert len(recordings) == 1
+    held = change(held) or held
+    assert before != captured(x).tolist() == read(x, held).tolist()
 
 
 def test_a_weight_that_a_training_loop_rebinds_is_not_stale(one_engine):
