@@ -4,12 +4,13 @@ import contextlib
 import os
 import signal
 import sys
+import weakref
 
 import lapilli as lp
 
 # LAPILLI_TEST_SIGNALS=100000 tries every step.
 MOST_POINTS = int(os.environ.get("LAPILLI_TEST_SIGNALS", 0))
-_WATCHED = (os.path.dirname(lp.__file__), contextlib.__file__)
+_WATCHED = (os.path.dirname(lp.__file__), contextlib.__file__, weakref.__file__)
 
 
 class AlarmError(TimeoutError, RuntimeError):
@@ -29,12 +30,7 @@ def run_with_signal(work, point):
 
     def profile(frame, event, argument):
         nonlocal steps
-        code = frame.f_code
-        if (
-            event != "c_call"
-            and code.co_filename.startswith(_WATCHED)
-            and code.co_name != "__del__"
-        ):
+        if event != "c_call" and frame.f_code.co_filename.startswith(_WATCHED):
             steps += 1
             if steps == point:
                 signal.raise_signal(signal.SIGTERM)

@@ -126,7 +126,7 @@ class Captured:
         self._function = function
         self._name = getattr(function, "__name__", type(function).__name__)
         self._programs = _Programs(self._name)
-        self._by_object: dict[int, _Programs] = {}
+        self._by_object: dict[int, tuple[weakref.ref[Any], _Programs]] = {}
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         return self._programs.call(self._function, (arguments, keywords))
@@ -135,13 +135,14 @@ class Captured:
         binds = hasattr(type(self._function), "__get__") and not inspect.ismethod(self._function)
         if instance is None or not binds:
             return self
-        programs = self._by_object.get(id(instance))
-        if programs is None:
-            try:
-                weakref.finalize(instance, self._by_object.pop, id(instance), None).atexit = False
+        key = id(instance)
+        if key not in self._by_object:
+            try:  # The callback runs no Python code, which would swallow a signal's exception.
+                reference = weakref.ref(instance, functools.partial(self._by_object.pop, key))
             except TypeError:  # it has no weak references, so it is an argument like any other
                 return types.MethodType(self, instance)
-            programs = self._by_object.setdefault(id(instance), _Programs(self._name))
+            self._by_object.setdefault(key, (reference, _Programs(self._name)))
+        _, programs = self._by_object[key]
         method = types.MethodType(self._function, instance)
 
         def bound(*arguments: Any, **keywords: Any) -> Any:

@@ -1,6 +1,9 @@
 """Whatever a signal's handler raises, and wherever, the engine goes on with right values."""
 
+import collections
+import gc
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -43,6 +46,22 @@ def test_no_op_is_lost_or_repeated(binding, disabled, monkeypatch):
             assert first - before in ((1,) if done else (0, 1))
             before = first
             done.clear()
+
+
+def test_no_buffer_leaks_and_no_finalizer_swallows_the_exception(engine, monkeypatch):
+    x, dropped = engine.ones(2), []
+    monkeypatch.setattr(sys, "unraisablehook", lambda report: dropped.append(repr(report.object)))
+
+    def live_bytes():
+        engine.synchronize()
+        gc.collect()
+        return engine.memory().live_bytes
+
+    (x + 1).numpy()
+    before = live_bytes()
+    collections.deque(interruptions(lambda: (x + 1).numpy(), 1000), maxlen=0)
+    assert live_bytes() == before
+    assert [place for place in dropped if not place.startswith("<generator")] == []
 
 
 @pytest.mark.parametrize("stage", ["recording", "replaying"])

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -48,10 +49,9 @@ class Storage:
     One without a pool has no buffer: it is empty, or a stand-in while planning or capturing.
     """
 
-    __slots__ = ("_lease", "_returns", "id", "marks", "nbytes", "region", "repacks", "version")
+    __slots__ = ("__weakref__", "id", "marks", "nbytes", "region", "repacks", "version")
 
     def __init__(self, nbytes: int, pool: "Pool | None" = None, *, idle: bool = False) -> None:
-        self._lease: Lease | None = None
         self.id = next(_identities)
         self.nbytes = nbytes
         self.version = 0
@@ -59,19 +59,11 @@ class Storage:
         self.marks: Sequence[Any] = ()  # see reports.py
         self.region: Region | None = None
         if pool is not None and nbytes:
-            self._returns = pool.returns
-            self._lease = pool.take(nbytes, idle=idle)
-            self.region = self._lease.region
+            self.region = pool.lend(self, idle=idle)
 
     @property
     def is_stand_in(self) -> bool:
         return self.region is None and self.nbytes > 0
-
-    def __del__(self) -> None:
-        # This may run on any thread and inside any call, so it only leaves a note.
-        lease = getattr(self, "_lease", None)  # a signal may have cut __init__ short
-        if lease is not None:
-            self._returns.append(lease)
 
 
 class StorageView(NamedTuple):
@@ -87,10 +79,16 @@ class Pool:
     A returned buffer can go to the next op at once, since the queue orders their accesses. The
     host writes to it, or destroys it, only after the device has finished. The oldest free buffer
     is always taken first, so a repeated program gets the same buffers and Kompute's cache hits.
+
+    A storage may die on any thread and inside any call. Its weak reference then appends itself to
+    `_returns`, which runs no Python code: Python would drop an exception that a signal's handler
+    raised there. Handlers run only at calls and at a loop's end, so a buffer changes hands in
+    statements that have neither between them, and none is lost.
     """
 
     def __init__(self, binding: Binding, wait: Callable[[], None]) -> None:
-        self.returns: deque[Lease] = deque()
+        self._lent: dict[weakref.ref[Storage], Lease] = {}
+        self._returns: deque[weakref.ref[Storage]] = deque()
         self._binding = binding
         self._wait = wait
         self._largest = binding.device.largest_buffer
@@ -106,22 +104,30 @@ class Pool:
         self._collect()
         return MemoryUse(self._live, self._peak, self._idle, self._budget())
 
-    def take(self, nbytes: int, *, idle: bool = False) -> Lease:
-        """A buffer of at least `nbytes`; with `idle`, one that no queued work uses."""
-        if self.returns:
+    def lend(self, storage: Storage, *, idle: bool = False) -> Region:
+        """Lend a buffer for as long as `storage` lives; with `idle`, one that no work uses."""
+        if self._returns:
             self._collect()
+        nbytes = storage.nbytes
         step = max(_SMALLEST, 1 << max(0, nbytes.bit_length() - 4))  # at most an eighth is wasted
         if idle and nbytes >= _WEIGHT_BYTES:  # an upload this large is likely to stay
             step //= 8
         size = min(aligned(nbytes, step), self._largest)
-        while (lease := self._reuse(size, idle)) is None:
+        while (lease := self._oldest_free(size, idle)) is None:
             self._grow(size)
+        free = self._free[size]
+        self._lent[weakref.ref(storage, self._returns.append)] = lease
         self._idle -= size
         self._idle_count -= 1
         self._live += size
         if self._live > self._peak:
             self._peak = self._live
-        return lease
+        if lease is free[0]:
+            heapq.heappop(free)
+        else:
+            free.remove(lease)
+            heapq.heapify(free)
+        return lease.region
 
     def can_spare(self, nbytes: int) -> bool:
         """Whether this much can be kept for speed alone, and still leave room to work in."""
@@ -137,26 +143,24 @@ class Pool:
         _held.pop(self._id, None)
 
     def _collect(self) -> None:
-        while self.returns:
-            lease = self.returns.popleft()
+        while self._returns:
+            lease = self._lent[self._returns[0]]
             size = lease.region.size
             self._busy.add(lease.serial)
-            heapq.heappush(self._free.setdefault(size, []), lease)
+            free = self._free.setdefault(size, [])
+            del self._lent[self._returns[0]], self._returns[0]
             self._live -= size
             self._idle += size
             self._idle_count += 1
+            heapq.heappush(free, lease)
 
-    def _reuse(self, size: int, idle: bool) -> Lease | None:
+    def _oldest_free(self, size: int, idle: bool) -> Lease | None:
         free = self._free.get(size)
         if not free:
             return None
         if not (idle and free[0].serial in self._busy):
-            return heapq.heappop(free)
-        lease = min((lease for lease in free if lease.serial not in self._busy), default=None)
-        if lease is not None:
-            free.remove(lease)
-            heapq.heapify(free)
-        return lease
+            return free[0]
+        return min([lease for lease in free if lease.serial not in self._busy], default=None)
 
     def _grow(self, size: int) -> None:
         crowded = self._idle > max(_IDLE_BYTES, self._live) or self._idle_count > _IDLE_BUFFERS

@@ -47,7 +47,8 @@ class Claim(NamedTuple):
 class Repacks:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._kept: weakref.WeakSet[Repack] = weakref.WeakSet()
+        # A WeakSet's callback is Python code, which would swallow a signal's exception.
+        self._kept: set[weakref.ref[Repack]] = set()
         self.generation = 0  # rises when one is given up
 
     def claim(self, claims: Sequence[Claim]) -> list[Repack | None]:
@@ -59,7 +60,7 @@ class Repacks:
 
     def give_up_all(self) -> bool:
         """False if there were none."""
-        kept = list(self._kept)
+        kept = [repack for reference in list(self._kept) if (repack := reference())]
         for repack in kept:
             self._give_up(repack)
         return bool(kept)
@@ -77,10 +78,10 @@ class Repacks:
             repack = kept[claim.key] = Repack(Storage(extra.nbytes, self._pool), extra.part)
         except OutOfMemoryError:
             return None
-        self._kept.add(repack)
+        self._kept.add(weakref.ref(repack, self._kept.discard))
         return repack
 
     def _give_up(self, repack: Repack) -> None:
         self.generation += 1
-        self._kept.discard(repack)
+        self._kept.discard(weakref.ref(repack))
         repack.storage = None

@@ -135,7 +135,7 @@ class Reports:
         self._binding = binding
         self._thread = _PerThread()
         self._free: list[Lease] = []  # the oldest goes first, so that prepared work is reused
-        self._failed: weakref.WeakSet[Report] = weakref.WeakSet()
+        self._failed: set[weakref.ref[Report]] = set()  # as in `Repacks`, this is no WeakSet
         self.pending: list[Report] = []
 
     def open(self) -> Report:
@@ -180,7 +180,7 @@ class Reports:
         code, _, second = words.view(np.uint32).tolist()
         if code:
             report.error = _error(code, int(words.view(np.int32)[1]), second)
-            self._failed.add(report)
+            self._failed.add(weakref.ref(report, self._failed.discard))
             self._binding.upload(report.region.buffer, _ZEROS)
         report.pending = False
 

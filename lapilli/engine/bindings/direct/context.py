@@ -75,7 +75,8 @@ class Context:
         self.vk = api()
         self.lib, self.ffi = self.vk.lib, self.vk.ffi
         self.objects: dict[int, tuple[str, Any]] = {}  # all that `create` made and is still there
-        self._garbage: deque[Callable[[], None]] = deque()
+        self._releases: dict[int, tuple[weakref.ref[Any], Callable[[], None]]] = {}
+        self._garbage: deque[weakref.ref[Any]] = deque()
         self.sizes_vary = len(set(device.limits.subgroup_sizes)) > 1
         self.addresses = "buffer_addresses" in device.features
         self.instance = instance()
@@ -136,13 +137,17 @@ class Context:
 
     def when_collected(self, owner: object, release: Callable[[], None]) -> None:
         """Have `collect` call `release` once `owner` is gone, which may happen on any thread."""
-        weakref.finalize(owner, self._garbage.append, release).atexit = False
+        # A callback in Python, as `weakref.finalize` has, would swallow a signal's exception.
+        reference = weakref.ref(owner, self._garbage.append)
+        self._releases[id(reference)] = (reference, release)
 
     def collect(self) -> None:
         if self._garbage:
             with Uninterrupted():
                 while self._garbage:
-                    self._garbage.popleft()()
+                    _, release = self._releases.pop(id(self._garbage.popleft()), (None, None))
+                    if release is not None:  # a signal may have cut `when_collected` short
+                        release()
 
     def close(self) -> None:
         self.lib.vkDeviceWaitIdle(self.handle)  # a lost device fails here, and may be destroyed
