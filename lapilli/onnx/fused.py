@@ -15,7 +15,7 @@ from lapilli.engine.layout import broadcast_shapes
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values
 from lapilli.frontend.values import Data, apply
-from lapilli.onnx.narrow import ROWS, Narrow
+from lapilli.onnx.narrow import ROWS, Narrow, take
 from lapilli.onnx.operators.activations import log_softmax, softmax
 from lapilli.onnx.operators.block_quantized import BlockWeight, block_product
 from lapilli.onnx.operators.norms import normalize
@@ -119,8 +119,7 @@ def _quantized_linear(
 def _quantized_lookup(
     table: Matrix | Narrow, indices: Matrix, scale: Matrix, zero: Matrix | None = None
 ) -> Matrix:
-    rows = table.rows(indices) if isinstance(table, Narrow) else ops.take(table, indices, 0)
-    return dequantize(rows, scale, zero)
+    return dequantize(take(table, indices), scale, zero)
 
 
 NORM = Operator("a spelled-out norm", _norm)

@@ -96,3 +96,8 @@ class Narrow:
 
     def _whole(self, numbers: Matrix) -> Matrix:
         return (numbers + self.shift if self.shift else numbers).astype(INT32)
+
+
+def take(table: Matrix | Narrow, indices: Matrix, axis: int = 0) -> Matrix:
+    """This is `ops.take` for a table that may be narrow, in which case `axis` is its first."""
+    return table.rows(indices) if isinstance(table, Narrow) else ops.take(table, indices, axis)

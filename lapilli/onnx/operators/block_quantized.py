@@ -16,7 +16,17 @@ from lapilli.engine.quantized import QuantizedMatrix
 from lapilli.frontend import values
 from lapilli.frontend.values import cast
 from lapilli.onnx.elements import FOUR_BITS
-from lapilli.onnx.narrow import FLAT, GROUP, ROWS, Narrow, bit_fields, centred, in_blocks, padded
+from lapilli.onnx.narrow import (
+    FLAT,
+    GROUP,
+    ROWS,
+    Narrow,
+    bit_fields,
+    centred,
+    in_blocks,
+    padded,
+    take,
+)
 from lapilli.onnx.operators.quantization import padded_rows
 from lapilli.onnx.operators.registry import Attributes, contributed
 
@@ -102,7 +112,7 @@ def _pack_n_bits(
     weight: Array,
     scales: Array,
     zeros: Array | None = None,
-    order: None = None,
+    g_idx: None = None,
     bias: Array | None = None,
     *,
     k: int,
@@ -245,7 +255,8 @@ def block_lookup(
             f"{block_size} along axis {blocked}"
         )
 
-    def for_each_weight(numbers: Matrix, unpack: bool = False) -> Matrix:
+    def spread_over_blocks(numbers: Matrix, unpack: bool = False) -> Matrix:
+        """Repeat each block's scale or zero point for every weight that is looked up in it."""
         if gathered == blocked:
             places = ops.where(indices < 0, indices + length, indices)
             return ops.take(numbers, places // block_size, gathered)
@@ -254,13 +265,11 @@ def block_lookup(
         picked = _fields(picked, bits) if unpack else picked
         return values.gather(picked, values.arange(length) // block_size, axis)
 
-    quants = (
-        table.rows(indices) if isinstance(table, Narrow) else ops.take(table, indices, gathered)
-    )
+    quants = take(table, indices, gathered)
     centre: Matrix | int = 2 ** (bits - 1) if in_bytes else 0
-    centre = centre if zeros is None else for_each_weight(zeros, unpack=in_bytes)
+    centre = centre if zeros is None else spread_over_blocks(zeros, unpack=in_bytes)
     steps = (_fields(quants, bits) if in_bytes else quants) - centre
-    return cast(steps, FLOAT32) * for_each_weight(scales)
+    return cast(steps, FLOAT32) * spread_over_blocks(scales)
 
 
 def _fields(data: Matrix, bits: int) -> Matrix:

@@ -16,7 +16,7 @@ from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values
 from lapilli.frontend.pooling import covered, pool
 from lapilli.frontend.values import cast
-from lapilli.onnx.narrow import COLUMNS, ROWS, TRANSPOSED, Narrow
+from lapilli.onnx.narrow import COLUMNS, ROWS, TRANSPOSED, Narrow, take
 from lapilli.onnx.operators import activations, contributed, registry
 from lapilli.onnx.operators.quantization import (
     dequantize,
@@ -250,12 +250,9 @@ def embed(
         parameters[:5], parameters[5:], strict=True
     )
 
-    def rows(table: Matrix | Narrow, indices: Matrix) -> Matrix:
-        return table.rows(indices) if isinstance(table, Narrow) else ops.take(table, indices, 0)
-
-    total = dequantize(rows(words, ids), *for_words)
-    total = total + dequantize(rows(places, ids.engine.arange(ids.shape[1])), *for_places)
+    total = dequantize(take(words, ids), *for_words)
+    total = total + dequantize(take(places, ids.engine.arange(ids.shape[1])), *for_places)
     if segments is not None:
-        total = total + dequantize(rows(kinds, segments), *for_kinds)
+        total = total + dequantize(take(kinds, segments), *for_kinds)
     weight, shift = dequantize(weight, *for_weight), dequantize(shift, *for_shift)
     return ops.layer_norm(total, weight, shift, eps=epsilon), contributed.mask_lengths(ids, mask)
