@@ -14,6 +14,28 @@ with needs("models"):
     import chardet
 
 _BLOCK_BYTES = 2**16
+# The encodings that programs save text in. Rarer ones would only win over these by chance.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("utf-32-le", "utf-32-be", "cp874", *(f"cp{page}" for page in range(1250, 1259))),
+    *("cp932", "euc-jp", "iso-2022-jp", "gb18030", "big5", "cp949"),
+    *("koi8-r", "cp866", "iso-8859-2", "iso-8859-5", "iso-8859-7", "mac-roman", "cp850"),
+)
+_WESTERN = ("cp1252", "mac-roman", "cp850")
+# The no-break space, and the quotes, dashes and other marks that Windows' code pages share.
+_PUNCTUATION = "\u00a0\u2018\u2019\u201c\u201d\u2013\u2014«»•…€°©®™"
+_LETTERS = {
+    "da": "æøåé",
+    "de": "äöüßé„",
+    "es": "áéíóúüñ¿¡",
+    "fi": "äöå",
+    "fr": "àâçéèêëîïôùûüœ",
+    "it": "àèéìòù",
+    "nl": "éèëïöü",
+    "no": "æøåé",
+    "pt": "áàâãçéêíóôõúªº",
+    "sv": "äöåé",
+}
 _OTHER_KINDS = {
     b"PK\x03\x04": "a workbook, document or zip archive; save it as CSV or text",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file; save it as CSV or text",
@@ -54,17 +76,24 @@ def read_lines(stream: BinaryIO, name: str, encoding: str | None) -> Iterator[Li
 
 
 def _detected(sample: bytes, name: str) -> str:
-    """The encoding that chardet is sure of. Any other file must be UTF-8, as ASCII is."""
-    guesses = chardet.detect_all(sample, exclude_encodings=["utf-7", "hz"], prefer_superset=True)
-    codec, confidence = guesses[0]["encoding"], guesses[0]["confidence"]
-    if not codec or confidence < chardet.MINIMUM_THRESHOLD:
+    """Return the encoding that chardet is sure of. Any other file must be valid UTF-8."""
+    guess = chardet.detect(
+        sample, include_encodings=_ENCODINGS, no_match_encoding=None, compat_names=False
+    )
+    codec = guess["encoding"]
+    # Other types mean binary data, or a `charset` in some markup that the file may only quote.
+    if codec is None or codec == "ascii" or guess["mime_type"] != "text/plain":
         return "utf-8"
-    # English with a few other letters fits many code pages alike, and each reads those its own way.
-    tied = [each["encoding"] or codec for each in guesses if each["confidence"] >= 0.9 * confidence]
-    readings = {sample.decode(encoding, "replace") for encoding in tied}
-    if len(readings) > 1 or (sample.isascii() and b"\0" not in sample):
+    is_sure = guess["confidence"] >= chardet.MINIMUM_THRESHOLD
+    if codec in _WESTERN:
+        # Such text earns its score with its ASCII letters, even if it quotes a name from another
+        # code page. So its other characters must be punctuation, or letters of its language.
+        letters = _LETTERS.get(guess["language"] or "", "") if is_sure else ""
+        others = {character for character in sample.decode(codec) if not character.isascii()}
+        is_sure = others <= set(_PUNCTUATION + letters + letters.upper())
+    if not is_sure:
         return "utf-8"
-    if not codec.lower().startswith("utf"):
+    if not codec.startswith("utf"):
         warnings.warn(f"{name} is read as {codec}; --encoding names another", stacklevel=1)
     return codec
 

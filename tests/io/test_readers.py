@@ -18,6 +18,7 @@ seeded = settings(derandomize=True, database=None, deadline=None)
 ROWS = [("007", "A cat"), ("b", 'Café, crème; "brûlée" € 5'), ("c", "Über die Straße")]
 TEXTS = [text for _, text in ROWS]
 ENGLISH = "The committee thanked all of the people who had worked on the report during the year. "
+GERMAN = "Die Lieferung war schnell, und der Verkäufer hat sich um die Bestellung gekümmert."
 
 
 def as_table(rows, delimiter=",", header=("id", "text")):
@@ -139,6 +140,9 @@ def test_a_long_ascii_opening_is_no_reason_to_guess(read):
         ("Bugün hava çok güzel, dışarıda", "cp1254"),  # noqa: RUF001
         ("5 €", "cp1252"),
         pytest.param(ENGLISH * 20 + "Łukasz Wałęsa", "cp1250", id="a name among English"),
+        pytest.param(GERMAN * 3 + "Wałęsa", "cp1250", id="a name among German"),
+        pytest.param(ENGLISH * 5 + "東京", "cp932", id="a Japanese name"),
+        pytest.param(ENGLISH * 9 + "café", "cp850", id="a letter that looks like a quote"),
         ("naïve", "cp1252"),
         ("你好世界", "gbk"),
         ("café crème", "mac-roman"),
@@ -156,6 +160,10 @@ def test_a_code_page_that_chardet_cannot_tell_must_be_named(read, text, encoding
     [
         ("Кошка спит на солнце, а рынки упали сегодня утром.", "cp1251"),  # noqa: RUF001
         ("猫が日向で寝ている。市場は今朝下落した。", "cp932"),
+        ("これは良い商品です。", "iso2022_jp"),
+        ("这个产品非常好。我很喜欢。", "gbk"),
+        ("It\u2019s a “great” product — really, and I would buy it again.", "cp1252"),
+        pytest.param(GERMAN, "cp1252", id="German"),
         ("Кошка спит на солнце, а рынки упали сегодня утром.", "koi8-r"),  # noqa: RUF001
         *((text, "utf-8") for text in ("£5", "5 €", "BM café", "😀")),
     ],
