@@ -21,21 +21,8 @@ _ENCODINGS = (
     *("cp932", "euc-jp", "iso-2022-jp", "gb18030", "big5", "cp949"),
     *("koi8-r", "cp866", "iso-8859-2", "iso-8859-5", "iso-8859-7", "mac-roman", "cp850"),
 )
-_WESTERN = ("cp1252", "mac-roman", "cp850")
-# The no-break space, and the quotes, dashes and other marks that Windows' code pages share.
-_PUNCTUATION = "\u00a0\u2018\u2019\u201c\u201d\u2013\u2014«»•…€°©®™"
-_LETTERS = {
-    "da": "æøåé",
-    "de": "äöüßé„",
-    "es": "áéíóúüñ¿¡",
-    "fi": "äöå",
-    "fr": "àâçéèêëîïôùûüœ",
-    "it": "àèéìòù",
-    "nl": "éèëïöü",
-    "no": "æøåé",
-    "pt": "áàâãçéêíóôõúªº",
-    "sv": "äöåé",
-}
+_LEAST_CONFIDENCE = 0.15  # a line of English with curly quotes, as Excel saves it, scores 0.18
+_TIED = 0.9  # chardet cannot tell its best answer from one with this share of its confidence
 _OTHER_KINDS = {
     b"PK\x03\x04": "a workbook, document or zip archive; save it as CSV or text",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file; save it as CSV or text",
@@ -77,21 +64,22 @@ def read_lines(stream: BinaryIO, name: str, encoding: str | None) -> Iterator[Li
 
 def _detected(sample: bytes, name: str) -> str:
     """Return the encoding that chardet is sure of. Any other file must be valid UTF-8."""
-    guess = chardet.detect(
-        sample, include_encodings=_ENCODINGS, no_match_encoding=None, compat_names=False
+    best, *others = chardet.detect_all(
+        sample,
+        ignore_threshold=True,
+        include_encodings=_ENCODINGS,
+        no_match_encoding=None,
+        compat_names=False,
     )
-    codec = guess["encoding"]
+    codec, confidence = best["encoding"], best["confidence"]
     # Other types mean binary data, or a `charset` in some markup that the file may only quote.
-    if codec is None or codec == "ascii" or guess["mime_type"] != "text/plain":
+    if codec is None or codec == "ascii" or best["mime_type"] != "text/plain":
         return "utf-8"
-    is_sure = guess["confidence"] >= chardet.MINIMUM_THRESHOLD
-    if codec in _WESTERN:
-        # Such text earns its score with its ASCII letters, even if it quotes a name from another
-        # code page. So its other characters must be punctuation, or letters of its language.
-        letters = _LETTERS.get(guess["language"] or "", "") if is_sure else ""
-        others = {character for character in sample.decode(codec) if not character.isascii()}
-        is_sure = others <= set(_PUNCTUATION + letters + letters.upper())
-    if not is_sure:
+    tied = [
+        each["encoding"] or codec for each in others if each["confidence"] >= _TIED * confidence
+    ]
+    readings = {sample.decode(encoding, "replace") for encoding in (codec, *tied)}
+    if confidence < _LEAST_CONFIDENCE or len(readings) > 1:
         return "utf-8"
     if not codec.startswith("utf"):
         warnings.warn(f"{name} is read as {codec}; --encoding names another", stacklevel=1)

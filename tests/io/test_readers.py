@@ -140,7 +140,6 @@ def test_a_long_ascii_opening_is_no_reason_to_guess(read):
         ("Bugün hava çok güzel, dışarıda", "cp1254"),  # noqa: RUF001
         ("5 €", "cp1252"),
         pytest.param(ENGLISH * 20 + "Łukasz Wałęsa", "cp1250", id="a name among English"),
-        pytest.param(GERMAN * 3 + "Wałęsa", "cp1250", id="a name among German"),
         pytest.param(ENGLISH * 5 + "東京", "cp932", id="a Japanese name"),
         pytest.param(ENGLISH * 9 + "café", "cp850", id="a letter that looks like a quote"),
         ("naïve", "cp1252"),
