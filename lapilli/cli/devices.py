@@ -8,10 +8,7 @@ from lapilli.cli.common import FINE, add_json_option, print_json, say
 from lapilli.engine.bindings.device import Device, as_json
 from lapilli.engine.bindings.emulated import cards
 
-_EMULATED = (
-    "There are also emulated cards, such as emulated:amd-rdna3, which check kernels and need no "
-    "driver;\n`lapilli devices --emulated` lists them."
-)
+_OTHER_SIZES = "To run another subgroup size, add it to the name, as in emulated:intel-arc-a:8."
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,14 +20,14 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         found = cards.emulated_devices() if arguments.emulated else devices()
     except DeviceError:
-        say(_EMULATED)
+        say(cards.ADVICE)
         raise
     if arguments.json:
         print_json([as_json(device) for device in found])
     elif arguments.emulated:
-        print(_emulated_table(found))
+        print(f"{_emulated_table(found)}\n\n{_OTHER_SIZES}")
     else:
-        print(f"{_table(found)}\n\n{_EMULATED}")
+        print(f"{_table(found)}\n\n{cards.ADVICE}")
     return FINE
 
 
@@ -48,10 +45,12 @@ def _emulated_table(found: list[Device]) -> str:
         (
             card.name,
             card.type,
-            " to ".join(map(str, dict.fromkeys(card.limits.subgroup_sizes))),
+            card.limits.subgroup_size,
+            ", ".join(str(n) for n in cards.subgroup_sizes(card) if n != card.limits.subgroup_size),
             f"{card.limits.shared_bytes // 1024} KiB",
             card.driver,
         )
         for card in found
     ]
-    return table(("name", "type", "subgroup", "shared memory", "poses as driver"), rows, right=(3,))
+    header = ("name", "type", "subgroup", "other sizes", "shared memory", "poses as driver")
+    return table(header, rows, right=(2, 4))

@@ -12,6 +12,7 @@ from lapilli.base.tables import table
 from lapilli.cli.common import FAULT, FINE, add_engine_options, add_json_option, print_json, say
 from lapilli.conformance.doctor import FAULTS_FOLDER, Diagnosis, examine
 from lapilli.engine.bindings.device import FEATURES, as_json
+from lapilli.engine.bindings.emulated import cards
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -51,6 +52,8 @@ def _count(done: int, total: int) -> None:
 def _print(report: Diagnosis) -> None:
     rows = [(check.name, "ok" if check.ok else "FAILED", check.detail) for check in report.checks]
     print(f"\n{table(('check', 'result', ''), rows)}")
+    if report.device is None:
+        print(f"\n{cards.ADVICE}")
     if report.features:
         states = [
             (name, "off" if reason else "on", reason or FEATURES[name])

@@ -235,6 +235,11 @@ def _report(report: BlameReport | CheckReport | DiffReport, arguments: argparse.
     if not report.ok:
         why = "the recording stopped early" if report.passed else "no op could be judged"
         say(f"lapilli: error: {why}")
+    if any(op.lowering.op is None for op in report.unchecked):
+        say(
+            "lapilli: this command cannot know a custom op. In Python, define the op, and then "
+            "call `lp.Trace.load(path).blame()`, or `.check()`"
+        )
     return FINE if report.ok else BAD_INPUT
 
 
@@ -245,7 +250,9 @@ def _output(arguments: argparse.Namespace, suffix: str, mark: bytes = b"") -> Pa
     if arguments.output is None and output.is_file():
         with output.open("rb") as file:
             if mark not in file.read(4096):
-                raise ArgumentError(f"{output} exists, and Lapilli did not write it; name an --output")
+                raise ArgumentError(
+                    f"{output} exists, and Lapilli did not write it; name an --output"
+                )
     return output
 
 

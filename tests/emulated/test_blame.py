@@ -14,6 +14,7 @@ from lapilli import ops
 from lapilli.cli.main import main
 from lapilli.engine.bindings.emulated import cards
 from lapilli.engine.bindings.emulated.binding import emulator_of
+from lapilli.engine.contract import REGISTRY
 from lapilli.engine.runtime.compiler import Compiler
 from lapilli.trace.trace import log_of
 from tests import glslang
@@ -77,16 +78,54 @@ def test_wrong_arithmetic_blames_the_kernel(one_engine):
     report = trace.blame()
     assert (report.culprit, report.first_failure, report.ok) == ("kernel", trace.ops[0], False)
     assert "The kernel is at fault in op 0 doubling" in str(report)
+    assert not report.faults[0].advice
 
 
-def test_a_kernel_that_fails_only_at_another_subgroup_size_is_still_blamed():
-    header = "#extension GL_KHR_shader_subgroup_arithmetic : require"
-    body = "y_store(i, x_load(i) * subgroupAdd(1.0) / float(gl_SubgroupSize));"
-    trusting = define("trusting", body, header)
-    with lp.Engine("emulated:intel-iris-xe") as engine:
-        emulator_of(engine._runtime.binding).free_lanes = 8
-        (fault,) = recorded(engine, trusting).blame().faults
-    assert (fault.culprit, fault.emulated[:19]) == ("kernel", "with subgroups of 8")
+def blamed_in_flight(engine, op, x=X):
+    """Blame an op that was running when its program ended, so that it is a suspect."""
+    with engine.record() as trace:
+        op(engine.matrix(x))
+    log = log_of(trace)
+    (fault,) = lp.Trace(replace(log, ops=[], in_flight=log.ops)).blame().faults
+    return fault
+
+
+@pytest.mark.parametrize(
+    ("card", "lanes", "culprit"),
+    [
+        ("amd-rdna3", "gl_SubgroupSize", "driver"),
+        ("apple", "gl_SubgroupSize", "driver"),
+        ("intel-iris-xe", "gl_SubgroupSize", "kernel"),
+        ("intel-iris-xe", "subgroupAdd(1u)", "driver"),
+    ],
+)
+def test_to_trust_the_subgroup_size_is_a_fault_only_on_intel(emulated, card, lanes, culprit):
+    header = """#extension GL_KHR_shader_subgroup_arithmetic : require
+        #extension GL_KHR_shader_subgroup_shuffle_relative : require"""
+    body = f"""float v = 1.0; uint lanes = {lanes};
+        for (uint k = lanes / 2u; k > 0u; k >>= 1) v += subgroupShuffleDown(v, k);
+        y_store(i, x_load(i) * (subgroupElect() ? v / float(lanes) : 1.0));"""
+    fault = blamed_in_flight(emulated(card), define("trusting", body, header))
+    assert fault.culprit == culprit
+    said = "may run 8 lanes in a subgroup while gl_SubgroupSize says 32" in str(fault)
+    assert said == (culprit == "kernel")
+
+
+@pytest.mark.parametrize(
+    ("body", "x", "conditions"),
+    [
+        ("float m; y_store(i, max(m, x_load(i)));", X, "of 64, "),
+        ("float m, v = x_load(i); y_store(i, m > v ? m : v);", abs(X), "large and positive"),
+        ("float m, v = x_load(i); y_store(i, m < v ? m : v);", -abs(X), "large and negative"),
+        ("if (i > 3u) y_store(i, x_load(i));", X < 9, "that are zero"),
+    ],
+)
+def test_a_result_that_depends_on_an_undefined_value_blames_the_kernel(
+    emulated, body, x, conditions
+):
+    fault = blamed_in_flight(emulated("amd-rdna3"), define("careless", body), x)
+    assert (fault.culprit, conditions in fault.emulated) == ("kernel", True)
+    assert "a value that Vulkan leaves undefined" in str(fault)
 
 
 def test_an_op_in_flight_is_judged(emulated):
@@ -109,6 +148,13 @@ op(lp.matrix([1.0, 2.0]))
     report = lp.Trace.load(tmp_path / "run.lptrace").blame()
     assert report.culprit == "kernel"
     assert "the kernel's source is not known here" in str(report)
+
+
+def test_the_command_points_to_python_for_a_custom_op(emulated, sent, capsys, monkeypatch):
+    path = sent(recorded(emulated("amd-rdna3"), define("forgotten", "y_store(i, x_load(i));")))
+    monkeypatch.delitem(REGISTRY, "forgotten")
+    assert main(["trace", "replay", str(path), "--exact"]) == 2
+    assert "define the op, and then call `lp.Trace.load(path).blame()`" in capsys.readouterr().err
 
 
 def test_lines_come_from_todays_source_where_it_has_changed(emulated, sent):

@@ -45,10 +45,34 @@ def test_the_environment_chooses_a_card_whatever_binding_it_names(monkeypatch):
 
 def test_no_emulated_card_is_chosen_unless_it_is_named():
     assert not any(device.is_emulated for device in lp.devices())
-    with pytest.raises(lp.DeviceError, match="no device matches"):
-        lp.Engine("amd-rdna3")
     with pytest.raises(lp.ArgumentError, match="needs an emulated card"):
         lp.Engine(binding="emulated")
+
+
+@pytest.mark.parametrize(
+    "name", ["amd-rdna3", "emulate:amd-rdna3", "emulated:amd_rdna3", "Emulated-AMD-RDNA3"]
+)
+def test_a_name_that_is_nearly_a_cards_gets_a_suggestion(name):
+    with pytest.raises(lp.DeviceError, match=r"matches .* Did you mean emulated:amd-rdna3\?$"):
+        lp.Engine(name)
+
+
+def test_a_subgroup_size_that_the_card_lacks_is_refused():
+    with pytest.raises(lp.DeviceError, match="'8', and emulated:amd-rdna3 has 32 or 64"):
+        lp.Engine("emulated:amd-rdna3:8")
+
+
+def test_without_a_driver_the_cards_are_mentioned(monkeypatch):
+    for name in ("VK_DRIVER_FILES", "VK_ICD_FILENAMES"):
+        monkeypatch.setenv(name, "no-such-driver.json")
+    program = """
+import lapilli.cli.main
+lapilli.cli.main.main(["doctor"])
+lapilli.Engine()
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert cards.ADVICE in done.stdout
+    assert cards.ADVICE in done.stderr
 
 
 @pytest.mark.parametrize("name", ["emulated", "emulated:", "emulated:amd"])
@@ -150,6 +174,22 @@ def test_a_product_of_hours_is_refused_before_it_starts(emulated):
     with pytest.raises(lp.LimitError, match=r"linear: .* has about 1.1e\+12 operations"):
         ops.linear(x, x)
     assert is_usable(engine)
+
+
+def test_operations_on_matrix_hardware_count_in_full(emulated):
+    engine = emulated("nvidia-ampere")
+    x = engine.matrix(np.zeros((5120, 5120), "f2"))
+    with pytest.raises(lp.LimitError, match=r"has about 2.7e\+11 operations"):
+        x @ x
+
+
+def test_a_slow_kernel_is_announced_once(emulated, monkeypatch):
+    monkeypatch.setattr(watchdog, "_SETTLING_SECONDS", 0)
+    monkeypatch.setattr(watchdog, "SLOW_SECONDS", -1)
+    op, x = define("slow", "y_store(i, x_load(i));"), emulated("apple").matrix(np.ones(50_000))
+    with pytest.warns(UserWarning, match=r"slow: .* will take \d+ s or more") as said:
+        assert op(op(x)).numpy().all()
+    assert len(said) == 1
 
 
 def test_a_dispatch_of_hours_is_refused_after_a_sample(emulated, monkeypatch):

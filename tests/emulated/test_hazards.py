@@ -8,12 +8,12 @@ from numpy.testing import assert_array_equal
 
 import lapilli as lp
 from lapilli import ops
-from lapilli.engine.bindings.emulated import races
+from lapilli.engine.bindings.emulated import cards, races
 from lapilli.engine.lowering.kernel import Kernel
 from lapilli.ops.linear import cooperative
 from tests import glslang
 from tests.emulated.kernels import BODY_LINE, binding_of, launch
-from tests.emulated.user_ops import mirror, racing_mirror
+from tests.emulated.user_ops import define, mirror, racing_mirror
 
 SHARED_RACE = "shared memory race between subgroups"
 FAULTS = [
@@ -51,6 +51,7 @@ FAULTS = [
         " coopMatLoad(c, s, at, 16, ROWS);",
         "shared memory race inside a subgroup",
     ),
+    ("y[i] = subgroupClusteredAdd(x[i], 64u);", "cluster larger than the subgroup"),
     ("y[i] = float(7u / l);", "division by zero"),
     ("y[i] = float(1u << l);", "undefined shift"),
 ]
@@ -127,6 +128,18 @@ def test_a_hazard_inside_lapillis_helpers_is_put_at_the_users_call(emulated):
     with pytest.raises(lp.CheckError, match="buffer race") as raised:
         op(emulated("apple").matrix(np.ones(8)))
     assert raised.value.hazards[0].events[0].lines == ("header:1", "body:2")
+
+
+@pytest.mark.parametrize("dtype", ["bool", "float16"])
+def test_stores_that_share_a_word_race_only_if_they_share_an_element(dtype):
+    card = cards.named("emulated:amd-rdna3")
+    assert "storage16" in card.features
+    x = np.arange(7) % 3 == 0
+    with lp.Engine(card.without(["storage16"])) as engine:
+        copy = define("keep", "y_store(i, x_load(i));")
+        assert_array_equal(copy(engine.matrix(x, dtype)).numpy(), x)
+        with pytest.raises(lp.CheckError, match=r"buffer race .*\n  body:1: .* writes y"):
+            define("halve", "y_store(i / 2u, x_load(i));")(engine.matrix(x, dtype))
 
 
 def test_a_captured_program_names_the_op_at_each_call(emulated):

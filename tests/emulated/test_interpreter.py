@@ -64,6 +64,11 @@ KERNELS = {
         "y[i] = float(atomicLoad(cells[l ^ 33u], gl_ScopeWorkgroup, 0, 0));",
         N ^ 33,
     ),
+    "undefined values that are discarded": (
+        "int k = int(i) - 9, r = k % 4; uint u = uint(float(k)); y[i] = k < 0 ? 0 : r + u;",
+        np.where(N < 9, 0, (N - 9) % 4 + N - 9),
+    ),
+    "a maximum with a NaN of arithmetic": ("y[i] = max(sqrt(x[i]), 0.0);", np.sqrt(X.clip(0))),
     "clusters": ("y[i] = subgroupClusteredAdd(x[i], 4u);", X.reshape(-1, 4).sum(1).repeat(4)),
     "compare and swap": (
         "cells[l] = 0u; barrier(); uint old = 0u, seen;"
@@ -96,11 +101,42 @@ def test_a_subgroup_has_the_cards_size(card, size):
     assert_allclose(y[1::size], X.reshape(-1, size)[:, 1::2].sum(1), atol=1e-5)
 
 
-def test_fewer_lanes_may_run_than_the_card_reports():
-    binding = binding_of("intel-iris-xe")
-    binding.free_lanes = 8
-    y = launch("y[i] = 100.0 * float(gl_SubgroupSize) + subgroupAdd(1.0);", binding=binding)
-    assert set(y) == {3208}
+@pytest.mark.parametrize(
+    ("card", "reported", "running"),
+    [
+        ("intel-iris-xe", 32, 32),
+        ("intel-iris-xe:8", 32, 8),
+        ("amd-rdna3:32", 32, 32),
+        ("apple:4", 4, 4),
+    ],
+)
+def test_the_name_picks_a_subgroup_size_which_only_intel_overstates(card, reported, running):
+    y = launch(
+        "y[i] = 100.0 * float(gl_SubgroupSize) + subgroupAdd(1.0);", binding=binding_of(card)
+    )
+    assert set(y) == {100 * reported + running}
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "max(unset, x[i])",
+        "clamp(2.0 * unset, 0.0, 1.0)",
+        "float(min(float16_t(x[i]), float16_t(unset)))",
+        "subgroupMax(l % 2u == 0u ? unset : 1.0)",
+        "max(x[i], subgroupShuffleDown(x[i], 32u))",
+        "max(pow(-2.0 - abs(x[i]), 2.0), 0.0)",
+        "float((-1 - int(i)) % 3)",
+        "float(int(i) % -3)",
+        "float(uint(-1.0 - abs(x[i])))",
+        "float(int(3e9 + x[i]) / 2)",
+        "float(int(sqrt(-1.0 - abs(x[i]))))",
+        "(x[i] * vec2(1.0))[2u + l]",
+    ],
+)
+def test_an_undefined_value_shows_in_the_result(expression):
+    y = launch(f"float unset; y[i] = {expression};")
+    assert (np.isnan(y) | np.isin(y, np.float32([0x7BADBEEF, 0x7BADBEEF // 2]))).all()
 
 
 @pytest.mark.parametrize("card", ["nvidia-ampere", "amd-rdna3"])

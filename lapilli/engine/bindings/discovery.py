@@ -33,7 +33,14 @@ def find(wanted: int | str | Device | None) -> Device:
         return wanted
     if isinstance(wanted, str) and cards.is_emulated(wanted):
         return cards.named(wanted)
-    return choose(devices(), wanted)
+    found: list[Device] = []
+    try:
+        found = devices()
+        return choose(found, wanted)
+    except DeviceError as error:
+        advice = cards.suggestion(wanted) or ("" if found else f". {cards.ADVICE}")
+        error.args = (f"{error}{advice}",)
+        raise
 
 
 def choose(found: list[Device], wanted: int | str | Device | None) -> Device:

@@ -59,6 +59,7 @@ class DispatchOrigin:
     fills_repack: bool  # later calls rely on its result, whatever becomes of this one
     files: Mapping[str, str]  # the GLSL, by file name
     debug_module: Callable[[], bytes] | None  # compiles it with lines and names, if it is known
+    flops: float = 0.0  # its floating-point operations, where the lowering has counted them
 
 
 class BoundDispatch(NamedTuple):

@@ -33,5 +33,6 @@ def origins_of(recipe: Recipe, compiler: Compiler) -> dict[Dispatch, DispatchOri
             debug_module=partial(compiler.with_debug_info, dispatch.variant)
             if has_source
             else None,
+            flops=dispatch.flops,
         )
     return origins

@@ -1,12 +1,12 @@
 """`blame`: whether a recorded fault is the kernel's or the driver's.
 
 The trace's own dispatches run on an emulated card that poses as the recorded one. A kernel that
-has a hazard there, or breaks its contract there, is at fault. If it is sound there and failed on
-the card, the driver is.
+has a hazard there, or breaks its contract there, is at fault. If it failed on the card, and is
+sound there whatever the driver may choose, the driver is.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
@@ -17,9 +17,10 @@ from lapilli.engine.bindings.device import FEATURES, Device, Limits
 from lapilli.engine.bindings.emulated import cards
 from lapilli.engine.bindings.emulated.binding import emulator_of
 from lapilli.engine.bindings.emulated.hazards import Hazard
+from lapilli.engine.bindings.emulated.poison import DEFAULT_POISON, OTHER_POISONS, Poison
 from lapilli.engine.engine import Engine, core_of
 from lapilli.engine.runtime.compiler import Compiler
-from lapilli.trace.analysis import text
+from lapilli.trace.analysis import judge, text
 from lapilli.trace.analysis.check import CheckReport, check
 from lapilli.trace.analysis.replay import lacks_inputs, replay, unwatched
 from lapilli.trace.analysis.report import Report
@@ -27,8 +28,17 @@ from lapilli.trace.format.container import Ending
 from lapilli.trace.format.records import Log, Machine, SemanticDispatch
 
 Culprit = Literal["kernel", "driver"]
-_SUBGROUP_SIZES = tuple(2**power for power in range(8))  # those that Vulkan allows
 _MOST_EXPLAINED = 3
+_UNDEFINED_VALUES = (
+    "Its result depends on a value that Vulkan leaves undefined. Look for a variable that is read "
+    "before it is set, an output element that is never stored, `%` with a negative operand, a "
+    "float that does not fit the integer it is converted to, or a shuffle from an inactive lane."
+)
+_PARTIAL_SUBGROUPS = (
+    "This driver may run {lanes} lanes in a subgroup while gl_SubgroupSize says {reported}, as "
+    "Vulkan allows. Take the size from subgroupAdd(1u) instead, or go by gl_NumSubgroups and "
+    "gl_SubgroupID. The device emulated:intel-iris-xe:{lanes} runs kernels in that way."
+)
 
 
 @dataclass(frozen=True)
@@ -38,10 +48,13 @@ class Fault:
     on_card: str
     emulated: str
     hazards: tuple[Hazard, ...] = ()
+    advice: str = ""  # what to look for in the kernel, where that is known
 
     def __str__(self) -> str:
         title = f"The {self.culprit} is at fault in {self.op.title}"
         details = [*text.identify(self.op), ("recorded", self.on_card), ("emulated", self.emulated)]
+        if self.advice:
+            details.append(("advice", self.advice))
         lines = [line for hazard in self.hazards[:_MOST_EXPLAINED] for line in _lines(hazard)]
         return "\n".join([text.block(title, details), *lines])
 
@@ -84,6 +97,7 @@ class BlameReport(Report):
         document = self._document()
         for failure, fault in zip(document["failures"], self.faults, strict=True):
             failure |= {"culprit": fault.culprit, "recorded": fault.on_card}
+            failure["advice"] = fault.advice
             failure["hazards"] = [asdict(hazard) for hazard in fault.hazards]
         return document | {"culprit": self.culprit, "replayed": True, "stopped": self.stopped}
 
@@ -93,14 +107,34 @@ class _Run:
     """What became of one op on the emulated card."""
 
     op: SemanticDispatch
-    lanes: int
+    card: Device
+    poison: Poison
     hazards: tuple[Hazard, ...]
     broken: str | None  # how it broke its contract
     unjudged: str | None  # why it could not be held to one
+    uses_undefined: bool = False  # its outputs change with the poison
 
     @property
     def fails(self) -> bool:
         return bool(self.hazards or self.broken)
+
+    @property
+    def summary(self) -> str:
+        conditions = f"with subgroups of {cards.driver_subgroup_size(self.card)}"
+        if self.poison != DEFAULT_POISON:
+            conditions += f" and undefined values that are {self.poison.description}"
+        found = [*dict.fromkeys(hazard.kind for hazard in self.hazards), self.broken]
+        return f"{conditions}, {'; '.join(filter(None, found))}"
+
+    @property
+    def advice(self) -> str:
+        lanes, reported = cards.driver_subgroup_size(self.card), self.card.limits.subgroup_size
+        advice = []
+        if lanes < reported:
+            advice.append(_PARTIAL_SUBGROUPS.format(lanes=lanes, reported=reported))
+        if self.uses_undefined:
+            advice.append(_UNDEFINED_VALUES)
+        return " ".join(advice)
 
 
 def blame(log: Log) -> BlameReport:
@@ -113,14 +147,13 @@ def blame(log: Log) -> BlameReport:
     suspected = {op.index for op in suspects}
     runs: list[_Run] = []
     for machine, stretch in itertools.groupby(ops, lambda op: op.machine):
-        runs += _emulate_at_each_size(list(stretch), posing_as(machine), suspected)
+        runs += _emulate_thoroughly(list(stretch), posing_as(machine), suspected)
 
     passed, unchecked, faults, reasons = [], [], [], {}
     for op, run in zip(ops, runs, strict=True):
         if run.fails:
-            found = [*dict.fromkeys(hazard.kind for hazard in run.hazards), run.broken]
-            emulated = f"with subgroups of {run.lanes}, {'; '.join(filter(None, found))}"
-            faults.append(Fault(op, "kernel", _on_card(op, log, recorded), emulated, run.hazards))
+            on_card = _on_card(op, log, recorded)
+            faults.append(Fault(op, "kernel", on_card, run.summary, run.hazards, run.advice))
         elif run.unjudged:
             unchecked.append(op)
             reasons[op.index] = run.unjudged
@@ -148,7 +181,7 @@ def posing_as(machine: Machine) -> Device:
         limits = msgspec.convert(machine.limits, Limits)
     except msgspec.ValidationError as error:
         raise FormatError(f"replay: the recorded limits are damaged: {error}") from None
-    if not {limits.subgroup_size, *limits.subgroup_sizes} <= set(_SUBGROUP_SIZES):
+    if not {limits.subgroup_size, *limits.subgroup_sizes} <= set(cards.SUBGROUP_SIZES):
         raise FormatError(
             f"replay: the recorded subgroup sizes, {limits.subgroup_size} and "
             f"{limits.subgroup_sizes}, are not powers of two up to 128"
@@ -160,28 +193,43 @@ def posing_as(machine: Machine) -> Device:
     return cards.emulate(Device(0, name, machine.vendor, machine.type, driver, limits, features))
 
 
-def _emulate_at_each_size(
+def _emulate_thoroughly(
     ops: Sequence[SemanticDispatch], card: Device, suspected: set[int]
 ) -> list[_Run]:
-    """A driver may pick any subgroup size that it has, so a suspect must pass at all of them."""
-    runs = _emulate(ops, card, card.limits.subgroup_size)
-    least, most = card.limits.subgroup_sizes
-    for lanes in _SUBGROUP_SIZES:
-        if lanes == card.limits.subgroup_size or not least <= lanes <= most:
+    """Give a run of each op. For a suspect, it is one that fails, if any choice leads to that."""
+    runs = _emulate(ops, card, DEFAULT_POISON)
+    for position, (op, run) in enumerate(zip(ops, runs, strict=True)):
+        if op.index not in suspected or run.hazards or lacks_inputs([op]):
             continue
-        for position, op in enumerate(ops):
-            is_free = any(not dispatch.subgroup_size for dispatch in op.lowering.dispatches)
-            is_open = op.index in suspected and not runs[position].fails
-            if is_free and is_open and not lacks_inputs([op]):
-                (runs[position],) = _emulate([op], card, lanes)
+        if run.broken:
+            (other,) = _emulate([op], card, OTHER_POISONS[0])
+            runs[position] = replace(run, uses_undefined=_outputs(other) != _outputs(run))
+        else:
+            runs[position] = next((other for other in _reruns(op, card) if other.fails), run)
     return runs
 
 
-def _emulate(ops: Sequence[SemanticDispatch], card: Device, lanes: int) -> list[_Run]:
+def _reruns(op: SemanticDispatch, card: Device) -> Iterator[_Run]:
+    """Run an op with the other subgroup sizes and undefined values that a driver may pick."""
+    leaves_size_free = any(not dispatch.subgroup_size for dispatch in op.lowering.dispatches)
+    if leaves_size_free and cards.may_run_partial_subgroups(card):
+        for size in cards.subgroup_sizes(card):
+            if size != cards.driver_subgroup_size(card) and size <= card.limits.subgroup_size:
+                yield from _emulate([op], cards.with_subgroup_size(card, size), DEFAULT_POISON)
+    for poison in OTHER_POISONS:
+        (run,) = _emulate([op], card, poison)
+        yield replace(run, uses_undefined=True)  # if it fails, since the first run did not
+
+
+def _outputs(run: _Run) -> list[bytes]:
+    return [array.tobytes() for array in judge.arrays_of(run.op.outputs) if array is not None]
+
+
+def _emulate(ops: Sequence[SemanticDispatch], card: Device, poison: Poison) -> list[_Run]:
     counts = [0]  # of the hazards so far, after each op
     with unwatched(), Engine(card) as engine:
         emulator = emulator_of(core_of(engine).runtime.binding)
-        emulator.free_lanes = lanes
+        emulator.poison = poison
         with emulator.collecting_hazards() as hazards:
             log = replay(
                 Log(ops=list(ops)),
@@ -194,7 +242,14 @@ def _emulate(ops: Sequence[SemanticDispatch], card: Device, lanes: int) -> list[
     broken = {op.index: report.reasons[op.index] for op in report.failures}
     unjudged = {op.index: report.reasons[op.index] for op in report.unchecked}
     return [
-        _Run(op, lanes, tuple(hazards[start:end]), broken.get(op.index), unjudged.get(op.index))
+        _Run(
+            op,
+            card,
+            poison,
+            tuple(hazards[start:end]),
+            broken.get(op.index),
+            unjudged.get(op.index),
+        )
         for op, (start, end) in zip(log.ops, itertools.pairwise(counts), strict=True)
     ]
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lapilli.engine.bindings.emulated.poison import Poison
 from lapilli.engine.bindings.emulated.spirv import UnknownInstructionError
 from lapilli.engine.bindings.emulated.values import (
     Array,
@@ -126,8 +127,6 @@ _OPERATIONS: dict[str, Operation] = {
     "UDiv": np.floor_divide,
     "SDiv": signed(lambda a, b: (a - np.fmod(a, b)) // b),
     "UMod": np.mod,
-    "SMod": signed(np.mod),
-    "SRem": signed(np.fmod),
     "FMod": lambda a, b: a - b * np.floor(a / b),
     "FRem": lambda a, b: a - b * np.trunc(a / b),
     "IAddCarry": lambda a, b: (a + b, (a + b < a).astype(a.dtype)),
@@ -148,7 +147,6 @@ _OPERATIONS: dict[str, Operation] = {
     "IsNan": np.isnan,
     "IsInf": np.isinf,
     "Dot": lambda a, b: total(a * b),
-    "VectorExtractDynamic": lambda a, index: np.choose(index, a, mode="clip"),
     "VectorInsertDynamic": _insert_component,
     "MatrixTimesScalar": _matrix_times_scalar,
     "MatrixTimesVector": _matrix_times_vector,
@@ -166,13 +164,30 @@ def _bitcast(type: Type, value: Array) -> Array:
     return vector[0] if type.kind == "scalar" else vector
 
 
-def _to_integer(kind: str, type: Type, value: Array) -> Array:
-    """It saturates, as the three vendors' hardware does. SPIR-V leaves the edges undefined."""
-    dtype = np.dtype(f"{kind}{type.dtype.itemsize}")
-    limits = np.iinfo(dtype)
-    highest = np.nextafter(float(limits.max + 1), 0)
-    clipped = np.clip(np.nan_to_num(value.astype(np.float64)), float(limits.min), highest)
-    return as_unsigned(clipped.astype(dtype))
+def _to_integer(kind: str, undefined: Array, value: Array) -> Array:
+    """The result is undefined for NaN, and for a number that the integer cannot hold."""
+    dtype = np.dtype(f"{kind}{undefined.itemsize}")
+    limits, whole = np.iinfo(dtype), np.trunc(value.astype(np.float64))
+    fits = (whole >= float(limits.min)) & (whole < float(limits.max + 1))
+    return np.where(fits, as_unsigned(whole.astype(dtype)), undefined)
+
+
+def _signed_remainder(undefined: Array, a: Array, b: Array) -> Array:
+    """Vulkan leaves the result undefined if either operand is negative."""
+    return np.where(as_signed(a | b) < 0, undefined, a % b)
+
+
+def _extract_component(undefined: Array, vector: Array, index: Array) -> Array:
+    return np.where(index < len(vector), np.choose(index, vector, mode="clip"), undefined)
+
+
+# These take the value of an undefined result before their operands.
+_PARTIAL_OPERATIONS: dict[str, Operation] = {
+    "ConvertFToU": partial(_to_integer, "u"),
+    "ConvertFToS": partial(_to_integer, "i"),
+    **dict.fromkeys(("SMod", "SRem"), _signed_remainder),
+    "VectorExtractDynamic": _extract_component,
+}
 
 
 def _integer_dot(signs: str, type: Type, a: Array, b: Array, addend: Array | None = None) -> Array:
@@ -194,8 +209,6 @@ def _integer_dot(signs: str, type: Type, a: Array, b: Array, addend: Array | Non
 _TYPED_OPERATIONS: dict[str, Operation] = {
     **dict.fromkeys(("ConvertUToF", "UConvert", "FConvert"), lambda t, a: a.astype(t.dtype)),
     **dict.fromkeys(("ConvertSToF", "SConvert"), lambda t, a: as_signed(a).astype(t.dtype)),
-    "ConvertFToU": partial(_to_integer, "u"),
-    "ConvertFToS": partial(_to_integer, "i"),
     "Bitcast": _bitcast,
     "BitCount": lambda t, a: bits_of(a).sum(-1, dtype=t.dtype),
     "CompositeConstruct": construct,
@@ -214,7 +227,9 @@ def _extract(path: Sequence[int]) -> Callable[[Any], Value]:
     return lambda whole: functools.reduce(operator.getitem, path, whole)
 
 
-def operation_of(name: str, type: Type, words: Sequence[int]) -> tuple[Operation, Sequence[int]]:
+def operation_of(
+    name: str, type: Type, words: Sequence[int], poison: Poison
+) -> tuple[Operation, Sequence[int]]:
     """The function of an instruction whose result has `type`, and the ids of its arguments."""
     match name:
         case "CompositeExtract":
@@ -230,6 +245,8 @@ def operation_of(name: str, type: Type, words: Sequence[int]) -> tuple[Operation
             return partial(_integer_dot, name.partition("Dot")[0], type), words[:2]
         case "SDotAccSat" | "UDotAccSat" | "SUDotAccSat":
             return partial(_integer_dot, name.partition("Dot")[0], type), words[:3]
+    if name in _PARTIAL_OPERATIONS:
+        return partial(_PARTIAL_OPERATIONS[name], poison.scalar(type.dtype)), words
     if name in _TYPED_OPERATIONS:
         return partial(_TYPED_OPERATIONS[name], type), words
     if name in _OPERATIONS:

@@ -1,9 +1,11 @@
 """The interpreter behind the bindings' protocol."""
 
+import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,14 +18,17 @@ from lapilli.base.errors import (
     UnsupportedError,
 )
 from lapilli.engine.bindings.device import Device
+from lapilli.engine.bindings.emulated import cards
+from lapilli.engine.bindings.emulated.errors import DispatchRefusedError
 from lapilli.engine.bindings.emulated.hazards import Hazard, error_for, hazard_of, listing
 from lapilli.engine.bindings.emulated.lanes import Finding, Site
-from lapilli.engine.bindings.emulated.memory import SPARE_BYTES, UNWRITTEN
+from lapilli.engine.bindings.emulated.memory import SPARE_BYTES
 from lapilli.engine.bindings.emulated.pipeline import Pipeline
+from lapilli.engine.bindings.emulated.poison import DEFAULT_POISON
 from lapilli.engine.bindings.emulated.sources import SourceMap
 from lapilli.engine.bindings.emulated.spirv import UnknownInstructionError
 from lapilli.engine.bindings.emulated.traffic import Traffic
-from lapilli.engine.bindings.emulated.watchdog import LimitExceededError, check_cost
+from lapilli.engine.bindings.emulated.watchdog import check_operations
 from lapilli.engine.bindings.protocol import (
     Binding,
     BoundDispatch,
@@ -69,6 +74,11 @@ class _Job:
         )
         return _Job(dispatch._replace(regions=regions), origin, dispatch.pipeline)
 
+    @property
+    def operations(self) -> float:
+        """A dispatch's cost has a discount for matrix hardware, which the interpreter lacks."""
+        return max(self.origin.flops, self.dispatch.cost)
+
     def save(self) -> None:
         pairs = zip(self.dispatch.regions, self.dispatch.writes, strict=True)
         written = [r.buffer.native[r.offset : r.offset + r.size] for r, writes in pairs if writes]
@@ -85,8 +95,7 @@ class _Job:
 class EmulatedBinding:
     """Work runs on the caller's thread, when the engine throttles or waits. Nothing is timed.
 
-    `free_lanes` is how many lanes of a subgroup run where a kernel requires no size. It starts as
-    the size that the card reports, and a change applies to the pipelines that are built later.
+    `poison` stands for undefined values. A change applies to later buffers and pipelines.
     """
 
     name = "emulated"
@@ -94,7 +103,8 @@ class EmulatedBinding:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.submissions = 0
-        self.free_lanes = device.limits.subgroup_size
+        self.poison = DEFAULT_POISON
+        self._known_as_slow: set[tuple[str, str]] = set()  # ops, each with its kernel
         self._queue: deque[_Job] = deque()
         self._findings: list[tuple[_Job, list[Finding]]] = []
         self._collected: list[Hazard] | None = None
@@ -123,7 +133,7 @@ class EmulatedBinding:
 
     def allocate(self, size: int, *, host: bool = False) -> Buffer:
         try:
-            return Buffer(size, np.full(size + SPARE_BYTES, UNWRITTEN, np.uint8))
+            return Buffer(size, np.full(size + SPARE_BYTES, self.poison.byte, np.uint8))
         except MemoryError:
             raise OutOfMemoryError(
                 f"out of memory: this computer has no {size} more bytes for {self.device.name}"
@@ -142,7 +152,7 @@ class EmulatedBinding:
         return data
 
     def pipeline(self, source: PipelineSource) -> Pipeline:
-        return Pipeline(source, self.device, self.free_lanes)
+        return Pipeline(source, self.device, cards.driver_subgroup_size(self.device), self.poison)
 
     def prepare(self, stages: Stages) -> list[BoundDispatch]:
         """A stage runs backwards, so that a conflict that the scheduler missed spoils values."""
@@ -165,7 +175,12 @@ class EmulatedBinding:
             job = self._queue[0]
             try:
                 self._run(job)
-            except (LimitExceededError, UnknownInstructionError, MemoryError, *_MALFORMED) as error:
+            except (
+                DispatchRefusedError,
+                UnknownInstructionError,
+                MemoryError,
+                *_MALFORMED,
+            ) as error:
                 job.restore()
                 later = list(self._queue)[1:]
                 self._queue = deque(other for other in later if other.origin.fills_repack)
@@ -185,14 +200,15 @@ class EmulatedBinding:
 
     def _run(self, job: _Job) -> None:
         job.restore()
-        alike = self._dispatches_like(job)
-        check_cost(sum(dispatch.cost for dispatch in alike))
+        alike = self._jobs_like(job)
+        check_operations(sum(other.operations for other in alike))
         job.save()
         dispatch, pipeline = job.dispatch, job.pipeline
         with np.errstate(all="ignore"):
             kernel = pipeline.kernel
             if self._samples is None:
-                findings = kernel.run(dispatch, sum(map(kernel.count_batches, alike)))
+                batches = sum(kernel.count_batches(other.dispatch) for other in alike)
+                findings = kernel.run(dispatch, batches, partial(self._warn_of_slowness, job))
             else:
                 traffic = Traffic()
                 findings = kernel.run_sample(dispatch, traffic)
@@ -201,14 +217,24 @@ class EmulatedBinding:
         if findings:
             self._findings.append((job, findings))
 
-    def _dispatches_like(self, job: _Job) -> list[BoundDispatch]:
+    def _warn_of_slowness(self, job: _Job, seconds: float) -> None:
+        op, kernel = job.origin.op, job.origin.kernel
+        if (op, kernel) not in self._known_as_slow:
+            self._known_as_slow.add((op, kernel))
+            warnings.warn(
+                f"{op}: on {self.device.name}, the kernel {kernel} will take {seconds:.0f} s or "
+                "more to emulate; smaller inputs take less",
+                stacklevel=1,
+            )
+
+    def _jobs_like(self, job: _Job) -> list[_Job]:
         """The work that counts towards the limits. A long op has many dispatches of one pipeline.
 
         A sample is short at any size, and a repack must run because the engine takes it as done.
         """
         if self._samples is not None or job.origin.fills_repack:
             return []
-        return [other.dispatch for other in self._queue if other.pipeline is job.pipeline]
+        return [other for other in self._queue if other.pipeline is job.pipeline]
 
     def _take_hazards(self) -> list[Hazard]:
         """The first hazard of each kind at each line of each kernel."""
@@ -227,7 +253,7 @@ class EmulatedBinding:
 
     def _explain(self, error: Exception, job: _Job) -> LapilliError:
         subject = f"{job.origin.op}: on {self.device.name}, the kernel {job.origin.kernel}"
-        if isinstance(error, LimitExceededError):
+        if isinstance(error, DispatchRefusedError):
             return LimitError(f"{subject} {error}{_where(job, error.site, 'the loop')}")
         if isinstance(error, MemoryError):
             return LimitError(f"{subject} needs more memory than this computer has")

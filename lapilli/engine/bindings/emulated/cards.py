@@ -4,7 +4,9 @@
 are derived from those descriptions, with the lowest limits in Khronos's Vulkan-Profiles.
 """
 
+import difflib
 import functools
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +18,11 @@ from lapilli.base.errors import DeviceError
 from lapilli.engine.bindings.device import EMULATED_PREFIX, Device
 
 DESCRIPTIONS = Path(__file__).with_name("cards.json")
+ADVICE = (
+    "An emulated card, such as emulated:amd-rdna3, checks kernels and needs no driver; "
+    "`lapilli devices --emulated` lists them."
+)
+SUBGROUP_SIZES = tuple(2**power for power in range(8))  # those that Vulkan allows
 _AMD_WINDOWS, _INTEL_WINDOWS, _MOLTENVK = 1, 5, 14  # values of VkDriverId
 
 
@@ -63,6 +70,35 @@ def emulate(card: Device, name: str | None = None) -> Device:
     return replace(card.without(["timestamps"]), index=-1, name=name, uuid="")
 
 
+def subgroup_sizes(card: Device) -> list[int]:
+    least, most = card.limits.subgroup_sizes
+    return [size for size in SUBGROUP_SIZES if least <= size <= most]
+
+
+def may_run_partial_subgroups(card: Device) -> bool:
+    """Whether the card's driver may run fewer lanes in a subgroup than gl_SubgroupSize says.
+
+    Where a pipeline requires no size, Vulkan fixes gl_SubgroupSize at the size that the device
+    reports, and lets a subgroup start with inactive lanes. Intel's drivers make use of that: they
+    choose a width for each kernel. No other vendor's are known to.
+    """
+    return card.vendor == "Intel"
+
+
+def with_subgroup_size(card: Device, size: int) -> Device:
+    """The same emulated card, with a driver that runs `size` lanes where a kernel lets it."""
+    name = card.name.removesuffix(f":{driver_subgroup_size(card)}")
+    if not may_run_partial_subgroups(card):
+        card = replace(card, limits=replace(card.limits, subgroup_size=size))
+    return replace(card, name=f"{name}:{size}")
+
+
+def driver_subgroup_size(card: Device) -> int:
+    """How many lanes of a subgroup run where a kernel requires no size."""
+    in_name = (size for size in subgroup_sizes(card) if card.name.endswith(f":{size}"))
+    return next(in_name, card.limits.subgroup_size)
+
+
 def emulated_devices() -> list[Device]:
     return [emulate(card, name) for name, card in described().items()]
 
@@ -75,11 +111,28 @@ def is_emulated(wanted: object) -> bool:
 
 
 def named(wanted: str) -> Device:
-    """The emulated card with a name such as "emulated:amd-rdna3"."""
-    name = wanted.partition(":")[2].strip().lower()
+    """The emulated card with a name such as "emulated:amd-rdna3" or "emulated:intel-arc-a:8"."""
+    name, has_size, size = map(str.strip, wanted.lower().partition(":")[2].partition(":"))
     if name not in described():
         raise DeviceError(
             f"no emulated card matches {wanted!r}; write {EMULATED_PREFIX}NAME, where NAME is one "
-            f"of {', '.join(described())}"
+            f"of {', '.join(described())}{suggestion(wanted)}"
         )
-    return emulate(described()[name], name)
+    card = emulate(described()[name], name)
+    if not has_size:
+        return card
+    sizes = list(map(str, subgroup_sizes(card)))
+    if size not in sizes:
+        raise DeviceError(
+            f"{wanted!r} asks for subgroups of {size!r}, and {card.name} has {' or '.join(sizes)}"
+        )
+    return with_subgroup_size(card, int(size))
+
+
+def suggestion(wanted: object) -> str:
+    """A sentence to add to an error if `wanted` is close to an emulated card's name, else ""."""
+    text = str(wanted).strip().lower()
+    # The prefix is compared apart, since it alone would make any two names look alike.
+    name = re.sub(r"^emu[a-z]*[^a-z]*|:\d+$", "", text)
+    close = difflib.get_close_matches(name, described(), 1, 0.8)
+    return f". Did you mean {EMULATED_PREFIX}{close[0]}?" if close else ""

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from lapilli.engine.bindings.emulated.poison import DEFAULT_POISON, float_maximum, float_minimum
 from lapilli.engine.bindings.emulated.values import (
     Array,
     Operation,
@@ -125,7 +126,7 @@ FUNCTIONS: dict[str, Operation] = {
     "Asinh": np.arcsinh,
     "Acosh": np.arccosh,
     "Atanh": np.arctanh,
-    "Pow": lambda a, b: np.where(a < 0, np.full(1, np.nan, a.dtype), a**b),
+    "Pow": lambda a, b: np.where(a < 0, DEFAULT_POISON.scalar(a.dtype), a**b),
     "Exp": np.exp,
     "Log": np.log,
     "Exp2": np.exp2,
@@ -137,9 +138,12 @@ FUNCTIONS: dict[str, Operation] = {
     "ModfStruct": np.modf,
     "FrexpStruct": _frexp,
     "Ldexp": lambda a, exponent: np.ldexp(a, as_signed(exponent)),
-    **dict.fromkeys(("FMin", "NMin", "UMin"), np.fmin),
-    **dict.fromkeys(("FMax", "NMax", "UMax"), np.fmax),
-    **dict.fromkeys(("FClamp", "NClamp", "UClamp"), _clamp),
+    "FMin": float_minimum,
+    "FMax": float_maximum,
+    "FClamp": lambda value, low, high: float_minimum(float_maximum(value, low), high),
+    **dict.fromkeys(("NMin", "UMin"), np.fmin),
+    **dict.fromkeys(("NMax", "UMax"), np.fmax),
+    **dict.fromkeys(("NClamp", "UClamp"), _clamp),
     "SMin": signed(np.fmin),
     "SMax": signed(np.fmax),
     "SClamp": signed(_clamp),

@@ -76,7 +76,9 @@ class Machine:
         for name, words, _ in routine.blocks[0]:
             if name == "Variable":
                 type = self._module.types[words[0]].element
-                initial = self.values[words[3]] if len(words) > 3 else None
+                initial = (
+                    self.values[words[3]] if len(words) > 3 else self._module.poison.value(type)
+                )
                 variable = Variable(self._lanes, routine.frame, type, initial)
                 self.add_variable(words[1], variable)
                 if words[1] not in function.temporaries:

@@ -7,9 +7,11 @@ import numpy as np
 
 from lapilli.engine.bindings.emulated import atomics, races
 from lapilli.engine.bindings.emulated.lanes import Lanes, MemoryName
+from lapilli.engine.bindings.emulated.poison import DEFAULT_POISON
 from lapilli.engine.bindings.emulated.races import (
     ATOMIC,
     ATOMIC_STORE,
+    ELEMENT_STORE,
     READ,
     VERBS,
     WRITE,
@@ -23,7 +25,6 @@ from lapilli.engine.bindings.emulated.values import Array, Type, Value
 # Every memory has this many bytes behind its end. An access that is out of range goes there, so
 # that it harms nothing.
 SPARE_BYTES = 32
-UNWRITTEN = 0xFF  # as a float of any width, these bytes are NaN
 _WORD = np.dtype(np.uint32)
 
 
@@ -90,6 +91,13 @@ class BufferMemory(Memory):
             return np.full(len(offsets), len(self.data) - SPARE_BYTES)
         return offsets + self._start
 
+    def log_element_store(self, place: int, by: Array, offsets: Array, nbytes: int) -> None:
+        """Only log it. The atomics that make the store are checked and counted by themselves."""
+        site, addresses = (*self.lanes.calls, place), offsets + self._start
+        access = Access(ELEMENT_STORE, site, self.name, addresses, nbytes, by + self.lanes.first)
+        for log in self.logs:
+            log.add(access)
+
 
 class SharedMemory(Memory):
     """Each workgroup of a batch has its own copy, which starts at the first bank."""
@@ -107,7 +115,8 @@ class SharedMemory(Memory):
         self._written: Array = np.empty(0, bool)
 
     def start_batch(self) -> None:
-        self.data = np.full(self.lanes.workgroups * self._pitch + SPARE_BYTES, UNWRITTEN, np.uint8)
+        nbytes = self.lanes.workgroups * self._pitch + SPARE_BYTES
+        self.data = np.full(nbytes, DEFAULT_POISON.byte, np.uint8)
         self._written = np.zeros(len(self.data) // self._unit, bool)
         self.logs = races.logs_for(self.lanes, self._scopes)
 
@@ -173,6 +182,20 @@ class MemoryPointer:
         kind = ATOMIC_STORE if name == "AtomicStore" else ATOMIC
         data, cells = self._cells(place, kind, active.lanes, active.compress(self.offset))
         return active.expand(atomics.apply(name, data, cells, *map(active.compress, operands)))
+
+    def log_element_store(self, place: int, mask: Array) -> None:
+        """Log the byte or the half of a buffer's word that an atomic AND with `mask` clears."""
+        memory, active = self.memory, self.memory.lanes.active
+        if not isinstance(memory, BufferMemory) or mask.dtype != _WORD:
+            return
+        cleared, offsets = ~active.compress(mask), active.compress(self.offset)
+        for nbytes in (1, 2):
+            for start in range(0, _WORD.itemsize, nbytes):
+                bits = (256**nbytes - 1) << (8 * start)
+                stores = (cleared == bits) & (offsets < memory.size)
+                if stores.any():
+                    by = active.lanes[stores]
+                    memory.log_element_store(place, by, offsets[stores] + start, nbytes)
 
     def blended(self, where: Array, other: "MemoryPointer | None") -> "MemoryPointer":
         """This buffer reference in the lanes that `where` marks, and the other in the rest."""

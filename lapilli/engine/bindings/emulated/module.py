@@ -8,8 +8,9 @@ import ml_dtypes
 import numpy as np
 
 from lapilli.engine.bindings.emulated import arithmetic, spirv
+from lapilli.engine.bindings.emulated.poison import Poison
 from lapilli.engine.bindings.emulated.spirv import UnknownInstructionError
-from lapilli.engine.bindings.emulated.values import Type, Value, construct, from_bytes, poison
+from lapilli.engine.bindings.emulated.values import Type, Value, construct, from_bytes
 
 # The numbers are those of the SPIR-V specification.
 INPUT, SHARED, PRIVATE, PUSH_CONSTANTS, BUFFER = 1, 4, 6, 9, 12  # storage classes
@@ -32,8 +33,11 @@ class GlobalVariable(NamedTuple):
 class Module:
     """`subgroup_size` decides how many elements of a cooperative matrix each lane holds."""
 
-    def __init__(self, code: bytes, specialization: Sequence[int], subgroup_size: int) -> None:
+    def __init__(
+        self, code: bytes, specialization: Sequence[int], subgroup_size: int, poison: Poison
+    ) -> None:
         binary = spirv.parse(code)
+        self.poison = poison
         self.functions = binary.functions
         self.entry_point = 0
         self.workgroup_shape = (1, 1, 1)
@@ -141,13 +145,14 @@ class Module:
     def _constant(self, name: str, type: Type, id: int, words: list[int]) -> Value:
         match name.removeprefix("Spec"):
             case "Undef":
-                return poison(type)
+                return self.poison.value(type)
             case "ConstantNull":
                 return from_bytes(type, bytes(type.size or type.count * type.dtype.itemsize))
             case "ConstantComposite":
                 return construct(type, *(self.constants[word] for word in words))
             case "ConstantOp":
-                operation, operands = arithmetic.operation_of(spirv.CORE[words[0]], type, words[1:])
+                opcode = spirv.CORE[words[0]]
+                operation, operands = arithmetic.operation_of(opcode, type, words[1:], self.poison)
                 return operation(*(self.constants[operand] for operand in operands))
             case "Constant" | "ConstantTrue" | "ConstantFalse":
                 number = self._decorations[id].get(_SPEC_ID, len(self._specialization))

@@ -1,7 +1,8 @@
 """One specialised kernel, which runs a dispatch as batches of workgroups."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -10,17 +11,19 @@ import numpy as np
 from lapilli.engine.bindings.device import Device
 from lapilli.engine.bindings.emulated import module as storage
 from lapilli.engine.bindings.emulated.cooperative import CooperativeMatrices
+from lapilli.engine.bindings.emulated.errors import DispatchRefusedError
 from lapilli.engine.bindings.emulated.lanes import Finding, Lanes
 from lapilli.engine.bindings.emulated.machine import Machine
 from lapilli.engine.bindings.emulated.memory import MemoryPointer
 from lapilli.engine.bindings.emulated.module import Module
+from lapilli.engine.bindings.emulated.poison import Poison
 from lapilli.engine.bindings.emulated.resources import Resources
 from lapilli.engine.bindings.emulated.spirv import UnknownInstructionError
 from lapilli.engine.bindings.emulated.subgroups import ballot_of
 from lapilli.engine.bindings.emulated.traffic import Traffic
 from lapilli.engine.bindings.emulated.values import Array, Operation, from_bytes
 from lapilli.engine.bindings.emulated.variables import Variable
-from lapilli.engine.bindings.emulated.watchdog import LimitExceededError, Watchdog
+from lapilli.engine.bindings.emulated.watchdog import Watchdog
 from lapilli.engine.bindings.protocol import (
     ADDRESS_CAPABILITY,
     ADDRESSES_AT,
@@ -44,24 +47,28 @@ _SUBGROUP_MASKS: dict[int, Operation] = {
 
 
 class Pipeline:
-    """`free_lanes` is the size of a subgroup where the source requires none.
+    """`driver_subgroup_size` is how many lanes run in a subgroup if the source requires no size.
 
     The module is read at the first dispatch, so that an error in it can name the op.
     """
 
-    def __init__(self, source: PipelineSource, device: Device, free_lanes: int) -> None:
-        self.source, self._device = source, device
-        self.subgroup_size = source.subgroup_size or free_lanes
+    def __init__(
+        self, source: PipelineSource, device: Device, driver_subgroup_size: int, poison: Poison
+    ) -> None:
+        self.source, self._device, self._poison = source, device, poison
+        self.subgroup_size = source.subgroup_size or driver_subgroup_size
 
     @cached_property
     def kernel(self) -> "LoadedKernel":
-        return LoadedKernel(self.source, self._device, self.subgroup_size)
+        return LoadedKernel(self.source, self._device, self.subgroup_size, self._poison)
 
 
 class LoadedKernel:
-    def __init__(self, source: PipelineSource, device: Device, subgroup_size: int) -> None:
+    def __init__(
+        self, source: PipelineSource, device: Device, subgroup_size: int, poison: Poison
+    ) -> None:
         self._source, self._device = source, device
-        module = self._module = Module(source.spirv, source.constants, subgroup_size)
+        module = self._module = Module(source.spirv, source.constants, subgroup_size, poison)
         self.workgroup_size = math.prod(module.workgroup_shape)
         lanes = self._lanes = Lanes(self.workgroup_size, subgroup_size)
         self._batch_size = max(1, _BATCH_LANES // lanes.padded_size)
@@ -77,37 +84,36 @@ class LoadedKernel:
         return math.ceil(math.prod(dispatch.workgroups) / self._batch_size)
 
     def run(
-        self, dispatch: BoundDispatch, batches: int, traffic: Traffic | None = None
+        self, dispatch: BoundDispatch, op_batches: int, on_slow: Callable[[float], None]
     ) -> list[Finding]:
-        """Run every workgroup. `batches` is how many the whole op has, for the watchdog."""
-        total, size = math.prod(dispatch.workgroups), self._batch_size
-        has_pilot = total > 1 and total * self._lanes.padded_size > _PILOT_FROM_LANES
-        pilot = range(total - 1, total) if has_pilot else range(0)
-        # A card promises no order, so this takes the one that a kernel is least likely to assume.
-        rest = [range(max(end - size, 0), end) for end in range(total - len(pilot), 0, -size)]
-        return self._run(dispatch, traffic, [([pilot] if pilot else [], 0), (rest, batches)])
+        """Run every workgroup. The last two arguments are for the `Watchdog`."""
+        remaining = math.prod(dispatch.workgroups)
+        with self._bound(dispatch, None):
+            if remaining > 1 and remaining * self._lanes.padded_size > _PILOT_FROM_LANES:
+                remaining -= 1
+                self._run_batch(dispatch, range(remaining, remaining + 1), Watchdog())
+            watchdog = Watchdog(op_batches, on_slow)
+            # A card promises no order, so this takes the one that a kernel is least likely to
+            # assume: from the last workgroup to the first.
+            for end in range(remaining, 0, -self._batch_size):
+                self._run_batch(dispatch, range(max(end - self._batch_size, 0), end), watchdog)
+        return list(self._lanes.findings.values())
 
     def run_sample(self, dispatch: BoundDispatch, traffic: Traffic) -> list[Finding]:
         """Run only the first and the last workgroup."""
-        ends = {0, math.prod(dispatch.workgroups) - 1}
-        return self._run(dispatch, traffic, [([range(end, end + 1) for end in ends], 0)])
+        with self._bound(dispatch, traffic):
+            for workgroup in {0, math.prod(dispatch.workgroups) - 1}:
+                self._run_batch(dispatch, range(workgroup, workgroup + 1), Watchdog())
+        return list(self._lanes.findings.values())
 
-    def _run(
-        self,
-        dispatch: BoundDispatch,
-        traffic: Traffic | None,
-        phases: Sequence[tuple[Sequence[range], int]],
-    ) -> list[Finding]:
-        """Each phase has its batches of workgroups, and the count for its own watchdog."""
+    @contextmanager
+    def _bound(self, dispatch: BoundDispatch, traffic: Traffic | None) -> Iterator[None]:
+        """A block in which batches of the dispatch can run. Its end checks the races among them."""
         self._check_limits(dispatch)
         self._lanes.findings = {}
         try:
             self._bind(dispatch, traffic)
-            for batches, count in phases:
-                watchdog = Watchdog(count)
-                for workgroups in batches:
-                    watchdog.start_batch()
-                    self._run_batch(dispatch, workgroups, watchdog)
+            yield
             self._resources.finish_dispatch()
         except UnknownInstructionError as error:
             what, *place = error.args
@@ -116,7 +122,6 @@ class LoadedKernel:
             self._machine.release()
             self._resources.release()
             self._lanes.start(0, 0)
-        return list(self._lanes.findings.values())
 
     def _declare_variables(self) -> None:
         machine, resources = self._machine, self._resources
@@ -124,13 +129,18 @@ class LoadedKernel:
             id, type, storage_class = declared.id, declared.type, declared.storage_class
             if storage_class == storage.BUFFER and declared.binding is not None:
                 if declared.binding >= len(resources.buffers):
-                    raise LimitExceededError(f"declares binding {declared.binding}, which it lacks")
+                    raise DispatchRefusedError(
+                        f"declares binding {declared.binding}, which it lacks"
+                    )
                 machine.values[id] = MemoryPointer(resources.buffers[declared.binding], type)
                 continue
             if storage_class == storage.SHARED and declared.initializer is None:
                 machine.values[id] = MemoryPointer(resources.add_shared(rank, type), type)
                 continue
-            variable = Variable(self._lanes, machine.main_frame, type, declared.initializer)
+            initial = declared.initializer
+            if initial is None:
+                initial = self._module.poison.value(type)
+            variable = Variable(self._lanes, machine.main_frame, type, initial)
             machine.add_variable(id, variable)
             if storage_class == storage.INPUT and declared.built_in is not None:
                 self._built_ins.append((declared.built_in, variable))
@@ -150,20 +160,20 @@ class LoadedKernel:
             ("bytes of push constants", len(dispatch.push), limits.push_bytes),
         ):
             if needed > allowed:
-                raise LimitExceededError(f"needs {needed} {what}, and the card has {allowed}")
+                raise DispatchRefusedError(f"needs {needed} {what}, and the card has {allowed}")
         least, most = limits.subgroup_sizes
         if required and (self.workgroup_size % required or not least <= required <= most):
-            raise LimitExceededError(
+            raise DispatchRefusedError(
                 f"needs full subgroups of {required} in a workgroup of {self.workgroup_size}, "
                 f"and the card's have {least} to {most} lanes"
             )
         if any(region.offset % limits.offset_alignment for region in dispatch.regions):
-            raise LimitExceededError(
+            raise DispatchRefusedError(
                 f"has a binding that starts at no multiple of {limits.offset_alignment} bytes"
             )
         has_float16 = "float16" in self._device.features
         if _FLOAT16_CAPABILITY in self._module.capabilities and not has_float16:
-            raise LimitExceededError("computes in float16, which the card cannot")
+            raise DispatchRefusedError("computes in float16, which the card cannot")
 
     def _bind(self, dispatch: BoundDispatch, traffic: Traffic | None) -> None:
         self._resources.bind(dispatch, traffic)
@@ -174,6 +184,7 @@ class LoadedKernel:
             variable.value = from_bytes(variable.type, push)
 
     def _run_batch(self, dispatch: BoundDispatch, workgroups: range, watchdog: Watchdog) -> None:
+        watchdog.start_batch()
         self._lanes.start(workgroups.start, len(workgroups))
         for built_in, variable in self._built_ins:
             variable.value = np.array(self._built_in(built_in, dispatch.workgroups), np.uint32)
@@ -201,7 +212,7 @@ class LoadedKernel:
                 return corner + _coordinates(local, shape)
             case 29:  # gl_LocalInvocationIndex
                 return local
-            case 36:  # gl_SubgroupSize, which may overstate the lanes that run
+            case 36:  # gl_SubgroupSize; see cards.may_run_partial_subgroups
                 return [self._source.subgroup_size or self._device.limits.subgroup_size]
             case 38:  # gl_NumSubgroups
                 return [lanes.padded_size // size]

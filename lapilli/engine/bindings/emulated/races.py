@@ -17,7 +17,11 @@ from lapilli.engine.bindings.emulated.lanes import Lanes, MemoryName, Site
 from lapilli.engine.bindings.emulated.values import Array
 
 READ, WRITE, ATOMIC, ATOMIC_STORE = "read", "write", "atomic", "atomic store"
+# A lone bool or 16-bit element is stored by atomics that clear and set its part of a word. Those
+# do not race as atomics, so the part is also logged as this kind, which races with its own kind.
+ELEMENT_STORE = "element store"
 VERBS = {
+    ELEMENT_STORE: "writes",
     READ: "reads",
     WRITE: "writes",
     ATOMIC: "atomically updates",
@@ -26,6 +30,10 @@ VERBS = {
 WHOLE_DISPATCH = 2**62  # lanes
 _COMPACT_FROM = 2**22  # entries in a log
 _ENTRIES_PER_ACCESS = 64  # an Access itself takes as much memory as this many
+# A party is a lane or a run of lanes. Its id is its number in the dispatch, counted from 1, plus
+# the tag of its access, which is a multiple of _TAG_UNIT. Two more ids stand for no single party.
+_TAG_UNIT, _MOST_TAGS = 2**40, 2**20
+_NOBODY, _SEVERAL = 0, -1
 
 
 @dataclass(slots=True)
@@ -56,7 +64,7 @@ _tags = itertools.count(1)
 
 
 def new_tag() -> int:
-    return (next(_tags) % 2**20 + 1) << 40
+    return (next(_tags) % _MOST_TAGS + 1) * _TAG_UNIT
 
 
 class AccessLog:
@@ -99,7 +107,7 @@ class AccessLog:
         self.accesses, self._room = [], _COMPACT_FROM
 
     def check(self) -> None:
-        by_kind: dict[str, list[Access]] = {READ: [], WRITE: [], ATOMIC: []}
+        by_kind: dict[str, list[Access]] = {READ: [], WRITE: [], ATOMIC: [], ELEMENT_STORE: []}
         by_kind[ATOMIC_STORE] = by_kind[ATOMIC]
         for access in self.accesses:
             by_kind[access.kind].append(access)
@@ -107,35 +115,53 @@ class AccessLog:
             self._compare(by_kind[WRITE], self.accesses)
         if by_kind[ATOMIC] and by_kind[READ]:
             self._compare(by_kind[ATOMIC], by_kind[READ])
+        if by_kind[ELEMENT_STORE]:
+            self._compare(by_kind[ELEMENT_STORE], by_kind[ELEMENT_STORE])
 
     def _parties(self, access: Access) -> Array:
-        """Who made each entry of an access, counted from 1."""
+        """The id of the party that made each entry of an access."""
         if self._party == 1:
             return access.lanes + (access.tag + 1)
         return access.lanes // self._party + 1
 
-    def _compare(self, writers: Sequence[Access], others: Sequence[Access]) -> None:
-        """Note one writer of each unit of memory, and look for any other party that uses it."""
+    def _scopes_of(self, parties: Array) -> Array:
+        """The number of the scope in which each of these parties lies."""
+        first_lanes = (parties - 1) % _TAG_UNIT * self._party
+        return first_lanes // self.scope
+
+    def _measure(self) -> tuple[int, int]:
+        """The largest unit of bytes that no access splits, and the units up to the last in use."""
         bits, end = 0, 0
         for access in self.accesses:
             bits |= access.nbytes | int(np.bitwise_or.reduce(access.addresses))
             end = max(end, int(access.addresses.max()) + access.nbytes)
-        unit = bits & -bits
-        owners = np.zeros(end // unit, np.int64)
+        unit = bits & -bits  # the lowest bit that is set in any address or size
+        return unit, end // unit
+
+    def _owners(self, writers: Sequence[Access], unit: int, count: int) -> Array:
+        """For each of `count` units of memory, the id of one party that writes it."""
+        owners = np.zeros(count, np.int64)  # _NOBODY
         for access in writers:
             owners[access.units(unit)] = self._parties(access)
-        if writers[0].kind != WRITE:  # several may update a unit, and then none may read it
+        if writers[0].kind in (ATOMIC, ATOMIC_STORE):
+            # Several parties may update a unit atomically, and then not even they may read it.
             for access in writers:
                 units = access.units(unit)
-                owners[units[owners[units] != self._parties(access)]] = -1
+                owners[units[owners[units] != self._parties(access)]] = _SEVERAL
+        return owners
+
+    def _compare(self, writers: Sequence[Access], others: Sequence[Access]) -> None:
+        """Report each of `others` that uses memory which another party in its scope writes."""
+        unit, count = self._measure()
+        owners = self._owners(writers, unit, count)
         for access in others:
             units = access.units(unit)
             owner = owners[units]
-            clashes = (owner != 0) & (owner != self._parties(access))
+            clashes = (owner != _NOBODY) & (owner != self._parties(access))
             if not clashes.any():
                 continue
-            owner_scope = (owner - 1) % 2**40 * self._party // self.scope
-            clashes &= (owner_scope == access.lanes // self.scope) | (owner == -1)
+            in_same_scope = self._scopes_of(owner) == access.lanes // self.scope
+            clashes &= in_same_scope | (owner == _SEVERAL)
             if clashes.any():
                 part, entry = np.unravel_index(clashes.argmax(), clashes.shape)
                 self._report(access, entry, int(units[part, entry]) * unit, writers)
@@ -168,7 +194,8 @@ class AccessLog:
         self.check()
         alike = defaultdict(list)
         for access in self.accesses:
-            alike[access.kind, access.site, access.memory, access.fenced].append(access)
+            key = access.kind, access.site, access.memory, access.nbytes, access.fenced
+            alike[key].append(access)
         self.accesses = []
         for accesses in alike.values():
             merged = replace(

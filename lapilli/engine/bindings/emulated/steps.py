@@ -1,5 +1,6 @@
 """The translation of each instruction into a step: a function that runs it for all lanes."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -12,7 +13,7 @@ from lapilli.engine.bindings.emulated.module import Module
 from lapilli.engine.bindings.emulated.resources import Resources
 from lapilli.engine.bindings.emulated.spirv import Function, Instruction, UnknownInstructionError
 from lapilli.engine.bindings.emulated.subgroups import Subgroups
-from lapilli.engine.bindings.emulated.values import Array, Operation, Type, Value, poison
+from lapilli.engine.bindings.emulated.values import Array, Operation, Type, Value
 
 Step = Callable[[], None]
 _DIVISIONS = frozenset({"UDiv", "UMod", "SDiv", "SMod", "SRem"})
@@ -36,7 +37,11 @@ class Translator:
         call: Operation,
     ) -> None:
         self._module, self._lanes, self._resources = module, lanes, resources
-        self._matrices, self._subgroups, self._call = matrices, Subgroups(lanes), call
+        self._matrices, self._subgroups, self._call = (
+            matrices,
+            Subgroups(lanes, module.poison),
+            call,
+        )
         self.values: dict[int, Value] = dict(module.constants)
         self.types: dict[int, Type] = dict(module.constant_types)
         self._constants = set(module.constants)
@@ -45,8 +50,11 @@ class Translator:
     def translate(self, function: Function, block: Sequence[Instruction]) -> list[Step]:
         """The steps of a block without its final branch. What is constant is computed now."""
         steps: list[Step | None] = []
+        element_stores = _element_stores(block)
         for instruction in block:
             try:
+                if instruction.place in element_stores:
+                    steps.append(self._log_element_store(instruction))
                 if instruction.name in _DIVISIONS or instruction.name in _SHIFTS:
                     steps.append(self._guard(instruction))
                 steps.append(self._step(function, instruction))
@@ -130,7 +138,7 @@ class Translator:
         """The function and arguments of an instruction whose result depends on those alone."""
         match name:
             case "Undef":
-                return partial(poison, type), ()
+                return partial(self._module.poison.value, type), ()
             case "CooperativeMatrixLengthKHR":
                 return partial(np.full, 1, self._module.types[words[0]].count, np.uint32), ()
             case "ExtInst":
@@ -138,7 +146,7 @@ class Translator:
                 if function not in glsl.FUNCTIONS:
                     raise UnknownInstructionError(f"the extended instruction {function}")
                 return glsl.FUNCTIONS[function], words[2:]
-        return arithmetic.operation_of(name, type, words)
+        return arithmetic.operation_of(name, type, words, self._module.poison)
 
     def _glsl_name(self, words: Sequence[int]) -> str:
         instruction_set, number = self._module.instruction_sets[words[0]], words[1]
@@ -168,6 +176,11 @@ class Translator:
                     lanes.flag("division by zero", place, faulty.argmax(), text)
 
         return None if operand in self._constants and not undefined().any() else guard
+
+    def _log_element_store(self, atomic_and: Instruction) -> Step:
+        _, (_, _, pointer, _, _, mask), place = atomic_and
+        values = self.values
+        return lambda: values[pointer].log_element_store(place, values[mask])
 
     def _load(self, place: int, result: int, pointer: int) -> Step:
         values = self.values
@@ -205,6 +218,13 @@ class Translator:
             values[result] = operation(*[values[argument] for argument in arguments])
 
         return {1: unary, 2: binary}.get(len(arguments), general)
+
+
+def _element_stores(block: Sequence[Instruction]) -> set[int]:
+    """The place of each atomic AND that an atomic OR follows, as in the store of a lone bool."""
+    updates = (instruction for instruction in block if instruction.name in atomics.UPDATES)
+    pairs = itertools.pairwise(updates)
+    return {a.place for a, b in pairs if (a.name, b.name) == ("AtomicAnd", "AtomicOr")}
 
 
 def _atomic(place: int, name: str) -> Operation:

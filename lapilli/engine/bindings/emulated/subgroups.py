@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from lapilli.engine.bindings.emulated.lanes import Lanes
+from lapilli.engine.bindings.emulated.poison import Poison, float_maximum, float_minimum
 from lapilli.engine.bindings.emulated.spirv import UnknownInstructionError
 from lapilli.engine.bindings.emulated.values import (
     Array,
@@ -15,7 +16,6 @@ from lapilli.engine.bindings.emulated.values import (
     Type,
     Value,
     bits_of,
-    poison,
     reinterpret,
     signed,
 )
@@ -31,10 +31,10 @@ _COMBINATIONS: dict[str, tuple[Callable[..., Array], Any]] = {
     "FMul": (np.multiply, 1.0),
     "SMin": (signed(np.minimum), lambda bits: 2 ** (bits - 1) - 1),
     "UMin": (np.minimum, lambda bits: 2**bits - 1),
-    "FMin": (np.fmin, math.inf),
+    "FMin": (float_minimum, math.inf),
     "SMax": (signed(np.maximum), lambda bits: 2 ** (bits - 1)),
     "UMax": (np.maximum, 0),
-    "FMax": (np.fmax, -math.inf),
+    "FMax": (float_maximum, -math.inf),
     "BitwiseAnd": (np.bitwise_and, lambda bits: 2**bits - 1),
     "BitwiseOr": (np.bitwise_or, 0),
     "BitwiseXor": (np.bitwise_xor, 0),
@@ -62,8 +62,8 @@ def ballot_of(bits: Array) -> Array:
 
 
 class Subgroups:
-    def __init__(self, lanes: Lanes) -> None:
-        self._lanes, self._size = lanes, lanes.subgroup_size
+    def __init__(self, lanes: Lanes, poison: Poison) -> None:
+        self._lanes, self._size, self._poison = lanes, lanes.subgroup_size, poison
 
     def operation_of(
         self, name: str, place: int, type: Type, words: Sequence[int]
@@ -76,6 +76,8 @@ class Subgroups:
             combine, neutral = _COMBINATIONS[name]
             neutral = neutral(8 * type.dtype.itemsize) if callable(neutral) else neutral
             operation = partial(self._combine, combine, np.full(1, neutral, type.dtype), words[0])
+            if words[0] == _CLUSTERED_REDUCE:
+                operation = partial(self._in_clusters, place, operation)
             return operation, words[1:]
         if name in _SOURCES:
             return partial(self._shuffle, name, place, type), words
@@ -101,16 +103,25 @@ class Subgroups:
         """Each lane's number in its subgroup."""
         return self._lanes.index % self._size
 
+    def _in_clusters(self, place: int, reduce: Operation, value: Array, cluster: Array) -> Value:
+        size = int(cluster[0])
+        if size > self._size:
+            text = f"combines a cluster of {size} lanes in a subgroup of {self._size}"
+            self._lanes.flag(
+                "cluster larger than the subgroup", place, self._lanes.active.lanes[0], text
+            )
+        return reduce(value, min(size, self._size))
+
     def _combine(
         self,
         combine: Callable[..., Array],
         neutral: Array,
         operation: int,
         value: Array,
-        cluster: Array | None = None,
+        cluster_size: int | None = None,
     ) -> Array:
         """Combine the active lanes' values as a tree."""
-        size = self._size if cluster is None else min(int(cluster[0]), self._size)
+        size = cluster_size or self._size
         value = np.where(self._lanes.active.on, value, neutral)
         shape = value.shape
         value = value.reshape(*shape[:-1], -1, size)
@@ -139,7 +150,7 @@ class Subgroups:
             lane = stray.argmax()
             text = f"reads lane {wanted[lane]} of a subgroup of {self._size}"
             lanes.flag("shuffle from an inactive lane", place, lane, text)
-        return np.where(stray, poison(type), result)
+        return np.where(stray, self._poison.value(type), result)
 
     def _first_active(self) -> Array:
         """For each lane, the first active lane of its subgroup."""

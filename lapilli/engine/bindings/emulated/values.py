@@ -23,7 +23,6 @@ Kind = Literal["scalar", "vector", "array", "struct", "cooperative", "pointer", 
 
 _SIGNED = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
-_POISON_BITS = 0x7BADBEEF
 
 
 @dataclass(eq=False, slots=True)
@@ -48,20 +47,6 @@ class Type:
 
     def offset(self, index: int) -> int:
         return self.offsets[index] if self.kind == "struct" else index * self.stride
-
-
-def poison(type: Type) -> Value:
-    """The value of what was never written: NaN, or an integer that is out of every range."""
-    if type.kind == "struct":
-        return tuple(map(poison, type.parts))
-    if type.kind == "array":
-        return (poison(type.element),) * type.count
-    if type.kind == "pointer":
-        return None
-    shape = (1,) if type.kind == "scalar" else (type.count, 1)
-    if type.dtype.kind in "ub":
-        return np.full(shape, _POISON_BITS, np.uint32).astype(type.dtype)
-    return np.full(shape, np.nan, type.dtype)
 
 
 def from_bytes(type: Type, data: bytes, at: int = 0) -> Value:

@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from lapilli.engine.bindings.emulated.lanes import Lanes
-from lapilli.engine.bindings.emulated.values import Array, Type, Value, blend, poison, with_part
+from lapilli.engine.bindings.emulated.values import Array, Type, Value, blend, with_part
 
 # An index that all active lanes share, or else each index with the lanes that take it.
 _Step: TypeAlias = int | list[tuple[int, Array]]
@@ -21,9 +21,9 @@ class Frame:
 class Variable:
     __slots__ = ("frame", "initial", "lanes", "type", "value")
 
-    def __init__(self, lanes: Lanes, frame: Frame, type: Type, initial: Value = None) -> None:
+    def __init__(self, lanes: Lanes, frame: Frame, type: Type, initial: Value) -> None:
         self.lanes, self.frame, self.type = lanes, frame, type
-        self.value = self.initial = poison(type) if initial is None else initial
+        self.value = self.initial = initial
 
     def chain(self, place: int, indices: Sequence[Array]) -> "VariablePart":
         return VariablePart(self, self.type, ()).chain(place, indices)

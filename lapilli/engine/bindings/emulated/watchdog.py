@@ -1,40 +1,38 @@
 """Stopping a dispatch that would keep the interpreter busy for hours, or for ever."""
 
 import time
+from collections.abc import Callable
 
+from lapilli.engine.bindings.emulated.errors import DispatchRefusedError
 from lapilli.engine.bindings.emulated.lanes import Site
 
-MOST_COST = 2e11  # operations of one kernel in one op, as its lowering counts them
+MOST_OPERATIONS = 2e11  # of one kernel in one op; a multiply-add counts as two
 MOST_INSTRUCTIONS = 4_000_000  # on the way of one batch of workgroups through the kernel
 MOST_SECONDS = 600  # of processor time
+SLOW_SECONDS = 20  # the user is told of a kernel that will take longer
 _SETTLING_SECONDS = 1.0  # a shorter run says too little about the whole
 
 
-class LimitExceededError(Exception):
-    """A dispatch asks too much of the card or of the interpreter. It may name a site."""
-
-    def __init__(self, reason: str, site: Site = ()) -> None:
-        super().__init__(reason)
-        self.site = site
-
-
-def check_cost(cost: float) -> None:
+def check_operations(operations: float) -> None:
     """Refuse work that is known to be too long before any of it has run."""
-    if cost > MOST_COST:
-        raise LimitExceededError(
-            f"has about {cost:.2g} operations to do, and an emulated card takes {MOST_COST:.0e} "
-            "at most; use smaller inputs"
+    if operations > MOST_OPERATIONS:
+        raise DispatchRefusedError(
+            f"has about {operations:.2g} operations to do, and an emulated card takes "
+            f"{MOST_OPERATIONS:.0e} at most; use smaller inputs"
         )
 
 
 class Watchdog:
-    """Projects the time of the batches that have started onto all `batches` of the op.
+    """Stops a loop that does not end, and projects the time so far onto the whole op.
 
-    With no batches it only counts instructions.
+    `op_batches` is how many batches of workgroups the op has left. With none, there is no
+    projection. `on_slow` is called with each projection of more than `SLOW_SECONDS`.
     """
 
-    def __init__(self, batches: int) -> None:
-        self._batches, self._started = batches, 0
+    def __init__(
+        self, op_batches: int = 0, on_slow: Callable[[float], None] = lambda seconds: None
+    ) -> None:
+        self._batches, self._started, self._on_slow = op_batches, 0, on_slow
         self._began = time.thread_time()
 
     def start_batch(self) -> None:
@@ -43,7 +41,7 @@ class Watchdog:
 
     def watch(self, instructions: int, loop: Site) -> None:
         if instructions > MOST_INSTRUCTIONS:
-            raise LimitExceededError(
+            raise DispatchRefusedError(
                 f"is still in a loop after {MOST_INSTRUCTIONS:,} instructions, which is the most "
                 "that an emulated workgroup may run; see that the loop ends, or use smaller inputs",
                 loop,
@@ -54,9 +52,12 @@ class Watchdog:
         elapsed = time.thread_time() - self._began
         if elapsed < _SETTLING_SECONDS or not self._started:
             return
-        if elapsed * self._batches / self._started > MOST_SECONDS:
-            raise LimitExceededError(
+        projected = elapsed * self._batches / self._started
+        if projected > MOST_SECONDS:
+            raise DispatchRefusedError(
                 f"would take more than {MOST_SECONDS // 60} minutes to emulate, which is the "
                 f"limit: {self._started} of its {self._batches:,} batches of workgroups took "
                 f"{elapsed:.0f} s or more; use smaller inputs"
             )
+        if projected > SLOW_SECONDS:
+            self._on_slow(projected)
