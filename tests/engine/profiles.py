@@ -18,7 +18,6 @@ from lapilli.engine.bindings.emulated import cards
 
 LEAST = Device(0, "least Vulkan", "none", "other", "", Limits(), frozenset())
 CARD = cards.described(Path(os.environ.get("LAPILLI_TEST_CARDS") or cards.DESCRIPTIONS))
-CARDS = list(CARD.values())
 PROFILES = {**CARD, "least": LEAST}
 
 
