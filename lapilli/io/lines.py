@@ -21,7 +21,7 @@ _ENCODINGS = (
     *("cp932", "euc-jp", "iso-2022-jp", "gb18030", "big5", "cp949"),
     *("koi8-r", "cp866", "iso-8859-2", "iso-8859-5", "iso-8859-7", "mac-roman", "cp850"),
 )
-_LEAST_CONFIDENCE = 0.15  # a line of English with curly quotes, as Excel saves it, scores 0.18
+_LEAST_CONFIDENCE = 0.15  # two lines of English with curly quotes, as Excel saves them, score 0.18
 _TIED = 0.9  # chardet cannot tell its best answer from one with this share of its confidence
 _OTHER_KINDS = {
     b"PK\x03\x04": "a workbook, document or zip archive; save it as CSV or text",

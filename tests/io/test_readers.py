@@ -161,7 +161,7 @@ def test_a_code_page_that_chardet_cannot_tell_must_be_named(read, text, encoding
         ("猫が日向で寝ている。市場は今朝下落した。", "cp932"),
         ("これは良い商品です。", "iso2022_jp"),
         ("这个产品非常好。我很喜欢。", "gbk"),
-        ("It\u2019s a “great” product — really, and I would buy it again.", "cp1252"),
+        pytest.param(ENGLISH + "It\u2019s a “great” report — really.", "cp1252", id="English"),
         pytest.param(GERMAN, "cp1252", id="German"),
         ("Кошка спит на солнце, а рынки упали сегодня утром.", "koi8-r"),  # noqa: RUF001
         *((text, "utf-8") for text in ("£5", "5 €", "BM café", "😀")),
