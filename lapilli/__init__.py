@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from lapilli import ops
+from lapilli import nn, ops
 from lapilli.base import spelling as _spelling
 from lapilli.base.errors import (
     ArgumentError,
@@ -86,6 +86,7 @@ __all__ = [
     "int32",
     "load",
     "matrix",
+    "nn",
     "ops",
     "quantize",
     "save",

@@ -16,6 +16,7 @@ from lapilli.capture.graph import without_dead_ops
 from lapilli.capture.layouts import with_channels_last
 from lapilli.capture.program import Program
 from lapilli.capture.recorder import Place, record
+from lapilli.capture.watching import Watch
 from lapilli.engine.call import diversion
 from lapilli.engine.engine import core_of
 from lapilli.engine.matrix import Matrix, layout_of
@@ -56,6 +57,7 @@ class _Programs:
         self._entries: Lru[Hashable, _Entry] = Lru(KEPT_PROGRAMS)
         self._lock = threading.RLock()
         self._recording = threading.RLock()  # so that threads that start together record once
+        self._watch = Watch()
 
     def call(self, function: Callable[..., Any], arguments: _Arguments) -> Any:
         if diversion.handler is not None:  # an outer capture takes these ops as its own
@@ -64,10 +66,13 @@ class _Programs:
         key = trees.signature(arguments if arguments[1] else arguments[0], matrices)
         if matrices:  # before any lock: in a forked child, its holder may be gone
             core_of(matrices[0].engine).runtime.check_usable(self._name)
-        entry = self._entry((key, None), function, arguments)
+        if self._watch.is_stale:
+            with self._recording, self._lock:
+                self._entries, self._watch = Lru(KEPT_PROGRAMS), Watch()
+        entry = self._watch.watching(lambda: self._entry((key, None), function, arguments))
         if entry.minds_strides and not all(layout_of(m).is_contiguous for m in matrices):
             strides = tuple(layout_of(matrix).strides for matrix in matrices)
-            entry = self._entry((key, strides), function, arguments)
+            entry = self._watch.watching(lambda: self._entry((key, strides), function, arguments))
         if entry.program is not None and not entry.program.can_take(matrices):
             return trees.mapped(function(*arguments[0], **arguments[1]), _fresh)
         results = entry.program.run(matrices) if entry.program else []

@@ -105,9 +105,11 @@ class Core:
         return self._thread.scope
 
     @contextmanager
-    def scoped(self, name: str) -> Iterator[None]:
+    def scoped(self, name: str, within: str | None = None) -> Iterator[None]:
+        """A block in the scope `name`, inside `within` or else inside the current scope."""
         outer = self._thread.scope
-        self._thread.scope = f"{outer}/{name}" if outer else name
+        within = outer if within is None else within
+        self._thread.scope = f"{within}/{name}" if within else name
         try:
             yield
         finally:

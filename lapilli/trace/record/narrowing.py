@@ -11,7 +11,7 @@ from lapilli.base.errors import ArgumentError
 
 def in_scope(scope: str, pattern: str) -> bool:
     """A pattern is the shell's, and also takes in the scopes inside those that it matches."""
-    return any(fnmatch.fnmatchcase(scope, each) for each in (pattern, f"{pattern}/*"))
+    return any(fnmatch.fnmatchcase(scope, each) for each in (pattern, f"{pattern}[/.]*"))
 
 
 class Narrowing:
