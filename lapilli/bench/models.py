@@ -12,6 +12,7 @@ from lapilli.bench.report import Figure, figure
 from lapilli.capture.program import footprints
 from lapilli.models import ImageClassifier, TextEncoder
 from lapilli.models.text_encoder import embed_tokens
+from lapilli.trace.analysis.drift import layer_of
 
 ENCODER, CLASSIFIER = "sentence-transformers/all-MiniLM-L6-v2", "timm/resnet18.a1_in1k"
 
@@ -49,7 +50,7 @@ def _measure(
     seconds = timing.interleaved(engine, works | {"tenfold": partial(model, 10)}, rounds)
     with engine.record(values="none") as trace:
         once()
-    layers = Counter(op.scope.partition("/")[0] for op in trace.ops for _ in op.dispatches)
+    layers = Counter(layer_of(op.scope) for op in trace.ops for _ in op.dispatches)
     yield figure(name, seconds["once"] * 1e3, "ms")
     yield figure(f"{name}, dispatches", layers.total(), "")
     yield figure(f"{name}, most dispatches in a layer", max(layers.values()), "")

@@ -15,7 +15,7 @@ from lapilli.cli.common import (
 )
 from lapilli.models.image_classifier import ImageClassifier, Prediction
 from lapilli.models.jobs import classify_files
-from lapilli.models.weights import DTYPES
+from lapilli.models.placement import DTYPES
 
 DEFAULT_MODEL = "timm/resnet18.a1_in1k"
 

@@ -13,8 +13,8 @@ from lapilli.io.readers import FORMATS, SUFFIXES, checked_unicode, read_rows
 from lapilli.io.rows import Columns, Row
 from lapilli.io.writers import write_results
 from lapilli.models.jobs import Embedded, embed_rows, only_finite
+from lapilli.models.placement import DTYPES
 from lapilli.models.progress import progress_bar
-from lapilli.models.weights import DTYPES
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 

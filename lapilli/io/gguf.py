@@ -3,17 +3,16 @@
 The `gguf` package's reader makes an array of each string, and takes seconds over a vocabulary.
 """
 
-import math
-import mmap
+import os
 import struct
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from lapilli.base.errors import FormatError, UnsupportedError
 from lapilli.base.integers import aligned
-from lapilli.engine.dtypes import Array
+from lapilli.io.stored import Extent
 from lapilli.ops.quantized.formats import FORMATS
 
 # By ggml's numbers. Those that are in neither FORMATS nor _FLOATS are here to be refused by name.
@@ -36,38 +35,16 @@ _FOREIGN = {
 }
 
 
-class Tensor(NamedTuple):
-    path: Path
-    type: str  # a floating type or a block format
-    shape: tuple[int, ...]  # the outermost axis first, as in NumPy
-    offset: int
-
-    @property
-    def nbytes(self) -> int:
-        if self.type in _FLOATS:
-            return math.prod(self.shape) * np.dtype(self.type).itemsize
-        return math.prod(self.shape) // FORMATS[self.type].weights * FORMATS[self.type].nbytes
-
-    def mapped(self) -> Array:
-        """Its values, or for a block format a row of bytes for each row. This reads nothing yet."""
-        data = np.asarray(np.memmap(self.path, np.uint8, "r", self.offset, self.nbytes))
-        return (data.view(self.type) if self.type in _FLOATS else data).reshape(
-            *self.shape[:-1], -1
-        )
-
-
 class Contents(NamedTuple):
     metadata: dict[str, Any]  # an array of numbers is a NumPy array, and any other a list
-    tensors: dict[str, Tensor]
+    extents: dict[str, Extent]
 
 
-def read(path: Path) -> Contents:
-    with path.open("rb") as file:
-        opening = file.read(32)
-        if not opening.startswith(b"GGUF"):
-            raise _not_gguf(path, opening)
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return _Reader(path, data).contents()
+def read_header(path: Path, file: BinaryIO) -> Contents:
+    opening = file.read(32)
+    if not opening.startswith(b"GGUF"):
+        raise _not_gguf(path, opening)
+    return _Reader(path, file).contents()
 
 
 def _not_gguf(path: Path, opening: bytes) -> FormatError:
@@ -81,8 +58,9 @@ def _not_gguf(path: Path, opening: bytes) -> FormatError:
 
 
 class _Reader:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self._path, self._data, self._at, self._items = path, data, 4, 0
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self._path, self._file, self._items = path, file, 0
+        self._size, self._at = file.seek(0, os.SEEK_END), file.seek(4)
 
     def contents(self) -> Contents:
         version = self._number("I")
@@ -104,10 +82,8 @@ class _Reader:
             if tensor.offset != aligned(start, alignment):
                 raise self._damaged(f"the tensor {name!r:.80} is not where the one before it ends")
             start = tensor.offset + tensor.nbytes
-        if tensors and start > len(self._data):
-            raise FormatError(
-                f"{self._path} is cut short: it has {len(self._data)} of {start} bytes"
-            )
+        if tensors and start > self._size:
+            raise FormatError(f"{self._path} is cut short: it has {self._size} of {start} bytes")
         return Contents(metadata, tensors)
 
     def _entry(self) -> tuple[tuple[int, ...], int, int]:
@@ -119,7 +95,7 @@ class _Reader:
 
     def _tensor(
         self, name: str, start: int, shape: tuple[int, ...], code: int, offset: int
-    ) -> Tensor:
+    ) -> Extent:
         kind = _TYPES.get(code, "?")
         if kind == "?":
             raise self._damaged(f"the tensor {name!r:.80} has the unknown type {code}")
@@ -130,7 +106,7 @@ class _Reader:
             )
         if 0 in shape or (kind in FORMATS and shape[-1] % FORMATS[kind].weights):
             raise self._damaged(f"the tensor {name!r:.80} in {kind} has the shape {list(shape)}")
-        return Tensor(self._path, kind, shape, start + offset)
+        return Extent(kind, shape, start + offset)
 
     def _value(self, kind: int, depth: int = 0) -> Any:
         if kind in _NUMBERS:
@@ -165,11 +141,11 @@ class _Reader:
         start, self._at = self._at, self._at + size
         if self._at > _MOST_HEADER_BYTES:
             raise self._damaged(f"a value at byte {start} claims {size} bytes")
-        piece = self._data[start : self._at]
+        piece = self._file.read(size)
         if len(piece) < size:
             raise FormatError(
                 f"{self._path} is cut short or damaged: its header goes on past its "
-                f"{len(self._data)} bytes"
+                f"{self._size} bytes"
             )
         return piece
 

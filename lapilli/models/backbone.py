@@ -7,49 +7,59 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 import lapilli as lp
+from lapilli.models import registry
+from lapilli.models.adapters import PEFT_CONFIG
 from lapilli.models.batching import Batch, batches, halving, overlapped
-from lapilli.models.bert import Bert, bert_name, read_architecture
-from lapilli.models.files import Config, ModelFiles
-from lapilli.models.modern_bert import ModernBert
+from lapilli.models.encoder import Encoder, EncoderConfig
+from lapilli.models.files import REFUSED_KEYS, Config, ModelFiles
+from lapilli.models.placement import Precision, check_engine, fill, storage_type, without_unused
 from lapilli.models.sentence_settings import encoder_settings
 from lapilli.models.tokenizer import Tokenizer, Tokens
-from lapilli.models.weights import Weights, check_engine, storage_type
 
 Item = TypeVar("Item")
 _WINDOW = 4096  # texts that are tokenized and sorted by length together
 
 
 class Backbone:
-    """`weights` is there until its owner has loaded a head and let go of it."""
+    """An encoder, and with `classifies` its head for sequence classification."""
 
     def __init__(
-        self, files: ModelFiles, folder: str, engine: lp.Engine | None, dtype: DTypeLike
+        self,
+        files: ModelFiles,
+        folder: str,
+        engine: lp.Engine | None,
+        dtype: DTypeLike,
+        *,
+        classifies: bool = False,
     ) -> None:
         check_engine(engine)
-        self.dtype, saved = storage_type(dtype), files.config(f"{folder}config.json")
-        read_architecture(saved)  # another kind of model is refused before anything else is asked
+        self.precision, saved = Precision(storage_type(dtype)), files.config(f"{folder}config.json")
+        _read_config(saved)  # another kind of model is refused before anything else is asked
         settings = encoder_settings(files, folder)
         changed = settings.section("config_kwargs").over(settings.section("config_args"), saved)
         self.config = Config(dict(changed.items()), saved.origin)
-        self.shape = read_architecture(self.config)
-        self.tokenize = Tokenizer(files, folder, self.shape.max_length, settings)
-        self.engine = engine or lp.default_engine()
-        self.weights = Weights(files, folder, self.engine, self.dtype, bert_name)
-        modern = self.shape.kind == "modernbert"
-        self.network: Callable[..., lp.Matrix] = (
-            ModernBert(self.weights, self.shape, self.config)
-            if modern
-            else Bert(self.weights, self.shape)
-        )
+        family, config = _read_config(self.config)
+        self.tokenize = Tokenizer(files, folder, config.max_length, settings)
+        if files.find(folder + PEFT_CONFIG) is not None:
+            raise lp.UnsupportedError(
+                f"{files.name} has {PEFT_CONFIG}, and an encoder takes no adapter; merge it into "
+                "the weights with PEFT's merge_and_unload"
+            )
+        tensors = files.checkpoint(folder).renamed(family.transformers_names)
+        tensors = family.tensors_from_transformers(tensors, config)
+        self.engine, self.network = engine or lp.default_engine(), family(config)
+        if classifies:
+            self.network.add_classifier(count_labels(self.config), self.config)
+        tensors = without_unused(tensors, self.network, family.unused)
+        fill(self.network, tensors, self.engine, self.precision)
 
     def launch(
         self, program: Callable[..., lp.Matrix], ids: ArrayLike, mask: ArrayLike, *types: ArrayLike
     ) -> lp.Matrix:
         """`program(ids, mask, positions, types)` of one batch. All are [texts, length]."""
-        keep, padding, positions = np.asarray(mask, bool), self.shape.padding_id, None
-        if padding is not None:
-            counted = keep & (np.asarray(ids) != padding)
-            positions = self.engine.matrix(counted.cumsum(axis=1) * counted + padding)
+        keep = np.asarray(mask, bool)
+        counted = self.network.position_ids(np.asarray(ids), keep)
+        positions = None if counted is None else self.engine.matrix(counted)
         kinds = map(self.engine.matrix, types)
         return program(self.engine.matrix(ids), self.engine.matrix(keep), positions, *kinds)
 
@@ -75,6 +85,19 @@ class Backbone:
 
         for members, rows in overlapped(prepared(), lambda arrays: halving(launch, arrays)):
             yield members, rows[: len(members)]
+
+
+def count_labels(config: Config) -> int:
+    return len(config.get("id2label", dict, {})) or config.count("num_labels", 2)
+
+
+def _read_config(settings: Config) -> tuple[type[Encoder], EncoderConfig]:
+    family = registry.encoder_for(settings)
+    if settings.raw("is_decoder"):
+        kind = settings.raw("model_type")
+        raise lp.UnsupportedError(f"{settings.origin}: TextEncoder does not run a {kind} decoder")
+    settings.refuse(*REFUSED_KEYS, "pruned_heads", "add_cross_attention", "is_causal")
+    return family, family.config_from_transformers(settings)
 
 
 def _padded(rows: list[Tokens], batch: Batch) -> list[NDArray[Any]]:

@@ -9,20 +9,13 @@ from numpy.typing import DTypeLike, NDArray
 
 import lapilli as lp
 from lapilli import Matrix, ops
-from lapilli.models import modern_bert
-from lapilli.models.backbone import Backbone, check_count, checked_texts
-from lapilli.models.bert import ACTIVATIONS
+from lapilli.models.backbone import Backbone, check_count, checked_texts, count_labels
 from lapilli.models.files import Config, ModelFiles, read_json
-from lapilli.models.layers import Linear
 from lapilli.models.progress import progress_bar
 from lapilli.models.sentence_settings import model_settings
 
 Step = Callable[[Matrix], Matrix]
 _SCORINGS: dict[str, Step] = {"Identity": lambda x: x, "Sigmoid": ops.sigmoid, "Tanh": ops.tanh}
-_HEADS: dict[str, tuple[str, Step, str]] = {
-    "bert": ("pooler.dense", ops.tanh, "classifier"),
-    "distilbert": ("pre_classifier", ops.relu, "classifier"),
-}
 
 
 class CrossEncoder:
@@ -52,26 +45,13 @@ class CrossEncoder:
             raise lp.DTypeError("CrossEncoder: load one with CrossEncoder.from_pretrained(...)")
         settings = model_settings(files)
         _check_kind(files, settings)
-        backbone = self._backbone = Backbone(files, "", engine, dtype)
-        config, network = backbone.config, backbone.network
+        backbone = self._backbone = Backbone(files, "", engine, dtype, classifies=True)
+        network, self._labels = backbone.network, count_labels(backbone.config)
         self.engine, self.max_length = backbone.engine, backbone.tokenize.max_length
-        self._labels = len(config.get("id2label", dict, {})) or config.count("num_labels", 2)
-        steps = [*_head(backbone, self._labels), _scoring(settings, config, self._labels)]
-        averages = config.raw("classifier_pooling") == "mean"
-        del backbone.weights
+        scoring = _scoring(settings, backbone.config, self._labels)
 
         def score(ids: Matrix, mask: Matrix, *others: Matrix | None) -> Matrix:
-            tokens = network(ids, mask, *others)
-            with ids.engine.scope("classifier"):
-                shares = mask[..., None].astype("float32")
-                x = (
-                    (tokens * shares).sum(1) / shares.sum(1)
-                    if averages
-                    else tokens[:, 0].astype("float32")
-                )
-                for step in steps:
-                    x = step(x)
-                return x
+            return scoring(network.classify(network(ids, mask, *others), mask))
 
         self._score: Callable[..., Matrix] = lp.capture(score)
 
@@ -136,27 +116,6 @@ def _check_kind(files: ModelFiles, settings: Config) -> None:
         )
     if settings.raw("default_prompt_name"):
         raise lp.UnsupportedError(f"{settings.origin}: CrossEncoder has no default_prompt_name")
-
-
-def _head(backbone: Backbone, labels: int) -> list[Step]:
-    weights, shape, config = backbone.weights, backbone.shape, backbone.config
-
-    def linear(name: str, outputs: int = shape.width, *, bias: bool = True) -> Linear:
-        return Linear(weights, name, inputs=shape.width, outputs=outputs, bias=bias)
-
-    if shape.kind != "modernbert":
-        first, step, last = _HEADS.get(
-            shape.kind, ("classifier.dense", ops.tanh, "classifier.out_proj")
-        )
-        return [linear(first), step, linear(last, labels)]
-    activation = config.get("classifier_activation", str, "gelu")
-    if activation not in ACTIVATIONS:
-        raise lp.UnsupportedError(
-            f"{config.origin}: the activation {activation!r} is not supported"
-        )
-    first_step = linear("head.dense", bias=config.get("classifier_bias", bool, False))
-    norm = modern_bert.norm(weights, "head.norm", shape, config)
-    return [first_step, ACTIVATIONS[activation], norm, linear("classifier", labels)]
 
 
 def _scoring(settings: Config, config: Config, labels: int) -> Step:

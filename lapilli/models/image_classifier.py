@@ -11,11 +11,11 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 import lapilli as lp
 from lapilli import ops
+from lapilli.models import registry
 from lapilli.models.batching import Label, halving, next_power_of_two, overlapped
 from lapilli.models.files import ModelFiles
+from lapilli.models.placement import DTYPES, Precision, check_engine, fill, storage_type
 from lapilli.models.preprocessing import read_preprocessing
-from lapilli.models.resnet import ResNet, read_architecture
-from lapilli.models.weights import DTYPES, Weights, check_engine, storage_type
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -58,15 +58,16 @@ class ImageClassifier:
                 "ImageClassifier: load one with ImageClassifier.from_pretrained(...)"
             )
         check_engine(engine)
-        stored = storage_type(dtype)
+        precision = Precision(storage_type(dtype))
         self._config = files.config("config.json")
-        architecture = read_architecture(self._config)
+        family = registry.image_classifier_for(self._config)
         self._prepare = read_preprocessing(self._config)
         sections = map(self._config.section, ("model_args", "pretrained_cfg"))
         self._classes = self._config.over(*sections).count("num_classes", _IMAGENET_CLASSES)
-        self.engine = engine or lp.default_engine()
-        weights = Weights(files, "", self.engine, stored)
-        network = ResNet(weights, architecture, self._prepare.channels, self._classes)
+        config = family.config_from_timm(self._config, self._prepare.channels, self._classes)
+        tensors = files.checkpoint().without(*family.unused)
+        self.engine, network = engine or lp.default_engine(), family(config.with_widths_of(tensors))
+        fill(network, tensors, self.engine, precision)
         self._forward: Callable[[lp.Matrix], lp.Matrix] = lp.capture(network.forward)
 
     def __call__(self, pixels: lp.Matrix | ArrayLike) -> lp.Matrix:

@@ -2,15 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 import lapilli as lp
-from lapilli import Matrix, ops
+from lapilli import Matrix, nn, ops
+from lapilli.models.encoder import EncoderConfig
 from lapilli.models.files import Config, ModelFiles, read_json
-from lapilli.models.layers import Linear
-from lapilli.models.weights import Weights
+from lapilli.models.placement import Precision, fill
 
 # Each pooling mode's flag in the older files, in the order in which their results are joined.
 _MODE_FLAGS = {
@@ -42,7 +41,7 @@ class Modules:
 
 def read_modules(files: ModelFiles) -> Modules:
     """A bare encoder has no list, and gets mean pooling, as in sentence-transformers."""
-    path = files.find_for_certain("modules.json")
+    path = files.find("modules.json")
     if path is None:
         return Modules()
     listed = read_json(path)
@@ -87,19 +86,18 @@ class Head:
         self,
         files: ModelFiles,
         modules: Modules,
+        encoder: EncoderConfig,
         engine: lp.Engine,
-        dtype: np.dtype[Any],
-        width: int,
-        max_length: int,
+        precision: Precision,
     ) -> None:
         self._modes = modules.pooling
-        self._ranks = engine.matrix(np.arange(1, max_length + 1).reshape(-1, 1), "float32")
+        self._ranks = engine.matrix(np.arange(1, encoder.max_length + 1).reshape(-1, 1), "float32")
         self._steps: list[Callable[[Matrix], Matrix]] = []
-        self.dimension = width * len(self._modes)
+        self.dimension = encoder.hidden_size * len(self._modes)
         for kind, folder in modules.after:
             if kind == "Dense":
-                config = files.config(f"{folder}config.json")
-                self._add_dense(config, Weights(files, folder, engine, dtype))
+                dense = self._add_dense(files.config(f"{folder}config.json"))
+                fill(dense, files.checkpoint(folder), engine, precision)
             else:
                 if files.is_folder:
                     files.optional_config(f"{folder}config.json").refuse_unknown("", _ON_SENTENCES)
@@ -130,7 +128,7 @@ class Head:
         divisor = ops.sqrt(total) if mode == "mean_sqrt_len_tokens" else total
         return ops.sum(tokens * shares, axis=1) / divisor
 
-    def _add_dense(self, config: Config, weights: Weights) -> None:
+    def _add_dense(self, config: Config) -> nn.Module:
         activation = config.get("activation_function", str, "Tanh").rpartition(".")[2]
         if activation not in _DENSE_ACTIVATIONS or config.raw("use_residual"):
             raise lp.UnsupportedError(
@@ -141,9 +139,10 @@ class Head:
         known = "in_features out_features bias activation_function use_residual"
         config.refuse_unknown(known, _ON_SENTENCES)
         outputs, bias = config.count("out_features"), config.get("bias", bool, True)
-        dense = Linear(weights, "linear", inputs=self.dimension, outputs=outputs, bias=bias)
+        dense = nn.Sequential({"linear": nn.Linear(self.dimension, outputs, bias)})
         self._steps += [dense, _DENSE_ACTIVATIONS[activation]]
         self.dimension = outputs
+        return dense
 
 
 def normalize(x: Matrix) -> Matrix:

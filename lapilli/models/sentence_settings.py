@@ -14,7 +14,7 @@ _USUAL_OUTPUTS = {
 
 def encoder_settings(files: ModelFiles, folder: str) -> Config:
     name = f"{folder}sentence_bert_config.json"
-    if files.find_for_certain("modules.json") and not files.find_for_certain(name):
+    if files.find("modules.json") and not files.find(name):
         former = (f"{folder}sentence_{kind}_config.json" for kind in _FORMER_NAMES)
         name = next(filter(files.find, former), name)
     settings = files.optional_config(name)

@@ -57,7 +57,6 @@ class TextEncoder:
         reranks = settings.raw("model_type") == "CrossEncoder"
         modules = Modules() if reranks else read_modules(files)
         backbone = self._backbone = Backbone(files, modules.encoder_folder, engine, dtype)
-        del backbone.weights
         if reranks or (
             modules == Modules() and "ForSequenceClass" in str(backbone.config.raw("architectures"))
         ):
@@ -67,8 +66,8 @@ class TextEncoder:
                 stacklevel=3,
             )
         self.engine, self.max_length = backbone.engine, backbone.tokenize.max_length
-        shape, network = backbone.shape, backbone.network
-        head = Head(files, modules, self.engine, backbone.dtype, shape.width, shape.max_length)
+        network = backbone.network
+        head = Head(files, modules, network.config, self.engine, backbone.precision)
         self._whole_dimension, self._pools_prompt = head.dimension, modules.pools_prompt
         self.dimension = min(settings.count("truncate_dim", head.dimension), head.dimension)
         self._prompts, default = (

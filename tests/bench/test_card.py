@@ -9,7 +9,7 @@ from lapilli.bench import baselines
 from lapilli.bench.card import decoder, networks, run, trials
 from lapilli.bench.card.peer import Peer
 from lapilli.cli.main import main
-from lapilli.models import bert, resnet
+from lapilli.models.families import bert, resnet
 from tests.trace.faults import broken, one_percent, wrong_constant
 
 LIMITS = {"float32": 1e10, "matrix": None, "bandwidth": 1e10}
@@ -48,17 +48,16 @@ def test_pytorch_is_timed_on_the_same_work(one_engine, trial):
 
 def test_pytorchs_networks_are_ours(one_engine):
     random, peer = np.random.default_rng(0), Peer("cpu")
-    weights = networks.RandomWeights(one_engine, "float32")
-    network = resnet.ResNet(weights, ((1, 3, 1), (2, 1, 1, 1)), 3, 10)
+    network = resnet.ResNet(resnet.ResNetConfig(resnet.BOTTLENECK, (2, 1, 1, 1), 3, 10))
+    arrays = networks.fill_randomly(network, one_engine, "float32")
     pixels = random.standard_normal((1, 3, 32, 32), np.float32)
-    assert_close(
-        network.forward(one_engine.matrix(pixels)), peer.resnet(weights.arrays, pixels)(), 1e-4
-    )
+    assert_close(network(one_engine.matrix(pixels)), peer.resnet(arrays, pixels)(), 1e-4)
 
-    shape = bert.Architecture(32, 64, 4, 2, "gelu", 1e-12, 16, False, None)
-    network, ids = bert.Bert(weights, shape), random.integers(0, 999, (2, 9))
-    tokens = one_engine.matrix(ids)
-    assert_close(network(tokens, tokens >= 0, None), peer.bert(weights.arrays, ids, shape)(), 1e-4)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_heads": 4, "num_layers": 2}
+    config = bert.BertConfig(vocab_size=999, max_position_embeddings=16, **sizes)
+    network, ids = bert.Bert(config), random.integers(0, 999, (2, 9))
+    arrays, tokens = networks.fill_randomly(network, one_engine, "float32"), one_engine.matrix(ids)
+    assert_close(network(tokens, tokens >= 0, None), peer.bert(arrays, ids, config)(), 1e-4)
 
 
 def test_a_wrong_result_is_called_wrong(one_engine):
@@ -71,7 +70,8 @@ def test_a_wrong_result_is_called_wrong(one_engine):
 
 def test_a_token_counts_the_weights_that_it_reads_and_is_checked(one_engine):
     assert decoder.decoder_trial(32).nbytes == pytest.approx(6.607e9 * 18 / 32, rel=1e-3)
-    small = replace(decoder.LLAMA_7B, width=128, hidden=160, heads=2, key_heads=1, vocabulary=99)
+    sizes = {"hidden_size": 128, "intermediate_size": 160, "vocab_size": 99}
+    small = replace(decoder.LLAMA_7B, num_heads=2, num_kv_heads=1, **sizes)
     trial = decoder.decoder_trial(2, small)
     assert measured(one_engine, [trial], Peer("cpu"))[0]["verdict"] == "right"
     with broken(one_engine, one_percent, contract="fused_projections"):

@@ -43,6 +43,7 @@ def assert_close(ours, theirs):
     np.testing.assert_allclose(ours.numpy(), theirs.detach().numpy(), rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.turns(3)
 @pytest.mark.parametrize(("name", "arguments", "keywords", "shape"), CASES, ids=lambda x: str(x))
 def test_a_layer_gives_pytorchs_results_and_state(one_engine, name, arguments, keywords, shape):
     torch.manual_seed(0)

@@ -41,14 +41,14 @@ def models(engines):
 @pytest.mark.parametrize(
     ("model", "scope", "contract", "fault"),
     [
-        (minilm, "encoder.2/feed_forward", "layer_norm", WRONG_EPS),
-        (minilm, "encoder.4/attention", "linear", dropped_tail),
-        (minilm, "encoder.1/attention", "attention", swapped_index("k_head", "k_row")),
-        (minilm, "encoder.5/feed_forward", "linear", one_percent),
-        (resnet18, "stem", "max_pool2d", wrong_constant("before_y", 0)),
-        (resnet18, "layer1.1", "conv2d", dropped_tail),
-        (resnet18, "stem", "max_pool2d", swapped_index("x_step2", "x_step")),
-        (resnet18, "layer4.1", "conv2d", one_percent),
+        (minilm, "encoder.layer.2.output.LayerNorm", "layer_norm", WRONG_EPS),
+        (minilm, "encoder.layer.4.attention.output.dense", "linear", dropped_tail),
+        (minilm, "encoder.layer.1.attention.self", "attention", swapped_index("k_head", "k_row")),
+        (minilm, "encoder.layer.5.output.dense", "linear", one_percent),
+        (resnet18, "maxpool", "max_pool2d", wrong_constant("before_y", 0)),
+        (resnet18, "layer1.1.conv2", "conv2d", dropped_tail),
+        (resnet18, "maxpool", "max_pool2d", swapped_index("x_step2", "x_step")),
+        (resnet18, "layer4.1.conv2", "conv2d", one_percent),
     ],
     ids=lambda value: getattr(value, "__name__", None),
 )

@@ -1,55 +1,48 @@
 """ResNet-50 and BERT-base with seeded random weights, so that nothing is downloaded."""
 
 import math
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from lapilli import Engine, Matrix, capture
+from lapilli import Engine, Matrix, capture, nn
+from lapilli.bench.card.peer import Arrays
 from lapilli.bench.card.trials import Ready, Trial
-from lapilli.models import bert, resnet
-from lapilli.models.weights import Weights
+from lapilli.models.families import bert, resnet
+from lapilli.nn.module import slots_of
 
 TOKENS = 128
-BERT_BASE = bert.Architecture(768, 3072, 12, 12, "gelu", 1e-12, 512, False, None)
+BERT_BASE = bert.BertConfig(
+    vocab_size=30522,
+    hidden_size=768,
+    intermediate_size=3072,
+    num_layers=12,
+    num_heads=12,
+    max_position_embeddings=512,
+)
+_RESNET_50 = resnet.ResNetConfig(resnet.BOTTLENECK, (3, 4, 6, 3))
 _DTYPE = "float16"
-_VOCABULARY = 30522
 _RESNET_FLOPS = 8.18e9  # for an image of 224 x 224
 _BERT_FLOPS = 12 * (24 * 768**2 + 4 * TOKENS * 768)  # for a token
 _AGREEMENT = 0.02  # of the largest value, between two float16 runs by different kernels
 
 
-class RandomWeights(Weights):
-    """Scaled so that activations keep their size. `arrays` has each that has been read."""
-
-    def __init__(self, engine: Engine, dtype: str = _DTYPE) -> None:
-        self.engine, self.dtype, self._path = engine, np.dtype(dtype), Path("random")
-        self.arrays: dict[str, NDArray[Any]] = {}
-        self._random = np.random.default_rng(0)
-
-    def read(self, name: str, shape: Sequence[int | None]) -> NDArray[Any]:
-        sizes = [size or _free_size(name) for size in shape]
-        drawn = self._random.standard_normal(sizes, np.float32)
-        if len(sizes) > 1:
-            array = (drawn / math.sqrt(math.prod(sizes[1:]))).astype(self.dtype)
+def fill_randomly(network: nn.Module, engine: Engine, dtype: str = _DTYPE) -> Arrays:
+    """Give the network weights under which its activations keep their size, and return them."""
+    random, arrays = np.random.default_rng(0), {}
+    for name, slot in slots_of(network).items():
+        if slot.is_optional:
+            continue
+        drawn = random.standard_normal(slot.shape, np.float32)
+        if drawn.ndim > 1:
+            arrays[name] = (drawn / math.sqrt(math.prod(slot.shape[1:]))).astype(dtype)
         else:
-            array = 0.05 * drawn + np.float32(name.endswith(("weight", "running_var")))
-        self.arrays[name] = array
-        return array
-
-
-def _free_size(name: str) -> int:
-    """What a checkpoint would say: the words in the vocabulary, or a convolution's filters."""
-    if name.startswith("embeddings"):
-        return _VOCABULARY
-    stage = re.match(r"layer(\d)", name)
-    widens = "conv3" in name or "downsample" in name
-    return (256 if widens else 64) << int(stage[1]) - 1 if stage else 64
+            arrays[name] = 0.05 * drawn + np.float32(name.endswith(("weight", "running_var")))
+        slot.fill(engine.matrix(arrays[name]))
+    network.eval()
+    return arrays
 
 
 def network_trials(batch: int) -> Iterator[Trial]:
@@ -66,24 +59,22 @@ def network_trials(batch: int) -> Iterator[Trial]:
 
 
 def _resnet(batch: int, engine: Engine) -> Ready:
-    weights = RandomWeights(engine)
-    network = resnet.ResNet(weights, resnet.ARCHITECTURES["resnet50"], 3, 1000)
+    network = resnet.ResNet(_RESNET_50)
+    arrays = fill_randomly(network, engine)
     pixels = (
         np.random.default_rng(1).standard_normal((batch, 3, 224, 224), np.float32).astype(_DTYPE)
     )
-    return _ready(
-        network.forward, engine.matrix(pixels), lambda peer: peer.resnet(weights.arrays, pixels)
-    )
+    return _ready(network, engine.matrix(pixels), lambda peer: peer.resnet(arrays, pixels))
 
 
 def _bert(batch: int, engine: Engine) -> Ready:
-    weights = RandomWeights(engine)
-    network = bert.Bert(weights, BERT_BASE)
-    ids = np.random.default_rng(1).integers(0, _VOCABULARY, (batch, TOKENS))
+    network = bert.Bert(BERT_BASE)
+    arrays = fill_randomly(network, engine)
+    ids = np.random.default_rng(1).integers(0, BERT_BASE.vocab_size, (batch, TOKENS))
     return _ready(
         lambda ids: network(ids, ids >= 0, None),
         engine.matrix(ids),
-        lambda peer: peer.bert(weights.arrays, ids, BERT_BASE),
+        lambda peer: peer.bert(arrays, ids, BERT_BASE),
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from lapilli.bench.timing import Work
-from lapilli.models.bert import Architecture
+from lapilli.models.families.bert import BertConfig
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -79,7 +79,7 @@ class Peer:
 
         return forward
 
-    def bert(self, arrays: Arrays, ids: NDArray[Any], shape: Architecture) -> Work:
+    def bert(self, arrays: Arrays, ids: NDArray[Any], config: BertConfig) -> Work:
         functional, tokens = self._functional, self._tensor(ids)
         words = self._tensor(arrays["embeddings.word_embeddings.weight"])
         held = {name: self._tensor(array).to(words.dtype) for name, array in arrays.items()}
@@ -89,14 +89,16 @@ class Peer:
 
         def norm(x: Any, name: str) -> Any:
             vectors = held[f"{name}.LayerNorm.weight"], held[f"{name}.LayerNorm.bias"]
-            return functional.layer_norm(x, (shape.width,), *vectors, shape.eps)
+            return functional.layer_norm(x, (config.hidden_size,), *vectors, config.layer_norm_eps)
 
         def forward() -> Any:
             placed = held["embeddings.position_embeddings.weight"][: ids.shape[1]]
             x = norm(words[tokens] + placed, "embeddings")
-            for name in (f"encoder.layer.{layer}" for layer in range(shape.layers)):
-                parts = (linear(x, f"{name}.attention.self.{p}") for p in ("query", "key", "value"))
-                heads = (part.unflatten(2, (shape.heads, -1)).transpose(1, 2) for part in parts)
+            for name in (f"encoder.layer.{layer}" for layer in range(config.num_layers)):
+                parts = linear(x, f"{name}.attention.self.qkv").chunk(3, 2)
+                heads = (
+                    part.unflatten(2, (config.num_heads, -1)).transpose(1, 2) for part in parts
+                )
                 y = functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
                 x = norm(
                     linear(y, f"{name}.attention.output.dense") + x, f"{name}.attention.output"

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 import lapilli as lp
-from lapilli.io import gguf
-from lapilli.models.files import Config, MissingFileError
+from lapilli.io.checkpoint import open_gguf
+from lapilli.io.stored import StoredTensor
+from lapilli.models.files import Config
 from lapilli.models.generation.architecture import (
     Architecture,
     Floats,
@@ -52,28 +53,13 @@ _GEMMA_27B_LAYERS = 62  # the one size whose scores are not scaled by the heads'
 
 def read(name: str, find: Callable[[str], Path | None]) -> Checkpoint:
     """`find` gives the path of this file, or of another part."""
-    split = _PART.search(name)
-    count = int(split[1]) if split else 1
-    parts = []
-    for number in range(1, max(count, 1) + 1):
-        own = _PART.sub(f"-{number:05}-of-{count:05}", name)
-        if (path := find(own)) is None:
-            raise MissingFileError(
-                f"{own}{f', part {number} of {count},' * bool(split)} is missing"
-            )
-        parts.append(gguf.read(path))
-    metadata = Config(parts[0].metadata, name)
-    if metadata.get("split.count", int, 1) not in (0, count):
-        raise lp.FormatError(
-            f"{name} is one of {metadata.raw('split.count')} parts; keep their names, which end as "
-            "in -00001-of-00003.gguf"
-        )
-    tensors = {key: tensor for part in parts for key, tensor in part.tensors.items()}
+    opened = open_gguf(name, find)
+    metadata, tensors = Config(dict(opened.metadata), name), dict(opened)
     architecture = _architecture(metadata, tensors).check(name)
     names = _NAMES | _OWN_NAMES.get(architecture.name, {})
     stored = {
         ".".join({"blk": "layers", **names}.get(word, word) for word in key.split(".")): Stored(
-            tensor.type, tensor.shape, tensor.nbytes, tensor.mapped
+            tensor.type, tensor.shape, tensor.nbytes, tensor.read
         )
         for key, tensor in tensors.items()
         if not key.startswith("rope_")
@@ -82,7 +68,7 @@ def read(name: str, find: Callable[[str], Path | None]) -> Checkpoint:
     return Checkpoint(name, architecture, stored, lambda: vocabulary_of(metadata))
 
 
-def _architecture(metadata: Config, tensors: dict[str, gguf.Tensor]) -> Architecture:
+def _architecture(metadata: Config, tensors: dict[str, StoredTensor]) -> Architecture:
     name, origin = metadata.get("general.architecture", str), metadata.origin
     if name not in _ARCHITECTURES:
         raise lp.UnsupportedError(
@@ -122,7 +108,7 @@ def _architecture(metadata: Config, tensors: dict[str, gguf.Tensor]) -> Architec
 
 
 def _rotary(
-    config: Config, tensors: dict[str, gguf.Tensor], head_width: int, *, interleaved: bool
+    config: Config, tensors: dict[str, StoredTensor], head_width: int, *, interleaved: bool
 ) -> Rotary:
     """Llama's rows of q and k are stored in the order that makes neighbours pairs."""
     kind, context = config.get("rope.scaling.type", str, "linear"), config.count("context_length")
@@ -134,7 +120,7 @@ def _rotary(
 
     def divisors(name: str) -> Floats | None:
         tensor = tensors.get(f"rope_{name}.weight")
-        return None if tensor is None else factor * tensor.mapped().astype(np.float64)
+        return None if tensor is None else factor * tensor.read().astype(np.float64)
 
     usual = next((d for d in map(divisors, ("freqs", "factors_short")) if d is not None), factor)
     long, short = (

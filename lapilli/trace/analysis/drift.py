@@ -25,6 +25,11 @@ _LISTED = 10
 _NUMBERED = re.compile(r".*?\d+(?=[./]|$)")
 
 
+def layer_of(scope: str) -> str:
+    """The scope up to the first number in it."""
+    return found[0] if (found := _NUMBERED.match(scope)) else scope
+
+
 @dataclass(frozen=True)
 class Row:
     """One result in both runs. Errors are norms of differences, over the norm of A's result."""
@@ -38,8 +43,7 @@ class Row:
 
     @property
     def layer(self) -> str:
-        """Its scope, up to the first number in that."""
-        return found[0] if (found := _NUMBERED.match(self.scope)) else self.scope
+        return layer_of(self.scope)
 
     def document(self) -> dict[str, Any]:
         numbers = {key: text.number(getattr(self, key)) for key in ("error", "cosine", "added")}

@@ -1,0 +1,93 @@
+"""What a family of decoders offers: to loading, and to the scheduler."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import lapilli as lp
+from lapilli import Matrix, nn
+from lapilli.generate.specs import CacheSpec
+from lapilli.generate.step import Step
+from lapilli.io.checkpoint import Checkpoint
+from lapilli.io.config import Config
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderConfig:
+    """The sizes that code outside a family reads. A family's config adds its own fields."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    max_context: int  # the longest that the model was trained for
+    tie_word_embeddings: bool = False  # whether either of the embedding and the head may be absent
+    context: int = 0  # the one that the model is loaded for
+
+    @property
+    def default_context(self) -> int:
+        return self.max_context
+
+
+class Decoder(nn.Module):
+    """A language model whose modules have transformers' names, without the prefix `model.`.
+
+    Its constructor takes the config and touches no device. Its activations are float32 whatever
+    its weights are, since a residual stream can outgrow float16.
+    """
+
+    model_types: ClassVar[tuple[str, ...]] = ()  # in config.json
+    gguf_architectures: ClassVar[tuple[str, ...]] = ()
+    # Regular expressions with their replacements, which lead from a file's names to the modules'.
+    transformers_names: ClassVar[Mapping[str, str]] = {}
+    gguf_names: ClassVar[Mapping[str, str]] = {}
+    # Regular expressions for the tensors, once renamed, that published files hold to no purpose.
+    unused: ClassVar[tuple[str, ...]] = ()
+
+    config: DecoderConfig
+    embed_tokens: nn.Embedding
+
+    def __init__(self, config: Any) -> None:
+        self.config = config
+
+    @property
+    def engine(self) -> lp.Engine:
+        engine: lp.Engine = self.embed_tokens.weight.engine
+        return engine
+
+    @classmethod
+    def config_from_transformers(cls, settings: Config) -> DecoderConfig:
+        raise NotImplementedError
+
+    @classmethod
+    def config_from_gguf(cls, settings: Config, tensors: Checkpoint) -> DecoderConfig:
+        """`settings` has the architecture's keys. One that this does not read is refused."""
+        raise NotImplementedError
+
+    @classmethod
+    def tensors_from_transformers(cls, tensors: Checkpoint, config: Any) -> Checkpoint:
+        """Split or transform the renamed tensors that the modules hold in another form.
+
+        An adapter's matrices pass through here too, so only rows may be split or reordered.
+        """
+        return tensors
+
+    @classmethod
+    def tensors_from_gguf(cls, tensors: Checkpoint, config: Any) -> Checkpoint:
+        """As `tensors_from_transformers`, and undo what llama.cpp's converter did."""
+        return tensors
+
+    def cache_specs(self) -> list[CacheSpec]:
+        """What each layer keeps between tokens."""
+        raise NotImplementedError
+
+    def forward(self, tokens: Matrix, step: Step) -> Matrix:
+        """The hidden states `[tokens, hidden_size]` before the final norm."""
+        raise NotImplementedError
+
+    def logits(self, hidden: Matrix) -> Matrix:
+        """The scores `[rows, vocab_size]` of the tokens that follow these hidden states."""
+        raise NotImplementedError

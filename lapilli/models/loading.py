@@ -1,0 +1,204 @@
+"""Opening a decoder: from a transformers folder, from a GGUF file, or with random weights."""
+
+import functools
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+import lapilli as lp
+from lapilli.io.checkpoint import Checkpoint, open_gguf
+from lapilli.io.config import Config
+from lapilli.io.stored import StoredTensor, random_blocks
+from lapilli.models import adapters, registry
+from lapilli.models.decoder import Decoder, DecoderConfig
+from lapilli.models.families.llama import Llama
+from lapilli.models.files import REFUSED_KEYS, ModelFiles
+from lapilli.models.gguf_config import GgufConfig
+from lapilli.models.placement import DTYPES as DTYPES
+from lapilli.models.placement import QUANTIZED_BITS as QUANTIZED_BITS
+from lapilli.models.placement import Precision, check_tensors, fill, storage_type
+from lapilli.models.placement import check_engine as check_engine
+from lapilli.models.progress import progress_bar
+from lapilli.nn.module import slots_of
+
+Name = str | os.PathLike[str]
+_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class DecoderSource:
+    """A decoder whose files are open and checked, and whose weights have not been read."""
+
+    origin: str
+    family: type[Decoder]
+    config: DecoderConfig
+    tensors: Checkpoint  # under the modules' names
+    precision: Precision
+    files: ModelFiles | None = None  # of a transformers folder
+    metadata: Mapping[str, Any] | None = None  # of a GGUF file
+    adapter: adapters.Adapter | None = None
+
+    @functools.cached_property
+    def decoder(self) -> Decoder:
+        """The tree of modules without weights, which can say what its layers will cache."""
+        return self._build(self.config)
+
+    @property
+    def is_float32(self) -> bool:
+        return all(self.precision.type_of(t) == "float32" for t in self.tensors.values())
+
+    def weight_bytes(self, quantize: str | None = None) -> int:
+        """The weights' bytes on the device: as they were asked for, or else under `quantize`."""
+        precision = self.precision._replace(quantize=quantize or self.precision.quantize)
+        return precision.nbytes(self.tensors.values())
+
+    def load(self, engine: lp.Engine, context: int) -> Decoder:
+        decoder = self._build(replace(self.config, context=context))
+        with progress_bar("tensors", len(self.tensors), None) as bar:
+            fill(decoder, self.tensors, engine, self.precision, bar.update)
+        return decoder
+
+    def _build(self, config: DecoderConfig) -> Decoder:
+        decoder = self.family(config)
+        if self.adapter is not None:
+            self.adapter.add_layers(decoder, self.tensors)
+        return decoder
+
+
+def open_decoder(
+    name_or_path: Name,
+    *,
+    dtype: DTypeLike | None = None,
+    quantize: str | None = None,
+    filename: str | None = None,
+    revision: str | None = None,
+    adapter: Name | None = None,
+) -> DecoderSource:
+    """Find a model by the arguments of `from_pretrained`, and check it against its family."""
+    if quantize is not None and (quantize := str(quantize).lower()) not in QUANTIZED_BITS:
+        raise lp.ArgumentError(f"quantize is {quantize!r}; expected 'q4_0', 'q8_0' or None")
+    if not isinstance(adapter, str | os.PathLike | None):
+        raise lp.DTypeError(f"adapter must be a name or a path, not {adapter!r:.60}")
+    precision = Precision(None if dtype is None else storage_type(dtype), quantize)
+    if (path := _as_file(name_or_path, may_be_missing=not filename)) is not None:
+        if filename or revision:
+            raise lp.ArgumentError(f"{path} is a file, so it takes no filename and no revision")
+        source = _from_gguf(_open_gguf_file(path), precision)
+    elif filename:
+        files = ModelFiles(name_or_path, revision)
+        source = _from_gguf(open_gguf(str(filename), files.find_newest), precision)
+    else:
+        source = _from_transformers(ModelFiles(name_or_path, revision), precision)
+    check_tensors(source.decoder, source.tensors)
+    if (lora := _open_adapter(adapter, source)) is not None:
+        tensors = _with_ties(lora.applied_to(source.tensors), is_tied=False)
+        precision = precision._replace(in_float32=frozenset(lora.matrices.values()))
+        source = replace(source, tensors=tensors, precision=precision, adapter=lora)
+        check_tensors(source.decoder, source.tensors)
+    return source
+
+
+def random_decoder(
+    config: DecoderConfig, format: str, family: type[Decoder] = Llama
+) -> DecoderSource:
+    """A decoder with random weights in a block format. Those of one shape are drawn only once."""
+
+    @functools.cache
+    def values(shape: tuple[int, ...]) -> NDArray[Any]:
+        return np.ones(shape, np.float32) if len(shape) == 1 else random_blocks(format, *shape)
+
+    def tensor(name: str, shape: tuple[int, ...]) -> StoredTensor:
+        type = "float32" if len(shape) == 1 else format
+        return StoredTensor(name, type, shape, lambda start, end: values(shape)[start:end])
+
+    slots = slots_of(family(config))
+    tensors = [(name, tensor(name, s.shape)) for name, s in slots.items() if s.is_persistent]
+    return DecoderSource("random", family, config, Checkpoint("random", tensors), Precision())
+
+
+def _as_file(name_or_path: Any, *, may_be_missing: bool = True) -> Path | None:
+    """The path, if it stands for one file and not for a folder or a repository on the hub."""
+    if not isinstance(name_or_path, str | os.PathLike):
+        return None
+    path = Path(os.path.expanduser(name_or_path))
+    is_missing_file = may_be_missing and path.suffix == ".gguf" and not path.is_dir()
+    return path if path.is_file() or is_missing_file else None
+
+
+def _open_gguf_file(path: Path) -> Checkpoint:
+    return open_gguf(str(path), lambda name: Path(name) if os.path.isfile(name) else None)
+
+
+def _from_gguf(stored: Checkpoint, precision: Precision) -> DecoderSource:
+    metadata = Config(dict(stored.metadata), stored.origin)
+    if metadata.get("general.type", str, "model") == "adapter":
+        raise lp.ArgumentError(f"{stored.origin} is an adapter; give it as adapter= with its model")
+    family = registry.decoder_for_gguf(metadata)
+    settings = GgufConfig(stored, metadata.get("general.architecture", str))
+    tensors = stored.renamed(family.gguf_names)
+    config = family.config_from_gguf(settings, tensors)
+    settings.refuse_unread()
+    tensors = family.tensors_from_gguf(tensors.without(*family.unused), config)
+    tensors = _with_ties(tensors, config.tie_word_embeddings)
+    return DecoderSource(
+        stored.origin, family, config, tensors, precision, metadata=stored.metadata
+    )
+
+
+def _from_transformers(files: ModelFiles, precision: Precision) -> DecoderSource:
+    if files.find_newest("config.json") is None:
+        adapters.refuse_lone_adapter(files)
+    files.require("config.json", "; for a GGUF file there, give its filename")
+    outer = files.config("config.json")
+    family, settings = registry.decoder_for_transformers(outer), _text_settings(outer)
+    config = family.config_from_transformers(settings)
+    tensors = files.checkpoint().renamed(family.transformers_names).without(*family.unused)
+    tensors = family.tensors_from_transformers(tensors, config)
+    tensors = _with_ties(tensors, config.tie_word_embeddings)
+    return DecoderSource(files.name, family, config, tensors, precision, files=files)
+
+
+def _text_settings(outer: Config) -> Config:
+    """A model that also sees images has its text model's settings in a section."""
+    settings = outer
+    if outer.raw("text_config") is not None:
+        tying = {"tie_word_embeddings": outer.raw("tie_word_embeddings")}
+        text = dict(outer.section("text_config").items())
+        settings = Config(text | {k: v for k, v in tying.items() if v is not None}, outer.origin)
+    for each in (outer, settings):
+        each.refuse(*REFUSED_KEYS)
+        if not each.get("is_causal", bool, True):
+            raise lp.UnsupportedError(f"{outer.origin}: is_causal is false, so it cannot generate")
+    return settings
+
+
+def _with_ties(tensors: Checkpoint, is_tied: bool) -> Checkpoint:
+    """Give the head and the embedding one tensor, if one is absent under a tie or both are equal.
+
+    A stored head that differs is used whatever the config says, as in transformers.
+    """
+    embedding, head = tensors.get(_EMBEDDING), tensors.get(_HEAD)
+    if embedding and head:
+        return tensors.updated({_HEAD: embedding}) if embedding.equals(head) else tensors
+    if (only := embedding or head) and is_tied:
+        return tensors.updated({_EMBEDDING: only, _HEAD: only})
+    return tensors
+
+
+def _open_adapter(adapter: Name | None, source: DecoderSource) -> adapters.Adapter | None:
+    """The adapter that was asked for, or else the one that lies beside the weights."""
+    if adapter is None:
+        if source.files is None or source.files.find(adapters.PEFT_CONFIG) is None:
+            return None
+        return adapters.from_peft(source.files, source.family, source.config)
+    path = _as_file(adapter)
+    if path is None:
+        return adapters.from_peft(ModelFiles(adapter), source.family, source.config)
+    if path.name in (adapters.PEFT_CONFIG, adapters.PEFT_WEIGHTS):
+        return adapters.from_peft(ModelFiles(path.parent), source.family, source.config)
+    return adapters.from_gguf(_open_gguf_file(path), source.family, source.config)

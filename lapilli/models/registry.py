@@ -1,0 +1,67 @@
+"""The families of models, found by the names that their files give."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from lapilli.base.errors import FormatError, UnsupportedError
+from lapilli.io.config import Config
+from lapilli.models.decoder import Decoder
+from lapilli.models.encoder import Encoder
+from lapilli.models.families import bert, gemma3, llama, modern_bert, phi3, qwen, resnet
+
+Family = TypeVar("Family", bound=type)
+
+_DECODERS: list[type[Decoder]] = [
+    llama.Llama,
+    llama.Mistral,
+    qwen.Qwen2,
+    qwen.Qwen3,
+    gemma3.Gemma3,
+    phi3.Phi3,
+]
+_ENCODERS: list[type[Encoder]] = [
+    bert.Bert,
+    bert.DistilBert,
+    bert.Roberta,
+    bert.MPNet,
+    modern_bert.ModernBert,
+]
+_IMAGE_CLASSIFIERS = [resnet.ResNet]
+
+
+def register_decoder(family: type[Decoder]) -> type[Decoder]:
+    """Add a family from outside the package. It goes before a built-in one of the same name."""
+    _DECODERS.append(family)
+    return family
+
+
+def decoder_for_transformers(config: Config) -> type[Decoder]:
+    return _find(_DECODERS, "model_types", config, "model_type", "TextGenerator")
+
+
+def decoder_for_gguf(metadata: Config) -> type[Decoder]:
+    return _find(_DECODERS, "gguf_architectures", metadata, "general.architecture", "TextGenerator")
+
+
+def encoder_for(config: Config) -> type[Encoder]:
+    return _find(_ENCODERS, "model_types", config, "model_type", "TextEncoder")
+
+
+def image_classifier_for(config: Config) -> type[resnet.ResNet]:
+    return _find(_IMAGE_CLASSIFIERS, "architectures", config, "architecture", "ImageClassifier")
+
+
+def _find(families: Iterable[Family], names: str, config: Config, key: str, user: str) -> Family:
+    """A family answers to the names that it lists itself, and not to those that it inherits."""
+    by_name = {name: family for family in families for name in vars(family).get(names, ())}
+    name = config.raw(key)
+    if isinstance(name, str) and name in by_name:
+        return by_name[name]
+    other_keys = ("architecture", "architectures", "model_type")  # of another library's config
+    name = name or next(filter(None, map(config.raw, other_keys)), None)
+    if name is None:
+        raise FormatError(f"{config.origin}: {key!r} is missing")
+    raise UnsupportedError(
+        f"{config.origin}: the architecture {name!r:.60} is not supported; {user} runs "
+        f"{', '.join(by_name)}"
+    )
