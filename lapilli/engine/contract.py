@@ -96,6 +96,8 @@ class Op:
     updates: bool = False  # its output starts as its first input, and kernels write only changes
     # The error for the two numbers that its kernels report. Text is an OutOfRangeError's format.
     fault: str | Callable[[int, int], LapilliError] = BAD_INDEX
+    # `sample(*specs, **attributes)` gives, by place, the inputs that random numbers would not suit.
+    sample: Callable[..., Mapping[int, Array]] | None = None
 
 
 REGISTRY: dict[str, Op] = {}

@@ -1,5 +1,8 @@
 """Calls at the sizes of real models. The case table is small, and these reach the larger tiles."""
 
+from lapilli.ops.attention.cache_write import cache_write
+from lapilli.ops.attention.paged import paged_attention
+from lapilli.ops.attention.pages import row_length
 from lapilli.ops.case import Case, Input
 from lapilli.ops.fused.cases import _cases, _norm, _part
 from lapilli.ops.quantized.cases import linear
@@ -65,7 +68,18 @@ def _of_type(dtype):
     yield Case("topk", new(256_000), 50)
 
 
+def _paged(kv_heads, head_dim):
+    elements, table = kv_heads * head_dim, Input((1, 257), "int32")
+    for dtype in ("float16", "int32"):
+        cache = Input((256, 16, row_length(elements, quantized=dtype == "int32")), dtype)
+        for q in (Input((1, 32, 1, head_dim)), Input((1, 32, 512, head_dim), "float16")):
+            yield Case("paged_attention", q, cache, table, call=paged_attention)
+        k = Input((512, kv_heads, head_dim))
+        yield Case("cache_write", cache, k, k, Input((512,), "int32"), call=cache_write)
+
+
 REAL_SIZES = [
+    *(case for heads in [(8, 64), (8, 128), (4, 128), (16, 256)] for case in _paged(*heads)),
     *_of_type("float32"),
     *_of_type("float16"),
     Case("linear", Input((4096, 1024), "bfloat16"), Input((4096, 1024), "bfloat16")),

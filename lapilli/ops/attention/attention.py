@@ -120,7 +120,7 @@ def _infer(
     return Spec((*rows, v.shape[-1]), q.dtype)
 
 
-def _reference(
+def reference(
     q: Array,
     k: Array,
     v: Array,
@@ -131,7 +131,9 @@ def _reference(
     scale: float | None,
     window: int | None = None,
     matrix_units: str = "",
+    key_rounding: float = 0.0,
 ) -> Expected:
+    """Compute attention in float64. Each key and value may be off by `key_rounding` of itself."""
     if lengths is not None:  # a cache is mostly empty
         used = slice(int(lengths.max(initial=0)))
         k, v = k[..., used, :], v[..., used, :]
@@ -156,11 +158,15 @@ def _reference(
         behind = np.arange(queries)[start : start + step, None] + ends - queries - np.arange(keys)
         seen = (np.arange(keys) < ends) & (behind >= 0 if causal else True)
         added = np.where(seen & (np.abs(behind) < (window or np.inf)), added, -np.inf)
-        value[rows], error[rows] = _attend(q[rows], k, bounds.wide(v), added, matrix_units)
+        value[rows], error[rows] = _attend(
+            q[rows], k, bounds.wide(v), added, matrix_units, key_rounding
+        )
     return Expected(value, error)
 
 
-def _attend(q: Array, k: Array, v: Array, added: Array, matrix_units: str) -> Expected:
+def _attend(
+    q: Array, k: Array, v: Array, added: Array, matrix_units: str, key_rounding: float
+) -> Expected:
     products = bounds.product(q, k.swapaxes(-1, -2), matrix_units)
     scores = np.where(np.isneginf(added), -np.inf, products.value + added)
     dropped = np.isneginf(scores)
@@ -176,6 +182,9 @@ def _attend(q: Array, k: Array, v: Array, added: Array, matrix_units: str) -> Ex
         error = error + np.where(dropped, 0, 2.0**-10 * weights + 2.0**-29) @ np.abs(v)
     # A score's error is a relative error of its weight, in the numerator and the denominator.
     slip = products.error + UNIT * (4 * np.abs(scores) + 6 * np.abs(gaps) + 32)
+    if key_rounding:
+        slip = slip + key_rounding * (np.abs(q) @ np.abs(k).swapaxes(-1, -2))
+        error = error + key_rounding * (weights @ np.abs(v))
     shaky = weights * np.expm1(np.where(dropped, 0, np.minimum(slip, 20)))
     error = 2 * error + shaky @ np.abs(v) + shaky.sum(-1)[..., None] * np.abs(value)
     if (odd := ~np.isfinite(v)).any():
@@ -190,7 +199,7 @@ ATTENTION = register(
     Contract(
         "attention",
         _infer,
-        _reference,
+        reference,
         "each score's error as a sum over the width, as a relative error of its weight, plus "
         "twice the error of the sum over the keys; on matrix units, twice those sums' errors, "
         "and 2^-9 of each weight",

@@ -1,8 +1,14 @@
-"""Cases of `attention` and `rope`."""
+"""Cases of `attention`, `rope` and the paged cache's ops."""
 
 import functools
-from math import inf
+from math import inf, nan
+from typing import Any
 
+import numpy as np
+
+from lapilli.ops.attention import pages
+from lapilli.ops.attention.cache_write import cache_write
+from lapilli.ops.attention.paged import paged_attention
 from lapilli.ops.case import Case, Input
 
 _case = functools.partial(Case, "attention")
@@ -28,7 +34,51 @@ def _as_in_models(head_dim: int) -> list[Case]:
     ]
 
 
+def _cache(dtype: str, page_count: int, page_size: int, elements: int) -> Input:
+    if dtype != "q8_0":
+        return Input((page_count, page_size, 2 * elements), dtype)
+    tokens = np.random.default_rng(0).uniform(-2, 2, (page_count * page_size, 2, elements))
+    rows = pages.quantized_rows(tokens)
+    return Input((page_count, page_size, rows.shape[1]), "int32", values=rows.ravel().tolist())
+
+
+def _paged(q: Input, dtype: str, kv_heads: int, lengths: list[int], **keywords: Any) -> Case:
+    """Scatter the sequences over a cache's pages. Under a window, their first page is gone."""
+    page_count, page_size = 23, 16
+    table = np.random.default_rng(0).integers(0, page_count, (len(lengths), 1 + 19))
+    table[:, 0] = lengths
+    table[:, 1] = -1 if "window" in keywords else table[:, 1]
+    cache = _cache(dtype, page_count, page_size, kv_heads * q.shape[3])
+    page_table = Input(table.shape, "int32", values=table.ravel().tolist())
+    return Case("paged_attention", q, cache, page_table, call=paged_attention, **keywords)
+
+
+def _write(dtype: str, k: Input, slots: list[int]) -> Case:
+    cache = _cache(dtype, 3, 4, k.shape[1] * k.shape[2])
+    return Case("cache_write", cache, k, Input(k.shape), _lengths(*slots), call=cache_write)
+
+
+# Blocks of q8_0 with ties, with nothing, with little, with too much, and with what is no number.
+_HARD_BLOCKS = [127, 0.5, -0.5, 1.5, -2.5, 126.5, 0, 3, *[0] * 8, *[1e-4, -3e-5] * 4]
+_HARD_BLOCKS += [*[1e7] * 8, *[1, inf] * 4, *[nan, 2] * 4]
+PAGED = [
+    _paged(Input((3, 4, 1, 64)), "float16", 2, [300, 0, 17]),
+    _paged(Input((2, 6, 1, 40)), "q8_0", 3, [257, 3], scale=0.3),
+    _paged(Input((2, 2, 2, 6), view="transposed"), "float32", 1, [140, 20], window=50),
+    _paged(Input((2, 4, 1, 128)), "q8_0", 1, [999, 30], window=140),
+    _paged(_half(1, 2, 133, 64), "float16", 1, [290]),
+    _paged(_half(2, 2, 40, 32), "float16", 2, [50, 25], window=33),
+    _paged(_half(1, 2, 70, 128), "q8_0", 1, [200]),
+    _paged(_half(2, 3, 20, 24), "q8_0", 3, [130, 19], window=70),
+    _write("float16", Input((4, 2, 8)), [11, -1, 0, 5]),
+    _write("float16", Input((3, 3, 5), view="transposed"), [1, 12, 2]),
+    _write("float32", Input((2, 1, 6), "bfloat16", "offset"), [7, 3]),
+    _write("q8_0", Input((5, 3, 24)), [4, 9, -1, 0, 11]),
+    _write("q8_0", Input((6, 1, 8), values=_HARD_BLOCKS), [0, 1, 2, 3, 4, 5]),
+]
+
 CASES = [
+    *PAGED,
     _case(Input((2, 2, 37, 8)), Input((2, 2, 45, 8)), Input((2, 2, 45, 12))),
     _case(*[Input((2, 2, 70, 32))] * 3, Input((2, 1, 1, 70), "bool"), causal=True),
     _case(Input((1, 4, 19, 5)), Input((1, 2, 9, 5)), Input((1, 2, 9, 3)), causal=True, scale=0.7),

@@ -1,6 +1,7 @@
 """Attention's lowerings: tiles of queries that go through the keys once."""
 
 import math
+from typing import NamedTuple
 
 from lapilli.base.integers import aligned, ceil_div
 from lapilli.engine.dtypes import INT32, Array
@@ -13,6 +14,13 @@ from lapilli.ops.elementwise import strided
 
 BLOCKS = Kernel("attention/blocks")
 MERGE = Kernel("attention/merge")
+
+
+class Pages(NamedTuple):
+    """The cache in which the keys and values lie, when the lengths are its page table."""
+
+    cache: Layout  # [pages, page size, a token's keys and values]
+    keys: int  # the most that a row of the table can name
 
 
 def heads_of(operand: Spec | Layout | Array) -> int:
@@ -51,16 +59,10 @@ def lower(
     window: int = 0,
 ) -> None:
     *given, y = views
-    batch, heads, (queries, values), (keys, width) = (
-        y.shape[:-3],
-        heads_of(y),
-        y.shape[-2:],
-        k.shape[-2:],
-    )
+    batch, heads, queries, (keys, width) = y.shape[:-3], heads_of(y), y.shape[-2], k.shape[-2:]
     if not keys:
         strided.zero(b, y)
         return
-    planes = math.prod(batch) * heads
     q, k, v = (_four_axes(b, view, batch) for view in (q, k, v))
     operands = {"q": q.broadcast_to((q.shape[0], heads, queries, width)), "k": k, "v": v}
     if mask is not None:
@@ -68,10 +70,29 @@ def lower(
             (q.shape[0], heads, queries, keys)
         )
     lengths, sharing = _lengths(b, given[0], y.shape[:-2]) if given else (None, 0)
+    attend(b, operands, y, lengths, sharing, causal=causal, scale=scale, window=window)
+
+
+def attend(
+    b: Builder,
+    operands: Operands,
+    y: Layout,
+    lengths: Layout | None,
+    sharing: int,
+    *,
+    causal: bool,
+    scale: float | None,
+    window: int,
+    pages: Pages | None = None,
+) -> None:
+    """Choose a kernel and dispatch it. `sharing` planes in a row have each of the lengths."""
+    q, k, v = (operands[name] for name in "qkv")
+    batch, heads, queries, width = q.shape
+    planes, keys, values = batch * heads, pages.keys if pages else k.shape[2], v.shape[3]
     tilings = {
         name: tiling
         for name, tiling in candidates(b, operands).items()
-        if not sharing % tiling.fold and not (given and tiling.reads_all_keys)
+        if not sharing % tiling.fold and not (lengths and tiling.reads_all_keys)
     }
     tiling = tilings[b.choose("attention", list(tilings))]
     special = tiling.prepare(b, tiling, operands) if tiling.prepare else {}
@@ -103,6 +124,11 @@ def lower(
     }
     buffers = {**operands, "y": partial, "stats": stats, "blocks": _blocks(b, tiling, operands)}
     buffers["lengths"] = lengths
+    if pages:
+        constants["PAGE_SIZE"] = pages.cache.shape[1]
+        push |= {"k_batch": 0, "v_batch": 0, "mask_batch": pages.cache.shape[0]}
+        if pages.cache.dtype == INT32:
+            buffers["k"] = buffers["v"] = pages.cache
     flops = 2.0 * rows * visible * (width + values)
     b.dispatch(
         tiling.kernel,

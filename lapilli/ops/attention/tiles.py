@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from lapilli.base.integers import aligned, ceil_div, power_of_two
-from lapilli.engine.dtypes import FLOAT16
+from lapilli.engine.dtypes import FLOAT16, INT32
 from lapilli.engine.layout import Layout
 from lapilli.engine.lowering.builder import Builder, moves_in
 from lapilli.engine.lowering.kernel import Kernel
@@ -20,7 +20,9 @@ DECODE = Kernel("attention/decode")
 _INVOCATIONS = 128
 _WIDEST = 256  # head that the decoding and the cooperative kernel hold whole
 _DECODED_ROWS = 8
-Operands = dict[str, Layout]  # q, k, v and any mask, each [batch, heads, length, width]
+# q, k, v and any mask, each [batch, heads, length, width]. Keys and values in q8_0 have the type
+# int32 and the shape of their elements, which is enough to choose a kernel.
+Operands = dict[str, Layout]
 
 
 class Tiling(NamedTuple):
@@ -110,7 +112,7 @@ def _decoding(target: Target, operands: Operands) -> dict[str, Tiling]:
 def _cooperative(target: Target, operands: Operands) -> dict[str, Tiling]:
     views, matrix = [operands[name] for name in "qkv"], matrix_constants(target)
     width, values = aligned(views[0].shape[-1], 16), aligned(views[2].shape[-1], 16)
-    fitting = all(view.dtype == FLOAT16 and has_room(target, view) for view in views)
+    fitting = all(_is_q8_0(v) or (v.dtype == FLOAT16 and has_room(target, v)) for v in views)
     if not (matrix and fitting and width <= _WIDEST and "subgroup_shuffle" in target.features):
         return {}
     height, lanes, limits = matrix["MATRIX_M"], target.lanes, target.limits
@@ -133,10 +135,14 @@ def _cooperative(target: Target, operands: Operands) -> dict[str, Tiling]:
     return found
 
 
+def _is_q8_0(view: Layout) -> bool:
+    return view.dtype == INT32
+
+
 def _in_octets(b: Builder, tiling: Tiling, operands: Operands) -> dict[str, int]:
     b.declare(matrix_units=FLOAT16.name)
     for name in "qkv":
         view = operands[name]
-        if not moves_in(OCTET, view):
+        if not (moves_in(OCTET, view) or _is_q8_0(view)):
             operands[name] = strided.padded(b, view, aligned(view.shape[-1], OCTET), FLOAT16)
     return matrix_constants(b.target)

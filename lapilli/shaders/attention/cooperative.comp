@@ -23,17 +23,27 @@ shared float rescales[TILE_QUERIES];
 
 uvec4 only_if(bool kept, uvec4 octet) { return mix(uvec4(0), octet, bvec4(kept)); }
 
+uvec4 narrowed(mat2x4 eight) { return uvec4(halves(eight[0]), halves(eight[1])); }
+
+uvec4 key_octet(uint key, uint d) {
+    Slot slot = slot_of(key);
+    uint element = k_base + (d < push.width ? d : 0u);
+    uvec4 octet = QUANTIZED ? narrowed(q8_octet(slot.row, KEY_SIDE, element)) : OCTET(k, slot.row * push.k_row + element);
+    return only_if(d < push.width && (slot.stored || !PAGED), octet);  // the score of a key past the end is dropped
+}
+
 uvec4 value_octet(uint key, uint d) {
-    uvec4 octet = OCTET(v, v_base + min(key, key_end - 1u) * push.v_row + (d < push.value_width ? d : 0u));
-    return only_if(key < key_end, octet);
+    Slot slot = slot_of(key);
+    uint element = v_base + (d < push.value_width ? d : 0u);
+    uvec4 octet = QUANTIZED ? narrowed(q8_octet(slot.row, VALUE_SIDE, element)) : OCTET(v, slot.row * push.v_row + element);
+    return only_if(slot.stored, octet);
 }
 
 void stage(uint key) {
     UNROLL for (uint s = 0; s < KEYS * KEY_OCTETS; s += GROUP_SIZE) {
         uint i = s + LANE, row = i / KEY_OCTETS, d = i % KEY_OCTETS * 8u;
         if (KEYS * KEY_OCTETS % GROUP_SIZE != 0u && row >= KEYS) break;
-        uvec4 octet = OCTET(k, k_base + min(key + row, key_end - 1u) * push.k_row + (d < push.width ? d : 0u));
-        keys[row * KEY_PITCH + d / 8u] = only_if(d < push.width, octet);
+        keys[row * KEY_PITCH + d / 8u] = key_octet(key + row, d);
     }
     UNROLL for (uint s = 0; s < KEYS / 2u * VALUE_OCTETS; s += GROUP_SIZE) {
         uint i = s + LANE, pair = i % (KEYS / 2u), d = i / (KEYS / 2u) * 8u;

@@ -14,6 +14,14 @@ shared vec4 queries[KEY_QUADS * ROWS];
 shared float weights[GROUP_SIZE * ROWS];
 shared int tops[ROWS];  // as ranks, which an atomic can compare
 shared vec4 partial[GROUP_SIZE];
+// Each key's slot passes from the invocation that scores it to those that add its value.
+const uint UNSTORED = 0x80000000u;
+shared uint slots[PAGED ? GROUP_SIZE : 1u];
+
+Slot passed_slot(uint index) {
+    uint word = slots[index];
+    return Slot(word & ~UNSTORED, word < UNSTORED);
+}
 
 float ranked(int rank) { return intBitsToFloat(rank < 0 ? -rank | int(0x80000000) : rank); }
 
@@ -49,14 +57,17 @@ void main() {
 
     for (uint key = key_begin; key < key_end; key += GROUP_SIZE) {
         if ((mask_effects(key, GROUP_SIZE) & SHOWS) == 0u) continue;
-        uint line = k_base + min(key + LANE, key_end - 1u) * push.k_row;
+        Slot slot = slot_of(key + LANE);
+        uint line = k_base + slot.row * push.k_row;
         float scores[ROWS];
         UNROLL for (uint r = 0; r < ROWS; r++) scores[r] = 0.0;
         [[dont_unroll]] for (uint d = 0; d < KEY_QUADS; d += 4u) {
             mat2x4 pieces[2];
             UNROLL for (uint i = 0; i < 4u; i += 2u) {
                 uint at = 4u * (d + i);
-                if (KEY_OCTETS) {
+                if (QUANTIZED) {  // past the width the queries are zero, so any octet will do
+                    pieces[i / 2u] = q8_octet(slot.row, KEY_SIDE, k_base + (at < push.width ? at : 0u));
+                } else if (KEY_OCTETS) {
                     pieces[i / 2u] = EIGHT(k, line + at);
                 } else UNROLL for (uint h = 0; h < 2u; h++, at += 4u) {
                     pieces[i / 2u][h] = k_load4(line + at * push.k_step, push.k_step, left(push.width, at));
@@ -67,11 +78,12 @@ void main() {
             }
         }
         UNROLL for (uint r = 0; r < ROWS; r++) {
-            scores[r] = score_one(scores[r], r, key + LANE, weight[r]);
+            scores[r] = score_one(slot.stored || !PAGED ? scores[r] : 0.0, r, key + LANE, weight[r]);
             int best = subgroupMax(rank_of(scores[r]));
             if (subgroupElect()) atomicMax(tops[r], best);
         }
         barrier();
+        if (PAGED) slots[LANE] = slot.row | (slot.stored ? 0u : UNSTORED);
         UNROLL for (uint r = 0; r < ROWS; r++) {
             float old = top[r];
             top[r] = ranked(tops[r]);
@@ -84,9 +96,11 @@ void main() {
         [[dont_unroll]] for (uint run = share; run < min(GROUP_SIZE, key_end - key); run += 4u * SHARES) {
             mat4 four;
             UNROLL for (uint i = 0; i < 4u; i++) {
-                uint at = key + run + i * SHARES, place = v_base + min(at, key_end - 1u) * push.v_row + column * push.v_step;
-                vec4 value = v_load4(place, push.v_step, v_pattern == QUADS ? 4u : push.value_width - column);
-                four[i] = mix(vec4(0), value, bvec4(at < key_end));
+                Slot from = PAGED ? passed_slot(run + i * SHARES) : slot_of(key + run + i * SHARES);
+                uint place = v_base + from.row * push.v_row + column * push.v_step;
+                vec4 value = QUANTIZED ? q8_quad(from.row, VALUE_SIDE, v_base + column)
+                                       : v_load4(place, push.v_step, v_pattern == QUADS ? 4u : push.value_width - column);
+                four[i] = mix(vec4(0), value, bvec4(from.stored));
             }
             UNROLL for (uint i = 0; i < 4u; i++) {
                 UNROLL for (uint r = 0; r < ROWS; r++) sums[r] += four[i] * weights[(run + i * SHARES) * ROWS + r];

@@ -11,10 +11,12 @@
 #define Staged uvec2
 uvec2 to_staged(uvec4 bits, uint type) { return bits.xz | bits.yw << 16; }
 #define from_staged widened
+#define staged_q8(quad) uvec2(0)  // never reached: q8_0 is staged as floats
 #else
 #define Staged vec4
 #define to_staged as_floats
 #define from_staged(quad, type) (quad)
+#define staged_q8(quad) (quad)
 #endif
 
 const uint KEYS = 32, ACROSS = 8, DOWN = GROUP_SIZE / ACROSS;
@@ -55,17 +57,20 @@ void stage_queries(uint d) {
 void stage_keys(uint key, uint d) {
     for (uint i = LANE; i < KEYS * KEY_QUADS; i += GROUP_SIZE) {
         uint row = i / KEY_QUADS, quad = i % KEY_QUADS;
-        uint at = d + 4u * quad, n = key + row < key_end ? left(push.width, at) : 0u;
-        uvec4 bits = k_bits4(k_base + (key + row) * push.k_row + at * push.k_step, push.k_step, n);
-        staged[quad * KEY_PITCH + row % 4u * ACROSS + row / 4u] = to_staged(bits, k_type);
+        Slot slot = slot_of(key + row);
+        uint at = d + 4u * quad, n = slot.stored ? left(push.width, at) : 0u;
+        uint place = quad * KEY_PITCH + row % 4u * ACROSS + row / 4u;
+        if (QUANTIZED) staged[place] = staged_q8(key_quad(slot, at));
+        else staged[place] = to_staged(k_bits4(k_base + slot.row * push.k_row + at * push.k_step, push.k_step, n), k_type);
     }
 }
 
 void stage_values(uint key) {
     for (uint i = LANE; i < KEYS * VALUE_QUADS; i += GROUP_SIZE) {
-        uint row = key + i / VALUE_QUADS, at = first_value + 4u * (i % VALUE_QUADS);
-        uint n = row < key_end ? left(push.value_width, at) : 0u;
-        staged[i] = to_staged(v_bits4(v_base + row * push.v_row + at * push.v_step, push.v_step, n), v_type);
+        Slot slot = slot_of(key + i / VALUE_QUADS);
+        uint at = first_value + 4u * (i % VALUE_QUADS), n = slot.stored ? left(push.value_width, at) : 0u;
+        if (QUANTIZED) staged[i] = staged_q8(value_quad(slot, at));
+        else staged[i] = to_staged(v_bits4(v_base + slot.row * push.v_row + at * push.v_step, push.v_step, n), v_type);
     }
 }
 

@@ -25,8 +25,9 @@ void main() {
     do {  // with no key to see, one pass changes nothing
         vec4 scores[ROWS][STEP_QUADS];
         UNROLL for (uint i = 0; i < ROWS * STEP_QUADS; i++) scores[i / STEP_QUADS][i % STEP_QUADS] = vec4(0);
+        Slot slot = slot_of(key + lane);
         vec4 loaded[KEY_QUADS];
-        UNROLL for (uint d = 0; d < KEY_QUADS; d++) loaded[d] = key_quad(key + lane, 4u * d);
+        UNROLL for (uint d = 0; d < KEY_QUADS; d++) loaded[d] = key_quad(slot, 4u * d);
         UNROLL for (uint d = 0; d < KEY_QUADS; d++) {
             UNROLL for (uint j = 0; j < GROUP_SIZE; j++) {
                 vec4 w = subgroupShuffle(loaded[d], j);
@@ -42,7 +43,7 @@ void main() {
             rescale[r] = weigh_step(scores[r], first_query + r * GROUP_SIZE + lane, key, top[r], weight[r]);
         }
         UNROLL for (uint d = 0; d < VALUE_QUADS; d++) {
-            vec4 value = value_quad(key + lane, first_value + 4u * d);
+            vec4 value = value_quad(slot, first_value + 4u * d);
             UNROLL for (uint r = 0; r < ROWS; r++) sums[r * VALUE_QUADS + d] *= rescale[r];
             UNROLL for (uint j = 0; j < GROUP_SIZE; j++) {
                 vec4 w = subgroupShuffle(value, j);
