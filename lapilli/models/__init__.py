@@ -5,8 +5,8 @@ pixels waits for neither a tokenizer nor an image decoder.
 """
 
 from lapilli.models.cross_encoder import CrossEncoder
-from lapilli.models.generation.generator import TextGenerator
 from lapilli.models.image_classifier import ImageClassifier
 from lapilli.models.text_encoder import TextEncoder
+from lapilli.models.text_generator import TextGenerator
 
 __all__ = ["CrossEncoder", "ImageClassifier", "TextEncoder", "TextGenerator"]

@@ -17,6 +17,7 @@ import lapilli as lp
 from lapilli.base.tables import table
 from lapilli.models import TextGenerator
 from lapilli.models.files import ModelFiles
+from lapilli.models.loading import open_decoder
 from scripts.stubs import drivers, ggml
 
 FILES = drivers.CACHE / "peers" / "gguf"
@@ -66,11 +67,11 @@ def our_rates(path: Path, tokens: int) -> dict[str, float]:
         start = time.perf_counter()
         model.generate(list(range(first, first + PROMPT)), max_tokens=1)
     found["prompt"], start = PROMPT / (time.perf_counter() - start), time.perf_counter()
-    model._vocabulary.ends = frozenset()  # noqa: SLF001  (llama-bench does not stop early either)
+    model.tokenizer.end_tokens = frozenset()  # llama-bench does not stop early either
     made = model.generate([504], max_tokens=tokens).tokens
     found["generation"] = len(made) / (time.perf_counter() - start)
-    a = model._decoder.architecture  # noqa: SLF001
-    cache = 2 * len(a.windows) * CONTEXT * a.key_heads * a.head_width * 2
+    config = open_decoder(path).config
+    cache = 2 * config.num_layers * CONTEXT * config.num_kv_heads * config.head_dim * 2
     return found | {"memory": (model.engine.memory().peak_bytes - cache) / path.stat().st_size}
 
 

@@ -8,14 +8,14 @@ import numpy as np
 
 import lapilli as lp
 from lapilli.base.tables import table
-from lapilli.bench.card.decoder import LLAMA_7B, random_checkpoint
+from lapilli.bench.card.decoder import FORMAT, LLAMA_7B
 from lapilli.bench.models import CLASSIFIER, ENCODER
 from lapilli.conformance import runner
 from lapilli.conformance.table import all_cases
 from lapilli.engine.bindings import loader
 from lapilli.engine.engine import core_of
 from lapilli.models import ImageClassifier, TextEncoder, TextGenerator
-from lapilli.models.generation.checkpoint import Loader
+from lapilli.models.loading import random_decoder
 from scripts.stubs import ggml, targets
 from scripts.stubs.pipelines import Built, build_defaults, statistics
 from tests.engine.sizes import REAL_SIZES
@@ -103,15 +103,16 @@ def _run_models(engine: lp.Engine, dtype: str) -> None:
 
 def _generate(engine: lp.Engine) -> None:
     """Two layers of a small decoder: a prompt, and then tokens."""
-    a = replace(LLAMA_7B, width=1024, hidden=2816, key_heads=8, vocabulary=999, windows=(None,) * 2)
-    checkpoint = random_checkpoint(a)
-    model = TextGenerator(checkpoint, Loader(checkpoint, engine, None, None), 4096)
-    model.generate([1] * 40, max_tokens=2, temperature=1, top_k=40)
-    with engine.record("none") as trace:
-        model.generate([1], max_tokens=1)
-    count = sum(len(op.dispatches) for op in trace.ops if op.scope.startswith("layers.1"))
-    require(0 < count <= _LAYER_DISPATCHES, f"a layer takes {count} dispatches for a token")
-    print(f"  a quantised decoder: {count} dispatches for a layer")
+    sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_kv_heads": 8, "vocab_size": 999}
+    source = random_decoder(replace(LLAMA_7B, num_layers=2, **sizes), FORMAT)
+    for cache_dtype in ("float16", "q8_0"):
+        model = TextGenerator(source, engine, context=4096, cache_dtype=cache_dtype)
+        model.generate_batch([[1] * 40, [2]], max_tokens=2, temperature=1, top_k=40)
+        with engine.record("none") as trace:
+            model.generate([1], max_tokens=1)
+        count = sum(len(op.dispatches) for op in trace.ops if op.scope.startswith("layers.1"))
+        require(0 < count <= _LAYER_DISPATCHES, f"a layer takes {count} dispatches for a token")
+        print(f"  a quantised decoder, cached in {cache_dtype}: {count} dispatches for a layer")
 
 
 def _table(built: list[Built]) -> str:

@@ -1,0 +1,1 @@
+"""Text generation: one scheduler over one paged cache, with one sampler."""

@@ -1,0 +1,34 @@
+"""The cache's memory on the device. `pages.py` keeps track of whose it is."""
+
+import numpy as np
+
+from lapilli import Engine, Matrix
+from lapilli.generate.specs import CacheLayout, KeysAndValues, RecurrentState
+
+
+class Cache:
+    """Each layer has a list of buffers: its pages, split by heads if need be, or its states.
+
+    A recurrent state has a row for each sequence, and a last one for padding.
+    """
+
+    def __init__(self, engine: Engine, layout: CacheLayout) -> None:
+        self.layout = layout
+        self.layers: list[list[Matrix]] = []
+        for spec in layout.specs:
+            shapes: list[tuple[int, ...]] = []
+            dtype = "float32"
+            if isinstance(spec, KeysAndValues):
+                heads, dtype = layout.heads_per_buffer(spec), layout.element_type
+                shapes = [layout.buffer_shape(spec, heads)] * (spec.num_kv_heads // heads)
+            elif isinstance(spec, RecurrentState):
+                shapes = [(layout.long_sequences + 1, *shape) for shape in spec.shapes]
+            # The engine rounds an upload's size up by a 64th at most, and others by an eighth.
+            self.layers.append([engine.matrix(np.zeros(shape, dtype)) for shape in shapes])
+
+    def copy_page(self, pool: int | None, source: int, target: int) -> None:
+        """Copy a page in every layer of the pool that has this window."""
+        for spec, buffers in zip(self.layout.specs, self.layers, strict=True):
+            if isinstance(spec, KeysAndValues) and self.layout.pool_of(spec) == pool:
+                for buffer in buffers:
+                    buffer[target].assign(buffer[source])

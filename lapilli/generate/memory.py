@@ -1,0 +1,161 @@
+"""Whether a model fits its device, and with how long a context. This runs before anything loads."""
+
+import bisect
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import lapilli as lp
+from lapilli.base.integers import power_of_two
+from lapilli.engine.bindings.device import Device
+from lapilli.generate.runner import edits_capacity
+from lapilli.generate.specs import LONGEST_CHUNK, CacheLayout, CacheSpec, can_quantize
+
+DEFAULT_PARALLEL = 64
+_CONTEXT_STEP = 256  # a default context is a multiple of this, and no shorter
+_SHORTEST_ADVISED = 16
+_ROUNDING = 1.02  # what the engine's pool may add to the size of weights and of a cache
+_KEYS_IN_A_SPLIT = 8192  # attention keeps a partial result for about so many
+
+
+class Sizes(Protocol):
+    """The part of a decoder's config that decides how much memory a step works in."""
+
+    @property
+    def vocab_size(self) -> int: ...
+    @property
+    def hidden_size(self) -> int: ...
+    @property
+    def intermediate_size(self) -> int: ...
+    @property
+    def num_heads(self) -> int: ...
+    @property
+    def head_dim(self) -> int: ...
+    @property
+    def default_context(self) -> int: ...
+
+
+def longest_chunk(sizes: Sizes) -> int:
+    """The most tokens of prefill in a step. A narrow model's would else rival its weights."""
+    return min(max(power_of_two(sizes.hidden_size + 1) // 8, 64), LONGEST_CHUNK)
+
+
+@dataclass(frozen=True)
+class MemoryNeeds:
+    """A model with `from_pretrained`'s options. Advice is made by trying other values of those."""
+
+    sizes: Sizes
+    specs: Sequence[CacheSpec]
+    weight_bytes: Callable[[str | None], int]  # for a `quantize`, or None for what was asked
+    device: Device
+    cache_dtype: str
+    parallel: int | None = None
+    context: int | None = None
+    quantize: str | None = None
+
+    def layout(self, context: int) -> CacheLayout:
+        largest = min(self.device.limits.storage_range, self.device.largest_buffer)
+        return CacheLayout(self.specs, context, self.cache_dtype, self.parallel or 1, largest)
+
+    def work_bytes(self, context: int) -> int:
+        """Estimate a step's activations. One that needs more than there is gets fewer tokens."""
+        sizes, rows = self.sizes, self.parallel or 1
+        queries = sizes.num_heads * sizes.head_dim
+        token = 4 * sizes.intermediate_size + 8 * sizes.hidden_size
+        token += queries * (context // _KEYS_IN_A_SPLIT)
+        words = longest_chunk(sizes) * token + 2 * rows * sizes.vocab_size
+        words += edits_capacity(sizes.vocab_size, self.parallel or DEFAULT_PARALLEL)
+        if self.device.is_software:  # its products may work on a float32 copy of their weight
+            words += sizes.hidden_size * max(sizes.intermediate_size, queries)
+        return 4 * words
+
+    def longest_context(self, free: int, limit: int) -> int:
+        """The longest context up to `limit` that fits, or 0."""
+        weights = self.weight_bytes(self.quantize)
+
+        def is_too_long(context: int) -> bool:
+            layout = self.layout(context)
+            needed = (weights + layout.nbytes) * _ROUNDING + self.work_bytes(context)
+            return needed > free or not layout.fits_buffers
+
+        return bisect.bisect_left(range(1, limit + 1), True, key=is_too_long)
+
+    def least_context(self) -> int:
+        return self.context or min(self.sizes.default_context, _CONTEXT_STEP)
+
+    def fits(self, free: int) -> bool:
+        return self.longest_context(free, self.least_context()) == self.least_context()
+
+
+def choose_layout(origin: str, needs: MemoryNeeds, free: int) -> CacheLayout:
+    """Lay out the cache, or refuse the model with advice that would let it load.
+
+    By default the context is the model's own, or less if its cache would take over half of the
+    memory that the weights leave.
+    """
+    if not needs.fits(free):
+        raise _refusal(origin, needs, free)
+    if needs.context is not None:
+        return needs.layout(needs.context)
+    own = needs.sizes.default_context
+    spare = free - needs.weight_bytes(None) - needs.work_bytes(needs.least_context())
+    context = needs.longest_context(free - spare // 2, own)
+    if context < own:
+        context = max(context // _CONTEXT_STEP * _CONTEXT_STEP, needs.least_context())
+    return needs.layout(context)
+
+
+def _refusal(origin: str, needs: MemoryNeeds, free: int) -> lp.OutOfMemoryError:
+    context = needs.least_context()
+    layout = needs.layout(context)
+    if layout.fits_buffers:
+        cause = (
+            f"its weights take {_mib(needs.weight_bytes(None))}, a context of {context} takes "
+            f"{_mib(layout.nbytes)} and its work {_mib(needs.work_bytes(context))}, but "
+            f"{_mib(free)} are free"
+        )
+    else:
+        cause = (
+            f"at a context of {context}, one head's keys and values pass the "
+            f"{_mib(layout.largest_buffer)} that a buffer may have"
+        )
+    ways = _ways_to_fit(needs, free)
+    advice = f"it would fit with {' or '.join(ways)}" if ways else "take a smaller model"
+    return lp.OutOfMemoryError(f"{origin} does not fit {needs.device.name}: {cause}; {advice}")
+
+
+def _ways_to_fit(needs: MemoryNeeds, free: int) -> list[str]:
+    """Spell out the ways that change the fewest options."""
+    ways: dict[int, list[str]] = {}
+    for changed, options in _variations(needs):
+        longest = changed.longest_context(free, changed.least_context())
+        if longest == changed.least_context():
+            ways.setdefault(len(options), []).append(" and ".join(options))
+        elif longest >= _SHORTEST_ADVISED:
+            options = [f"context={longest}", *options]
+            ways.setdefault(len(options), []).append(" and ".join(options))
+    return ways[min(ways)] if ways else []
+
+
+def _variations(needs: MemoryNeeds) -> Iterator[tuple[MemoryNeeds, list[str]]]:
+    """Each combination of the options that save memory, but for the context."""
+    smaller = [q for q in ("q8_0", "q4_0") if needs.weight_bytes(q) < needs.weight_bytes(None)]
+    halves = needs.cache_dtype != "q8_0" and can_quantize(needs.specs)
+    for quantize, cache_dtype, parallel in itertools.product(
+        [None, *smaller],
+        [None, "q8_0"] if halves else [None],
+        [None, 1] if (needs.parallel or 1) > 1 else [None],
+    ):
+        changed = replace(
+            needs,
+            quantize=quantize,
+            cache_dtype=cache_dtype or needs.cache_dtype,
+            parallel=parallel or needs.parallel,
+        )
+        options = {"quantize": quantize, "cache_dtype": cache_dtype, "parallel": parallel}
+        yield changed, [f"{name}={value!r}" for name, value in options.items() if value]
+
+
+def _mib(nbytes: int) -> str:
+    return f"{nbytes / 2**20:,.1f} MiB"

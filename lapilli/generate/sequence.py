@@ -1,0 +1,133 @@
+"""The sequences that the scheduler advances, and the groups in which clients submit them."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+import lapilli as lp
+from lapilli.generate.pages import Entry
+from lapilli.generate.request import Event, Request, TokenLogprob
+from lapilli.generate.sampling import SamplerRow, SamplerState
+from lapilli.generate.text import TextStream, Tokenizer
+from lapilli.ops.sampling import sample
+
+
+class Group:
+    """The sequences of one call or request. Each group gets an equal share of a step.
+
+    Any thread may cancel a group, or set `paused`. A paused group takes no steps.
+    """
+
+    def __init__(self, on_event: Callable[[Event], None], *, paused: bool) -> None:
+        self.on_event = on_event
+        self.sequences: dict[int, Sequence] = {}  # those that have not ended, by index
+        self.paused = paused
+        self.cancelled = False
+        self.begun = False  # whether a step has worked on it
+        self.thread: int | None = None  # the only one that may compute it, if that one records
+
+    def cancel(self) -> None:
+        """End its events. It takes no lock, so a finalizer or a signal's handler may call it."""
+        self.cancelled = True
+
+
+class Sequence:
+    """Tokens that are to be computed. `entry` has those that the cache holds.
+
+    The cache may lose some of them while the sequence waits, and they are then computed again.
+    """
+
+    def __init__(self, group: Group, index: int, tokens: list[int]) -> None:
+        self.group, self.index = group, index
+        self.tokens = list(tokens)
+        self.entry: Entry | None = None
+        self.computed = 0  # tokens, over all steps
+        self.last_prefill = -1  # the number of the step
+        self.searching = False  # its logits had NaN, and it runs again to find the first layer
+
+    @property
+    def cached(self) -> int:
+        return len(self.entry.tokens) if self.entry else 0
+
+    @property
+    def prefill_end(self) -> int:
+        """How many of its tokens go through prefill."""
+        return len(self.tokens)
+
+    @property
+    def reusable(self) -> int:
+        """How many of its tokens may come from other sequences."""
+        return 0
+
+
+class Scoring(Sequence):
+    """A sequence for which the logits after every token are wanted."""
+
+    def __init__(self, group: Group, tokens: list[int], logits: NDArray[np.float32]) -> None:
+        super().__init__(group, 0, tokens)
+        self.logits = logits
+
+
+class Generating(Sequence):
+    """A sequence that grows by a sampled token at each step, after its prefill."""
+
+    def __init__(
+        self, group: Group, index: int, request: Request, tokenizer: Tokenizer, vocab_size: int
+    ) -> None:
+        super().__init__(group, index, request.prompt)
+        self.request = request
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self._cached_tokens = 0
+
+    @property
+    def prefill_end(self) -> int:
+        """The last token is left for a step of decoding, which samples the next."""
+        return len(self.tokens) if self.searching else len(self.tokens) - 1
+
+    @property
+    def reusable(self) -> int:
+        return 0 if self.searching else self.prefill_end
+
+    def sampler_row(self) -> SamplerRow:
+        constraint = self._text.constraint
+        mask = None if constraint is None else constraint.allowed()
+        return self._sampler.row(self.tokens, len(self.request.prompt), mask)
+
+    def take(self, result: NDArray[np.float32]) -> Event:
+        """Append the token from a row of `sample_tokens`."""
+        token, prompt_length = int(result[0, 0]), len(self.request.prompt)
+        if token == sample.NONE_ALLOWED:
+            raise lp.ArgumentError(
+                "no token can come next: logit_bias, the schema or the model's generation config "
+                "bans every one"
+            )
+        if len(self.tokens) == prompt_length:
+            self._cached_tokens = max(prompt_length - self.computed, 0)
+        self.tokens.append(token)
+        text = self._text.take(token)
+        event = Event(self.index, text, None, None, self._text.finish_reason, self._cached_tokens)
+        if prompt_length + len(self._text.tokens) < len(self.tokens):  # it is an end token
+            return event
+        return event._replace(token=token, logprob=self._logprob(result))
+
+    def _logprob(self, result: NDArray[np.float32]) -> TokenLogprob | None:
+        if (count := self.request.sampling.logprobs) is None:
+            return None
+        rows = result[: 1 + min(count, self._vocab_size)].tolist()
+        chosen, *alternatives = ((int(token), logprob) for token, logprob in rows)
+        return TokenLogprob(*chosen, tuple(alternatives))
+
+    # These two are made at the first token, since many sequences may wait at once.
+    @cached_property
+    def _text(self) -> TextStream:
+        request = self.request
+        constraint = None if request.grammar is None else request.grammar.start()
+        return TextStream(
+            self._tokenizer, request.prompt, request.max_tokens, request.stop, constraint
+        )
+
+    @cached_property
+    def _sampler(self) -> SamplerState:
+        return SamplerState(self.request.sampling, self._vocab_size)

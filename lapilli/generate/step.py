@@ -1,0 +1,216 @@
+"""One step of a decoder: its tokens as the host packs them, and as the layers see them.
+
+A step is one flat list of tokens. First comes a token for each sequence that is decoding, and then
+a chunk of equal length for each that is in prefill. A short chunk is padded on the left. All that
+differs between two steps of one shape is data, so one captured program serves them.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import lapilli as lp
+from lapilli import Matrix, ops
+from lapilli.base.integers import aligned
+from lapilli.generate.cache import Cache
+from lapilli.generate.pages import NO_PAGE, Entry
+from lapilli.generate.specs import PAGE_SIZE, CacheLayout, KeysAndValues, SharedKeysAndValues
+from lapilli.ops.attention.cache_write import cache_write
+from lapilli.ops.attention.paged import paged_attention
+from lapilli.ops.sampling.sample import SETTINGS_WORDS
+
+# `function(*inputs, states, is_token)` gives the output and the new states. See `Step.recurrent`.
+Recurrence = Callable[..., tuple[Matrix, Sequence[Matrix]]]
+
+
+class StepShape(NamedTuple):
+    """What selects a step's program."""
+
+    decodes: int  # sequences with one token, for each of which the next is sampled
+    prefills: int = 0  # sequences with a chunk
+    chunk: int = 0
+    scores: bool = False  # whether the chunks' logits are wanted
+    watches: bool = False  # whether the chunks' activations are searched for NaN
+
+    @property
+    def tokens(self) -> int:
+        return self.decodes + self.prefills * self.chunk
+
+
+class Work(NamedTuple):
+    """The tokens that a step appends to one entry, which has pages for them."""
+
+    entry: Entry
+    tokens: list[int]
+
+
+class _Fields(NamedTuple):
+    """The shapes of the int32 arrays that describe a step. They go to the device as one vector."""
+
+    tokens: tuple[int, ...]
+    positions: tuple[int, ...]
+    is_token: tuple[int, ...]  # 0 for padding
+    slots: tuple[int, ...]  # for each pool, where each token's keys go
+    page_tables: tuple[int, ...]  # for each pool and sequence, its length and then its pages
+    state_rows: tuple[int, ...]
+    has_state: tuple[int, ...]  # 0 for a sequence that starts in this step
+    settings: tuple[int, ...]  # the sampler's
+
+    @staticmethod
+    def of(shape: StepShape, layout: CacheLayout) -> "_Fields":
+        tokens, sequences, pools = shape.tokens, shape.decodes + shape.prefills, len(layout.pools)
+        return _Fields(
+            tokens=(tokens,),
+            positions=(tokens,),
+            is_token=(tokens,),
+            slots=(pools, tokens),
+            page_tables=(pools, sequences, 1 + layout.table_length),
+            state_rows=(sequences,),
+            has_state=(sequences,),
+            settings=(shape.decodes, SETTINGS_WORDS),
+        )
+
+    def spans(self) -> list[slice]:
+        """Each field starts at a multiple of four words, so that kernels see one alignment."""
+        sizes = [math.prod(shape) for shape in self]
+        starts = itertools.accumulate((aligned(size, 4) for size in sizes), initial=0)
+        return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
+
+
+def pack_step(
+    shape: StepShape,
+    layout: CacheLayout,
+    decodes: Sequence[Work],
+    prefills: Sequence[Work],
+    settings: NDArray[np.int32],
+) -> NDArray[np.int32]:
+    """The vector from which `Step` reads a step. The shape may have room for more sequences."""
+    fields = _Fields.of(shape, layout)
+    spans = fields.spans()
+    data = np.zeros(spans[-1].stop, np.int32)
+    tokens, positions, is_token, slots, page_tables, state_rows, has_state, rows = (
+        data[span].reshape(field) for span, field in zip(spans, fields, strict=True)
+    )
+    slots[...], state_rows[...], rows[...] = NO_PAGE, layout.long_sequences, settings
+    placed = [(row, row + 1, work) for row, work in enumerate(decodes)]
+    for index, work in enumerate(prefills):
+        placed.append((shape.decodes + index, shape.decodes + (index + 1) * shape.chunk, work))
+    for sequence, end, (entry, new) in placed:
+        span, cached = slice(end - len(new), end), len(entry.tokens)
+        tokens[span], is_token[span] = new, 1
+        positions[span] = np.arange(cached, cached + len(new))
+        state_rows[sequence], has_state[sequence] = entry.state_row or 0, cached > 0
+        page_index, offset = np.divmod(positions[span], PAGE_SIZE)
+        for pool, pages in enumerate(entry.lists):
+            table = page_tables[pool, sequence]
+            table[0], table[1 : 1 + len(pages.pages)] = cached + len(new), pages.pages
+            slots[pool, span] = table[1 + page_index] * PAGE_SIZE + offset
+    return data
+
+
+class _Part(NamedTuple):
+    """The decoding sequences of a step, or those in prefill."""
+
+    sequences: slice
+    tokens: slice
+    shape: tuple[int, int]  # sequences, and tokens of each
+
+
+class Step:
+    """A decoder's layers get their positions from this, and reach the cache through it."""
+
+    def __init__(self, data: Matrix, shape: StepShape, cache: Cache) -> None:
+        fields = _Fields.of(shape, cache.layout)
+        views = [
+            data[span].reshape(field) for span, field in zip(fields.spans(), fields, strict=True)
+        ]
+        self.tokens, self.positions, self._is_token, self._slots = views[:4]
+        self._page_tables, self._state_rows, self._has_state, self.settings = views[4:]
+        self.watched: dict[str, Matrix] = {}  # by layer, whether its output is not finite
+        self._shape, self._cache = shape, cache
+        decodes, rest = slice(shape.decodes), slice(shape.decodes, None)
+        parts = [
+            _Part(decodes, decodes, (shape.decodes, 1)),
+            _Part(rest, rest, (shape.prefills, shape.chunk)),
+        ]
+        self._parts = [part for part in parts if part.shape[0]]
+
+    def attention(
+        self, layer: int, q: Matrix, k: Matrix | None, v: Matrix | None, scale: float | None = None
+    ) -> Matrix:
+        """Cache k and v, and attend from each token to those of its sequence up to itself.
+
+        q, k and v are `[heads, tokens, head_dim]`, and the result is `[tokens, heads * head_dim]`.
+        A layer that shares another's keys and values gives None for them.
+        """
+        layout = self._cache.layout
+        spec = layout.specs[layer]
+        if isinstance(spec, SharedKeysAndValues):
+            layer, spec = spec.layer, layout.specs[spec.layer]
+        assert isinstance(spec, KeysAndValues)
+        pool, buffers = list(layout.pools).index(layout.pool_of(spec)), self._cache.layers[layer]
+        if k is not None and v is not None:
+            for buffer, keys, values in zip(buffers, *_by_heads(len(buffers), k, v), strict=True):
+                cache_write(buffer, keys.swapaxes(0, 1), values.swapaxes(0, 1), self._slots[pool])
+
+        def attend(part: _Part, queries: Matrix, buffer: Matrix) -> Matrix:
+            heads, _, head_dim = queries.shape
+            queries = queries[:, part.tokens].reshape(heads, *part.shape, head_dim).swapaxes(0, 1)
+            # A chunk's queries are worth rounding to the cache's precision, for matrix hardware.
+            rounds = part.shape[1] > 1 and buffer.dtype != lp.float32
+            y = paged_attention(
+                queries.astype(lp.float16) if rounds else queries,
+                buffer,
+                self._page_tables[pool, part.sequences],
+                scale=scale,
+                window=spec.window,
+            ).swapaxes(1, 2)
+            return (y.astype(q.dtype) if rounds else y).reshape(-1, heads * head_dim)
+
+        (groups,) = _by_heads(len(buffers), q)
+        pairs = list(zip(groups, buffers, strict=True))
+        return _joined([_joined([attend(p, *pair) for pair in pairs], 1) for p in self._parts], 0)
+
+    def recurrent(self, layer: int, function: Recurrence, *inputs: Matrix) -> Matrix:
+        """Run a layer's recurrence over inputs `[tokens, ...]`, and keep its states.
+
+        `function` gets each input as `[sequences, length, ...]`, the list of states
+        `[sequences, ...]`, and a bool `[sequences, length]` that is false at the padding before a
+        sequence's tokens. It returns `[sequences, length, ...]` and the new states.
+        """
+        buffers, outputs = self._cache.layers[layer], []
+        for part in self._parts:
+            rows, continues = self._state_rows[part.sequences], self._has_state[part.sequences] != 0
+            states = [
+                ops.where(continues.reshape(-1, *[1] * (buffer.ndim - 1)), buffer[rows], 0)
+                for buffer in buffers
+            ]
+            output, new_states = function(
+                *(x[part.tokens].reshape(*part.shape, *x.shape[1:]) for x in inputs),
+                states,
+                self._is_token[part.tokens].reshape(part.shape) != 0,
+            )
+            for buffer, state in zip(buffers, new_states, strict=True):
+                buffer[rows] = state
+            outputs.append(output.reshape(-1, *output.shape[2:]))
+        return _joined(outputs, 0)
+
+    def watch(self, name: str, hidden: Matrix) -> None:
+        """Note a layer's output `[tokens, hidden_size]`, for the search that follows NaN logits."""
+        if self._shape.watches:
+            chunks = slice(self._shape.decodes, None)
+            is_token = self._is_token[chunks, None] != 0
+            self.watched[name] = (is_token & ~ops.isfinite(hidden[chunks])).any()
+
+
+def _by_heads(count: int, *operands: Matrix) -> list[list[Matrix]]:
+    """Split each operand's heads into so many equal groups."""
+    return [list(x.reshape(count, -1, *x.shape[1:])) for x in operands]
+
+
+def _joined(parts: list[Matrix], axis: int) -> Matrix:
+    return parts[0] if len(parts) == 1 else ops.concat(parts, axis)

@@ -1,0 +1,103 @@
+"""The library's clients of the scheduler: a stream of text, and a batch of whole answers."""
+
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+from lapilli.base.interrupts import Uninterrupted
+from lapilli.generate.request import Event, Generation, Request, TokenLogprob
+from lapilli.generate.scheduler import Scheduler
+from lapilli.generate.sequence import Group
+
+_MOST_UNREAD = 8  # tokens, which other callers' steps may make before a stream's reader is back
+
+
+def generate_all(scheduler: Scheduler, requests: Sequence[Request]) -> list[Generation]:
+    """Answer the requests as one group. The first error among them ends them all."""
+    events: list[list[Event]] = [[] for _ in requests]
+    errors: list[Exception] = []
+    unfinished = set(range(len(requests)))
+
+    def on_event(event: Event) -> None:
+        events[event.index].append(event)
+        if event.error:
+            errors.append(event.error)
+        elif event.finish_reason:
+            unfinished.remove(event.index)
+
+    group = scheduler.submit(requests, on_event, paused=True)
+    try:
+        scheduler.run_until(group, lambda: bool(errors) or not unfinished)
+    finally:
+        group.cancel()
+    if errors:
+        raise errors[0]
+    return [_joined(*pair) for pair in zip(requests, events, strict=True)]
+
+
+def _joined(request: Request, events: list[Event]) -> Generation:
+    logprobs = [event.logprob for event in events if event.logprob]
+    return Generation(
+        "".join(event.text for event in events),
+        [event.token for event in events if event.token is not None],
+        str(events[-1].finish_reason),
+        None if request.sampling.logprobs is None else logprobs,
+        events[-1].cached_tokens,
+    )
+
+
+class _Inbox:
+    """A stream's unread events. The scheduler holds only this, so the stream can be freed."""
+
+    def __init__(self, scheduler: Scheduler, request: Request) -> None:
+        self.events: deque[Event] = deque()
+        self.group: Group = scheduler.submit([request], self._post, paused=True)
+
+    def _post(self, event: Event) -> None:
+        self.events.append(event)
+        if len(self.events) >= _MOST_UNREAD:
+            self.group.paused = True
+
+
+class Stream(Iterator[str]):
+    """The pieces of an answer's text, with `Generation`'s attributes as far as it has been read.
+
+    `finish_reason` is None until it ends. A stream that is not being read holds up no other call.
+    """
+
+    def __init__(self, scheduler: Scheduler, request: Request) -> None:
+        self.prompt = list(request.prompt)
+        self.tokens: list[int] = []
+        self.logprobs: list[TokenLogprob] | None = None if request.sampling.logprobs is None else []
+        self.finish_reason: str | None = None
+        self.cached_tokens = 0
+        self._scheduler = scheduler
+        self._inbox = _Inbox(scheduler, request)
+        weakref.finalize(self, self._inbox.group.cancel).atexit = False
+
+    def __next__(self) -> str:
+        events, group = self._inbox.events, self._inbox.group
+        while not group.cancelled:
+            group.paused = len(events) >= _MOST_UNREAD
+            self._scheduler.run_until(group, lambda: bool(events) or group.cancelled)
+            with Uninterrupted():
+                text = self._read(events.popleft()) if not group.cancelled else ""
+            if text:
+                return text
+        raise StopIteration
+
+    def close(self) -> None:
+        """Stop generating. What was computed stays in the cache."""
+        self._inbox.group.cancel()
+
+    def _read(self, event: Event) -> str:
+        if event.finish_reason or event.error:
+            self.close()
+        if event.error:
+            raise event.error
+        if event.token is not None:
+            self.tokens.append(event.token)
+        if event.logprob and self.logprobs is not None:
+            self.logprobs.append(event.logprob)
+        self.finish_reason, self.cached_tokens = event.finish_reason, event.cached_tokens
+        return event.text

@@ -1,0 +1,214 @@
+"""`TextGenerator`: prompts to text, with a decoder from safetensors or GGUF files."""
+
+import functools
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypedDict, Unpack
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+import lapilli as lp
+from lapilli.generate import text
+from lapilli.generate.memory import DEFAULT_PARALLEL, MemoryNeeds, choose_layout, longest_chunk
+from lapilli.generate.request import Generation, Request
+from lapilli.generate.runner import Runner
+from lapilli.generate.sampling import Sampling, check_number, checked_logit_bias
+from lapilli.generate.scheduler import Scheduler
+from lapilli.generate.specs import checked_cache_dtype
+from lapilli.generate.stream import Stream, generate_all
+from lapilli.models.loading import DecoderSource, open_decoder
+from lapilli.models.placement import check_engine
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+_LONGEST_CONTEXT, _MOST_PARALLEL = 2**24, 1024
+
+
+class Options(TypedDict, total=False):
+    """`generate`'s keywords."""
+
+    max_tokens: int
+    temperature: float
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    repetition_window: int | None
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None
+    seed: int | None
+    stop: str | Sequence[str]
+    schema: Mapping[str, Any] | str | None
+
+
+class TextGenerator:
+    """A language model with its tokenizer and chat template. Any number of threads may share one.
+
+    model = TextGenerator.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    print(model.generate([{"role": "user", "content": "Name three volcanoes."}]).text)
+    """
+
+    engine: lp.Engine
+    context: int  # the tokens that the cache holds; one prompt and its answer may take them all
+    vocab_size: int
+    tokenizer: text.Tokenizer
+    generation_config: text.GenerationConfig
+    scheduler: Scheduler
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name_or_path: str | os.PathLike[str],
+        engine: lp.Engine | None = None,
+        dtype: DTypeLike | None = None,
+        *,
+        quantize: str | None = None,
+        filename: str | None = None,
+        context: int | None = None,
+        revision: str | None = None,
+        adapter: str | os.PathLike[str] | None = None,
+        cache_dtype: DTypeLike | None = None,
+        parallel: int | None = None,
+    ) -> "TextGenerator":
+        """Load a model from the Hugging Face Hub, a folder or a GGUF file.
+
+        The weights keep their types, unless `dtype` or `quantize` ("q4_0" or "q8_0") gives another.
+        `filename` picks a GGUF file on the hub or in the folder, and `adapter` a LoRA adapter.
+        `cache_dtype` is "float32", "float16" or "q8_0". `parallel` is the most sequences in a step.
+        """
+        check_engine(engine)
+        if context is not None:
+            check_number(context, "context", 2, _LONGEST_CONTEXT, whole=True)
+        if parallel is not None:
+            check_number(parallel, "parallel", 1, _MOST_PARALLEL, whole=True)
+        source = open_decoder(
+            name_or_path,
+            dtype=dtype,
+            quantize=quantize,
+            filename=filename,
+            revision=revision,
+            adapter=adapter,
+        )
+        return cls(
+            source,
+            engine or lp.default_engine(),
+            context=context and int(context),
+            cache_dtype=cache_dtype,
+            parallel=parallel and int(parallel),
+        )
+
+    def __init__(
+        self,
+        source: DecoderSource,
+        engine: lp.Engine,
+        *,
+        context: int | None = None,
+        cache_dtype: DTypeLike | None = None,
+        parallel: int | None = None,
+    ) -> None:
+        config, specs = source.config, source.decoder.cache_specs()
+        if context is not None and context > config.max_context:
+            raise lp.LimitError(
+                f"context is {context}, but {source.origin} was trained for {config.max_context} "
+                "tokens"
+            )
+        if cache_dtype is None:
+            cache_dtype = "float32" if source.is_float32 else "float16"
+        needs = MemoryNeeds(
+            config,
+            specs,
+            functools.cache(source.weight_bytes),
+            engine.device,
+            checked_cache_dtype(cache_dtype, specs),
+            parallel,
+            context,
+        )
+        use = engine.memory()
+        layout = choose_layout(source.origin, needs, use.budget_bytes - use.live_bytes)
+        self.engine, self.context, self.vocab_size = engine, layout.context, config.vocab_size
+        self.tokenizer, self.generation_config = _text_side(source)
+        rows = parallel or DEFAULT_PARALLEL
+        runner = Runner(engine, source.load(engine, self.context), layout, self.vocab_size, rows)
+        self.scheduler = Scheduler(runner, self.tokenizer, rows, longest_chunk(config))
+
+    def tokenize(self, text: str) -> list[int]:
+        """A text's ids, after the model's start token if it has one."""
+        if not isinstance(text, str):
+            raise lp.DTypeError(f"tokenize: expected text, got {type(text).__name__}")
+        return self.tokenizer.encode(text)
+
+    def logits(self, tokens: Prompt) -> NDArray[np.float32]:
+        """`[len(tokens), vocab_size]`: after each token, the scores of the next."""
+        return self.scheduler.logits(self._ids(tokens))
+
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Generation:
+        """Continue a text, token ids, or a conversation of `{"role", "content"}` messages.
+
+        It makes up to `max_tokens=256`, each the likeliest unless `temperature` is above 0; then
+        `top_k`, `top_p` and `min_p` narrow the choice, and a `seed` repeats it. It ends before
+        any of the texts in `stop`. With `schema`, the answer is JSON that fits it.
+        """
+        return self.generate_batch([prompt], **options)[0]
+
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
+        """`generate`, as pieces of text that come as soon as they are certain."""
+        return Stream(self.scheduler, self.request(prompt, **options))
+
+    def generate_batch(
+        self, prompts: Sequence[Prompt], **options: Unpack[Options]
+    ) -> list[Generation]:
+        """`generate` for each prompt. As many as the cache has room for share each step."""
+        if not isinstance(prompts, list | tuple):
+            raise lp.DTypeError(f"generate_batch: expected a list, got {type(prompts).__name__}")
+        return generate_all(self.scheduler, self._requests(prompts, **options))
+
+    def request(self, prompt: Prompt, **options: Unpack[Options]) -> Request:
+        """Check and tokenize `generate`'s arguments for `scheduler.submit`. It uses no device."""
+        return self._requests([prompt], **options)[0]
+
+    def _requests(
+        self,
+        prompts: Sequence[Prompt],
+        /,
+        max_tokens: int = 256,
+        stop: Any = (),
+        schema: Any = None,
+        logit_bias: Any = None,
+        **settings: Any,
+    ) -> list[Request]:
+        if unknown := settings.keys() - Options.__annotations__:
+            known = ", ".join(Options.__annotations__)
+            raise lp.DTypeError(f"generate: has no argument {min(unknown)}; it takes {known}")
+        check_number(max_tokens, "max_tokens", 0, math.inf, whole=True)
+        config, size = self.generation_config, self.vocab_size
+        banned = {token: -math.inf for token in config.banned if token < size}
+        sampling = Sampling(logit_bias=checked_logit_bias(logit_bias, size) | banned, **settings)
+        common = Request([], 0, sampling, (*text.stop_strings(stop), *config.stop))
+        encoded = [self._ids(prompt) for prompt in prompts]
+        grammar = None if schema is None else self.tokenizer.grammar(schema, size)
+        return [
+            replace(
+                common,
+                prompt=ids,
+                max_tokens=min(int(max_tokens), self.context - len(ids)),
+                grammar=config.restrict(grammar, ids, size),
+            )
+            for ids in encoded
+        ]
+
+    def _ids(self, prompt: Prompt) -> list[int]:
+        return self.tokenizer.encode_prompt(
+            prompt, context=self.context, vocab_size=self.vocab_size
+        )
+
+
+def _text_side(source: DecoderSource) -> tuple[text.Tokenizer, text.GenerationConfig]:
+    if source.files is not None:
+        return text.from_folder(source.origin, source.files.find)
+    if source.metadata is not None:
+        return text.from_gguf(source.origin, source.metadata)
+    return text.ids_only(source.origin)

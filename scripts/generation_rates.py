@@ -1,0 +1,101 @@
+"""Compare this tree's rates of text generation with those of an earlier commit.
+
+Each round runs both trees in turn, in processes of their own, on the same model and driver. The
+workloads use only the public API. A ratio above 1 means that this tree is faster.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT, CONTEXT = 64, 512
+
+
+def measure(arguments):
+    """Print the tokens a second of each workload, in whichever tree is on the path."""
+    import lapilli as lp
+    from lapilli.models import TextGenerator
+
+    engine = lp.Engine(binding=arguments.binding)
+    quantize = None if arguments.quantize == "none" else arguments.quantize
+    model = TextGenerator.from_pretrained(
+        arguments.model, engine, quantize=quantize, context=CONTEXT
+    )
+
+    def prompt(first):
+        model.generate(list(range(first, first + PROMPT)), max_tokens=1)
+        return PROMPT
+
+    def generation(first, rows=1, **options):
+        prompts = [[first + row] for row in range(rows)]
+        results = model.generate_batch(prompts, max_tokens=arguments.tokens, **options)
+        return sum(len(r.tokens) + (r.finish_reason == "stop") for r in results)
+
+    workloads = {
+        f"a prompt of {PROMPT}": prompt,
+        "greedy": generation,
+        "with top_p": lambda first: generation(first, temperature=0.7, top_p=0.9, seed=0),
+        "a batch of four": lambda first: generation(first, rows=4),
+    }
+    clock, rates = time.process_time if arguments.cpu_time else time.perf_counter, {}
+    for name, work in workloads.items():
+        work(1000)  # this records the programs
+        start = clock()
+        rates[name] = work(2000) / (clock() - start)
+    print(json.dumps(rates))
+
+
+def rates_of(tree):
+    command = [sys.executable, __file__, *sys.argv[1:], "--measure"]
+    output = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(tree)})
+    return json.loads(output.splitlines()[-1])
+
+
+def compare(arguments):
+    from lapilli.base.tables import table
+
+    with tempfile.TemporaryDirectory() as earlier:
+        archive = Path(earlier, "tree.tar")
+        command = ["git", "archive", "-o", archive, arguments.commit, "lapilli"]
+        subprocess.run(command, cwd=ROOT, check=True)
+        with tarfile.open(archive) as files:
+            files.extractall(earlier, filter="data")
+        rounds = [(rates_of(earlier), rates_of(ROOT)) for _ in range(arguments.rounds)]
+    rows = [
+        (
+            name,
+            f"{statistics.median(old[name] for old, _ in rounds):.1f}",
+            f"{statistics.median(new[name] for _, new in rounds):.1f}",
+            f"{statistics.median(new[name] / old[name] for old, new in rounds):.2f}",
+        )
+        for name in rounds[0][0]
+    ]
+    unit = "tokens a CPU second" if arguments.cpu_time else "tokens a second"
+    print(table((unit, arguments.commit, "this tree", "ratio"), rows, right=range(1, 4)))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("commit")
+    parser.add_argument("--model", default=SMOL)
+    parser.add_argument("--quantize", default="q8_0", help="q8_0, q4_0 or none")
+    parser.add_argument("--binding", default="direct")
+    parser.add_argument("--tokens", type=int, default=32)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
+    parser.add_argument("--measure", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    (measure if arguments.measure else compare)(arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,173 @@
+"""The cache on the device: what each kind of layer keeps, and how much memory that takes."""
+
+import re
+
+import numpy as np
+import pytest
+
+import lapilli as lp
+from lapilli import ops
+from lapilli.generate import text
+from lapilli.generate.cache import Cache
+from lapilli.generate.memory import MemoryNeeds
+from lapilli.generate.request import Request
+from lapilli.generate.runner import Runner
+from lapilli.generate.scheduler import Scheduler
+from lapilli.generate.specs import CacheLayout, KeysAndValues, RecurrentState, SharedKeysAndValues
+from lapilli.generate.stream import generate_all
+from lapilli.models import TextGenerator
+from tests.conftest import BINDINGS
+from tests.engine.profiles import LEAST
+from tests.models import decoders
+
+QWEN3_8B = [KeysAndValues(8, 128)] * 36
+
+
+def gemma3(layers, kv_heads):
+    return [KeysAndValues(kv_heads, 256, None if i % 6 == 5 else 1024) for i in range(layers)]
+
+
+@pytest.mark.parametrize(
+    ("specs", "context", "dtype", "parallel", "llama_cpp_mib"),
+    [
+        (QWEN3_8B, 8192, "float16", 4, 1152),
+        (QWEN3_8B, 8192, "q8_0", 4, 612),
+        (gemma3(34, 4), 65536, "float16", None, 1454),
+        (gemma3(48, 8), 8192, "float16", None, 992),
+    ],
+)
+def test_the_cache_is_about_as_large_as_llama_cpps(specs, context, dtype, parallel, llama_cpp_mib):
+    """The engine rounds each buffer up by a 64th at most, as the next test shows."""
+    layout = MemoryNeeds(None, specs, None, LEAST, dtype, parallel).layout(context)
+    assert (layout.largest_buffer, layout.fits_buffers) == (2**27, True)
+    assert 1 <= layout.nbytes * 65 / 64 / (llama_cpp_mib * 2**20) <= 1.1
+
+
+@pytest.mark.parametrize("dtype", ["float16", "q8_0"])
+def test_a_cache_takes_the_memory_that_its_layout_says(one_engine, dtype):
+    specs = [KeysAndValues(2, 64), KeysAndValues(2, 64, 100), RecurrentState(((9000,),))]
+    layout = CacheLayout(specs, 2050, dtype, 1, 2**20)
+    before = one_engine.memory().live_bytes
+    cache = Cache(one_engine, layout)
+    taken = sum(buffer.size * buffer.dtype.itemsize for layer in cache.layers for buffer in layer)
+    assert taken == layout.nbytes
+    assert one_engine.memory().live_bytes - before <= layout.nbytes * 65 / 64
+
+
+def test_a_window_layer_is_right_after_its_pages_have_gone_round(one_engine, tmp_path):
+    changes = {"max_position_embeddings": 1024, "sliding_window": 40}
+    folder = decoders.tiny_decoder(tmp_path, "qwen2", **changes)
+    model = TextGenerator.from_pretrained(folder, one_engine)
+    prompt = np.random.default_rng(0).integers(3, 260, 700).tolist()
+    assert model.generate(prompt, max_tokens=3).tokens == decoders.greedy(folder, prompt, 3)
+    for length, cached in [(650, 649), (100, 0)]:  # the window of the second has been given up
+        result = model.generate(prompt[:length], max_tokens=3)
+        assert result.tokens == decoders.greedy(folder, prompt[:length], 3)
+        assert result.cached_tokens == cached
+
+
+def test_a_cache_in_q8_0_gives_nearly_the_same_logits(engine, folder):
+    tokens = list(range(3, 43))
+    expected = np.asarray(decoders.logits(folder, tokens))
+    model = TextGenerator.from_pretrained(folder, engine, context=96, cache_dtype="q8_0")
+    result = model.generate(tokens, max_tokens=1, logprobs=1)
+    logprobs = expected[-1] - np.log(np.exp(expected[-1]).sum())
+    assert result.logprobs[0].logprob == pytest.approx(logprobs[result.tokens[0]], abs=0.1)
+    assert 1e-4 < np.std(model.logits(tokens) - expected) / np.std(expected) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("changes", "cache_dtype", "error", "words"),
+    [
+        ({}, "q4_0", lp.ArgumentError, "cache_dtype is 'q4_0'"),
+        ({"head_dim": 12}, "q8_0", lp.UnsupportedError, "multiple of 8"),
+    ],
+)
+def test_a_cache_type_that_cannot_be_is_refused(
+    one_engine, tmp_path, changes, cache_dtype, error, words
+):
+    folder = decoders.tiny_decoder(tmp_path, **changes)
+    with pytest.raises(error, match=words):
+        TextGenerator.from_pretrained(folder, one_engine, cache_dtype=cache_dtype)
+
+
+class Hybrid:
+    """Attention, a running sum, and attention to the first layer's keys."""
+
+    specs = (KeysAndValues(2, 32), RecurrentState(((64,),)), SharedKeysAndValues(0))
+    table = np.random.default_rng(0).normal(size=(50, 64)).astype(np.float32)
+
+    def __init__(self, engine):
+        self.weight = engine.matrix(self.table)
+
+    def __call__(self, tokens, step):
+        def heads(x):
+            return x.reshape(len(x), 2, 32).swapaxes(0, 1)
+
+        def running_sum(x, states, is_token):
+            sums = states[0][:, None] + ops.where(is_token[..., None], x, 0).cumsum(1)
+            return sums, [sums[:, -1]]
+
+        x = ops.embedding(tokens, self.weight)
+        y = step.recurrent(1, running_sum, step.attention(0, heads(x), heads(x), heads(x)))
+        return step.attention(2, heads(y / 8), None, None) - y / 8
+
+    def logits(self, hidden):
+        return ops.linear(hidden, self.weight)
+
+    @classmethod
+    def greedy(cls, tokens, count):
+        def attend(q, x):
+            q, x = (each.reshape(-1, 2, 32).swapaxes(0, 1) for each in (q, x))
+            weights = np.tril(np.exp(q @ x.swapaxes(1, 2) / 32**0.5))
+            return (weights / weights.sum(2, keepdims=True) @ x).swapaxes(0, 1).reshape(-1, 64)
+
+        made = []
+        for _ in range(count):
+            x = cls.table[tokens + made].astype(np.float64)
+            y = attend(x, x).cumsum(0) / 8
+            made.append(int((cls.table @ (attend(y, x) - y)[-1]).argmax()))
+        return made
+
+
+def test_layers_may_keep_a_state_share_keys_or_span_several_buffers(one_engine):
+    layout = CacheLayout(Hybrid.specs, 96, "float32", 2, 96 * 2 * 32 * 4)
+    runner = Runner(one_engine, Hybrid(one_engine), layout, 50, 4)
+    assert len(runner.cache.layers[0]) == 2
+    scheduler = Scheduler(runner, text.ids_only("hybrid")[0], 4, 16)
+    prompts = [list(range(20)), [7], [9, 8, 7]]
+    results = generate_all(scheduler, [Request(prompt, 4) for prompt in prompts])
+    assert [result.tokens for result in results] == [Hybrid.greedy(p, 4) for p in prompts]
+
+
+def followed(advice):
+    """The keywords of each way that an error advises."""
+    ways = advice.partition("it would fit with ")[2].split(" or ")
+    found = [re.findall(r"(\w+)='?(\w+)", way) for way in ways]
+    return [{name: int(v) if v.isdigit() else v for name, v in way} for way in found]
+
+
+@pytest.mark.parametrize(
+    ("options", "advised"),
+    [
+        ({}, [{"quantize"}, {"quantize"}]),
+        ({"quantize": "q4_0", "context": 1200, "parallel": 4}, [{"context"}, {"cache_dtype"}]),
+    ],
+)
+def test_the_advice_for_a_model_that_cannot_fit_is_true(tmp_path, monkeypatch, options, advised):
+    folder = decoders.tiny_decoder(tmp_path, max_position_embeddings=2**16, num_hidden_layers=8)
+    monkeypatch.setenv("LAPILLI_MEMORY_LIMIT", "3")
+    with lp.Engine(binding=BINDINGS[-1]) as engine:
+        with pytest.raises(lp.OutOfMemoryError, match=r"weights take \d\.\d MiB") as raised:
+            TextGenerator.from_pretrained(folder, engine, **options)
+        assert engine.memory().peak_bytes < 2**16
+        ways = followed(str(raised.value))
+        assert [set(way) for way in ways] == advised
+        for way in ways:
+            model = TextGenerator.from_pretrained(folder, engine, **options | way)
+            assert 256 <= model.context < 2**16
+            # Four sequences that together want more than the whole cache.
+            prompts = [[first] * (model.context // 4) for first in range(3, 7)]
+            results = model.generate_batch(prompts, max_tokens=2, logit_bias={9: 99}, logprobs=1)
+            assert [result.tokens for result in results] == [[9, 9]] * 4
+            del model
