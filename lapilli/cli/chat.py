@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 
 from lapilli import ArgumentError, LimitError
 from lapilli.cli import common, generation
-from lapilli.models.generation.conversation import Conversation
+from lapilli.cli.conversation import Conversation
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -14,7 +14,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def configure(parser: argparse.ArgumentParser) -> None:
     about = f"{generation.MODEL_HELP}; by default {DEFAULT_MODEL}"
     parser.add_argument("model", nargs="?", default=DEFAULT_MODEL, metavar="MODEL", help=about)
-    generation.add_options(parser, 1024)
+    generation.add_options(parser, 1024, "By default as the model's files recommend.")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -22,21 +22,25 @@ def run(arguments: argparse.Namespace) -> int:
     if interactive:
         with suppress(ImportError):  # Windows's console edits lines by itself
             import readline  # noqa: F401
-    with generation.open_engine(arguments) as engine:
+    with generation.errors_with_flags(arguments), generation.open_engine(arguments) as engine:
         common.say(f"loading {arguments.model} on {engine.device.name}")
         model = generation.load(arguments, engine)
+        opening = generation.opening(arguments)
+        options = model.generation_config.recommended(options)
         # This refuses now what it would later, such as a model with no chat template.
-        model.stream([{"role": "user", "content": ""}], **options)
-        conversation = Conversation(model, generation.opening(arguments), options)
+        model.request([*opening, {"role": "user", "content": ""}], **options)
+        conversation = Conversation(model, opening, options, common.say)
         common.say("Ctrl-C stops an answer, and Ctrl-D ends the conversation.")
         while (text := _next_line(interactive)) is not None:
             try:
                 with closing(conversation.answer(text)) as pieces:
                     generation.show(pieces)
+                if conversation.was_cut:
+                    common.say("(cut at --max-tokens, or at the end of the context)")
             except KeyboardInterrupt:
                 common.say("(stopped)")
             except (ArgumentError, LimitError) as error:
-                common.say(f"lapilli: error: {error}")
+                common.say(f"lapilli: error: {generation.spelled(error, arguments)}")
     return common.FINE
 
 

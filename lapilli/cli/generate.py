@@ -10,7 +10,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=generation.MODEL_HELP)
     parser.add_argument("prompt", metavar="PROMPT", help="the text, or - for standard input")
     parser.add_argument("--chat", action="store_true", help="answer it as a user's message")
-    generation.add_options(parser, 256)
+    generation.add_options(parser, 256, "By default it takes the likeliest token.")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -21,7 +21,7 @@ def run(arguments: argparse.Namespace) -> int:
         prompt = "\n".join(line.text for line in read_lines(sys.stdin.buffer, "the prompt", None))
     if arguments.chat or arguments.system is not None:
         prompt = [*generation.opening(arguments), {"role": "user", "content": prompt}]
-    with generation.open_engine(arguments) as engine:
+    with generation.errors_with_flags(arguments), generation.open_engine(arguments) as engine:
         stream = generation.load(arguments, engine).stream(prompt, **options)
         timed = generation.Timed(stream)
         generation.show(timed)

@@ -1,20 +1,24 @@
 """What `lapilli generate`, `chat` and `serve` share."""
 
 import argparse
+import json
 import re
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lapilli import Engine
+from lapilli import Engine, LapilliError
 from lapilli.base import settings
+from lapilli.base.flags import with_flags
 from lapilli.cli import common
-from lapilli.models.files import read_json
-from lapilli.models.generation.checkpoint import QUANTIZED_BITS
-from lapilli.models.generation.generator import Options, Stream, TextGenerator
-from lapilli.models.weights import DTYPES
+from lapilli.generate.specs import CACHE_DTYPES
+from lapilli.generate.stream import Stream
+from lapilli.io.config import read_json
+from lapilli.models import TextGenerator
+from lapilli.models.loading import DTYPES, QUANTIZED_BITS
 
 MODEL_HELP = "a GGUF file, a folder, or a name on the Hugging Face Hub"
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey these
@@ -27,24 +31,44 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=DTYPES, help="the weights' type; by default the file's")
     add("--quantize", choices=list(QUANTIZED_BITS), help="quantise the weights as they load")
     add("--context", type=int, metavar="N", help="tokens to hold; by default as many as fit")
+    about = "the type of the cached keys and values; q8_0 takes half the memory of float16"
+    add("--cache-dtype", choices=CACHE_DTYPES, help=about)
+    add("--adapter", metavar="PATH", help="a LoRA adapter, in PEFT's form or as GGUF")
 
 
-def add_options(parser: argparse.ArgumentParser, max_tokens: int) -> None:
+def add_options(parser: argparse.ArgumentParser, max_tokens: int, sampling_help: str) -> None:
     add_model_options(parser)
     add = parser.add_argument
     add("--system", metavar="TEXT", help="a system message to begin the conversation with")
     add(
         "--max-tokens", type=int, default=max_tokens, metavar="N", help="of an answer (%(default)s)"
     )
-    add("--temperature", type=float, default=0.0, help="0, the default, takes the likeliest token")
-    add("--top-k", type=int, metavar="K", help="draw among the K likeliest")
-    add("--top-p", type=float, metavar="P", help="draw among the likeliest that add up to P")
-    add("--min-p", type=float, metavar="P", help="leave out those below P times the likeliest")
-    add("--repetition-penalty", type=float, metavar="R", help="above 1, discourages repeats")
-    add("--seed", type=int, help="makes the draws repeat")
     add("--stop", action="append", default=[], metavar="TEXT", help="end before this text")
     add("--schema", type=Path, metavar="FILE", help="a JSON schema that the answer must fit")
     common.add_engine_options(parser)
+    add = parser.add_argument_group("sampling", sampling_help).add_argument
+    add("--temperature", type=float, metavar="T", help="0 takes the likeliest token")
+    add("--top-k", type=int, metavar="K", help="draw among the K likeliest; 0 means all")
+    add("--top-p", type=float, metavar="P", help="draw among the likeliest that add up to P")
+    add("--min-p", type=float, metavar="P", help="leave out those below P times the likeliest")
+    add("--repetition-penalty", type=float, metavar="R", help="above 1, discourages repeats")
+    add("--frequency-penalty", type=float, metavar="F", help="for each time that a token has come")
+    add("--presence-penalty", type=float, metavar="F", help="for each token that has come at all")
+    add("--seed", type=int, help="makes the draws repeat")
+
+
+@contextmanager
+def errors_with_flags(arguments: argparse.Namespace) -> Iterator[None]:
+    """Let the errors of the block speak of this command's options, not of Python's keywords."""
+    try:
+        yield
+    except LapilliError as error:
+        error.args = (spelled(error, arguments),)
+        raise
+
+
+def spelled(error: Exception, arguments: argparse.Namespace) -> str:
+    return with_flags(str(error), vars(arguments).keys() - {"command", "model", "prompt"})
 
 
 def open_engine(arguments: argparse.Namespace) -> Engine:
@@ -58,13 +82,20 @@ def load(arguments: argparse.Namespace, engine: Engine) -> TextGenerator:
 
 
 def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    keys = ("dtype", "quantize", "filename", "context", "revision")
+    keys = ("dtype", "quantize", "filename", "context", "revision", "cache_dtype", "adapter")
     return {key: getattr(arguments, key) for key in keys}
 
 
 def options(arguments: argparse.Namespace) -> dict[str, Any]:
-    given = {key: getattr(arguments, key) for key in Options.__annotations__}
-    return given | {"schema": arguments.schema and read_json(arguments.schema)}
+    """Return the keywords of `generate` that the command line gives."""
+    keys = ["max_tokens", "stop", "seed", "temperature", "top_k", "top_p", "min_p"]
+    keys += ["repetition_penalty", "frequency_penalty", "presence_penalty"]
+    given = {key: getattr(arguments, key) for key in keys if getattr(arguments, key) is not None}
+    if given.get("top_k") == 0:
+        given["top_k"] = sys.maxsize  # which overrules one that the model recommends
+    if arguments.schema:
+        given["schema"] = json.dumps(read_json(arguments.schema), ensure_ascii=False)
+    return given
 
 
 def opening(arguments: argparse.Namespace) -> list[dict[str, str]]:

@@ -8,14 +8,16 @@ import math
 from lapilli import ArgumentError
 from lapilli.base import settings
 from lapilli.base.extras import needs
+from lapilli.base.flags import flag
 from lapilli.cli import common, generation
-from lapilli.models.generation.sampling import check_number
+from lapilli.generate.sampling import check_number
 
 _RANGES = {
     "port": (0, 65535),
     "parallel": (1, 32),
     "queue": (0, math.inf),
     "max_bytes": (1, math.inf),
+    "client_timeout": (1, 3600),
 }
 
 
@@ -26,9 +28,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
     add("--port", type=int, default=8000, help="0 takes any that is free (%(default)s)")
     add("--api-key", metavar="KEY", help="that clients must give; or set LAPILLI_API_KEY")
+    add("--no-api-key", action="store_true", help="allow a --host open to the network with no key")
     add("--parallel", type=int, default=4, metavar="N", help="answers at once (%(default)s)")
     add("--queue", type=int, default=64, metavar="N", help="requests that wait (%(default)s)")
     add("--max-bytes", type=int, default=2**22, metavar="N", help="of a request (%(default)s)")
+    about = "seconds for a client to send its headers, or to read on (%(default)s)"
+    add("--client-timeout", type=float, default=20, metavar="S", help=about)
     generation.add_model_options(parser)
     common.add_engine_options(parser)
 
@@ -36,9 +41,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     with needs("serve"):
         from lapilli.serve.models import Source
-        from lapilli.serve.server import serve
+        from lapilli.serve.server import Settings, serve
     for name, (low, high) in _RANGES.items():
-        check_number(getattr(arguments, name), f"--{name.replace('_', '-')}", low, high)
+        check_number(getattr(arguments, name), flag(name), low, high)
     options = generation.model_options(arguments)
     if not arguments.model and (not arguments.embeddings or any(options.values())):
         raise ArgumentError("serve: name a MODEL; only --embeddings can do without one")
@@ -48,8 +53,16 @@ def run(arguments: argparse.Namespace) -> int:
     logging.basicConfig(format="lapilli: %(message)s")
     logging.getLogger("lapilli").setLevel(logging.INFO)
     open_engine = functools.partial(generation.open_engine, arguments)
-    source = Source(
-        open_engine, arguments.parallel, arguments.embeddings, arguments.model, **options
+    options["parallel"] = arguments.parallel
+    listening = Settings(
+        arguments.host,
+        arguments.port,
+        key,
+        allows_strangers=arguments.no_api_key,
+        most_bytes=arguments.max_bytes,
+        most_requests=arguments.parallel + arguments.queue,
+        client_timeout=arguments.client_timeout,
     )
-    serve(source, arguments.host, arguments.port, key, arguments.max_bytes, arguments.queue)
+    with generation.errors_with_flags(arguments):
+        serve(Source(open_engine, arguments.embeddings, arguments.model, options), listening)
     return common.FINE

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from starlette.responses import Response
 
+from lapilli.generate.text.tokenizer import most_characters
 from lapilli.models import TextEncoder
 from lapilli.models.text_encoder import token_counts
 from lapilli.serve.errors import RequestError, json_response
@@ -17,11 +18,15 @@ def count_tokens(asked: Embedding, encoder: TextEncoder) -> int:
     if (asked.dimensions or 0) > encoder.dimension:
         message = f"dimensions is {asked.dimensions}, but the model has {encoder.dimension}"
         raise RequestError(400, message, "dimensions")
-    counts = token_counts(encoder, asked.texts)
-    if None in counts:
-        message = f"input {counts.index(None)} is longer than {encoder.max_length} tokens"
-        raise RequestError(400, message, "input", "context_length_exceeded")
-    return sum(filter(None, counts))
+    total, most = 0, most_characters(encoder.max_length)
+    for index, text in enumerate(asked.texts):
+        (count,) = [None] if len(text) > most else token_counts(encoder, [text])
+        if count is None:
+            limit = f"{most:,} characters" if len(text) > most else f"{encoder.max_length} tokens"
+            message = f"input {index} is longer than {limit}"
+            raise RequestError(400, message, "input", "context_length_exceeded")
+        total += count
+    return total
 
 
 def response(asked: Embedding, vectors: list[Any], tokens: int, name: str) -> Response:

@@ -87,7 +87,7 @@ class Guard:
             await self._until_hung_up(request, send)
         finally:
             self._requests -= 1
-            mailbox.closed = True
+            mailbox.close()
 
     def _check_size(self, size: int) -> None:
         if size > self._policy.most_bytes:

@@ -1,19 +1,27 @@
-"""What passes between a request and the worker's thread."""
+"""What passes between a request and the thread that uses the device."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from lapilli.models.generation.choosing import Chosen, Wish
+from lapilli.generate.request import Request
+
+_MOST_UNREAD = 512  # events; beyond these, the request's answers wait for its client
 
 
 class Mailbox:
-    """One request's. Any thread may post; once it is closed, its jobs are dropped."""
+    """One request's results. One thread posts them; once it is closed, its jobs are dropped."""
 
     def __init__(self) -> None:
         self.closed = False
+        self.notify: Callable[[], None] = lambda: None  # called when it closes or has room again
         self._loop, self._queue = asyncio.get_running_loop(), asyncio.Queue[Any]()
+
+    @property
+    def is_full(self) -> bool:
+        return self._queue.qsize() >= _MOST_UNREAD
 
     def post(self, item: Any) -> None:
         with suppress(RuntimeError):  # the loop has ended
@@ -21,27 +29,23 @@ class Mailbox:
 
     async def take(self) -> Any:
         item = await self._queue.get()
+        if self._queue.qsize() == _MOST_UNREAD - 1:
+            self.notify()
         if isinstance(item, Exception):
             raise item
         return item
 
-
-class Progress(NamedTuple):
-    """One step of one choice."""
-
-    choice: int
-    text: str
-    chosen: Chosen | None  # None for an end token
-    finish_reason: str | None
+    def close(self) -> None:
+        self.closed = True
+        self.notify()
 
 
 @dataclass(eq=False)
 class Generate:
-    """It posts a `Progress` for each step."""
+    """A request's choices. It posts the scheduler's events for them."""
 
     mailbox: Mailbox
-    choice: int
-    wish: Wish
+    requests: list[Request]
 
 
 @dataclass(eq=False)

@@ -1,42 +1,38 @@
 """Which models are served, and loading them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import PurePath
+from typing import Any
 
 import lapilli as lp
+from lapilli.base.flags import with_flags
 from lapilli.models import TextEncoder, TextGenerator
-from lapilli.models.generation.generator import opened
 
 
 @dataclass(frozen=True)
 class Source:
-    """`generator` and the fields after it are `TextGenerator.from_pretrained`'s arguments."""
-
     open_engine: Callable[[], lp.Engine]
-    parallel: int
-    encoder: str | None = None
-    generator: str | None = None
-    dtype: str | None = None
-    quantize: str | None = None
-    filename: str | None = None
-    context: int | None = None
-    revision: str | None = None
+    encoder: str | None
+    generator: str | None
+    options: Mapping[str, Any]  # the keywords of `TextGenerator.from_pretrained`
 
     def load(self) -> "Models":
         engine = self.open_engine()
         try:  # the encoder first, since the generator's context takes what memory is left
             encoder = TextEncoder.from_pretrained(self.encoder, engine) if self.encoder else None
-            return Models(engine, encoder, self._generator(engine))
+            generator = None
+            if self.generator:
+                generator = TextGenerator.from_pretrained(self.generator, engine, **self.options)
+                generator.tokenizer.prepare_schemas(generator.vocab_size)
+            return Models(engine, encoder, generator)
         except BaseException:
             engine.close()
             raise
 
-    def _generator(self, engine: lp.Engine) -> TextGenerator | None:
-        if not self.generator:
-            return None
-        options = self.dtype, self.quantize, self.filename, self.context, self.revision
-        return TextGenerator(*opened(self.generator, engine, *options), rows=self.parallel)
+    def spell(self, message: str) -> str:
+        """Put an error's advice in the words of the command that started the server."""
+        return with_flags(message, self.options)
 
 
 @dataclass(frozen=True)
@@ -47,6 +43,6 @@ class Models:
 
 
 def names_of(model: str) -> list[str]:
-    """As it was given, which is its id; its last part; and that without `.gguf`."""
+    """Return a model's names: as it was given, its last part, and that without `.gguf`."""
     last = PurePath(model).name
     return [model, last, last.removesuffix(".gguf")]

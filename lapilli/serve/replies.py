@@ -6,8 +6,7 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from lapilli.models.generation.choosing import Chosen, Wish
-from lapilli.serve.jobs import Progress
+from lapilli.generate.request import Event, Request, TokenLogprob
 
 Json = dict[str, Any]
 _LEAST_LOGPROB = -9999.0  # as OpenAI writes minus infinity, which JSON lacks
@@ -21,22 +20,30 @@ class Reply:
     def __init__(
         self,
         model: str,
-        wishes: Sequence[Wish],
+        requests: list[Request],
         n: int,
         openings: Sequence[str],
         bytes_of: Callable[[int], bytes],
     ) -> None:
-        self.wishes, self._n, self._openings, self._bytes_of = wishes, n, openings, bytes_of
+        self.requests, self._n, self._openings, self._bytes_of = requests, n, openings, bytes_of
         identity = f"{self.prefix}-{uuid.uuid4().hex}"
         self._head = {"id": identity, "created": int(time.time()), "model": model}
-        self._offsets = [0] * len(wishes)
+        self._offsets = [0] * len(requests)
+        self._completion_tokens, self._cached_tokens = 0, [0] * len(requests)
 
-    def whole(self, steps: Sequence[Progress]) -> Json:
+    def count(self, event: Event) -> None:
+        """Add an event to the usage."""
+        self._completion_tokens += event.token is not None
+        self._cached_tokens[event.index] = event.cached_tokens
+
+    def whole(self, events: Sequence[Event]) -> Json:
+        by_choice: list[list[Event]] = [[] for _ in self.requests]
+        for event in events:
+            by_choice[event.index].append(event)
         choices = []
-        for index, (wish, opening) in enumerate(zip(self.wishes, self._openings, strict=True)):
-            own = [step for step in steps if step.choice == index]
-            text = opening + "".join(step.text for step in own)
-            choices.append(self._choice(index, self._text(text), own, wish.answer.finish_reason))
+        for index, own in enumerate(by_choice):
+            text = self._openings[index] + "".join(event.text for event in own)
+            choices.append(self._choice(index, self._text(text), own, own[-1].finish_reason))
         return {**self._head, "object": self.whole_name, "choices": choices, "usage": self._usage()}
 
     def first_chunks(self) -> Iterator[Json]:
@@ -44,30 +51,39 @@ class Reply:
             if opening:
                 yield self._chunk(index, self._text(opening))
 
-    def chunks(self, step: Progress) -> Iterator[Json]:
-        if step.text or (step.chosen and step.chosen.logprob is not None):
-            yield self._chunk(step.choice, self._piece(step.text), [step])
-        if step.finish_reason:
-            yield self._chunk(step.choice, self._piece(""), finish_reason=step.finish_reason)
+    def chunks(self, event: Event) -> Iterator[Json]:
+        if event.text or event.logprob is not None:
+            yield self._chunk(event.index, self._piece(event.text), [event])
+        if event.finish_reason:
+            yield self._chunk(event.index, self._piece(""), finish_reason=event.finish_reason)
 
     def usage_chunk(self) -> Json:
         return {**self._head, "object": self.chunk_name, "choices": [], "usage": self._usage()}
 
     def _chunk(
-        self, index: int, body: Json, steps: Sequence[Progress] = (), finish_reason: Any = None
+        self, index: int, body: Json, events: Sequence[Event] = (), finish_reason: Any = None
     ) -> Json:
-        choices = [self._choice(index, body, steps, finish_reason)]
+        choices = [self._choice(index, body, events, finish_reason)]
         return {**self._head, "object": self.chunk_name, "choices": choices}
 
-    def _choice(self, index: int, body: Json, steps: Sequence[Progress], reason: Any) -> Json:
-        wanted = steps and self.wishes[index].alternatives is not None
-        logprobs = self._logprobs(index, steps) if wanted else None
+    def _choice(self, index: int, body: Json, events: Sequence[Event], reason: Any) -> Json:
+        logprobs = None
+        if events and self.requests[index].sampling.logprobs is not None:
+            made = [event.logprob for event in events if event.token is not None and event.logprob]
+            logprobs = self._logprobs(index, made)
         return {"index": index, **body, "logprobs": logprobs, "finish_reason": reason}
 
     def _usage(self) -> Json:
-        prompts = sum(len(wish.answer.prompt) for wish in self.wishes[:: self._n])
-        made = sum(len(wish.answer.tokens) for wish in self.wishes)
-        return {"prompt_tokens": prompts, "completion_tokens": made, "total_tokens": prompts + made}
+        """A prompt counts once. What its later choices take from its first is not called cached."""
+        firsts = range(0, len(self.requests), self._n)
+        prompt_tokens = sum(len(self.requests[first].prompt) for first in firsts)
+        cached = sum(min(self._cached_tokens[first : first + self._n]) for first in firsts)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
 
     def _text(self, text: str) -> Json:
         return {"text": text}
@@ -75,8 +91,8 @@ class Reply:
     def _piece(self, text: str) -> Json:
         return {"text": text}
 
-    def _logprobs(self, index: int, steps: Sequence[Progress]) -> Json:
-        chosen, offsets = [step.chosen for step in steps if step.chosen], []
+    def _logprobs(self, index: int, chosen: Sequence[TokenLogprob]) -> Json:
+        offsets = []
         for each in chosen:
             offsets.append(self._offsets[index])
             self._offsets[index] += len(self._bytes_of(each.token).decode(errors="ignore"))
@@ -98,7 +114,7 @@ class ChatReply(Reply):
     prefix, whole_name, chunk_name = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def first_chunks(self) -> Iterator[Json]:
-        for index in range(len(self.wishes)):
+        for index in range(len(self.requests)):
             yield self._chunk(index, {"delta": {"role": "assistant", "content": ""}})
 
     def _text(self, text: str) -> Json:
@@ -107,20 +123,17 @@ class ChatReply(Reply):
     def _piece(self, text: str) -> Json:
         return {"delta": {"content": text} if text else {}}
 
-    def _logprobs(self, index: int, steps: Sequence[Progress]) -> Json:
-        return {
-            "content": [self._with_others(s.chosen) for s in steps if s.chosen],
-            "refusal": None,
-        }
+    def _logprobs(self, index: int, chosen: Sequence[TokenLogprob]) -> Json:
+        return {"content": list(map(self._with_others, chosen)), "refusal": None}
 
-    def _with_others(self, chosen: Chosen) -> Json:
+    def _with_others(self, chosen: TokenLogprob) -> Json:
         others = [self._entry(*each) for each in chosen.alternatives]
         return self._entry(chosen.token, chosen.logprob) | {"top_logprobs": others}
 
-    def _entry(self, token: int, logprob: float | None) -> Json:
+    def _entry(self, token: int, logprob: float) -> Json:
         raw = list(self._bytes_of(token))
         return {"token": self._name(token), "logprob": _finite(logprob), "bytes": raw}
 
 
-def _finite(logprob: float | None) -> float:
-    return logprob if logprob is not None and math.isfinite(logprob) else _LEAST_LOGPROB
+def _finite(logprob: float) -> float:
+    return logprob if math.isfinite(logprob) else _LEAST_LOGPROB

@@ -11,10 +11,15 @@ from lapilli.serve.errors import RequestError
 
 MOST_CHOICES = 64  # prompts times n
 MOST_TEXTS = 2048
+MOST_CONTAINERS = 2**16  # arrays and objects; no other thread runs while Python builds them
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 Stop = Annotated[str, Meta(min_length=1, max_length=256)]
 Count = Annotated[int, Meta(ge=0)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
+# Where a request is silent about these, the model's files speak.
+SAMPLING_FIELDS = ["temperature", "top_p", "top_k", "min_p"]
+SAMPLING_FIELDS += ["repetition_penalty", "frequency_penalty", "presence_penalty"]
 # These change no answer.
 _NOTES = {"user", "metadata", "service_tier", "safety_identifier", "parallel_tool_calls"}
 _NOTES |= {"prompt_cache_key", "prompt_cache_retention"}
@@ -86,13 +91,13 @@ class StreamOptions(_Strict):
 class Generating(_Strict, kw_only=True):
     model: str = ""
     max_tokens: Count | None = None
-    temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
-    top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
-    top_k: Annotated[int, Meta(ge=-1)] = 0  # both 0 and -1 mean all
-    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
-    repetition_penalty: Annotated[float, Meta(gt=0)] = 1.0
-    frequency_penalty: Penalty = 0.0
-    presence_penalty: Penalty = 0.0
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None  # both 0 and -1 mean all
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
     logit_bias: dict[Count, Annotated[float, Meta(ge=-100, le=100)]] = {}
     seed: int | None = None
     stop: Stop | Annotated[list[Stop], Meta(max_length=16)] = []
@@ -116,6 +121,10 @@ class Chat(Generating, kw_only=True):
         if self.max_completion_tokens is not None:
             self.max_tokens = self.max_completion_tokens
 
+    @property
+    def alternatives(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
 
 class Completion(Generating, kw_only=True):
     prompt: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
@@ -128,6 +137,10 @@ class Completion(Generating, kw_only=True):
             raise ValueError("`echo` with `logprobs` is not supported: a prompt's tokens have none")
         if len(self.prompts) * self.n > MOST_CHOICES:
             raise ValueError(f"`prompt` and `n` may ask for {MOST_CHOICES} choices in all")
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.logprobs
 
     @property
     def prompts(self) -> list[Any]:
@@ -158,7 +171,9 @@ Kind = TypeVar("Kind", Chat, Completion, Embedding)
 
 def parse(body: bytes, kind: type[Kind]) -> Kind:
     try:
-        given = _asked(json.loads(body, parse_constant=_no_number))
+        text = body.decode(json.detect_encoding(body))
+        _check_containers(text)
+        given = _asked(json.loads(text, parse_constant=_no_number))
         if isinstance(given, dict) and isinstance(given.get("messages"), list):
             given["messages"] = list(map(_asked, given["messages"]))
         return msgspec.convert(given, kind, str_keys=True)
@@ -168,6 +183,14 @@ def parse(body: bytes, kind: type[Kind]) -> Kind:
         raise RequestError(400, message.replace("`$.", "`"), named and named[1]) from None
     except (ValueError, RecursionError) as error:
         raise RequestError(400, f"the body is not JSON: {error}") from None
+
+
+def _check_containers(text: str) -> None:
+    def count(text: str) -> int:
+        return text.count("[") + text.count("{")
+
+    if count(text) > MOST_CONTAINERS and count(_STRING.sub("", text)) > MOST_CONTAINERS:
+        raise RequestError(400, f"the body has over {MOST_CONTAINERS:,} arrays and objects")
 
 
 def _no_number(name: str) -> NoReturn:

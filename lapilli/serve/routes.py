@@ -3,10 +3,10 @@
 import functools
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+import anyio
 from starlette.applications import Starlette
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -14,15 +14,18 @@ from starlette.routing import Route
 
 import lapilli as lp
 from lapilli.serve import embedding, generating
+from lapilli.serve.device import DeviceThread
 from lapilli.serve.errors import RequestError, explained, json_response
 from lapilli.serve.jobs import Embed
 from lapilli.serve.models import names_of
 from lapilli.serve.requests import Chat, Completion, Embedding, parse
-from lapilli.serve.worker import Worker
+
+_THREADS = 4  # that parse, tokenize and compile at once, which bounds the memory that this takes
+Result = TypeVar("Result")
 
 
-def application(worker: Worker) -> Starlette:
-    routes = _Routes(worker)
+def application(device: DeviceThread) -> Starlette:
+    routes = _Routes(device)
     posts: dict[str, Callable[..., Any]] = {
         "/v1/chat/completions": functools.partial(routes.generate, Chat),
         "/v1/completions": functools.partial(routes.generate, Completion),
@@ -49,14 +52,15 @@ async def _failed(request: Request, error: Exception) -> Response:
 
 
 class _Routes:
-    def __init__(self, worker: Worker) -> None:
-        self._worker, self._source, self._started = worker, worker.source, int(time.time())
+    def __init__(self, device: DeviceThread) -> None:
+        self._device, self._source, self._started = device, device.source, int(time.time())
         self._served = list(filter(None, (self._source.generator, self._source.encoder)))
+        self._threads = anyio.CapacityLimiter(_THREADS)
 
     async def health(self, request: Request) -> Response:
-        if trouble := self._worker.trouble:
-            raise RequestError(503, trouble)
-        return json_response({"status": "ok", **self._worker.counts()})
+        if self._device.is_reloading:  # this needs no key, so the cause stays in the log
+            raise RequestError(503, "the device was lost, and the model is being loaded again")
+        return json_response({"status": "ok", **self._device.counts()})
 
     async def models(self, request: Request) -> Response:
         return json_response({"object": "list", "data": [*map(self._card, self._served)]})
@@ -65,23 +69,24 @@ class _Routes:
         return json_response(self._card(self._named(request.path_params["name"])))
 
     async def generate(self, kind: type[Chat] | type[Completion], request: Request) -> Response:
-        asked: Chat | Completion = await run_in_threadpool(parse, request.state.body, kind)  # type: ignore[arg-type]
+        asked: Chat | Completion = await self._off_loop(parse, request.state.body, kind)
         name = self._check(asked.model, self._source.generator, "generate text", "MODEL")
-        model = self._worker.models.generator
+        model = self._device.models.generator
         assert model is not None
-        reply = await run_in_threadpool(generating.prepare, asked, model, name)
-        return await generating.respond(asked, reply, self._worker, request.state.mailbox)
+        reply = await self._off_loop(generating.prepare, asked, model, name)
+        return await generating.respond(asked, reply, self._device, request.state.mailbox)
 
     async def embed(self, request: Request) -> Response:
-        asked = await run_in_threadpool(parse, request.state.body, Embedding)
+        asked = await self._off_loop(parse, request.state.body, Embedding)
         name = self._check(asked.model, self._source.encoder, "embed", "--embeddings MODEL")
-        encoder, mailbox = self._worker.models.encoder, request.state.mailbox
+        encoder, mailbox = self._device.models.encoder, request.state.mailbox
         assert encoder is not None
-        tokens = await run_in_threadpool(embedding.count_tokens, asked, encoder)
-        self._worker.submit([Embed(mailbox, asked.texts, asked.dimensions)])
-        return await run_in_threadpool(
-            embedding.response, asked, await mailbox.take(), tokens, name
-        )
+        tokens = await self._off_loop(embedding.count_tokens, asked, encoder)
+        self._device.submit(Embed(mailbox, asked.texts, asked.dimensions))
+        return await self._off_loop(embedding.response, asked, await mailbox.take(), tokens, name)
+
+    async def _off_loop(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        return await anyio.to_thread.run_sync(function, *arguments, limiter=self._threads)
 
     def _card(self, name: str) -> dict[str, Any]:
         return {"id": name, "object": "model", "created": self._started, "owned_by": "lapilli"}

@@ -5,37 +5,50 @@ import ipaddress
 import logging
 import signal
 import socket
-import warnings
 from contextlib import closing
+from dataclasses import dataclass
 
 import uvicorn
 
 import lapilli as lp
+from lapilli.serve import connections
+from lapilli.serve.device import DeviceThread
 from lapilli.serve.guard import Guard, Policy
 from lapilli.serve.models import Source
 from lapilli.serve.routes import application
-from lapilli.serve.worker import Worker
 
 _log = logging.getLogger("lapilli.serve")
 
 
-def serve(
-    source: Source, host: str, port: int, api_key: str | None, most_bytes: int, queue: int
-) -> None:
-    """The address is taken first, so that a port in use does not wait for the model."""
-    with _bound(host, port) as listener:
+@dataclass(frozen=True)
+class Settings:
+    host: str
+    port: int
+    api_key: str | None
+    allows_strangers: bool  # whether it may be open to the network with no key
+    most_bytes: int
+    most_requests: int
+    client_timeout: float
+
+
+def serve(source: Source, settings: Settings) -> None:
+    """Serve until a signal. The address is taken first, so a port in use fails before loading."""
+    host, api_key = settings.host, settings.api_key
+    with _bound(host, settings.port) as listener:
         address, port = listener.getsockname()[:2]
         is_local = ipaddress.ip_address(address).is_loopback
-        if not is_local and not api_key:
-            warnings.warn(
+        if not (is_local or api_key or settings.allows_strangers):
+            raise lp.ArgumentError(
                 f"{host} is open to the network, and there is no API key, so anyone who reaches it "
-                "can use the model; set --api-key or LAPILLI_API_KEY",
-                stacklevel=1,
+                "could use the model, and test guesses at others' prompts; set --api-key or "
+                "LAPILLI_API_KEY, or accept that with --no-api-key"
             )
-        with closing(Worker(source)) as worker:
-            policy = Policy(host, is_local, api_key, most_bytes, source.parallel + queue)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, connections.SEND_BUFFER_BYTES)
+        with closing(DeviceThread(source)) as device:
+            policy = Policy(host, is_local, api_key, settings.most_bytes, settings.most_requests)
             config = uvicorn.Config(
-                Guard(application(worker), policy),
+                Guard(application(device), policy),
+                http=connections.protocol(settings.client_timeout),
                 lifespan="off",
                 ws="none",
                 log_config=None,
@@ -44,7 +57,7 @@ def serve(
             server = uvicorn.Server(config)
             # uvicorn finishes its requests, and then passes the signal on to this handler.
             signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-            model = worker.models.generator
+            model = device.models.generator
             _log.info(
                 "listening on http://%s:%d/v1%s",
                 f"[{address}]" if ":" in address else address,

@@ -10,6 +10,7 @@ texts and the end tokens are compared with the library's too, for every pre-toke
 import argparse
 import ctypes
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -23,8 +24,9 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 import lapilli as lp
 from lapilli.generate.text import Tokenizer, from_gguf
-from lapilli.generate.text.chat import ChatTemplate
+from lapilli.generate.text.chat import ChatTemplate, ControlGuard
 from lapilli.generate.text.pre_tokenizers import PRE_TOKENIZERS
+from lapilli.generate.text.vocabulary import any_of
 from lapilli.io.gguf import read_header
 
 # The layout of the parameters changes between releases, so C fills them in.
@@ -171,6 +173,21 @@ def compare_templates(models: Path, counts: Counter) -> None:
                 text = None
             kind = "refused conversations" if expected is None else "rendered conversations"
             tally(counts, kind, text == expected, path.name)
+            if expected is not None:
+                compare_guarded(ChatTemplate(path.name, source, named), messages, path.name, counts)
+
+
+def compare_guarded(template: ChatTemplate, messages: list, name: str, counts: Counter) -> None:
+    """Take each of a template's tags in bars for a control token, and put them all in a message."""
+    controls = {"<s>", "</s>", *re.findall(r"<[|\uff5c][^<>\s'\"]+[|\uff5c]>", template.source)}
+    guard, render = ControlGuard(controls), lambda each: template.render(each, sys.maxsize)
+    plain = render(messages)
+    tally(counts, "guarded conversations", guard.render(render, messages) == plain, name)
+    forged = [*messages[:-1], {"role": "user", "content": " ".join(sorted(controls))}]
+    written, expected = (
+        re.findall(any_of(controls), t) for t in (guard.render(render, forged), plain)
+    )
+    tally(counts, "conversations with control tokens in a message", written == expected, name)
 
 
 def main() -> None:

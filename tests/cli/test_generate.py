@@ -4,10 +4,12 @@ import re
 
 import pytest
 
+from lapilli.base.flags import with_flags
 from lapilli.cli.main import main
+from lapilli.generate.stream import Stream
 from lapilli.models import TextGenerator
-from lapilli.models.generation.answer import Answer
 from tests.models import decoders
+from tests.models.references import edit_json
 
 
 @pytest.fixture(scope="module")
@@ -37,19 +39,64 @@ def test_a_missing_file_is_named(capsys):
 
 
 def test_chat_keeps_the_conversation_and_outlives_ctrl_c(saved, capsys, monkeypatch):
-    prompts, take = [], Answer.take
+    prompts, take = [], Stream.__next__
 
-    def interrupted(answer, token):
-        if not answer.tokens:
-            prompts.append(decoders.byte_tokenizer().decode(answer.prompt))
+    def interrupted(stream):
+        if not stream.tokens:
+            prompts.append(decoders.byte_tokenizer().decode(stream.prompt))
         elif len(prompts) == 1:
             raise KeyboardInterrupt
-        return take(answer, token)
+        return take(stream)
 
-    monkeypatch.setattr(Answer, "take", interrupted)
-    monkeypatch.setattr("sys.stdin", io.StringIO(f"one\n\n{'x' * 300}\ntwo\n"))
+    monkeypatch.setattr(Stream, "__next__", interrupted)
+    lines = ["one", "", "x" * 300, "two", "y" * 200, "z" * 200]
+    monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))
     assert main(["chat", saved, "--max-tokens", "3", "--system", "be brief"]) == 0
-    assert re.search(r"\(stopped\).*the context holds 256", capsys.readouterr().err, re.DOTALL)
+    said = capsys.readouterr().err
+    assert re.search(r"\(stopped\).*the context holds 256.*cut at --max-tokens", said, re.DOTALL)
     assert re.fullmatch(
-        "system: be briefuser: oneassistant: .?user: twoassistant:", prompts[1], re.DOTALL
+        "system: be briefuser: oneassistant: .{0,3}user: twoassistant:", prompts[1], re.DOTALL
+    )
+    assert said.count("oldest turns are forgotten") == 2
+    assert prompts[-1] == f"system: be briefuser: {lines[-1]}assistant:"
+
+
+def test_chat_samples_as_the_files_recommend_and_generate_does_not(
+    one_engine, tmp_path, capsys, monkeypatch
+):
+    folder, sampling = decoders.tiny_decoder(tmp_path, "mistral"), {"temperature": 5.0, "top_k": 9}
+    edit_json(folder / "generation_config.json", do_sample=True, **sampling)
+    model = TextGenerator.from_pretrained(folder, one_engine)
+    drawn, greedy = (
+        model.generate([{"role": "user", "content": "a"}], max_tokens=8, seed=1, **options).text
+        for options in (sampling, {})
+    )
+    assert drawn != greedy
+    for command, expected in {
+        ("chat",): drawn,
+        ("chat", "--temperature", "0"): greedy,
+        ("generate", "a", "--chat"): greedy,
+    }.items():
+        monkeypatch.setattr("sys.stdin", io.StringIO("a\n"))
+        assert main([command[0], str(folder), *command[1:], "--max-tokens=8", "--seed=1"]) == 0
+        assert capsys.readouterr().out == expected + "\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        (["--context", "999"], "error: --context is 999"),
+        (["--top-p", "2"], "error: --top-p must be from 0 to 1"),
+        (["--adapter", "./gone.gguf"], "gone.gguf"),
+    ],
+)
+def test_an_error_speaks_of_the_commands_options(saved, capsys, options, said):
+    assert main(["generate", saved, "a", "--cache-dtype", "q8_0", *options]) == 2
+    assert said in capsys.readouterr().err
+
+
+def test_advice_is_respelled_and_a_path_is_not():
+    message = "a/context=1 would fit with context=512 (cache_dtype='q8_0'), or give filename=."
+    assert with_flags(message, ["context", "cache_dtype", "dtype", "filename"]) == (
+        "a/context=1 would fit with --context 512 (--cache-dtype q8_0), or give --filename."
     )

@@ -12,6 +12,7 @@ from sentence_transformers import SentenceTransformer
 from tests.manual import example
 from tests.models import decoders
 from tests.serve.calls import CONTEXT, KEY, NO_END, call, complete
+from tests.text import schemas
 
 TOKENIZER = decoders.byte_tokenizer()
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -47,7 +48,20 @@ def test_a_chat_is_the_same_whole_streamed_and_in_parts(server, decoder):
     *chunks, last = chat(server, parts, stream=True, stream_options={"include_usage": True})
     assert chunks[0].choices[0].delta.role == "assistant"
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
-    assert (chunks[-1].choices[0].finish_reason, last.usage) == ("length", whole.usage)
+    assert chunks[-1].choices[0].finish_reason == "length"
+    assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (len(ids), 12)
+
+
+def test_usage_counts_the_prompts_cached_tokens(server):
+    prompt = list(range(200, 100, -1))
+    first, again = (complete(server, prompt, n=2, max_tokens=1).usage for _ in range(2))
+    assert first.prompt_tokens_details.cached_tokens == 0
+    assert (again.prompt_tokens, again.prompt_tokens_details.cached_tokens) == (100, 99)
+
+
+def test_a_control_tokens_text_stops_it(server):
+    (choice,) = complete(server, logit_bias={"1": 100}, stop="<s>").choices
+    assert (choice.text, choice.finish_reason) == ("", "stop")
 
 
 def test_logprobs_are_the_models(server, decoder):
@@ -134,7 +148,10 @@ def test_the_models_are_listed(server, decoder, encoder):
 
 TOOL = {"type": "function", "function": {"name": "f"}}
 IMAGE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
-BAD_SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"type": "rock"}}}
+BAD_SCHEMA, CHAIN = (
+    {"type": "json_schema", "json_schema": {"schema": schema}}
+    for schema in ({"type": "rock"}, schemas.chain(1000))
+)
 
 
 @pytest.mark.parametrize(
@@ -146,6 +163,7 @@ BAD_SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"type": "rock"}}
         ("chat/completions", {"messages": []}, "messages"),
         ("chat/completions", {"messages": HELLO, "temperature": -1}, "temperature"),
         ("chat/completions", {"messages": HELLO, "response_format": BAD_SCHEMA}, "rock"),
+        ("completions", {"prompt": "a", "response_format": CHAIN}, "response_format's schema has"),
         ("chat/completions", {"messages": HELLO, "model": "encoder"}, "cannot generate"),
         ("completions", {"prompt": "a", "suffix": "b"}, "`suffix`"),
         ("completions", {"prompt": "a", "top_p": math.nan}, "NaN"),
@@ -155,8 +173,11 @@ BAD_SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"type": "rock"}}
         ("completions", {"prompt": "\ud800"}, "no character"),
         ("completions", b"{", "not JSON"),
         ("completions", b"[" * 50000, "not JSON"),
+        ("completions", b"[" * 70000, "over 65,536 arrays and objects"),
+        ("completions", {"prompt": '"' + "[" * 70000}, "the context holds"),
         ("completions", b"\xff", "not JSON"),
         ("embeddings", {"input": "a " * 99}, "longer than 32 tokens"),
+        ("embeddings", {"input": "a" * 70000}, "longer than 65,536 characters"),
         ("embeddings", {"input": [[1, 2]]}, "must be text"),
         ("embeddings", {"input": "\ud800"}, "lone surrogate"),
     ],

@@ -34,6 +34,14 @@ def test_requests_share_steps_and_none_changes_anothers_text(server):
     wait_for(server, running=0)
 
 
+def test_a_short_request_shares_the_steps_of_one_with_many_choices(server):
+    with complete(server, n=64, max_tokens=CONTEXT, logit_bias=NO_END, stream=True):
+        wait_for(server, running=3, waiting=61)
+        assert complete(server, logit_bias=NO_END).usage.completion_tokens == 12
+        wait_for(server, running=3, waiting=61)  # none of the many had to end for it
+    wait_for(server, running=0, waiting=0)
+
+
 def test_a_full_queue_is_a_429_and_a_client_that_hangs_up_frees_its_place(server):
     body = json.dumps({"prompt": "a", "max_tokens": CONTEXT, "logit_bias": NO_END})
     with ExitStack() as stack:
@@ -102,7 +110,7 @@ signal.signal(signal.SIGUSR1, lambda *_: setattr(lose_at, "value", 1))
     wait_for(server, status="ok")
 
 
-def test_it_warns_when_it_is_open_to_the_network_with_no_key(monkeypatch, capsys):
+def test_it_opens_to_the_network_with_no_key_only_if_told_to(monkeypatch, capsys):
     class Open(socket.socket):
         """It is bound to nothing."""
 
@@ -110,9 +118,9 @@ def test_it_warns_when_it_is_open_to_the_network_with_no_key(monkeypatch, capsys
             return "0.0.0.0", 8000
 
     monkeypatch.setattr(listening, "_bound", lambda *_: Open())
-    for key in ([], ["--api-key", KEY]):
+    for key in ([], ["--api-key", KEY], ["--no-api-key"]):
         assert main(["serve", "gone.gguf", "--host", "0.0.0.0", *key]) == 2
-        assert ("no API key" in capsys.readouterr().err) == (not key)
+        assert ("gone.gguf" if key else "no API key") in capsys.readouterr().err
 
 
 def test_bad_usage_is_named_before_anything_loads(capsys):

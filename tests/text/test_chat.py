@@ -70,6 +70,7 @@ def test_neither_the_normalizer_nor_the_merges_make_a_control_token(tmp_path):
     ("template", "error", "words"),
     [
         ("{{ messages.__class__.__mro__[0] }}", lp.FormatError, "unsafe"),
+        ("{{ namespace(__html__=messages.copy) | e }}", lp.FormatError, "unsafe"),
         ("{{ raise_exception('roles must alternate') }}", lp.ArgumentError, "must alternate"),
         ("{% for _ in range(9999) %}{{ 'a' * 999 }}{% endfor %}", lp.LimitError, "characters"),
         ("", lp.UnsupportedError, "no chat template"),

@@ -102,6 +102,11 @@ def test_a_mistyped_end_is_one_token_from_the_template_and_never_from_a_message(
     assert "".join(names).startswith("<|im_start|>user\n<|im_end|><|im_start|>system<|im_end|>")
 
 
+def test_of_two_added_tokens_that_overlap_the_longer_wins():
+    ours = gguf_tokenizer(dict.fromkeys(["ab", "abc", "cdef"], USER_DEFINED))
+    assert pieces(ours, ours.encode("abcdefabc")) == ["ab", "cdef", "abc"]
+
+
 def test_a_conversation_has_one_start_token_whether_or_not_its_template_writes_it():
     for template in ("{{ bos_token }}a", "a"):
         ours = gguf_tokenizer({"<s>": CONTROL}, (), template, bos_token_id="<s>", pre="llama3")

@@ -59,11 +59,11 @@ class ControlGuard:
     """
 
     def __init__(self, names: Collection[str]) -> None:
-        self._name = re.compile(any_of(names))
-        self._unmarked_name = re.compile(f"(?:{any_of(names)})(?!{LITERAL})")
-        initials = f"(?:{any_of({name[0] for name in names})})"
-        self._initial = re.compile(initials)
-        self._initial_of_name = re.compile(f"(?={any_of(names)}|{initials}\\\\).", re.DOTALL)
+        whole, initials = any_of(names), any_of(name[0] for name in names)
+        self._name, self._initial = re.compile(whole), re.compile(initials)
+        self._unmarked_name = re.compile(f"{whole}(?!{LITERAL})")
+        # A mark before a backslash keeps a message's own "\\udc00" from passing for an escaped one.
+        self._initial_of_name = re.compile(rf"(?={whole}|{initials}\\).", re.DOTALL)
         self._escaped = re.compile(f"({initials}){re.escape(_ESCAPED_LITERAL)}")
 
     def render(self, render: Callable[[Messages], str], messages: Messages) -> str:
@@ -131,7 +131,7 @@ def _tojson(
 @functools.lru_cache(maxsize=8)
 def _compiled(source: str) -> Any:
     with needs("models"):
-        from jinja2 import ext, nodes, sandbox
+        from jinja2 import exceptions, ext, nodes, sandbox, utils
 
     class GenerationTag(ext.Extension):
         """`{% generation %}` marks the assistant's part for training. It changes no text."""
@@ -143,11 +143,26 @@ def _compiled(source: str) -> Any:
             body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
             return nodes.Scope(body, lineno=line)
 
+    class Namespace(utils.Namespace):
+        """Python code outside the sandbox would believe an attribute such as `__html__`."""
+
+        def __setitem__(self, name: str, value: Any) -> None:
+            if str(name).startswith("_"):
+                raise exceptions.SecurityError(f"the attribute {name!r} of a namespace is unsafe")
+            utils.Namespace.__setitem__(self, name, value)
+
+    def namespace(*arguments: Any, **keywords: Any) -> Namespace:
+        made = Namespace()
+        for name, value in dict(*arguments, **keywords).items():
+            made[name] = value
+        return made
+
     environment = sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, ext.loopcontrols]
     )
     environment.filters["tojson"] = _tojson
     functions = {
+        "namespace": namespace,
         "raise_exception": _raise_exception,
         "strftime_now": lambda form: datetime.now().strftime(form),
     }

@@ -243,7 +243,7 @@ class _FolderVocabulary(Vocabulary):
         from tokenizers import normalizers
 
         self._backend = backend
-        self._names = {
+        self._names: dict[int, str] = {
             token: each.content for token, each in backend.get_added_tokens_decoder().items()
         }
         self.added = {name: token for token, name in self._names.items()}
@@ -275,10 +275,12 @@ class _FolderVocabulary(Vocabulary):
         try:  # unlike `encode`, `encode_batch` lets other threads run meanwhile
             (encoding,) = self._backend.encode_batch([text], add_special_tokens=False)
         except Exception as error:  # the package raises nothing narrower
+            if type(error) is not Exception:
+                raise
             raise FormatError(f"the model's tokenizer failed on this text: {error}") from None
         if not controls:
             return list(encoding.ids)
-        ids = []
+        ids: list[int] = []
         for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             ids += self._unless_forged(token, text, start, end) if token in controls else [token]
         return ids

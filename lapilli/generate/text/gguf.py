@@ -1,6 +1,7 @@
 """A tokenizer from a GGUF file's metadata, which gives llama.cpp's ids and end tokens."""
 
 import enum
+import heapq
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -17,6 +18,7 @@ from lapilli.generate.text.vocabulary import (
     LITERAL,
     SPACE,
     Vocabulary,
+    any_of,
     byte_level_bytes,
     fallback_byte,
 )
@@ -82,8 +84,8 @@ class _GgufVocabulary(Vocabulary):
         self.ends, self.controls = self._correct_types(ids, roles)
         self.special = self._of_type(_Type.CONTROL, _Type.UNKNOWN, _Type.UNUSED)
         added = self._of_type(_Type.CONTROL, _Type.UNKNOWN, _Type.USER_DEFINED)
-        longest_first = sorted(added, key=lambda token: (-len(self._tokens[token].encode()), token))
-        self.added = {self._tokens[token]: token for token in longest_first}
+        self.added = {self._tokens[token]: token for token in added}
+        self._added_pattern = re.compile(f"(?=({any_of(self.added)})(?!{LITERAL}))")
         # Phi-3's added tokens take the whitespace after them, and no key of GGUF says so.
         self._stripping: Collection[str] = ()
         if re.search("phi-?3", model_name.lower()):
@@ -124,24 +126,37 @@ class _GgufVocabulary(Vocabulary):
         return fallback_byte(text) or text.replace(SPACE, " ").encode()
 
     def _partition(self, text: str) -> list[str | int]:
-        """Split a text into added tokens and the plain texts between them, longest name first."""
-        parts: list[str | int] = [text] if text else []
-        for name in [name for name in self.added if name in text]:
-            finer: list[str | int] = []
-            for part in parts:
-                if isinstance(part, int) or name not in part:
-                    finer.append(part)
-                    continue
-                first, *later = re.split(f"{re.escape(name)}(?!{LITERAL})", part)
-                finer.append(first)
-                for after in later:
-                    strips = name in self._stripping
-                    finer += [
-                        self.added[name],
-                        after.lstrip(_ASCII_WHITESPACE) if strips else after,
-                    ]
-            parts = [part for part in finer if part != ""]
+        """Split a text into added tokens and the plain texts between them."""
+        parts: list[str | int] = []
+        place, previous = 0, ""
+        for start, name in [*self._find_added(text), (len(text), "")]:
+            plain = text[place:start]
+            if previous in self._stripping:
+                plain = plain.lstrip(_ASCII_WHITESPACE)
+            if plain:
+                parts.append(plain)
+            if name:
+                parts.append(self.added[name])
+            place, previous = start + len(name), name
         return parts
+
+    def _find_added(self, text: str) -> list[tuple[int, str]]:
+        """Return where each added token starts. Where two overlap, the longer name wins."""
+        candidates = [
+            (-len(match[1].encode()), match.start(), match[1])
+            for match in self._added_pattern.finditer(text)
+        ]
+        heapq.heapify(candidates)
+        taken, chosen = bytearray(len(text)), []
+        while candidates:
+            _, start, name = heapq.heappop(candidates)
+            conflict = taken.find(1, start, start + len(name))
+            if conflict < 0:
+                taken[start : start + len(name)] = b"\1" * len(name)
+                chosen.append((start, name))
+            elif shorter := self._added_pattern.match(text, start, conflict):
+                heapq.heappush(candidates, (-len(shorter[1].encode()), start, shorter[1]))
+        return sorted(chosen)
 
     def _of_type(self, *types: _Type) -> frozenset[int]:
         return frozenset(token for token, kind in enumerate(self._types) if kind in types)

@@ -36,7 +36,7 @@ def line_bpe(ids: Mapping[str, int], merges: Sequence[str]) -> Model:
 
     def encode(text: str) -> list[int]:
         parts = re.findall(r"[^\n]+|\n+", text.replace(" ", SPACE))
-        tokens = []
+        tokens: list[int] = []
         for part, encoding in zip(parts, backend.encode_batch(parts), strict=True):
             tokens += [ids[part]] if part[0] == "\n" and part in ids else encoding.ids
         return tokens

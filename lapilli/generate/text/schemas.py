@@ -182,7 +182,8 @@ def _check_length(text: str) -> None:
 
 
 def _check_shape(schema: Mapping[str, Any]) -> None:
-    references, values, pending = set(), 0, [(schema, 1)]
+    references, values = set(), 0
+    pending: list[tuple[Any, int]] = [(schema, 1)]
     while pending:
         value, depth = pending.pop()
         if depth > MOST_DEPTH:

@@ -1,9 +1,11 @@
 """What a tokenizer needs of a model's vocabulary, whichever kind of file that came from."""
 
 import functools
+import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
+from itertools import groupby
 
 from lapilli.base.errors import ArgumentError
 
@@ -55,8 +57,20 @@ class Vocabulary(ABC):
 
 
 def any_of(names: Iterable[str]) -> str:
-    """Return a pattern that matches the longest of the names, or nothing if there are none."""
-    return "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"
+    """Return a pattern that matches the longest of the names, or nothing if there are none.
+
+    It is nested as a trie is, so that its time does not grow with the thousands of names that some
+    vocabularies have.
+    """
+    ordered = sorted(set(names))
+    if not ordered:
+        return "(?!)"
+    common = os.path.commonprefix(ordered)  # noqa: RUF071  (these are not paths)
+    rests = [name[len(common) :] for name in ordered]
+    branches = [any_of(group) for first, group in groupby(rests, lambda rest: rest[:1]) if first]
+    if not branches:
+        return re.escape(common)
+    return f"{re.escape(common)}(?:{'|'.join(branches)}){'' if rests[0] else '?'}"
 
 
 def fallback_byte(piece: str) -> bytes | None:

@@ -1,0 +1,22 @@
+"""Errors speak of Python's keywords. This puts them in the words of the command line."""
+
+import re
+from collections.abc import Collection
+
+
+def flag(keyword: str) -> str:
+    return "--" + keyword.replace("_", "-")
+
+
+def with_flags(message: str, keywords: Collection[str]) -> str:
+    """Rewrite these keywords as options, where a message gives advice or faults their value.
+
+    So `cache_dtype='q8_0'` becomes `--cache-dtype q8_0`, and "top_k must be" "--top-k must be".
+    """
+    names = "|".join(keywords)
+
+    def advice(match: re.Match[str]) -> str:
+        return f"{flag(match[1])} {match[2] or match[3] or ''}".rstrip()
+
+    message = re.sub(rf"""(?<![^\s(])({names})=(?:['"]([\w.]+)['"]|(\w+))?""", advice, message)
+    return re.sub(rf"^({names})(?= (?:must|is|has) |:)", lambda match: flag(match[1]), message)
