@@ -10,6 +10,8 @@
 
 layout(constant_id = 16) const bool KEY_OCTETS = false;  // the keys are made of aligned octets
 const uint SHARES = GROUP_SIZE / VALUE_QUADS;
+// Values that are loaded together. With their slots, four would spill on Intel beside many rows.
+const uint LOADS = PAGED && ROWS > 6u ? 2u : 4u;
 shared vec4 queries[KEY_QUADS * ROWS];
 shared float weights[GROUP_SIZE * ROWS];
 shared int tops[ROWS];  // as ranks, which an atomic can compare
@@ -93,17 +95,17 @@ void main() {
             sums[r] *= rescale;
         }
         barrier();
-        [[dont_unroll]] for (uint run = share; run < min(GROUP_SIZE, key_end - key); run += 4u * SHARES) {
-            mat4 four;
-            UNROLL for (uint i = 0; i < 4u; i++) {
+        [[dont_unroll]] for (uint run = share; run < min(GROUP_SIZE, key_end - key); run += LOADS * SHARES) {
+            mat4 loaded;
+            UNROLL for (uint i = 0; i < LOADS; i++) {
                 Slot from = PAGED ? passed_slot(run + i * SHARES) : slot_of(key + run + i * SHARES);
                 uint place = v_base + from.row * push.v_row + column * push.v_step;
                 vec4 value = QUANTIZED ? q8_quad(from.row, VALUE_SIDE, v_base + column)
                                        : v_load4(place, push.v_step, v_pattern == QUADS ? 4u : push.value_width - column);
-                four[i] = mix(vec4(0), value, bvec4(from.stored));
+                loaded[i] = mix(vec4(0), value, bvec4(from.stored));
             }
-            UNROLL for (uint i = 0; i < 4u; i++) {
-                UNROLL for (uint r = 0; r < ROWS; r++) sums[r] += four[i] * weights[(run + i * SHARES) * ROWS + r];
+            UNROLL for (uint i = 0; i < LOADS; i++) {
+                UNROLL for (uint r = 0; r < ROWS; r++) sums[r] += loaded[i] * weights[(run + i * SHARES) * ROWS + r];
             }
         }
     }
