@@ -18,5 +18,5 @@ def with_flags(message: str, keywords: Collection[str]) -> str:
     def advice(match: re.Match[str]) -> str:
         return f"{flag(match[1])} {match[2] or match[3] or ''}".rstrip()
 
-    message = re.sub(rf"""(?<![^\s(])({names})=(?:['"]([\w.]+)['"]|(\w+))?""", advice, message)
+    message = re.sub(rf"""(?<![^\s(])({names})=(?:'([\w./-]+)'|(\w+|'[^']*'))?""", advice, message)
     return re.sub(rf"^({names})(?= (?:must|is|has) |:)", lambda match: flag(match[1]), message)

@@ -97,6 +97,7 @@ def test_an_error_speaks_of_the_commands_options(saved, capsys, options, said):
 
 def test_advice_is_respelled_and_a_path_is_not():
     message = "a/context=1 would fit with context=512 (cache_dtype='q8_0'), or give filename=."
+    assert with_flags("with adapter='my lora'", ["adapter"]) == "with --adapter 'my lora'"
     assert with_flags(message, ["context", "cache_dtype", "dtype", "filename"]) == (
         "a/context=1 would fit with --context 512 (--cache-dtype q8_0), or give --filename."
     )

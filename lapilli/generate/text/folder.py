@@ -137,6 +137,8 @@ class _Folder:
         else:
             return None
         _add_tokens(backend, listed, settings)
+        if name == "Qwen2Tokenizer":  # it adds its special tokens again, without their flags
+            backend.add_special_tokens(sorted(_special_names(settings)))
         if settings.raw("fix_mistral_regex") is True:
             tokenizer_classes.fix_mistral_regex(backend, model)
         return backend, settings
@@ -200,14 +202,17 @@ def _unnamed_tokens(settings: Config) -> list[Any]:
     return extra if isinstance(extra, list) else []
 
 
+def _special_names(settings: Config) -> set[str]:
+    tokens = [*_named_tokens(settings).values(), *_unnamed_tokens(settings)]
+    return {_content(token, settings) for token in tokens}
+
+
 def _added_tokens(settings: Config, read: Callable[[str], Config]) -> dict[int, Any]:
     """Return the tokens by id that tokenizer_config.json adds, or else added_tokens.json."""
     if settings.raw("added_tokens_decoder") is not None:
         entries = settings.section("added_tokens_decoder")
         return {int(key): entries.get(key, dict) for key, _ in entries.items() if key.isdecimal()}
-    tokens = [*_named_tokens(settings).values(), *_unnamed_tokens(settings)]
-    special = {_content(token, settings) for token in tokens}
-    older = read("added_tokens.json")
+    older, special = read("added_tokens.json"), _special_names(settings)
     return {
         older.get(name, int): {"content": name, "special": name in special}
         for name, _ in older.items()
