@@ -27,6 +27,7 @@ _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 _MOST_HEADER_BYTES, _MOST_ITEMS, _DEEPEST = 2**27, 2**21, 4
+_SHORT_TEXT_BYTES = 64
 _FOREIGN = {
     b"version https://git-lfs": "a Git LFS pointer; fetch the file with `git lfs pull`",
     b"PK\x03\x04": "a zip archive, as PyTorch saves",
@@ -120,9 +121,25 @@ class _Reader:
             dtype = np.dtype(f"<{_NUMBERS[kind]}")
             return np.frombuffer(self._take(self._number("Q") * dtype.itemsize), dtype)
         count = self._count()
-        return [
-            self._text() if kind == _STRING else self._value(kind, depth + 1) for _ in range(count)
-        ]
+        if kind == _STRING:
+            return self._texts(count)
+        return [self._value(kind, depth + 1) for _ in range(count)]
+
+    def _texts(self, count: int) -> list[str]:
+        """A vocabulary is most of a header, so its short strings skip the checks of `_take`.
+
+        If the file ends among them, whatever is read next says so.
+        """
+        texts, read = [], self._file.read
+        for _ in range(count):
+            size = int.from_bytes(read(8), "little")
+            if size <= _SHORT_TEXT_BYTES:
+                texts.append(read(size).decode(errors="replace"))
+            else:
+                self._at = self._file.tell()
+                texts.append(self._take(size).decode(errors="replace"))
+        self._at = self._file.tell()
+        return texts
 
     def _text(self) -> str:
         return self._take(_LENGTH.unpack(self._take(8))[0]).decode(errors="replace")

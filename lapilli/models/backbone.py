@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 import lapilli as lp
+from lapilli.io.config import Config
 from lapilli.models import registry
 from lapilli.models.adapters import PEFT_CONFIG
 from lapilli.models.batching import Batch, batches, halving, overlapped
 from lapilli.models.encoder import Encoder, EncoderConfig
-from lapilli.models.files import REFUSED_KEYS, Config, ModelFiles
+from lapilli.models.files import REFUSED_KEYS, ModelFiles
 from lapilli.models.placement import Precision, check_engine, fill, storage_type, without_unused
 from lapilli.models.sentence_settings import encoder_settings
 from lapilli.models.tokenizer import Tokenizer, Tokens

@@ -9,8 +9,9 @@ from numpy.typing import DTypeLike, NDArray
 
 import lapilli as lp
 from lapilli import Matrix, ops
+from lapilli.io.config import Config, read_json
 from lapilli.models.backbone import Backbone, check_count, checked_texts, count_labels
-from lapilli.models.files import Config, ModelFiles, read_json
+from lapilli.models.files import ModelFiles
 from lapilli.models.progress import progress_bar
 from lapilli.models.sentence_settings import model_settings
 

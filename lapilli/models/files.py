@@ -5,11 +5,8 @@ import re
 from pathlib import Path
 
 from lapilli.base.errors import ArgumentError, DTypeError, FormatError
-from lapilli.io.checkpoint import Checkpoint, open_safetensors
-from lapilli.io.checkpoint import MissingFileError as MissingFileError
-from lapilli.io.config import Config as Config
-from lapilli.io.config import damaged as damaged
-from lapilli.io.config import read_json as read_json
+from lapilli.io.checkpoint import Checkpoint, MissingFileError, open_safetensors
+from lapilli.io.config import Config, read_json
 from lapilli.models.hub import HubRepository
 
 # transformers applies these keys of config.json to a model of any family.
@@ -93,6 +90,3 @@ class ModelFiles:
         if path.is_symlink() and not path.exists():
             raise MissingFileError(f"{path} is a link to a file that does not exist")
         return path if path.is_file() else None
-
-    # Until the old loaders go.
-    locate = find

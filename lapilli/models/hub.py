@@ -6,6 +6,7 @@ import functools
 import re
 from collections.abc import Collection
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from lapilli.base.errors import FormatError, LapilliError
 from lapilli.base.extras import needs
@@ -31,6 +32,8 @@ class HubRepository:
         with needs("models"):
             from huggingface_hub import constants
         self._name, self._revision = name, revision
+        # The hub's client notes absent files, but not a mirror's. Those marks are kept here.
+        self._own_marks = f".no_exist-{urlsplit(constants.ENDPOINT).hostname}"
         self._cache = Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--"))
         self._commit = revision if _COMMIT.fullmatch(revision or "") else self._cached_commit()
         self._answers: dict[str, Path | None] = {}  # all that `find` has given
@@ -73,11 +76,13 @@ class HubRepository:
         if self._commit is None:
             path = _download(self._name, name, self._revision)
             self._commit = self._cached_commit() if path is None else _commit_of(path, name)
-        elif self._is_marked(".no_exist", name) or self._listing_lacks(name):
+            for earlier in self._answers:  # all absent, or they would have told the commit
+                self._mark_absent(earlier)
+        elif self._is_known_absent(name):
             return None
         elif not (self._cache / "snapshots" / self._commit).is_dir() or self._is_reachable:
             path = _download(self._name, name, self._commit)
-        elif self._is_marked(".lapilli-absent", name) or self._is_whole_snapshot():
+        elif self._is_whole_snapshot():
             return None
         else:
             raise DownloadError(
@@ -96,7 +101,7 @@ class HubRepository:
         url = hf_hub_url(self._name, "config.json", revision=self._commit)
         try:
             get_hf_file_metadata(url, timeout=min(constants.HF_HUB_ETAG_TIMEOUT, _PROBE_SECONDS))
-        except TimeoutError:  # a signal's handler raised it; the HTTP library has its own
+        except TimeoutError:  # a signal's handler raised it, since the HTTP library has its own
             raise
         except Exception as error:  # that library, and so its errors, vary by version
             return _status_of(error) in range(400, 429)
@@ -114,8 +119,7 @@ class HubRepository:
         return mark is not None and mark.is_file()
 
     def _mark_absent(self, name: str) -> None:
-        """Remember a mirror's 404 for use offline. The hub's client notes only the hub's own."""
-        mark = self._entry(".lapilli-absent", name)
+        mark = self._entry(self._own_marks, name)
         if mark is not None and not self._is_marked(".no_exist", name):
             with contextlib.suppress(OSError):  # the cache may be read-only
                 mark.parent.mkdir(parents=True, exist_ok=True)
@@ -130,7 +134,9 @@ class HubRepository:
         except FormatError:
             return None
 
-    def _listing_lacks(self, name: str) -> bool:
+    def _is_known_absent(self, name: str) -> bool:
+        if self._is_marked(".no_exist", name) or self._is_marked(self._own_marks, name):
+            return True
         listing = self._listing()
         return listing is not None and name not in listing
 

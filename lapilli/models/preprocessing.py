@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import lapilli as lp
-from lapilli.models.files import Config
+from lapilli.io.config import Config
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -7,8 +7,9 @@ import numpy as np
 
 import lapilli as lp
 from lapilli import Matrix, nn, ops
+from lapilli.io.config import Config, read_json
 from lapilli.models.encoder import EncoderConfig
-from lapilli.models.files import Config, ModelFiles, read_json
+from lapilli.models.files import ModelFiles
 from lapilli.models.placement import Precision, fill
 
 # Each pooling mode's flag in the older files, in the order in which their results are joined.

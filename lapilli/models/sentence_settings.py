@@ -1,6 +1,7 @@
 """sentence-transformers' settings files. Each key is honoured, known to be harmless, or refused."""
 
-from lapilli.models.files import Config, ModelFiles
+from lapilli.io.config import Config
+from lapilli.models.files import ModelFiles
 
 _FORMER_NAMES = ("roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 _ARGUMENTS = "model_args model_kwargs tokenizer_args processor_kwargs config_args config_kwargs"

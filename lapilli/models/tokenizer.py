@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import lapilli as lp
 from lapilli.base.extras import needs
-from lapilli.models.files import Config, ModelFiles, damaged
+from lapilli.io.config import Config, damaged
+from lapilli.models.files import ModelFiles
 
 _CHARACTERS_PER_TOKEN = 16  # several times what prose has
 _SURPLUS = 128  # tokens; a cut through a word changes none that is this far from it

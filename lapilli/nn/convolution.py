@@ -176,4 +176,4 @@ class AvgPool2d(_Pool):
             ends = np.minimum(starts + self.kernel_size[axis], x.shape[axis])
             counts.append(ends - np.maximum(starts, 0))
         factors = x.engine.matrix(np.outer(*counts) / self.divisor_override)
-        return (means * factors).astype(x.dtype)
+        return ops.multiply(means, factors).astype(x.dtype)

@@ -17,6 +17,7 @@ from lapilli.nn.parameters import Slot, Weight, check_range, floating, moved
 
 _STATE = "_module_state"
 _NAMES_LISTED = 8
+_CONTAINERS = (list, tuple, dict)
 
 
 class IncompatibleKeys(NamedTuple):
@@ -63,7 +64,7 @@ class Module:
         state = _read(self)
         path, engine = state.path, _engine_among([*arguments, *keywords.values()])
         if not path:
-            _set_paths(self, "")  # a child may have been put into another tree too
+            _set_paths(_walk(self, ""))  # a child may have been put into another tree too
         if not path or engine is None:
             return self.forward(*arguments, **keywords)
         core = core_of(engine)
@@ -241,10 +242,11 @@ class Module:
                 "parameter or a module"
             )
         if isinstance(value, Module):
-            if any(module is self for _, module in _walk(value, "")):
+            tree = list(_walk(value, _joined(state.path, name)))
+            if any(module is self for _, module in tree):
                 raise ArgumentError(f"{type(self).__name__}.{name}: a module cannot hold itself")
             _keep_in(self, state.children, name, value)
-            _set_paths(value, _joined(state.path, name))
+            _set_paths(tree)
         elif isinstance(value, Slot):
             _keep_in(self, state.slots, name, value)
         elif isinstance(value, Weight):
@@ -352,7 +354,7 @@ def _joined(path: str, name: str) -> str:
 def _walk(module: Module, path: str) -> Iterator[tuple[str, Module]]:
     """The tree's modules with their paths, each before its children."""
     for name, value in vars(module).items():
-        if isinstance(value, list | tuple | dict) and value:
+        if isinstance(value, _CONTAINERS) and value:
             first = next(iter(value.values() if isinstance(value, dict) else value))
             if isinstance(first, Module) and first not in _state(module).children.values():
                 raise DTypeError(
@@ -364,8 +366,8 @@ def _walk(module: Module, path: str) -> Iterator[tuple[str, Module]]:
         yield from _walk(child, _joined(path, name))
 
 
-def _set_paths(root: Module, root_path: str) -> None:
-    for path, module in _distinct(_walk(root, root_path)):
+def _set_paths(tree: Iterable[tuple[str, Module]]) -> None:
+    for path, module in _distinct(tree):
         _state(module).path = path
 
 

@@ -1,5 +1,6 @@
 """The slot in which a module holds a parameter or a buffer, and how values get into one."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -17,6 +18,7 @@ from lapilli.engine.quantized import QuantizedMatrix, words_of
 Weight: TypeAlias = Matrix | QuantizedMatrix
 Shape: TypeAlias = tuple[int, ...]
 Initializer: TypeAlias = Callable[[Shape], ArrayLike]
+_initializing = threading.RLock()
 
 
 @dataclass(eq=False)
@@ -45,8 +47,10 @@ class Slot:
 
     def read(self) -> Weight:
         if self.value is None:
-            engine = self.engine = self.engine or default_engine()
-            self.value = engine.matrix(self.initializer(self.shape), self.dtype)
+            with _initializing:  # so that threads that start together get the same matrix
+                if self.value is None:
+                    engine = self.engine = self.engine or default_engine()
+                    self.value = engine.matrix(self.initializer(self.shape), self.dtype)
         return self.value
 
     def fill(self, value: Weight) -> None:

@@ -10,6 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOKENS = np.random.default_rng(0).integers(3, 260, 14).tolist()
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant:"
 )
@@ -94,6 +95,10 @@ def logits(name, tokens):
         return reference(name)(torch.tensor([tokens])).logits[0].numpy()
 
 
+def assert_near(found, expected, share=1e-3):
+    np.testing.assert_allclose(found, expected, atol=share * np.abs(expected).max())
+
+
 def greedy(name, tokens, count):
     made = reference(name).generate(torch.tensor([tokens]), max_new_tokens=count, do_sample=False)
     return made[0, len(tokens) :].tolist()
@@ -110,9 +115,8 @@ def to_gguf(folder, path, stored="F32", *, pre="smollm", edit=None, **splitting)
     names = gguf.get_tensor_name_map(arch, config.num_hidden_layers)
     for key, tensor in load_file(folder / "model.safetensors").items():
         values = tensor.float().numpy()
-        if name == "llama" and key.endswith(("q_proj.weight", "k_proj.weight")):
-            halves = values.reshape(-1, 2, config.head_dim // 2, values.shape[1])
-            values = halves.swapaxes(1, 2).reshape(values.shape)
+        if name in ("llama", "granite") and key.split(".")[-2] in ("q_proj", "k_proj"):
+            values = interleaved(values, _head_dim(config))
         if name == "gemma3" and key.endswith("norm.weight"):
             values = values + 1
         kind = gguf.GGMLQuantizationType[stored if values.ndim == 2 else "F32"]
@@ -120,15 +124,29 @@ def to_gguf(folder, path, stored="F32", *, pre="smollm", edit=None, **splitting)
         writer.add_tensor(own, gguf.quantize(values, kind), raw_dtype=kind)
     if edit:
         edit(writer)
+    write(writer)
+    return path
+
+
+def interleaved(values, head_dim):
+    """The rows of q or k in the order that llama.cpp's converter gives Llama's."""
+    halves = values.reshape(-1, 2, head_dim // 2, *values.shape[1:])
+    return halves.swapaxes(1, 2).reshape(values.shape)
+
+
+def write(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
+
+
+def _head_dim(config):
+    return getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
 
 
 def _add_sizes(writer, config):
-    width = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
+    width = _head_dim(config)
     rope = config.rope_parameters.get("full_attention", config.rope_parameters)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)

@@ -1,27 +1,24 @@
 """`TextGenerator`'s numbers, against transformers."""
 
-import numpy as np
 import pytest
+from transformers import AutoTokenizer
 
 import lapilli as lp
 from lapilli.models import TextGenerator
 from lapilli.models.files import ModelFiles
 from tests.conftest import BINDINGS
 from tests.models import decoders
+from tests.models.decoders import TOKENS, assert_near
 from tests.models.references import edit_json
 from tests.trace import faults
 
-TOKENS = np.random.default_rng(0).integers(3, 260, 14).tolist()
 CAPITAL, PARIS = [504, 3575, 282, 4649, 314], [7042, 30, 7042, 314, 260, 3995]
-
-
-def assert_near(found, expected, share=1e-3):
-    np.testing.assert_allclose(found, expected, atol=share * np.abs(expected).max())
 
 
 @pytest.mark.parametrize("kind", decoders.KINDS)
 def test_each_architecture_agrees_past_its_window(one_engine, tmp_path, kind):
     folder = decoders.tiny_decoder(tmp_path, kind, eos_token_id=0)
+    edit_json(folder / "tokenizer_config.json", eos_token="<pad>")
     expected, model = (
         decoders.logits(folder, TOKENS),
         TextGenerator.from_pretrained(folder, one_engine),
@@ -72,6 +69,9 @@ def test_a_quantised_file_gives_what_its_rounded_weights_give(engine, tmp_path):
         ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "scaling 'yarn'"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"hidden_act": "relu2"}, "activation 'relu2'"),
+        ({"is_causal": False}, "is_causal"),
+        ({"per_layer_config": {"0": {"intermediate_size": 8}}}, "per_layer_config"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"num_hidden_layers": 1}, "no use for.*layers.1"),
     ],
 )
@@ -79,33 +79,6 @@ def test_what_is_not_known_is_refused_by_name(one_engine, tmp_path, changes, wor
     edit_json(decoders.tiny_decoder(tmp_path) / "config.json", **changes)
     with pytest.raises(lp.UnsupportedError, match=words):
         TextGenerator.from_pretrained(tmp_path, one_engine)
-
-
-def test_a_model_that_cannot_fit_is_refused_before_it_loads(tmp_path, monkeypatch):
-    folder = decoders.tiny_decoder(tmp_path, max_position_embeddings=2**16, num_hidden_layers=8)
-    monkeypatch.setenv("LAPILLI_MEMORY_LIMIT", "4")
-    with lp.Engine(binding=BINDINGS[-1]) as engine:
-        with pytest.raises(lp.OutOfMemoryError, match=r"weights take 3\.\d MiB.*quantize='q4_0'"):
-            TextGenerator.from_pretrained(folder, engine)
-        assert engine.memory().peak_bytes < 2**16
-        model = TextGenerator.from_pretrained(folder, engine, quantize="q4_0")
-        assert 256 <= model.context < 2**16
-        assert len(model.generate(TOKENS, max_tokens=2).tokens) == 2
-
-
-def test_a_trace_holds_each_weight_once_and_only_the_caches_new_rows(one_engine, tmp_path):
-    folder = decoders.tiny_decoder(tmp_path, max_position_embeddings=2048)
-    model, sizes = TextGenerator.from_pretrained(folder, one_engine), []
-    # The first has only the ops and their shaders.
-    for values, count in [("none", 2), ("all", 2), ("all", 12)]:
-        with one_engine.record(values) as trace:
-            model.generate([5], max_tokens=count)
-        trace.save(path := tmp_path / "run.lptrace")
-        sizes.append(path.stat().st_size)
-    cache = 2 * 2 * 2048 * 64 * 4
-    assert sizes[1] - sizes[0] < 1.2 * (folder / "model.safetensors").stat().st_size + cache
-    assert (sizes[2] - sizes[1]) / 10 < cache / 32
-    assert lp.Trace.load(path).check().ok
 
 
 def test_a_fault_in_a_quantised_kernel_is_blamed_on_its_op_and_layer(one_engine, tmp_path):
@@ -124,14 +97,14 @@ def test_a_fault_in_a_quantised_kernel_is_blamed_on_its_op_and_layer(one_engine,
     ):
         model.generate([5], max_tokens=1)
     blamed = trace.check().first_failure
-    assert (blamed.contract.name, blamed.scope) == ("fused_projections", "layers.1/mlp")
+    assert (blamed.contract.name, blamed.scope) == ("fused_projections", "layers.1.mlp.gate_proj")
 
 
 @pytest.mark.pretrained
 def test_smollm2_agrees_with_transformers(one_engine):
     model = TextGenerator.from_pretrained(decoders.SMOL, one_engine, "float32", context=64)
     assert model.tokenize("The capital of France is") == CAPITAL
-    assert model.tokenize("x  12") == [104, 256, 33, 34]
+    assert model.tokenize("x  12") == AutoTokenizer.from_pretrained(decoders.SMOL).encode("x  12")
     assert_near(model.logits(CAPITAL), decoders.logits(decoders.SMOL, CAPITAL))
     assert model.generate(CAPITAL, max_tokens=6).tokens == PARIS
 

@@ -1,21 +1,17 @@
-"""GGUF files, whole and damaged, and the tokenizers in them."""
+"""GGUF files, whole and damaged."""
 
 import contextlib
-import io
 import random
 import struct
-import warnings
 
 import gguf
 import numpy as np
 import pytest
-import sentencepiece
 
 import lapilli as lp
+from lapilli.generate import text
 from lapilli.models import TextGenerator
-from lapilli.models.files import Config
-from lapilli.models.generation import from_gguf
-from lapilli.models.generation.gguf_tokenizer import vocabulary_of
+from lapilli.models.loading import open_decoder
 from tests.models import decoders
 
 
@@ -72,10 +68,10 @@ def test_a_spoiled_header_gives_a_checkpoint_or_an_error_of_ours(folder, whole, 
             data[at] = draw.choice([0, 1, 0x7F, 0xFF, data[at] ^ 1 << draw.randrange(8)])
         (path := tmp_path / "m.gguf").write_bytes(data)
         refused += 1
-        with contextlib.suppress(lp.LapilliError), warnings.catch_warnings(action="ignore"):
-            checkpoint = from_gguf.read(str(path), lambda name, path=path: path)
-            assert all(t.read().nbytes == t.nbytes for t in checkpoint.tensors.values())
-            checkpoint.vocabulary().encode("ab")
+        with contextlib.suppress(lp.LapilliError):
+            source = open_decoder(path)
+            assert all(t.read().nbytes == t.nbytes for t in source.tensors.values())
+            text.from_gguf(source.origin, source.metadata)[0].encode("ab")
             refused -= 1
     assert 100 < refused < 400
 
@@ -88,11 +84,19 @@ def _in_tq1(writer):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"pre": "falcon"}, "pre-tokenizer 'falcon'"),
+        ({"pre": "unheard-of"}, "pre-tokenizer 'unheard-of'"),
         ({"edit": _in_tq1}, "TQ1_0"),
         ({"edit": lambda w: w.add_rope_scaling_type(gguf.RopeScalingType.YARN)}, "'yarn'"),
         ({"edit": lambda w: w.add_expert_count(8)}, "experts"),
         ({"edit": lambda w: w.add_string("general.architecture", "mamba")}, "'mamba'"),
+        ({"edit": lambda w: w.add_clamp_kqv(8)}, "attention.clamp_kqv = 8"),
+        ({"edit": lambda w: w.add_causal_attention(False)}, "attention.causal = False"),
+        ({"edit": lambda w: w.add_sliding_window_pattern(2)}, "sliding_window_pattern = 2"),
+        ({"edit": lambda w: w.add_final_logit_softcapping(30)}, "final_logit_softcapping"),
+        ({"edit": lambda w: w.add_value_length(16)}, "value_length"),
+        ({"edit": lambda w: w.add_rope_dimension_count(16)}, "dimension_count"),
+        ({"edit": lambda w: w.add_uint32("prism.hadamard.version", 1)}, "hadamard"),
+        ({"edit": lambda w: w.add_tensor("blk.0.attn_q.scale", np.ones(1, "f"))}, "attn_q.scale"),
     ],
 )
 def test_what_is_not_known_is_refused_by_name(one_engine, folder, tmp_path, options, words):
@@ -100,30 +104,3 @@ def test_what_is_not_known_is_refused_by_name(one_engine, folder, tmp_path, opti
         TextGenerator.from_pretrained(
             decoders.to_gguf(folder, tmp_path / "m.gguf", **options), one_engine
         )
-
-
-def test_a_setting_that_is_not_known_is_named(one_engine, folder, tmp_path):
-    saved = decoders.to_gguf(folder, tmp_path / "m.gguf", edit=lambda w: w.add_clamp_kqv(8))
-    with pytest.warns(UserWarning, match="clamp_kqv"):
-        TextGenerator.from_pretrained(saved, one_engine)
-
-
-def test_a_sentencepiece_vocabulary_gives_sentencepieces_ids():
-    saved, lines = (
-        io.BytesIO(),
-        [*decoders.TEXTS[:2], *(lp.Engine.__doc__ + lp.__doc__).splitlines()],
-    )
-    options = {"model_type": "bpe", "byte_fallback": True, "normalization_rule_name": "identity"}
-    options |= {"remove_extra_whitespaces": False, "vocab_size": 450, "minloglevel": 2}
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(lines), model_writer=saved, **options
-    )
-    theirs = sentencepiece.SentencePieceProcessor(model_proto=saved.getvalue())
-    ids = list(range(450))
-    types = [2, 3, 3, *(6 if theirs.is_byte(i) else 1 for i in ids[3:])]
-    metadata = {"model": "llama", "tokens": theirs.id_to_piece(ids), "bos_token_id": 1}
-    metadata |= {"scores": np.array(theirs.get_score(ids)), "token_type": np.array(types)}
-    ours = vocabulary_of(Config({f"tokenizer.ggml.{k}": v for k, v in metadata.items()}, "m"))
-    for text in [*decoders.TEXTS, *filter(None, lines)]:
-        assert ours.encode(text) == [1, *theirs.encode(text)]
-        assert ours.decode(ours.encode(text)) == text

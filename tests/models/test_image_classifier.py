@@ -125,5 +125,5 @@ def test_a_cached_classifier_starts_without_the_packages_it_does_not_need(one_en
         "print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert "safetensors" in loaded
+    assert "lapilli.io.checkpoint" in loaded
     assert not {"PIL", "tokenizers", "tqdm", "huggingface_hub.file_download"} & set(loaded)

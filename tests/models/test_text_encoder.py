@@ -56,7 +56,7 @@ def test_a_minilm_layer_takes_at_most_ten_dispatches(one_engine):
     with one_engine.record(values="none") as trace:
         encoder.encode(["a cat " * 31] * 8)
     for layer in range(6):
-        inside = [op for op in trace.ops if op.scope.startswith(f"encoder.{layer}/")]
+        inside = [op for op in trace.ops if op.scope.startswith(f"encoder.layer.{layer}.")]
         assert 5 <= sum(len(op.dispatches) for op in inside) <= 10
 
 
@@ -232,3 +232,16 @@ def test_swapped_and_unknown_arguments_are_refused(one_engine, original):
         TextEncoder.from_pretrained(original, "float16")
     with pytest.raises(lp.DTypeError, match="'int8'"):
         TextEncoder.from_pretrained(original, one_engine, "int8")
+
+
+@pytest.mark.parametrize("name", ["encoder.layer.2.output.dense.bias", "projection.weight"])
+def test_a_tensor_that_nothing_reads_is_refused_but_other_tasks_heads_are_not(
+    one_engine, folder, name
+):
+    path = folder / "model.safetensors"
+    tensors = load_file(path) | {"cls.predictions.bias": torch.ones(57)}
+    save_file(tensors | {"embeddings.position_ids": torch.arange(48)[None]}, path)
+    assert TextEncoder.from_pretrained(folder, one_engine).dimension == 32
+    save_file(tensors | {name: torch.ones(32)}, path)
+    with pytest.raises(lp.UnsupportedError, match=f"no use for: '{name}'"):
+        TextEncoder.from_pretrained(folder, one_engine)

@@ -9,7 +9,6 @@ import torch
 
 import lapilli as lp
 from lapilli import nn
-from lapilli.trace.record.narrowing import in_scope
 from tests.conftest import BINDINGS
 
 IDS = [[3, 0, 7]]
@@ -133,8 +132,11 @@ def test_a_call_opens_its_path_as_the_scope(one_engine, ours):
         with one_engine.scope("step"):
             ours.forward(ids)
     assert [op.scope for op in trace.ops] == [*paths, *(f"step/{path}" for path in paths)]
-    assert in_scope("blocks.1.mlp.0", "blocks.1")
-    assert not in_scope("blocks.10.mlp.0", "blocks.1")
+    shown = trace.show(scope="blocks.1").splitlines()
+    assert [line for line in shown if line.strip().startswith((".", "blocks"))] == [
+        "blocks.1",
+        *(f"  .{name}" for name in inner),
+    ]
 
 
 def test_a_captured_module_fuses_and_follows_every_change(one_engine, ours, theirs):

@@ -45,8 +45,10 @@ class Gemma3Layer(DecoderLayer):
 
     def forward(self, x: Matrix, step: Step) -> Matrix:
         x = x + self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), step))
-        x = x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
-        return x
+        result: Matrix = x + self.post_feedforward_layernorm(
+            self.mlp(self.pre_feedforward_layernorm(x))
+        )
+        return result
 
 
 class Gemma3(Llama):

@@ -109,8 +109,8 @@ class DecoderLayer(nn.Module):
 
     def forward(self, x: Matrix, step: Step) -> Matrix:
         x = x + self.self_attn(self.input_layernorm(x), step)
-        x = x + self.mlp(self.post_attention_layernorm(x))
-        return x
+        result: Matrix = x + self.mlp(self.post_attention_layernorm(x))
+        return result
 
 
 class Llama(Decoder):

@@ -1,6 +1,7 @@
 """`show`: a trace as a table, as a tree by scope, and as JSON values."""
 
 import fnmatch
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -14,10 +15,12 @@ from lapilli.trace.record.narrowing import in_scope
 
 Ops = Sequence[SemanticDispatch]
 DEEPEST_SCOPE = 64
+_NEXT_LEVEL = re.compile(r"/|(?<=\d)(?=\.[A-Za-z_])")
 
 
 def scope_path(op: SemanticDispatch) -> list[str]:
-    return op.scope.split("/", DEEPEST_SCOPE - 1) if op.scope else []
+    """The levels of an op's scope. A module's path has one for its layer: "layers.3", ".mlp"."""
+    return _NEXT_LEVEL.split(op.scope, DEEPEST_SCOPE - 1) if op.scope else []
 
 
 def shared_depth(first: Sequence[object], second: Sequence[object]) -> int:

@@ -3,13 +3,17 @@ const byId = (id) => document.getElementById(id);
 const trace = JSON.parse(byId("data").textContent);
 const ops = trace.ops;
 
+// A module's path has a level for its layer, as in "layers.3" and ".mlp".
+const NEXT_LEVEL = /\/|(?<=\d)(?=\.[A-Za-z_])/;
+const scopeOf = (path) => path.join("/").replace(/(?<=\d)\/(?=\.[A-Za-z_])/g, "");
+
 const scopePaths = new Map();
 ops.forEach((op, index) => {
   op.index = index;
   op.form = trace.forms[op.form];
   for (const key of ["scope", "source", "reason"]) op[key] = trace.strings[op[key]];
   if (!scopePaths.has(op.scope)) {
-    scopePaths.set(op.scope, op.scope ? op.scope.split("/", trace.deepestScope) : []);
+    scopePaths.set(op.scope, op.scope ? op.scope.split(NEXT_LEVEL, trace.deepestScope) : []);
   }
   op.path = scopePaths.get(op.scope);
   op.time = op.times.includes(null) ? null : op.times.reduce((sum, time) => sum + time, 0);

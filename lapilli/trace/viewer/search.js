@@ -20,7 +20,7 @@ function asGlob(word) {
     return { "*": ".*", "?": "." }[whole] ?? escaped(whole);
   });
   try {
-    return new RegExp(`^${source}(/.*)?$`, "is");
+    return new RegExp(`^${source}([/.].*)?$`, "is");
   } catch {
     return /(?!)/; // a range that runs backwards
   }

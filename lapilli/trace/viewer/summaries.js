@@ -52,7 +52,7 @@ function timePanel(title, chosen) {
   const calls = ["calls", (row) => row.calls, (row) => grouped(row.calls)];
   const group = (name, keysOf) =>
     sortable(`By ${name}`, totals(timed, keysOf), [[name, (row) => row.name], calls, time, share], 2);
-  const scopesOf = ({ path }) => (path.length ? path.map((_, n) => path.slice(0, n + 1).join("/")) : ["(none)"]);
+  const scopesOf = ({ path }) => (path.length ? path.map((_, n) => scopeOf(path.slice(0, n + 1))) : ["(none)"]);
   const left =
     ` Left out: ${grouped(firsts.length)} that used a kernel for the first time, which may include` +
     ` compiling it (${duration(sum(firsts))}). Record a second call to time those too.`;
@@ -68,7 +68,7 @@ function timePanel(title, chosen) {
 }
 
 function scopePanel({ first, last, depth }) {
-  return timePanel(ops[first].path.slice(0, depth + 1).join("/"), ops.slice(first, last + 1));
+  return timePanel(scopeOf(ops[first].path.slice(0, depth + 1)), ops.slice(first, last + 1));
 }
 
 function driftPanel() {

@@ -1,1 +1,0 @@
-"""Text generation: one decoder, its checkpoints, its tokenizers, and the loop around it."""
