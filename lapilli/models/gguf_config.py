@@ -10,10 +10,11 @@ from lapilli.io.checkpoint import Checkpoint
 from lapilli.io.config import Config
 
 T = TypeVar("T")
-# The converter writes these for any model, and they do not change a decoder's logits.
+# Converters write these for any model, and they do not change a decoder's logits.
 _WITHOUT_EFFECT = (
     "vocab_size",
     "pooling_type",
+    "tensor_data_layout",
     "attention.layer_norm_epsilon",
     "rope.freq_base_swa",
     "rope.scaling.finetuned",
@@ -61,12 +62,12 @@ class GgufConfig(Config):
         return super().raw(key)
 
     def refuse_unread(self) -> None:
-        refused = [
-            f"{key:.80} = {value!r:.40}"
-            for key, value in self.items()
-            if self._prefix + key in self._unread or key in self._unread
-            if not key.startswith(_WITHOUT_EFFECT) and value != _NEUTRAL.get(key)
-        ]
+        refused = []
+        for full_key in self._unread:
+            key = full_key.removeprefix(self._prefix)
+            value = super().raw(key)
+            if not key.startswith(_WITHOUT_EFFECT) and value != _NEUTRAL.get(key):
+                refused.append(f"{full_key:.80} = {value!r:.40}")
         if refused:
             raise lp.UnsupportedError(
                 f"{self.origin}: Lapilli cannot honour {', '.join(refused[:8])}"

@@ -18,12 +18,12 @@ CAPITAL, PARIS = [504, 3575, 282, 4649, 314], [7042, 30, 7042, 314, 260, 3995]
 @pytest.mark.parametrize("kind", decoders.KINDS)
 def test_each_architecture_agrees_past_its_window(one_engine, tmp_path, kind):
     folder = decoders.tiny_decoder(tmp_path, kind, eos_token_id=0)
-    edit_json(folder / "tokenizer_config.json", eos_token="<pad>")
     expected, model = (
         decoders.logits(folder, TOKENS),
         TextGenerator.from_pretrained(folder, one_engine),
     )
     assert_near(model.logits(TOKENS), expected)
+    model.tokenizer.end_tokens = frozenset({0})  # as in transformers, which goes on after </s>
     assert model.generate(TOKENS, max_tokens=10).tokens == decoders.greedy(folder, TOKENS, 10)
     if kind != "qwen2":  # GGUF has no place for which of its layers have windows
         saved = decoders.to_gguf(folder, tmp_path / "model.gguf")

@@ -98,6 +98,7 @@ def test_a_quantised_decoder_adds_its_error_in_its_products(one_engine, tmp_path
         "embed_tokens",
         "layers.0",
         "layers.1",
+        "norm",
         "lm_head",
     ]
     for row in report.rows:
