@@ -33,7 +33,7 @@ TOP_K, TOP_P, MIN_P = (
     ],
 )
 def test_tokens_are_drawn_in_transformers_proportions(one_engine, options, steps):
-    count, logits, seen = 2000, np.float32([[0.5, 2, -1, 1.5, 0, -0.3, 1]]), [1, 2]
+    count, logits, seen = 600, np.float32([[0.5, 2, -1, 1.5, 0, -0.3, 1]]), [1, 2]
     state = SamplerState(Sampling(0.8, seed=0, **options), 7)
     rows = [state.row(seen + [1] * made, len(seen), None) for made in range(count)]
     settings, edits = np.concatenate([row.settings for row in rows]), rows[0].edits

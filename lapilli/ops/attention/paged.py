@@ -16,6 +16,7 @@ from lapilli.ops.attention import attention, lowering, pages
 from lapilli.ops.elementwise import strided
 
 _NAME = "paged_attention"
+_MOST_FOLDED_HEADS = 8  # the decoding kernel takes no more queries
 
 
 def paged_attention(
@@ -108,18 +109,24 @@ def _lower(
         strided.copy(b, cache, aligned)
         cache = aligned
     page_count, page_size, row = cache.shape
-    _, heads, _, head_dim = q.shape
+    sequences, heads, queries, head_dim = q.shape
     kv_heads = pages.kv_heads_of(_NAME, cache, head_dim)
     shape = (1, kv_heads, page_count * page_size, head_dim)
     k = cache._replace(shape=shape, strides=(0, head_dim, row, 1))
     v = k if cache.dtype == INT32 else k._replace(offset=k.offset + kv_heads * head_dim)
+    sees_all = queries == 1 and not window
+    if sees_all:  # heads that share their keys become the queries of one, and so share the loads
+        sharing = heads // kv_heads
+        queries = max(n for n in range(1, _MOST_FOLDED_HEADS + 1) if sharing % n == 0)
+        heads //= queries
+        q = strided.reshaped(b, q, sequences, heads, queries, head_dim)
     lowering.attend(
         b,
         {"q": q, "k": k, "v": v},
         y,
         strided.flat(b, page_table),
         heads,
-        causal=True,
+        causal=not sees_all,
         scale=scale,
         window=window,
         pages=lowering.Pages(cache, (page_table.shape[1] - 1) * page_size),

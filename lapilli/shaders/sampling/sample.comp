@@ -27,7 +27,7 @@ const uint DIGITS = 256, NO_TOKEN = 0xFFFFFFFFu, STRIDE = 4u * GROUP_SIZE;
 
 shared uint histogram[DIGITS];
 shared float partial_sums[GROUP_SIZE];
-shared uint best_key, best_token;
+shared uint best_key, best_token, found_digit;
 
 int setting(uint field) { return settings_int(GROUP * SETTINGS_WORDS + field); }
 float real_setting(uint field) { return intBitsToFloat(setting(field)); }
@@ -116,7 +116,6 @@ vec4 exponents_of(uvec4 keys) { return op_divide(op_subtract(floats_of(keys), ve
 uint threshold(uint least, uint target, float mass_scale) {
     uint prefix = 0u, known = 0u;
     for (int shift = 24; shift >= 0; shift -= 8) {
-        barrier();
         for (uint digit = LANE; digit < DIGITS; digit += GROUP_SIZE) histogram[digit] = 0u;
         barrier();
         for (uint token = 4u * LANE; token < push.vocabulary; token += STRIDE) {
@@ -130,9 +129,13 @@ uint threshold(uint least, uint target, float mass_scale) {
             }
         }
         barrier();
-        uint digit = DIGITS - 1u;
-        for (; digit > 0u && histogram[digit] < target; digit--) target -= histogram[digit];
-        prefix |= digit << shift;
+        if (LANE == 0u) {  // only its `target` is kept up to date
+            uint digit = DIGITS - 1u;
+            for (; digit > 0u && histogram[digit] < target; digit--) target -= histogram[digit];
+            found_digit = digit;
+        }
+        barrier();
+        prefix |= found_digit << shift;
         known |= (DIGITS - 1u) << shift;
     }
     return max(prefix, least);
