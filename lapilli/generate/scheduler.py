@@ -80,7 +80,7 @@ class Scheduler:
         self._running: list[Sequence] = []
         self._steps = 0
         self._lock = threading.RLock()
-        self._stepping = False
+        self._stepping_thread: int | None = None
         self._turnstile = threading.Lock()  # a recording thread holds it while it waits for a step
         self._sleepers: deque[queue.SimpleQueue[None]] = deque()
 
@@ -161,6 +161,12 @@ class Scheduler:
 
     def _take_turn(self, is_ready: Callable[[], bool], *, waits: bool) -> bool:
         """Run a step if it is still needed. Return False if another thread has the turn."""
+        if diversion.handler is not None:
+            raise lp.CaptureError("a captured function cannot generate text, which reads values")
+        if self._stepping_thread == threading.get_ident():
+            raise lp.UnsupportedError(
+                "a model cannot be called from inside its own step, as by a signal's handler"
+            )
         try:
             if waits:
                 with self._turnstile:
@@ -168,7 +174,7 @@ class Scheduler:
             elif self._turnstile.locked() or not self._lock.acquire(blocking=False):
                 return False
             if not is_ready():
-                self._checked_step()
+                self._marked_step()
         finally:
             # A signal's handler may raise at any call, so nothing may come before the release, and
             # only the lock itself knows whether it was taken.
@@ -185,18 +191,12 @@ class Scheduler:
             for _ in range(len(self._sleepers)):
                 self._sleepers.popleft().put(None)
 
-    def _checked_step(self) -> None:
-        if diversion.handler is not None:
-            raise lp.CaptureError("a captured function cannot generate text, which reads values")
-        if self._stepping:
-            raise lp.UnsupportedError(
-                "a model cannot be called from inside its own step, as by a signal's handler"
-            )
+    def _marked_step(self) -> None:
         try:
-            self._stepping = True
+            self._stepping_thread = threading.get_ident()
             self._step()
         finally:
-            self._stepping = False
+            self._stepping_thread = None
 
     def _step(self) -> None:
         with Uninterrupted():

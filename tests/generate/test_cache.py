@@ -147,25 +147,28 @@ def followed(advice):
     return [{name: int(v) if v.isdigit() else v for name, v in way} for way in found]
 
 
+@pytest.mark.turns(3)
 @pytest.mark.parametrize(
-    ("options", "advised"),
+    ("stored", "layers", "options", "advised"),
     [
-        ({}, [{"quantize"}, {"quantize"}]),
-        ({"quantize": "q4_0", "context": 1200, "parallel": 4}, [{"context"}, {"cache_dtype"}]),
+        ("Q8_0", 16, {}, "quantize='q4_0'"),
+        (None, 8, {}, "quantize='q4_0'"),
+        (None, 8, {"quantize": "q4_0", "context": 1200, "parallel": 4}, "context=.*'q8_0'"),
     ],
 )
-def test_the_advice_for_a_model_that_cannot_fit_is_true(tmp_path, monkeypatch, options, advised):
-    folder = decoders.tiny_decoder(tmp_path, max_position_embeddings=2**16, num_hidden_layers=8)
+def test_the_advice_for_a_model_that_cannot_fit_is_true(
+    tmp_path, monkeypatch, stored, layers, options, advised
+):
+    path = decoders.tiny_decoder(tmp_path, max_position_embeddings=2**16, num_hidden_layers=layers)
+    path = decoders.to_gguf(path, tmp_path / "m.gguf", stored) if stored else path
     monkeypatch.setenv("LAPILLI_MEMORY_LIMIT", "3")
     with lp.Engine(binding=BINDINGS[-1]) as engine:
-        with pytest.raises(lp.OutOfMemoryError, match=r"weights take \d\.\d MiB") as raised:
-            TextGenerator.from_pretrained(folder, engine, **options)
+        with pytest.raises(lp.OutOfMemoryError, match=rf"weights take \d.*{advised}") as raised:
+            TextGenerator.from_pretrained(path, engine, **options)
         assert engine.memory().peak_bytes < 2**16
-        ways = followed(str(raised.value))
-        assert [set(way) for way in ways] == advised
-        for way in ways:
-            model = TextGenerator.from_pretrained(folder, engine, **options | way)
-            assert 256 <= model.context < 2**16
+        for way in followed(str(raised.value)):
+            model = TextGenerator.from_pretrained(path, engine, **options | way)
+            assert model.context == way.get("context") or 256 <= model.context < 2**16
             # Four sequences that together want more than the whole cache.
             prompts = [[first] * (model.context // 4) for first in range(3, 7)]
             results = model.generate_batch(prompts, max_tokens=2, logit_bias={9: 99}, logprobs=1)
