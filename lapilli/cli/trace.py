@@ -245,7 +245,9 @@ def _output(arguments: argparse.Namespace, suffix: str, mark: bytes = b"") -> Pa
     if arguments.output is None and output.is_file():
         with output.open("rb") as file:
             if mark not in file.read(4096):
-                raise ArgumentError(f"{output} exists, and Lapilli did not write it; name an --output")
+                raise ArgumentError(
+                    f"{output} exists, and Lapilli did not write it; name an --output"
+                )
     return output
 
 
