@@ -11,6 +11,7 @@ import lapilli as lp
 from lapilli import Matrix, ops
 from lapilli.io.config import Config, read_json
 from lapilli.models.backbone import Backbone, check_count, checked_texts, count_labels
+from lapilli.models.batching import check_finite
 from lapilli.models.files import ModelFiles
 from lapilli.models.progress import progress_bar
 from lapilli.models.sentence_settings import model_settings
@@ -73,6 +74,7 @@ class CrossEncoder:
             ):
                 scores[members] = rows
                 bar.update(len(members))
+        check_finite(scores, "score of pair")
         scores = scores[:, 0] if self._labels == 1 else scores
         return scores[0] if alone else scores
 

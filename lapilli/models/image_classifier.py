@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 import lapilli as lp
 from lapilli import ops
 from lapilli.models import registry
-from lapilli.models.batching import Label, halving, next_power_of_two, overlapped
+from lapilli.models.batching import Label, check_finite, halving, next_power_of_two, overlapped
 from lapilli.models.files import ModelFiles
 from lapilli.models.placement import DTYPES, Precision, check_engine, fill, storage_type
 from lapilli.models.preprocessing import read_preprocessing
@@ -137,6 +137,7 @@ def ranked(
         return ops.softmax(halving(net, [np.pad(pixels, [(0, missing), (0, 0), (0, 0), (0, 0)])]))
 
     for labels, probabilities in overlapped(prepared, launch):
+        check_finite(probabilities[: len(labels)], "result for the image", labels)
         best = np.argsort(-probabilities, axis=1, kind="stable")[:, :top].tolist()
         for label, row, indices in zip(labels, probabilities, best, strict=False):
             yield label, [Prediction(net.labels[i], float(row[i]), i) for i in indices]

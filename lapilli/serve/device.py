@@ -89,14 +89,17 @@ class DeviceThread:
         job, encoder = self._embeds[0], self.models.encoder
         assert encoder is not None
         if not job.mailbox.closed:
-            job.vectors += list(
-                encoder.encode(
+            try:
+                vectors = encoder.encode(
                     job.texts[len(job.vectors) :][:_TEXTS_PER_STEP],
                     progress=False,
                     truncate_dim=job.dimensions,
                     normalize_embeddings=job.dimensions is not None,
                 )
-            )
+            except lp.CheckError as error:  # a vector that is not finite fails only its request
+                self._embeds.popleft().mailbox.post(RequestError(500, str(error)))
+                return True
+            job.vectors += list(vectors)
         self._embeds.popleft()
         if len(job.vectors) == len(job.texts):
             job.mailbox.post(job.vectors)

@@ -15,9 +15,10 @@ from lapilli import Matrix, ops
 from lapilli.engine.dtypes import BOOL, FLOAT32, FLOATS
 from lapilli.frontend import wide
 from lapilli.frontend.values import cast
-from lapilli.torch import origins, tensors
+from lapilli.torch import doubles, origins, rounding, tensors
 from lapilli.torch.aten import Call, Rule
-from lapilli.torch.graph import Graph, Step, traced, traced_tensors
+from lapilli.torch.graph import WHERE, Graph, Step
+from lapilli.torch.nodes import traced, traced_tensors
 
 Check = tuple[type[Exception], str]  # what to raise if its flag is set
 
@@ -28,11 +29,25 @@ class Walk:
         self._graph, self._engine, self._at = graph, engine, at
         self._checks: list[Check] = []
         self._flags: list[Matrix] = []
+        # Where a result has left int32, and in which step, while a `where` may yet discard it.
+        self._overflowed: dict[Node, tuple[Matrix, Step]] = {}
+        self._shadows = rounding.Shadows()
 
-    def run(self, steps: Sequence[Step]) -> tuple[list[Check], Matrix | None]:
-        """Gives the checks that only the values can decide, and a flag for each."""
+    def run(
+        self, steps: Sequence[Step], gives: Sequence[Node]
+    ) -> tuple[list[Check], Matrix | None]:
+        """Record the steps. Give the checks that only values can decide, and a flag for each."""
+        later = self._graph.steps.keys() - {step.node for step in steps}
+        leaving = {node for node in gives if not later.isdisjoint(node.users)}
         for step in steps:
-            self.known[step.node] = self._result(step)
+            node, result = step.node, self._result(step)
+            self.known[node] = result
+            if node.target is operator.getitem:
+                self._require_precision(step, self._shadows.pick(node, result))
+            if node in leaving:
+                self._require_precision(step, self._shadows.leave(node, result))
+        for wrong, origin in filter(None, map(self._overflowed.get, gives)):
+            self._require(origin, wrong, lp.LimitError, wide.OVERFLOW)
         return self._checks, ops.concat(self._flags) if self._flags else None
 
     def value(self, node: Node) -> Any:
@@ -71,11 +86,21 @@ class Walk:
         result = rule.apply(call, arguments, keywords)
         if first is None:
             return result
-        if isinstance(expected, Tensor):
-            if rule.overflows and expected.dtype == torch.int64:
-                self._watch(step, call, arguments, keywords, result)
-            return _typed(result, expected, rule)
-        return [_typed(each, like, rule) for each, like in zip(result, expected, strict=True)]
+        if isinstance(expected, Tensor) and not rule.shape_only:
+            watched = rule.overflows and expected.dtype == torch.int64
+            wrong = _overflow(node, rule, call, arguments, keywords, result) if watched else None
+            self._track_overflow(step, wrong)
+        result = _typed(result, expected, rule)
+        if doubles.touches(node) and not (self._graph.backward or rule.draws or step.waits):
+            unchecked = call._replace(require=lambda *_: None)
+
+            def again(operands: Sequence[Any]) -> Any:
+                return _typed(rule.apply(unchecked, operands, keywords), expected, rule)
+
+            self._require_precision(
+                step, self._shadows.follow(node, rule, arguments, result, again)
+            )
+        return result
 
     def _operand(self, rule: Rule, slot: int | None, node: Node) -> Any:
         value = self.value(node)
@@ -90,23 +115,46 @@ class Walk:
             self._checks.append((kind, f"{step}: {why}"))
             self._flags.append(wrong.any().reshape(1))
 
-    def _watch(self, step: Step, call: Call, arguments: Any, keywords: Any, result: Matrix) -> None:
-        """int64 arithmetic must stay within int32. Counts of bools do."""
-        assert step.rule is not None
-        if all(t.dtype == torch.bool for t in traced_tensors(step.node.all_input_nodes)):
+    def _track_overflow(self, step: Step, own: Matrix | None) -> None:
+        """An element that has left int32 is an error, unless a `where` discards it."""
+        node = step.node
+        inherited = {n: self._overflowed[n] for n in node.all_input_nodes if n in self._overflowed}
+        masks = [mask for mask, _ in inherited.values()]
+        if inherited and node.target is WHERE:
+            sides = [inherited[n][0] if n in inherited else False for n in node.args[1:]]
+            masks = [ops.where(self.value(node.args[0]), *sides)]
+        if own is not None:
+            masks.append(own)
+        if not masks:
             return
-        if result.dtype in FLOATS:
-            wrong = wide.leaves_int32(result)
-        elif step.rule.converts or result.dtype == BOOL:
-            return
+        wrong = functools.reduce(ops.logical_or, masks)
+        origin = next((origin for _, origin in inherited.values()), step)
+        if node in self._graph.selected:
+            self._overflowed[node] = wrong, origin
         else:
-            floats = [
-                given if slot in step.rule.indices else map_aggregate(given, _as_float)
-                for slot, given in enumerate(arguments)
-            ]
-            again = call._replace(dtype=FLOAT32, require=lambda *_: None)
-            wrong = wide.has_wrapped(result, step.rule.apply(again, floats, keywords))
-        call.require(wrong, lp.LimitError, wide.OVERFLOW)
+            self._require(origin, wrong, lp.LimitError, wide.OVERFLOW)
+
+    def _require_precision(self, step: Step, masks: Sequence[Matrix]) -> None:
+        for wrong in masks:
+            self._require(step, wrong, lp.LimitError, rounding.TOO_COARSE)
+
+
+def _overflow(
+    node: Node, rule: Rule, call: Call, arguments: Any, keywords: Any, result: Matrix
+) -> Matrix | None:
+    """Give the places where an int64 result has left int32, or None if it cannot have."""
+    if all(t.dtype == torch.bool for t in traced_tensors(node.all_input_nodes)):
+        return None
+    if result.dtype in FLOATS:
+        return wide.leaves_int32(result) | ops.isnan(result)
+    if rule.converts or result.dtype == BOOL:
+        return None
+    floats = [
+        given if slot in rule.indices else map_aggregate(given, _as_float)
+        for slot, given in enumerate(arguments)
+    ]
+    again = call._replace(dtype=FLOAT32, require=lambda *_: None)
+    return wide.has_wrapped(result, rule.apply(again, floats, keywords))
 
 
 def raise_failed(checks: Sequence[Check], flags: Matrix | None) -> None:
@@ -126,6 +174,9 @@ def _is_empty(tensor: Tensor) -> bool:
 
 
 def _typed(result: Any, expected: Any, rule: Rule) -> Any:
+    """Give a result, or each of several, the shape and the type that tracing found."""
+    if isinstance(expected, list | tuple):
+        return [_typed(each, like, rule) for each, like in zip(result, expected, strict=True)]
     if result is None or not isinstance(expected, Tensor):
         return result
     if result.ndim and not expected.ndim:

@@ -8,6 +8,7 @@ import torch
 from huggingface_hub import hf_hub_download
 from numpy.testing import assert_allclose
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 import lapilli as lp
 from lapilli.models import ImageClassifier
@@ -48,6 +49,7 @@ def test_published_models_agree_with_pytorch(one_engine, name):
     assert (len(net.labels), net.labels[281]) == (1000, "tabby, tabby cat")
 
 
+@pytest.mark.thorough
 @pytest.mark.pretrained
 def test_float16_takes_half_the_memory(one_engine):
     def load_and_run(dtype):
@@ -61,6 +63,7 @@ def test_float16_takes_half_the_memory(one_engine):
     assert_allclose(found, expected, rtol=0, atol=0.05)
 
 
+@pytest.mark.thorough(binding="kompute")
 def test_other_sizes_agree_with_pytorch_on_each_binding(engine, original):
     pixels = np.random.default_rng(0).standard_normal((2, 3, 37, 50), np.float32)
     net = ImageClassifier.from_pretrained(original, engine)
@@ -127,3 +130,10 @@ def test_a_cached_classifier_starts_without_the_packages_it_does_not_need(one_en
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "lapilli.io.checkpoint" in loaded
     assert not {"PIL", "tokenizers", "tqdm", "huggingface_hub.file_download"} & set(loaded)
+
+
+def test_probabilities_that_are_not_finite_rank_nothing(one_engine, folder):
+    tensors = load_file(folder / "model.safetensors")
+    save_file(tensors | {"fc.bias": tensors["fc.bias"] * np.nan}, folder / "model.safetensors")
+    with pytest.raises(lp.CheckError, match="is not finite"):
+        ImageClassifier.from_pretrained(folder, one_engine).classify([photo(40, 30)])

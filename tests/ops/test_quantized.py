@@ -7,6 +7,7 @@ import pytest
 import lapilli as lp
 from lapilli import ops
 from lapilli.ops.quantized.formats import FORMATS
+from tests.ops.oracles.quantized import dequantized
 from tests.trace import faults
 
 
@@ -16,13 +17,14 @@ def kind(name):
 
 def drawn(engine, name, rows=21, width=768):
     blocks = FORMATS[name].random_blocks(rows, width).reshape(rows, -1)
-    return engine.quantized(blocks, name, (rows, width)), gguf.dequantize(blocks, kind(name))
+    return engine.quantized(blocks, name, (rows, width)), dequantized(blocks, name)
 
 
 def assert_near(result, expected):
     np.testing.assert_allclose(result.numpy(), expected, atol=2e-5 * np.abs(expected).max())
 
 
+@pytest.mark.turns(1)
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_kernel_reads_a_format_as_gguf_does(one_engine, name):
     weight, values = drawn(one_engine, name)

@@ -72,7 +72,7 @@ def as_tree(log: Log, ops: Ops, *, dispatches: bool) -> str:
 
 def heading(log: Log) -> str:
     launched = sum(timing is not None for op in log.ops for timing in op.timings)
-    clocks = " and ".join(sorted({f"the {machine.clock}'s clock" for machine in log.machines}))
+    clocks = " and ".join(sorted({machine.timed_by for machine in log.machines}))
     versions = {f"{k} {v}": None for machine in log.machines for k, v in machine.versions.items()}
     return text.block(
         f"{text.count(len(log.ops), 'op')} and {text.count(launched, 'dispatch')}",
@@ -96,8 +96,8 @@ def summary(ops: Ops) -> str:
         (
             text.printable(total["contract"]),
             f"{total['calls']:,}",
-            text.duration(total["seconds"]),
-            f"{total['seconds'] / whole:.1%}",
+            text.duration(total["seconds"] or None),
+            f"{total['seconds'] / whole:.1%}" if total["seconds"] else "",
             rate(total["flops"], total["seconds"]),
             rate(total["bytes"], total["seconds"]),
         )

@@ -1,15 +1,24 @@
-"""Calls at the sizes of real models. The case table is small, and these reach the larger tiles."""
+"""Calls at the sizes of real models. The case table is small, and these reach the larger tiles.
 
+Their inputs have only shapes. To run one, cut it down with `probes.probe_for`.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from lapilli.engine.call import apply
+from lapilli.engine.matrix import Matrix
 from lapilli.ops.attention.cache_write import cache_write
 from lapilli.ops.attention.paged import paged_attention
 from lapilli.ops.attention.pages import row_length
 from lapilli.ops.case import Case, Input
-from lapilli.ops.fused.cases import _cases, _norm, _part
+from lapilli.ops.fused.projections import FUSED_PROJECTIONS
 from lapilli.ops.quantized.cases import linear
 from lapilli.ops.quantized.formats import FORMATS
 
 
-def _words(name, rows, width=4096):
+def _words(name: str, rows: int, width: int = 4096) -> Input:
+    """A weight in a block format, or with no name in float16."""
     return (
         Input((rows, FORMATS[name].words(width)), "int32")
         if name
@@ -17,13 +26,17 @@ def _words(name, rows, width=4096):
     )
 
 
-def quantized(name, m, k, n):
+def quantized(name: str, m: int, k: int, n: int) -> Case:
     return linear(name, Input((m, k)), _words(name, n, k), round_inputs=True)
 
 
-def _projections(rows, *names):
+def _part(name: str, *operands: int | None, **attributes: Any) -> tuple[Any, ...]:
+    return name, operands, tuple(attributes.items())
+
+
+def _projections(rows: int, *names: str) -> Case:
     """Three are a decoder's q, k and v, and two its gate and up."""
-    parts, normed = [_norm(0, 1)], 2 + len(names)
+    parts, normed = [_part("rms_norm", 0, 1, eps=1e-5, begin_axis=-1)], 2 + len(names)
     for place, name in enumerate(names, 2):
         own = {"format": name, "width": 4096} if name else {}
         kind = "quantized_linear" if name else "linear"
@@ -31,11 +44,15 @@ def _projections(rows, *names):
     if len(names) == 2:
         parts += [_part("silu", normed + 1), _part("multiply", normed + 3, normed + 2)]
     inputs = (Input((rows, 4096)), Input((4096,)), *(_words(name, 4096) for name in names))
-    return _cases("_".join(names), "fused_projections", parts, inputs)
+
+    def call(*matrices: Matrix) -> Any:
+        return apply(FUSED_PROJECTIONS, matrices, {"parts": tuple(parts)})
+
+    return Case("_".join(["fused_projections", *names]), *inputs, call=call)
 
 
-def _of_type(dtype):
-    def new(*shape):
+def _of_type(dtype: str) -> Iterator[Case]:
+    def new(*shape: int) -> Input:
         return Input(shape, dtype)
 
     for m, k, n in [(4096, 1024, 4096), (512, 768, 3072), (511, 769, 767), (1, 4096, 4096)]:
@@ -62,13 +79,13 @@ def _of_type(dtype):
         yield Case("softmax", x)
     yield Case("group_norm", new(2, 320, 32, 32), 32, new(320), new(320))
     yield Case("sum", new(4096, 4096), axis=0)
-    cache = {"key_lengths": Input((1,), "int32"), "causal": True}
+    cache: dict[str, Any] = {"key_lengths": Input((1,), "int32"), "causal": True}
     for queries in (1, 512):
         yield Case("attention", new(1, 32, queries, 128), *[new(1, 8, 4096, 128)] * 2, **cache)
     yield Case("topk", new(256_000), 50)
 
 
-def _paged(kv_heads, head_dim):
+def _paged(kv_heads: int, head_dim: int) -> Iterator[Case]:
     elements, table = kv_heads * head_dim, Input((1, 257), "int32")
     for dtype in ("float16", "int32"):
         cache = Input((256, 16, row_length(elements, quantized=dtype == "int32")), dtype)
@@ -78,7 +95,7 @@ def _paged(kv_heads, head_dim):
         yield Case("cache_write", cache, k, k, Input((512,), "int32"), call=cache_write)
 
 
-REAL_SIZES = [
+MODEL_CALLS = [
     *(case for heads in [(8, 64), (8, 128), (4, 128), (16, 256)] for case in _paged(*heads)),
     *_of_type("float32"),
     *_of_type("float16"),
@@ -86,8 +103,8 @@ REAL_SIZES = [
     Case("linear", Input((512, 768)), Input((3072, 768), "float16"), round_inputs=True),
     *(quantized(name, m, 4096, 4096) for name in FORMATS for m in (1, 512)),
     *(quantized(name, 4, 4096, 4096) for name in ("q4_0", "q6_k")),
-    *_projections(1, "q4_k", "q4_k", "q6_k"),
-    *_projections(4, "q8_0", "q8_0", "q8_0"),
-    *_projections(1, "q4_0", "q4_0"),
-    *_projections(2, "", ""),
+    _projections(1, "q4_k", "q4_k", "q6_k"),
+    _projections(4, "q8_0", "q8_0", "q8_0"),
+    _projections(1, "q4_0", "q4_0"),
+    _projections(2, "", ""),
 ]
