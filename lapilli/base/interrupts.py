@@ -7,6 +7,7 @@ help, since another thread would then receive it, so the handlers themselves are
 
 # The functions of `signal` wrap these, and take twenty times as long to look at every handler.
 import _signal  # type: ignore[import-not-found,unused-ignore]
+import itertools
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -27,11 +28,11 @@ class Uninterrupted:
         if threading.current_thread() is not threading.main_thread():
             return
         try:
-            for number, handler in zip(_SIGNALS, map(_signal.getsignal, _SIGNALS), strict=True):
-                if callable(handler):
-                    self._handlers[number] = handler
-                    self._replaced.append(number)
-                    _signal.signal(number, self._hold)
+            has_handler = map(callable, map(_signal.getsignal, _SIGNALS))
+            for number in itertools.compress(_SIGNALS, has_handler):
+                self._handlers[number] = _signal.getsignal(number)
+                self._replaced.append(number)
+                _signal.signal(number, self._hold)
         except BaseException:  # from a handler that was not set aside yet
             self.__exit__()
             raise
