@@ -4,6 +4,7 @@ A kernel may compute such a value and then discard it, so to make one is no haza
 value is one that spoils the result if it is used.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -22,9 +23,7 @@ class Poison:
     word: int
 
     def scalar(self, dtype: "np.dtype[Any]") -> Array:
-        if dtype.kind in "ub":
-            return np.full(1, self.word, np.uint32).astype(dtype)
-        return np.full(dtype.itemsize, self.byte, np.uint8).view(dtype)
+        return _filled(self, dtype, (1,))
 
     def value(self, type: Type) -> Value:
         if type.kind == "struct":
@@ -33,8 +32,14 @@ class Poison:
             return (self.value(type.element),) * type.count
         if type.kind == "pointer":
             return None
-        scalar = self.scalar(type.dtype)
-        return scalar if type.kind == "scalar" else np.tile(scalar, (type.count, 1))
+        return _filled(self, type.dtype, (1,) if type.kind == "scalar" else (type.count, 1))
+
+
+@functools.cache  # a kernel has hundreds of variables, and no value is changed in place
+def _filled(poison: Poison, dtype: "np.dtype[Any]", shape: tuple[int, ...]) -> Array:
+    if dtype.kind in "ub":
+        return np.full(shape, poison.word, np.uint32).astype(dtype)
+    return np.full(shape, np.frombuffer(bytes([poison.byte]) * dtype.itemsize, dtype))
 
 
 DEFAULT_POISON = Poison("NaN or a wild integer", 0xFF, 0x7BADBEEF)
