@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import TypeVar
 
-from lapilli.base.errors import FormatError, UnsupportedError
+from lapilli.base.errors import ArgumentError, FormatError, UnsupportedError
 from lapilli.io.config import Config
 from lapilli.models.decoder import Decoder
 from lapilli.models.encoder import Encoder
@@ -27,10 +27,22 @@ _ENCODERS: list[type[Encoder]] = [
     modern_bert.ModernBert,
 ]
 _IMAGE_CLASSIFIERS = [resnet.ResNet]
+_KINDS_OF_NAME = ("model_types", "gguf_architectures", "architectures")
 
 
 def register_decoder(family: type[Decoder]) -> type[Decoder]:
-    """Add a family from outside the package. It goes before a built-in one of the same name."""
+    """Add a family from outside the package. It goes before a built-in one of the same name.
+
+    A subclass that lists no names of its own takes the place of the family that it inherits from.
+    """
+    if not (isinstance(family, type) and issubclass(family, Decoder)):
+        raise ArgumentError(f"register_decoder: expected a Decoder class, not {family!r:.60}")
+    names = [_names_of(family, kind) for kind in ("model_types", "gguf_architectures")]
+    if not any(names) or any(isinstance(each, str) for each in names):
+        raise ArgumentError(
+            f"register_decoder: {family.__name__} must list its names in the tuple model_types or "
+            f"gguf_architectures, but they are {names[0]!r} and {names[1]!r}"
+        )
     _DECODERS.append(family)
     return family
 
@@ -51,9 +63,20 @@ def image_classifier_for(config: Config) -> type[resnet.ResNet]:
     return _find(_IMAGE_CLASSIFIERS, "architectures", config, "architecture", "ImageClassifier")
 
 
+def _names_of(family: type, kind: str) -> tuple[str, ...]:
+    """A family's names of one kind, from the nearest class that lists names of any kind.
+
+    So Mistral, which lists only `model_types`, does not answer to Llama's name in GGUF.
+    """
+    for base in family.__mro__:
+        if any(each in vars(base) for each in _KINDS_OF_NAME):
+            names: tuple[str, ...] = vars(base).get(kind, ())
+            return names
+    return ()
+
+
 def _find(families: Iterable[Family], names: str, config: Config, key: str, user: str) -> Family:
-    """A family answers to the names that it lists itself, and not to those that it inherits."""
-    by_name = {name: family for family in families for name in vars(family).get(names, ())}
+    by_name = {name: family for family in families for name in _names_of(family, names)}
     name = config.raw(key)
     if isinstance(name, str) and name in by_name:
         return by_name[name]

@@ -3,7 +3,13 @@
 import sys
 import types
 
+import pytest
+
+import lapilli as lp
+from lapilli.io.config import Config
 from lapilli.models import TextGenerator, registry
+from lapilli.models.decoder import Decoder
+from lapilli.models.families.llama import Llama, Mistral
 from tests.manual import example
 from tests.models import decoders
 from tests.models.decoders import TOKENS, assert_near
@@ -40,3 +46,20 @@ def test_the_manuals_granite_is_short_and_agrees_with_transformers(
         model = TextGenerator.from_pretrained(path, one_engine)
         assert_near(model.logits(TOKENS), expected)
     assert model.generate(TOKENS, max_tokens=4).tokens == decoders.greedy(folder, TOKENS, 4)
+
+
+def test_a_subclass_takes_its_parents_names_only_if_it_lists_none(monkeypatch):
+    def families():
+        names = [Config({"model_type": name}, "config") for name in ("llama", "mistral")]
+        in_gguf = registry.decoder_for_gguf(Config({"general.architecture": "llama"}, "file"))
+        return [*map(registry.decoder_for_transformers, names), in_gguf]
+
+    monkeypatch.setattr(registry, "_DECODERS", list(registry._DECODERS))
+    registry.register_decoder(type("Relative", (Llama,), {"model_types": ("relative",)}))
+    mistral = registry.register_decoder(type("MyMistral", (Mistral,), {}))
+    assert families() == [Llama, mistral, Llama]
+    llama = registry.register_decoder(type("MyLlama", (Llama,), {}))
+    assert families() == [llama, mistral, llama]
+    for nameless in (Decoder, type("Text", (Llama,), {"model_types": "text"})):
+        with pytest.raises(lp.ArgumentError, match="must list its names in the tuple"):
+            registry.register_decoder(nameless)
