@@ -11,12 +11,13 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 from lapilli.base.errors import DTypeError
 from lapilli.base.lru import Lru
 from lapilli.capture import trees
+from lapilli.capture.changes import Changes
 from lapilli.capture.fusion import fused
 from lapilli.capture.graph import without_dead_ops
 from lapilli.capture.guards import Guard
 from lapilli.capture.layouts import with_channels_last
 from lapilli.capture.program import Program
-from lapilli.capture.recorder import Place, record
+from lapilli.capture.recorder import Place, Recording, record
 from lapilli.capture.watching import Watch
 from lapilli.engine.call import diversion
 from lapilli.engine.engine import core_of
@@ -50,6 +51,7 @@ class _Entry(NamedTuple):
     returned: Any  # what the function gave, with a `Place` for each matrix
     minds_strides: bool
     guard: Guard
+    changes: Changes  # to undo, if the call that recorded has to run the function once more
 
 
 class _Programs:
@@ -74,10 +76,13 @@ class _Programs:
                 self._entries, self._watch = Lru(KEPT_PROGRAMS), Watch()
         entry = self._watch.watching(lambda: self._entry((key, None), function, arguments))
         if entry.minds_strides and not all(layout_of(m).is_contiguous for m in matrices):
+            entry.changes.undo()
             strides = tuple(layout_of(matrix).strides for matrix in matrices)
             entry = self._watch.watching(lambda: self._entry((key, strides), function, arguments))
         if entry.program is not None and not entry.program.can_take(matrices):
+            entry.changes.undo()
             return trees.mapped(function(*arguments[0], **arguments[1]), _fresh)
+        entry.changes.keep()
         results = entry.program.run(matrices) if entry.program else []
         if type(entry.returned) is Place:
             return results[0]
@@ -109,18 +114,24 @@ class _Programs:
     def _record(
         self, function: Callable[..., Any], arguments: _Arguments, *, keep_strides: bool
     ) -> _Entry:
-        guard = Guard((function, arguments))
-        graph, returned = record(self._name, function, arguments, keep_strides=keep_strides)
+        def guarded_recording() -> tuple[Guard, Recording]:
+            guard = Guard((function, arguments))
+            return guard, record(self._name, function, arguments, keep_strides=keep_strides)
+
+        changes = Changes()
+        guard, (graph, returned) = changes.tracking(guarded_recording)
         guard.finish((function, arguments))
+        if changes:  # the next call finds its modules in another state than this one did
+            self._watch.is_stale = True
         if graph is None:
-            return _Entry(None, returned, minds_strides=False, guard=guard)
+            return _Entry(None, returned, minds_strides=False, guard=guard, changes=changes)
         # Strides decide whether `reshape` gives a view or a copy, which only a write can tell.
         minds_strides = any(block.storage is None for block in graph.overwritten())
         runtime = core_of(graph.engine).runtime
         with runtime.lock:
             runtime.check_usable(self._name)
             program = Program(self._name, with_channels_last(fused(without_dead_ops(graph))))
-        return _Entry(program, returned, minds_strides, guard)
+        return _Entry(program, returned, minds_strides, guard, changes)
 
 
 class Captured:

@@ -25,6 +25,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lapilli.capture import trees
+from lapilli.capture.watching import Watchable
 from lapilli.engine.core import is_own_file
 from lapilli.engine.matrix import Matrix, layout_of, storage_of
 from lapilli.engine.quantized import QuantizedMatrix, words_of
@@ -102,7 +103,7 @@ class Guard:
                 values.append(read(values[source], key))
         except (AttributeError, LookupError, TypeError, ValueError):
             return False
-        return all(_state(values[place]) == state for place, state in self._expected)
+        return all(state_of(values[place]) == state for place, state in self._expected)
 
 
 def _expected_state(before: _State | None, after: _State) -> _State | None:
@@ -127,8 +128,11 @@ class _Search:
         self._attributes = {"__wrapped__"}
         self._package = _package_of(roots[0])
         known = 0
-        # Lapilli's own models and front ends never rebind what their programs hold.
-        while self._package != "lapilli" and known < len(self._attributes):
+        # Lapilli's own models and front ends never rebind what their programs hold. One of its
+        # containers, such as a `Sequential`, may hold the program's modules, though.
+        owner = roots[0].__self__ if type(roots[0]) is types.MethodType else roots[0]
+        is_searched = self._package != "lapilli" or _has_users_module(owner)
+        while is_searched and known < len(self._attributes):
             known = len(self._attributes)  # a function that is found may load further names
             self._walk(roots)
 
@@ -143,7 +147,7 @@ class _Search:
                     value = read(holder, key)
                 except (AttributeError, ValueError):  # an empty slot or cell
                     continue
-                state = None if type(value) is _Items else _state(value)
+                state = None if type(value) is _Items else state_of(value)
                 if state is not None:
                     self.states[(*route, (read, key))] = state
                 is_leaf = state is not None and state[0] != "object"
@@ -153,6 +157,10 @@ class _Search:
 
     def _steps_from(self, holder: Any) -> Iterator[tuple[Reader, Hashable]]:
         kind = type(holder)
+        if issubclass(kind, Watchable):  # its `Watch` sees to its weights and to the other children
+            self._attributes.add("forward")
+            children = holder.named_children()
+            yield from ((getattr, name) for name, child in children if _has_users_module(child))
         if kind is _Items:
             yield from ((operator.getitem, index) for index in range(len(holder)))
         elif kind is types.FunctionType:
@@ -218,10 +226,10 @@ class _Search:
         return package == self._package or not file.startswith(_LIBRARIES)
 
 
-def _state(value: Any) -> _State:
+def state_of(value: Any) -> _State:
     kind = type(value)
     if kind is QuantizedMatrix:
-        return _state(words_of(value))
+        return state_of(words_of(value))
     if kind is Matrix:
         storage = storage_of(value)
         return "tracer" if storage.is_stand_in else "matrix", (storage.id, layout_of(value))
@@ -266,6 +274,14 @@ def _package_of(function: Any) -> str:
     while isinstance(function, functools.partial):
         function = function.func
     return str(getattr(function, "__module__", "")).partition(".")[0]
+
+
+def _has_users_module(value: Any) -> bool:
+    """Whether this is a tree of modules in which some class is not Lapilli's."""
+    if not issubclass(type(value), Watchable):
+        return False
+    children = (child for _, child in value.named_children())
+    return _package_of(type(value)) != "lapilli" or any(map(_has_users_module, children))
 
 
 def _opaque_arguments(roots: tuple[Any, Any], _: None) -> list[Any]:

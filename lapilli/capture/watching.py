@@ -2,10 +2,28 @@
 
 import threading
 import weakref
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 Result = TypeVar("Result")
+
+
+class Watchable:
+    """What capture needs to know of `nn.Module`, which it cannot import.
+
+    The special names keep these methods out of the way of a model's own attributes.
+    """
+
+    def named_children(self) -> Iterator[tuple[str, "Watchable"]]:
+        raise NotImplementedError
+
+    def __attribute_values__(self) -> dict[str, Any]:
+        """The attributes by name. Reading them gives no weight its initial values."""
+        raise NotImplementedError
+
+    def __attribute_restorer__(self) -> Callable[[], None]:
+        """Return a function that binds each attribute again to what it is now."""
+        raise NotImplementedError
 
 
 class Watch:
@@ -29,8 +47,14 @@ class Watched:
 
     def __init__(self) -> None:
         self._watches: list[weakref.ref[Watch]] = []
+        if _thread.uses is not None:  # an object that a recording makes is no state from outside
+            _thread.uses.seen.add(self)
 
-    def note_read(self) -> None:
+    def note_read(self, owner: Watchable) -> None:
+        uses = _thread.uses
+        if uses is not None and self not in uses.seen:
+            uses.seen.add(self)
+            uses.on_first(owner)
         watch = _thread.watch
         if watch is not None and weakref.ref(watch) not in self._watches:
             self._watches.append(weakref.ref(watch, self._watches.remove))
@@ -47,8 +71,24 @@ class Watched:
         return Watched, ()
 
 
+def noting_first_uses(on_first: Callable[[Watchable], None], work: Callable[[], Result]) -> Result:
+    """Call `work`, and call `on_first` just before it first uses each object on this thread."""
+    outer = _thread.uses
+    try:
+        _thread.uses = _Uses(on_first, set())
+        return work()
+    finally:
+        _thread.uses = outer
+
+
+class _Uses(NamedTuple):
+    on_first: Callable[[Watchable], None]
+    seen: set[Watched]
+
+
 class _Thread(threading.local):
     watch: Watch | None = None
+    uses: _Uses | None = None
 
 
 _thread = _Thread()

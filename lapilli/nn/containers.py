@@ -1,6 +1,6 @@
-"""Modules that hold a numbered row of others."""
+"""Modules that hold others by number or by name."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Generic, Self, TypeVar, overload
 
 from lapilli.base.errors import DTypeError, OutOfRangeError
@@ -52,10 +52,7 @@ class _Row(Module, Generic[Child]):
         return names[index]
 
     def _put(self, name: str, module: Child) -> None:
-        if not isinstance(module, Module):
-            kind = f"{type(module).__module__}.{type(module).__name__}"
-            raise DTypeError(f"{type(self).__name__}: expected a lapilli.nn.Module, got a {kind}")
-        setattr(self, name, module)
+        _add(self, name, module)
 
 
 class ModuleList(_Row[Child]):
@@ -63,6 +60,51 @@ class ModuleList(_Row[Child]):
 
     def __init__(self, modules: Iterable[Child] | None = None) -> None:
         self.extend(modules or ())
+
+
+class ModuleDict(Module, Generic[Child]):
+    """A dict of modules, whose paths are their keys."""
+
+    def __init__(
+        self, modules: Mapping[str, Child] | Iterable[tuple[str, Child]] | None = None
+    ) -> None:
+        self.update(modules or ())
+
+    def update(self, modules: Mapping[str, Child] | Iterable[tuple[str, Child]]) -> None:
+        for key, module in dict(modules).items():
+            self[key] = module
+
+    def keys(self) -> KeysView[str]:
+        return self._by_key().keys()
+
+    def values(self) -> ValuesView[Child]:
+        return self._by_key().values()
+
+    def items(self) -> ItemsView[str, Child]:
+        return self._by_key().items()
+
+    def pop(self, key: str) -> Child:
+        module = self[key]
+        delattr(self, key)
+        return module
+
+    def __getitem__(self, key: str) -> Child:
+        return self._by_key()[key]
+
+    def __setitem__(self, key: str, module: Child) -> None:
+        _add(self, key, module)
+
+    def __delitem__(self, key: str) -> None:
+        self.pop(key)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._by_key())
+
+    def __len__(self) -> int:
+        return len(self._by_key())
+
+    def _by_key(self) -> dict[str, Child]:
+        return {key: getattr(self, key) for key, _ in self.named_children()}
 
 
 class Sequential(_Row[Module]):
@@ -80,3 +122,9 @@ class Sequential(_Row[Module]):
         for module in self:
             x = module(x)
         return x
+
+
+def _add(container: Module, name: str, module: Module | None) -> None:
+    if module is None:
+        raise DTypeError(f"{type(container).__name__}: expected a module, got None; use Identity()")
+    container.add_module(name, module)

@@ -1,6 +1,7 @@
 """Convolutional and pooling layers."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -8,7 +9,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from lapilli import ops
-from lapilli.base.errors import ArgumentError, UnsupportedError
+from lapilli.base.errors import ArgumentError, ShapeError, UnsupportedError
+from lapilli.engine.dtypes import FLOAT32
 from lapilli.engine.engine import Engine
 from lapilli.engine.matrix import Matrix
 from lapilli.nn.arguments import Sizes, size, sizes
@@ -177,3 +179,32 @@ class AvgPool2d(_Pool):
             counts.append(ends - np.maximum(starts, 0))
         factors = x.engine.matrix(np.outer(*counts) / self.divisor_override)
         return ops.multiply(means, factors).astype(x.dtype)
+
+
+class AdaptiveAvgPool2d(Module):
+    """It averages x `[N, C, height, width]` to `output_size`. A size of None keeps that axis."""
+
+    def __init__(self, output_size: int | Sequence[int | None] | None) -> None:
+        pair = output_size if isinstance(output_size, Sequence) else (output_size, output_size)
+        if len(pair) != 2:
+            raise ArgumentError(f"output_size must be one number or 2, not {output_size!r:.60}")
+        self.output_size = tuple([n if n is None else size(n, "output_size") for n in pair])
+
+    def forward(self, x: Matrix) -> Matrix:
+        if x.ndim not in (3, 4) or 0 in x.shape[-2:]:
+            raise ShapeError(
+                f"AdaptiveAvgPool2d: expected [N, C, height, width], got {list(x.shape)}"
+            )
+        means = x if x.dtype == FLOAT32 else x.astype(FLOAT32)
+        for count in reversed(self.output_size):  # the width, and then the height
+            means = _window_means(means, count or means.shape[-1]).swapaxes(-1, -2)
+        return means.astype(x.dtype)
+
+
+def _window_means(x: Matrix, count: int) -> Matrix:
+    """The means of `count` windows that cover the last axis. They overlap unless they divide it."""
+    length = x.shape[-1]
+    if length % count == 0:
+        return ops.mean(x.reshape(*x.shape[:-1], count, length // count), -1)
+    bounds = [(i * length // count, math.ceil((i + 1) * length / count)) for i in range(count)]
+    return ops.stack([ops.mean(x[..., start:end], -1) for start, end in bounds], -1)

@@ -1,6 +1,7 @@
 """Linear layers, embeddings, activations and dropout."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -89,6 +90,56 @@ def _normal_table(padding_idx: int | None, shape: Shape) -> Array:
     if padding_idx is not None:
         table[padding_idx] = 0
     return table
+
+
+class Identity(Module):
+    """It returns its input. Its constructor ignores its arguments, so it can replace any layer."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def forward(self, x: Any) -> Any:
+        return x
+
+
+class Flatten(Module):
+    """It joins the axes from `start_dim` to `end_dim` into one."""
+
+    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
+        self.start_dim, self.end_dim = start_dim, end_dim
+
+    def forward(self, x: Matrix) -> Matrix:
+        return ops.flatten(x, self.start_dim, self.end_dim)
+
+
+class Tanh(Module):
+    def forward(self, x: Matrix) -> Matrix:
+        return ops.tanh(x)
+
+
+class Sigmoid(Module):
+    def forward(self, x: Matrix) -> Matrix:
+        return ops.sigmoid(x)
+
+
+class Softmax(Module):
+    """Without `dim`, it follows PyTorch: axis 0 of an input with 1 or 3 axes, and else axis 1."""
+
+    def __init__(self, dim: int | None = None) -> None:
+        self.dim = dim
+
+    def forward(self, x: Matrix) -> Matrix:
+        implicit = 0 if x.ndim in (0, 1, 3) else 1
+        return ops.softmax(x, implicit if self.dim is None else self.dim)
+
+
+class LeakyReLU(Module):
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        self.negative_slope, self.inplace = negative_slope, inplace
+
+    def forward(self, x: Matrix) -> Matrix:
+        result = ops.leaky_relu(x, self.negative_slope)
+        return _written(x, result) if self.inplace else result
 
 
 class ReLU(Module):

@@ -1,23 +1,23 @@
 """`Module`: a tree of layers and their parameters, which are named by their paths."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from numpy.typing import ArrayLike, DTypeLike
 
 from lapilli.base.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
-from lapilli.capture.watching import Watched
+from lapilli.capture.watching import Watchable, Watched
 from lapilli.engine import dtypes
 from lapilli.engine.dtypes import Array
 from lapilli.engine.engine import Engine, core_of, default_engine
-from lapilli.engine.matrix import Matrix
+from lapilli.engine.matrix import Matrix, storage_of
 from lapilli.engine.quantized import QuantizedMatrix
 from lapilli.nn.parameters import Slot, Weight, check_range, floating, moved
+from lapilli.nn.strays import CONTAINERS, find_in, pytorch_kinds
 
 _STATE = "_module_state"
 _NAMES_LISTED = 8
-_CONTAINERS = (list, tuple, dict)
 
 
 class IncompatibleKeys(NamedTuple):
@@ -34,7 +34,7 @@ class _State:
     watched: Watched = field(default_factory=Watched)
 
 
-class Module:
+class Module(Watchable):
     """The base class of layers and models. A subclass sets its parts and defines `forward`.
 
     An attribute that is a module is a child, and one that is a matrix is a parameter, unless its
@@ -68,15 +68,35 @@ class Module:
         if not path or engine is None:
             return self.forward(*arguments, **keywords)
         core = core_of(engine)
-        outer, _, innermost = core.scope.rpartition("/")
-        inside_ancestor = path.startswith(f"{innermost}.")
-        with core.scoped(path, outer if inside_ancestor else core.scope):
+        with core.scoped(path, within=_scope_around(path, core.scope)):
             return self.forward(*arguments, **keywords)
 
     # The tree
 
     def named_children(self) -> Iterator[tuple[str, "Module"]]:
         return iter(list(_read(self).children.items()))
+
+    def children(self) -> Iterator["Module"]:
+        return (child for _, child in _distinct(self.named_children()))
+
+    def add_module(self, name: str, module: "Module | None") -> None:
+        """Set a child whose name is computed."""
+        if not isinstance(name, str) or not name or "." in name:
+            raise ArgumentError(f"a module's name must be text without dots, not {name!r:.60}")
+        if not isinstance(module, Module | None):
+            kind = f"{type(module).__module__}.{type(module).__name__}"
+            raise DTypeError(f"{type(self).__name__}: expected a lapilli.nn.Module, got a {kind}")
+        setattr(self, name, module)
+
+    def apply(self, fn: Callable[["Module"], object]) -> Self:
+        """Call `fn` on each module of the tree, on children before their parent."""
+        for child in self.children():
+            child.apply(fn)
+        fn(self)
+        return self
+
+    def modules(self) -> Iterator["Module"]:
+        return (module for _, module in self.named_modules())
 
     def named_modules(self) -> Iterator[tuple[str, "Module"]]:
         """Each module of the tree once, with its path. The first is this one, with the path ""."""
@@ -103,6 +123,9 @@ class Module:
         return _distinct(
             (name, slot.read()) for name, slot in slots_of(self).items() if slot.is_buffer
         )
+
+    def buffers(self) -> Iterator[Weight]:
+        return (buffer for _, buffer in self.named_buffers())
 
     def trainable_parameters(self) -> dict[str, Matrix]:
         """The floating parameters that are neither frozen nor quantised, by path."""
@@ -133,7 +156,7 @@ class Module:
 
     @training.setter
     def training(self, mode: bool) -> None:
-        state = _state(self)
+        state = _read(self)
         if state.training != mode:
             state.training = mode
             state.watched.note_change()
@@ -141,6 +164,7 @@ class Module:
     def train(self, mode: bool = True) -> Self:
         if not isinstance(mode, bool):
             raise DTypeError(f"train: mode must be True or False, not {mode!r:.60}")
+        _check_containers(self)
         self.training = mode
         for _, child in self.named_children():
             child.train(mode)
@@ -160,10 +184,13 @@ class Module:
 
     def to(self, device: Engine | DTypeLike = None, dtype: DTypeLike = None) -> Self:
         """Move the tree to an engine, give its dense floating matrices another type, or both."""
-        if not isinstance(device, Engine) and dtype is None:
+        if not isinstance(device, Engine) and dtype is None and _is_dtype(device):
             device, dtype = None, device
         if not isinstance(device, Engine | None):
-            raise DTypeError(f"to: device must be an Engine, not {device!r:.60}")
+            raise DTypeError(
+                f"to: expected an Engine or a type such as 'float16', not {device!r:.60}; a device "
+                "is an Engine here, as in module.to(lp.Engine())"
+            )
         target = None if dtype is None else floating(dtype, "to")
         converted: dict[int, Weight] = {}  # by the id of the old matrix, so that ties last
         for slot in slots_of(self).values():
@@ -212,6 +239,12 @@ class Module:
             for name, slot in slots.items()
             if name in state_dict
         }
+        # A source that is one of the module's own matrices may be overwritten before its turn.
+        own = {storage_of(s.value).id for s in slots.values() if isinstance(s.value, Matrix)}
+        for name, value in values.items():
+            is_in_place = value is slots[name].value
+            if isinstance(value, Matrix) and storage_of(value).id in own and not is_in_place:
+                values[name] = value.engine.matrix(value, value.dtype)
         replacements: dict[int, Weight] = {}
         for name, value in values.items():
             slot = slots[name]
@@ -232,7 +265,7 @@ class Module:
         if isinstance(getattr(type(self), name, None), property):
             object.__setattr__(self, name, value)
             return
-        state = _state(self)
+        state = _read(self)
         slot = state.slots.get(name)
         if slot is not None and slot.value is value is not None:
             return  # `self.count += 1` has written in place
@@ -255,6 +288,8 @@ class Module:
             if slot is None and name.startswith("_"):
                 new.is_buffer, new.is_persistent = True, False
             _keep_in(self, state.slots, name, new)
+        elif isinstance(value, pytorch_kinds()) and not name.startswith("_"):
+            raise _stray_error(self, name, "is", value)
         elif slot is not None and value is not None:
             raise DTypeError(
                 f"{type(self).__name__}.{name} must be a Matrix or None, not a "
@@ -265,7 +300,7 @@ class Module:
         state.watched.note_change()
 
     def __delattr__(self, name: str) -> None:
-        state = _state(self)
+        state = _read(self)
         if state.slots.pop(name, None) is None and state.children.pop(name, None) is None:
             object.__delattr__(self, name)
         state.watched.note_change()
@@ -279,6 +314,24 @@ class Module:
             if name in state.slots:
                 return state.slots[name].read()
             return object.__getattribute__(self, name)
+
+    def __attribute_values__(self) -> dict[str, Any]:
+        state = _state(self)
+        # A slot stands for its initial values, so that drawing them is no change.
+        weights = {n: s if s.is_initial else s.value for n, s in state.slots.items()}
+        return vars(self) | state.children | weights | {"training": state.training}
+
+    def __attribute_restorer__(self) -> Callable[[], None]:
+        state, attributes = _state(self), dict(vars(self))
+        slots, children, training = dict(state.slots), dict(state.children), state.training
+        filled = {name: replace(slot) for name, slot in slots.items() if slot.value is not None}
+
+        def restore() -> None:
+            state.slots, state.children, state.training = slots | filled, children, training
+            vars(self).clear()
+            vars(self).update(attributes)
+
+        return restore
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *_state(self).slots, *_state(self).children]
@@ -336,7 +389,7 @@ def _state(module: Module) -> _State:
 def _read(module: Module) -> _State:
     """The module's state, for a use that a function being captured will depend on."""
     state = _state(module)
-    state.watched.note_read()
+    state.watched.note_read(module)
     return state
 
 
@@ -353,17 +406,69 @@ def _joined(path: str, name: str) -> str:
 
 def _walk(module: Module, path: str) -> Iterator[tuple[str, Module]]:
     """The tree's modules with their paths, each before its children."""
-    for name, value in vars(module).items():
-        if isinstance(value, _CONTAINERS) and value:
-            first = next(iter(value.values() if isinstance(value, dict) else value))
-            if isinstance(first, Module) and first not in _state(module).children.values():
-                raise DTypeError(
-                    f"{type(module).__name__}.{name} is a {type(value).__name__} of modules, "
-                    "whose parameters would not be found; use nn.ModuleList"
-                )
+    _check_containers(module)
     yield path, module
     for name, child in list(_state(module).children.items()):
         yield from _walk(child, _joined(path, name))
+
+
+def _check_containers(module: Module) -> None:
+    """Refuse layers and weights that lie in a plain container, and nowhere in the module's tree."""
+    for name, value in vars(module).items():
+        if isinstance(value, CONTAINERS) and value:
+            weights = () if name.startswith("_") else (Matrix, QuantizedMatrix, *pytorch_kinds())
+            items = list(find_in(value, (Module, *weights)))
+            members = set(map(id, _members(module))) if items else set()
+            for item in items:
+                if id(item) not in members:
+                    raise _stray_error(module, name, f"is a {type(value).__name__} with", item)
+
+
+def _members(module: Module) -> Iterator[object]:
+    """The modules of a tree, and the weights that they have so far."""
+    yield module
+    yield from (slot.value for slot in _state(module).slots.values())
+    for child in _state(module).children.values():
+        yield from _members(child)
+
+
+def _stray_error(module: Module, name: str, verb: str, stray: object) -> DTypeError:
+    kind, hidden = type(stray).__name__, f"or name it _{name} if it is to be left out"
+    if isinstance(stray, Module):
+        advice = "use nn.ModuleList or nn.ModuleDict"
+    elif isinstance(stray, Weight):
+        advice = f"make each matrix an attribute, {hidden}"
+    else:
+        kind = f"{kind} of PyTorch's"
+        advice = f"use lapilli.nn's layers, and lp.matrix(values) for a Parameter, {hidden}"
+    return DTypeError(
+        f"{type(module).__name__}.{name} {verb} a {kind}, which state_dict, to and eval would "
+        f"overlook; {advice}"
+    )
+
+
+def _scope_around(path: str, current: str) -> str:
+    """The scope in which a module opens its path, when it is called in the scope `current`.
+
+    A path already names the module's ancestors, so it takes the place of an ancestor's scope.
+    Any other scope stays around it. For the path "blocks.0.mlp":
+
+        current            this returns    the module's scope
+        "step/blocks.0"    "step"          "step/blocks.0.mlp"
+        "step"             "step"          "step/blocks.0.mlp"
+        "step/head"        "step/head"     "step/head/blocks.0.mlp"
+    """
+    enclosing, _, last_part = current.rpartition("/")
+    is_ancestors_scope = path.startswith(f"{last_part}.")
+    return enclosing if is_ancestors_scope else current
+
+
+def _is_dtype(value: Any) -> bool:
+    try:
+        dtypes.resolve(value, "to")
+    except DTypeError:
+        return False
+    return True
 
 
 def _set_paths(tree: Iterable[tuple[str, Module]]) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -109,13 +110,13 @@ class GroupNorm(Module):
         return ops.group_norm(x, self.num_groups, self.weight, self.bias, eps=self.eps)
 
 
-class BatchNorm2d(Module):
-    """It normalises each channel of x `[N, num_features, height, width]`.
-
-    In training it uses the batch's statistics, and moves the running ones towards them. In
+class _BatchNorm(Module):
+    """In training it uses the batch's statistics, and moves the running ones towards them. In
     evaluation it uses the running ones.
     """
 
+    _ranks: ClassVar[tuple[int, ...]] = (4,)
+    _last_axes: ClassVar[str] = "height, width"
     weight: Matrix | None
     bias: Matrix | None
     running_mean: Matrix
@@ -149,9 +150,9 @@ class BatchNorm2d(Module):
             setattr(self, name, slot if track_running_stats else None)
 
     def forward(self, x: Matrix) -> Matrix:
-        if x.ndim != 4 or x.shape[1] != self.num_features:
+        if x.ndim not in self._ranks or x.shape[1] != self.num_features:
             raise ShapeError(
-                f"{type(self).__name__}: expected [N, {self.num_features}, height, width], got "
+                f"{type(self).__name__}: expected [N, {self.num_features}, {self._last_axes}], got "
                 f"{list(x.shape)}"
             )
         if self.training or not self.track_running_stats:
@@ -160,7 +161,7 @@ class BatchNorm2d(Module):
         return ops.batch_norm(x, mean, variance, self.weight, self.bias, eps=self.eps)
 
     def _by_own_statistics(self, x: Matrix) -> Matrix:
-        mean, variance, count = self._moments(x, (0, 2, 3))
+        mean, variance, count = self._moments(x, (0, *range(2, x.ndim)))
         if self.track_running_stats:
             self.num_batches_tracked += 1
             share = 1 / self.num_batches_tracked if self.momentum is None else self.momentum
@@ -184,7 +185,18 @@ class BatchNorm2d(Module):
             running.assign((wide + (new - wide) * share).astype(running.dtype))
 
 
-class InstanceNorm2d(BatchNorm2d):
+class BatchNorm1d(_BatchNorm):
+    """It normalises each channel of x `[N, num_features]` or `[N, num_features, length]`."""
+
+    _ranks = (2, 3)
+    _last_axes = "an optional length"
+
+
+class BatchNorm2d(_BatchNorm):
+    """It normalises each channel of x `[N, num_features, height, width]`."""
+
+
+class InstanceNorm2d(_BatchNorm):
     """It normalises each channel of each sample of x `[N, num_features, height, width]`."""
 
     def __init__(

@@ -38,6 +38,7 @@ class Slot:
     is_persistent: bool = True  # whether it is in the state dict
     is_optional: bool = False  # whether a state dict may lack it
     is_frozen: bool = False
+    is_initial: bool = True  # until it is filled with a matrix other than its initializer's
 
     @staticmethod
     def holding(value: Weight, *flags: bool) -> "Slot":
@@ -56,6 +57,7 @@ class Slot:
     def fill(self, value: Weight) -> None:
         """Hold this very matrix from now on."""
         self.value, self.shape, self.engine = value, value.shape, value.engine
+        self.is_initial = False
         if isinstance(value, Matrix):
             self.dtype = value.dtype
 

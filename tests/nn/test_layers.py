@@ -32,6 +32,18 @@ CASES = [
     ("MaxPool2d", ((3, 2), 2, 1, (1, 2)), {"ceil_mode": True}, IMAGES),
     ("AvgPool2d", (3, 2, 1, True, False), {}, IMAGES),
     ("AvgPool2d", ((3, 2), 2, 1, True), {"divisor_override": 5}, IMAGES),
+    ("BatchNorm1d", (4,), {}, (5, 4)),
+    ("BatchNorm1d", (4, 0.1, None), {}, (2, 4, 9)),
+    ("AdaptiveAvgPool2d", (1,), {}, IMAGES),
+    ("AdaptiveAvgPool2d", ((3, 2),), {}, IMAGES),
+    ("AdaptiveAvgPool2d", ((None, 8),), {}, IMAGES[1:]),
+    ("Identity", (4,), {"unused": True}, (3, 6)),
+    ("Flatten", (), {}, IMAGES),
+    ("Flatten", (0, -2), {}, IMAGES),
+    ("Tanh", (), {}, (3, 6)),
+    ("Sigmoid", (), {}, (3, 6)),
+    ("Softmax", (-2,), {}, IMAGES),
+    ("LeakyReLU", (0.2, True), {}, (3, 6)),
     ("ReLU", (), {}, (3, 6)),
     ("SiLU", (True,), {}, (3, 6)),
     ("GELU", (), {}, (3, 6)),
@@ -62,7 +74,9 @@ def test_a_layer_gives_pytorchs_results_and_state(one_engine, name, arguments, k
         assert_close(ours.state_dict()[key], tensor)
 
 
-@pytest.mark.parametrize("name", sorted(set(nn.__all__) - {"Module", "Sequential"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(nn.__all__) - {"Module", "Sequential", "Sigmoid", "Tanh"})
+)
 def test_a_constructor_has_pytorchs_arguments_and_defaults(name):
     def arguments(library):
         listed = inspect.signature(getattr(library, name).__init__).parameters.values()
@@ -77,6 +91,13 @@ def test_an_rms_norms_default_epsilon_is_pytorchs(one_engine, dtype):
     ours = nn.RMSNorm(8, device=one_engine, dtype=dtype)(one_engine.matrix(x))
     theirs = torch.nn.RMSNorm(8, dtype=x.dtype)(x)
     np.testing.assert_allclose(ours.numpy(), theirs.detach().numpy(), rtol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:Implicit dimension")
+@pytest.mark.parametrize("shape", [(3, 6), (2, 3, 6)])
+def test_a_softmax_without_dim_takes_pytorchs_axis(one_engine, shape):
+    x = torch.randn(shape, generator=torch.manual_seed(0))
+    assert_close(nn.Softmax()(one_engine.matrix(x)), torch.nn.Softmax()(x))
 
 
 def test_an_embedding_reads_rows_and_starts_with_zeros_for_padding(one_engine):
@@ -116,6 +137,10 @@ def test_dropout_drops_only_in_training(one_engine):
         (lambda: nn.Conv2d(3, 4, 3, 2, "same"), "stride of 1"),
         (lambda: nn.Embedding(4, 2, max_norm=1), "max_norm"),
         (lambda: nn.MaxPool2d(2, return_indices=True), "return_indices"),
+        (lambda: nn.Linear(4, 2).to("cpu"), r"not 'cpu'.*lp\.Engine\(\)"),
+        (lambda: nn.Linear(4, 2).to(torch.device("cuda"), "float16"), r"lp\.Engine\(\)"),
+        (lambda: nn.AdaptiveAvgPool2d((1, 0)), "output_size must be a whole number"),
+        (lambda: nn.ModuleDict({"a.b": nn.ReLU()}), "without dots"),
         (lambda: nn.GroupNorm(3, 4), "3 groups do not divide 4"),
         (lambda: nn.Sequential(torch.nn.ReLU()), r"got a torch\.nn"),
     ],

@@ -203,12 +203,64 @@ def test_parameters_buffers_and_freezing(one_engine):
         _ = module.sclae
 
 
-def test_modules_in_a_plain_list_are_refused_and_not_overlooked():
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda engine: nn.ReLU(), "ReLU.*ModuleList"),
+        (lambda engine: (1, nn.Dropout()), "Dropout.*ModuleList"),
+        (lambda engine: [{"a": None, "b": [nn.ReLU()]}], "ReLU.*ModuleList"),
+        (lambda engine: engine.ones(2), "Matrix.*name it _held"),
+        (lambda engine: [torch.nn.ReLU()], "ReLU of PyTorch's"),
+    ],
+)
+def test_layers_and_weights_in_a_plain_container_are_refused(one_engine, make, words):
+    parent, module = nn.Module(), nn.Module()
+    parent.child, module.held = module, [None]
+    module.held += [module.held]  # the search must end in a list that holds itself
+    module.held.append(make(one_engine))
+    for use in (parent.state_dict, parent.eval, parent):
+        with pytest.raises(lp.DTypeError, match=rf"Module\.held is a list with a {words}"):
+            use()
+
+
+def test_a_container_may_hold_the_trees_own_parts_or_matrices_under_a_private_name(one_engine):
     module = nn.Module()
-    module.blocks = []
-    module.blocks.append(nn.Linear(2, 2))
-    with pytest.raises(lp.DTypeError, match=r"Module\.blocks is a list of modules.*ModuleList"):
-        module.state_dict()
+    module.mlp = nn.Sequential(nn.Linear(2, 2, False, one_engine))
+    module.shortcuts, module._cache = [(module.mlp[0], module.mlp[0].weight)], [one_engine.ones(2)]
+    module._reference = torch.nn.Linear(2, 2)
+    assert list(module.eval().state_dict()) == ["mlp.0.weight"]
+
+
+def test_a_layer_or_parameter_of_pytorchs_is_refused():
+    for leftover in (torch.nn.Linear(2, 2), torch.nn.Parameter(torch.ones(2))):
+        with pytest.raises(lp.DTypeError, match=r"Module\.left is a \w+ of PyTorch's.*lp\.matrix"):
+            nn.Module().left = leftover
+
+
+def test_a_module_loads_its_own_matrices_in_another_order(one_engine):
+    pair = nn.Sequential(*(nn.Linear(3, 3, False, one_engine) for _ in range(2)))
+    first, second = (weight.numpy().copy() for weight in pair.parameters())
+    pair.load_state_dict({"0.weight": pair[1].weight, "1.weight": pair[0].weight.T})
+    assert np.array_equal(pair[0].weight.numpy(), second)
+    assert np.array_equal(pair[1].weight.numpy(), first.T)
+
+
+def test_a_dict_of_modules_and_the_walks_of_a_tree_are_pytorchs(one_engine):
+    def observe(library, device):
+        shared, applied = library.Tanh(), []
+        tree = library.ModuleDict({"z": shared, "norm": library.BatchNorm1d(2, device=device)})
+        tree.update([("again", shared), ("gone", library.ReLU())])
+        tree.add_module("row", library.Sequential(library.Identity(), shared))
+        del tree["gone"]
+        assert tree.apply(applied.append) is tree
+        walks = (tree.children(), tree.modules(), tree.values(), applied)
+        return (
+            [[type(module).__name__ for module in walk] for walk in walks],
+            [buffer.tolist() for buffer in tree.buffers()],
+            (list(tree), len(tree), "z" in tree, "gone" in tree, list(tree.state_dict())),
+        )
+
+    assert observe(nn, one_engine) == observe(torch.nn, None)
 
 
 def test_containers_index_and_slice_as_pytorchs(ours, theirs):
