@@ -59,7 +59,10 @@ class MemoryNeeds:
         return CacheLayout(self.specs, context, self.cache_dtype, self.parallel or 1, largest)
 
     def work_bytes(self, context: int) -> int:
-        """Estimate a step's activations. One that needs more than there is gets fewer tokens."""
+        """Estimate a step's activations. One that needs more than there is gets fewer tokens.
+
+        So there need be room for only one row of logits, unless `parallel` asks for more.
+        """
         sizes, rows = self.sizes, self.parallel or 1
         queries = sizes.num_heads * sizes.head_dim
         token = 4 * sizes.intermediate_size + 8 * sizes.hidden_size

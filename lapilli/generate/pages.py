@@ -121,7 +121,10 @@ class Budget:
         return True
 
     def _discount(self, index: int) -> None:
-        """Give back the pages that were counted twice. Only a shortage is worth the time."""
+        """Give back the pages that were counted twice. Only a shortage is worth the time.
+
+        This is for the one pool without a window, so a single set of claimed pages serves.
+        """
         for entry in self._entries[self._discounted :]:
             pages = _whole_pages(entry, index)
             self._left[index] += len(self._claimed.intersection(pages))

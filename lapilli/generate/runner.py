@@ -18,7 +18,7 @@ from lapilli.ops.sampling import sample
 _FEWEST_EDITED_ROWS, _FEWEST_EDIT_WORDS = 4, 2**16
 
 
-class Decoder(Protocol):
+class Model(Protocol):
     """What the scheduler needs of a model, besides the `CacheSpec` of each layer."""
 
     def __call__(self, tokens: Matrix, step: Step) -> Matrix:
@@ -53,7 +53,7 @@ class Runner:
     """Nothing but the cache lasts from one step to the next."""
 
     def __init__(
-        self, engine: Engine, decoder: Decoder, layout: CacheLayout, vocab_size: int, rows: int
+        self, engine: Engine, decoder: Model, layout: CacheLayout, vocab_size: int, rows: int
     ) -> None:
         self.engine, self.vocab_size = engine, vocab_size
         self.cache = Cache(engine, layout)

@@ -47,7 +47,7 @@ class Sampling:
     def __post_init__(self) -> None:
         check_number(self.temperature, "temperature", 0, _LARGEST)
         for name, low, high, whole in (
-            ("top_k", 1, math.inf, True),
+            ("top_k", 0, math.inf, True),
             ("top_p", 0, 1, False),
             ("min_p", 0, 1, False),
             ("repetition_penalty", 1 / _LARGEST, _LARGEST, False),

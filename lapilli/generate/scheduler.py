@@ -83,6 +83,7 @@ class Scheduler:
         self._stepping_thread: int | None = None
         self._turnstile = threading.Lock()  # a recording thread holds it while it waits for a step
         self._sleepers: deque[queue.SimpleQueue[None]] = deque()
+        self._callback_errors: deque[BaseException] = deque()  # for `step` to raise
 
     def submit(
         self,
@@ -122,7 +123,8 @@ class Scheduler:
 
     @property
     def has_work(self) -> bool:
-        return any(group.cancelled or not group.paused for group in self._groups.copy())
+        is_due = any(group.cancelled or not group.paused for group in self._groups.copy())
+        return is_due or bool(self._callback_errors)
 
     def counts(self) -> tuple[int, int]:
         """The sequences that the last step had room for, and those that wait."""
@@ -148,8 +150,14 @@ class Scheduler:
                     woken.get(timeout=_SECONDS_ASLEEP)
 
     def step(self) -> None:
-        """Run one step. If it raises, no sequence has failed, and another step may follow."""
+        """Run one step. If it raises, another may follow.
+
+        It also raises what a group's `on_event` has raised, and only that group has then ended.
+        """
         self._take_turn(lambda: False, waits=True)
+        with self._lock:
+            if self._callback_errors:
+                raise self._callback_errors.popleft()
 
     def fail_begun(self, error: Exception) -> None:
         """End each group that a step has worked on, with this error for each of its sequences."""
@@ -321,8 +329,8 @@ class Scheduler:
             event = Event(sequence.index, error=error)
         if event.finish_reason or event.error:
             self._end(sequence, event)
-        elif not sequence.group.cancelled:
-            sequence.group.on_event(event)
+        else:
+            self._deliver(sequence.group, event)
 
     def _take_logits(self, sequence: Scoring, logits: NDArray[np.float32]) -> None:
         sequence.logits[sequence.cached - len(logits) : sequence.cached] = logits
@@ -353,8 +361,18 @@ class Scheduler:
         del sequence.group.sequences[sequence.index]
         if sequence.entry is not None:
             self._pages.finish(sequence.entry)
-        if event is not None and not sequence.group.cancelled:
-            sequence.group.on_event(event)
+        if event is not None:
+            self._deliver(sequence.group, event)
+
+    def _deliver(self, group: Group, event: Event) -> None:
+        """A callback that raises ends its own group. The other sequences must get their tokens."""
+        if group.cancelled:
+            return
+        try:
+            group.on_event(event)
+        except BaseException as error:
+            group.cancel()
+            self._callback_errors.append(error)
 
     def _drop_ended_groups(self) -> None:
         for group in self._groups.copy():

@@ -24,6 +24,7 @@ TOP_K, TOP_P, MIN_P = (
     ("options", "steps"),
     [
         ({}, []),
+        ({"top_k": 0}, []),
         ({"top_k": 3}, [TOP_K(3)]),
         ({"top_p": 0.7}, [TOP_P(0.7)]),
         ({"top_p": 0}, [TOP_K(1)]),

@@ -113,6 +113,16 @@ def test_a_step_mixes_a_chunk_of_prefill_with_running_sequences():
     assert host.runner.steps[:5] == [[1, 1], [1, 1, 64], [1, 1, 64], [1, 1, 21], [1, 1, 1]]
 
 
+def test_a_callback_that_raises_ends_only_its_own_group():
+    host = Host()
+    host.scheduler.submit([Request([7], 9)], lambda event: 1 / 0)
+    bystander = host.submit([[1], [2]], 9)
+    with pytest.raises(ZeroDivisionError):
+        host.finish()
+    host.finish()
+    assert_answered(bystander)
+
+
 @pytest.mark.parametrize("context", [4096, 160])
 def test_a_short_request_shares_the_steps_with_64_choices(context):
     host = Host(context=context)
