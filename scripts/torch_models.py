@@ -154,14 +154,17 @@ def time_weights(engine, rounds=21):
     print(f"the check takes {ratio:.2f} times the read, on {engine.device.name}")
 
 
-def trainer_losses(name, rows, backend, **settings):
-    """Give the loss of each step of `Trainer`, which is at its defaults but for `settings`."""
+def trainer_losses(name, rows, engine, **settings):
+    """Give each step's loss, with `Trainer` at its defaults but for `settings`.
+
+    With no engine, eager PyTorch computes them.
+    """
     transformers.set_seed(0)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(
         name, hidden_dropout_prob=0, attention_probs_dropout_prob=0
     )
-    if backend:
-        model.compile(backend=backend)
+    if engine:
+        model.compile(backend="lapilli", options={"engine": engine})
     quiet = {"logging_steps": 1, "save_strategy": "no", "disable_tqdm": True}
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(folder, **quiet, **settings)
@@ -171,7 +174,7 @@ def trainer_losses(name, rows, backend, **settings):
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 
-def compare_trainer():
+def compare_trainer(engine):
     animals, rocks = ["cat", "dog", "horse", "owl"], ["basalt", "granite", "pumice", "slate"]
     forms = "I saw the {}.", "Here is some {}.", "The {} was grey.", "Look at that {}!"
     pairs = [(f.format(word), int(word in rocks)) for f in forms for word in animals + rocks]
@@ -181,11 +184,11 @@ def compare_trainer():
         {name: column[row] for name, column in tokens.items()} | {"labels": label}
         for row, label in enumerate(labels)
     ]
-    expected, found = (trainer_losses(MINILM, rows, backend) for backend in (None, "lapilli"))
+    expected, found = (trainer_losses(MINILM, rows, each) for each in (None, engine))
     error = np.abs(np.divide(found, expected) - 1).max()
     print(f"{len(found)} steps take the loss from {found[0]:.4f} to {found[-1]:.4f}")
     print(f"the largest relative difference from eager PyTorch's is {error:.1e}")
-    return int(not (error <= TOLERANCE and lp.default_engine().memory().peak_bytes))
+    return int(not (error <= TOLERANCE and engine.memory().peak_bytes))
 
 
 def main():
@@ -199,7 +202,7 @@ def main():
     if arguments.weights:
         return time_weights(engine)
     if arguments.trainer:
-        return compare_trainer()
+        return compare_trainer(engine)
     for name in arguments.names or MODELS:
         error, count = compare(name, engine)
         print(f"{name}: error {error:.1e}, {count} ops", flush=True)

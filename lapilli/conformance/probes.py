@@ -17,6 +17,7 @@ from lapilli.engine.lowering.kernel import Variant
 from lapilli.engine.lowering.lower import lower
 from lapilli.engine.lowering.recipe import Dispatch, Recipe
 from lapilli.engine.lowering.target import Target
+from lapilli.ops.attention.paged import PAGED_ATTENTION
 from lapilli.ops.case import MARGIN
 from lapilli.trace.analysis.axes import Dimension, Signature, specs_of
 
@@ -87,7 +88,8 @@ def _signature(recipe: Recipe) -> Signature:
 
 def _ways_to_shrink(call: Signature) -> list[Callable[[Signature], Iterator[Specs]]]:
     """Each gives smaller inputs to try, the smallest first."""
-    return [*(functools.partial(_along, d) for d in call.dimensions()), _with_fewer_heads]
+    along = (functools.partial(_along, dimension) for dimension in call.dimensions())
+    return [*along, _with_fewer_heads, _with_fewer_pages]
 
 
 def _along(dimension: Dimension, call: Signature) -> Iterator[Specs]:
@@ -114,6 +116,15 @@ def _with_fewer_heads(call: Signature) -> Iterator[Specs]:
             else spec
             for spec, count in zip(call.inputs, heads, strict=True)
         ]
+
+
+def _with_fewer_pages(call: Signature) -> Iterator[Specs]:
+    """Paged attention has as many keys as a row of its page table can name."""
+    *others, table = call.inputs
+    if call.contract is PAGED_ATTENTION.contract and table:
+        sequences, length = table.shape
+        for pages in (count for count in (17, 33, 65, 129) if count < length - 1):
+            yield [*others, Spec((sequences, 1 + pages), table.dtype)]
 
 
 def _at_sizes(

@@ -77,7 +77,7 @@ class Shadows:
                 shadows, exact=_all_of(map(_is_small_integer, [result, *matrices]))
             )
         elif rounds:
-            shadows = self._nudged(shadows, exact=False)
+            shadows = self._nudged(shadows)
         self._shadows[node] = shadows
         return [_overflowed(name, matrices, result)] if name in _GROWING and matrices else []
 
@@ -107,12 +107,12 @@ class Shadows:
         if not isinstance(operand, Matrix) or not is_double(traced(given)):
             return [operand] * len(_SIGNS)
         if (shadows := self._shadows.get(given)) is None:  # it was rounded before this walk
-            exact = _is_small_integer(operand) if traced(given).ndim else False
+            exact = _is_small_integer(operand) if traced(given).ndim else None
             shadows = self._shadows[given] = self._nudged([operand] * len(_SIGNS), exact=exact)
         shadows = [shadow.reshape(operand.shape) for shadow in shadows]
         return self._nudged(shadows, exact=operand == 0) if sums else shadows
 
-    def _nudged(self, shadows: Sequence[Matrix], *, exact: Matrix | bool) -> list[Matrix]:
+    def _nudged(self, shadows: Sequence[Matrix], exact: Matrix | None = None) -> list[Matrix]:
         """Add a rounding error. A zero may be an underflow, so it becomes the smallest float."""
         self._draws += 1
         first = shadows[0]
@@ -121,7 +121,7 @@ class Shadows:
         nudged = []
         for shadow, sign in zip(shadows, _SIGNS, strict=True):
             moved = ops.where(abs(shadow) < _TINY, _TINY, shadow * (1 + sign * error))
-            nudged.append(moved if exact is False else ops.where(exact, shadow, moved))
+            nudged.append(moved if exact is None else ops.where(exact, shadow, moved))
         return nudged
 
 

@@ -121,14 +121,14 @@ def small_batch():
     return {"input_ids": ids, "attention_mask": mask, "labels": ids[:, 0] % 3}
 
 
-def test_trainer_fine_tunes_a_saved_model_with_pytorchs_losses(tmp_path):
+def test_trainer_fine_tunes_a_saved_model_with_pytorchs_losses(one_engine, tmp_path):
     """Its default optimiser is fused, and `from_pretrained` leaves the weights in a mapped file."""
     small_bert().save_pretrained(tmp_path)
     batch = small_batch()
     rows = [{name: column[row] for name, column in batch.items()} for row in range(6)]
     found, expected = (
-        torch_models.trainer_losses(tmp_path, rows, backend, num_train_epochs=8, learning_rate=1e-2)
-        for backend in ("lapilli", None)
+        torch_models.trainer_losses(tmp_path, rows, engine, num_train_epochs=8, learning_rate=1e-2)
+        for engine in (one_engine, None)
     )
     assert found == pytest.approx(expected, rel=1e-3)
     assert expected[-1] < expected[0] * 0.8
