@@ -83,7 +83,7 @@ def test_a_plan_given_its_memory_allocates_none_and_stays_inside_it(engine, monk
     arena = engine.matrix(np.ones(plan.workspace_size + 64, bool))
     out, workspace = results[1:3], arena[33 : 33 + plan.workspace_size]
     with monkeypatch.context() as patch:
-        patch.setattr(engine._runtime.pool, "take", None)
+        patch.setattr(engine._runtime.pool, "lend", None)
         assert plan.run(x, out=out, workspace=workspace) is out
     assert results.numpy().tolist() == [7, LONG, LONG, 7]
     flags = arena.numpy().view(np.uint8)

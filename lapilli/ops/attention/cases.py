@@ -66,6 +66,11 @@ PAGED = [
     _paged(Input((2, 6, 1, 40)), "q8_0", 3, [257, 3], scale=0.3),
     _paged(Input((2, 2, 2, 6), view="transposed"), "float32", 1, [140, 20], window=50),
     _paged(Input((2, 4, 1, 128)), "q8_0", 1, [999, 30], window=140),
+    # Real models decode with so many heads to a key, at these widths.
+    _paged(Input((1, 4, 1, 64)), "q8_0", 1, [150]),
+    _paged(Input((1, 4, 1, 128)), "float16", 1, [150]),
+    _paged(Input((1, 8, 1, 128)), "q8_0", 1, [150]),
+    _paged(Input((1, 2, 1, 256)), "float16", 1, [150]),
     _paged(_half(1, 2, 133, 64), "float16", 1, [290]),
     _paged(_half(2, 2, 40, 32), "float16", 2, [50, 25], window=33),
     _paged(_half(1, 2, 70, 128), "q8_0", 1, [200]),

@@ -95,8 +95,8 @@ Candidate best_of_group(Candidate mine) {
     return Candidate(best_key, best_token);
 }
 
+// A barrier must lie between two calls, since the second overwrites what the first returns.
 float sum_of_group(float mine) {
-    barrier();
     partial_sums[LANE] = mine;
     barrier();
     for (uint reach = GROUP_SIZE / 2u; reach > 0u; reach /= 2u) {
