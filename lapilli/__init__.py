@@ -22,7 +22,6 @@ from lapilli.base.errors import (
     UnsupportedError,
 )
 from lapilli.base.version import __version__
-from lapilli.capture import capture
 from lapilli.conformance import first_use as _first_use
 from lapilli.engine import dtypes as _dtypes
 from lapilli.engine import engine as _engine
@@ -34,6 +33,7 @@ from lapilli.engine.layout import Spec
 from lapilli.engine.matrix import Matrix
 from lapilli.engine.plan import Plan
 from lapilli.engine.quantized import QuantizedMatrix
+from lapilli.graph import capture
 from lapilli.io.tensors import load, save
 from lapilli.ops import catalogue as _catalogue  # noqa: F401
 from lapilli.ops import operators as _operators

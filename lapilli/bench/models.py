@@ -9,7 +9,7 @@ import numpy as np
 from lapilli import Engine
 from lapilli.bench import timing
 from lapilli.bench.report import Figure, figure
-from lapilli.capture.program import footprints
+from lapilli.graph.program import footprints
 from lapilli.models import ImageClassifier, TextEncoder
 from lapilli.models.text_encoder import embed_tokens
 from lapilli.trace.analysis.drift import layer_of

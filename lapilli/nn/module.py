@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from numpy.typing import ArrayLike, DTypeLike
 
 from lapilli.base.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
-from lapilli.capture.watching import Watchable, Watched
 from lapilli.engine import dtypes
 from lapilli.engine.dtypes import Array
 from lapilli.engine.engine import Engine, core_of, default_engine
 from lapilli.engine.matrix import Matrix, storage_of
 from lapilli.engine.quantized import QuantizedMatrix
+from lapilli.graph.watching import Watchable, Watched
 from lapilli.nn.parameters import Slot, Weight, check_range, floating, moved
 from lapilli.nn.strays import CONTAINERS, find_in, pytorch_kinds
 

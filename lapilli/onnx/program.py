@@ -9,13 +9,13 @@ import numpy as np
 from lapilli import ops
 from lapilli.base.errors import LimitError
 from lapilli.base.lru import Lru
-from lapilli.capture import capture
 from lapilli.engine.dtypes import Array, DType
 from lapilli.engine.engine import Engine
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend import extents, values
 from lapilli.frontend.stages import Stage, stages
 from lapilli.frontend.values import Data
+from lapilli.graph import capture
 from lapilli.onnx import evaluation, sentinels
 from lapilli.onnx.graph import Graph, Node, Tensor, needed_for
 from lapilli.onnx.narrow import Narrow

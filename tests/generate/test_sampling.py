@@ -8,8 +8,8 @@ import pytest
 import torch
 import transformers
 
-from lapilli.capture.program import footprints
 from lapilli.generate.sampling import SamplerState, Sampling
+from lapilli.graph.program import footprints
 from lapilli.ops.sampling.sample import sample_tokens
 from tests.models import decoders
 

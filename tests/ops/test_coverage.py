@@ -83,7 +83,7 @@ def test_the_table_runs_every_kernel_of_the_cards():
     files = {file.relative_to(SHADERS).as_posix() for file in SHADERS.rglob("*.comp")}
     run = {dispatch.variant.kernel.file for dispatch in dispatches_of(recipes_run(MAIN_CARDS[0]))}
     never_run = {file for file in files - run if not file.startswith(NOT_FOR_OPS)}
-    # Only a capture asks for a result with its channels last: see tests/capture/test_layouts.py.
+    # Only a capture asks for a result with its channels last: see tests/graph/test_layouts.py.
     assert never_run == {"conv/depthwise_channels.comp"}
 
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from lapilli.capture.graph import Block, Node
 from lapilli.engine.bindings.protocol import BoundDispatch, Region
 from lapilli.engine.lowering.recipe import Dispatch
 from lapilli.engine.runtime.executable import Executable
 from lapilli.engine.runtime.memory import Storage
 from lapilli.engine.runtime.repacks import Claim, Repack
 from lapilli.engine.runtime.runtime import Runtime
+from lapilli.graph.graph import Block, Node
 
 _VERSION = operator.attrgetter("version")
 Regions = Callable[[Block], Region | None]

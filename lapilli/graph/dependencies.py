@@ -7,10 +7,10 @@ an integer with a bit for each.
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from lapilli.capture.graph import Block, Graph, Node, Value
 from lapilli.engine.matrix import Matrix, layout_of, storage_of
 from lapilli.engine.runtime.memory import Storage
 from lapilli.engine.runtime.reports import Extent, Report, distinct, mark, reports_of
+from lapilli.graph.graph import Block, Graph, Node, Value
 
 _MOST_REPORTS = 4  # for one replay, since the host has to read each
 

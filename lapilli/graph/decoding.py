@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from lapilli.capture.flow import Flow, Member, can_run, combined, is_valid
-from lapilli.capture.graph import Graph, Node, Value
 from lapilli.engine.layout import Layout
+from lapilli.graph.flow import Flow, Member, can_run, combined, is_valid
+from lapilli.graph.graph import Graph, Node, Value
 from lapilli.ops.elementwise.activations import ACTIVATIONS
 from lapilli.ops.fused.projections import FUSED_PROJECTIONS, LINEARS, MOST_PRODUCTS
 from lapilli.ops.fused.writes import FUSED_WRITE

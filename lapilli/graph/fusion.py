@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from lapilli.capture import decoding
-from lapilli.capture.flow import Flow, Member, can_run, combined, is_valid
-from lapilli.capture.graph import Graph, Node, Value, Values
 from lapilli.engine.contract import Op
 from lapilli.engine.dtypes import FLOATS
 from lapilli.engine.layout import Layout, Shape
+from lapilli.graph import decoding
+from lapilli.graph.flow import Flow, Member, can_run, combined, is_valid
+from lapilli.graph.graph import Graph, Node, Value, Values
 from lapilli.ops.elementwise.functions import FUNCTIONS
 from lapilli.ops.fused import chains
 from lapilli.ops.fused.norms import FUSED_NORM

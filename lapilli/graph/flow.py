@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from lapilli.base.errors import LapilliError, LimitError
-from lapilli.capture.graph import Block, Graph, Node, Value, Values, blocks
 from lapilli.engine.contract import Op
 from lapilli.engine.engine import core_of
+from lapilli.graph.graph import Block, Graph, Node, Value, Values, blocks
 from lapilli.ops.elementwise.strided import OPERANDS
 
 # A node, and its inputs as the fused op takes them, which may be reshaped or in another order.

@@ -24,11 +24,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lapilli.capture import trees
-from lapilli.capture.watching import Watchable
 from lapilli.engine.core import is_own_file
 from lapilli.engine.matrix import Matrix, layout_of, storage_of
 from lapilli.engine.quantized import QuantizedMatrix, words_of
+from lapilli.graph import trees
+from lapilli.graph.watching import Watchable
 
 _MOST_ITEMS = 4096  # of a container that is searched; a larger one is data, not a model's state
 _MOST_OBJECTS = 50_000

@@ -8,12 +8,6 @@ from typing import Any, NamedTuple
 from lapilli.base.errors import LapilliError, OutOfMemoryError
 from lapilli.base.interrupts import Uninterrupted
 from lapilli.base.lru import Lru
-from lapilli.capture import memory
-from lapilli.capture.arena import Arena
-from lapilli.capture.dependencies import Dependencies
-from lapilli.capture.graph import Block, Graph, Node, Value, blocks
-from lapilli.capture.slots import Slots, SlottedOp
-from lapilli.capture.stepwise import Stepwise
 from lapilli.engine.bindings.protocol import BoundDispatch, Region
 from lapilli.engine.core import require_values
 from lapilli.engine.engine import Engine, core_of
@@ -23,6 +17,12 @@ from lapilli.engine.matrix import Matrix, layout_of, storage_of
 from lapilli.engine.runtime.executable import Executable
 from lapilli.engine.runtime.queue import Prepared
 from lapilli.engine.runtime.reports import Report
+from lapilli.graph import memory
+from lapilli.graph.arena import Arena
+from lapilli.graph.dependencies import Dependencies
+from lapilli.graph.graph import Block, Graph, Node, Value, blocks
+from lapilli.graph.slots import Slots, SlottedOp
+from lapilli.graph.stepwise import Stepwise
 from lapilli.ops.elementwise.copies import ASSIGN
 
 _KEPT_BATCHES = 64

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from lapilli.base.errors import CaptureError, EngineMismatchError
-from lapilli.capture import trees
-from lapilli.capture.graph import Block, Graph, Node, Value, blocks
 from lapilli.engine.call import Matrices, Request, call_diverted
 from lapilli.engine.core import caller, require_values
 from lapilli.engine.engine import Engine, core_of
 from lapilli.engine.layout import Layout
 from lapilli.engine.matrix import Matrix, layout_of, storage_of
 from lapilli.engine.runtime.memory import Storage
+from lapilli.graph import trees
+from lapilli.graph.graph import Block, Graph, Node, Value, blocks
 from lapilli.ops.elementwise.copies import COPY
 
 

@@ -1,5 +1,5 @@
 """Captured programs: record a function's ops, optimise them, plan their memory and replay."""
 
-from lapilli.capture.function import capture
+from lapilli.graph.function import capture
 
 __all__ = ["capture"]

@@ -10,18 +10,18 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from lapilli.base.errors import DTypeError
 from lapilli.base.lru import Lru
-from lapilli.capture import trees
-from lapilli.capture.changes import Changes
-from lapilli.capture.fusion import fused
-from lapilli.capture.graph import without_dead_ops
-from lapilli.capture.guards import Guard
-from lapilli.capture.layouts import with_channels_last
-from lapilli.capture.program import Program
-from lapilli.capture.recorder import Place, Recording, record
-from lapilli.capture.watching import Watch
 from lapilli.engine.call import diversion
 from lapilli.engine.engine import core_of
 from lapilli.engine.matrix import Matrix, layout_of
+from lapilli.graph import trees
+from lapilli.graph.changes import Changes
+from lapilli.graph.fusion import fused
+from lapilli.graph.graph import without_dead_ops
+from lapilli.graph.guards import Guard
+from lapilli.graph.layouts import with_channels_last
+from lapilli.graph.program import Program
+from lapilli.graph.recorder import Place, Recording, record
+from lapilli.graph.watching import Watch
 
 KEPT_PROGRAMS = 32
 Parameters = ParamSpec("Parameters")

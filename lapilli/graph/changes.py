@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from lapilli.base.errors import CaptureError
-from lapilli.capture.guards import state_of
-from lapilli.capture.watching import Watchable, noting_first_uses
+from lapilli.graph.guards import state_of
+from lapilli.graph.watching import Watchable, noting_first_uses
 
 _MUTABLE = (list, dict, set, collections.deque)
 Result = TypeVar("Result")

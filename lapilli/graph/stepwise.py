@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from lapilli.capture.graph import Block, Graph, Node, Value, Values, blocks, layouts
 from lapilli.engine import call
 from lapilli.engine.call import Matrices
 from lapilli.engine.core import Call, Origin, Views
@@ -11,6 +10,7 @@ from lapilli.engine.layout import Layout
 from lapilli.engine.lowering.recipe import Recipe
 from lapilli.engine.matrix import Matrix, layout_of, storage_of
 from lapilli.engine.runtime.memory import Storage, StorageView
+from lapilli.graph.graph import Block, Graph, Node, Value, Values, blocks, layouts
 
 
 class Stepwise:

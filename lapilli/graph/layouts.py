@@ -3,9 +3,9 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from lapilli.capture.graph import Block, Graph, Node, Value, Values, blocks
 from lapilli.engine.engine import core_of
 from lapilli.engine.layout import Layout
+from lapilli.graph.graph import Block, Graph, Node, Value, Values, blocks
 from lapilli.ops.fused import chains
 
 _CONVOLUTIONS = ("conv2d", "fused_conv2d")

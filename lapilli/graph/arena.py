@@ -9,10 +9,10 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from lapilli.capture.memory import Placement
 from lapilli.engine.bindings.protocol import Region
 from lapilli.engine.runtime.memory import Storage
 from lapilli.engine.runtime.runtime import Runtime
+from lapilli.graph.memory import Placement
 
 _arenas: "weakref.WeakValueDictionary[Runtime, Arena]" = weakref.WeakValueDictionary()
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lapilli.base.integers import aligned
-from lapilli.capture.graph import Block
 from lapilli.engine.lowering.target import Target
+from lapilli.graph.graph import Block
 
 Lives = Mapping[Block, tuple[int, int]]  # the first and the last moment at which each is used
 

@@ -15,8 +15,8 @@ import torch
 
 import lapilli as lp
 from lapilli import ops
-from lapilli.capture.function import KEPT_PROGRAMS
-from lapilli.capture.program import footprints
+from lapilli.graph.function import KEPT_PROGRAMS
+from lapilli.graph.program import footprints
 
 ROW = np.arange(4, dtype=np.float32)
 Pair = collections.namedtuple("Pair", "first second")

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 import lapilli as lp
 from lapilli import ops
-from lapilli.capture import memory
-from lapilli.capture.graph import Block
-from lapilli.capture.program import footprints
 from lapilli.engine.bindings.device import Device, Limits
 from lapilli.engine.lowering.target import Target
+from lapilli.graph import memory
+from lapilli.graph.graph import Block
+from lapilli.graph.program import footprints
 
 MEBIBYTE = 2**20
 LIVES = st.lists(
