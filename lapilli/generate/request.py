@@ -16,6 +16,7 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     stop: tuple[str, ...] = ()
     grammar: Grammar | None = None
+    scores_prompt: bool = False  # whether the prompt's own log-probabilities are wanted
 
     def with_seed(self, seed: int | None) -> "Request":
         return replace(self, sampling=replace(self.sampling, seed=seed))
@@ -39,6 +40,8 @@ class Event(NamedTuple):
     finish_reason: str | None = None
     cached_tokens: int = 0
     error: Exception | None = None
+    # If the request asks, its first event has one for each token of the prompt but the first.
+    prompt_logprobs: tuple[TokenLogprob, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -28,12 +28,27 @@ class Model(Protocol):
         """Float32 `[rows, vocab_size]`, for some rows of that output."""
 
 
+class Targets(NamedTuple):
+    """The token that follows each token of a chunk, and how many alternatives to it are wanted."""
+
+    tokens: list[int]
+    alternatives: int
+
+
+class PromptScores(NamedTuple):
+    """The log-probability of each of a chunk's `Targets`, and the likeliest tokens in its place."""
+
+    logprobs: NDArray[np.float32]
+    samples: NDArray[np.float32]  # see `sample_tokens`
+
+
 class StepResult(NamedTuple):
-    """What a step gives back to the host. The last two are of its chunk, if its shape asks."""
+    """What a step gives back to the host. All but the first are of its chunk, if its shape asks."""
 
     samples: NDArray[np.float32] | None  # see `sample_tokens`
     logits: NDArray[np.float32] | None
     first_not_finite: str | None  # the name of a layer
+    prompt_scores: PromptScores | None = None
 
 
 class _Outputs(NamedTuple):
@@ -67,11 +82,20 @@ class Runner:
         decodes: Sequence[Work],
         prefills: Sequence[Work],
         rows: Sequence[SamplerRow],
+        targets: Targets | None = None,
     ) -> StepResult:
-        """Compute a step, and wait for it. `rows` has one for each of `decodes`."""
+        """Compute a step, and wait for it. `rows` has one for each of `decodes`.
+
+        With `targets`, the chunk's logits stay on the device, and only their scores come back.
+        """
         settings = self._upload_edits(rows, shape.decodes)
         data = self.engine.matrix(pack_step(shape, self.cache.layout, decodes, prefills, settings))
         outputs = (self._prefill if shape.prefills else self._decode)(data, shape)
+        if targets is not None:
+            assert outputs.logits is not None
+            scores = self._prompt_scores(outputs.logits, targets)
+            sampled = None if outputs.samples is None else outputs.samples.numpy()
+            return StepResult(sampled, None, None, scores)
         samples, logits, not_finite = (
             None if matrix is None else matrix.numpy()
             for matrix in (outputs.samples, outputs.logits, outputs.not_finite)
@@ -81,6 +105,18 @@ class Runner:
         found = not_finite is not None and not_finite.any()
         first = outputs.layers[int(np.argmax(np.asarray(not_finite)))] if found else None
         return StepResult(samples, logits, first)
+
+    def _prompt_scores(self, logits: Matrix, targets: Targets) -> PromptScores:
+        """Each score is counted from the likeliest token's, so that the two can be equal."""
+        rows, real = len(logits), slice(-len(targets.tokens), None)  # the padding comes first
+        settings, tokens = greedy_settings(rows), np.zeros((rows, 1), np.int32)
+        settings["logprobs"], tokens[real, 0] = targets.alternatives, targets.tokens
+        words = settings.view(np.int32).reshape(rows, sample.SETTINGS_WORDS)
+        with self.engine.scope("sampling"):
+            likeliest = sample.sample_tokens(logits, self.engine.matrix(words), self._edits)
+            scores = ops.take_along_axis(logits, self.engine.matrix(tokens))[:, 0]
+            logprobs = likeliest[:, 0, 1] + (scores - logits.max(axis=1))
+        return PromptScores(logprobs.numpy()[real], likeliest.numpy()[real])
 
     def _upload_edits(self, rows: Sequence[SamplerRow], count: int) -> NDArray[np.int32]:
         """Put the rows' edits on the device, and return the settings that point to them."""

@@ -23,7 +23,7 @@ from lapilli.engine.call import diversion
 from lapilli.engine.engine import core_of
 from lapilli.generate.pages import Entry, PageAllocator, common_length
 from lapilli.generate.request import Event, Request
-from lapilli.generate.runner import Runner, StepResult
+from lapilli.generate.runner import PromptScores, Runner, StepResult, Targets
 from lapilli.generate.sampling import SamplerRow
 from lapilli.generate.sequence import Generating, Group, Scoring, Sequence
 from lapilli.generate.specs import PAGE_SIZE
@@ -33,6 +33,7 @@ from lapilli.ops.sampling.sample import NOT_FINITE
 
 SHORTEST_CHUNK = 16
 _FEWEST_MIXED_DECODES = 4  # beside a chunk, padding costs little and saves programs
+_MOST_LOGITS = 2**24  # of a chunk, which keeps them within any device's buffer
 _SECONDS_ASLEEP = 0.1  # only a signal in the stepping thread can leave a waiter unwoken
 
 
@@ -54,9 +55,18 @@ class _Plan:
             decodes and max(power_of_two(decodes), _FEWEST_MIXED_DECODES),
             power_of_two(len(self.prefills)),
             _chunk_for(max(len(work.tokens) for work in self.prefills.values())),
-            scores=isinstance(first, Scoring) and not first.searching,
+            scores=first.wants_logits,
             watches=first.searching,
         )
+
+    @property
+    def targets(self) -> Targets | None:
+        """The tokens to score, if the step's chunk is of a prompt whose scores are wanted."""
+        for sequence, work in self.prefills.items():
+            if isinstance(sequence, Generating) and sequence.wants_logits:
+                following = sequence.tokens[sequence.cached + 1 :][: len(work.tokens)]
+                return Targets(following, sequence.request.sampling.logprobs or 0)
+        return None
 
 
 def _chunk_for(tokens: int) -> int:
@@ -65,7 +75,7 @@ def _chunk_for(tokens: int) -> int:
 
 def _goes_alone(sequence: Sequence) -> bool:
     """Whether its chunks need a program with more outputs, which they do not share."""
-    return sequence.searching or isinstance(sequence, Scoring)
+    return sequence.searching or sequence.wants_logits
 
 
 class Scheduler:
@@ -213,7 +223,7 @@ class Scheduler:
             return
         decodes, prefills = list(plan.decodes.values()), list(plan.prefills.values())
         try:
-            result = self._runner.run(plan.shape, decodes, prefills, plan.rows)
+            result = self._runner.run(plan.shape, decodes, prefills, plan.rows, plan.targets)
         except lp.OutOfMemoryError:
             if self._shrink(plan.shape):
                 return
@@ -254,8 +264,10 @@ class Scheduler:
         in_turn = filter(None, itertools.chain.from_iterable(ranks))
         budget, running = self._pages.budget(), {}
         for sequence in list(itertools.islice(in_turn, self._parallel)):
-            if isinstance(sequence, Generating) and not sequence.request.max_tokens:
-                self._end(sequence, Event(sequence.index, finish_reason="length"))
+            is_empty = isinstance(sequence, Generating) and not sequence.request.max_tokens
+            if is_empty and not _goes_alone(sequence):
+                assert isinstance(sequence, Generating)
+                self._end(sequence, sequence.empty_answer())
                 continue
             entry = sequence.entry = sequence.entry or self._pages.open()
             if sequence.cached < sequence.reusable:
@@ -293,6 +305,8 @@ class Scheduler:
                 continue
             start = sequence.cached
             wanted = min(sequence.prefill_end - start, chunk or self._chunk)
+            if sequence.wants_logits:
+                wanted = min(wanted, power_of_two(_MOST_LOGITS // self._runner.vocab_size + 1) // 2)
             count = self._pages.extend(running[sequence], wanted, entries)
             if not count:
                 continue
@@ -317,6 +331,8 @@ class Scheduler:
             elif isinstance(sequence, Scoring):
                 assert result.logits is not None
                 self._take_logits(sequence, result.logits[-len(work.tokens) :])
+            elif isinstance(sequence, Generating) and result.prompt_scores is not None:
+                self._take_prompt_scores(sequence, result.prompt_scores)
         self._drop_ended_groups()
 
     def _take_sample(self, sequence: Generating, sample: NDArray[np.float32]) -> None:
@@ -338,6 +354,12 @@ class Scheduler:
             self._start_search(sequence)
         elif sequence.cached == len(sequence.tokens):
             self._end(sequence, Event(sequence.index, finish_reason="length"))
+
+    def _take_prompt_scores(self, sequence: Generating, scores: PromptScores) -> None:
+        if (scores.samples[:, 0, 0] == NOT_FINITE).any():
+            self._start_search(sequence)
+        else:
+            sequence.take_prompt_scores(scores)
 
     def _start_search(self, sequence: Sequence) -> None:
         """Compute a sequence whose logits had NaN from its start, where the cause may lie."""

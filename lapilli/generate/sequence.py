@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 import lapilli as lp
 from lapilli.generate.pages import Entry
 from lapilli.generate.request import Event, Request, TokenLogprob
+from lapilli.generate.runner import PromptScores
 from lapilli.generate.sampling import SamplerRow, SamplerState
 from lapilli.generate.text import TextStream, Tokenizer
 from lapilli.ops.sampling import sample
@@ -61,6 +62,11 @@ class Sequence:
         """How many of its tokens may come from other sequences."""
         return 0
 
+    @property
+    def wants_logits(self) -> bool:
+        """Whether its next chunk of prefill must give the logits after each token."""
+        return False
+
 
 class Scoring(Sequence):
     """A sequence for which the logits after every token are wanted."""
@@ -68,6 +74,10 @@ class Scoring(Sequence):
     def __init__(self, group: Group, tokens: list[int], logits: NDArray[np.float32]) -> None:
         super().__init__(group, 0, tokens)
         self.logits = logits
+
+    @property
+    def wants_logits(self) -> bool:
+        return not self.searching
 
 
 class Generating(Sequence):
@@ -80,6 +90,7 @@ class Generating(Sequence):
         self.request = request
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         self._cached_tokens = 0
+        self.prompt_logprobs: list[TokenLogprob] = []  # from the prompt's second token on
 
     @property
     def prefill_end(self) -> int:
@@ -88,7 +99,34 @@ class Generating(Sequence):
 
     @property
     def reusable(self) -> int:
-        return 0 if self.searching else self.prefill_end
+        """The cache holds no logits, so a token that is still to be scored is computed again."""
+        if self.searching:
+            return 0
+        return len(self.prompt_logprobs) if self.wants_logits else self.prefill_end
+
+    @property
+    def wants_logits(self) -> bool:
+        is_scored = len(self.prompt_logprobs) >= len(self.request.prompt) - 1
+        return self.request.scores_prompt and not is_scored and not self.searching
+
+    def take_prompt_scores(self, scores: PromptScores) -> None:
+        """Keep the log-probabilities from the chunk of prefill that has just been computed."""
+        start = self.cached - len(scores.logprobs)
+        count = min(self.request.sampling.logprobs or 0, self._vocab_size)
+        self.prompt_logprobs[start : self.cached] = [
+            TokenLogprob(token, logprob, tuple((int(other), value) for other, value in likeliest))
+            for token, logprob, likeliest in zip(
+                self.tokens[start + 1 : self.cached + 1],
+                scores.logprobs.tolist(),
+                scores.samples[:, 1 : 1 + count].tolist(),
+                strict=True,
+            )
+        ]
+
+    def empty_answer(self) -> Event:
+        """The only event of a request for no tokens."""
+        scored = tuple(self.prompt_logprobs)
+        return Event(self.index, finish_reason="length", prompt_logprobs=scored)
 
     def sampler_row(self) -> SamplerRow:
         constraint = self._text.constraint
@@ -108,6 +146,8 @@ class Generating(Sequence):
         self.tokens.append(token)
         text = self._text.take(token)
         event = Event(self.index, text, None, None, self._text.finish_reason, self._cached_tokens)
+        if len(self.tokens) == prompt_length + 1:
+            event = event._replace(prompt_logprobs=tuple(self.prompt_logprobs))
         if prompt_length + len(self._text.tokens) < len(self.tokens):  # it is an end token
             return event
         return event._replace(token=token, logprob=self._logprob(result))
