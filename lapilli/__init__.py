@@ -1,9 +1,9 @@
 """Lapilli: neural-network inference on any Vulkan GPU, with every dispatch on record."""
 
 import importlib
-from types import ModuleType
+from typing import Any
 
-from lapilli import nn, ops
+from lapilli import engine, nn, ops, trace
 from lapilli.base import spelling as _spelling
 from lapilli.base.errors import (
     ArgumentError,
@@ -22,10 +22,7 @@ from lapilli.base.errors import (
     UnsupportedError,
 )
 from lapilli.base.version import __version__
-from lapilli.conformance import first_use as _first_use
 from lapilli.engine import dtypes as _dtypes
-from lapilli.engine import engine as _engine
-from lapilli.engine import operators as _bridge
 from lapilli.engine.bindings.device import Device
 from lapilli.engine.bindings.discovery import devices
 from lapilli.engine.engine import Engine, default_engine, from_dlpack, matrix
@@ -36,17 +33,12 @@ from lapilli.engine.quantized import QuantizedMatrix
 from lapilli.graph import capture
 from lapilli.io.tensors import load, save
 from lapilli.ops import catalogue as _catalogue  # noqa: F401
-from lapilli.ops import operators as _operators
 from lapilli.ops.custom.definition import define_op
 from lapilli.ops.quantized.weights import quantize
-from lapilli.trace import recording as _recording
 from lapilli.trace.trace import Trace
 
-_bridge.ops = _operators
-_engine.tracing = _recording
-_engine.first_use_check = _first_use.Verifier
-for _name in ("engine", "trace"):
-    importlib.import_module(f"{__name__}.{_name}").__class__ = _spelling.Folder
+# `lp.engine()` and `lp.trace()` are natural guesses, which `__getattr__` answers with advice.
+del engine, trace
 
 float32, float16, bfloat16 = _dtypes.FLOATS
 int32, bool_ = _dtypes.INT32, _dtypes.BOOL
@@ -93,9 +85,11 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
     """`lapilli.models`, `lapilli.onnx` and `lapilli.ray` load when they are first named."""
     if name in ("models", "onnx", "ray"):
         return importlib.import_module(f"{__name__}.{name}")
+    if name in ("engine", "trace"):
+        return _spelling.Subpackage(f"{__name__}.{name}")
     hint = "; use lp.bool_" if name == "bool" else _spelling.advice(name, __all__, ops.__all__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}{hint}")

@@ -20,7 +20,6 @@ import torch
 import transformers
 
 import lapilli as lp
-from lapilli.models.text_encoder import embed_tokens
 
 TOLERANCE = 1e-3  # of the output's largest value
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -130,7 +129,7 @@ def time_minilm(engine, rounds=21):
 
     runs = {
         "torch.compile": lambda: embed(ids, mask).numpy(),
-        "TextEncoder": lambda: embed_tokens(encoder, ids.numpy(), mask.bool().numpy()),
+        "TextEncoder": lambda: encoder.encode_ids(ids.numpy(), mask.bool().numpy()),
     }
     np.testing.assert_allclose(*(run() for run in runs.values()), atol=1e-5)
     seconds = _in_turn(runs, rounds)

@@ -3,8 +3,8 @@
 import difflib
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterable
-from types import ModuleType
 from typing import Any, NoReturn, TypeVar, cast
 
 from lapilli.base.errors import DTypeError, LapilliError
@@ -159,9 +159,15 @@ def _ours(keyword: str, parameters: Iterable[str]) -> str:
     return _ABSENT_KEYWORDS.get(keyword, f"it takes {listing}")
 
 
-class Folder(ModuleType):
-    """The class of a subpackage whose name somebody may take for a function's."""
+class Subpackage:
+    """A subpackage whose name is a function's in other libraries. Calling it gives advice."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.modules[self._name], name)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        hint = advice(self.__name__.rpartition(".")[2], ())
-        raise DTypeError(f"{self.__name__} is a part of Lapilli's source, not a function{hint}")
+        hint = advice(self._name.rpartition(".")[2], ())
+        raise DTypeError(f"{self._name} is a part of Lapilli's source, not a function{hint}")

@@ -11,7 +11,6 @@ from lapilli.bench import timing
 from lapilli.bench.report import Figure, figure
 from lapilli.graph.program import footprints
 from lapilli.models import ImageClassifier, TextEncoder
-from lapilli.models.text_encoder import embed_tokens
 from lapilli.trace.analysis.drift import layer_of
 
 ENCODER, CLASSIFIER = "sentence-transformers/all-MiniLM-L6-v2", "timm/resnet18.a1_in1k"
@@ -26,7 +25,7 @@ def measure_models(engine: Engine, rounds: int) -> Iterable[Figure]:
     pixels = random.standard_normal((10, 3, 224, 224), np.float32)
 
     def embed(batches: int) -> object:
-        return embed_tokens(encoder, ids[: 8 * batches], np.ones((8 * batches, 64), bool))
+        return encoder.encode_ids(ids[: 8 * batches], np.ones((8 * batches, 64), bool))
 
     def classify(batches: int) -> object:
         return classifier(engine.matrix(pixels[:batches])).numpy()

@@ -25,7 +25,6 @@ from lapilli.trace.analysis.blame import BlameReport
 from lapilli.trace.analysis.check import CheckReport
 from lapilli.trace.analysis.diff import DiffReport
 from lapilli.trace.analysis.replay import needs_replay
-from lapilli.trace.trace import log_of
 
 Verb = Callable[[Trace, argparse.Namespace], int]
 _PRIVACY = "it holds the program's weights and inputs; `lapilli trace strip` removes them"
@@ -102,7 +101,7 @@ def _show(trace: Trace, arguments: argparse.Namespace) -> int:
     if trace.ops and not ops:
         say("lapilli: no op matches the filters")
     if arguments.json:
-        print_json(show.document(log_of(trace), ops))
+        print_json(show.document(trace.log, ops))
     else:
         print(trace.show(scope=scope, contract=contract, dispatches=arguments.dispatches))
     return FINE
@@ -181,7 +180,7 @@ def _reduce(trace: Trace, arguments: argparse.Namespace) -> int:
                 [*map(text.printable, small.notes), text.printable(f"Now: {text.signature(op)}.")]
             )
         )
-    if log_of(small).values != "none":
+    if small.log.values != "none":
         say("lapilli: the file holds this op's share of the program's weights and inputs")
     return _wrote(output, arguments, index=index, notes=small.notes, call=text.signature(op))
 
@@ -207,7 +206,7 @@ def _strip(trace: Trace, arguments: argparse.Namespace) -> int:
 
 def _replay_engine(trace: Trace, arguments: argparse.Namespace, opened: ExitStack) -> Engine | None:
     """A check of recorded outputs needs no Vulkan, so none is opened for it."""
-    if needs_replay(log_of(trace)):
+    if needs_replay(trace.log):
         return opened.enter_context(open_engine(arguments))
     if arguments.device is not None or arguments.binding is not None:
         say("lapilli: check runs nothing for this trace; `lapilli trace replay` tries a device")

@@ -6,39 +6,24 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 from numpy.typing import ArrayLike, DTypeLike
 
 from lapilli.base import settings
 from lapilli.base.errors import CaptureError, DTypeError
 from lapilli.base.spelling import explained
-from lapilli.engine import bindings, dlpack, dtypes, operators
+from lapilli.engine import bindings, dlpack, dtypes, upper_layers
 from lapilli.engine.bindings import discovery
 from lapilli.engine.bindings.device import Device
 from lapilli.engine.call import diversion, refuse_read
-from lapilli.engine.core import Core, Observer
+from lapilli.engine.core import Core
 from lapilli.engine.dtypes import Array, DType
 from lapilli.engine.layout import Layout, Spec, as_shape
-from lapilli.engine.lowering.planner import FirstUseCheck
 from lapilli.engine.matrix import Matrix
 from lapilli.engine.plan import Plan, make_plan
 from lapilli.engine.quantized import QuantizedMatrix
 from lapilli.engine.runtime.memory import MemoryUse
-
-
-class Tracing(Protocol):
-    """What an engine needs of traces, which lie in a layer above."""
-
-    def record(self, engine: "Engine", values: str) -> AbstractContextManager[Any]:
-        """What `Engine.record` gives."""
-
-    def observers(self, engine: "Engine") -> Sequence[Observer]:
-        """Those that the environment asks for, to watch every thread of a new engine."""
-
-
-tracing: Tracing = NotImplemented  # lapilli/__init__.py sets it
-first_use_check: Callable[["Engine"], FirstUseCheck] = NotImplemented  # and this
 
 
 class Engine:
@@ -58,12 +43,12 @@ class Engine:
         self._core = Core(found, bindings.choose(found, binding).name)
         self._runtime = self._core.runtime
         weakref.finalize(self, self._runtime.close).atexit = False
-        self._core.global_observers = tuple(tracing.observers(self))
+        self._core.global_observers = tuple(upper_layers.observers(self))
         if found.is_emulated:  # its times mean nothing, so no tuning applies
             self._core.planner.pose(self._runtime.target)
         # On an emulated card the check would only hide a faulty kernel behind another one.
         if settings.flag("VERIFY", default=not found.is_emulated):
-            self._core.planner.faulty_features = first_use_check(self)
+            self._core.planner.faulty_features = upper_layers.Verifier(self)
         _engines.add(self)
         # Registered anew so as to run before the exit handlers of the libraries just loaded.
         atexit.unregister(_close_all)
@@ -86,20 +71,20 @@ class Engine:
 
     def quantized(self, blocks: ArrayLike, format: str, shape: Sequence[int]) -> QuantizedMatrix:
         """A weight of shape `[out, in]`, from its blocks as GGUF stores them, in uint8."""
-        return cast(QuantizedMatrix, operators.ops.from_blocks(self, blocks, format, shape))
+        return cast(QuantizedMatrix, upper_layers.from_blocks(self, blocks, format, shape))
 
     def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Matrix:
-        return cast(Matrix, operators.ops.zeros_of(self, self._spec(shape, dtype, "zeros")))
+        return cast(Matrix, upper_layers.zeros_of(self, self._spec(shape, dtype, "zeros")))
 
     @explained
     def ones(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Matrix:
-        return cast(Matrix, operators.ops.ones(shape, dtype, engine=self))
+        return cast(Matrix, upper_layers.ones(shape, dtype, engine=self))
 
     @explained
     def full(
         self, shape: int | Sequence[int], fill_value: ArrayLike, dtype: DTypeLike | None = None
     ) -> Matrix:
-        return cast(Matrix, operators.ops.full(shape, fill_value, dtype, engine=self))
+        return cast(Matrix, upper_layers.full(shape, fill_value, dtype, engine=self))
 
     @explained
     def arange(
@@ -109,7 +94,7 @@ class Engine:
         step: float = 1,
         dtype: DTypeLike | None = None,
     ) -> Matrix:
-        return cast(Matrix, operators.ops.arange(start, stop, step, dtype, engine=self))
+        return cast(Matrix, upper_layers.arange(start, stop, step, dtype, engine=self))
 
     @explained
     def eye(
@@ -119,7 +104,7 @@ class Engine:
         k: int = 0,
         dtype: DTypeLike = "float32",
     ) -> Matrix:
-        return cast(Matrix, operators.ops.eye(N, M, k, dtype, engine=self))
+        return cast(Matrix, upper_layers.eye(N, M, k, dtype, engine=self))
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Matrix:
         """A matrix whose values are whatever its memory held."""
@@ -156,7 +141,7 @@ class Engine:
 
         `values` is "all", "inputs" (enough to replay) or "none".
         """
-        return tracing.record(self, values)
+        return cast(AbstractContextManager[Any], upper_layers.record(self, values))
 
     @contextmanager
     def scope(self, name: str) -> Iterator[None]:

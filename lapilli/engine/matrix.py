@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from lapilli.base import spelling
 from lapilli.base.errors import ArgumentError, DTypeError, ShapeError
-from lapilli.engine import dlpack, dtypes, operators, printing
+from lapilli.engine import dlpack, dtypes, printing, upper_layers
 from lapilli.engine.dtypes import Array, DType
 from lapilli.engine.layout import (
     Layout,
@@ -75,12 +75,12 @@ class Matrix(Methods):
         """This matrix if `engine` holds it, else a copy there, made through the host."""
         if engine is self._engine:
             return self
-        moved: Matrix = operators.ops.to_engine(self, engine)
+        moved: Matrix = upper_layers.to_engine(self, engine)
         return moved
 
     def astype(self, dtype: DTypeLike) -> "Matrix":
         """A contiguous copy of another element type. Floats become integers by truncation."""
-        converted: Matrix = operators.ops.convert(self, dtypes.resolve(dtype, "astype"))
+        converted: Matrix = upper_layers.convert(self, dtypes.resolve(dtype, "astype"))
         return converted
 
     def reshape(self, *shape: int | Sequence[int]) -> "Matrix":
@@ -128,7 +128,7 @@ class Matrix(Methods):
 
     def assign(self, value: "Matrix | ArrayLike") -> None:
         """Write values that broadcast to this view. Ops recorded earlier see the old ones."""
-        operators.ops.assign(self, self._to_assign(value))
+        upper_layers.assign(self, self._to_assign(value))
 
     def _to_assign(self, value: "Matrix | ArrayLike") -> Any:
         if isinstance(value, Matrix):
@@ -146,19 +146,19 @@ class Matrix(Methods):
     def __getitem__(self, key: Any) -> "Matrix":
         if is_basic(key):
             return self._view(self._layout.select(key))
-        picked: Matrix = operators.ops.get_item(self, key)
+        picked: Matrix = upper_layers.get_item(self, key)
         return picked
 
     def __setitem__(self, key: Any, value: "Matrix | ArrayLike") -> None:
         if is_basic(key):
             self[key].assign(value)
         else:
-            operators.ops.set_item(self, key, self._to_assign(value))
+            upper_layers.set_item(self, key, self._to_assign(value))
 
     if not TYPE_CHECKING:  # a checker must still know which attributes there are
 
         def __getattr__(self, name: str) -> Any:
-            hint = spelling.advice(name, _NAMES, operators.ops.NAMES)
+            hint = spelling.advice(name, _NAMES, upper_layers.op_names())
             raise AttributeError(f"a Matrix has no attribute {name!r}{hint}")
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from lapilli.base.spelling import explained
-from lapilli.engine import operators
+from lapilli.engine import upper_layers
 from lapilli.engine.operators import Operators, Other
 
 Axes = int | Sequence[int] | None
@@ -19,94 +19,94 @@ class Methods(Operators):
 
     @explained
     def sum(self, axis: Axes = None, keepdims: bool = False) -> Self:
-        return operators.ops.sum(self, axis, keepdims)
+        return upper_layers.sum(self, axis, keepdims)
 
     @explained
     def mean(self, axis: Axes = None, keepdims: bool = False) -> Self:
-        return operators.ops.mean(self, axis, keepdims)
+        return upper_layers.mean(self, axis, keepdims)
 
     @explained
     def prod(self, axis: Axes = None, keepdims: bool = False) -> Self:
-        return operators.ops.prod(self, axis, keepdims)
+        return upper_layers.prod(self, axis, keepdims)
 
     @explained
     def max(self, axis: Axes = None, keepdims: bool = False) -> Self:
-        return operators.ops.max(self, axis, keepdims)
+        return upper_layers.max(self, axis, keepdims)
 
     @explained
     def min(self, axis: Axes = None, keepdims: bool = False) -> Self:
-        return operators.ops.min(self, axis, keepdims)
+        return upper_layers.min(self, axis, keepdims)
 
     @explained
     def any(self, axis: Axes = None, keepdims: bool = False) -> Self:
-        return operators.ops.any(self, axis, keepdims)
+        return upper_layers.any(self, axis, keepdims)
 
     @explained
     def all(self, axis: Axes = None, keepdims: bool = False) -> Self:
-        return operators.ops.all(self, axis, keepdims)
+        return upper_layers.all(self, axis, keepdims)
 
     @explained
     def argmax(self, axis: int | None = None, keepdims: bool = False) -> Self:
-        return operators.ops.argmax(self, axis, keepdims)
+        return upper_layers.argmax(self, axis, keepdims)
 
     @explained
     def argmin(self, axis: int | None = None, keepdims: bool = False) -> Self:
-        return operators.ops.argmin(self, axis, keepdims)
+        return upper_layers.argmin(self, axis, keepdims)
 
     @explained
     def var(self, axis: Axes = None, keepdims: bool = False, *, ddof: float = 0) -> Self:
-        return operators.ops.var(self, axis, keepdims, ddof=ddof)
+        return upper_layers.var(self, axis, keepdims, ddof=ddof)
 
     @explained
     def std(self, axis: Axes = None, keepdims: bool = False, *, ddof: float = 0) -> Self:
-        return operators.ops.std(self, axis, keepdims, ddof=ddof)
+        return upper_layers.std(self, axis, keepdims, ddof=ddof)
 
     @explained
     def cumsum(self, axis: int | None = None) -> Self:
-        return operators.ops.cumsum(self, axis)
+        return upper_layers.cumsum(self, axis)
 
     @explained
     def argsort(self, axis: int | None = -1, *, descending: bool = False) -> Self:
-        return operators.ops.argsort(self, axis, descending=descending)
+        return upper_layers.argsort(self, axis, descending=descending)
 
     @explained
     def clip(self, min: "Self | Other | None" = None, max: "Self | Other | None" = None) -> Self:
-        return operators.ops.clip(self, min, max)
+        return upper_layers.clip(self, min, max)
 
     @explained
     def round(self, decimals: int = 0) -> Self:
-        return operators.ops.round(self, decimals)
+        return upper_layers.round(self, decimals)
 
     @explained
     def squeeze(self, axis: Axes = None) -> Self:
-        return operators.ops.squeeze(self, axis)
+        return upper_layers.squeeze(self, axis)
 
     @explained
     def swapaxes(self, axis1: int, axis2: int) -> Self:
-        return operators.ops.swapaxes(self, axis1, axis2)
+        return upper_layers.swapaxes(self, axis1, axis2)
 
     @explained
     def flatten(self, start_axis: int = 0, end_axis: int = -1) -> Self:
-        return operators.ops.flatten(self, start_axis, end_axis)
+        return upper_layers.flatten(self, start_axis, end_axis)
 
     @explained
     def ravel(self) -> Self:
-        return operators.ops.ravel(self)
+        return upper_layers.ravel(self)
 
     @explained
     def repeat(self, repeats: int | Sequence[int], axis: int | None = None) -> Self:
-        return operators.ops.repeat(self, repeats, axis)
+        return upper_layers.repeat(self, repeats, axis)
 
     @explained
     def take(self, indices: "Self | ArrayLike", axis: int | None = None) -> Self:
-        return operators.ops.take(self, indices, axis)
+        return upper_layers.take(self, indices, axis)
 
     @explained
     def copy(self) -> Self:
-        return operators.ops.copy(self)
+        return upper_layers.copy(self)
 
     def nonzero(self) -> tuple[Self, ...]:
-        return operators.ops.nonzero(self)
+        return upper_layers.nonzero(self)
 
     def __array_function__(
         self,

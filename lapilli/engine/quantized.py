@@ -4,7 +4,7 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from lapilli.engine import operators
+from lapilli.engine import upper_layers
 from lapilli.engine.matrix import Matrix
 
 
@@ -35,11 +35,11 @@ class QuantizedMatrix:
     @property
     def nbytes(self) -> int:
         """Of its blocks. On the device, each row is filled up to a multiple of 16."""
-        return int(operators.ops.block_bytes(self._format, self.shape))
+        return int(upper_layers.block_bytes(self._format, self.shape))
 
     def dequantize(self, dtype: DTypeLike = "float32") -> Matrix:
         """The values that it stands for."""
-        result: Matrix = operators.ops.dequantize(self, dtype)
+        result: Matrix = upper_layers.dequantize(self, dtype)
         return result
 
     def __repr__(self) -> str:

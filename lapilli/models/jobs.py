@@ -12,7 +12,7 @@ from lapilli.io.writers import Results
 from lapilli.models.batching import check_finite
 from lapilli.models.image_classifier import BATCH, ImageClassifier, Prediction, ranked
 from lapilli.models.progress import progress_bar
-from lapilli.models.text_encoder import TextEncoder, Vectors, encode_counting
+from lapilli.models.text_encoder import TextEncoder, Vectors
 
 Embedded = Generator[tuple[list[Row], Vectors], None, None]
 
@@ -31,7 +31,7 @@ def embed_rows(
     with lp.Engine(device, binding) as engine:
         encoder = TextEncoder.from_pretrained(model, engine, dtype)
         for chunk in chain([first], pieces):
-            yield chunk, encode_counting(encoder, [row.text for row in chunk], advance)
+            yield chunk, encoder.encode_chunk([row.text for row in chunk], advance)
 
 
 def only_finite(results: Results) -> Results:

@@ -116,6 +116,20 @@ class TextEncoder:
         check_finite(vectors, "vector of text")
         return vectors
 
+    def encode_chunk(self, texts: Sequence[str], advance: Callable[[int], object]) -> Vectors:
+        """Encode checked texts for a long job. `advance` gets the size of each finished batch."""
+        return self._encode(texts, advance, self._prompt, _Form(self.dimension))
+
+    def encode_ids(self, ids: ArrayLike, mask: ArrayLike) -> Vectors:
+        """Encode one batch of token ids `[texts, length]`, as the benchmarks do."""
+        program = functools.partial(self._embed, _Form(self.dimension))
+        return self._backbone.launch(program, ids, mask).numpy()
+
+    def token_counts(self, texts: Sequence[str]) -> list[int | None]:
+        """Count each text's tokens. A text that `encode` would cut gets None."""
+        prompted = [self._prompt + text for text in checked_texts(texts, "input")]
+        return self._backbone.tokenize.lengths(prompted)
+
     def _named(self, name: str | None) -> str:
         known = [key for key, _ in self._prompts.items()]
         if name is not None and name not in (*known, "query", "document"):
@@ -145,24 +159,3 @@ class TextEncoder:
             vectors[members] = rows
             advance(len(members))
         return vectors
-
-
-# The inner API. These are functions so that the class has no public name besides the documented.
-
-
-def encode_counting(
-    encoder: TextEncoder, texts: Sequence[str], advance: Callable[[int], object]
-) -> Vectors:
-    """`advance` is told the number of texts in each finished batch."""
-    return encoder._encode(texts, advance, encoder._prompt, _Form(encoder.dimension))  # noqa: SLF001
-
-
-def token_counts(encoder: TextEncoder, texts: Sequence[str]) -> list[int | None]:
-    """None for a text that `encode` would cut."""
-    prompted = [encoder._prompt + text for text in checked_texts(texts, "input")]  # noqa: SLF001
-    return encoder._backbone.tokenize.lengths(prompted)  # noqa: SLF001
-
-
-def embed_tokens(encoder: TextEncoder, ids: ArrayLike, mask: ArrayLike) -> Vectors:
-    program = functools.partial(encoder._embed, _Form(encoder.dimension))  # noqa: SLF001
-    return encoder._backbone.launch(program, ids, mask).numpy()  # noqa: SLF001

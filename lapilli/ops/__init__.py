@@ -4,11 +4,10 @@ Names and keywords are NumPy's where it has the op, and else PyTorch's. Types ar
 the names in `__all__` are public.
 """
 
-import sys
 from typing import TYPE_CHECKING, Any
 
 from lapilli.base import spelling as _spelling
-from lapilli.ops import random
+from lapilli.ops import conv, index, norm, pool, random, reduce, shape
 from lapilli.ops.attention.attention import attention
 from lapilli.ops.attention.rope import rope
 from lapilli.ops.conv.convolution import conv1d, conv2d, conv_transpose2d
@@ -296,10 +295,13 @@ for _name in __all__:
         _op = globals()[_name] = _spelling.explained(globals()[_name], _name)
         _op.__module__, _op.__qualname__ = __name__, _name  # where pickle looks for it
 
-for _name in ("conv", "index", "norm", "pool", "reduce", "shape"):
-    sys.modules[f"{__name__}.{_name}"].__class__ = _spelling.Folder
+# These subpackages have the names of other libraries' functions. `__getattr__` gives the advice.
+_GUESSED = ("conv", "index", "norm", "pool", "reduce", "shape")
+del conv, index, norm, pool, reduce, shape
 
 if not TYPE_CHECKING:  # a checker must still know which names there are
 
     def __getattr__(name: str) -> Any:
+        if name in _GUESSED:
+            return _spelling.Subpackage(f"{__name__}.{name}")
         raise AttributeError(f"ops has no attribute {name!r}{_spelling.advice(name, __all__)}")

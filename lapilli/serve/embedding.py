@@ -7,7 +7,6 @@ from starlette.responses import Response
 
 from lapilli.generate.text.tokenizer import most_characters
 from lapilli.models import TextEncoder
-from lapilli.models.text_encoder import token_counts
 from lapilli.serve.errors import RequestError, json_response
 from lapilli.serve.requests import Embedding
 
@@ -19,7 +18,7 @@ def count_tokens(asked: Embedding, encoder: TextEncoder) -> int:
         raise RequestError(400, message, "dimensions")
     total, most = 0, most_characters(encoder.max_length)
     for index, text in enumerate(asked.texts):
-        (count,) = [None] if len(text) > most else token_counts(encoder, [text])
+        (count,) = [None] if len(text) > most else encoder.token_counts([text])
         if count is None:
             limit = f"{most:,} characters" if len(text) > most else f"{encoder.max_length} tokens"
             message = f"input {index} is longer than {limit}"

@@ -40,32 +40,32 @@ class Trace:
     """
 
     def __init__(self, log: Log, engine: Engine | None = None) -> None:
-        self._log = log
+        self.log = log
         self._engine = engine and weakref.ref(engine)
 
     @property
     def ops(self) -> list[SemanticDispatch]:
-        return self._log.ops
+        return self.log.ops
 
     @property
     def in_flight(self) -> list[SemanticDispatch]:
         """The ops that were running when the program died or lost its device."""
-        return self._log.in_flight
+        return self.log.in_flight
 
     @property
     def complete(self) -> bool:
         """Whether the recording went on to the end of its program."""
-        return self._log.complete
+        return self.log.complete
 
     @property
     def machines(self) -> list[Machine]:
         """The device, driver and software of each engine that was recorded."""
-        return self._log.machines
+        return self.log.machines
 
     @property
     def notes(self) -> list[str]:
         """Why the recording stopped, or how the trace was reduced."""
-        return self._log.notes
+        return self.log.notes
 
     @staticmethod
     def load(source: PathLike | bytes) -> "Trace":
@@ -78,21 +78,21 @@ class Trace:
     def save(self, path: PathLike, *, values: str = "all") -> None:
         """Write the trace, with at most these values: "all", "inputs" or "none"."""
         check_values(values, "save")
-        writer.save(self._log if values == "all" else strip(self._log, values), _path(path, "save"))
+        writer.save(self.log if values == "all" else strip(self.log, values), _path(path, "save"))
 
     def show(
         self, *, scope: str | None = None, contract: str | None = None, dispatches: bool = False
     ) -> str:
         """The ops as a tree by scope, then the time by contract. The filters are glob patterns."""
         ops = show.select(self.ops, scope, contract)
-        return show.as_tree(self._log, ops, dispatches=dispatches)
+        return show.as_tree(self.log, ops, dispatches=dispatches)
 
     def check(self, engine: Engine | None = None) -> CheckReport:
         """Hold each op to its contract. A trace without outputs is replayed on `engine` first."""
         _check_engine(engine, "check")
-        if needs_replay(self._log):
-            return check(replay(replace(self._log, in_flight=[]), engine or default_engine()))
-        return check(self._log)
+        if needs_replay(self.log):
+            return check(replay(replace(self.log, in_flight=[]), engine or default_engine()))
+        return check(self.log)
 
     def replay(
         self, engine: Engine | None = None, *, same_kernels: bool = False, exact: bool = False
@@ -105,7 +105,7 @@ class Trace:
         """
         _check_engine(engine, "replay")
         engine = engine or default_engine()
-        return Trace(replay(self._log, engine, same_kernels=same_kernels, exact=exact), engine)
+        return Trace(replay(self.log, engine, same_kernels=same_kernels, exact=exact), engine)
 
     def blame(self) -> "BlameReport":
         """Say whether a fault is the kernel's or the driver's.
@@ -114,15 +114,15 @@ class Trace:
         """
         from lapilli.trace.analysis.blame import blame  # which loads the interpreter
 
-        return blame(self._log)
+        return blame(self.log)
 
     def diff(self, other: "Trace") -> DiffReport:
         """Find the first op at which two runs differ by more than its inputs and bounds explain."""
-        return diff(self._log, _other_log(other, "diff"))
+        return diff(self.log, _other_log(other, "diff"))
 
     def drift(self, other: "Trace") -> DriftReport:
         """Compare runs of one model in other types: each layer's error, and what each op adds."""
-        return drift(self._log, _other_log(other, "drift"))
+        return drift(self.log, _other_log(other, "drift"))
 
     def reduce(self, index: int, engine: Engine | None = None) -> "Trace":
         """A trace of one op alone, made smaller while it still fails, or still overflows.
@@ -134,8 +134,8 @@ class Trace:
         op = self._op(index)
         if op.index >= len(self.ops):
             return Trace(reduce(op, lambda: None, in_flight=True))
-        start = replace(self._log, ops=self.ops[: op.index + 1], in_flight=[])
-        if needs_replay(self._log):
+        start = replace(self.log, ops=self.ops[: op.index + 1], in_flight=[])
+        if needs_replay(self.log):
             engine = engine or self._live_engine() or default_engine()
             op = replay(start, engine, same_kernels=True).ops[-1]
         with ExitStack() as opened:
@@ -144,25 +144,25 @@ class Trace:
 
     def export(self, path: PathLike) -> None:
         """Write Chrome's trace-event JSON, which Perfetto opens."""
-        _write(path, "export", json.dumps(export.chrome_trace(self._log), allow_nan=False))
+        _write(path, "export", json.dumps(export.chrome_trace(self.log), allow_nan=False))
 
     def view(self, path: PathLike, *, drift: "Trace | None" = None) -> None:
         """Write one HTML file that shows the trace and its check, and needs no network.
 
         With `drift`, it also plots how far that other run is from this one.
         """
-        name = self._log.name or _path(path, "view").stem
+        name = self.log.name or _path(path, "view").stem
         report = None if drift is None else self.drift(drift)
-        _write(path, "view", viewer.page(self._log, name, report))
+        _write(path, "view", viewer.page(self.log, name, report))
 
     def script(self, path: PathLike) -> None:
         """Write a Python script that holds the trace, replays it and checks the result."""
         if lacks_inputs(self.ops + self.in_flight):
             raise ArgumentError("script: the trace lacks the values that a replay needs")
-        _write(path, "script", script(strip(self._log, "inputs")))
+        _write(path, "script", script(strip(self.log, "inputs")))
 
     def __str__(self) -> str:
-        return show.as_table(self._log)
+        return show.as_table(self.log)
 
     def __repr__(self) -> str:
         return f"<Trace of {len(self.ops)} ops>"
@@ -181,15 +181,10 @@ class Trace:
         return engine if engine is not None and core_of(engine).runtime.is_usable else None
 
 
-def log_of(trace: Trace) -> Log:
-    """The inner API. As a function, it adds no public name to a Trace."""
-    return trace._log  # noqa: SLF001
-
-
 def _other_log(other: object, verb: str) -> Log:
     if not isinstance(other, Trace):
         raise DTypeError(f"{verb}: expected a Trace, got {type(other).__name__}")
-    return log_of(other)
+    return other.log
 
 
 def _open_like(machine: Machine, opened: ExitStack) -> Engine | None:

@@ -22,7 +22,6 @@ Loaded = tuple[Run, str]
 def lapilli(row: str, folder: Path, inputs: Arrays, binding: str, gpu: bool = False) -> Loaded:
     import lapilli as lp
     from lapilli import ops
-    from lapilli.models.text_encoder import embed_tokens
 
     engine = lp.Engine(os.environ.get("LAPILLI_DEVICE", ""), binding)
     if gpu:
@@ -34,7 +33,7 @@ def lapilli(row: str, folder: Path, inputs: Arrays, binding: str, gpu: bool = Fa
         encoder = lp.models.TextEncoder.from_pretrained(
             "sentence-transformers/all-MiniLM-L6-v2", engine
         )
-        return lambda: embed_tokens(encoder, inputs[0].reshape(8, 64), np.ones((8, 64), bool)), note
+        return lambda: encoder.encode_ids(inputs[0].reshape(8, 64), np.ones((8, 64), bool)), note
     if row == "resnet18":
         op = lp.models.ImageClassifier.from_pretrained("timm/resnet18.a1_in1k", engine)
     else:

@@ -16,7 +16,6 @@ from lapilli.engine.bindings.emulated import cards
 from lapilli.engine.bindings.emulated.binding import emulator_of
 from lapilli.engine.contract import REGISTRY
 from lapilli.engine.runtime.compiler import Compiler
-from lapilli.trace.trace import log_of
 from tests import glslang
 from tests.emulated.user_ops import define, define_mirror, racing_mirror
 from tests.trace.faults import WRONG_EPS, broken
@@ -30,7 +29,7 @@ def sent(tmp_path):
     """Saves a trace as if a real card had recorded it, and returns the file's path."""
 
     def save(trace, name="Radeon Pro W9999", **changes):
-        log = log_of(trace)
+        log = trace.log
         machine = replace(log.machines[0], device=name, binding="direct", **changes)
         recorded = [replace(op, machine=machine) for op in log.ops]
         lp.Trace(replace(log, machines=[machine], ops=recorded)).save(tmp_path / "sent.lptrace")
@@ -85,7 +84,7 @@ def blamed_in_flight(engine, op, x=X):
     """Blame an op that was running when its program ended, so that it is a suspect."""
     with engine.record() as trace:
         op(engine.matrix(x))
-    log = log_of(trace)
+    log = trace.log
     (fault,) = lp.Trace(replace(log, ops=[], in_flight=log.ops)).blame().faults
     return fault
 
@@ -129,7 +128,7 @@ def test_a_result_that_depends_on_an_undefined_value_blames_the_kernel(
 
 
 def test_an_op_in_flight_is_judged(emulated):
-    log = log_of(recorded(emulated("amd-rdna3"), ops.layer_norm))
+    log = recorded(emulated("amd-rdna3"), ops.layer_norm).log
     (fault,) = lp.Trace(replace(log, ops=[], in_flight=log.ops)).blame().faults
     assert (fault.culprit, fault.on_card) == ("driver", "it was running when the program ended")
 

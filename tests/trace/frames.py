@@ -15,7 +15,7 @@ def frames_of(trace):
     """The kind and the payload of each frame, its JSON padded with spaces."""
     file, encode = io.BytesIO(), writer._json
     with mock.patch.object(writer, "_json", lambda document: encode(document) + b" " * _ROOM):
-        writer.write(trace._log, file)
+        writer.write(trace.log, file)
     container = Container(file, "frames")
     container.verify()
     return [(frame.kind, frame.read()) for frame in container.frames()]

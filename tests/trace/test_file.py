@@ -95,8 +95,8 @@ def test_a_trace_is_saved_over_the_file_that_it_was_loaded_from(tmp_path, monkey
 
 def test_everything_survives_saving_and_loading(healthy, reloaded):
     again = reloaded(reloaded(healthy))
-    assert json.dumps(show.document(again._log, again.ops)) == json.dumps(
-        show.document(healthy._log, healthy.ops)
+    assert json.dumps(show.document(again.log, again.ops)) == json.dumps(
+        show.document(healthy.log, healthy.ops)
     )
     assert again.ops[2].attributes == healthy.ops[2].attributes
     assert_array_equal(programs.result(again), programs.result(healthy))
@@ -255,7 +255,7 @@ def test_any_value_anywhere_gives_a_result_or_a_lapilli_error(tmp_path_factory, 
     reports = [trace.check(), trace.diff(other), other.diff(trace)]
     printed = [trace, trace.show(dispatches=True), *reports]
     assert "\x1b" not in "".join(map(str, printed))
-    documents = [show.document(trace._log, trace.ops), *(r.document() for r in reports)]
+    documents = [show.document(trace.log, trace.ops), *(r.document() for r in reports)]
     json.dumps(documents, allow_nan=False)
     for write in (trace.save, trace.export, trace.view, trace.script):
         with suppress(lp.LapilliError):

@@ -84,7 +84,7 @@ class Container:
         with suppress(FileNotFoundError):
             status = path.stat()
             for container in list(_loaded):
-                container._leave(status)  # noqa: SLF001
+                container.copy_if_reading(status)
 
     @staticmethod
     def scratch() -> "Container":
@@ -154,7 +154,8 @@ class Container:
         self._file = file
         weakref.finalize(self, file.close).atexit = False
 
-    def _leave(self, status: os.stat_result) -> None:
+    def copy_if_reading(self, status: os.stat_result) -> None:
+        """Go on with a private copy if this container reads the file that has this status."""
         with self._lock:
             file = self._file
             if file.closed or not os.path.samestat(os.fstat(file.fileno()), status):
