@@ -22,7 +22,7 @@ from tests.ops.lowerings import MAIN_CARDS, named_constants, planned
 
 # Only a device without subgroup operations gets some of the barriers.
 CARDS = (MAIN_CARDS[0], "least")
-BARRIER = re.compile(r"\b(barrier|controlBarrier|hand_over)\([^)]*\)(?! \{)")
+BARRIER = re.compile(r"\b(barrier|controlBarrier|subgroup_barrier)\([^)]*\)(?! \{)")
 LINE_DIRECTIVE = re.compile(r'#line (\d+) "(.+)"')
 OP_CONTROL_BARRIER = (4 << 16) | 224  # the instruction's length and opcode
 # These include teams.glsl, and call none of its reductions.

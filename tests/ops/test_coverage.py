@@ -17,7 +17,16 @@ from tests.ops.lowerings import MAIN_CARDS, formats_met, named_constants, planne
 
 # The specialization constants that say how a kernel's work is laid out over a workgroup.
 TILE = (
-    *("GROUP_SIZE", "TILE_M", "TILE_N", "SHARE_M", "SHARE_N", "MATRIX_M", "MATRIX_N", "CRAMPED"),
+    *(
+        "GROUP_SIZE",
+        "TILE_M",
+        "TILE_N",
+        "SHARE_M",
+        "SHARE_N",
+        "MATRIX_M",
+        "MATRIX_N",
+        "FEW_REGISTERS",
+    ),
     *("TILE_QUERIES", "KEY_QUADS", "VALUE_QUADS"),
 )
 NOT_FOR_OPS = ("bench/", "software/", "transfer.comp")

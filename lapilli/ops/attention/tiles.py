@@ -11,7 +11,7 @@ from lapilli.engine.lowering.builder import Builder, moves_in
 from lapilli.engine.lowering.kernel import Kernel
 from lapilli.engine.lowering.target import Target
 from lapilli.ops.elementwise import strided
-from lapilli.ops.linear.cooperative import OCTET, has_room, matrix_constants
+from lapilli.ops.linear.cooperative import VEC8, has_room, matrix_constants
 from lapilli.ops.overrides import Overridable
 
 TILED = Kernel("attention/tiled")
@@ -101,7 +101,7 @@ def _decoding(target: Target, operands: Operands) -> dict[str, Tiling]:
     skips = fold == 1 or not (mask and mask.strides[1])
 
     def prepare(b: Builder, tiling: Tiling, operands: Operands) -> dict[str, int]:
-        return {"KEY_OCTETS": moves_in(OCTET, k) and width % 16 == 0, "FOLD": fold}
+        return {"KEY_OCTETS": moves_in(VEC8, k) and width % 16 == 0, "FOLD": fold}
 
     tiling = Tiling(
         DECODE, _INVOCATIONS, *shape, prepare=prepare, keys=_INVOCATIONS, skips=skips, fold=fold
@@ -121,7 +121,7 @@ def _cooperative(target: Target, operands: Operands) -> dict[str, Tiling]:
     found = {}
     for tile in (128, 64, 32):
         invocations = tile // height * lanes
-        parked = tile if matrix["CRAMPED"] else 0  # queries that wait in shared memory
+        parked = tile if matrix["FEW_REGISTERS"] else 0  # queries that wait in shared memory
         # The others stay in registers, so a wide head leaves fewer for the sums.
         for most in (64,) if parked or width > 128 else (128, 64):
             strip = aligned(ceil_div(values, ceil_div(values, most)), 16)
@@ -129,7 +129,7 @@ def _cooperative(target: Target, operands: Operands) -> dict[str, Tiling]:
             if shared_bytes <= limits.shared_bytes and invocations <= limits.invocations:
                 shape = (2 * height // lanes, tile, width // 4, strip // 4, 1, lanes)
                 found[f"cooperative-{tile}"] = Tiling(
-                    COOPERATIVE, invocations, *shape, _in_octets, skips=True
+                    COOPERATIVE, invocations, *shape, _in_vec8s, skips=True
                 )
                 break
     return found
@@ -139,10 +139,10 @@ def _is_q8_0(view: Layout) -> bool:
     return view.dtype == INT32
 
 
-def _in_octets(b: Builder, tiling: Tiling, operands: Operands) -> dict[str, int]:
+def _in_vec8s(b: Builder, tiling: Tiling, operands: Operands) -> dict[str, int]:
     b.declare(matrix_units=FLOAT16.name)
     for name in "qkv":
         view = operands[name]
-        if not (moves_in(OCTET, view) or _is_q8_0(view)):
-            operands[name] = strided.padded(b, view, aligned(view.shape[-1], OCTET), FLOAT16)
+        if not (moves_in(VEC8, view) or _is_q8_0(view)):
+            operands[name] = strided.padded(b, view, aligned(view.shape[-1], VEC8), FLOAT16)
     return matrix_constants(b.target)

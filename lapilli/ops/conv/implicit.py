@@ -64,7 +64,7 @@ def under_windows(b: Builder, conv: Convolution, /) -> None:
     """The image is read in whole vectors of channels, from a copy unless it lies so already."""
     pixels = conv.pixels
     narrow = cooperative.operand_type(b.target, pixels, conv.weight, conv.round_inputs)
-    piece = cooperative.OCTET if narrow else 4
+    piece = cooperative.VEC8 if narrow else 4
     channels = aligned(pixels.shape[-1], piece)
     if not moves_in(piece, pixels):
         room = b.target.limits.storage_range // pixels.dtype.itemsize

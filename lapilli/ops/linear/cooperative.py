@@ -13,7 +13,7 @@ from lapilli.ops.elementwise import strided
 from lapilli.ops.linear.tiling import Product, Tiling, in_tiles
 
 COOPERATIVE = Kernel("gemm/cooperative", "linear/cooperative.comp")
-OCTET = 8  # 16-bit elements in one load
+VEC8 = 8  # 16-bit elements in one load
 _STEP = 32  # as in cooperative.comp
 _TILES = ((128, 128), (128, 64), (64, 64), (32, 32))
 _FEATURES = {FLOAT16: "cooperative_matrix", BFLOAT16: "cooperative_bfloat16"}
@@ -24,7 +24,7 @@ def matrix_constants(target: Target) -> dict[str, int]:
     shapes = [s for s in target.limits.cooperative_shapes if all(n in (8, 16) for n in s)]
     if not shapes or "cooperative_matrix" not in target.features:
         return {}
-    names = ("MATRIX_M", "MATRIX_N", "MATRIX_K", "LANES", "CRAMPED")
+    names = ("MATRIX_M", "MATRIX_N", "MATRIX_K", "LANES", "FEW_REGISTERS")
     return dict(zip(names, (*shapes[0], target.lanes, target.subgroup_sums < 2048), strict=True))
 
 
@@ -40,13 +40,13 @@ def tilings(target: Target, product: Product) -> list[Tiling]:
     if dtype is None or not all(has_room(target, view) for view in (product.left, product.right)):
         return []
     matrix, found = matrix_constants(target), []
-    sharers = 16 if matrix["CRAMPED"] else 4  # more subgroups each fetch less
+    sharers = 16 if matrix["FEW_REGISTERS"] else 4  # more subgroups each fetch less
     forms = [
         (rows, columns, min(target.subgroup_sums, max(rows * columns // sharers, 256)), "")
         for rows, columns in _TILES
     ]
     if (
-        target.registers > 192 and not matrix["CRAMPED"]
+        target.registers > 192 and not matrix["FEW_REGISTERS"]
     ):  # half the reads of shared memory, and half the subgroups
         forms.append((128, 128, 4096, "-wide"))
     for rows, columns, sums, suffix in forms:
@@ -56,7 +56,7 @@ def tilings(target: Target, product: Product) -> list[Tiling]:
         subgroups = rows * columns // sums
         results = subgroups * matrix["MATRIX_M"] * (across // 4 + 1)
         invocations, limits = subgroups * target.lanes, target.limits
-        even = invocations <= min(limits.invocations, columns * _STEP // OCTET)
+        even = invocations <= min(limits.invocations, columns * _STEP // VEC8)
         if even and 16 * max(5 * (rows + columns), results) <= limits.shared_bytes:
             found.append(
                 Tiling(
@@ -77,7 +77,7 @@ def tilings(target: Target, product: Product) -> list[Tiling]:
 def has_room(target: Target, view: Layout) -> bool:
     """For the copy that it may need."""
     rows = strided.distinct(view, view.ndim - 1).size // view.shape[-1]
-    return 2 * rows * aligned(view.shape[-1], OCTET) <= target.limits.storage_range
+    return 2 * rows * aligned(view.shape[-1], VEC8) <= target.limits.storage_range
 
 
 def _run(b: Builder, tiling: Tiling, product: Product, push: Mapping[str, int]) -> None:
@@ -85,9 +85,9 @@ def _run(b: Builder, tiling: Tiling, product: Product, push: Mapping[str, int]) 
     b.declare(matrix_units=dtype.name)
     if {product.left.dtype, product.right.dtype} != {dtype}:
         b.declare(rounded=dtype.name)
-    left = in_octets(b, product.left, dtype, keep=False)
-    right = in_octets(b, product.right, dtype, keep=product.keep)
-    along = {"A_ALONG_K": moves_in(OCTET, left), "B_ALONG_K": moves_in(OCTET, right)}
+    left = in_vec8s(b, product.left, dtype, keep=False)
+    right = in_vec8s(b, product.right, dtype, keep=product.keep)
+    along = {"A_ALONG_K": moves_in(VEC8, left), "B_ALONG_K": moves_in(VEC8, right)}
     constants = {**tiling.constants, **along, "RAGGED": push["k"] % _STEP > 0}
     product = replace(product, left=left, right=right)
     if product.windows:  # the copy of an image has its own strides
@@ -96,11 +96,11 @@ def _run(b: Builder, tiling: Tiling, product: Product, push: Mapping[str, int]) 
     in_tiles(b, replace(tiling, constants=constants), product, push)
 
 
-def in_octets(b: Builder, view: Layout, dtype: DType, *, keep: bool) -> Layout:
+def in_vec8s(b: Builder, view: Layout, dtype: DType, *, keep: bool) -> Layout:
     """The operand in whole 16-byte pieces along either axis: if need be a copy, ending in zeros."""
-    if view.dtype == dtype and (moves_in(OCTET, view) or moves_in(OCTET, view.move_last(-2))):
+    if view.dtype == dtype and (moves_in(VEC8, view) or moves_in(VEC8, view.move_last(-2))):
         return view
-    length = aligned(view.shape[-1], OCTET)
+    length = aligned(view.shape[-1], VEC8)
     if not keep:
         return strided.padded(b, view, length, dtype)
     source = strided.distinct(view, view.ndim - 1)

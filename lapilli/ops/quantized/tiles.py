@@ -71,8 +71,8 @@ def _in_shared_memory(b: Builder, product: Product) -> list[Tiling]:
 
 def _on_matrix_units(b: Builder, tiling: Tiling, product: Product, push: Mapping[str, int]) -> None:
     b.declare(matrix_units=FLOAT16.name, rounded=FLOAT16.name)
-    left = cooperative.in_octets(b, product.left, FLOAT16, keep=False)
-    along = {"A_ALONG_K": moves_in(cooperative.OCTET, left), "B_ALONG_K": True, "RAGGED": False}
+    left = cooperative.in_vec8s(b, product.left, FLOAT16, keep=False)
+    along = {"A_ALONG_K": moves_in(cooperative.VEC8, left), "B_ALONG_K": True, "RAGGED": False}
     tiling = replace(tiling, constants={**tiling.constants, **along})
     in_tiles(b, tiling, replace(product, left=left), push)
 

@@ -7,7 +7,7 @@
 #include "include/common.glsl"
 #include "attention/operands.glsl"
 #include "attention/softmax.glsl"
-#include "include/octets.glsl"
+#include "include/vec8.glsl"
 
 const uint KEYS = 32, RUN = 16;  // RUN columns of sums are handed over at a time
 const uint KEY_OCTETS = KEY_QUADS / 2u, VALUE_OCTETS = VALUE_QUADS / 2u;
@@ -18,7 +18,7 @@ const uint KEY_PITCH = KEY_OCTETS + 1u, PITCH = 5;
 shared uvec4 keys[KEYS * KEY_PITCH];
 shared uint values[4u * VALUE_QUADS * 4u * PITCH];  // transposed: a word has two keys' elements
 shared uvec4 passed[TILE_QUERIES * PITCH];          // queries, scores, weights or results
-shared uvec4 parked[CRAMPED ? TILE_QUERIES * KEY_PITCH : 1u];  // the queries, where registers are few
+shared uvec4 parked[FEW_REGISTERS ? TILE_QUERIES * KEY_PITCH : 1u];  // the queries, where registers are few
 shared float rescales[TILE_QUERIES];
 
 uvec4 only_if(bool kept, uvec4 octet) { return mix(uvec4(0), octet, bvec4(kept)); }
@@ -28,14 +28,14 @@ uvec4 narrowed(mat2x4 eight) { return uvec4(halves(eight[0]), halves(eight[1]));
 uvec4 key_octet(uint key, uint d) {
     Slot slot = slot_of(key);
     uint element = k_base + (d < push.width ? d : 0u);
-    uvec4 octet = QUANTIZED ? narrowed(q8_octet(slot.row, KEY_SIDE, element)) : OCTET(k, slot.row * push.k_row + element);
+    uvec4 octet = QUANTIZED ? narrowed(q8_octet(slot.row, KEY_SIDE, element)) : VEC8_BITS(k, slot.row * push.k_row + element);
     return only_if(d < push.width && (slot.stored || !PAGED), octet);  // the score of a key past the end is dropped
 }
 
 uvec4 value_octet(uint key, uint d) {
     Slot slot = slot_of(key);
     uint element = v_base + (d < push.value_width ? d : 0u);
-    uvec4 octet = QUANTIZED ? narrowed(q8_octet(slot.row, VALUE_SIDE, element)) : OCTET(v, slot.row * push.v_row + element);
+    uvec4 octet = QUANTIZED ? narrowed(q8_octet(slot.row, VALUE_SIDE, element)) : VEC8_BITS(v, slot.row * push.v_row + element);
     return only_if(slot.stored, octet);
 }
 
@@ -62,31 +62,31 @@ void stage(uint key) {
     UNROLL for (uint part = 0; part < RUN / MATRIX_N; part++) \
         coopMatStore(sums[(first) / MATRIX_N + part], passed, top_row * PITCH + part * MATRIX_N / 4u, PITCH, BY_ROWS)
 #define TAKE_SCORES(run) \
-    hand_over(); \
+    subgroup_barrier(); \
     EACH_ROW UNROLL for (uint h = 0; h < 2u; h++) scores[4u * r + 2u * run + h] = uintBitsToFloat(passed[row * PITCH + 2u * side + h]); \
-    hand_over()
+    subgroup_barrier()
 
-LEFT queries[DEEP];
-SUMS products[RUN / MATRIX_N], sums[WIDE];
+MATRIX_A queries[DEEP];
+ACCUMULATOR products[RUN / MATRIX_N], sums[WIDE];
 
-void add_products(LEFT rows, uint run, uint d) {
+void add_products(MATRIX_A rows, uint run, uint d) {
     UNROLL for (uint j = 0; j < RUN / MATRIX_N; j++) {
-        RIGHT columns;
+        MATRIX_B columns;
         coopMatLoad(columns, keys, (run * RUN + j * MATRIX_N) * KEY_PITCH + d * MATRIX_K / 8u, KEY_PITCH, BY_COLUMNS);
         products[j] = coopMatMulAdd(rows, columns, products[j]);
     }
 }
 
 void find_scores(uint run, uint top_row) {
-    if (CRAMPED) {
-        UNROLL for (uint j = 0; j < RUN / MATRIX_N; j++) products[j] = NO_SUMS;
+    if (FEW_REGISTERS) {
+        UNROLL for (uint j = 0; j < RUN / MATRIX_N; j++) products[j] = ZERO_ACCUMULATOR;
         [[dont_unroll]] for (uint d = 0; d < DEEP; d++) {
-            LEFT rows;
+            MATRIX_A rows;
             coopMatLoad(rows, parked, top_row * KEY_PITCH + d * MATRIX_K / 8u, KEY_PITCH, BY_ROWS);
             add_products(rows, run, d);
         }
     } else {
-        UNROLL for (uint j = 0; j < RUN / MATRIX_N; j++) products[j] = SUMS(0.0);
+        UNROLL for (uint j = 0; j < RUN / MATRIX_N; j++) products[j] = ACCUMULATOR(0.0);
         UNROLL for (uint d = 0; d < DEEP; d++) add_products(queries[d], run, d);
     }
     PASS(products, 0u);
@@ -104,20 +104,20 @@ void main() {
     UNROLL for (uint d = 0; d < 4u * KEY_QUADS; d += RUN) {
         EACH_ROW {
             uint at = d + 8u * side, line = q_base + min(first_query + row, push.queries - 1u) * push.q_row;
-            uvec4 octet = only_if(at < push.width, OCTET(q, line + (at < push.width ? at : 0u)));
-            if (CRAMPED) parked[row * KEY_PITCH + at / 8u] = octet;
+            uvec4 octet = only_if(at < push.width, VEC8_BITS(q, line + (at < push.width ? at : 0u)));
+            if (FEW_REGISTERS) parked[row * KEY_PITCH + at / 8u] = octet;
             else passed[row * PITCH + side] = octet;
         }
-        if (CRAMPED) continue;
-        hand_over();
+        if (FEW_REGISTERS) continue;
+        subgroup_barrier();
         UNROLL for (uint i = 0; i < RUN; i += MATRIX_K) {
             coopMatLoad(queries[(d + i) / MATRIX_K], passed, top_row * PITCH + i / 8u, PITCH, BY_ROWS);
         }
-        hand_over();
+        subgroup_barrier();
     }
     float top[ROWS], weight[ROWS];  // weight counts this lane's keys only, until the end
     EACH_ROW { top[r] = FLOOR; weight[r] = 0.0; }
-    UNROLL for (uint j = 0; j < WIDE; j++) sums[j] = NO_SUMS;
+    UNROLL for (uint j = 0; j < WIDE; j++) sums[j] = ZERO_ACCUMULATOR;
 
     for (uint key = next_shown(key_begin); key < key_end; key = next_shown(key + KEYS)) {
         uint effects = mask_effects(key, KEYS);
@@ -151,16 +151,16 @@ void main() {
             passed[row * PITCH + side] = uvec4(halves(s[0]), halves(s[1]));
             passed[row * PITCH + 2u + side] = uvec4(halves(s[2]), halves(s[3]));
         }
-        hand_over();
+        subgroup_barrier();
 
-        SUMS rescale;
+        ACCUMULATOR rescale;
         coopMatLoad(rescale, rescales, top_row, 0, BY_COLUMNS);
-        LEFT weights[KEYS / MATRIX_K];
+        MATRIX_A weights[KEYS / MATRIX_K];
         UNROLL for (uint i = 0; i < KEYS; i += MATRIX_K) coopMatLoad(weights[i / MATRIX_K], passed, top_row * PITCH + i / 8u, PITCH, BY_ROWS);
         UNROLL for (uint j = 0; j < WIDE; j++) {
             sums[j] = sums[j] * rescale;
             UNROLL for (uint i = 0; i < KEYS; i += MATRIX_K) {
-                RIGHT columns;
+                MATRIX_B columns;
                 coopMatLoad(columns, values, j * MATRIX_N * 4u * PITCH + i / 2u, 4u * PITCH, BY_COLUMNS);
                 sums[j] = coopMatMulAdd(weights[i / MATRIX_K], columns, sums[j]);
             }
@@ -169,9 +169,9 @@ void main() {
 
     EACH_ROW weight[r] += subgroupShuffleXor(weight[r], 1u);
     [[dont_unroll]] for (uint d = 0; d < 4u * VALUE_QUADS; d += RUN) {
-        hand_over();
+        subgroup_barrier();
         UNROLL for (uint known = 0; known < 4u * VALUE_QUADS; known += RUN) if (known == d) PASS(sums, known);
-        hand_over();
+        subgroup_barrier();
         EACH_ROW UNROLL for (uint h = 0; h < 2u; h++) {
             uint i = 2u * side + h;
             finish(first_query + row, first_value + d + 4u * i, uintBitsToFloat(passed[row * PITCH + i]), top[r], weight[r]);

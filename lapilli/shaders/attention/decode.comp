@@ -6,7 +6,7 @@
 #include "include/common.glsl"
 #include "attention/operands.glsl"
 #include "attention/softmax.glsl"
-#include "include/octets.glsl"
+#include "include/vec8.glsl"
 
 layout(constant_id = 16) const bool KEY_OCTETS = false;  // the keys are made of aligned octets
 const uint SHARES = GROUP_SIZE / VALUE_QUADS;
@@ -70,7 +70,7 @@ void main() {
                 if (QUANTIZED) {  // past the width the queries are zero, so any octet will do
                     pieces[i / 2u] = q8_octet(slot.row, KEY_SIDE, k_base + (at < push.width ? at : 0u));
                 } else if (KEY_OCTETS) {
-                    pieces[i / 2u] = EIGHT(k, line + at);
+                    pieces[i / 2u] = VEC8_FLOATS(k, line + at);
                 } else UNROLL for (uint h = 0; h < 2u; h++, at += 4u) {
                     pieces[i / 2u][h] = k_load4(line + at * push.k_step, push.k_step, left(push.width, at));
                 }

@@ -5,7 +5,7 @@
 #include "include/common.glsl"
 #include "attention/operands.glsl"
 #include "attention/softmax.glsl"
-#include "include/octets.glsl"
+#include "include/vec8.glsl"
 
 #ifdef NARROW  // the keys and values both have 16 bits, and are staged so
 #define Staged uvec2

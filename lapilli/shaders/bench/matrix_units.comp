@@ -12,10 +12,10 @@ const uint CHAINS = 4, AREA = MATRIX_M * MATRIX_N;  // independent ones hide eac
 shared float results[GROUP_SIZE / LANES * AREA];
 
 void main() {
-    LEFT rows = LEFT(x_load(CHAINS));
-    RIGHT columns = RIGHT(x_load(CHAINS + 1u));
-    SUMS sums[CHAINS];
-    UNROLL for (uint i = 0; i < CHAINS; i++) sums[i] = coopMatMulAdd(rows, columns, SUMS(x_load(i)));
+    MATRIX_A rows = MATRIX_A(x_load(CHAINS));
+    MATRIX_B columns = MATRIX_B(x_load(CHAINS + 1u));
+    ACCUMULATOR sums[CHAINS];
+    UNROLL for (uint i = 0; i < CHAINS; i++) sums[i] = coopMatMulAdd(rows, columns, ACCUMULATOR(x_load(i)));
     for (uint step = 1u; step < push.rounds; step++) {
         UNROLL for (uint i = 0; i < CHAINS; i++) sums[i] = coopMatMulAdd(rows, columns, sums[i]);
     }

@@ -15,13 +15,13 @@ layout(constant_id = 26) const uint MATRIX_N = 2;
 layout(constant_id = 27) const uint MATRIX_K = 16;
 layout(constant_id = 30) const uint LANES = 1;  // of a subgroup, which is always full
 // Few registers: nothing is loaded ahead of its use, and the loops over matrices are not unrolled.
-layout(constant_id = 34) const bool CRAMPED = false;
+layout(constant_id = 34) const bool FEW_REGISTERS = false;
 
-#define LEFT coopmat<OPERAND, gl_ScopeSubgroup, MATRIX_M, MATRIX_K, gl_MatrixUseA>
-#define RIGHT coopmat<OPERAND, gl_ScopeSubgroup, MATRIX_K, MATRIX_N, gl_MatrixUseB>
-#define SUMS coopmat<float, gl_ScopeSubgroup, MATRIX_M, MATRIX_N, gl_MatrixUseAccumulator>
+#define MATRIX_A coopmat<OPERAND, gl_ScopeSubgroup, MATRIX_M, MATRIX_K, gl_MatrixUseA>
+#define MATRIX_B coopmat<OPERAND, gl_ScopeSubgroup, MATRIX_K, MATRIX_N, gl_MatrixUseB>
+#define ACCUMULATOR coopmat<float, gl_ScopeSubgroup, MATRIX_M, MATRIX_N, gl_MatrixUseAccumulator>
 // ANV and NVK split sums that start from a constant into scalars, and copy them each step.
-#define NO_SUMS coopMatMulAdd(LEFT(0.0), RIGHT(0.0), SUMS(0.0))
+#define ZERO_ACCUMULATOR coopMatMulAdd(MATRIX_A(0.0), MATRIX_B(0.0), ACCUMULATOR(0.0))
 #define BY_ROWS gl_CooperativeMatrixLayoutRowMajor
 #define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor
 
@@ -29,6 +29,6 @@ uvec2 halves(vec4 v) { return uvec2(packFloat2x16(f16vec2(v.xy)), packFloat2x16(
 
 // Which lane holds which element is the device's secret, so sums reach the lanes through shared
 // memory that only their subgroup uses. This orders its writes and reads.
-void hand_over() {
+void subgroup_barrier() {
     controlBarrier(gl_ScopeSubgroup, gl_ScopeSubgroup, gl_StorageSemanticsShared, gl_SemanticsAcquireRelease);
 }

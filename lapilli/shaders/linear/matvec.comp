@@ -4,7 +4,7 @@
 #define SUBGROUP_ARITHMETIC
 #include "include/common.glsl"
 #include "linear/operands.glsl"
-#include "include/octets.glsl"
+#include "include/vec8.glsl"
 
 layout(constant_id = 23) const uint MOST_SUBGROUPS = 1;
 shared vec4 shares[TILE_M * MOST_SUBGROUPS];
@@ -20,12 +20,12 @@ void main() {
     [[dont_unroll]] for (uint k = k_begin + PIECE * LANE; k < k_end; k += PIECE * GROUP_SIZE) {
         mat2x4 right[4];
         UNROLL for (uint j = 0; j < 4u; j++) {
-            if (b_narrow) right[j] = EIGHT(b, columns[j] + k);
+            if (b_narrow) right[j] = VEC8_FLOATS(b, columns[j] + k);
             else right[j][0] = b_load4(columns[j] + k, 1u, 4u);
         }
         UNROLL for (uint i = 0; i < TILE_M; i++) {
             mat2x4 row;
-            if (b_narrow) row = EIGHT(a, rows[i] + k);
+            if (b_narrow) row = VEC8_FLOATS(a, rows[i] + k);
             else row[0] = a_load4(rows[i] + k, 1u, 4u);
             UNROLL for (uint j = 0; j < 4u; j++) {
                 UNROLL for (uint h = 0; h < PIECE / 4u; h++) sums[i][j] = accumulate(sums[i][j], row[h], right[j][h]);

@@ -15,7 +15,7 @@ vec4 a_piece(uint line, uint k) { STEPS(a, line, k); }
 #ifdef QUANTIZED
 #include "quantized/blocks.glsl"
 WEIGHT_WORDS(b)
-vec4 b_piece(uint line, uint k) { return unpacked(Row(0u, FORMAT, line, push.k / 32u), k)[0]; }
+vec4 b_piece(uint line, uint k) { return dequantize_run(Row(0u, FORMAT, line, push.k / 32u), k)[0]; }
 #else
 vec4 b_piece(uint line, uint k) { STEPS(b, line, k); }
 #endif

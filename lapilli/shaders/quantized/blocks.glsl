@@ -44,7 +44,7 @@ uvec4 levels(uvec4 nibbles) {
 bool has_signed_quants(uint format) { return format == Q8_0 || format == Q8_F32 || format == IQ4_NL || format == IQ4_XS; }
 
 // The quants of the run that starts at weight `within` of a group, four to a word.
-uvec4 quants(Row row, uint group, uint within) {
+uvec4 load_quants(Row row, uint group, uint within) {
     uint word = within / 4u, block = group / 8u, part = group % 8u;
     if (IS(Q8_0) || IS(Q8_F32)) return FIELD(8u * group, word, 0u, 8);
     if (IS(Q2_K)) return FIELD(8u * (group / 4u), word, part % 4u * 2u, 2);
@@ -64,7 +64,7 @@ uvec4 quants(Row row, uint group, uint within) {
 }
 
 // That run's scale and offset.
-vec2 scaling(Row row, uint group, uint within) {
+vec2 load_scale_and_offset(Row row, uint group, uint within) {
     uint n = row.groups, block = group / 8u, part = group % 8u, sixteen = 2u * part + within / 16u;
     if (IS(Q4_0)) return HALF(4u * n, group) * vec2(1, -8);
     if (IS(Q4_F32)) return uintBitsToFloat(WORD(4u * n + group)) * vec2(1, -8);
@@ -96,16 +96,16 @@ vec2 scaling(Row row, uint group, uint within) {
     return vec2(HALF((row.format == Q8_0 ? 8u : 4u) * n, group), 0);
 }
 
-vec4 as_numbers(uint word, uint format) {
+vec4 quants_as_floats(uint word, uint format) {
     if (has_signed_quants(format)) return vec4(ivec4(word) << ivec4(24, 16, 8, 0) >> 24);
     return vec4(uvec4(word) >> uvec4(0, 8, 16, 24) & 0xFFu);
 }
 
 // The run of weights from k on, a quad in each of the first RUN_WORDS columns.
-mat4 unpacked(Row row, uint k) {
-    uvec4 words = quants(row, k / 32u, k % 32u);
-    vec2 by = scaling(row, k / 32u, k % 32u);
+mat4 dequantize_run(Row row, uint k) {
+    uvec4 words = load_quants(row, k / 32u, k % 32u);
+    vec2 by = load_scale_and_offset(row, k / 32u, k % 32u);
     mat4 run;
-    UNROLL for (uint i = 0; i < 4u; i++) run[i] = as_numbers(words[i], row.format) * by.x + by.y;
+    UNROLL for (uint i = 0; i < 4u; i++) run[i] = quants_as_floats(words[i], row.format) * by.x + by.y;
     return run;
 }

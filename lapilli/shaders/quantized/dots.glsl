@@ -11,9 +11,9 @@ const uint SHARERS = 4u / RUN_WORDS;           // of a group
 #define READ_WORD(SLOT, NAME, i) NAME##_words[push.NAME##_offset + i]
 #define READ_RUN(SLOT, NAME, i, word) RUN_OF(NAME, i + word)
 #define READ_QUAD(SLOT, NAME, row, i, within) NAME##_load4(i + within, 1u, 4u)
-#define READ_OCTET(SLOT, NAME, row, i, within) EIGHT(NAME, i + within)
+#define READ_VEC8(SLOT, NAME, row, i, within) VEC8_FLOATS(NAME, i + within)
 
-vec2 run_scaling(Row row, uint group, uint within) { return scaling(row, group, within); }
+vec2 run_scaling(Row row, uint group, uint within) { return load_scale_and_offset(row, group, within); }
 
 shared vec4 shares[TEAM];
 

@@ -38,8 +38,8 @@ void main() {
             scalings[slot] = vec2(floats.x, !TWO_SCALES ? floats.y + floats.z : side == 0u ? floats.y : floats.z);
         } else {
             Row row = Row(0u, FORMAT, line, push.k / 32u);
-            halves[slot] = quants(row, group, 16u * side);
-            scalings[slot] = scaling(row, group, 16u * side);
+            halves[slot] = load_quants(row, group, 16u * side);
+            scalings[slot] = load_scale_and_offset(row, group, 16u * side);
         }
         barrier();
         ivec4 wholes[4] = {ivec4(0), ivec4(0), ivec4(0), ivec4(0)};

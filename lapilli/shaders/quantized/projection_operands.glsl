@@ -17,7 +17,7 @@ layout(constant_id = 15) const uint FORMAT2 = 0;
 
 #include "include/elements.glsl"
 #include "include/functions.glsl"
-#include "include/octets.glsl"
+#include "include/vec8.glsl"
 INPUT(0, x)
 INPUT(1, vectors)
 INPUT(2, w0)

@@ -11,8 +11,8 @@ mat4 dense_quads(Row row, uint k, uint within) {
     mat4 quads;
     UNROLL for (uint q = 0; q < RUN_WORDS; q += 2u) {
         uint at = row.start + k, own = within + 4u * q;
-        mat2x4 eight = row.weight == 0u ? READ_OCTET(2, w0, row, at, own) :
-                       row.weight == 1u ? READ_OCTET(3, w1, row, at, own) : READ_OCTET(4, w2, row, at, own);
+        mat2x4 eight = row.weight == 0u ? READ_VEC8(2, w0, row, at, own) :
+                       row.weight == 1u ? READ_VEC8(3, w1, row, at, own) : READ_VEC8(4, w2, row, at, own);
         quads[q] = eight[0];
         quads[q + 1u] = eight[1];
     }

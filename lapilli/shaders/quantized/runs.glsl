@@ -31,9 +31,9 @@ void add_run(inout vec4 sums[SUMS], Row row, Span span, uint group, uint within)
         if (IS(DENSE)) {
             numbers = dense_quads(row, 32u * group, within);
         } else {
-            uvec4 words = quants(row, group, within);
+            uvec4 words = load_quants(row, group, within);
             by = run_scaling(row, group, within);
-            UNROLL for (uint q = 0; q < RUN_WORDS; q++) numbers[q] = as_numbers(words[q], row.format);
+            UNROLL for (uint q = 0; q < RUN_WORDS; q++) numbers[q] = quants_as_floats(words[q], row.format);
         }
         UNROLL for (uint i = 0; i < ROWS; i++) {
             float part = 0.0;

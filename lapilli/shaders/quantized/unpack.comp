@@ -29,7 +29,7 @@ void main() {
     if (!found && !bad) return;
     Row row = Row(0u, FORMAT, (found ? entry - push.first_entry : 0u) * push.table_row, push.width / 32u);
     for (uint k = start; k < min(start + run * ITERATIONS, push.width); k += run) {
-        mat4 weights = unpacked(row, k);
+        mat4 weights = dequantize_run(row, k);
         UNROLL for (uint i = 0; i < RUN_WORDS; i++) y_store4(line * push.width + k + 4u * i, 1u, 4u, mix(vec4(0), weights[i], bvec4(found)));
     }
 }

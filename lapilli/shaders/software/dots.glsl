@@ -8,7 +8,7 @@ const uint TEAM = GROUP_SIZE;
 #define READ_WORD(SLOT, NAME, i) word_at(Words(ADDRESS(SLOT, NAME, i)), 0u)
 #define READ_RUN(SLOT, NAME, i, word) uvec4(chosen_word(Words(ADDRESS(SLOT, NAME, i)), word))
 #define READ_QUAD(SLOT, NAME, row, i, within) dealt_quad(Words(ADDRESS(SLOT, NAME, i)), NAME##_type, NEIGHBOURS(row))
-#define READ_OCTET(SLOT, NAME, row, i, within) mat2x4(READ_QUAD(SLOT, NAME, row, i, within), vec4(0))
+#define READ_VEC8(SLOT, NAME, row, i, within) mat2x4(READ_QUAD(SLOT, NAME, row, i, within), vec4(0))
 #if !defined(NEIGHBOURS)
 #define NEIGHBOURS(row) 4u
 #endif
@@ -32,7 +32,7 @@ vec4 dealt_quad(Words source, uint type, uint neighbours) {
 }
 
 vec2 run_scaling(Row row, uint group, uint within) {
-    return mix(scaling(row, group, 0u), scaling(row, group, 16u), bvec2(within >= 16u));
+    return mix(load_scale_and_offset(row, group, 0u), load_scale_and_offset(row, group, 16u), bvec2(within >= 16u));
 }
 
 vec4 team_total(vec4 own) {
