@@ -61,6 +61,9 @@ void multiply(uint d) {
 }
 
 void main() {
+#ifdef QUANTIZED
+    load_code_books();
+#endif
     locate_tile();
     find_lines(A_ALONG_K ? 1u : PIECE, B_ALONG_K ? 1u : PIECE);
     uint top = gl_SubgroupID / (TILE_N / SHARE_N) * SHARE_M, side = gl_SubgroupID % (TILE_N / SHARE_N) * SHARE_N;

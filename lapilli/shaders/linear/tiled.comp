@@ -39,6 +39,9 @@ void stage() {
 }
 
 void main() {
+#ifdef QUANTIZED
+    load_code_books();
+#endif
     locate_tile();
     find_lines(1u, 1u);
     uint block = LANE / 64u, blocks_across = max(ACROSS / 8u, 1u);

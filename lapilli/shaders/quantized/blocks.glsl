@@ -11,6 +11,10 @@ layout(constant_id = 41) const uint RUN_WORDS = 4;  // 1, 2 or 4
 #define USES(code) (FORMAT == code)
 #endif
 #define IS(code) (USES(code) && row.format == code)
+const bool TWO_SCALES = FORMAT == Q2_K || FORMAT == Q3_K || FORMAT == Q6_K;  // in a group
+
+// Every invocation of a kernel calls this first, for the formats that index a code book.
+void load_code_books() {}
 
 struct Row { uint weight, format, start, groups; };  // which of the kernel's weights, its first word, its length / 32
 

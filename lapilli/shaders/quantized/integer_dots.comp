@@ -14,7 +14,6 @@ spirv_instruction(extensions = ["SPV_KHR_integer_dot_product"], capabilities = [
 int dot_of_bytes(uint a, uint b, spirv_literal int packing);
 
 const uint SIDE = 64;
-const bool TWO_SCALES = FORMAT == Q2_K || FORMAT == Q3_K || FORMAT == Q6_K;  // in a group
 // For each row of a, then of b: its two halves and its floats. b's column j lies at j % 4 * 16 + j / 4.
 shared uvec4 halves[2u * 2u * SIDE];
 shared vec2 scalings[2u * 2u * SIDE];
@@ -24,6 +23,7 @@ int dots(uvec4 u, uvec4 v) {
 }
 
 void main() {
+    load_code_books();
     locate_tile();
     uint across = LANE % 16u, down = LANE / 16u, own = LANE % (2u * SIDE) / 2u, side = LANE % 2u;
     bool of_a = LANE < 2u * SIDE;

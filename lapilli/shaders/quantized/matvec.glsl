@@ -5,6 +5,7 @@ vec4 x_quad(Row row, uint i, uint k, uint within) { return READ_QUAD(0, a, row, 
 mat4 dense_quads(Row row, uint k, uint within) { return mat4(0); }
 
 void main() {
+    load_code_books();
     locate_tile();
     uint column = tile_column + TEAM_INDEX * COLUMNS;
     vec4 sums[SUMS];

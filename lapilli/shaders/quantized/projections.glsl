@@ -54,6 +54,7 @@ void project(out vec4 results[TURNS], uint weight, uint format, uint column, uve
 }
 
 void main() {
+    load_code_books();
     const uint WIDTH = COLUMNS * GROUP_SIZE / TEAM;
     uint down = ceil_div(push.m, ROWS), tile = GROUP / down;
     uint second = ceil_div(push.n0, WIDTH), third = second + ceil_div(push.n1, WIDTH);

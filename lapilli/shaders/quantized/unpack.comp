@@ -20,6 +20,7 @@ INOUT(3, fault)
 WEIGHT_WORDS(table)
 
 void main() {
+    load_code_books();
     uint run = 4u * RUN_WORDS, across = ceil_div(push.width, run * ITERATIONS);
     uint line = INVOCATION / across, start = INVOCATION % across * run * ITERATIONS;
     if (line >= push.rows) return;
