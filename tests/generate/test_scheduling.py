@@ -47,7 +47,7 @@ class HostRunner:
     def copy_page(self, window, source, target):
         self.slots[window][target] = self.slots[window][source]
 
-    def run(self, shape, decodes, prefills, rows):
+    def run(self, shape, decodes, prefills, rows, targets):
         assert len(decodes) <= shape.decodes
         assert all(len(work.tokens) <= shape.chunk for work in prefills)
         works = [(*work, digests(work.entry.tokens + work.tokens)) for work in decodes + prefills]
