@@ -70,7 +70,10 @@ def apply(
     engine: Any = None,
     origin: Origin | None = None,
 ) -> Any:
-    """Record an op, and give a tuple of its outputs. Attributes must be hashable and normalised."""
+    """Record an op, and give a tuple of its outputs. Attributes must be hashable and normalised.
+
+    An output whose place in `out` holds None is allocated, as all are without `out`.
+    """
     name = op.contract.name
     for matrix in inputs + out if out else inputs:
         if matrix is None:
@@ -124,7 +127,8 @@ def run(
 ) -> Matrices:
     """`Core.run` on matrices of the recipe's layouts. The caller holds the engine's lock."""
     if recipe.op.updates:
-        out = (_to_update(engine, recipe, inputs[0], out[0] if out else None),)
+        first, *others = out or [None] * len(recipe.outputs)
+        out = (_to_update(engine, recipe, inputs[0], first), *others)
     made = engine._core.run(
         recipe, storages(inputs), scalars, out and storages(out), workspace, origin
     )

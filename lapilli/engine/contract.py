@@ -93,7 +93,7 @@ class Op:
     lower: Callable[..., None]
     in_place: bool = False  # an output may be the very same view as an input
     seed: str | None = None  # the scalar that the engine draws anew when it is None
-    updates: bool = False  # its output starts as its first input, and kernels write only changes
+    updates: bool = False  # its first output starts as its first input; kernels write only changes
     # The error for the two numbers that its kernels report. Text is an OutOfRangeError's format.
     fault: str | Callable[[int, int], LapilliError] = BAD_INDEX
     # `sample(*specs, **attributes)` gives, by place, the inputs that random numbers would not suit.

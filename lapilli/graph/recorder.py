@@ -87,7 +87,10 @@ class _Recorder:
             outputs = tuple(None if spec is None else Value.new(spec) for spec in specs)
             matrices = tuple(value and self._stand_in(engine, value) for value in outputs)
         else:
-            matrices = request.out
+            matrices = tuple(
+                self._stand_in(engine, Value.new(spec)) if spec and matrix is None else matrix
+                for matrix, spec in zip(request.out, specs, strict=True)
+            )
             outputs = tuple(None if m is None else self._value(m, name) for m in matrices)
             if op.in_place and outputs[0] and self._is_intermediate(outputs[0]):
                 outputs = (self._renamed(outputs[0]),)
@@ -117,7 +120,7 @@ class _Recorder:
             return None
         first_writes: dict[Block, Node] = {}
         for node in self._writes:
-            for block in blocks(node.outputs):
+            for block in blocks(node.outputs[:1] if node.op.updates else node.outputs):
                 first_writes.setdefault(block, node)
         for block in blocks(self._arguments):
             first_writes.pop(block, None)

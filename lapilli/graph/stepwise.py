@@ -48,7 +48,10 @@ class Stepwise:
             return tuple([value and view(value) for value in values])
 
         def run(node: Node, recipe: Recipe, origin: Origin) -> None:
-            out = views(node.outputs) if node.overwrites else None
+            out = None
+            if node.overwrites:  # an op that updates its first output makes the others anew
+                existing = node.outputs[:1] if node.op.updates else node.outputs
+                out = views(existing) + (None,) * (len(node.outputs) - len(existing))
             made = call.run(
                 engine, recipe, views(node.inputs), node.scalars, out=out, origin=origin
             )

@@ -31,8 +31,10 @@ def lower(
         spec.check_u32(name, "the result")
     for spec in filter(None, results):
         target.check_buffer(spec.nbytes, name, f"the result ({spec})")
-    if outputs is None:
-        outputs = [Layout.dense(s.shape, s.dtype) if s else None for s in results]
+    outputs = [
+        view or (Layout.dense(spec.shape, spec.dtype) if spec else None)
+        for view, spec in zip(outputs or [None] * len(results), results, strict=True)
+    ]
     views = [view and view._replace(slot=slot) for slot, view in enumerate([*inputs, *outputs])]
     builder = Builder(op, target, len(views), choices or {}, workspace)
     if any(spec and spec.size for spec in results):
