@@ -1,6 +1,8 @@
 """Small random decoders, transformers' logits for any, and a converter to GGUF."""
 
 import json
+from collections.abc import Callable
+from typing import NamedTuple
 
 import gguf
 import numpy as np
@@ -23,33 +25,10 @@ TEXTS = [
 _SLIDING = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _LONG = {"short_factor": [1.0, 1.5] * 6, "long_factor": [2.0, 3.0] * 6}
-# The model type, and what sets each apart. The windows are far shorter than the tests' texts.
-KINDS = {
-    "llama": ("llama", {"tie_word_embeddings": True}),
-    "llama3": (
-        "llama",
-        {
-            "rope_parameters": _LLAMA3
-            | {"rope_type": "llama3", "rope_theta": 5e5, "original_max_position_embeddings": 64}
-        },
-    ),
-    "mistral": ("mistral", {"sliding_window": 5}),
-    "qwen2": ("qwen2", _SLIDING),
-    "qwen3": ("qwen3", {"head_dim": 64}),
-    "gemma3": (
-        "gemma3_text",
-        {"head_dim": 32, "sliding_window": 5, "query_pre_attn_scalar": 32, "num_hidden_layers": 6},
-    ),
-    "phi3": ("phi3", {"sliding_window": 7}),
-    "phi3-long": (
-        "phi3",
-        {
-            "original_max_position_embeddings": 128,
-            "rope_parameters": _LONG
-            | {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75},
-        },
-    ),
-}
+# No two of these are equal, nor are the widths of all queries (192) and of all keys (64).
+DISTINCT_SIZES = {"hidden_size": 96, "intermediate_size": 160, "num_hidden_layers": 3}
+DISTINCT_SIZES |= {"vocab_size": 280}  # with room for the tokens that a tokenizer class adds
+DISTINCT_SIZES |= {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 32}
 
 
 def byte_tokenizer():
@@ -66,22 +45,71 @@ def byte_tokenizer():
     return backend
 
 
-def tiny_decoder(folder, kind="llama", shard="1GB", **changes):
+class Kind(NamedTuple):
+    """A small random model of one family. `test_families.py` holds each to transformers."""
+
+    model_type: str
+    settings: dict  # what sets it apart; it goes before the common sizes
+    conversions: tuple = ((),)  # for each GGUF file to try, the flags of llama.cpp's converter
+    rewrites: tuple = ()  # for each other form of the first file, a function for `rewritten`
+    tokenizer: Callable = byte_tokenizer
+    publish: Callable | None = None  # changes the saved folder to the form that is published
+
+
+# The windows are far shorter than the tests' texts.
+KINDS = {
+    "llama": Kind("llama", {"tie_word_embeddings": True}, ((), ("--fuse-qkv",))),
+    "llama3": Kind(
+        "llama",
+        {
+            "rope_parameters": _LLAMA3
+            | {"rope_type": "llama3", "rope_theta": 5e5, "original_max_position_embeddings": 64}
+        },
+    ),
+    "mistral": Kind("mistral", {"sliding_window": 5}, ()),  # the converter drops the window
+    "qwen2": Kind("qwen2", _SLIDING, ()),  # GGUF has no place for which layers have windows
+    "qwen3": Kind("qwen3", {"head_dim": 64, "num_attention_heads": 4}),
+    "gemma3": Kind(
+        "gemma3_text",
+        {"head_dim": 32, "sliding_window": 5, "query_pre_attn_scalar": 32, "num_hidden_layers": 6}
+        | {"vocab_size": 260},  # its converter drops the rows that have no token
+    ),
+    "phi3": Kind("phi3", {"sliding_window": 7, "hidden_size": 128, "num_attention_heads": 4}),
+    "phi3-long": Kind(
+        "phi3",
+        {
+            "hidden_size": 128,
+            "num_attention_heads": 4,
+            "original_max_position_embeddings": 128,
+            "rope_parameters": _LONG
+            | {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75},
+        },
+    ),
+}
+
+
+def tiny_decoder(folder, kind="llama", shard="1GB", sizes=None, **changes):
+    """Save a random model. `sizes` yield to the kind's own settings, and those to `changes`."""
     torch.manual_seed(0)
-    model_type, own = KINDS[kind]
-    sizes = {"vocab_size": 260, "hidden_size": 128, "intermediate_size": 160}
-    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
-    sizes |= {"max_position_embeddings": 256, "pad_token_id": 0, "bos_token_id": 1}
-    options = json.loads(json.dumps(sizes | {"eos_token_id": 2} | own | changes))
+    kind = KINDS[kind]
+    common = {"vocab_size": 260, "hidden_size": 128, "intermediate_size": 160}
+    common |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
+    common |= {"max_position_embeddings": 256, "pad_token_id": 0, "bos_token_id": 1}
+    options = common | {"eos_token_id": 2} | (sizes or {}) | kind.settings | changes
     model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(model_type, **options)
+        transformers.AutoConfig.for_model(kind.model_type, **json.loads(json.dumps(options)))
     )
-    for parameter in model.parameters():  # as made, they are too small for attention to matter
-        parameter.data += 0.15 * torch.randn_like(parameter)
+    # As made, matrices are too small for attention to matter, and the rest are constants.
+    saved = model.state_dict()
+    buffers = [b for name, b in model.named_buffers() if name in saved and b.is_floating_point()]
+    for tensor in (*model.parameters(), *buffers):
+        tensor.data += 0.15 * torch.randn_like(tensor)
     model.save_pretrained(folder, max_shard_size=shard)
-    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    kind.tokenizer().save(str(folder / "tokenizer.json"))
     settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    if kind.publish:
+        kind.publish(folder)
     return folder
 
 
@@ -105,7 +133,7 @@ def greedy(name, tokens, count):
 
 
 def to_gguf(folder, path, stored="F32", *, pre="smollm", edit=None, **splitting):
-    """As llama.cpp's converter writes it. `edit` gets the writer before it is saved."""
+    """An older family, without the converter's start-up. `edit` gets the writer before it saves."""
     config = transformers.AutoConfig.from_pretrained(folder)
     name = {"mistral": "llama", "gemma3_text": "gemma3"}.get(config.model_type, config.model_type)
     writer = gguf.GGUFWriter(path, name, **splitting)
@@ -124,6 +152,23 @@ def to_gguf(folder, path, stored="F32", *, pre="smollm", edit=None, **splitting)
         writer.add_tensor(own, gguf.quantize(values, kind), raw_dtype=kind)
     if edit:
         edit(writer)
+    write(writer)
+    return path
+
+
+def rewritten(source, path, change):
+    """Copy a float32 GGUF file. `change(metadata, tensors)` edits the two dicts in place."""
+    reader = gguf.GGUFReader(source)
+    fields = {key: field for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    metadata = {key: field.contents() for key, field in fields.items()}
+    tensors = {tensor.name: np.array(tensor.data) for tensor in reader.tensors}
+    change(metadata, tensors)
+    writer = gguf.GGUFWriter(path, metadata.pop("general.architecture"))
+    for key, value in metadata.items():
+        types = fields[key].types if key in fields else [gguf.GGUFValueType.get_type(value)]
+        writer.add_key_value(key, value, *types)
+    for name, values in tensors.items():
+        writer.add_tensor(name, np.ascontiguousarray(values))
     write(writer)
     return path
 

@@ -15,22 +15,6 @@ from tests.trace import faults
 CAPITAL, PARIS = [504, 3575, 282, 4649, 314], [7042, 30, 7042, 314, 260, 3995]
 
 
-@pytest.mark.turns(1)
-@pytest.mark.parametrize("kind", decoders.KINDS)
-def test_each_architecture_agrees_past_its_window(one_engine, tmp_path, kind):
-    folder = decoders.tiny_decoder(tmp_path, kind, eos_token_id=0)
-    expected, model = (
-        decoders.logits(folder, TOKENS),
-        TextGenerator.from_pretrained(folder, one_engine),
-    )
-    assert_near(model.logits(TOKENS), expected)
-    model.tokenizer.end_tokens = frozenset({0})  # as in transformers, which goes on after </s>
-    assert model.generate(TOKENS, max_tokens=10).tokens == decoders.greedy(folder, TOKENS, 10)
-    if kind != "qwen2":  # GGUF has no place for which of its layers have windows
-        saved = decoders.to_gguf(folder, tmp_path / "model.gguf")
-        assert_near(TextGenerator.from_pretrained(saved, one_engine).logits(TOKENS), expected)
-
-
 def test_a_long_context_takes_phi3s_long_factors_and_its_prompt_goes_in_chunks(
     one_engine, tmp_path
 ):

@@ -36,7 +36,7 @@ def test_the_manuals_granite_is_short_and_agrees_with_transformers(
     assert len(source.splitlines()) < 100
     monkeypatch.setitem(sys.modules, "granite", family)
     monkeypatch.setattr(registry, "_DECODERS", list(registry._DECODERS))
-    monkeypatch.setitem(decoders.KINDS, "granite", ("granite", MULTIPLIERS))
+    monkeypatch.setitem(decoders.KINDS, "granite", decoders.Kind("granite", MULTIPLIERS))
     exec(source, vars(family))
     registry.register_decoder(family.Granite)
 
