@@ -19,6 +19,7 @@ from lapilli.engine.contract import Contract, Expected, Op
 from lapilli.engine.lowering import tuner, tuning
 from lapilli.engine.lowering.target import Target
 from lapilli.engine.lowering.tuning import TuningFile
+from lapilli.engine.lowering.tuning_migration import FIRST_KERNELS
 from lapilli.ops.case import Case, Input
 from lapilli.ops.elementwise import strided
 from lapilli.ops.elementwise.functions import FUNCTIONS
@@ -226,7 +227,7 @@ def test_a_winner_that_was_timed_over_no_keys_is_kept_in_the_file_and_not_obeyed
 @pytest.fixture
 def first_release(monkeypatch):
     """Takes today's kernels for those that a file without digests was tuned on."""
-    monkeypatch.setitem(tuning._FIRST_KERNELS, "elementwise", tuning.kernels_digest("elementwise"))
+    monkeypatch.setitem(FIRST_KERNELS, "elementwise", tuning.kernels_digest("elementwise"))
 
 
 def test_a_version_1_file_is_obeyed(file, first_release):

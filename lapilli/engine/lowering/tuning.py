@@ -14,6 +14,7 @@ from lapilli.base.files import replacing
 from lapilli.base.integers import power_of_two
 from lapilli.engine.bindings.device import Device
 from lapilli.engine.layout import Layout
+from lapilli.engine.lowering import tuning_migration as migration
 from lapilli.engine.lowering.kernel import SHADERS, without_comments
 from lapilli.engine.lowering.recipe import Recipe
 
@@ -21,18 +22,6 @@ FORMAT = "lapilli-tuning"
 VERSION = 1
 _MOST_ENTRIES = 8192
 _LARGEST_FILE = 16 * 2**20
-# The kernels of the release that stored no digests beside its winners.
-_FIRST_KERNELS = {
-    "attention": "8c31ff3ca9f6",
-    "conv": "5b94255ae877",
-    "elementwise": "b74d3045e4f5",
-    "index": "42c2c2995b9a",
-    "linear": "628333782a57",
-    "norm": "3255233cc978",
-    "pool": "31b39703639c",
-    "reduce": "16154533a336",
-    "software": "80c50e778eda",
-}
 Texts = dict[str, str]
 
 
@@ -51,24 +40,12 @@ class _NewerFormatError(FormatError):
 def shape_class(recipe: Recipe) -> str:
     """Of a default recipe, the calls that should share a winner: sizes round to a power of two."""
     inputs = " ".join(_operand_class(view) for view in recipe.inputs)
-    attributes = [f"{k}={v}" for k, v in _keyed(recipe).items() if not isinstance(v, float)]
+    keyed = migration.key_attributes(recipe)
+    attributes = [f"{k}={v}" for k, v in keyed.items() if not isinstance(v, float)]
     text = ",".join(sorted(attributes))
     if len(text) > 200:
         text = hashlib.sha256(text.encode()).hexdigest()[:16]
-    name = recipe.op.contract.name
-    # The first tuner timed attention with `key_lengths` over no keys, so those winners are unused.
-    if name == "attention" and len(recipe.inputs) > 4:
-        text += " with-keys"
-    return f"{name} {inputs} {text}".rstrip()
-
-
-def _keyed(recipe: Recipe) -> Mapping[str, Any]:
-    """The attributes as version 1's keys have them: a convolution's end in its default's tile."""
-    name, tile = recipe.op.contract.name, recipe.arithmetic.get("winograd", 0)
-    if name == "fused_conv2d":
-        (first, operands, attributes), *later = recipe.attributes["parts"]
-        return {"parts": ((first, operands, (*attributes, ("winograd", tile))), *later)}
-    return {**recipe.attributes, "winograd": tile} if name == "conv2d" else recipe.attributes
+    return f"{recipe.op.contract.name} {inputs} {text}{migration.key_suffix(recipe)}".rstrip()
 
 
 @functools.cache
@@ -122,9 +99,7 @@ class TuningFile:
         entry = self._winners.get(key)
         if entry is None:
             return None
-        then = entry.kernels
-        if then is None:
-            then = {folder: _FIRST_KERNELS.get(folder, "") for folder in folders}
+        then = migration.first_kernels(folders) if entry.kernels is None else entry.kernels
         unchanged = all(kernels_digest(folder) == digest for folder, digest in then.items())
         return entry.choices if unchanged else None
 

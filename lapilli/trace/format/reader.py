@@ -6,28 +6,28 @@ from dataclasses import replace
 from typing import IO, Any, TypeVar
 
 import msgspec
+from msgspec import convert
 
 from lapilli.base.errors import FormatError
 from lapilli.engine import dtypes
 from lapilli.engine.bindings.protocol import Timing
 from lapilli.engine.layout import U32_MAX, Layout
-from lapilli.trace.format import patches, schema
+from lapilli.trace.format import migration, patches, schema
 from lapilli.trace.format.container import Container, Frame
 from lapilli.trace.format.records import (
     ARRAY,
-    BufferBinding,
-    ContractId,
     Log,
     Lowering,
     Machine,
     Operand,
     RecordedDispatch,
-    Scratch,
     SemanticDispatch,
     StoredArray,
+    Word,
 )
 
 Item = TypeVar("Item")
+Fields = dict[str, Any]
 
 
 def read(file: IO[bytes], name: str) -> Log:
@@ -72,10 +72,9 @@ class _Reader:
         elif frame.kind == schema.SPIRV:
             self._modules[frame.position] = frame
         elif frame.kind == schema.MACHINE:
-            fields = msgspec.structs.asdict(_decode(frame, schema.Machine))
-            self._machines[frame.position] = Machine(**fields)
+            self._machines[frame.position] = _decode(frame, Machine)
         elif frame.kind == schema.LOWERING:
-            self._lowerings[frame.position] = self._lowering(_decode(frame, schema.Lowering))
+            self._lowerings[frame.position] = self._lowering(_decode(frame, Fields))
         elif frame.kind == schema.CALL:
             self._calls[frame.position] = self._call(_decode(frame, schema.Call), 0)
         elif frame.kind == schema.RESULT:
@@ -163,58 +162,35 @@ class _Reader:
             _require(fits and not spare, "an operand does not fit its values")
         return Operand(layout, operand.storage, operand.version, operand.storage_bytes, value)
 
-    def _lowering(self, lowering: schema.Lowering) -> Lowering:
-        inputs, outputs = (
-            tuple(map(_layout, lowering.inputs)),
-            tuple(map(_layout, lowering.outputs)),
-        )
-        slots = len(inputs) + len(outputs) + len(lowering.scratch)
-        attributes, tile = _without_tile(
-            lowering.contract, schema.decode_attributes(lowering.attributes)
-        )
-        _require(isinstance(tile, int) and 0 <= tile <= U32_MAX, "Winograd's tile is no size")
-        by_winograd = tile and lowering.choices.get("conv") == "winograd"
-        return Lowering(
-            ContractId(lowering.contract, lowering.version, lowering.bound),
-            attributes,
-            inputs,
-            outputs,
-            lowering.choices,
-            tuple(Scratch(*scratch) for scratch in lowering.scratch),
-            tuple(self._dispatch(dispatch, slots) for dispatch in lowering.dispatches),
-            lowering.sliced,
-            arithmetic={"winograd": tile} if by_winograd else lowering.arithmetic,
-        )
+    def _lowering(self, fields: Fields) -> Lowering:
+        """Replace the fields that a file holds in another form, and then check all of them."""
+        launches = convert(fields.get("launches"), list[Fields])
+        fields |= {
+            "contract": [fields.get(name) for name in ("contract", "version", "bound")],
+            "attributes": schema.decode_attributes(convert(fields.get("attributes"), Fields)),
+            "inputs": _layouts(fields.get("inputs")),
+            "outputs": _layouts(fields.get("outputs")),
+            "dispatches": [self._dispatch_fields(launch) for launch in launches],
+            "recorded_op": None,
+        }
+        lowering = convert(fields, Lowering)
+        slots = len(lowering.inputs) + len(lowering.outputs) + len(lowering.scratch)
+        for dispatch in lowering.dispatches:
+            _check_dispatch(dispatch, slots)
+        return migration.with_arithmetic(lowering)
 
-    def _dispatch(self, dispatch: schema.Dispatch, slots: int) -> RecordedDispatch:
-        _require(all(b.slot < slots for b in dispatch.bindings), "a binding has no buffer")
-        _require(len(dispatch.push) == len(dispatch.push_types), "push constants and names differ")
-        known = all(number < len(dispatch.constants) for number in dispatch.constant_ids.values())
-        _require(known, "a specialization constant has no value")
-        return RecordedDispatch(
-            dispatch.kernel,
-            dispatch.defines,
-            _find(self._modules, dispatch.spirv, "SPIR-V module"),
-            tuple(BufferBinding(*msgspec.structs.astuple(b)) for b in dispatch.bindings),
-            dispatch.push_types,
-            _push(dispatch.push),
-            dispatch.constant_ids,
-            dispatch.constants,
-            dispatch.workgroups,
-            dispatch.subgroup_size,
-            dispatch.flops,
-            dispatch.cost,
-        )
+    def _dispatch_fields(self, fields: Fields) -> Fields:
+        return fields | {
+            "spirv": _find(self._modules, convert(fields.get("spirv"), int), "SPIR-V module"),
+            "push": _push(convert(fields.get("push"), list[Word])),
+        }
 
 
-def _without_tile(contract: str, attributes: dict[str, Any]) -> tuple[dict[str, Any], Any]:
-    """Files from before arithmetic was declared have Winograd's tile as an attribute."""
-    if contract == "conv2d":
-        return attributes, attributes.pop("winograd", 0)
-    match attributes.get("parts"):
-        case (("conv2d", operands, (*others, ("winograd", tile))), *later):
-            return attributes | {"parts": (("conv2d", operands, tuple(others)), *later)}, tile
-    return attributes, 0
+def _check_dispatch(dispatch: RecordedDispatch, slots: int) -> None:
+    _require(all(b.slot < slots for b in dispatch.bindings), "a binding has no buffer")
+    _require(len(dispatch.push) == 4 * len(dispatch.push_types), "push constants and names differ")
+    known = all(number < len(dispatch.constants) for number in dispatch.constant_ids.values())
+    _require(known, "a specialization constant has no value")
 
 
 def _decode(frame: Frame, kind: type[Item]) -> Item:
@@ -242,9 +218,11 @@ def _reach(layout: Layout) -> int:
     return high - low
 
 
-def _layout(stored: schema.Layout | None) -> Layout | None:
-    if stored is None:
-        return None
+def _layouts(stored: Any) -> list[Layout | None]:
+    return [view and _layout(view) for view in convert(stored, list[schema.Layout | None])]
+
+
+def _layout(stored: schema.Layout) -> Layout:
     _require(len(stored.shape) == len(stored.strides), "a shape and its strides differ in rank")
     layout = Layout(stored.shape, stored.strides, stored.offset, dtypes.resolve(stored.dtype, ""))
     layout.spec.check_u32("trace", "an operand")

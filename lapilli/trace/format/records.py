@@ -1,23 +1,29 @@
-"""What a trace is made of. Nothing here refers to an open device."""
+"""The records that a trace is made of. None of them refers to an open device.
+
+The types of `Machine`'s and `Lowering`'s fields are also what the reader holds a file to.
+"""
 
 import functools
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
+from msgspec import Meta
 
 from lapilli.base.errors import ArgumentError
 from lapilli.engine.bindings.protocol import Timing
-from lapilli.engine.contract import REGISTRY, Arithmetic, Op
+from lapilli.engine.contract import REGISTRY, Op
 from lapilli.engine.dtypes import Array, DType
-from lapilli.engine.layout import Layout, Shape
-from lapilli.trace.format.container import Ending, Frame
+from lapilli.engine.layout import U32_MAX, Layout, Shape
+from lapilli.trace.format.container import Ending
 from lapilli.trace.format.patches import Values
 
 PUSH_CODES = {"uint": "I", "int": "i", "float": "f"}
 ARRAY = b"DATA"  # the kind of frame that holds values
+Word = Annotated[int, Meta(ge=0, le=U32_MAX)]
+Amount = Annotated[float, Meta(ge=0, le=1e30)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,9 +35,9 @@ class Machine:
     type: str
     driver: str
     binding: str
-    clock: str  # "device" where timings are the device's timestamps, else "host"
+    clock: Literal["device", "host"]  # whose clock the timings are by
     features: tuple[str, ...]
-    limits: dict[str, Any]
+    limits: dict[str, int | tuple[int | tuple[int, ...], ...]]
     versions: dict[str, str]
 
     def __str__(self) -> str:
@@ -102,7 +108,7 @@ class Operand:
 
 class ContractId(NamedTuple):
     name: str
-    version: int
+    version: Word
     bound: str  # the error bound in words
 
 
@@ -114,9 +120,9 @@ class BufferBinding:
     """
 
     name: str
-    access: str  # "read", "write" or "read_write"
-    slot: int
-    offset: int  # the byte of that buffer at which the binding starts
+    access: Annotated[str, Meta(pattern=r"^(read|write|read_write)\Z")]
+    slot: Annotated[int, Meta(ge=-1)]
+    offset: Word  # the byte of that buffer at which the binding starts
     present: bool  # false where it is only filled to satisfy Vulkan
 
 
@@ -126,21 +132,21 @@ class RecordedDispatch:
 
     kernel: str
     defines: Mapping[str, str]
-    spirv: bytes | Frame = field(repr=False)  # a frame holds it deflated
+    spirv: Any = field(repr=False)  # bytes, or the `Frame` that holds them deflated
     bindings: tuple[BufferBinding, ...]
-    push_types: Mapping[str, str]
+    push_types: Mapping[str, Annotated[str, Meta(pattern=r"^(uint|int|float)\Z")]]
     push: bytes
-    constant_ids: Mapping[str, int]
-    constants: tuple[int, ...]
-    workgroups: tuple[int, int, int]
-    subgroup_size: int
-    flops: float
-    cost: float
+    constant_ids: Mapping[str, Word]
+    constants: tuple[Word, ...]
+    workgroups: tuple[Word, Word, Word]
+    subgroup_size: Word
+    flops: Amount
+    cost: Amount
 
 
 class Scratch(NamedTuple):
-    kind: str  # "temporary", "packed" or "fault"
-    nbytes: int
+    kind: Annotated[str, Meta(pattern=r"^(temporary|packed|fault)\Z")]
+    nbytes: Word
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,13 +161,13 @@ class Lowering:
     scratch: tuple[Scratch, ...]
     dispatches: tuple[RecordedDispatch, ...]
     sliced: bool = False  # the dispatches are those of a larger call, which this was cut from
-    recorded_op: Op | None = None  # in the process that recorded it
-    arithmetic: Arithmetic = field(default_factory=dict)
+    recorded_op: Any = None  # the `Op`, in the process that recorded it; no file has one
+    arithmetic: Mapping[str, Word | str] = field(default_factory=dict)
 
     @property
     def op(self) -> Op | None:
         """The op as this process knows it, if it does."""
-        op = self.recorded_op or REGISTRY.get(self.contract.name)
+        op: Op | None = self.recorded_op or REGISTRY.get(self.contract.name)
         return op if op and op.contract.version == self.contract.version else None
 
 

@@ -1,15 +1,20 @@
-"""The JSON inside a trace file's frames, version 1. Readers ignore fields that they do not know."""
+"""The JSON inside a trace file's frames. Readers ignore fields that they do not know.
+
+A machine and a lowering are stored as `records.py` declares them. An op is stored as two frames, a
+`Call` before it runs and a `Result` after, so that a file shows what was in flight at a crash.
+"""
 
 import math
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import numpy as np
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct
 
-from lapilli.engine.layout import MAX_RANK, U32_MAX
+from lapilli.engine.layout import MAX_RANK
+from lapilli.trace.format.records import Word
 
 MACHINE, SPIRV, LOWERING = b"MACH", b"SPRV", b"LOWR"
 CALL, RESULT, ABANDONED, NOTE = b"CALL", b"DONE", b"DROP", b"NOTE"
@@ -17,25 +22,9 @@ REPLAYED = b"RPLY"
 LARGEST_JSON = 16 * 2**20
 DEEPEST_ATTRIBUTE = 64
 
-Word = Annotated[int, Meta(ge=0, le=U32_MAX)]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]  # an identity, or the position of a frame
 Stride = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
-Amount = Annotated[float, Meta(ge=0, le=1e30)]
 TypeName = Annotated[str, Meta(pattern=r"^(float32|float16|bfloat16|int32|bool)\Z")]
-PushType = Annotated[str, Meta(pattern=r"^(uint|int|float)\Z")]
-ScratchKind = Annotated[str, Meta(pattern=r"^(temporary|packed|fault)\Z")]
-
-
-class Machine(Struct):
-    device: str
-    vendor: str
-    type: str
-    driver: str
-    binding: str
-    clock: Literal["device", "host"]
-    features: tuple[str, ...]
-    limits: dict[str, int | tuple[int | tuple[int, ...], ...]]
-    versions: dict[str, str]
 
 
 class Layout(Struct):
@@ -43,43 +32,6 @@ class Layout(Struct):
     shape: Annotated[tuple[Word, ...], Meta(max_length=MAX_RANK)]
     strides: tuple[Stride, ...]
     offset: Word
-
-
-class Binding(Struct):
-    name: str
-    access: Literal["read", "write", "read_write"]
-    slot: Annotated[int, Meta(ge=-1)]
-    offset: Word
-    present: bool
-
-
-class Dispatch(Struct):
-    kernel: str
-    defines: dict[str, str]
-    spirv: Count
-    bindings: tuple[Binding, ...]
-    push_types: dict[str, PushType]
-    push: tuple[Word, ...]
-    constant_ids: dict[str, Word]
-    constants: tuple[Word, ...]
-    workgroups: tuple[Word, Word, Word]
-    subgroup_size: Word
-    flops: Amount
-    cost: Amount
-
-
-class Lowering(Struct):
-    contract: str
-    version: Word
-    bound: str
-    attributes: dict[str, Any]
-    inputs: tuple[Layout | None, ...]
-    outputs: tuple[Layout | None, ...]
-    choices: dict[str, str]
-    scratch: tuple[tuple[ScratchKind, Word], ...]
-    dispatches: tuple[Dispatch, ...] = field(name="launches")
-    sliced: bool
-    arithmetic: dict[str, Word | str] = {}
 
 
 class Operand(Struct, array_like=True):

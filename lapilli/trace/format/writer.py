@@ -1,9 +1,9 @@
 """Records as frames of a trace file."""
 
+import dataclasses
 import struct
 import zlib
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -36,7 +36,7 @@ class Writer:
         self._patches: dict[patches.Patched, int] = {}
 
     def machine(self, machine: Machine) -> int:
-        return self._once(machine, lambda: self._append(schema.MACHINE, asdict(machine)))
+        return self._once(machine, lambda: self._append(schema.MACHINE, machine))
 
     def call(self, op: SemanticDispatch) -> int:
         """An op is in flight from here until its `result`. Gives the position that names it."""
@@ -97,34 +97,22 @@ class Writer:
         return self._once(frame, lambda: self._container.store(frame.kind, frame.read()).position)
 
     def _lowering(self, lowering: Lowering) -> int:
-        document = schema.Lowering(
-            *lowering.contract,
-            schema.encode_attributes(lowering.attributes),
-            tuple(map(_layout, lowering.inputs)),
-            tuple(map(_layout, lowering.outputs)),
-            dict(lowering.choices),
-            tuple(lowering.scratch),
-            tuple(map(self._dispatch, lowering.dispatches)),
-            lowering.sliced,
-            dict(lowering.arithmetic),
-        )
-        return self._container.store(schema.LOWERING, _json(document)).position
-
-    def _dispatch(self, dispatch: RecordedDispatch) -> schema.Dispatch:
-        return schema.Dispatch(
-            dispatch.kernel,
-            dict(dispatch.defines),
-            self._module(dispatch.spirv),
-            tuple(schema.Binding(**asdict(binding)) for binding in dispatch.bindings),
-            dict(dispatch.push_types),
-            _words(dispatch.push),
-            dict(dispatch.constant_ids),
-            dispatch.constants,
-            dispatch.workgroups,
-            dispatch.subgroup_size,
-            dispatch.flops,
-            dispatch.cost,
-        )
+        """Store a lowering. The fields that are named here have another form in a file."""
+        name, version, bound = lowering.contract
+        fields = _fields(lowering) | {
+            "contract": name,
+            "version": version,
+            "bound": bound,
+            "attributes": schema.encode_attributes(lowering.attributes),
+            "inputs": tuple(map(_layout, lowering.inputs)),
+            "outputs": tuple(map(_layout, lowering.outputs)),
+            "launches": [
+                _fields(each) | {"spirv": self._module(each.spirv), "push": _words(each.push)}
+                for each in lowering.dispatches
+            ],
+        }
+        del fields["dispatches"], fields["recorded_op"]
+        return self._container.store(schema.LOWERING, _json(fields)).position
 
     def _module(self, spirv: bytes | Frame) -> int:
         if isinstance(spirv, Frame):
@@ -153,6 +141,11 @@ def write(log: Log, file: IO[bytes]) -> None:
     if log.replayed:
         container.append(schema.REPLAYED, b"")
     container.commit(log.ending)
+
+
+def _fields(record: Lowering | RecordedDispatch) -> dict[str, Any]:
+    values = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+    return {name: dict(v) if isinstance(v, Mapping) else v for name, v in values.items()}
 
 
 def _json(document: Any) -> bytes:
