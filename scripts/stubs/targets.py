@@ -6,8 +6,7 @@ import sys
 from typing import NamedTuple
 
 from lapilli.base.tables import table
-from lapilli.conformance.model_calls import quantized
-from lapilli.ops.case import Case, Input
+from lapilli.bench.workloads import attention, conv2d, linear, quantized
 from scripts.stubs import assembly, drivers
 from scripts.stubs.pipelines import figures
 
@@ -15,18 +14,15 @@ ONE_OF_EACH = ("amd-rdna3", "nvidia-ampere", "intel-arc-b")
 PRODUCT, MATRIX_VECTOR, ATTENTION = (512, 4096, 4096), (1, 4096, 4096), (9, 2048, 64)
 
 
-def _half(*shape: int) -> Input:
-    return Input(shape, "float16")
-
-
+# These are the workloads that ggml can be given too.
 CASES = {
-    "product": Case("linear", _half(*PRODUCT[:2]), _half(*PRODUCT[:0:-1])),
-    "attention": Case("attention", *[_half(*ATTENTION)] * 3),
-    "matrix-vector": Case("linear", _half(*MATRIX_VECTOR[:2]), _half(*MATRIX_VECTOR[:0:-1])),
-    **{f"product {name}": quantized(name, *PRODUCT) for name in ("q4_0", "q4_k")},
-    **{f"matrix-vector {name}": quantized(name, *MATRIX_VECTOR) for name in ("q4_0", "q4_k")},
+    "product": linear("float16", *PRODUCT).case,
+    "attention": attention("float16", *[(1, *ATTENTION)] * 2).case,
+    "matrix-vector": linear("float16", *MATRIX_VECTOR).case,
+    **{f"product {name}": quantized(name, *PRODUCT).case for name in ("q4_0", "q4_k")},
+    **{f"matrix-vector {name}": quantized(name, *MATRIX_VECTOR).case for name in ("q4_0", "q4_k")},
 }
-CONVOLUTION = Case("conv2d", _half(32, 128, 28, 28), _half(128, 128, 3, 3), padding=1)
+CONVOLUTION = conv2d("float16", (32, 128, 28, 28), 128, 3).case
 # Both engines print a driver's statistics so. ggml also builds kernels that only convert or merge.
 _STATISTICS = re.compile(
     r"pipeline stats for (?!\S*(?:reduce|cpy|quantize_q8))(.*?)(?=pipeline stats|\Z)", re.DOTALL

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from lapilli.bench import baselines
+from lapilli.bench import baselines, workloads
 from lapilli.bench.card import decoder, networks, run, trials
 from lapilli.bench.card.peer import Peer
 from lapilli.cli.main import main
@@ -13,15 +13,14 @@ from lapilli.models.families import bert, resnet
 from tests.trace.faults import broken, one_percent, wrong_constant
 
 LIMITS = {"float32": 1e10, "matrix": None, "bandwidth": 1e10}
-SMALL = [
-    trials._linear("bfloat16", 40, 64, 24),
-    trials._attention("float32", *[(2, 2, 40, 8)] * 2, causal=True),
-    trials._attention("float32", (2, 4, 1, 8), (2, 2, 40, 8)),
-    trials._conv("float32", (2, 4, 6, 6), 8, 3),
-    trials._rows("layer_norm", "float32", (70, 32), 2),
-    trials._rows("rms_norm", "float32", (70, 32), 1),
-    trials._rows("softmax", "float32", (70, 32), 0),
+WORKLOADS = [
+    workloads.linear("bfloat16", 40, 64, 24),
+    workloads.attention("float32", *[(2, 2, 40, 8)] * 2, causal=True),
+    workloads.attention("float32", (2, 4, 1, 8), (2, 2, 40, 8)),
+    workloads.conv2d("float32", (2, 4, 6, 6), 8, 3),
+    *(workloads.rowwise(op, "float32", (70, 32)) for op in ("layer_norm", "rms_norm", "softmax")),
 ]
+SMALL = [trials.op_trial(workload) for workload in WORKLOADS]
 
 
 def measured(engine, chosen, peer=None, seconds=3600):

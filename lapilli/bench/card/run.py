@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 from lapilli import Engine, LimitError, OutOfMemoryError
-from lapilli.bench import baselines, rows, timing
+from lapilli.bench import baselines, rows, timing, workloads
 from lapilli.bench.card.decoder import LAYERS, decoder_trial
 from lapilli.bench.card.networks import network_trials
 from lapilli.bench.card.peer import Peer
-from lapilli.bench.card.trials import Ready, Trial, op_trials
+from lapilli.bench.card.trials import Ready, Trial, op_trial
 from lapilli.engine.engine import core_of
 from lapilli.ops.linear.cooperative import matrix_constants
 
@@ -44,7 +44,7 @@ def trials_for(engine: Engine, limits: Limits) -> list[Trial]:
     by_speed = (limits["float32"] or 0) / _FLOPS_FOR_EACH_SAMPLE
     most = min(by_speed, engine.device.limits.memory_bytes / 2**27)
     batch = next((size for size in (32, 8) if size <= most), 1)
-    ops = list(op_trials(batch))
+    ops = [op_trial(workload) for workload in workloads.for_a_card(batch)]
     room = engine.memory().budget_bytes - 2**30
     layers = 2 if engine.device.is_software else max(min(room // 2**27, LAYERS), 1)
     return [*ops[:5], decoder_trial(layers), *network_trials(batch), *ops[5:]]
