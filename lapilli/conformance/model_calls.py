@@ -15,6 +15,7 @@ from lapilli.ops.case import Case, Input
 from lapilli.ops.fused.projections import FUSED_PROJECTIONS
 from lapilli.ops.quantized.cases import linear
 from lapilli.ops.quantized.formats import FORMATS
+from lapilli.ops.recurrent import cases as recurrent
 
 
 def _words(name: str, rows: int, width: int = 4096) -> Input:
@@ -95,7 +96,16 @@ def _paged(kv_heads: int, head_dim: int) -> Iterator[Case]:
         yield Case("cache_write", cache, k, k, Input((512,), "int32"), call=cache_write)
 
 
+def _recurrent(length: int) -> Iterator[Case]:
+    """These have the sizes of Qwen3.5-35B-A3B."""
+    slots = [(0, 1, length)]
+    yield recurrent.convolution(slots, length, 8192, 4, activation="silu")
+    yield recurrent.delta_rule(slots, length, (16, 32), (128, 128))
+
+
 MODEL_CALLS = [
+    *_recurrent(1),
+    *_recurrent(512),
     *(case for heads in [(8, 64), (8, 128), (4, 128), (16, 256)] for case in _paged(*heads)),
     *_of_type("float32"),
     *_of_type("float16"),

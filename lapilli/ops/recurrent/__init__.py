@@ -1,0 +1,1 @@
+"""Recurrent layers: ops that carry a state for each sequence from one call to the next."""
