@@ -86,12 +86,12 @@ def _of_type(dtype: str) -> Iterator[Case]:
     yield Case("topk", new(256_000), 50)
 
 
-def _paged(kv_heads: int, head_dim: int) -> Iterator[Case]:
+def _paged(kv_heads: int, head_dim: int, **sinks: Input) -> Iterator[Case]:
     elements, table = kv_heads * head_dim, Input((1, 257), "int32")
     for dtype in ("float16", "int32"):
         cache = Input((256, 16, row_length(elements, quantized=dtype == "int32")), dtype)
         for q in (Input((1, 32, 1, head_dim)), Input((1, 32, 512, head_dim), "float16")):
-            yield Case("paged_attention", q, cache, table, call=paged_attention)
+            yield Case("paged_attention", q, cache, table, call=paged_attention, **sinks)
         k = Input((512, kv_heads, head_dim))
         yield Case("cache_write", cache, k, k, Input((512,), "int32"), call=cache_write)
 
@@ -107,6 +107,8 @@ MODEL_CALLS = [
     *_recurrent(1),
     *_recurrent(512),
     *(case for heads in [(8, 64), (8, 128), (4, 128), (16, 256)] for case in _paged(*heads)),
+    *_paged(4, 64, sinks=Input((32,))),  # gpt-oss
+    *_paged(4, 512),  # Gemma 4's global layers
     *_of_type("float32"),
     *_of_type("float16"),
     Case("linear", Input((4096, 1024), "bfloat16"), Input((4096, 1024), "bfloat16")),

@@ -17,12 +17,14 @@ from lapilli.engine.lowering.kernel import Variant
 from lapilli.engine.lowering.lower import lower
 from lapilli.engine.lowering.recipe import Dispatch, Recipe
 from lapilli.engine.lowering.target import Target
+from lapilli.ops.attention.attention import ATTENTION
 from lapilli.ops.attention.paged import PAGED_ATTENTION
 from lapilli.ops.case import MARGIN
 from lapilli.trace.analysis.axes import Dimension, Signature, specs_of
 
 LARGEST_COST = 2e9  # of a probe, whose float64 reference then takes about a second
 _LARGEST_TILE, _WIDEST_HEAD = 128, 256
+_SINKS = 5  # their place among attention's inputs
 _ALIGNMENT = 16  # elements; no kernel tells a more aligned stride or offset from this
 
 Specs = Sequence[Spec | None]
@@ -107,24 +109,31 @@ def _along(dimension: Dimension, call: Signature) -> Iterator[Specs]:
 
 def _with_fewer_heads(call: Signature) -> Iterator[Specs]:
     """Attention's heads must shrink in proportion, since kernels know how many share a key."""
-    heads = [spec.shape[-3] if spec and spec.ndim > 2 else 1 for spec in call.inputs]
+    axes = [spec.ndim - 3 if spec and spec.ndim > 2 else None for spec in call.inputs]
+    if call.contract is ATTENTION.contract and len(axes) > _SINKS:
+        axes[_SINKS] = 0
+    heads = [
+        spec.shape[axis] if spec and axis is not None else 1
+        for spec, axis in zip(call.inputs, axes, strict=True)
+    ]
     common = math.gcd(*(count for count in heads if count > 1))
     for divisor in (d for d in range(common // 2, 1, -1) if common % d == 0):
         yield [
-            Spec((*spec.shape[:-3], count // divisor, *spec.shape[-2:]), spec.dtype)
-            if spec and count > 1
+            Spec((*spec.shape[:axis], count // divisor, *spec.shape[axis + 1 :]), spec.dtype)
+            if spec and axis is not None and count > 1
             else spec
-            for spec, count in zip(call.inputs, heads, strict=True)
+            for spec, axis, count in zip(call.inputs, axes, heads, strict=True)
         ]
 
 
 def _with_fewer_pages(call: Signature) -> Iterator[Specs]:
     """Paged attention has as many keys as a row of its page table can name."""
-    *others, table = call.inputs
-    if call.contract is PAGED_ATTENTION.contract and table:
+    if call.contract is PAGED_ATTENTION.contract:
+        q, cache, table, *sinks = call.inputs
+        assert table is not None
         sequences, length = table.shape
         for pages in (count for count in (17, 33, 65, 129) if count < length - 1):
-            yield [*others, Spec((sequences, 1 + pages), table.dtype)]
+            yield [q, cache, Spec((sequences, 1 + pages), table.dtype), *sinks]
 
 
 def _at_sizes(

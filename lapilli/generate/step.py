@@ -140,12 +140,20 @@ class Step:
         self._parts = [part for part in parts if part.shape[0]]
 
     def attention(
-        self, layer: int, q: Matrix, k: Matrix | None, v: Matrix | None, scale: float | None = None
+        self,
+        layer: int,
+        q: Matrix,
+        k: Matrix | None,
+        v: Matrix | None,
+        scale: float | None = None,
+        *,
+        sinks: Matrix | None = None,
     ) -> Matrix:
         """Cache k and v, and attend from each token to those of its sequence up to itself.
 
         q, k and v are `[heads, tokens, head_dim]`, and the result is `[tokens, heads * head_dim]`.
-        A layer that shares another's keys and values gives None for them.
+        A layer that shares another's keys and values gives None for them. `sinks` has a
+        logit for each of q's heads, as in `ops.attention`.
         """
         layout = self._cache.layout
         spec = layout.specs[layer]
@@ -157,7 +165,7 @@ class Step:
             for buffer, keys, values in zip(buffers, *_by_heads(len(buffers), k, v), strict=True):
                 cache_write(buffer, keys.swapaxes(0, 1), values.swapaxes(0, 1), self._slots[pool])
 
-        def attend(part: _Part, queries: Matrix, buffer: Matrix) -> Matrix:
+        def attend(part: _Part, queries: Matrix, buffer: Matrix, sinks: Matrix | None) -> Matrix:
             heads, _, head_dim = queries.shape
             queries = queries[:, part.tokens].reshape(heads, *part.shape, head_dim).swapaxes(0, 1)
             # A chunk's queries are worth rounding to the cache's precision, for matrix hardware.
@@ -168,12 +176,16 @@ class Step:
                 self._page_tables[pool, part.sequences],
                 scale=scale,
                 window=spec.window,
+                sinks=sinks,
             ).swapaxes(1, 2)
             return (y.astype(q.dtype) if rounds else y).reshape(-1, heads * head_dim)
 
         (groups,) = _by_heads(len(buffers), q)
-        pairs = list(zip(groups, buffers, strict=True))
-        return _joined([_joined([attend(p, *pair) for pair in pairs], 1) for p in self._parts], 0)
+        group_sinks = [None] * len(buffers) if sinks is None else _by_heads(len(buffers), sinks)[0]
+        operands = list(zip(groups, buffers, group_sinks, strict=True))
+        return _joined(
+            [_joined([attend(p, *each) for each in operands], 1) for p in self._parts], 0
+        )
 
     def recurrent(self, layer: int, function: Recurrence, *inputs: Matrix) -> Matrix:
         """Run a layer's recurrence over inputs `[tokens, ...]`, and keep its states.

@@ -262,7 +262,8 @@ def attention(draw):
     scores = [draw(st.sampled_from([size, 1])) for size in (*q.shape[:-1], keys)]
     mask = draw(matrices(scores[-draw(st.integers(2, 5)) :], (*FLOATS, "bool", "bool")) | st.none())
     scale = draw(st.sampled_from([None, 1.0, -math.pi / 10]))
-    return Case("attention", q, k, v, mask, causal=draw(st.booleans()), scale=scale)
+    sinks = draw(st.none() | matrices((heads * sharing,)))
+    return Case("attention", q, k, v, mask, causal=draw(st.booleans()), scale=scale, sinks=sinks)
 
 
 _NORMS = ("layer_norm", "rms_norm", "group_norm", "instance_norm")

@@ -30,6 +30,7 @@ def attention(
     scale: float | None = None,
     key_lengths: Matrix | ArrayLike | None = None,
     window: int | None = None,
+    sinks: Matrix | None = None,
 ) -> Matrix:
     """`softmax(q @ k.T * scale + mask) @ v` over `[..., heads, length, width]`, in q's type.
 
@@ -42,6 +43,9 @@ def attention(
     Matrix of lengths is clipped to the keys that there are. With `window`, a query sees only the
     keys less than that far from its own.
 
+    `sinks` has a floating logit for each head, as in gpt-oss. It joins each of the head's softmaxes
+    without being scaled, and has no value, so the keys' weights add up to less than one.
+
     Memory grows with the length, not its square. Blocks of keys that a mask or the window hides are
     skipped, so a NaN in such a value may or may not reach the result.
 
@@ -51,11 +55,13 @@ def attention(
         "causal": arguments.flag(causal, "attention", "causal"),
         "scale": None if scale is None else arguments.real(scale, "attention", "scale"),
     }
-    # Stored traces and tuning keys have neither, so each is there only where it is given.
+    # Stored traces and tuning keys lack these three, so each is there only where it is given.
     if window is not None:
         attributes["window"] = min(arguments.integer(window, "attention", "window", 1), 2**30)
-    lengths = () if key_lengths is None else (_uploaded(key_lengths, k),)
-    result: Matrix = apply(ATTENTION, (q, k, v, mask, *lengths), attributes)[0]
+    optional = [None if key_lengths is None else _uploaded(key_lengths, k), sinks]
+    while optional and optional[-1] is None:
+        optional.pop()
+    result: Matrix = apply(ATTENTION, (q, k, v, mask, *optional), attributes)[0]
     return result
 
 
@@ -72,8 +78,20 @@ def _uploaded(lengths: Any, k: Matrix) -> Matrix:
     return uploaded
 
 
+def check_sinks(op: str, sinks: Spec | None, heads: int) -> None:
+    arguments.floating(op, sinks=sinks)
+    if sinks is not None and sinks.shape != (heads,):
+        raise ShapeError(f"{op}: sinks is {list(sinks.shape)}, but must be [{heads}], one a head")
+
+
 def _infer(
-    q: Spec, k: Spec, v: Spec, mask: Spec | None, lengths: Spec | None = None, **attributes: Any
+    q: Spec,
+    k: Spec,
+    v: Spec,
+    mask: Spec | None,
+    lengths: Spec | None = None,
+    sinks: Spec | None = None,
+    **attributes: Any,
 ) -> Spec:
     arguments.require("attention", q=q, k=k, v=v)
     arguments.floating("attention", q=q, k=k, v=v)
@@ -117,6 +135,7 @@ def _infer(
                 f"attention: key_lengths {list(lengths.shape)} does not match the first axes of "
                 f"{list(rows[:-1])} {shapes}"
             )
+    check_sinks("attention", sinks, heads)
     return Spec((*rows, v.shape[-1]), q.dtype)
 
 
@@ -126,6 +145,7 @@ def reference(
     v: Array,
     mask: Array | None,
     lengths: Array | None = None,
+    sinks: Array | None = None,
     *,
     causal: bool,
     scale: float | None,
@@ -150,6 +170,8 @@ def reference(
         shape = lowering.aligned_lengths(lengths.shape, len(planes))
         ends = lengths.clip(0, keys).reshape(*shape, 1, 1)
         k, v = (np.where(np.arange(keys)[:, None] < ends, bounds.wide(x), 0) for x in (k, v))
+    if sinks is not None:
+        sinks = bounds.wide(sinks).reshape((-1, 1, 1) if planes else (1, 1))
     step = max(1, _SCORES_AT_ONCE // max(1, keys * math.prod(planes)))
     for start in range(0, queries if keys else 0, step):
         rows = np.s_[..., start : start + step, :]
@@ -159,16 +181,30 @@ def reference(
         seen = (np.arange(keys) < ends) & (behind >= 0 if causal else True)
         added = np.where(seen & (np.abs(behind) < (window or np.inf)), added, -np.inf)
         value[rows], error[rows] = _attend(
-            q[rows], k, bounds.wide(v), added, matrix_units, key_rounding
+            q[rows], k, bounds.wide(v), added, sinks, matrix_units, key_rounding
         )
     return Expected(value, error)
 
 
 def _attend(
-    q: Array, k: Array, v: Array, added: Array, matrix_units: str, key_rounding: float
+    q: Array,
+    k: Array,
+    v: Array,
+    added: Array,
+    sinks: Array | None,
+    matrix_units: str,
+    key_rounding: float,
 ) -> Expected:
     products = bounds.product(q, k.swapaxes(-1, -2), matrix_units)
     scores = np.where(np.isneginf(added), -np.inf, products.value + added)
+    score_errors = products.error
+    if key_rounding:
+        key_errors = key_rounding * (np.abs(q) @ np.abs(k).swapaxes(-1, -2))
+        score_errors = score_errors + key_errors
+    if sinks is not None:  # a sink is one more key, whose score is exact and whose value is zero
+        sees_no_key = np.isneginf(scores).all(-1, keepdims=True)
+        scores = np.concatenate([scores, np.where(sees_no_key, -np.inf, sinks)], -1)
+        score_errors, v = _with_zeros(score_errors, -1), _with_zeros(v, -2)
     dropped = np.isneginf(scores)
     gaps = np.where(dropped, 0, scores - scores.max(-1, keepdims=True))
     weights = np.where(dropped, 0, np.exp(gaps))
@@ -181,9 +217,8 @@ def _attend(
     if matrix_units:  # weights go to float16, maybe truncated, and scaled: the tiny are 2^-29
         error = error + np.where(dropped, 0, 2.0**-10 * weights + 2.0**-29) @ np.abs(v)
     # A score's error is a relative error of its weight, in the numerator and the denominator.
-    slip = products.error + UNIT * (4 * np.abs(scores) + 6 * np.abs(gaps) + 32)
+    slip = score_errors + UNIT * (4 * np.abs(scores) + 6 * np.abs(gaps) + 32)
     if key_rounding:
-        slip = slip + key_rounding * (np.abs(q) @ np.abs(k).swapaxes(-1, -2))
         error = error + key_rounding * (weights @ np.abs(v))
     shaky = weights * np.expm1(np.where(dropped, 0, np.minimum(slip, 20)))
     error = 2 * error + shaky @ np.abs(v) + shaky.sum(-1)[..., None] * np.abs(value)
@@ -195,8 +230,21 @@ def _attend(
     return Expected(value, error)
 
 
+def _with_zeros(array: Array | float, axis: int) -> Array:
+    """Lengthen an axis by one place, which holds zeros."""
+    padding = [(0, 0)] * np.ndim(array)
+    padding[axis] = (0, 1)
+    return np.pad(array, padding)
+
+
 def _sample(
-    q: Spec, k: Spec, v: Spec, mask: Spec | None, lengths: Spec | None = None, **attributes: Any
+    q: Spec,
+    k: Spec,
+    v: Spec,
+    mask: Spec | None,
+    lengths: Spec | None = None,
+    sinks: Spec | None = None,
+    **attributes: Any,
 ) -> dict[int, Array]:
     """Lengths as in a cache that is at least half full, and holds the queries' own keys."""
     if lengths is None:

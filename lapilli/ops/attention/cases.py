@@ -25,6 +25,11 @@ def _lengths(*values: int) -> Input:
     return Input((len(values),), "int32", values=values)
 
 
+def _sinks(heads: int, dtype: str = "float32") -> Input:
+    """Return logits from far below the scores to above them all."""
+    return Input((heads,), dtype, values=np.linspace(7, -3, heads).tolist())
+
+
 def _as_in_models(head_dim: int) -> list[Case]:
     """Return a prefill that overhangs the largest tile of queries, and a step of decoding."""
     prompt, cache = _half(1, 1, 133, head_dim), _half(2, 1, 300, head_dim)
@@ -75,6 +80,13 @@ PAGED = [
     _paged(_half(2, 2, 40, 32), "float16", 2, [50, 25], window=33),
     _paged(_half(1, 2, 70, 128), "q8_0", 1, [200]),
     _paged(_half(2, 3, 20, 24), "q8_0", 3, [130, 19], window=70),
+    # Heads that share their keys are folded into queries, with and without a merge of splits.
+    _paged(Input((3, 6, 1, 16)), "float16", 2, [300, 0, 17], sinks=_sinks(6)),
+    _paged(Input((2, 4, 1, 16)), "q8_0", 2, [200, 3], window=20, sinks=_sinks(4, "bfloat16")),
+    _paged(_half(2, 2, 35, 32), "float16", 1, [280, 20], sinks=_sinks(2)),
+    # These have the head width of Gemma 4's global layers.
+    _paged(Input((1, 8, 1, 512)), "float16", 1, [150]),
+    _paged(_half(1, 1, 70, 512), "q8_0", 1, [90]),
     _write("float16", Input((4, 2, 8)), [11, -1, 0, 5]),
     _write("float16", Input((3, 3, 5), view="transposed"), [1, 12, 2]),
     _write("float32", Input((2, 1, 6), "bfloat16", "offset"), [7, 3]),
@@ -112,6 +124,14 @@ CASES = [
     _case(*[_half(2, 1, 200, 16)] * 3, key_lengths=_lengths(200, 77), causal=True, window=70),
     _case(Input((3, 4, 2, 8)), *[_half(3, 2, 400, 8)] * 2, key_lengths=_lengths(300, 0, 1)),
     _case(Input((2, 40, 8)), *[Input((2, 130, 8))] * 2, Input((130,), "bool"), window=9),
+    _case(_half(2, 4, 37, 16), *[_half(2, 2, 30, 16)] * 2, causal=True, sinks=_sinks(4, "float16")),
+    _case(
+        Input((2, 3, 2, 5)),
+        *[Input((2, 1, 300, 5))] * 2,
+        key_lengths=_lengths(300, 0),
+        sinks=_sinks(3),
+    ),
+    _case(*[Input((4, 3, 8))] * 3, sinks=Input((4,), view="sliced", values=[-inf, 100, -100, 0])),
     *(case for head_dim in (64, 80, 96, 128, 256) for case in _as_in_models(head_dim)),
     _case(*[_half(1, 140, 32)] * 3, causal=True, choices={"attention": "cooperative-128"}),
     Case("rope", Input((2, 3, 9, 64)), Input((9,), "int32", low=0, high=900)),

@@ -58,7 +58,8 @@ def lower(
     scale: float | None,
     window: int = 0,
 ) -> None:
-    *given, y = views
+    *optional, y = views
+    key_lengths, sinks = (*optional, None, None)[:2]
     batch, heads, queries, (keys, width) = y.shape[:-3], heads_of(y), y.shape[-2], k.shape[-2:]
     if not keys:
         strided.zero(b, y)
@@ -69,8 +70,8 @@ def lower(
         operands["mask"] = _four_axes(b, mask, batch).broadcast_to(
             (q.shape[0], heads, queries, keys)
         )
-    lengths, sharing = _lengths(b, given[0], y.shape[:-2]) if given else (None, 0)
-    attend(b, operands, y, lengths, sharing, causal=causal, scale=scale, window=window)
+    lengths, sharing = _lengths(b, key_lengths, y.shape[:-2]) if key_lengths else (None, 0)
+    attend(b, operands, y, lengths, sharing, sinks, causal=causal, scale=scale, window=window)
 
 
 def attend(
@@ -79,13 +80,17 @@ def attend(
     y: Layout,
     lengths: Layout | None,
     sharing: int,
+    sinks: Layout | None,
     *,
     causal: bool,
     scale: float | None,
     window: int,
     pages: Pages | None = None,
 ) -> None:
-    """Choose a kernel and dispatch it. `sharing` planes in a row have each of the lengths."""
+    """Choose a kernel and dispatch it. `sharing` planes in a row have each of the lengths.
+
+    `sinks` has one for each head, or one for each query of each head.
+    """
     q, k, v = (operands[name] for name in "qkv")
     batch, heads, queries, width = q.shape
     planes, keys, values = batch * heads, pages.keys if pages else k.shape[2], v.shape[3]
@@ -98,10 +103,11 @@ def attend(
     special = tiling.prepare(b, tiling, operands) if tiling.prepare else {}
     groups = tiling.count(operands)
     visible = min(keys, 2 * window + tiling.queries + tiling.keys) if window else keys
-    run = _keys_per_split(b, tiling, groups, visible, y.size)
-    splits, rows = ceil_div(visible, run), planes * queries
-    partial = y if splits == 1 else b.temporary((rows, splits, values))
-    stats = None if splits == 1 else b.temporary((rows, splits, 2))
+    rows, partial_length = planes * queries, aligned(values, 4) + 4  # as in weights.glsl
+    splits = ceil_div(visible, _keys_per_split(b, tiling, groups, visible, rows * partial_length))
+    partial = y if splits == 1 else b.temporary((rows, splits, partial_length))
+    sinks = strided.flat(b, sinks)
+    sink_per_query = sinks is not None and sinks.size > heads
 
     push: dict[str, float] = {"heads": heads, "queries": queries, "keys": keys, "width": width}
     push |= {"value_width": values, "splits": splits}
@@ -121,9 +127,11 @@ def attend(
         "STEP_KEYS": tiling.keys,
         "WINDOW": window,
         "PLANES_PER_LENGTH": sharing,
+        "SPLIT": splits > 1,
+        "SINK_PER_QUERY": sink_per_query,
     }
-    buffers = {**operands, "y": partial, "stats": stats, "blocks": _blocks(b, tiling, operands)}
-    buffers["lengths"] = lengths
+    buffers = {**operands, "y": partial, "blocks": _blocks(b, tiling, operands)}
+    buffers |= {"lengths": lengths, "sinks": sinks if splits == 1 else None}
     if pages:
         constants["PAGE_SIZE"] = pages.cache.shape[1]
         push |= {"k_batch": 0, "v_batch": 0, "mask_batch": pages.cache.shape[0]}
@@ -142,8 +150,10 @@ def attend(
     )
     if splits > 1:
         quads, size = rows * ceil_div(values, 4), b.group_size()
-        buffers = {"partial": partial, "stats": stats, "y": y}
+        buffers = {"partial": partial, "sinks": sinks, "y": y}
         push = {"quads": quads, "width": values, "splits": splits}
+        if sinks:
+            push |= {"sinks_count": sinks.size, "sinks_rows": 1 if sink_per_query else queries}
         b.dispatch(MERGE, ceil_div(quads, size), buffers, push, {"GROUP_SIZE": size})
 
 

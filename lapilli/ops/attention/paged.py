@@ -26,12 +26,14 @@ def paged_attention(
     *,
     scale: float | None = None,
     window: int | None = None,
+    sinks: Matrix | None = None,
 ) -> Matrix:
     """Attend from q `[sequences, heads, queries, head_dim]` to each sequence's cached tokens.
 
     A row of `page_table` has a sequence's length, and then its pages in order. The length is
     clipped to what the row can name, and the last query stands at the last key. A page that the
     cache does not have, such as -1 for one that a window has left behind, reads as zeros.
+    `sinks` are as in `attention`.
     """
     attributes = {
         "scale": None if scale is None else arguments.real(scale, _NAME, "scale"),
@@ -39,11 +41,14 @@ def paged_attention(
         if window is None
         else min(arguments.integer(window, _NAME, "window", 1), 2**30),
     }
-    result: Matrix = apply(PAGED_ATTENTION, (q, cache, page_table), attributes)[0]
+    inputs = (q, cache, page_table) if sinks is None else (q, cache, page_table, sinks)
+    result: Matrix = apply(PAGED_ATTENTION, inputs, attributes)[0]
     return result
 
 
-def _infer(q: Spec, cache: Spec, page_table: Spec, **attributes: Any) -> Spec:
+def _infer(
+    q: Spec, cache: Spec, page_table: Spec, sinks: Spec | None = None, **attributes: Any
+) -> Spec:
     arguments.require(_NAME, q=q, cache=cache, page_table=page_table)
     arguments.floating(_NAME, q=q)
     if page_table.dtype != INT32:
@@ -59,6 +64,7 @@ def _infer(q: Spec, cache: Spec, page_table: Spec, **attributes: Any) -> Spec:
         raise LimitError(f"{_NAME}: a head's width may be at most {attention.WIDEST_HEAD}")
     if q.shape[1] % (kv_heads := pages.kv_heads_of(_NAME, cache, q.shape[3])):
         raise ShapeError(f"{_NAME}: the cache's {kv_heads} heads must divide q's {q.shape[1]}")
+    attention.check_sinks(_NAME, sinks, q.shape[1])
     return q
 
 
@@ -66,6 +72,7 @@ def _reference(
     q: Array,
     cache: Array,
     page_table: Array,
+    sinks: Array | None = None,
     *,
     scale: float | None,
     window: int,
@@ -84,7 +91,7 @@ def _reference(
         tokens[stored] = pages.stored_values(rows, kv_heads * head_dim)
         k, v = tokens.reshape(len(positions), 2, kv_heads, head_dim).transpose(1, 2, 0, 3)
         value[sequence], error[sequence] = attention.reference(
-            *(q[sequence], k, v, None),
+            *(q[sequence], k, v, None, None, sinks),
             causal=True,
             scale=scale,
             window=window or None,
@@ -99,11 +106,11 @@ def _lower(
     q: Layout,
     cache: Layout,
     page_table: Layout,
-    y: Layout,
-    *,
+    *views: Layout,
     scale: float | None,
     window: int,
 ) -> None:
+    sinks, y = views if len(views) == 2 else (None, views[0])
     if not cache.is_contiguous or (cache.dtype == INT32 and cache.offset % 2):
         aligned = b.temporary(cache.shape, cache.dtype)
         strided.copy(b, cache, aligned)
@@ -126,6 +133,7 @@ def _lower(
         y,
         strided.flat(b, page_table),
         heads,
+        sinks,
         causal=not sees_all,
         scale=scale,
         window=window,
@@ -133,7 +141,9 @@ def _lower(
     )
 
 
-def _sample(q: Spec, cache: Spec, page_table: Spec, **attributes: Any) -> dict[int, Array]:
+def _sample(
+    q: Spec, cache: Spec, page_table: Spec, sinks: Spec | None = None, **attributes: Any
+) -> dict[int, Array]:
     """Sequences that fill at least half of their rows with scattered pages, and valid q8_0."""
     random = np.random.default_rng(0)
     page_count, page_size, _ = cache.shape

@@ -18,7 +18,8 @@ TILED = Kernel("attention/tiled")
 COOPERATIVE = Kernel("attention/cooperative")
 DECODE = Kernel("attention/decode")
 _INVOCATIONS = 128
-_WIDEST = 256  # head that the decoding and the cooperative kernel hold whole
+_WIDEST = 256  # head that the cooperative kernel holds whole
+_WIDEST_DECODED = 512
 _DECODED_ROWS = 8
 # q, k, v and any mask, each [batch, heads, length, width]. Keys and values in q8_0 have the type
 # int32 and the shape of their elements, which is enough to choose a kernel.
@@ -91,12 +92,16 @@ def _tiled(target: Target, operands: Operands) -> dict[str, Tiling]:
 def _decoding(target: Target, operands: Operands) -> dict[str, Tiling]:
     q, k, v = (operands[name] for name in "qkv")
     _, heads, queries, width = q.shape
-    if queries > _DECODED_ROWS or width > _WIDEST or "subgroup_arithmetic" not in target.features:
+    # In shared memory each row has its query and a step's weights, beside 20 bytes an invocation.
+    row_bytes = 4 * (aligned(width, 16) + _INVOCATIONS + 1)
+    rows = min(_DECODED_ROWS, (target.limits.shared_bytes - 20 * _INVOCATIONS) // row_bytes)
+    if queries > rows or width > _WIDEST_DECODED or "subgroup_arithmetic" not in target.features:
         return {}
     sharing = math.gcd(heads // k.shape[1], heads // v.shape[1])
-    fold = max(n for n in range(1, _DECODED_ROWS // queries + 1) if sharing % n == 0)
-    value_quads = min(max(power_of_two(ceil_div(v.shape[-1], 4)), 4), 64)
-    shape = (fold * queries, queries, aligned(width, 16) // 4, value_quads, 0.5)
+    fold = max(n for n in range(1, rows // queries + 1) if sharing % n == 0)
+    value_quads = min(max(power_of_two(ceil_div(v.shape[-1], 4)), 4), _INVOCATIONS)
+    iterations = max(width, 4 * value_quads, 256) / 512
+    shape = (fold * queries, queries, aligned(width, 16) // 4, value_quads, iterations)
     mask = operands.get("mask")
     skips = fold == 1 or not (mask and mask.strides[1])
 

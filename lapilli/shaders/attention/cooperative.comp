@@ -13,6 +13,7 @@ const uint KEYS = 32, RUN = 16;  // RUN columns of sums are handed over at a tim
 const uint KEY_OCTETS = KEY_QUADS / 2u, VALUE_OCTETS = VALUE_QUADS / 2u;
 const uint DEEP = 4u * KEY_QUADS / MATRIX_K, WIDE = 4u * VALUE_QUADS / MATRIX_N;
 const float BOOST = 15.0;  // keeps small weights clear of float16's subnormals
+const float UNBOOST = 1.0 / 32768.0;
 // Odd pitches, counted in 16 bytes, put the rows that are read together in different banks.
 const uint KEY_PITCH = KEY_OCTETS + 1u, PITCH = 5;
 shared uvec4 keys[KEYS * KEY_PITCH];
@@ -174,7 +175,7 @@ void main() {
         subgroup_barrier();
         EACH_ROW UNROLL for (uint h = 0; h < 2u; h++) {
             uint i = 2u * side + h;
-            finish(first_query + row, first_value + d + 4u * i, uintBitsToFloat(passed[row * PITCH + i]), top[r], weight[r]);
+            finish(first_query + row, first_value + d + 4u * i, uintBitsToFloat(passed[row * PITCH + i]) * UNBOOST, top[r], weight[r] * UNBOOST);
         }
     }
 }

@@ -1,6 +1,6 @@
 // What the attention kernels share. They go through the keys once, and keep for each query its
 // highest score so far, the sum of its weights and the weighted sum of values, so the scores are
-// never stored. With `splits`, each run of keys gives its own y and stats, for merge.comp.
+// never stored. With `splits`, each run of keys gives its own y, for merge.comp.
 //
 // With a PAGE_SIZE, k and v lie in the pages of a cache, and `lengths` is its page table: for each
 // sequence, its length and then its pages. ops/attention/paged.py describes both.
@@ -11,7 +11,7 @@ layout(push_constant) uniform Push {
     uint k_offset, k_batch, k_head, k_row, k_step;
     uint v_offset, v_batch, v_head, v_row, v_step;
     uint mask_offset, mask_batch, mask_head, mask_row, mask_step;
-    uint y_offset, stats_offset, blocks_offset, lengths_offset;
+    uint y_offset, sinks_offset, blocks_offset, lengths_offset;
     ADDRESS_FIELDS
 } push;
 layout(constant_id = 9) const bool CAUSAL = false;
@@ -26,6 +26,8 @@ layout(constant_id = 28) const uint STEP_KEYS = 32;  // a run of keys starts at 
 layout(constant_id = 31) const uint WINDOW = 0;      // 0 is none
 layout(constant_id = 32) const uint PLANES_PER_LENGTH = 0;  // 0 is all
 layout(constant_id = 33) const uint PAGE_SIZE = 0;          // 0 is no pages
+layout(constant_id = 35) const bool SPLIT = false;          // y holds partial results, for merge.comp
+layout(constant_id = 36) const bool SINK_PER_QUERY = false;  // a head's queries stand for several heads
 
 #include "include/elements.glsl"
 #include "attention/weights.glsl"
@@ -34,7 +36,7 @@ INPUT(1, k)
 INPUT(2, v)
 INPUT(3, mask)
 OUTPUT(4, y)
-OUTPUT(5, stats)
+INPUT(5, sinks)
 INPUT(6, blocks)
 INPUT(7, lengths)
 
@@ -151,9 +153,11 @@ float highest(vec4 s) { return max(max(s.x, s.y), max(s.z, s.w)); }
 void finish(uint query, uint d, vec4 sums, float top, float weight) {
     if (query >= push.queries) return;
     uint row = (plane * push.queries + query) * push.splits + split;
-    y_store4(row * push.value_width + d, 1u, left(push.value_width, d), averaged(sums, weight));
-    if (stats_present && d == 0u) {
-        stats_store(2u * row, top);
-        stats_store(2u * row + 1u, weight);
+    uint start = row * (SPLIT ? partial_length(push.value_width) : push.value_width);
+    if (sinks_present) {
+        uint head = plane % push.heads;
+        add_sink(sums, top, weight, sinks_load(SINK_PER_QUERY ? head * push.queries + query : head));
     }
+    y_store4(start + d, 1u, left(push.value_width, d), averaged(sums, weight));
+    if (SPLIT && d == 0u) y_store4(start + statistics_start(push.value_width), 1u, 4u, vec4(top, weight, 0, 0));
 }

@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from lapilli.ops.elementwise import philox
 from lapilli.ops.sampling.sample import SETTINGS
+from tests.ops.oracles.products import attend
 
 
 def _unpacked(rows, head_dim):
@@ -18,18 +19,14 @@ def _unpacked(rows, head_dim):
     return rows.unflatten(1, (2, -1, head_dim))
 
 
-def _paged_attention(q, cache, page_table, scale=None, window=None):
+def _paged_attention(q, cache, page_table, scale=None, window=None, sinks=None):
     results = []
     for queries, (length, *pages) in zip(q, page_table.tolist(), strict=True):
         rows = torch.cat([cache[page] * (page >= 0) for page in pages])[:length]
         k, v = _unpacked(rows, q.shape[3]).permute(1, 2, 0, 3)
         behind = torch.arange(len(rows) - q.shape[2], len(rows))[:, None] - torch.arange(len(rows))
         seen = (behind >= 0) & (behind < (window or 2**30))
-        results.append(
-            functional.scaled_dot_product_attention(
-                queries, k, v, seen, scale=scale, enable_gqa=True
-            )
-        )
+        results.append(attend(queries, k, v, seen, scale, sinks))
     return torch.stack(results)
 
 

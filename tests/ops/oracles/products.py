@@ -41,12 +41,28 @@ def _rope(x, positions, base=10000, frequencies=None, interleaved=False):
     return torch.cat([(pairs if interleaved else pairs.mT).flatten(-2), kept], -1)
 
 
-def _attention(q, k, v, mask=None, causal=False, scale=None, key_lengths=None, window=None):
+def attend(q, k, v, mask, scale, sinks=None):
+    """Run PyTorch's attention. A sink is one more key of zeros, whose logit comes from the mask."""
+    if sinks is not None:
+        added = torch.zeros(*q.shape[:-1], k.shape[-2], dtype=q.dtype)
+        if mask is not None:
+            added += torch.where(mask, 0, -torch.inf) if mask.dtype == torch.bool else mask
+        mask = torch.cat([added, sinks[:, None, None].expand(*q.shape[:-1], 1)], -1)
+        k, v = (functional.pad(x, (0, 0, 0, 1)) for x in (k, v))
+    grouped = min(q.ndim, k.ndim, v.ndim) > 2
+    return functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=grouped)
+
+
+def _attention(
+    q, k, v, mask=None, causal=False, scale=None, key_lengths=None, window=None, sinks=None
+):
     if key_lengths is not None:
         assert mask is None
         entries = zip(q, k, v, key_lengths, strict=True)
         cut = [(q, k[..., :n, :], v[..., :n, :]) for q, k, v, n in entries]
-        return torch.stack([_attention(*each, None, causal, scale, None, window) for each in cut])
+        return torch.stack(
+            [_attention(*each, None, causal, scale, None, window, sinks) for each in cut]
+        )
     queries, keys = q.shape[-2], k.shape[-2]
     if causal or window:  # PyTorch's own flag aligns the first query with the first key
         reach = window - 1 if window else keys + queries
@@ -58,8 +74,7 @@ def _attention(q, k, v, mask=None, causal=False, scale=None, key_lengths=None, w
             mask = torch.where(seen, mask, -torch.inf)
     if mask is not None:
         mask = torch.atleast_2d(mask)
-    grouped = min(q.ndim, k.ndim, v.ndim) > 2
-    return functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=grouped)
+    return attend(q, k, v, mask, scale, sinks)
 
 
 ORACLES = {
