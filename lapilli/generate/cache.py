@@ -7,10 +7,7 @@ from lapilli.generate.specs import CacheLayout, KeysAndValues, RecurrentState
 
 
 class Cache:
-    """Each layer has a list of buffers: its pages, split by heads if need be, or its states.
-
-    A recurrent state has a row for each sequence, and a last one for padding.
-    """
+    """Each layer has a list of buffers: its pages, split by heads if need be, or its states."""
 
     def __init__(self, engine: Engine, layout: CacheLayout) -> None:
         self.layout = layout
@@ -22,7 +19,7 @@ class Cache:
                 heads, dtype = layout.heads_per_buffer(spec), layout.element_type
                 shapes = [layout.buffer_shape(spec, heads)] * (spec.num_kv_heads // heads)
             elif isinstance(spec, RecurrentState):
-                shapes = [(layout.long_sequences + 1, *shape) for shape in spec.shapes]
+                shapes = [(layout.state_rows, *shape) for shape in spec.shapes]
             # The engine rounds an upload's size up by a 64th at most, and others by an eighth.
             self.layers.append([engine.matrix(np.zeros(shape, dtype)) for shape in shapes])
 

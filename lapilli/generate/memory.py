@@ -10,13 +10,22 @@ import lapilli as lp
 from lapilli.base.integers import power_of_two
 from lapilli.engine.bindings.device import Device
 from lapilli.generate.runner import edits_capacity
-from lapilli.generate.specs import LONGEST_CHUNK, CacheLayout, CacheSpec, can_quantize
+from lapilli.generate.specs import (
+    FEWEST_STATES,
+    LONGEST_CHUNK,
+    STATES_PER_SEQUENCE,
+    CacheLayout,
+    CacheSpec,
+    can_quantize,
+)
 
 DEFAULT_PARALLEL = 64
 _CONTEXT_STEP = 256  # a default context is a multiple of this, and no shorter
 _SHORTEST_ADVISED = 16
 _ROUNDING = 1.02  # what the engine's pool may add to the size of weights and of a cache
 _KEYS_IN_A_SPLIT = 8192  # attention keeps a partial result for about so many
+_RECURRENT_PARALLEL = 4  # by default, there are recurrent states for so many sequences
+_CHEAP_STATE_BYTES = 2**26  # and for more, as far as this much memory holds them
 
 
 class Sizes(Protocol):
@@ -53,10 +62,13 @@ class MemoryNeeds:
     parallel: int | None = None
     context: int | None = None
     quantize: str | None = None
+    state_rows: int = FEWEST_STATES
 
     def layout(self, context: int) -> CacheLayout:
         largest = min(self.device.limits.storage_range, self.device.largest_buffer)
-        return CacheLayout(self.specs, context, self.cache_dtype, self.parallel or 1, largest)
+        return CacheLayout(
+            self.specs, context, self.cache_dtype, self.parallel or 1, largest, self.state_rows
+        )
 
     def work_bytes(self, context: int) -> int:
         """Estimate a step's activations. One that needs more than there is gets fewer tokens.
@@ -99,6 +111,7 @@ def choose_layout(origin: str, needs: MemoryNeeds, free: int) -> CacheLayout:
     """
     if not needs.fits(free):
         raise _refusal(origin, needs, free)
+    needs = replace(needs, state_rows=_state_rows(needs, free))
     if needs.context is not None:
         return needs.layout(needs.context)
     own = needs.sizes.default_context
@@ -107,6 +120,25 @@ def choose_layout(origin: str, needs: MemoryNeeds, free: int) -> CacheLayout:
     if context < own:
         context = max(context // _CONTEXT_STEP * _CONTEXT_STEP, needs.least_context())
     return needs.layout(context)
+
+
+def _state_rows(needs: MemoryNeeds, free: int) -> int:
+    """How many recurrent states to keep. Past the fewest, they get a quarter of spare memory."""
+    context = needs.least_context()
+    layout = needs.layout(context)
+    if not layout.is_recurrent:
+        return FEWEST_STATES
+
+    def rows_for(sequences: int) -> int:
+        return STATES_PER_SEQUENCE * sequences + FEWEST_STATES
+
+    row_bytes = sum(layout.state_sizes)
+    cheap = min(_CHEAP_STATE_BYTES // row_bytes, rows_for(DEFAULT_PARALLEL))
+    wanted = max(rows_for(needs.parallel or _RECURRENT_PARALLEL), cheap)
+    taken = (needs.weight_bytes(None) + layout.nbytes) * _ROUNDING + needs.work_bytes(context)
+    affordable = FEWEST_STATES + int(free - taken) // 4 // row_bytes
+    in_one_buffer = layout.largest_buffer // max(layout.state_sizes)
+    return max(min(wanted, affordable, in_one_buffer), FEWEST_STATES)
 
 
 def _refusal(origin: str, needs: MemoryNeeds, free: int) -> lp.OutOfMemoryError:

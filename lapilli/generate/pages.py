@@ -2,13 +2,16 @@
 
 An entry is a run of tokens from the start of a sequence, with the pages that hold them. Entries
 that begin alike share pages, and a shared page is copied before it is written. An entry outlives
-its sequence, and gives up its pages only when another needs them.
+its sequence, and gives up its pages only when another needs them. In a model with recurrent
+layers, an entry always ends at one of its states (see `states.py`).
 """
 
+import math
 from collections.abc import Callable, Collection, Sequence
 
 from lapilli.base.integers import ceil_div
 from lapilli.generate.specs import PAGE_SIZE, CacheLayout, window_pages
+from lapilli.generate.states import Checkpoints, StatePool
 
 NO_PAGE = -1
 _MOST_FINISHED = 256  # entries, since each new prompt is compared with all of them
@@ -85,29 +88,28 @@ class PageList:
 class Entry:
     """`tokens` are those that have been computed. There may be pages for more."""
 
-    def __init__(self, pools: Sequence[Pool]) -> None:
+    def __init__(self, pools: Sequence[Pool], states: StatePool | None) -> None:
         self.tokens: list[int] = []
         self.lists = [PageList(pool) for pool in pools]
-        self.state_row: int | None = None  # of its recurrent state
+        self.states = None if states is None else Checkpoints(states)
 
-    def covers(self, length: int) -> bool:
-        return all(pages.covers(length) for pages in self.lists)
+    def usable(self, length: int) -> int:
+        """The most of its first `length` tokens from which a sequence could go on."""
+        length = length if self.states is None else self.states.latest(length)
+        return length if all(pages.covers(length) for pages in self.lists) else 0
 
 
 class Budget:
     """Counts the pages that a set of entries will need, so that all of them can grow."""
 
-    def __init__(self, pools: Sequence[Pool], state_rows: int | None) -> None:
+    def __init__(self, pools: Sequence[Pool]) -> None:
         self._left = [pool.size for pool in pools]
-        self._state_rows = state_rows
         self._entries: list[Entry] = []
         self._discounted = 0  # how many of the entries have had their shared pages counted once
         self._claimed: set[int] = set()
 
     def admit(self, entry: Entry, length: int) -> bool:
         """Count an entry that must reach this length, if there is room for it."""
-        if len(self._entries) == self._state_rows:
-            return False
         for index, pages in enumerate(entry.lists):
             demand = pages.pool.demand(length)
             if demand > self._left[index] and pages.pool.window is None:
@@ -137,30 +139,31 @@ def _whole_pages(entry: Entry, index: int) -> list[int]:
 
 
 class PageAllocator:
-    """Gives pages to entries, and takes them from those that are not running.
+    """Gives pages and states to entries, and takes them from those that are not running.
 
-    `copy_page(window, source, target)` queues a copy on the device.
+    `copy_page(window, source, target)` queues a copy on the device. `end_tokens` end a message.
     """
 
     def __init__(
-        self, layout: CacheLayout, copy_page: Callable[[int | None, int, int], None]
+        self,
+        layout: CacheLayout,
+        copy_page: Callable[[int | None, int, int], None],
+        end_tokens: Collection[int],
     ) -> None:
         self.pools = [Pool(window, size) for window, size in layout.pools.items()]
-        self.is_recurrent = layout.is_recurrent
-        self._state_rows = layout.long_sequences if layout.is_recurrent else None
-        self._free_rows = list(range(self._state_rows or 0))
-        self._copy_page = copy_page
-        # These are ordered sets, with the oldest entry first.
-        self._open: dict[Entry, None] = {}
+        self._states = StatePool(layout.state_rows) if layout.is_recurrent else None
+        self._copy_page, self._end_tokens = copy_page, end_tokens
+        # These have the oldest entry first. An open entry has the prompt that it is computing.
+        self._open: dict[Entry, list[int]] = {}
         self._finished: dict[Entry, None] = {}
         self._uncommitted: set[Entry] = set()
 
     def budget(self) -> Budget:
-        return Budget(self.pools, self._state_rows)
+        return Budget(self.pools)
 
     def open(self) -> Entry:
-        entry = Entry(self.pools)
-        self._open[entry] = None
+        entry = Entry(self.pools, self._states)
+        self._open[entry] = []
         return entry
 
     def finish(self, entry: Entry) -> None:
@@ -172,7 +175,7 @@ class PageAllocator:
             return
         for other in list(self._finished):
             length = len(other.tokens)
-            if self._usable_length(entry, other.tokens, length) == length:
+            if entry.usable(common_length(entry.tokens, other.tokens)) == length:
                 self._discard(other)
         self._finished[entry] = None
         if len(self._finished) > _MOST_FINISHED:
@@ -180,28 +183,52 @@ class PageAllocator:
 
     def reuse(self, entry: Entry, tokens: list[int], limit: int) -> None:
         """Start an entry from the longest run of the first `limit` tokens that another holds."""
-        sources = [*self._finished] if self.is_recurrent else [*self._open, *self._finished]
-        lengths = [self._usable_length(source, tokens, limit) for source in sources]
-        length = max(lengths, default=0)
-        if length <= len(entry.tokens):
-            return
-        source = sources[lengths.index(length)]
+        shared = {
+            source: min(common_length(source.tokens, tokens), limit)
+            for source in (*self._open, *self._finished)
+        }
+        source = max(shared, key=lambda source: source.usable(shared[source]))
+        if (length := source.usable(shared[source])) > len(entry.tokens):
+            self._start_from(entry, source, length)
+        if entry.states is not None and entry.states.prompt_length != limit:
+            self._plan_checkpoints(entry, tokens[:limit], shared)
+
+    def _start_from(self, entry: Entry, source: Entry, length: int) -> None:
         self.truncate(entry, 0)
         entry.tokens = source.tokens[:length]
         for own, theirs in zip(entry.lists, source.lists, strict=True):
             own.share(theirs, ceil_div(length, PAGE_SIZE))
+        if entry.states is not None and source.states is not None:
+            entry.states.share(source.states, length)
         if source in self._finished and length == len(source.tokens):
-            entry.state_row, source.state_row = source.state_row, None
             self._discard(source)  # so that its last page need not be copied
         elif source in self._finished:
             self._finished[source] = self._finished.pop(source)
 
+    def _plan_checkpoints(self, entry: Entry, prompt: list[int], shared: dict[Entry, int]) -> None:
+        """Plan a new prompt's checkpoints, and one in each prompt that is ahead on its way."""
+        assert entry.states is not None
+        entry.states.plan(prompt, self._end_tokens)
+        entry.states.plan_fork(max(shared.values()))
+        for other in self._finished:
+            assert other.states is not None
+            other.states.note_successor(shared[other])
+        for other, other_prompt in self._open.items():
+            assert other.states is not None
+            if other is not entry:
+                other.states.plan_fork(common_length(other_prompt, prompt))
+        self._open[entry] = prompt
+
     def extend(self, entry: Entry, count: int, running: Collection[Entry]) -> int:
-        """Make room for up to `count` more tokens, and return for how many there is room."""
+        """Make room for up to `count` more tokens, and return how many the step is to compute.
+
+        They are fewer if there is no more room, or if a checkpoint is planned among them.
+        """
         length = len(entry.tokens)
         self._uncommitted.add(entry)
-        if self.is_recurrent and entry.state_row is None:
-            entry.state_row = self._take_state_row(running)
+        if entry.states is not None:
+            count = entry.states.tokens_to_next(length, count)
+            entry.states.target = self._take_state_row(running)
         for pages in entry.lists:
             if length % PAGE_SIZE and not self._own_page(pages, length // PAGE_SIZE, running):
                 count = 0
@@ -211,12 +238,14 @@ class PageAllocator:
                 elif pages.pool.free:
                     pages.pages.append(pages.pool.take())
         if not count:
-            self.commit(entry, [])
+            self._roll_back(entry)
         return count
 
     def commit(self, entry: Entry, tokens: list[int]) -> None:
         """Note that a step has computed these tokens, for which `extend` made room."""
         self._uncommitted.remove(entry)
+        if entry.states is not None:
+            entry.states.advance(len(entry.tokens), len(entry.tokens) + len(tokens))
         entry.tokens += tokens
         self.truncate(entry, len(entry.tokens))
 
@@ -226,26 +255,19 @@ class PageAllocator:
             self._roll_back(entry)
 
     def truncate(self, entry: Entry, length: int) -> None:
-        """Keep an entry's first tokens, or none if a sequence could not go on from those."""
-        if not entry.covers(length) or (self.is_recurrent and length < len(entry.tokens)):
-            length = 0
+        """Keep as many of an entry's first `length` tokens as a sequence could go on from."""
+        length = entry.usable(length)
         del entry.tokens[length:]
         for pages in entry.lists:
             pages.cut(ceil_div(length, PAGE_SIZE))
-        if not length and entry.state_row is not None:
-            self._free_rows.append(entry.state_row)
-            entry.state_row = None
+        if entry.states is not None:
+            entry.states.cut(length)
 
     def _roll_back(self, entry: Entry) -> None:
-        """Keys can be written again, but a recurrent state may or may not have moved on."""
         self._uncommitted.remove(entry)
-        self.truncate(entry, 0 if self.is_recurrent else len(entry.tokens))
-
-    def _usable_length(self, source: Entry, tokens: list[int], limit: int) -> int:
-        length = min(common_length(source.tokens, tokens), limit)
-        if self.is_recurrent and length < len(source.tokens):  # a state cannot be cut back
-            return 0
-        return length if source.covers(length) else 0
+        if entry.states is not None:
+            entry.states.drop_target()
+        self.truncate(entry, len(entry.tokens))
 
     def _own_page(self, pages: PageList, index: int, running: Collection[Entry]) -> bool:
         """Make a page that is to be written the entry's own, if there is room for a copy."""
@@ -274,11 +296,36 @@ class PageAllocator:
         return victim is not None
 
     def _take_state_row(self, running: Collection[Entry]) -> int:
-        if not self._free_rows:
-            victim = self._victim(running, lambda entry: entry.state_row is not None)
-            assert victim is not None  # a budget admits no more entries than there are rows
-            self._shorten(victim, 0)
-        return self._free_rows.pop()
+        assert self._states is not None
+        if not self._states.free:
+            row = self._least_useful_state(running)
+            for entry in (*self._finished, *self._open):
+                assert entry.states is not None
+                for seen in [seen for seen, held in entry.states.rows.items() if held == row]:
+                    entry.states.drop(seen)
+                    if seen == len(entry.tokens):
+                        self._shorten(entry, seen)
+        return self._states.take()
+
+    def _least_useful_state(self, running: Collection[Entry]) -> int:
+        """The row to give up. There is one, since a running entry needs only two of every three.
+
+        A finished entry's states lose worth with each that ends after it. The state from which a
+        waiting entry will go on is given up last.
+        """
+        ages = {entry: 1 + rank for rank, entry in enumerate(reversed(self._finished))}
+        worth: dict[int, float] = {}
+        needed = set()
+        for entry in (*self._finished, *reversed(self._open)):
+            assert entry.states is not None
+            for row, value in entry.states.values():
+                worth[row] = max(worth.get(row, 0.0), value / ages.get(entry, 1))
+            if entry in self._open and entry.tokens:
+                current = entry.states.rows[len(entry.tokens)]
+                worth[current] = math.inf
+                if entry in running:
+                    needed.add(current)
+        return min((row for row in worth if row not in needed), key=worth.__getitem__)
 
     def _victim(self, running: Collection[Entry], suits: Callable[[Entry], bool]) -> Entry | None:
         """The finished entry that was used longest ago, or else the newest that waits."""

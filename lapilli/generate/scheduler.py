@@ -83,8 +83,9 @@ class Scheduler:
 
     def __init__(self, runner: Runner, tokenizer: Tokenizer, parallel: int, chunk: int) -> None:
         self._runner, self._tokenizer = runner, tokenizer
-        self._pages = PageAllocator(runner.cache.layout, runner.cache.copy_page)
-        self._full_size = parallel, chunk
+        layout = runner.cache.layout
+        self._pages = PageAllocator(layout, runner.cache.copy_page, tokenizer.end_tokens)
+        self._full_size = min(parallel, layout.most_sequences or parallel), chunk
         self._parallel, self._chunk = self._full_size  # less while memory is short
         self._groups: list[Group] = []  # other threads only append to it
         self._running: list[Sequence] = []
@@ -415,4 +416,4 @@ def _leads(first: Sequence, second: Sequence) -> bool:
     """Whether the second does better to wait, and share what the first is about to compute."""
     shared = min(common_length(first.tokens, second.tokens), second.reusable)
     gain = shared - second.cached
-    return gain >= min(PAGE_SIZE, second.prefill_end - second.cached)
+    return first.cached < shared and gain >= min(PAGE_SIZE, second.prefill_end - second.cached)

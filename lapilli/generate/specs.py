@@ -15,6 +15,9 @@ from lapilli.ops.attention import pages
 CACHE_DTYPES = ("float32", "float16", "q8_0")
 PAGE_SIZE = 16  # tokens
 LONGEST_CHUNK = 512  # tokens of prefill in a step
+# A running sequence has the recurrent state that a step reads, the one it writes, and a checkpoint.
+STATES_PER_SEQUENCE = 3
+FEWEST_STATES = 4
 
 
 @dataclass(frozen=True)
@@ -54,8 +57,9 @@ class CacheLayout:
     specs: Sequence[CacheSpec]
     context: int  # the tokens that all sequences share
     dtype: str
-    long_sequences: int  # how many can hold a whole window, or a recurrent state, at once
+    long_sequences: int  # how many can hold a whole window at once
     largest_buffer: int  # in bytes
+    state_rows: int = FEWEST_STATES  # the states that each recurrent layer holds
 
     @cached_property
     def table_length(self) -> int:
@@ -73,14 +77,23 @@ class CacheLayout:
         return any(isinstance(spec, RecurrentState) for spec in self.specs)
 
     @property
+    def most_sequences(self) -> int | None:
+        """How many sequences can run at once, if the recurrent states set a limit."""
+        return self.state_rows // STATES_PER_SEQUENCE if self.is_recurrent else None
+
+    @cached_property
+    def state_sizes(self) -> list[int]:
+        """The bytes of one row in each buffer of states."""
+        layers = (spec for spec in self.specs if isinstance(spec, RecurrentState))
+        return [4 * math.prod(shape) for spec in layers for shape in spec.shapes]
+
+    @property
     def nbytes(self) -> int:
-        total = 0
+        total = self.state_rows * sum(self.state_sizes)
         for spec in self.specs:
             if isinstance(spec, KeysAndValues):
                 heads = self.heads_per_buffer(spec) or 1
                 total += spec.num_kv_heads // heads * self._buffer_bytes(spec, heads)
-            elif isinstance(spec, RecurrentState):
-                total += 4 * (self.long_sequences + 1) * sum(map(math.prod, spec.shapes))
         return total
 
     @property

@@ -21,10 +21,8 @@ from lapilli.generate.pages import NO_PAGE, Entry
 from lapilli.generate.specs import PAGE_SIZE, CacheLayout, KeysAndValues, SharedKeysAndValues
 from lapilli.ops.attention.cache_write import cache_write
 from lapilli.ops.attention.paged import paged_attention
+from lapilli.ops.recurrent.slots import NO_ROW, SLOT_WORDS
 from lapilli.ops.sampling.sample import SETTINGS_WORDS
-
-# `function(*inputs, states, is_token)` gives the output and the new states. See `Step.recurrent`.
-Recurrence = Callable[..., tuple[Matrix, Sequence[Matrix]]]
 
 
 class StepShape(NamedTuple):
@@ -56,8 +54,7 @@ class _Fields(NamedTuple):
     is_token: tuple[int, ...]  # 0 for padding
     slots: tuple[int, ...]  # for each pool, where each token's keys go
     page_tables: tuple[int, ...]  # for each pool and sequence, its length and then its pages
-    state_rows: tuple[int, ...]
-    has_state: tuple[int, ...]  # 0 for a sequence that starts in this step
+    state_slots: tuple[int, ...]  # for each sequence; see ops/recurrent/slots.py
     settings: tuple[int, ...]  # the sampler's
 
     @staticmethod
@@ -69,8 +66,7 @@ class _Fields(NamedTuple):
             is_token=(tokens,),
             slots=(pools, tokens),
             page_tables=(pools, sequences, 1 + layout.table_length),
-            state_rows=(sequences,),
-            has_state=(sequences,),
+            state_slots=(sequences, SLOT_WORDS),
             settings=(shape.decodes, SETTINGS_WORDS),
         )
 
@@ -92,10 +88,10 @@ def pack_step(
     fields = _Fields.of(shape, layout)
     spans = fields.spans()
     data = np.zeros(spans[-1].stop, np.int32)
-    tokens, positions, is_token, slots, page_tables, state_rows, has_state, rows = (
+    tokens, positions, is_token, slots, page_tables, state_slots, rows = (
         data[span].reshape(field) for span, field in zip(spans, fields, strict=True)
     )
-    slots[...], state_rows[...], rows[...] = NO_PAGE, layout.long_sequences, settings
+    slots[...], state_slots[:, :2], rows[...] = NO_PAGE, NO_ROW, settings
     placed = [(row, row + 1, work) for row, work in enumerate(decodes)]
     for index, work in enumerate(prefills):
         placed.append((shape.decodes + index, shape.decodes + (index + 1) * shape.chunk, work))
@@ -103,7 +99,8 @@ def pack_step(
         span, cached = slice(end - len(new), end), len(entry.tokens)
         tokens[span], is_token[span] = new, 1
         positions[span] = np.arange(cached, cached + len(new))
-        state_rows[sequence], has_state[sequence] = entry.state_row or 0, cached > 0
+        if (states := entry.states) is not None:
+            state_slots[sequence] = states.rows.get(cached, NO_ROW), states.target, len(new)
         page_index, offset = np.divmod(positions[span], PAGE_SIZE)
         for pool, pages in enumerate(entry.lists):
             table = page_tables[pool, sequence]
@@ -129,7 +126,7 @@ class Step:
             data[span].reshape(field) for span, field in zip(fields.spans(), fields, strict=True)
         ]
         self.tokens, self.positions, self._is_token, self._slots = views[:4]
-        self._page_tables, self._state_rows, self._has_state, self.settings = views[4:]
+        self._page_tables, self._state_slots, self.settings = views[4:]
         self.watched: dict[str, Matrix] = {}  # by layer, whether its output is not finite
         self._shape, self._cache = shape, cache
         decodes, rest = slice(shape.decodes), slice(shape.decodes, None)
@@ -187,28 +184,20 @@ class Step:
             [_joined([attend(p, *each) for each in operands], 1) for p in self._parts], 0
         )
 
-    def recurrent(self, layer: int, function: Recurrence, *inputs: Matrix) -> Matrix:
-        """Run a layer's recurrence over inputs `[tokens, ...]`, and keep its states.
+    def recurrent(self, layer: int, function: Callable[..., Matrix], *inputs: Matrix) -> Matrix:
+        """Run a layer's recurrence over inputs `[tokens, ...]`, and give `[tokens, ...]`.
 
-        `function` gets each input as `[sequences, length, ...]`, the list of states
-        `[sequences, ...]`, and a bool `[sequences, length]` that is false at the padding before a
-        sequence's tokens. It returns `[sequences, length, ...]` and the new states.
+        `function(*inputs, *states, slots)` gets each input as `[sequences, length, ...]`, the
+        layer's buffers of states, and the slots that the ops of `ops/recurrent` take. Those ops
+        store the new states. It returns `[sequences, length, ...]`.
         """
-        buffers, outputs = self._cache.layers[layer], []
+        outputs = []
         for part in self._parts:
-            rows, continues = self._state_rows[part.sequences], self._has_state[part.sequences] != 0
-            states = [
-                ops.where(continues.reshape(-1, *[1] * (buffer.ndim - 1)), buffer[rows], 0)
-                for buffer in buffers
-            ]
-            output, new_states = function(
-                *(x[part.tokens].reshape(*part.shape, *x.shape[1:]) for x in inputs),
-                states,
-                self._is_token[part.tokens].reshape(part.shape) != 0,
+            by_sequence = (x[part.tokens].reshape(*part.shape, *x.shape[1:]) for x in inputs)
+            y = function(
+                *by_sequence, *self._cache.layers[layer], self._state_slots[part.sequences]
             )
-            for buffer, state in zip(buffers, new_states, strict=True):
-                buffer[rows] = state
-            outputs.append(output.reshape(-1, *output.shape[2:]))
+            outputs.append(y.reshape(-1, *y.shape[2:]))
         return _joined(outputs, 0)
 
     def watch(self, name: str, hidden: Matrix) -> None:

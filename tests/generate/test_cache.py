@@ -1,6 +1,7 @@
 """The cache on the device: what each kind of layer keeps, and how much memory that takes."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,13 +10,15 @@ import lapilli as lp
 from lapilli import ops
 from lapilli.generate import text
 from lapilli.generate.cache import Cache
-from lapilli.generate.memory import MemoryNeeds
+from lapilli.generate.memory import MemoryNeeds, choose_layout
 from lapilli.generate.request import Request
 from lapilli.generate.runner import Runner
 from lapilli.generate.scheduler import Scheduler
 from lapilli.generate.specs import CacheLayout, KeysAndValues, RecurrentState, SharedKeysAndValues
 from lapilli.generate.stream import generate_all
 from lapilli.models import TextGenerator
+from lapilli.models.decoder import DecoderConfig
+from lapilli.ops.recurrent.convolution import causal_conv
 from tests.conftest import BINDINGS
 from tests.engine.profiles import LEAST
 from tests.models import decoders
@@ -41,6 +44,32 @@ def test_the_cache_is_about_as_large_as_llama_cpps(specs, context, dtype, parall
     layout = MemoryNeeds(None, specs, None, LEAST, dtype, parallel).layout(context)
     assert (layout.largest_buffer, layout.fits_buffers) == (2**27, True)
     assert 1 <= layout.nbytes * 65 / 64 / (llama_cpp_mib * 2**20) <= 1.1
+
+
+QWEN3_5_35B = [RecurrentState(((3, 8192), (32, 128, 128)))] * 30 + [KeysAndValues(2, 256)] * 10
+LFM2_1B = [RecurrentState(((2, 2048),))] * 10 + [KeysAndValues(8, 64)] * 6
+
+
+@pytest.mark.parametrize(
+    ("specs", "parallel", "free_mib", "rows"),
+    [
+        (QWEN3_5_35B, None, 8000, 16),
+        (QWEN3_5_35B, 1, 8000, 7),
+        (QWEN3_5_35B, 8, 8000, 28),
+        (QWEN3_5_35B, 64, 80000, 64),  # a buffer holds no more
+        (QWEN3_5_35B, None, 1500, 8),
+        (QWEN3_5_35B, 8, 400, 4),
+        (LFM2_1B, None, 1500, 196),
+    ],
+)
+def test_recurrent_states_take_a_bounded_share_of_the_memory(specs, parallel, free_mib, rows):
+    sizes = {"vocab_size": 2**16, "hidden_size": 2048, "intermediate_size": 4096, "num_layers": 1}
+    config = DecoderConfig(**sizes, num_heads=16, num_kv_heads=2, head_dim=256, max_context=2**15)
+    needs = MemoryNeeds(config, specs, lambda quantize: 0, LEAST, "float16", parallel)
+    for each in (needs, replace(needs, context=2048)):
+        layout = choose_layout("model", each, free_mib * 2**20)
+        assert layout.state_rows == rows
+        assert layout.nbytes + each.work_bytes(layout.context) <= free_mib * 2**20
 
 
 @pytest.mark.parametrize("dtype", ["float16", "q8_0"])
@@ -92,24 +121,23 @@ def test_a_cache_type_that_cannot_be_is_refused(
 
 
 class Hybrid:
-    """Attention, a running sum, and attention to the first layer's keys."""
+    """Attention, a sum with the token before, and attention to the first layer's keys."""
 
-    specs = (KeysAndValues(2, 32), RecurrentState(((64,),)), SharedKeysAndValues(0))
+    specs = (KeysAndValues(2, 32), RecurrentState(((1, 64),)), SharedKeysAndValues(0))
     table = np.random.default_rng(0).normal(size=(50, 64)).astype(np.float32)
 
     def __init__(self, engine):
-        self.weight = engine.matrix(self.table)
+        self.weight, self.taps = engine.matrix(self.table), engine.matrix(np.ones((64, 2), "f"))
 
     def __call__(self, tokens, step):
         def heads(x):
             return x.reshape(len(x), 2, 32).swapaxes(0, 1)
 
-        def running_sum(x, states, is_token):
-            sums = states[0][:, None] + ops.where(is_token[..., None], x, 0).cumsum(1)
-            return sums, [sums[:, -1]]
+        def pair_sums(x, states, slots):
+            return causal_conv(states, x, self.taps, None, slots)
 
         x = ops.embedding(tokens, self.weight)
-        y = step.recurrent(1, running_sum, step.attention(0, heads(x), heads(x), heads(x)))
+        y = step.recurrent(1, pair_sums, step.attention(0, heads(x), heads(x), heads(x)))
         return step.attention(2, heads(y / 8), None, None) - y / 8
 
     def logits(self, hidden):
@@ -125,13 +153,14 @@ class Hybrid:
         made = []
         for _ in range(count):
             x = cls.table[tokens + made].astype(np.float64)
-            y = attend(x, x).cumsum(0) / 8
+            y = attend(x, x) / 8
+            y[1:] += y[:-1].copy()
             made.append(int((cls.table @ (attend(y, x) - y)[-1]).argmax()))
         return made
 
 
 def test_layers_may_keep_a_state_share_keys_or_span_several_buffers(one_engine):
-    layout = CacheLayout(Hybrid.specs, 96, "float32", 2, 96 * 2 * 32 * 4)
+    layout = CacheLayout(Hybrid.specs, 96, "float32", 2, 96 * 2 * 32 * 4, state_rows=7)
     runner = Runner(one_engine, Hybrid(one_engine), layout, 50, 4)
     assert len(runner.cache.layers[0]) == 2
     scheduler = Scheduler(runner, text.ids_only("hybrid")[0], 4, 16)

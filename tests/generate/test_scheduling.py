@@ -15,13 +15,15 @@ from lapilli.generate.scheduler import Scheduler
 from lapilli.generate.specs import PAGE_SIZE, CacheLayout, KeysAndValues, RecurrentState
 
 FULL, WINDOWED = KeysAndValues(1, 8), KeysAndValues(1, 8, window=40)
+HYBRID = (FULL, RecurrentState(((1,),)))
+END = 256  # it ends a message, and is never sampled
 
 
 def digests(tokens):
     """A number for each token that depends on all before it, as its keys do."""
     found = [0]
     for token in tokens:
-        found.append(zlib.crc32(bytes([token]), found[-1] + 1))
+        found.append(zlib.crc32(token.to_bytes(2), found[-1] + 1))
     return found[1:]
 
 
@@ -56,11 +58,14 @@ class HostRunner:
             for pages, slots in zip(entry.lists, self.slots.values(), strict=True):
                 page, offset = np.divmod(np.arange(cached, len(keys)), PAGE_SIZE)
                 slots[np.array(pages.pages)[page], offset] = keys[cached:]
-            if entry.state_row is not None:
-                assert not cached or self.states[entry.state_row] == keys[cached - 1]
-                self.states[entry.state_row] = keys[-1]
+            if entry.states is not None:
+                self.states[entry.states.target] = keys[-1]
         self.fails(shape)
         for entry, _, keys in works:
+            if entry.states is not None:
+                cached = len(entry.tokens)
+                assert not cached or self.states[entry.states.rows[cached]] == keys[cached - 1]
+                assert self.states[entry.states.target] == keys[-1]
             for pages, (window, slots) in zip(entry.lists, self.slots.items(), strict=True):
                 first = max(len(entry.tokens) + 1 - (window or 2**30), 0)
                 assert min(pages.pages[first // PAGE_SIZE :]) >= 0
@@ -72,9 +77,14 @@ class HostRunner:
 
 
 class Host:
-    def __init__(self, specs=(FULL,), context=2048, parallel=4, chunk=64, long_sequences=1):
-        self.runner = HostRunner(CacheLayout(specs, context, "float16", long_sequences, 2**30))
-        self.scheduler = Scheduler(self.runner, text.ids_only("host")[0], parallel, chunk)
+    def __init__(
+        self, specs=(FULL,), context=2048, parallel=4, chunk=64, long_sequences=1, states=16
+    ):
+        layout = CacheLayout(specs, context, "float16", long_sequences, 2**30, states)
+        tokenizer = text.ids_only("host")[0]
+        tokenizer.end_tokens = frozenset({END})
+        self.runner = HostRunner(layout)
+        self.scheduler = Scheduler(self.runner, tokenizer, parallel, chunk)
 
     def submit(self, prompts, count):
         events = []
@@ -172,7 +182,7 @@ def test_finished_sequences_stay_until_their_room_is_needed():
     assert [cached_tokens(seed) for seed in (2, 0)] == [0, 64]  # the older lost two pages
 
 
-@pytest.mark.parametrize("specs", [(FULL, WINDOWED), (WINDOWED,), (FULL, RecurrentState(((1,),)))])
+@pytest.mark.parametrize("specs", [(FULL, WINDOWED), (WINDOWED,), HYBRID])
 def test_a_next_turn_computes_only_its_new_tokens(specs):
     host, prompt = Host(specs), prompt_of(1500, 0)
     host.submit([prompt], 5)
@@ -206,13 +216,15 @@ def test_a_step_that_does_not_fit_the_memory_is_made_smaller():
     assert_answered(waiting)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(18))
 def test_any_mix_of_calls_pauses_and_failures_gives_every_answer(seed):
     draws = random.Random(seed)
-    specs = [(FULL,), (FULL, WINDOWED), (WINDOWED,), (FULL, RecurrentState(((1,),)))][seed % 4]
+    kinds = [(FULL,), (FULL, WINDOWED), (WINDOWED,), HYBRID, HYBRID[1:], (*HYBRID, WINDOWED)]
+    specs = kinds[seed % len(kinds)]
     context = draws.choice([700, 1000]) if WINDOWED in specs else draws.choice([40, 100, 300])
-    host = Host(specs, context, draws.choice([2, 5, 16]), 128, draws.choice([1, 3]))
-    calls, texts = [], [prompt_of(context, seed)]
+    sizes = draws.choice([2, 5, 16]), 128, draws.choice([1, 3]), draws.choice([4, 6, 16])
+    host = Host(specs, context, *sizes)
+    calls, texts = [], [[END if token < 6 else token for token in prompt_of(context, seed)]]
 
     def fails(shape):
         if draws.random() < 0.01:
