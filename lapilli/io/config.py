@@ -45,6 +45,18 @@ class Config:
             raise FormatError(f"{self.origin}: it claims {count} layers")
         return count
 
+    def per_layer(self, key: str, num_layers: int, default: int | None = None) -> list[int]:
+        """A count or a flag for each layer, from a list of them or from one that all share."""
+        values = self.raw(key)
+        if not isinstance(values, list):
+            values = [self.get(key, int, default)] * num_layers
+        if len(values) != num_layers or not all(isinstance(n, int) and n >= 0 for n in values):
+            raise FormatError(
+                f"{self.origin}: {key!r} is {self.raw(key)!r:.60}; expected a count or a flag for "
+                f"each of {num_layers} layers"
+            )
+        return values
+
     def section(self, key: str) -> "Config":
         return Config(self.get(key, dict, {}), self.origin)
 

@@ -19,10 +19,10 @@ from lapilli.ops.quantized.formats import GGUF_FORMATS
 _NAMES = (
     "float32 float16 q4_0 q4_1 ? ? q5_0 q5_1 q8_0 q8_1 q2_k q3_k q4_k q5_k q6_k q8_k iq2_xxs "
     "iq2_xs iq3_xxs iq1_s iq4_nl iq3_s iq2_s iq4_xs i8 i16 i32 i64 f64 iq1_m bfloat16 ? ? ? "
-    "tq1_0 tq2_0 ? ? ? mxfp4 nvfp4 q1_0"
+    "tq1_0 tq2_0 ? ? ? mxfp4 nvfp4 q1_0 q2_0 float8_e4m3fn"
 )
 _TYPES = dict(enumerate(_NAMES.split()))
-_FLOATS = ("float32", "float16", "bfloat16")
+_FLOATS = ("float32", "float16", "bfloat16", "float8_e4m3fn")
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")

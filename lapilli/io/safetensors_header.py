@@ -16,6 +16,7 @@ from lapilli.io.stored import Extent
 TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool"}
 TYPES |= {f"I{bits}": f"int{bits}" for bits in (64, 32, 16, 8)}
 TYPES |= {f"U{bits}": f"uint{bits}" for bits in (64, 32, 16, 8)}
+TYPES |= {"F8_E4M3": "float8_e4m3fn"}
 _MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 _MOST_AXES = 32
 

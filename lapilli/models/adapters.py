@@ -17,6 +17,7 @@ from lapilli.io.config import Config
 from lapilli.io.stored import StoredTensor
 from lapilli.models.decoder import Decoder, DecoderConfig
 from lapilli.models.files import ModelFiles
+from lapilli.models.text_model import text_tensors
 
 PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # PEFT's settings that are applied, that only concern training, or that the tensors show anyway.
@@ -129,7 +130,7 @@ def from_peft(files: ModelFiles, family: type[Decoder], config: DecoderConfig) -
         return alpha / (math.sqrt(rank) if settings.get("use_rslora", bool, False) else rank)
 
     def arranged(tensors: Checkpoint) -> Checkpoint:
-        renamed = tensors.renamed(family.transformers_names).without(*family.unused)
+        renamed = text_tensors(tensors).renamed(family.transformers_names).without(*family.unused)
         return family.tensors_from_transformers(renamed, config)
 
     return _adapter(stored, arranged, scaling)

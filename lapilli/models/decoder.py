@@ -8,6 +8,7 @@ import lapilli as lp
 from lapilli import Matrix, nn
 from lapilli.generate.specs import CacheSpec
 from lapilli.generate.step import Step
+from lapilli.generate.text.tokenizer_classes import GENERIC, ClassRule
 from lapilli.io.checkpoint import Checkpoint
 from lapilli.io.config import Config
 
@@ -46,6 +47,13 @@ class Decoder(nn.Module):
     gguf_names: ClassVar[Mapping[str, str]] = {}
     # Regular expressions for the tensors, once renamed, that published files hold to no purpose.
     unused: ClassVar[tuple[str, ...]] = ()
+    # Keys of config.json, of those that are refused in other families, that this one applies.
+    applied_keys: ClassVar[tuple[str, ...]] = ()
+    # The class that `AutoTokenizer` takes where the files name none, and the model types for which
+    # it takes that class whatever they name.
+    tokenizer_class: ClassVar[str] = GENERIC
+    imposes_tokenizer_on: ClassVar[tuple[str, ...]] = ()
+    takes_mistral_regex: ClassVar[bool] = False  # whether `fix_mistral_regex` has an effect
 
     config: DecoderConfig
     embed_tokens: nn.Embedding
@@ -79,6 +87,14 @@ class Decoder(nn.Module):
     def tensors_from_gguf(cls, tensors: Checkpoint, config: Any) -> Checkpoint:
         """As `tensors_from_transformers`, and undo what llama.cpp's converter did."""
         return tensors
+
+    @classmethod
+    def tokenizer_rule(cls, model_type: str) -> ClassRule:
+        """How `AutoTokenizer` picks a class for a folder of this type that holds this family."""
+        if model_type not in cls.model_types:  # a model such as LLaVA, which wraps a text model
+            return ClassRule(GENERIC, True, cls.takes_mistral_regex)
+        is_imposed = model_type in cls.imposes_tokenizer_on
+        return ClassRule(cls.tokenizer_class, is_imposed, cls.takes_mistral_regex)
 
     def cache_specs(self) -> list[CacheSpec]:
         """What each layer keeps between tokens."""

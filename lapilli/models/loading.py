@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 import lapilli as lp
+from lapilli.io import float8
 from lapilli.io.checkpoint import Checkpoint, open_gguf
 from lapilli.io.config import Config
 from lapilli.io.stored import StoredTensor, random_blocks
-from lapilli.models import adapters, registry
+from lapilli.models import adapters, registry, text_model
 from lapilli.models.decoder import Decoder, DecoderConfig
 from lapilli.models.families.llama import Llama
 from lapilli.models.files import REFUSED_KEYS, ModelFiles
@@ -139,7 +140,10 @@ def _from_gguf(stored: Checkpoint, precision: Precision) -> DecoderSource:
     if metadata.get("general.type", str, "model") == "adapter":
         raise lp.ArgumentError(f"{stored.origin} is an adapter; give it as adapter= with its model")
     family = registry.decoder_for_gguf(metadata)
-    settings = GgufConfig(stored, metadata.get("general.architecture", str))
+    architecture = metadata.get("general.architecture", str)
+    stored = text_model.without_prediction_layers(stored, architecture)
+    precision, stored = _for_float8(precision, stored), float8.widened_from_gguf(stored)
+    settings = GgufConfig(stored, architecture)
     tensors = stored.renamed(family.gguf_names)
     config = family.config_from_gguf(settings, tensors)
     settings.refuse_unread()
@@ -155,26 +159,49 @@ def _from_transformers(files: ModelFiles, precision: Precision) -> DecoderSource
         adapters.refuse_lone_adapter(files)
     files.require("config.json", "; for a GGUF file there, give its filename")
     outer = files.config("config.json")
-    family, settings = registry.decoder_for_transformers(outer), _text_settings(outer)
+    family, settings = registry.decoder_for_transformers(outer), text_model.text_settings(outer)
+    for each in (outer, settings):
+        _refuse_keys(each, family)
     config = family.config_from_transformers(settings)
-    tensors = files.checkpoint().renamed(family.transformers_names).without(*family.unused)
+    stored = text_model.text_tensors(files.checkpoint())
+    precision, stored = _for_float8(precision, stored), _as_quantized(stored, settings)
+    tensors = stored.renamed(family.transformers_names).without(*family.unused)
     tensors = family.tensors_from_transformers(tensors, config)
     tensors = _with_ties(tensors, config.tie_word_embeddings)
     return DecoderSource(files.name, family, config, tensors, precision, files=files)
 
 
-def _text_settings(outer: Config) -> Config:
-    """A model that also sees images has its text model's settings in a section."""
-    settings = outer
-    if outer.raw("text_config") is not None:
-        tying = {"tie_word_embeddings": outer.raw("tie_word_embeddings")}
-        text = dict(outer.section("text_config").items())
-        settings = Config(text | {k: v for k, v in tying.items() if v is not None}, outer.origin)
-    for each in (outer, settings):
-        each.refuse(*REFUSED_KEYS)
-        if not each.get("is_causal", bool, True):
-            raise lp.UnsupportedError(f"{outer.origin}: is_causal is false, so it cannot generate")
-    return settings
+def _refuse_keys(settings: Config, family: type[Decoder]) -> None:
+    applied = ("quantization_config", *family.applied_keys)
+    settings.refuse(*(key for key in REFUSED_KEYS if key not in applied))
+    if not settings.get("is_causal", bool, True):
+        raise lp.UnsupportedError(f"{settings.origin}: is_causal is false, so it cannot generate")
+
+
+def _as_quantized(stored: Checkpoint, settings: Config) -> Checkpoint:
+    """Apply a folder's `quantization_config`. MXFP4's blocks are known by their tensors' names."""
+    if not settings.raw("quantization_config"):
+        return stored
+    quantization = settings.section("quantization_config")
+    method = quantization.choice("quant_method", ("fp8", "mxfp4"), "the quantization_config", "")
+    if method == "mxfp4":
+        return stored
+    match quantization.raw("weight_block_size"):
+        case None:
+            return float8.widened_from_transformers(stored, None)
+        case [int(rows), int(width)] if rows > 0 and width > 0:
+            return float8.widened_from_transformers(stored, (rows, width))
+        case other:
+            raise lp.FormatError(
+                f"{settings.origin}: weight_block_size is {other!r:.60}; expected two counts"
+            )
+
+
+def _for_float8(precision: Precision, stored: Checkpoint) -> Precision:
+    """No kernel reads 8-bit floats, so by default they become bfloat16, as in transformers."""
+    if precision.dtype is None and float8.has_float8(stored):
+        return precision._replace(dtype="bfloat16")
+    return precision
 
 
 def _with_ties(tensors: Checkpoint, is_tied: bool) -> Checkpoint:

@@ -7,13 +7,25 @@ from lapilli.base.errors import ArgumentError, FormatError, UnsupportedError
 from lapilli.io.config import Config
 from lapilli.models.decoder import Decoder
 from lapilli.models.encoder import Encoder
-from lapilli.models.families import bert, gemma3, llama, modern_bert, phi3, qwen, resnet
+from lapilli.models.families import (
+    bert,
+    gemma3,
+    llama,
+    ministral3,
+    modern_bert,
+    phi3,
+    qwen,
+    resnet,
+    smollm3,
+)
 
 Family = TypeVar("Family", bound=type)
 
 _DECODERS: list[type[Decoder]] = [
     llama.Llama,
     llama.Mistral,
+    ministral3.Ministral3,
+    smollm3.SmolLM3,
     qwen.Qwen2,
     qwen.Qwen3,
     gemma3.Gemma3,
@@ -48,6 +60,11 @@ def register_decoder(family: type[Decoder]) -> type[Decoder]:
 
 
 def decoder_for_transformers(config: Config) -> type[Decoder]:
+    """A model that no family names may still wrap a text model that one does."""
+    known = [name for family in _DECODERS for name in _names_of(family, "model_types")]
+    inner = config.section("text_config")
+    if config.raw("model_type") not in known and inner.raw("model_type") in known:
+        config = inner
     return _find(_DECODERS, "model_types", config, "model_type", "TextGenerator")
 
 

@@ -26,6 +26,7 @@ class Rope:
     long_factors: Floats | None = None  # longrope's, for a context longer than `original_context`
     original_context: int = 0
     attention_factor: float = 1.0  # scales the rotated part of each query and key
+    stretched_context: int = 0  # the one that YaRN reaches, which a config need not state
 
     def frequencies(self, context: int) -> Floats:
         long_factors = self.long_factors if context > self.original_context else None
@@ -84,13 +85,17 @@ def rope_from_transformers(parameters: Config, head_dim: int, max_context: int) 
     theta = parameters.get("rope_theta", float, 10000.0)
     rope = Rope(dim, theta).checked(head_dim, parameters.origin)
     key = "type" if parameters.raw("rope_type") is None else "rope_type"
-    known = ("default", "linear", "llama3", "longrope")
+    known = ("default", "linear", "llama3", "longrope", "yarn")
     kind = parameters.choice(key, known, "the rotary scaling", "default")
     original = parameters.count("original_max_position_embeddings", max_context)
     if kind == "linear":
         rope = replace(rope, factors=parameters.get("factor", float))
     elif kind == "llama3":
         rope = replace(rope, factors=_llama3_factors(parameters, rope, original))
+    elif kind == "yarn":
+        rope = _yarn_from_transformers(
+            parameters, replace(rope, original_context=original), max_context
+        )
     elif kind == "longrope":
         stretch = parameters.get("factor", float, max_context / original)
         usual = _longrope_attention_factor(stretch, original)
@@ -105,11 +110,12 @@ def rope_from_transformers(parameters: Config, head_dim: int, max_context: int) 
 
 
 def rope_from_gguf(config: Config, tensors: Checkpoint, head_dim: int, max_context: int) -> Rope:
-    known = ("none", "linear", "longrope")
+    known = ("none", "linear", "longrope", "yarn")
     kind = config.choice("rope.scaling.type", known, "the rotary scaling", "linear")
     older_key = config.get("rope.scale_linear", float, 0.0)
     factor = config.get("rope.scaling.factor", float, older_key)
-    factor = 1.0 if kind == "none" or factor == 0 else factor
+    stretch = 1.0 if kind == "none" or factor == 0 else factor
+    factor = 1.0 if kind == "yarn" else stretch
 
     def stored(name: str) -> Floats | None:
         tensor = tensors.get(f"rope_{name}.weight")
@@ -120,7 +126,7 @@ def rope_from_gguf(config: Config, tensors: Checkpoint, head_dim: int, max_conte
         short, long = stored("factors_short"), stored("factors_long")
     original = config.count("rope.scaling.original_context_length", max_context)
     usual = 1.0 if long is None else _longrope_attention_factor(max_context / original, original)
-    return Rope(
+    rope = Rope(
         config.count("rope.dimension_count", head_dim),
         config.get("rope.freq_base", float, 10000.0),
         factor if short is None else short,
@@ -128,6 +134,66 @@ def rope_from_gguf(config: Config, tensors: Checkpoint, head_dim: int, max_conte
         original,
         config.get("rope.scaling.attn_factor", float, usual),
     ).checked(head_dim, config.origin)
+    if kind == "yarn":
+        rope = _yarn_from_gguf(config, rope, stretch).checked(head_dim, config.origin)
+    return rope
+
+
+def _yarn_from_transformers(parameters: Config, rope: Rope, max_context: int) -> Rope:
+    stretch = parameters.get("factor", float, max_context / rope.original_context)
+    mscale, divisor = (parameters.get(key, float, 0.0) for key in ("mscale", "mscale_all_dim"))
+    if not (mscale and divisor):
+        mscale, divisor = 1.0, 0.0
+    usual = _yarn_attention_factor(stretch, mscale, divisor)
+    rope = replace(rope, attention_factor=parameters.get("attention_factor", float, usual))
+    return _with_yarn(rope, stretch, parameters, "")
+
+
+def _yarn_from_gguf(config: Config, rope: Rope, stretch: float) -> Rope:
+    prefix = "rope.scaling.yarn_"
+    if config.get(f"{prefix}ext_factor", float, 1.0) != 1:
+        raise lp.UnsupportedError(f"{config.origin}: its {prefix}ext_factor is not supported")
+    usual = _yarn_attention_factor(stretch, 1.0, config.get(f"{prefix}log_multiplier", float, 0.0))
+    stated = config.get(f"{prefix}attn_factor", float, usual)
+    # The converter also writes vLLM's `attn_factor` under this key, which transformers ignores.
+    # Published models give it the value that cancels the usual factor.
+    if math.isclose(stated * usual, 1, rel_tol=1e-4):
+        stated = usual
+    rope = replace(rope, attention_factor=rope.attention_factor * stated)
+    return _with_yarn(rope, stretch, config, prefix)
+
+
+def _with_yarn(rope: Rope, stretch: float, settings: Config, prefix: str) -> Rope:
+    """Slow the pairs down by `stretch`, but for those that rotate often in the original context.
+
+    Between the pair that makes `beta_fast` rotations and the one that makes `beta_slow`, the
+    frequency is a blend of the two.
+    """
+    fast = settings.get(f"{prefix}beta_fast", float, 0.0) or 32.0
+    slow = settings.get(f"{prefix}beta_slow", float, 0.0) or 1.0
+    if not (all(1e-9 < each < 1e9 for each in (stretch, fast, slow)) and rope.theta > 1):
+        raise lp.FormatError(
+            f"{settings.origin}: YaRN needs a positive factor and betas, and a base above 1, but "
+            f"they are {stretch}, {fast}, {slow} and {rope.theta}"
+        )
+    first, last = (
+        rope.dim / 2 * math.log(rope.original_context / (2 * math.pi * rotations), rope.theta)
+        for rotations in (fast, slow)
+    )
+    if settings.get(f"{prefix}truncate", bool, True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, rope.dim - 1)
+    slowed_share = np.clip((np.arange(rope.dim // 2) - first) / (last - first or 1e-3), 0, 1)
+    return replace(
+        rope,
+        factors=rope.factors / (1 - slowed_share + slowed_share / stretch),
+        stretched_context=int(stretch * rope.original_context),
+    )
+
+
+def _yarn_attention_factor(stretch: float, mscale: float, divisor: float) -> float:
+    growth = 0.1 * math.log(stretch) if stretch > 1 else 0.0
+    return (1 + mscale * growth) / (1 + divisor * growth or math.nan)
 
 
 def _llama3_factors(parameters: Config, rope: Rope, original_context: int) -> Floats:

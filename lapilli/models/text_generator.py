@@ -208,7 +208,9 @@ class TextGenerator:
 
 def _text_side(source: DecoderSource) -> tuple[text.Tokenizer, text.GenerationConfig]:
     if source.files is not None:
-        return text.from_folder(source.origin, source.files.find)
+        model_type = source.files.config("config.json").get("model_type", str, "")
+        rule = source.family.tokenizer_rule(model_type)
+        return text.from_folder(source.origin, source.files.find, rule)
     if source.metadata is not None:
         return text.from_gguf(source.origin, source.metadata)
     return text.ids_only(source.origin)

@@ -25,6 +25,8 @@ TEXTS = [
 _SLIDING = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _LONG = {"short_factor": [1.0, 1.5] * 6, "long_factor": [2.0, 3.0] * 6}
+_YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0}
+_YARN |= {"original_max_position_embeddings": 64}
 # No two of these are equal, nor are the widths of all queries (192) and of all keys (64).
 DISTINCT_SIZES = {"hidden_size": 96, "intermediate_size": 160, "num_hidden_layers": 3}
 DISTINCT_SIZES |= {"vocab_size": 280}  # with room for the tokens that a tokenizer class adds
@@ -43,6 +45,17 @@ def byte_tokenizer():
         "<s> $A", special_tokens=[("<s>", 1)]
     )
     return backend
+
+
+def _without_keys(*endings):
+    """A rewrite that drops the keys that older converters did not write."""
+
+    def change(metadata, tensors):
+        for ending in endings:
+            (key,) = [key for key in metadata if key.endswith(ending)]
+            del metadata[key]
+
+    return change
 
 
 class Kind(NamedTuple):
@@ -73,6 +86,16 @@ KINDS = {
         "gemma3_text",
         {"head_dim": 32, "sliding_window": 5, "query_pre_attn_scalar": 32, "num_hidden_layers": 6}
         | {"vocab_size": 260},  # its converter drops the rows that have no token
+    ),
+    "qwen3-yarn": Kind("qwen3", {"rope_parameters": _YARN | {"beta_fast": 4.0, "beta_slow": 0.5}}),
+    "smollm3": Kind("smollm3", {"num_hidden_layers": 5}, rewrites=(_without_keys("rope_pattern"),)),
+    "ministral3": Kind(
+        "ministral3",
+        {
+            "rope_parameters": _YARN
+            | {"factor": 32.0, "original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.3}
+            | {"mscale": 1.0, "mscale_all_dim": 0.5}
+        },
     ),
     "phi3": Kind("phi3", {"sliding_window": 7, "hidden_size": 128, "num_attention_heads": 4}),
     "phi3-long": Kind(

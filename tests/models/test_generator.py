@@ -52,7 +52,7 @@ def test_a_quantised_file_gives_what_its_rounded_weights_give(engine, tmp_path):
     ("changes", "words"),
     [
         ({"model_type": "gpt2"}, "architecture 'gpt2'"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "scaling 'yarn'"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 4}}, "scaling 'dynamic'"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"hidden_act": "relu2"}, "activation 'relu2'"),
         ({"is_causal": False}, "is_causal"),

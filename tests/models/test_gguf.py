@@ -86,7 +86,7 @@ def _in_tq1(writer):
     [
         ({"pre": "unheard-of"}, "pre-tokenizer 'unheard-of'"),
         ({"edit": _in_tq1}, "TQ1_0"),
-        ({"edit": lambda w: w.add_rope_scaling_type(gguf.RopeScalingType.YARN)}, "'yarn'"),
+        ({"edit": lambda w: w.add_string("llama.rope.scaling.type", "ntk")}, "'ntk'"),
         ({"edit": lambda w: w.add_expert_count(8)}, "experts"),
         ({"edit": lambda w: w.add_string("general.architecture", "mamba")}, "'mamba'"),
         ({"edit": lambda w: w.add_clamp_kqv(8)}, "attention.clamp_kqv = 8"),

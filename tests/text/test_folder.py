@@ -71,7 +71,7 @@ def test_a_sentencepiece_vocabulary(tmp_path, model_type, settings):
         ),
         ("qwen3", {}),
         ("qwen3", {"tokenizer_class": "PreTrainedTokenizerFast"}),
-        ("qwen3_5", {"tokenizer_class": "Qwen2Tokenizer"}),
+        ("qwen3", {"tokenizer_class": "Qwen3_5Tokenizer"}),
     ],
 )
 def test_a_byte_level_vocabulary(tmp_path, model_type, settings):

@@ -9,6 +9,8 @@ import sentencepiece
 import tokenizers
 
 from lapilli.generate.text import from_folder, from_gguf
+from lapilli.io.config import Config, read_json
+from lapilli.models.registry import decoder_for_transformers
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -92,7 +94,9 @@ def save(folder, backend=None, model_type="llama", files=(), **settings):
 
 def load(folder):
     """The tokenizer and the generation settings."""
-    return from_folder("m", lambda name: folder / name if (folder / name).exists() else None)
+    config = Config(read_json(folder / "config.json"), "config.json")
+    rule = decoder_for_transformers(config).tokenizer_rule(config.get("model_type", str))
+    return from_folder("m", lambda name: folder / name if (folder / name).exists() else None, rule)
 
 
 def gguf_metadata(extra=(), merges=(), template=CHATML, **keys):

@@ -12,7 +12,7 @@ from lapilli.generate.text import end_tokens, tokenizer_classes
 from lapilli.generate.text.chat import ChatTemplate
 from lapilli.generate.text.generation_config import GenerationConfig, from_json, token_ids
 from lapilli.generate.text.tokenizer import Tokenizer
-from lapilli.generate.text.tokenizer_classes import CLASSES, GENERIC, SentencePieceFile
+from lapilli.generate.text.tokenizer_classes import CLASSES, GENERIC, ClassRule, SentencePieceFile
 from lapilli.generate.text.vocabulary import (
     LITERAL,
     SPACE,
@@ -33,7 +33,7 @@ _BREAK = "\ufdd1"
 _ESCAPES = {LITERAL: _BREAK, _BREAK: "\ufdd0\ufdd3", "\ufdd0": "\ufdd0\ufdd2"}
 
 
-def from_folder(origin: str, find: Find) -> tuple[Tokenizer, GenerationConfig]:
+def from_folder(origin: str, find: Find, rule: ClassRule) -> tuple[Tokenizer, GenerationConfig]:
     """Return the tokenizer and the generation settings in the files that `find` gives by name."""
     folder = _Folder(origin, find)
     outer = folder.config("config.json")
@@ -43,7 +43,7 @@ def from_folder(origin: str, find: Find) -> tuple[Tokenizer, GenerationConfig]:
     generation_config = from_json(generation if generation.keys() else model, ends)
 
     settings = folder.settings()
-    loaded = folder.backend(settings, model)
+    loaded = folder.backend(settings, model, rule)
     if loaded is None:
         return Tokenizer(origin, None, ends), generation_config
     backend, settings = loaded
@@ -100,7 +100,9 @@ class _Folder:
             return Config(saved, settings.origin).get("default", str, "")
         return settings.get("chat_template", str, "")
 
-    def backend(self, settings: Config, model: Config) -> tuple[Any, Config] | None:
+    def backend(
+        self, settings: Config, model: Config, rule: ClassRule
+    ) -> tuple[Any, Config] | None:
         """Return a `tokenizers.Tokenizer` with all its added tokens, and its whole settings."""
         with needs("models"):
             import tokenizers
@@ -108,7 +110,7 @@ class _Folder:
         if path := self._find("tokenizer.json"):
             saved = Config(read_json(path), str(path))
             steps = json.dumps([saved.raw("pre_tokenizer"), saved.raw("decoder")])
-            name = tokenizer_classes.class_name(settings, model, '"ByteLevel"' in steps)
+            name = tokenizer_classes.class_name(settings, model, rule, '"ByteLevel"' in steps)
             # Beside this file, transformers leaves it to the post-processor to add tokens.
             settings = _with_defaults(settings, name, "add_bos_token", "add_eos_token")
             with _reading(path, "a tokenizer"):
@@ -123,11 +125,11 @@ class _Folder:
                     bpe = saved.get("model", dict)
                     backend = tokenizer_classes.built(parts, bpe["vocab"], bpe.get("merges", []))
         elif path := self._find("tokenizer.model"):
-            name = tokenizer_classes.class_name(settings, model, is_byte_level=False)
+            name = tokenizer_classes.class_name(settings, model, rule, is_byte_level=False)
             with _reading(path, "a SentencePiece model"):
                 backend, settings = _from_sentencepiece(path, name, settings, listed)
         elif (path := self._find("vocab.json")) and (merges := self._find("merges.txt")):
-            name = tokenizer_classes.class_name(settings, model, is_byte_level=True)
+            name = tokenizer_classes.class_name(settings, model, rule, is_byte_level=True)
             if name == GENERIC:
                 raise UnsupportedError(f"{settings.origin}: vocab.json needs a tokenizer_class")
             settings = _with_defaults(settings, name)
@@ -139,8 +141,8 @@ class _Folder:
         _add_tokens(backend, listed, settings)
         if name == "Qwen2Tokenizer":  # it adds its special tokens again, without their flags
             backend.add_special_tokens(sorted(_special_names(settings)))
-        if settings.raw("fix_mistral_regex") is True:
-            tokenizer_classes.fix_mistral_regex(backend, model)
+        if rule.takes_mistral_regex and settings.raw("fix_mistral_regex") is True:
+            tokenizer_classes.fix_mistral_regex(backend)
         return backend, settings
 
 

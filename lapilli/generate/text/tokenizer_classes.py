@@ -20,19 +20,6 @@ from lapilli.io.config import Config
 Parts = dict[str, Any]
 GENERIC = "TokenizersBackend"
 _GENERIC_NAMES = (GENERIC, "PreTrainedTokenizer", "PythonBackend", "BloomTokenizer")
-_MISTRALS = ("mistral", "mistral3", "ministral", "ministral3", "mixtral")
-# For these model types, transformers overrules the class that the files declare.
-_IMPOSED = {
-    **dict.fromkeys((*_MISTRALS, "phi3", "granite", "granitemoe"), GENERIC),
-    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
-    "qwen2": "Qwen2Tokenizer",
-}
-# For these, it has a class to use where the files declare none.
-_USUAL = {
-    **dict.fromkeys(("gemma", "gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
-    **dict.fromkeys(("qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next"), "Qwen2Tokenizer"),
-    "qwen3_5_text": "Qwen3_5Tokenizer",
-}
 _WHITESPACE = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _NORMAL, _CONTROL, _USER_DEFINED = 1, 3, 4  # SentencePiece's types of piece
 _BPE_MODEL = 2
@@ -44,11 +31,18 @@ class TokenizerClass(NamedTuple):
     is_byte_level: bool
 
 
-def class_name(settings: Config, model: Config, is_byte_level: bool) -> str:
+class ClassRule(NamedTuple):
+    """How `AutoTokenizer` picks the class for one type of model. The model's family says so."""
+
+    usual: str = GENERIC  # for files that declare none
+    is_imposed: bool = False  # whether it overrules the one that they declare
+    takes_mistral_regex: bool = False
+
+
+def class_name(settings: Config, model: Config, rule: ClassRule, is_byte_level: bool) -> str:
     """Return the class that `AutoTokenizer` picks for tokenizer_config.json and config.json."""
-    model_type = model.get("model_type", str, "")
     declared = settings.over(model).get("tokenizer_class", str, "").removesuffix("Fast")
-    name = _IMPOSED.get(model_type) or declared or _USUAL.get(model_type, GENERIC)
+    name = rule.usual if rule.is_imposed or not declared else declared
     if name in _GENERIC_NAMES:
         return GENERIC
     if name not in CLASSES:
@@ -72,12 +66,12 @@ def built(parts: Parts, vocab: Any, merges: Any) -> Any:
     return backend
 
 
-def fix_mistral_regex(backend: Any, model: Config) -> None:
+def fix_mistral_regex(backend: Any) -> None:
     """Replace the wrong pattern that some Mistral models were saved with by Tekken's."""
     from tokenizers import Regex, pre_tokenizers
 
     splitter = backend.pre_tokenizer
-    if model.raw("model_type") in _MISTRALS and isinstance(splitter, pre_tokenizers.Sequence):
+    if isinstance(splitter, pre_tokenizers.Sequence):
         upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
         lead, symbols = r"[^\r\n\p{L}\p{N}]?", r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
         words = [f"{lead}{upper}*{lower}+", f"{lead}{upper}+{lower}*"]

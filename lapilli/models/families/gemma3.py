@@ -54,9 +54,7 @@ class Gemma3Layer(DecoderLayer):
 class Gemma3(Llama):
     model_types: ClassVar[tuple[str, ...]] = ("gemma3_text", "gemma3")
     gguf_architectures: ClassVar[tuple[str, ...]] = ("gemma3",)
-    transformers_names: ClassVar[Mapping[str, str]] = {
-        r"^(model\.)?(language_model\.)?(model\.)?": ""
-    }
+    tokenizer_class = "GemmaTokenizer"
     gguf_names: ClassVar[Mapping[str, str]] = {
         **Llama.gguf_names,
         r"\.post_attention_norm\.": ".post_attention_layernorm.",
@@ -64,7 +62,6 @@ class Gemma3(Llama):
         r"\.post_ffw_norm\.": ".post_feedforward_layernorm.",
     }
     gguf_interleaves_rope = False
-    unused: ClassVar[tuple[str, ...]] = (*Llama.unused, r"^(vision_tower|multi_modal_projector)\.")
     defaults: ClassVar[Mapping[str, Any]] = {
         "vocab_size": 262208,
         "hidden_size": 2304,
@@ -130,7 +127,7 @@ class Gemma3(Llama):
             width = max(config.hidden_size // config.num_heads, 1)
             config = replace(config, attention_scale=width**-0.5)
         theta = settings.get("rope.freq_base_swa", float, 1e4)
-        local = replace(config.rope_of(0), theta=theta, factors=1.0, long_factors=None)
+        local = Rope(config.rope_of(0).dim, theta)
         return Gemma3Config(
             **vars(config),
             local_rope=local.checked(config.head_dim, settings.origin),

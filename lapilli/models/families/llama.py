@@ -81,9 +81,14 @@ class Attention(nn.Module):
         q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)
         return q.reshape(heads), k.reshape(heads), v.reshape(heads)
 
+    def rotate(self, q: Matrix, k: Matrix, positions: Matrix) -> tuple[Matrix, Matrix]:
+        """Give queries and keys `[heads, tokens, head_dim]` their positions."""
+        rotated: tuple[Matrix, Matrix] = self.rotary_emb(q, k, positions)
+        return rotated
+
     def forward(self, x: Matrix, step: Step) -> Matrix:
         q, k, v = (part.swapaxes(0, 1) for part in self.project(x))  # [heads, tokens, head_dim]
-        q, k = self.rotary_emb(q, k, step.positions)
+        q, k = self.rotate(q, k, step.positions)
         attended: Matrix = self.o_proj(step.attention(self.layer, q, k, v, self.scale))
         return attended
 
@@ -174,6 +179,7 @@ class Llama(Decoder):
         hidden_size, num_heads = map(settings.count, ("hidden_size", "num_attention_heads"))
         head_dim = settings.count("head_dim", hidden_size // num_heads)
         max_context = settings.count("max_position_embeddings")
+        rope = rope_from_transformers(cls.rope_parameters(settings), head_dim, max_context)
         config = LlamaConfig(
             vocab_size=settings.count("vocab_size"),
             hidden_size=hidden_size,
@@ -182,10 +188,10 @@ class Llama(Decoder):
             num_heads=num_heads,
             num_kv_heads=settings.count("num_key_value_heads", num_heads),
             head_dim=head_dim,
-            max_context=max_context,
+            max_context=max(max_context, rope.stretched_context),
             tie_word_embeddings=settings.get("tie_word_embeddings", bool, False),
             rms_norm_eps=positive(settings, "rms_norm_eps", 1e-6),
-            rope=rope_from_transformers(cls.rope_parameters(settings), head_dim, max_context),
+            rope=rope,
             hidden_act=cls.hidden_act(settings),
             biases=cls.biases(settings),
         )
@@ -222,21 +228,23 @@ class Llama(Decoder):
         if settings.count("attention.value_length", head_dim) != head_dim:
             settings.refuse("attention.value_length")
         max_context = settings.count("context_length")
+        num_layers = settings.layer_count("block_count")
+        rope = rope_from_gguf(settings, tensors, head_dim, max_context)
         biases = {name.split(".")[-2] for name in tensors if name.endswith(".bias")}
         if "qkv_proj" in biases:
             biases |= {"q_proj", "k_proj", "v_proj"}
         config = LlamaConfig(
             vocab_size=tensors.require("embed_tokens.weight", 2).shape[0],
             hidden_size=hidden_size,
-            intermediate_size=settings.count("feed_forward_length"),
-            num_layers=settings.layer_count("block_count"),
+            intermediate_size=_largest(settings, "feed_forward_length", num_layers),
+            num_layers=num_layers,
             num_heads=num_heads,
-            num_kv_heads=settings.count("attention.head_count_kv", num_heads),
+            num_kv_heads=_largest(settings, "attention.head_count_kv", num_layers, num_heads),
             head_dim=head_dim,
-            max_context=max_context,
+            max_context=max(max_context, rope.stretched_context),
             tie_word_embeddings=True,
             rms_norm_eps=positive(settings, "attention.layer_norm_rms_epsilon"),
-            rope=rope_from_gguf(settings, tensors, head_dim, max_context),
+            rope=rope,
             biases=frozenset(biases),
         )
         if cls.gguf_interleaves_rope and config.rope_of(0).dim != head_dim:
@@ -267,6 +275,8 @@ class Mistral(Llama):
     """Llama with a sliding window. Its GGUF files have Llama's architecture."""
 
     model_types: ClassVar[tuple[str, ...]] = ("mistral", "ministral")
+    imposes_tokenizer_on: ClassVar[tuple[str, ...]] = ("mistral", "ministral")
+    takes_mistral_regex = True
     defaults: ClassVar[Mapping[str, Any]] = {
         "num_key_value_heads": 8,
         "max_position_embeddings": 131072,
@@ -319,6 +329,18 @@ def positive(settings: Config, key: str, default: float | None = None) -> float:
     if not 0 < value < math.inf:
         raise lp.FormatError(f"{settings.origin}: {key!r} is {value}; expected a positive number")
     return value
+
+
+def finite(settings: Config, key: str, default: float | None = None) -> float:
+    if not math.isfinite(value := settings.get(key, float, default)):
+        raise lp.FormatError(f"{settings.origin}: {key!r} is {value}; expected a finite number")
+    return value
+
+
+def _largest(settings: Config, key: str, num_layers: int, default: int | None = None) -> int:
+    """GGUF may list a size for each layer. A family whose layers differ reads that list again."""
+    largest = max(settings.per_layer(key, num_layers, default))
+    return Config({key: largest}, settings.origin).count(key)
 
 
 def _checked(config: LlamaConfig, origin: str) -> LlamaConfig:

@@ -12,6 +12,7 @@ from lapilli.models.rope import rope_parameters
 class Phi3(Llama):
     model_types: ClassVar[tuple[str, ...]] = ("phi3",)
     gguf_architectures: ClassVar[tuple[str, ...]] = ("phi3",)
+    imposes_tokenizer_on: ClassVar[tuple[str, ...]] = ("phi3",)
     gguf_names: ClassVar[Mapping[str, str]] = {
         **Llama.gguf_names,
         r"\.up_proj\.": ".gate_up_proj.",

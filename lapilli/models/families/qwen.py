@@ -31,6 +31,8 @@ class NormedAttention(Attention):
 class Qwen2(Llama):
     model_types: ClassVar[tuple[str, ...]] = ("qwen2",)
     gguf_architectures: ClassVar[tuple[str, ...]] = ("qwen2",)
+    tokenizer_class = "Qwen2Tokenizer"
+    imposes_tokenizer_on: ClassVar[tuple[str, ...]] = ("qwen2",)
     gguf_interleaves_rope = False
     defaults: ClassVar[Mapping[str, Any]] = {
         "num_key_value_heads": 32,
