@@ -144,13 +144,22 @@ class Generating(Sequence):
         if len(self.tokens) == prompt_length:
             self._cached_tokens = max(prompt_length - self.computed, 0)
         self.tokens.append(token)
-        text = self._text.take(token)
-        event = Event(self.index, text, None, None, self._text.finish_reason, self._cached_tokens)
+        delta = self._text.take(token)
+        event = Event(
+            self.index,
+            delta.text,
+            finish_reason=self._text.finish_reason,
+            cached_tokens=self._cached_tokens,
+            reasoning=delta.reasoning,
+            tool_calls=delta.tool_calls,
+            stop_string=self._text.stop_string,
+        )
         if len(self.tokens) == prompt_length + 1:
             event = event._replace(prompt_logprobs=tuple(self.prompt_logprobs))
         if prompt_length + len(self._text.tokens) < len(self.tokens):  # it is an end token
             return event
-        return event._replace(token=token, logprob=self._logprob(result))
+        logprob, is_reasoning = self._logprob(result), self._text.is_reasoning
+        return event._replace(token=token, logprob=logprob, is_reasoning=is_reasoning)
 
     def _logprob(self, result: NDArray[np.float32]) -> TokenLogprob | None:
         if (count := self.request.sampling.logprobs) is None:
@@ -165,7 +174,12 @@ class Generating(Sequence):
         request = self.request
         constraint = None if request.grammar is None else request.grammar.start()
         return TextStream(
-            self._tokenizer, request.prompt, request.max_tokens, request.stop, constraint
+            self._tokenizer,
+            request.prompt,
+            request.max_tokens,
+            request.stop,
+            constraint,
+            request.answer_format,
         )
 
     @cached_property

@@ -3,9 +3,17 @@
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from lapilli.base.interrupts import Uninterrupted
-from lapilli.generate.request import Event, Generation, Request, TokenLogprob
+from lapilli.generate.request import (
+    Event,
+    Generation,
+    Request,
+    TokenLogprob,
+    ToolCall,
+    assistant_message,
+)
 from lapilli.generate.scheduler import Scheduler
 from lapilli.generate.sequence import Group
 
@@ -43,6 +51,9 @@ def _joined(request: Request, events: list[Event]) -> Generation:
         str(events[-1].finish_reason),
         None if request.sampling.logprobs is None else logprobs,
         events[-1].cached_tokens,
+        "".join(event.reasoning for event in events),
+        [call for event in events for call in event.tool_calls],
+        sum(event.is_reasoning for event in events),
     )
 
 
@@ -67,30 +78,44 @@ class Stream(Iterator[str]):
 
     def __init__(self, scheduler: Scheduler, request: Request) -> None:
         self.prompt = list(request.prompt)
+        self.text = self.reasoning = ""
+        self.tool_calls: list[ToolCall] = []
         self.tokens: list[int] = []
         self.logprobs: list[TokenLogprob] | None = None if request.sampling.logprobs is None else []
         self.finish_reason: str | None = None
-        self.cached_tokens = 0
+        self.cached_tokens = self.reasoning_tokens = 0
         self._scheduler = scheduler
         self._inbox = _Inbox(scheduler, request)
         weakref.finalize(self, self._inbox.group.cancel).atexit = False
 
     def __next__(self) -> str:
-        events, group = self._inbox.events, self._inbox.group
-        while not group.cancelled:
-            group.paused = len(events) >= _MOST_UNREAD
-            self._scheduler.run_until(group, lambda: bool(events) or group.cancelled)
-            with Uninterrupted():
-                text = self._read(events.popleft()) if not group.cancelled else ""
-            if text:
-                return text
+        while event := self._next_event():
+            if event.text:
+                return event.text
         raise StopIteration
+
+    def events(self) -> Iterator[Event]:
+        """Yield an event for each token, with the `reasoning`, `text` and `tool_calls` it adds."""
+        return iter(self._next_event, None)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer so far as the assistant's message, to append to the conversation."""
+        return assistant_message(self.text, self.reasoning, self.tool_calls)
 
     def close(self) -> None:
         """Stop generating. What was computed stays in the cache."""
         self._inbox.group.cancel()
 
-    def _read(self, event: Event) -> str:
+    def _next_event(self) -> Event | None:
+        events, group = self._inbox.events, self._inbox.group
+        if not group.cancelled:
+            group.paused = len(events) >= _MOST_UNREAD
+            self._scheduler.run_until(group, lambda: bool(events) or group.cancelled)
+        with Uninterrupted():
+            return None if group.cancelled else self._read(events.popleft())
+
+    def _read(self, event: Event) -> Event:
         if event.finish_reason or event.error:
             self.close()
         if event.error:
@@ -100,4 +125,8 @@ class Stream(Iterator[str]):
         if event.logprob and self.logprobs is not None:
             self.logprobs.append(event.logprob)
         self.finish_reason, self.cached_tokens = event.finish_reason, event.cached_tokens
-        return event.text
+        self.text += event.text
+        self.reasoning += event.reasoning
+        self.tool_calls += event.tool_calls
+        self.reasoning_tokens += event.is_reasoning
+        return event

@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypedDict, Unpack
 
@@ -23,6 +23,10 @@ from lapilli.models.loading import DecoderSource, open_decoder
 from lapilli.models.placement import check_engine
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+_PROMPT_OPTIONS = (
+    *("schema", "tools", "tool_choice", "parallel_tool_calls"),
+    *("reasoning_effort", "template_kwargs", "continue_final_message"),
+)
 _LONGEST_CONTEXT, _MOST_PARALLEL = 2**24, 1024
 
 
@@ -43,6 +47,12 @@ class Options(TypedDict, total=False):
     seed: int | None
     stop: str | Sequence[str]
     schema: Mapping[str, Any] | str | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    reasoning_effort: str | None
+    template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None
 
 
 class TextGenerator:
@@ -151,11 +161,17 @@ class TextGenerator:
         It makes up to `max_tokens=256`, each the likeliest unless `temperature` is above 0; then
         `top_k`, `top_p` and `min_p` narrow the choice, and a `seed` repeats it. It ends before
         any of the texts in `stop`. With `schema`, the answer is JSON that fits it.
+
+        A conversation may come with `tools` and a `tool_choice`, in OpenAI's form. Its answer has
+        `reasoning` and `tool_calls` apart from its `text`.
         """
         return self.generate_batch([prompt], **options)[0]
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
-        """`generate`, as pieces of text that come as soon as they are certain."""
+        """`generate`, as pieces of text that come as soon as they are certain.
+
+        The stream's `events()` gives the reasoning and the calls too.
+        """
         return Stream(self.scheduler, self.request(prompt, **options))
 
     def generate_batch(
@@ -176,7 +192,6 @@ class TextGenerator:
         /,
         max_tokens: int = 256,
         stop: Any = (),
-        schema: Any = None,
         logit_bias: Any = None,
         **settings: Any,
     ) -> list[Request]:
@@ -186,24 +201,32 @@ class TextGenerator:
         check_number(max_tokens, "max_tokens", 0, math.inf, whole=True)
         config, size = self.generation_config, self.vocab_size
         banned = {token: -math.inf for token in config.banned if token < size}
+        prompt_options = {key: settings.pop(key, None) for key in _PROMPT_OPTIONS}
         sampling = Sampling(logit_bias=checked_logit_bias(logit_bias, size) | banned, **settings)
-        common = Request([], 0, sampling, (*text.stop_strings(stop), *config.stop))
-        encoded = [self._ids(prompt) for prompt in prompts]
-        grammar = None if schema is None else self.tokenizer.grammar(schema, size)
+        stop = (*text.stop_strings(stop), *config.stop)
+        builder = text.PromptBuilder(self.tokenizer, self.context, size, **prompt_options)
         return [
-            replace(
-                common,
-                prompt=ids,
-                max_tokens=min(int(max_tokens), self.context - len(ids)),
-                grammar=config.restrict(grammar, ids, size),
+            Request(
+                prompt.ids,
+                min(int(max_tokens), self.context - len(prompt.ids)),
+                _without(prompt.banned, sampling),
+                stop,
+                config.restrict(prompt.grammar, prompt.ids, size),
+                answer_format=prompt.answer_format,
             )
-            for ids in encoded
+            for prompt in map(builder.build, prompts)
         ]
 
     def _ids(self, prompt: Prompt) -> list[int]:
         return self.tokenizer.encode_prompt(
             prompt, context=self.context, vocab_size=self.vocab_size
         )
+
+
+def _without(tokens: Collection[int], sampling: Sampling) -> Sampling:
+    if not tokens:
+        return sampling
+    return replace(sampling, logit_bias={**sampling.logit_bias, **dict.fromkeys(tokens, -math.inf)})
 
 
 def _text_side(source: DecoderSource) -> tuple[text.Tokenizer, text.GenerationConfig]:

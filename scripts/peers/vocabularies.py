@@ -24,7 +24,9 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 import lapilli as lp
 from lapilli.generate.text import Tokenizer, from_gguf
-from lapilli.generate.text.chat import ChatTemplate, ControlGuard
+from lapilli.generate.text.chat import ChatTemplate
+from lapilli.generate.text.conversation import Conversation
+from lapilli.generate.text.guard import ControlGuard
 from lapilli.generate.text.pre_tokenizers import PRE_TOKENIZERS
 from lapilli.generate.text.vocabulary import any_of
 from lapilli.io.gguf import read_header
@@ -180,13 +182,15 @@ def compare_templates(models: Path, counts: Counter) -> None:
 def compare_guarded(template: ChatTemplate, messages: list, name: str, counts: Counter) -> None:
     """Take each of a template's tags in bars for a control token, and put them all in a message."""
     controls = {"<s>", "</s>", *re.findall(r"<[|\uff5c][^<>\s'\"]+[|\uff5c]>", template.source)}
-    guard, render = ControlGuard(controls), lambda each: template.render(each, sys.maxsize)
-    plain = render(messages)
-    tally(counts, "guarded conversations", guard.render(render, messages) == plain, name)
+    guard, plain = ControlGuard(controls), template.render(messages, sys.maxsize)
+
+    def guarded(messages: list) -> str:
+        conversation = Conversation(messages, [], {})
+        return guard.render(lambda each: template.render(each.messages, sys.maxsize), conversation)
+
+    tally(counts, "guarded conversations", guarded(messages) == plain, name)
     forged = [*messages[:-1], {"role": "user", "content": " ".join(sorted(controls))}]
-    written, expected = (
-        re.findall(any_of(controls), t) for t in (guard.render(render, forged), plain)
-    )
+    written, expected = (re.findall(any_of(controls), text) for text in (guarded(forged), plain))
     tally(counts, "conversations with control tokens in a message", written == expected, name)
 
 

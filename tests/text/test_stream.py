@@ -17,7 +17,12 @@ def tokenizer():
 def pieces(tokenizer, text, stop=()):
     stream = TextStream(tokenizer, [0], 99, stop)
     tokens = tokenizer.encode(text + "<|im_end|>")
-    return [piece for token in tokens if not stream.finish_reason and (piece := stream.take(token))]
+    deltas = [stream.take(token) for token in tokens if not stream.finish_reason]
+    return [delta.text for delta in deltas if delta.text]
+
+
+def joined(stream, tokens):
+    return "".join(stream.take(token).text for token in tokens)
 
 
 def test_a_stream_gives_whole_characters(tokenizer):
@@ -45,11 +50,11 @@ def test_the_pieces_of_any_tokens_join_to_the_librarys_text(tmp_path):
     tokenizer = load(save(tmp_path, backend))[0]
     for _ in range(200):
         tokens, stream = draw.choices(range(400), k=8), TextStream(tokenizer, [0], 8)
-        assert "".join(map(stream.take, tokens)) == stream.text == backend.decode(tokens)
+        assert joined(stream, tokens) == stream.text == backend.decode(tokens)
 
 
 def test_sentencepieces_space_is_dropped_only_at_the_start_of_a_text(tmp_path):
     tokenizer = load(save(tmp_path, vocabularies.sentencepiece_json()))[0]
     start, *tokens = tokenizer.encode("the lava")
     for prompt, expected in (([start], "the lava"), ([start, *tokens], " the lava")):
-        assert "".join(map(TextStream(tokenizer, prompt, 9).take, tokens)) == expected
+        assert joined(TextStream(tokenizer, prompt, 9), tokens) == expected

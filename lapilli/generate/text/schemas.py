@@ -7,6 +7,7 @@ its own, before it is compiled in ours.
 
 import functools
 import json
+import re
 import subprocess
 import sys
 import time
@@ -21,10 +22,11 @@ from lapilli.base.errors import ArgumentError, LimitError, UnsupportedError
 from lapilli.base.extras import needs
 from lapilli.base.integers import aligned
 from lapilli.generate.text import schema_trial
+from lapilli.generate.text.tools import MOST_DEPTH
 from lapilli.generate.text.vocabulary import Vocabulary
 
 MOST_CHARACTERS = 2**18
-MOST_DEPTH = 100  # of objects and arrays inside one another
+_MOST_GRAMMAR_CHARACTERS = 2**22  # for all the tools of a request
 MOST_REFERENCES = 512  # different targets of `$ref`
 # The masks of one request may take this much processor time, and so much more for each token.
 # They are computed between the steps that all requests share.
@@ -58,26 +60,41 @@ def mask_of(tokens: Collection[int], vocab_size: int) -> Mask:
 
 
 class SchemaCompiler:
-    """Holds a model's tokens as llguidance sees them, which takes a while to work out."""
+    """Holds a model's tokens as llguidance sees them, which takes a while to work out.
 
-    def __init__(self, vocabulary: Vocabulary, ends: Collection[int], vocab_size: int) -> None:
+    `markers` are the special tokens that a grammar may name by their ids.
+    """
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        ends: Collection[int],
+        vocab_size: int,
+        markers: Collection[int] = (),
+    ) -> None:
         with needs("models"):
             import llguidance
-        textless = {*vocabulary.special, *ends, *range(vocabulary.size, vocab_size)}
+        textless = {*vocabulary.special, *ends}.difference(markers)
+        textless.update(range(vocabulary.size, vocab_size))
         pieces = [
             b"" if token in textless else vocabulary.token_bytes(token)
             for token in range(vocab_size)
         ]
         pieces = [piece if len(piece) <= _LONGEST_TOKEN else b"" for piece in pieces]
-        self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Tokens(pieces)))
+        tokens = _Tokens(pieces, [token for token in markers if token < vocab_size])
+        self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(tokens))
         compiled = functools.partial(llguidance.LLMatcher, self._tokenizer, log_level=0)
         self._matcher = functools.lru_cache(maxsize=4)(compiled)  # each answer gets a copy
         self._ends = mask_of(ends, vocab_size)
         self._texts = mask_of([token for token, piece in enumerate(pieces) if piece], vocab_size)
 
-    def compile(self, schema: Any) -> Grammar:
-        source = _lark(schema)
-        if verdict := _trial(source):
+    def compile(self, rules: str) -> Grammar:
+        """Check and compile a grammar in llguidance's dialect of Lark."""
+        _check_length(rules, _MOST_GRAMMAR_CHARACTERS)
+        # llguidance would otherwise work out all the text that must follow, however long that is.
+        source = f'%llguidance {{"no_forcing": true}}\n{rules}'
+        # The trial's vocabulary is the bytes, and a few special tokens after them.
+        if verdict := _trial(re.sub(r"<\[\d+\]>", "<[256]>", source)):
             raise (LimitError if verdict.startswith(_TOO_HARD) else ArgumentError)(verdict)
         matcher = self._matcher(source)
         if matcher.is_error():
@@ -88,9 +105,9 @@ class SchemaCompiler:
 class _Tokens:
     """A vocabulary in the form that llguidance reads. It forces no text, so it never tokenizes."""
 
-    def __init__(self, pieces: list[bytes]) -> None:
+    def __init__(self, pieces: list[bytes], special: list[int]) -> None:
         # It wants one end token, and gets one of its own. The model's are added to each mask.
-        self.tokens, self.special_token_ids = [*pieces, b"<end>"], [len(pieces)]
+        self.tokens, self.special_token_ids = [*pieces, b"<end>"], [*special, len(pieces)]
         self.eos_token_id, self.bos_token_id = len(pieces), None
 
     def __call__(self, text: str | bytes) -> list[int]:
@@ -147,8 +164,8 @@ def _first_line(message: str) -> str:
     return line.rpartition("failed to compile JSON schema: ")[2][:300]
 
 
-def _lark(schema: Any) -> str:
-    """Return llguidance's grammar for a schema, or its text, that is within the fixed limits."""
+def json_rule(schema: Any) -> str:
+    """Return llguidance's expression for a schema, or its text, that is within the fixed limits."""
     try:
         if isinstance(schema, str):
             _check_length(schema)
@@ -172,13 +189,12 @@ def _lark(schema: Any) -> str:
         raise
     except (TypeError, ValueError) as error:
         raise ArgumentError(f"schema is not JSON: {error}") from None
-    # llguidance would otherwise work out all the text that must follow, however long that is.
-    return f'%llguidance {{"no_forcing": true}}\nstart: %json {text}'
+    return f"%json {text}"
 
 
-def _check_length(text: str) -> None:
-    if len(text) > MOST_CHARACTERS:
-        raise LimitError(f"schema has {len(text):,} characters; the limit is {MOST_CHARACTERS:,}")
+def _check_length(text: str, most: int = MOST_CHARACTERS) -> None:
+    if len(text) > most:
+        raise LimitError(f"schema has {len(text):,} characters; the limit is {most:,}")
 
 
 def _check_shape(schema: Mapping[str, Any]) -> None:

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from lapilli.base.errors import ArgumentError
+from lapilli.generate.text.answer import Delta
+from lapilli.generate.text.parser import AnswerFormat, AnswerParser
 from lapilli.generate.text.schemas import Constraint
 from lapilli.generate.text.tokenizer import Tokenizer
 
-# A special token has no text in the answer. Where a stop string holds its name, a lone surrogate
-# stands for it, both in that string and in the text that is searched.
-_SURROGATE = re.compile("[\ud800-\udfff]")
+# A special token has no text in the answer. Where a stop string or a parser needs it, a lone
+# surrogate stands for it, both in the stop strings and in the text that is searched.
+_SURROGATE = re.compile("([\ud800-\udfff])")
 _FIRST_SURROGATE, _SURROGATES = 0xD800, 2048
 
 
@@ -26,7 +28,7 @@ def stop_strings(stop: Any) -> tuple[str, ...]:
 
 
 class TextStream:
-    """Turns each new token into the text that it makes certain, and says when the answer ends."""
+    """Turns each new token into what it adds to the answer, and says when the answer ends."""
 
     def __init__(
         self,
@@ -35,12 +37,17 @@ class TextStream:
         max_tokens: int,
         stop: Sequence[str] = (),
         constraint: Constraint | None = None,
+        answer_format: AnswerFormat | None = None,
     ) -> None:
         self.prompt, self.max_tokens, self.constraint = prompt, max_tokens, constraint
         self.tokens: list[int] = []  # without an end token
         self.finish_reason: str | None = None if max_tokens else "length"
+        self.stop_string: str | None = None  # the one that ended the answer
+        self.is_reasoning = False  # whether the last token was reasoning, or one of its markers
         self._tokenizer = tokenizer
-        self._given, self._respelled, self._stop = stop, list(stop), set(stop)
+        self._parser = AnswerParser(answer_format) if answer_format else None
+        self._given, self._respelled = stop, list(stop)
+        self._stop = {string: string for string in stop}  # by each of its spellings
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         # SentencePiece puts a space before a text, which is not part of it.
         self._strips_space = tokenizer.strips_space and tokenizer.special_tokens.issuperset(prompt)
@@ -52,8 +59,8 @@ class TextStream:
     def text(self) -> str:
         return "".join(self._pieces)
 
-    def take(self, token: int) -> str:
-        """Return the text that this token makes certain: whole characters, and no stop string."""
+    def take(self, token: int) -> Delta:
+        """Return what this token makes certain: whole characters, and no marker or stop string."""
         new_text = ""
         if token in self._tokenizer.end_tokens:
             self.finish_reason = "stop"
@@ -66,8 +73,30 @@ class TextStream:
                 self.finish_reason = "length"
         if self.finish_reason:
             new_text += self._utf8.decode(b"", final=True)
-        self._pieces.append(_SURROGATE.sub("", self._release(self._withheld + new_text)))
-        return self._pieces[-1]
+        released = self._release(self._withheld + new_text)
+        if self._parser:
+            delta = self._parse(self._parser, released)
+        else:
+            delta = Delta(text=_SURROGATE.sub("", released))
+        self._pieces.append(delta.text)
+        return delta
+
+    def _parse(self, parser: AnswerParser, text: str) -> Delta:
+        answer, was_reasoning = parser.answer, parser.answer.is_reasoning
+        for piece in filter(None, _SURROGATE.split(text)):
+            if _SURROGATE.match(piece):
+                name = list(self._placeholders)[ord(piece) - _FIRST_SURROGATE]
+                parser.feed(name, is_special=True)
+            else:
+                parser.feed(piece)
+        self.is_reasoning = was_reasoning or answer.is_reasoning
+        if answer.is_complete:
+            self.finish_reason = "stop"
+        if self.finish_reason:
+            parser.finish(is_cut=self.finish_reason == "length")
+        if self.finish_reason == "stop" and answer.call_count:
+            self.finish_reason = "tool_calls"
+        return answer.take_delta()
 
     def _text_of(self, token: int) -> str:
         piece = self._tokenizer.token_bytes(token)
@@ -83,17 +112,18 @@ class TextStream:
         A stop string such as "\\n<|im_start|>" gains its second spelling only now. The text before
         the token has been withheld all the same, as the start of the first spelling.
         """
-        is_new = any(name in string for string in self._respelled)
-        if is_new and len(self._placeholders) < _SURROGATES:
+        is_needed = self._parser is not None or any(name in string for string in self._respelled)
+        if is_needed and name not in self._placeholders and len(self._placeholders) < _SURROGATES:
             placeholder = self._placeholders[name] = chr(_FIRST_SURROGATE + len(self._placeholders))
             self._respelled = [string.replace(name, placeholder) for string in self._respelled]
-            self._stop = {*self._given, *self._respelled}
+            self._stop |= zip(self._respelled, self._given, strict=True)
         return self._placeholders.get(name, "")
 
     def _release(self, text: str) -> str:
-        if places := [text.index(string) for string in self._stop if string in text]:
-            self.finish_reason = "stop"
-            return text[: min(places)]
+        if places := [(text.index(string), string) for string in self._stop if string in text]:
+            place, string = min(places)
+            self.finish_reason, self.stop_string = "stop", self._stop[string]
+            return text[:place]
         cut = len(text)
         if not self.finish_reason:
             starts = (start for start in range(cut) if self._may_begin_stop(text[start:]))

@@ -3,7 +3,7 @@
 import functools
 import numbers
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from lapilli.base.errors import (
@@ -13,8 +13,11 @@ from lapilli.base.errors import (
     OutOfRangeError,
     UnsupportedError,
 )
-from lapilli.generate.text.chat import ChatTemplate, ControlGuard, Messages
-from lapilli.generate.text.schemas import Grammar, SchemaCompiler
+from lapilli.generate.text.chat import ChatTemplate, Messages
+from lapilli.generate.text.conversation import Conversation, Renderer, checked_messages
+from lapilli.generate.text.formats import detect
+from lapilli.generate.text.guard import ControlGuard
+from lapilli.generate.text.schemas import Grammar, SchemaCompiler, json_rule
 from lapilli.generate.text.vocabulary import Vocabulary
 
 # A prompt may have this many characters for each token of the context. Prose has four or five.
@@ -26,6 +29,7 @@ _TOKENS_PER_CUT = 32  # far more than a cut through a word adds
 _NO_CONTEXT = 2**40
 # Some files do not count the tokens that open a turn as special. They look like this.
 _TURN_MARKER = re.compile(r"<[|\uff5c](.+)[|\uff5c]>|<start_of_turn>|<\|turn>|\[/?INST]")
+_TAG = re.compile(r"[<\[].+[>\]]")
 _ROLES = ("system", "user", "assistant")
 
 
@@ -52,9 +56,13 @@ class Tokenizer:
         self._declared_controls, self._prefixes_chats = frozenset(controls), prefixes_chats
         self.special_tokens = vocabulary.special if vocabulary else frozenset()
         self.strips_space = vocabulary is not None and vocabulary.strips_space
+        self.added_tokens = vocabulary.added if vocabulary else {}
+        self._format = detect(template.source if template else "", self.added_tokens)
         self._compilers: dict[int, SchemaCompiler] = {}
 
-    def encode_prompt(self, prompt: Any, *, context: int, vocab_size: int) -> list[int]:
+    def encode_prompt(
+        self, prompt: Any, *, context: int, vocab_size: int, **chat_options: Any
+    ) -> list[int]:
         """Return the ids of a text, a list of ids or a conversation, if they suit the model."""
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         is_list = isinstance(prompt, list | tuple)
@@ -64,8 +72,8 @@ class Tokenizer:
             raise _too_long(f"{len(prompt)} tokens", context)
         elif is_list and all(isinstance(item, numbers.Integral) for item in prompt):
             ids = list(map(int, prompt))
-        elif is_list and all(map(_is_message, prompt)):
-            ids = self.encode_chat(prompt, context)
+        elif is_conversation(prompt):
+            ids = self.encode_chat(prompt, context, **chat_options)
         else:
             raise DTypeError(
                 'a prompt is a text, a list of ids, or a list of {"role": text, "content": text}, '
@@ -90,27 +98,43 @@ class Tokenizer:
         vocabulary = self._vocabulary
         return vocabulary.prefix + vocabulary.encode(text) + vocabulary.suffix
 
-    def encode_chat(self, messages: Messages, context: int | None = None) -> list[int]:
-        """Return the ids up to where the answer begins. A message never gives a control token."""
-        vocabulary, template, limit = self._vocabulary, self._template, context or _NO_CONTEXT
-        if template is None:
-            raise UnsupportedError(f"{self._origin} has no chat template; give the prompt as text")
+    def encode_chat(
+        self,
+        messages: Messages,
+        context: int | None = None,
+        *,
+        tools: Sequence[dict[str, Any]] = (),
+        variables: Mapping[str, Any] | None = None,
+        continues: bool = False,
+    ) -> list[int]:
+        """Return the ids up to where the answer begins. A message never gives a control token.
+
+        With `continues`, the answer goes on from the text of the last message.
+        """
+        vocabulary, renderer, limit = self._vocabulary, self.renderer, context or _NO_CONTEXT
         if len(messages) > limit:
             raise _too_long(f"{len(messages)} messages", limit)
-        texts = "".join(_texts_in(messages))
+        conversation = Conversation(
+            checked_messages(messages), list(tools), dict(variables or {}), continues
+        )
+        if continues and (messages[-1]["role"] != "assistant" or messages[-1].get("tool_calls")):
+            raise ArgumentError(
+                "continue_final_message: the last message must be the assistant's, with no calls"
+            )
+        texts = "".join(_texts_in([messages, tools, variables]))
         _check_characters(texts)
         _check_size(len(texts), limit)
 
-        def render(messages: Messages) -> str:
-            text = template.render(messages, 2 * most_characters(limit))  # marks may double it
+        def render(conversation: Conversation) -> str:
+            text = renderer.render(conversation, 2 * most_characters(limit))  # marks may double it
             if len(text) > 2 * most_characters(limit):
                 _check_size(len(text), limit)
             return text
 
-        text = self._guard.render(render, messages)
+        text = self._guard.render(render, conversation)
         if context is not None:
             self._check_length(text, context)
-        ids = vocabulary.encode(text, self._controls)
+        ids = vocabulary.encode(text, self._controls.keys() | self._tags.keys())
         prefix = vocabulary.prefix if self._prefixes_chats else []
         return ids if ids[: len(prefix)] == prefix else prefix + ids
 
@@ -132,7 +156,23 @@ class Tokenizer:
 
     def grammar(self, schema: Any, vocab_size: int) -> Grammar:
         """Check and compile a JSON schema, for logits of this size."""
-        return self._compiler(vocab_size).compile(schema)
+        return self.compile(f"start: {json_rule(schema)}", vocab_size)
+
+    def compile(self, rules: str, vocab_size: int) -> Grammar:
+        """Check and compile a grammar in llguidance's Lark, which may name `special_markers`."""
+        return self._compiler(vocab_size).compile(rules)
+
+    @functools.cached_property
+    def renderer(self) -> Renderer:
+        if self._template is None:
+            raise UnsupportedError(f"{self._origin} has no chat template; give the prompt as text")
+        return Renderer(self._template, self._format)
+
+    @functools.cached_property
+    def special_markers(self) -> dict[str, int]:
+        """The markers of reasoning and calls that are special tokens, and their ids."""
+        added, textless = self.added_tokens, self.special_tokens - self.end_tokens
+        return {name: added[name] for name in self._format.markers if added.get(name) in textless}
 
     def prepare_schemas(self, vocab_size: int) -> None:
         """Do now what the first schema would, which holds up all threads for about a second."""
@@ -141,7 +181,8 @@ class Tokenizer:
 
     def _compiler(self, vocab_size: int) -> SchemaCompiler:
         if vocab_size not in self._compilers:
-            compiler = SchemaCompiler(self._vocabulary, self.end_tokens, vocab_size)
+            markers = self.special_markers.values()
+            compiler = SchemaCompiler(self._vocabulary, self.end_tokens, vocab_size, markers)
             self._compilers[vocab_size] = compiler
         return self._compilers[vocab_size]
 
@@ -167,8 +208,20 @@ class Tokenizer:
         return {token: name for name, token in added.items() if token in known or opens_turns(name)}
 
     @functools.cached_property
+    def _tags(self) -> dict[int, str]:
+        """The other added tokens that structure a conversation, such as <tool_response>."""
+        source = self._template.source if self._template else ""
+
+        def is_tag(name: str) -> bool:
+            is_written = bool(_TAG.fullmatch(name)) and name in source
+            return is_written or name in self._format.markers or bool(_TURN_MARKER.fullmatch(name))
+
+        others = (item for item in self.added_tokens.items() if item[1] not in self._controls)
+        return {token: name for name, token in others if is_tag(name)}
+
+    @functools.cached_property
     def _guard(self) -> ControlGuard:
-        return ControlGuard(self._controls.values())
+        return ControlGuard(self._controls.values(), self._tags.values())
 
     def _check_length(self, text: str, context: int) -> None:
         _check_size(len(text), context)
@@ -209,7 +262,12 @@ def _texts_in(value: Any) -> Iterator[str]:
             yield from _texts_in(item)
 
 
+def is_conversation(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and all(map(_is_message, prompt))
+
+
 def _is_message(item: Any) -> bool:
-    return isinstance(item, Mapping) and all(
-        isinstance(item.get(key), str) for key in ("role", "content")
-    )
+    """The assistant's message needs no text, since it may have only reasoning or calls."""
+    if not isinstance(item, Mapping) or not isinstance(role := item.get("role"), str):
+        return False
+    return isinstance(item.get("content"), (str | None) if role == "assistant" else str)
