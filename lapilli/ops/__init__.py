@@ -76,6 +76,8 @@ from lapilli.ops.elementwise.unary import (
     tan,
     trunc,
 )
+from lapilli.ops.experts.products import expert_glu, expert_linear
+from lapilli.ops.experts.routing import route
 from lapilli.ops.image.grid_sample import grid_sample
 from lapilli.ops.image.interpolate import interpolate
 from lapilli.ops.index.gather import embedding, one_hot, take, take_along_axis
@@ -182,6 +184,8 @@ __all__ = [
     "erf",
     "exp",
     "expand_dims",
+    "expert_glu",
+    "expert_linear",
     "expm1",
     "eye",
     "flatten",
@@ -256,6 +260,7 @@ __all__ = [
     "roll",
     "rope",
     "round",
+    "route",
     "rsqrt",
     "sigmoid",
     "sign",

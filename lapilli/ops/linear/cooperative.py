@@ -68,6 +68,7 @@ def tilings(target: Target, product: Product) -> list[Tiling]:
                     {**matrix, "SHARE_M": sums // across, "SHARE_N": across},
                     {"BFLOAT16_OPERANDS": "1"} if dtype == BFLOAT16 else {},
                     target.lanes,
+                    convert_left=_convert_left,
                     run=_run,
                 )
             )
@@ -80,16 +81,20 @@ def has_room(target: Target, view: Layout) -> bool:
     return 2 * rows * aligned(view.shape[-1], VEC8) <= target.limits.storage_range
 
 
-def _run(b: Builder, tiling: Tiling, product: Product, push: Mapping[str, int]) -> None:
+def _convert_left(b: Builder, tiling: Tiling, product: Product) -> Layout:
     dtype = BFLOAT16 if tiling.defines else FLOAT16
     b.declare(matrix_units=dtype.name)
     if {product.left.dtype, product.right.dtype} != {dtype}:
         b.declare(rounded=dtype.name)
-    left = in_vec8s(b, product.left, dtype, keep=False)
+    return in_vec8s(b, product.left, dtype, keep=False)
+
+
+def _run(b: Builder, tiling: Tiling, product: Product, push: Mapping[str, int]) -> None:
+    left, dtype = product.left, product.left.dtype
     right = in_vec8s(b, product.right, dtype, keep=product.keep)
     along = {"A_ALONG_K": moves_in(VEC8, left), "B_ALONG_K": moves_in(VEC8, right)}
     constants = {**tiling.constants, **along, "RAGGED": push["k"] % _STEP > 0}
-    product = replace(product, left=left, right=right)
+    product = replace(product, right=right)
     if product.windows:  # the copy of an image has its own strides
         line = {**product.windows.push, "image_line": left.strides[2]}
         product = replace(product, windows=product.windows._replace(push=line))

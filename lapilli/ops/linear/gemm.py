@@ -32,11 +32,17 @@ def gemm(b: Builder, product: Product, key: str = "gemm", tilings: Sequence[Tili
     sums = product
     if splits > 1:
         sums = replace(product, y=b.temporary((splits, *y.shape)), epilogue=PLAIN)
-    push = {"m": product.m, "n": product.n, "k": k, "k_per_split": k_per_split, "splits": splits}
-    push |= {"inner_batches": y.shape[1], "y_split": y.size, **named_strides("y", sums.y.strides)}
-    tiling.run(b, tiling, sums, push)
+    launch(b, tiling, replace(sums, left=tiling.convert_left(b, tiling, product)), k, k_per_split)
     if splits > 1:
         _merge(b, sums.y, splits, product)
+
+
+def launch(b: Builder, tiling: Tiling, product: Product, k: int, k_per_split: int) -> None:
+    """Run a tiling on a converted left operand. If k is split, y has a first axis of splits."""
+    y, splits = product.y, ceil_div(k, k_per_split)
+    push = {"m": product.m, "n": product.n, "k": k, "k_per_split": k_per_split, "splits": splits}
+    push |= {"inner_batches": y.shape[-3], "y_split": y.size // splits}
+    tiling.run(b, tiling, product, {**push, **named_strides("y", y.strides)})
 
 
 def _splits(b: Builder, key: str, product: Product, tiling: Tiling) -> int:

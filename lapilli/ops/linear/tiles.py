@@ -21,12 +21,17 @@ _SHARED_TILES = ((128, 128, 8, 2), (128, 64, 8, 1), (64, 64, 4, 1), (32, 32, 4, 
 def candidates(b: Builder, product: Product) -> list[Tiling]:
     """The default first."""
     shared = in_shared_memory(b, product)
-    if product.m > VECTOR_ROWS or product.windows:
+    if not has_few_rows(product) or product.windows:
         return shared
     teams = [1, 64]
     if product.right.strides[-1] == 1 and product.k >= 64:
         teams = [64, 16, 1] if product.k >= 1024 else [16, 64, 1]
     return [*in_subgroups(b.target, product), *by_vectors(product, teams, 64), shared[-1]]
+
+
+def has_few_rows(product: Product) -> bool:
+    """Whether a matrix-vector kernel suits. A grouped product's m is a mean, which many exceed."""
+    return product.m <= (1 if product.is_grouped else VECTOR_ROWS)
 
 
 def in_shared_memory(b: Builder, product: Product) -> list[Tiling]:

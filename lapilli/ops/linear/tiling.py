@@ -39,6 +39,8 @@ class Product:
     windows: Image | None = None  # left is one, in whole vectors of channels
     by_group: bool = False  # each q has its own features in the epilogue
     round_inputs: bool = False  # a float32 operand may be rounded to the other's 16-bit type
+    is_grouped: bool = False  # only kernels that can follow a `tile_table` may be offered
+    tile_table: Layout | None = None  # which rows meet which q of right; see linear/operands.glsl
 
     @property
     def batches(self) -> int:
@@ -81,11 +83,16 @@ def in_tiles(
     constants = {"GROUP_SIZE": tiling.invocations, "TILE_M": tiling.rows, "TILE_N": tiling.columns}
     constants["WHOLE_QUADS"] = (right.shape[-1] if product.image else push["k"]) % 4 == 0
     constants["BY_GROUP"] = product.by_group
+    buffers = {"a": left, "b": right, "y": product.y, "table": product.tile_table}
+    sizes = {name: size for name, size in push.items() if name != "splits"}
+    if product.tile_table:  # a batch is a tile, and only b has batches in memory
+        sizes |= {"m": tiling.rows, "inner_batches": product.tile_table.shape[0]}
+        strides |= {"a_inner": 0, "y_inner": 0}
     b.dispatch(
         tiling.kernel,
         tiling.count(product) * push["splits"],
-        {"a": left, "b": right, "y": product.y, **epilogue.buffers(), **(rebound or {})},
-        {**push, **strides, **image.push},
+        {**buffers, **epilogue.buffers(), **(rebound or {})},
+        {**sizes, **strides, **image.push},
         {**constants, **epilogue.constants(product.by_row), **tiling.constants, **image.constants},
         defines=tiling.defines,
         flops=2.0 * product.batches * product.m * product.n * push["k"],
@@ -104,8 +111,15 @@ class Tiling:
     defines: Mapping[str, str] = field(default_factory=dict)
     subgroup_size: int = 0
     split_at: int = 32  # a sum is cut at multiples of this
+    # It returns the left operand as the kernel reads it, and declares any rounding that this takes.
+    convert_left: Callable[[Builder, "Tiling", Product], Layout] = lambda b, _, product: (
+        product.left
+    )
     # Given the sizes, the splits and y's strides as push constants, it makes the dispatches.
     run: Callable[[Builder, "Tiling", Product, Mapping[str, int]], None] = in_tiles
 
     def count(self, product: Product) -> int:
-        return product.batches * ceil_div(product.m, self.rows) * ceil_div(product.n, self.columns)
+        down = product.batches * ceil_div(product.m, self.rows)
+        if product.tile_table:
+            down = product.tile_table.shape[0]
+        return down * ceil_div(product.n, self.columns)

@@ -25,7 +25,7 @@ def candidates(b: Builder, product: Product, format: str) -> list[Tiling]:
     shared = _in_shared_memory(b, product)
     on_matrix_units = [tiling for tiling in shared if tiling.kernel is cooperative.COOPERATIVE]
     found = [*on_matrix_units, *_by_integers(b, product), *shared[len(on_matrix_units) :]]
-    if product.m <= tiles.VECTOR_ROWS:
+    if tiles.has_few_rows(product):
         found = [*few_rows(b, product.m, product.k), shared[-1]]
     own = {"FORMAT": FORMATS[format].code}
     return [replace(tiling, constants={**tiling.constants, **own}) for tiling in found]
@@ -41,7 +41,16 @@ def few_rows(b: Builder, m: int, k: int) -> list[Tiling]:
         constants = {"ROWS": min(m, _MOST_ROWS), "TEAM": team, "RUN_WORDS": words}
         name = f"matvec-{8 * words}"
         found.append(
-            Tiling(name, MATVEC, constants["ROWS"], 4, team, constants, defines, run=by_dots)
+            Tiling(
+                name,
+                MATVEC,
+                constants["ROWS"],
+                4,
+                team,
+                constants,
+                defines,
+                convert_left=left_in_quads,
+            )
         )
     return found
 
@@ -50,8 +59,8 @@ def in_quads(b: Builder, x: Layout) -> Layout:
     return x if moves_in_quads(x) else strided.padded(b, x, x.shape[-1], x.dtype)
 
 
-def by_dots(b: Builder, tiling: Tiling, product: Product, push: Mapping[str, int]) -> None:
-    in_tiles(b, tiling, replace(product, left=in_quads(b, product.left)), push)
+def left_in_quads(b: Builder, tiling: Tiling, product: Product) -> Layout:
+    return in_quads(b, product.left)
 
 
 def _in_shared_memory(b: Builder, product: Product) -> list[Tiling]:
@@ -62,6 +71,7 @@ def _in_shared_memory(b: Builder, product: Product) -> list[Tiling]:
             tiling,
             constants={**tiling.constants, "RUN_WORDS": 2 if on_units else 1},
             defines={"QUANTIZED": "1"},
+            convert_left=_in_float16 if on_units else tiling.convert_left,
             run=_on_matrix_units if on_units else in_tiles,
         )
         for tiling in tiles.in_shared_memory(b, replace(product, right=dense))
@@ -69,25 +79,28 @@ def _in_shared_memory(b: Builder, product: Product) -> list[Tiling]:
     ]
 
 
-def _on_matrix_units(b: Builder, tiling: Tiling, product: Product, push: Mapping[str, int]) -> None:
+def _in_float16(b: Builder, tiling: Tiling, product: Product) -> Layout:
     b.declare(matrix_units=FLOAT16.name, rounded=FLOAT16.name)
-    left = cooperative.in_vec8s(b, product.left, FLOAT16, keep=False)
-    along = {"A_ALONG_K": moves_in(cooperative.VEC8, left), "B_ALONG_K": True, "RAGGED": False}
-    tiling = replace(tiling, constants={**tiling.constants, **along})
-    in_tiles(b, tiling, replace(product, left=left), push)
+    return cooperative.in_vec8s(b, product.left, FLOAT16, keep=False)
+
+
+def _on_matrix_units(b: Builder, tiling: Tiling, product: Product, push: Mapping[str, int]) -> None:
+    along = {"A_ALONG_K": moves_in(cooperative.VEC8, product.left), "B_ALONG_K": True}
+    constants = {**tiling.constants, **along, "RAGGED": False}
+    in_tiles(b, replace(tiling, constants=constants), product, push)
 
 
 def _by_integers(b: Builder, product: Product) -> list[Tiling]:
     offered = "integer_dot" in b.target.features and b.target.limits.invocations >= 256
     if not (offered and product.round_inputs):
         return []
-    return [Tiling("integer-64x64", INTEGER_DOTS, 64, 64, 256, run=_in_bytes)]
+    return [Tiling("integer-64x64", INTEGER_DOTS, 64, 64, 256, convert_left=_in_bytes)]
 
 
-def _in_bytes(b: Builder, tiling: Tiling, product: Product, push: Mapping[str, int]) -> None:
+def _in_bytes(b: Builder, tiling: Tiling, product: Product) -> Layout:
     b.declare(integer_dots=8)
     x, groups, size = product.left, product.k // GROUP, b.group_size(64)
-    rounded, count = b.temporary((1, 1, product.m, 12 * groups), INT32), product.m * groups
+    rounded, count = b.temporary((1, 1, x.shape[2], 12 * groups), INT32), x.shape[2] * groups
     own = {"count": count, "groups": groups, "x_row": x.strides[2], "x_step": x.strides[3]}
     b.dispatch(TO_BYTES, ceil_div(count, size), {"x": x, "y": rounded}, own, {"GROUP_SIZE": size})
-    in_tiles(b, tiling, replace(product, left=rounded), push)
+    return rounded

@@ -47,7 +47,7 @@ def _candidates(b: Builder, product: Product) -> list[Tiling]:
         found = (
             panels + register if large and few_registers(target) else register + panels
         ) + shared
-    return found if product.image else strips.among(b, found, product)
+    return found if product.image or product.is_grouped else strips.among(b, found, product)
 
 
 def _dots(target: Target, product: Product) -> list[Tiling]:
@@ -101,7 +101,7 @@ def _panels(target: Target, product: Product) -> list[Tiling]:
     lanes = shuffle_lanes(target)
     held, streamed = (product.m, product.n) if product.by_row else (product.n, product.m)
     fast = target.processor is not None and target.processor.fast_panels
-    if not (fast and lanes) or (product.by_row and held % 4):
+    if not (fast and lanes) or product.is_grouped or (product.by_row and held % 4):
         return []
     width = 8 * lanes
     fills = held >= 0.5 * width and streamed >= 16 and 32 <= product.k <= target.loop_cap // 4

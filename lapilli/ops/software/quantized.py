@@ -7,11 +7,13 @@ from functools import partial
 from lapilli.base.integers import power_of_two
 from lapilli.engine.lowering.builder import Builder
 from lapilli.engine.lowering.kernel import Kernel
+from lapilli.ops.experts.lowering import matvec_forms
 from lapilli.ops.fused import projections
 from lapilli.ops.linear.gemm import gemm
 from lapilli.ops.linear.tiles import VECTOR_ROWS
 from lapilli.ops.linear.tiling import Product, Tiling
 from lapilli.ops.quantized import tiles, unpack
+from lapilli.ops.quantized.formats import FORMATS
 from lapilli.ops.software.lanes import address_lanes, shuffle_lanes
 
 MATVEC = Kernel("quantized/addressed", "software/quantized_matvec.comp")
@@ -30,14 +32,22 @@ def _few_rows(b: Builder, m: int, k: int) -> list[Tiling]:
     """Alone, all lanes read the same x, which takes no gather."""
     size, rows = shuffle_lanes(b.target) or 8, min(m, 4)
     constants = {"ROWS": rows, "TEAM": 1, "RUN_WORDS": 4}
-    alone = Tiling("matvec-alone", tiles.MATVEC, rows, 4 * size, size, constants, run=tiles.by_dots)
+    alone = Tiling(
+        "matvec-alone",
+        tiles.MATVEC,
+        rows,
+        4 * size,
+        size,
+        constants,
+        convert_left=tiles.left_in_quads,
+    )
     found = [alone, *tiles.few_rows.usual(b, m, k)]
     if address_lanes(b.target) != _LANES:
         return found
     columns = 16 // power_of_two(rows)
     constants = {"ROWS": rows, "COLUMNS": columns, "RUN_WORDS": 1}
     addressed = Tiling("matvec-addressed", MATVEC, rows, columns, _LANES, constants, {}, _LANES)
-    return [replace(addressed, run=tiles.by_dots), *found]
+    return [replace(addressed, convert_left=tiles.left_in_quads), *found]
 
 
 @projections.forms.on_processors
@@ -46,9 +56,19 @@ def _forms(b: Builder, m: int, k: int) -> list[Tiling]:
     return [replace(tiling, kernel=kernels[tiling.kernel]) for tiling in tiles.few_rows(b, m, k)]
 
 
+@matvec_forms.on_processors
+def _expert_forms(b: Builder, length: int) -> list[Tiling]:
+    """A software driver always groups the pairs, so that its own kernels can take them."""
+    return []
+
+
 @tiles.candidates.on_processors
 def _candidates(b: Builder, product: Product, format: str) -> list[Tiling]:
     usual = tiles.candidates.usual(b, product, format)
+    if product.is_grouped:  # to unpack every expert would cost more than its few rows' products
+        code = {"FORMAT": FORMATS[format].code}
+        forms = tiles.few_rows(b, product.m, product.k)
+        return [*(replace(form, constants={**form.constants, **code}) for form in forms), *usual]
     if product.m <= VECTOR_ROWS:
         return usual
     run = partial(_unpacked, format)

@@ -64,7 +64,7 @@ void main() {
 #ifdef QUANTIZED
     load_code_books();
 #endif
-    locate_tile();
+    if (!locate_tile()) return;
     find_lines(A_ALONG_K ? 1u : PIECE, B_ALONG_K ? 1u : PIECE);
     uint top = gl_SubgroupID / (TILE_N / SHARE_N) * SHARE_M, side = gl_SubgroupID % (TILE_N / SHARE_N) * SHARE_N;
     my_rows = a_at(uvec2(top, 0));

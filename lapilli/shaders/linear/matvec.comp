@@ -10,7 +10,7 @@ layout(constant_id = 23) const uint MOST_SUBGROUPS = 1;
 shared vec4 shares[TILE_M * MOST_SUBGROUPS];
 
 void main() {
-    locate_tile();
+    if (!locate_tile()) return;
     uint columns[4], rows[TILE_M];
     vec4 sums[TILE_M];
     UNROLL for (uint j = 0; j < 4u; j++) columns[j] = b_line(tile_column + j).x;

@@ -4,12 +4,16 @@
 // which linear/merge.comp adds up. In a convolution one operand is an image, whose rows are output
 // pixels, and k runs over the window's taps and, inside each, the padded channels. On a GPU that
 // is a (windows.glsl). With WINDOW_WIDTH it is b, which a software driver gathers from any layout.
+//
+// With a `table` the GEMM is grouped, for a mixture of experts. Each inner batch is then one tile of
+// TILE_M rows. Its entry in the table is an expert, which picks the batch of b, and TILE_M rows of y.
+// Row i of y is computed from row i / PAIRS_PER_ROW of a. Unused tiles and rows are marked UNUSED.
 layout(push_constant) uniform Push {
-    uint first_group, m, n, k, k_per_split, splits, inner_batches;
+    uint first_group, m, n, k, k_per_split, inner_batches;
     uint a_offset, a_outer, a_inner, a_row, a_step;
     uint b_offset, b_outer, b_inner, b_row, b_step;
     uint y_offset, y_outer, y_inner, y_row, y_step, y_split;
-    uint bias_offset, scale_offset, residual_offset;
+    uint bias_offset, scale_offset, residual_offset, table_offset;
     uint channels, height, width, out_width, out_pixels, image_line;
     ADDRESS_FIELDS
 } push;
@@ -26,6 +30,7 @@ layout(constant_id = 20) const uint SPREAD_X = 1;
 layout(constant_id = 21) const uint TILE_M = 4;  // what one workgroup computes
 layout(constant_id = 22) const uint TILE_N = 4;
 layout(constant_id = 28) const bool BY_GROUP = false;  // each inner batch has its own bias and scale
+layout(constant_id = 35) const uint PAIRS_PER_ROW = 1;
 
 #include "include/elements.glsl"
 INPUT(0, a)
@@ -34,13 +39,16 @@ INPUT(2, bias)
 INPUT(3, scale)
 INPUT(4, residual)
 OUTPUT(5, y)
+INPUT(6, table)
 #include "linear/epilogue.glsl"
 
 // This workgroup's share, set by locate_tile().
 uint tile_row, tile_column, k_begin, k_end;
-uint a_base, b_base, y_base, first_channel;
+uint a_base, b_base, y_base, first_channel, table_entry;
+const uint UNUSED = 0xFFFFFFFFu;
 
-void locate_tile() {
+// Returns false for an unused tile of a grouped GEMM, which its whole workgroup then leaves.
+bool locate_tile() {
     uint down = ceil_div(push.m, TILE_M), across = ceil_div(push.n, TILE_N);
     uint tile = GROUP % (down * across), rest = GROUP / (down * across);
     // Bands of 8 tile rows go column by column, so that neighbours in time share their operands.
@@ -48,18 +56,33 @@ void locate_tile() {
     uint band_rows = min(8u, down - band * 8u);
     tile_row = (band * 8u + inside % band_rows) * TILE_M;
     tile_column = inside / band_rows * TILE_N;
-    uint split = rest % push.splits, batch = rest / push.splits;
+    uint splits = ceil_div(push.k, push.k_per_split), split = rest % splits, batch = rest / splits;
     uint outer = batch / push.inner_batches, inner = batch % push.inner_batches;
+    bool is_used = true;
+    if (table_present) {
+        table_entry = inner * (1u + TILE_M);
+        uint expert = table_bits(table_entry);
+        is_used = expert != UNUSED;
+        inner = is_used ? expert : 0u;
+    }
     k_begin = split * push.k_per_split;
     k_end = k_begin + min(push.k_per_split, push.k - k_begin);
     a_base = outer * push.a_outer + inner * push.a_inner;
     b_base = outer * push.b_outer + inner * push.b_inner;
     y_base = outer * push.y_outer + inner * push.y_inner + split * push.y_split;
     first_channel = inner * (BY_GROUP ? push.n : push.m);
+    return is_used;
 }
 
+// The row of y that holds the tile's row i.
+uint y_row_of(uint i) { return table_present ? table_bits(table_entry + 1u + i) : i; }
+
 // Where a row of a or b starts. Rows past the edge repeat the last one, and are never stored.
-uint a_line(uint i) { return a_base + min(i, push.m - 1u) * push.a_row; }
+uint a_line(uint i) {
+    uint row = y_row_of(min(i, push.m - 1u));
+    if (table_present) row = row == UNUSED ? 0u : row / PAIRS_PER_ROW;
+    return a_base + row * push.a_row;
+}
 
 uvec2 b_line(uint j) {
     j = min(j, push.n - 1u);
@@ -108,7 +131,8 @@ vec4 b_quad(uvec2 line, uint k) { return b_quad(line, b_tap(k)); }
 // Stores y[i, j..j+3], as far as they exist.
 void finish(uint i, uint j, vec4 sums) {
     if (i < push.m && j < push.n) {
-        uint place = y_base + i * push.y_row + j * push.y_step;
+        uint row = y_row_of(i), place = y_base + row * push.y_row + j * push.y_step;
+        if (table_present && row == UNUSED) return;
         store_finished(sums, place, push.y_step, push.n - j, first_channel + i, BY_GROUP ? first_channel + j : j);
     }
 }

@@ -32,7 +32,7 @@ void find_lines(uint a_run, uint b_run) {
     UNROLL for (uint s = 0; s < A_SHARE; s++) {
         uint row = tile_row + a_spot(s).x;
         if (A_WINDOW > 0u) a_windows[s] = window_of(row);
-        else a_lines[s] = a_base + min(row, push.m - a_run) * push.a_row;
+        else a_lines[s] = a_line(min(row, push.m - a_run));
     }
     UNROLL for (uint s = 0; s < B_SHARE; s++) {
         b_lines[s] = b_base + min(tile_column + b_spot(s).x, push.n - b_run) * push.b_row;

@@ -42,7 +42,7 @@ void main() {
 #ifdef QUANTIZED
     load_code_books();
 #endif
-    locate_tile();
+    if (!locate_tile()) return;
     find_lines(1u, 1u);
     uint block = LANE / 64u, blocks_across = max(ACROSS / 8u, 1u);
     uint across = block % blocks_across * 8u + LANE % 8u;

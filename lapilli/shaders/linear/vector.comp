@@ -19,18 +19,19 @@ vec4 team_total(vec4 mine) {
 }
 
 void main() {
-    locate_tile();
+    if (!locate_tile()) return;
     uint column = tile_column + LANE / TEAM * 4u, member = LANE % TEAM;
     uvec2 columns[4];
     UNROLL for (uint j = 0; j < 4u; j++) columns[j] = b_line(column + j);
+    uint rows[TILE_M];
     vec4 sums[TILE_M];
-    UNROLL for (uint i = 0; i < TILE_M; i++) sums[i] = vec4(0);
+    UNROLL for (uint i = 0; i < TILE_M; i++) { rows[i] = a_line(tile_row + i); sums[i] = vec4(0); }
 
     for (uint k = k_begin + 4u * member; k < k_end; k += 4u * TEAM) {
         vec4 right[4];
         UNROLL for (uint j = 0; j < 4u; j++) right[j] = b_quad(columns[j], k);
         UNROLL for (uint i = 0; i < TILE_M; i++) {
-            vec4 row = a_quad(a_line(tile_row + i), k);
+            vec4 row = a_quad(rows[i], k);
             UNROLL for (uint j = 0; j < 4u; j++) sums[i][j] = accumulate(sums[i][j], row, right[j]);
         }
     }

@@ -24,7 +24,7 @@ int dots(uvec4 u, uvec4 v) {
 
 void main() {
     load_code_books();
-    locate_tile();
+    if (!locate_tile()) return;
     uint across = LANE % 16u, down = LANE / 16u, own = LANE % (2u * SIDE) / 2u, side = LANE % 2u;
     bool of_a = LANE < 2u * SIDE;
     uint line = of_a ? a_line(tile_row + own) : b_line(tile_column + own).x;

@@ -7,16 +7,9 @@ uvec4 weight_run(uint weight, uint i, uint word) {
     return weight == 0u ? READ_RUN(2, w0, i, word) : weight == 1u ? READ_RUN(3, w1, i, word) : READ_RUN(4, w2, i, word);
 }
 
-mat4 dense_quads(Row row, uint k, uint within) {
-    mat4 quads;
-    UNROLL for (uint q = 0; q < RUN_WORDS; q += 2u) {
-        uint at = row.start + k, own = within + 4u * q;
-        mat2x4 eight = row.weight == 0u ? READ_VEC8(2, w0, row, at, own) :
-                       row.weight == 1u ? READ_VEC8(3, w1, row, at, own) : READ_VEC8(4, w2, row, at, own);
-        quads[q] = eight[0];
-        quads[q + 1u] = eight[1];
-    }
-    return quads;
+mat2x4 dense_vec8(Row row, uint i, uint within) {
+    return row.weight == 0u ? READ_VEC8(2, w0, row, i, within) :
+           row.weight == 1u ? READ_VEC8(3, w1, row, i, within) : READ_VEC8(4, w2, row, i, within);
 }
 
 uint first_row;

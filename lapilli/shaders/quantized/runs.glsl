@@ -1,13 +1,13 @@
 // One run of ROWS rows of x against a team's rows of a weight. It is scaled after its dot product.
 //
-// The kernel defines x_quad and dense_quads, for the group that starts at k.
+// The kernel defines x_quad and dense_vec8, for the group that starts at k.
 #include "quantized/blocks.glsl"
 layout(constant_id = 42) const uint ROWS = 1;
 layout(constant_id = 44) const uint COLUMNS = 4;  // of a team, in quads
 const uint SUMS = ROWS * COLUMNS / 4u;            // quad s is of x's row s % ROWS
 
 vec4 x_quad(Row row, uint i, uint k, uint within);
-mat4 dense_quads(Row row, uint k, uint within);
+mat2x4 dense_vec8(Row row, uint i, uint within);
 vec2 run_scaling(Row row, uint group, uint within);
 
 // The weight has `n` rows, `stride` apart, and the team's begin at `column`.
@@ -29,7 +29,11 @@ void add_run(inout vec4 sums[SUMS], Row row, Span span, uint group, uint within)
         mat4 numbers;
         vec2 by = vec2(1, 0);
         if (IS(DENSE)) {
-            numbers = dense_quads(row, 32u * group, within);
+            UNROLL for (uint q = 0; q < RUN_WORDS; q += 2u) {
+                mat2x4 eight = dense_vec8(row, row.start + 32u * group, within + 4u * q);
+                numbers[q] = eight[0];
+                numbers[q + 1u] = eight[1];
+            }
         } else {
             uvec4 words = load_quants(row, group, within);
             by = run_scaling(row, group, within);

@@ -11,16 +11,17 @@
 layout(constant_id = 23) const uint DEPTH = 4;
 
 void main() {
-    locate_tile();
+    if (!locate_tile()) return;
+    uint rows[TILE_M];
     vec4 sums[TILE_M];
-    UNROLL for (uint i = 0; i < TILE_M; i++) sums[i] = vec4(0);
+    UNROLL for (uint i = 0; i < TILE_M; i++) { rows[i] = a_line(i); sums[i] = vec4(0); }
     uint k = k_begin;
     [[dont_unroll]] do {
         UNROLL for (uint d = 0; d < DEPTH; d++) {
             vec4 right;
             UNROLL for (uint j = 0; j < 4u; j++) right[j] = dealt(Words(ADDRESS(1, b, b_line(tile_column + j).x + k)), d * GROUP_SIZE);
             UNROLL for (uint i = 0; i < TILE_M; i++) {
-                sums[i] = fma(vec4(dealt(Words(ADDRESS(0, a, a_line(i) + k)), d * GROUP_SIZE)), right, sums[i]);
+                sums[i] = fma(vec4(dealt(Words(ADDRESS(0, a, rows[i] + k)), d * GROUP_SIZE)), right, sums[i]);
             }
         }
         k += DEPTH * GROUP_SIZE;

@@ -11,7 +11,7 @@ const uint QUADS_N = TILE_N / (4u * GROUP_SIZE) + uint(TILE_N < 4u * GROUP_SIZE)
 const uint ROWS_AT_ONCE = 4;
 
 void main() {
-    locate_tile();
+    if (!locate_tile()) return;
     uvec2 columns[QUADS_N * 4u];
     UNROLL for (uint j = 0; j < QUADS_N * 4u; j++) {
         columns[j] = b_line(tile_column + (j / 4u * GROUP_SIZE + LANE) * 4u + j % 4u);

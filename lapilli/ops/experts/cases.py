@@ -1,0 +1,106 @@
+"""Cases of routing and of the products with chosen experts."""
+
+import math
+from typing import Any
+
+from lapilli import ops
+from lapilli.engine.matrix import Matrix
+from lapilli.engine.quantized import QuantizedMatrix
+from lapilli.ops.case import Case, Input
+from lapilli.ops.quantized.cases import words
+from lapilli.ops.quantized.formats import FORMATS
+
+_HALF, _BRAIN = "float16", "bfloat16"
+
+
+def indices(tokens: int, top_k: int, experts: int, view: str = "") -> Input:
+    return Input((tokens, top_k), "int32", view, low=0, high=experts)
+
+
+def quantized_linear(format: str, experts: int, *inputs: Input, **keywords: Any) -> Case:
+    """Return a case of `expert_linear`, whose inputs are x, a weight's words and the others."""
+
+    def call(format: str, x: Matrix, weight: Matrix, *others: Matrix, **given: Any) -> Matrix:
+        return ops.expert_linear(x, QuantizedMatrix(weight, format, x.shape[-1]), *others, **given)
+
+    name = "quantized_expert_linear"
+    return Case(name, format, *inputs, call=call, num_experts=experts, **keywords)
+
+
+def quantized_glu(formats: tuple[str, str], experts: int, *inputs: Input, **keywords: Any) -> Case:
+    """Return a case of `expert_glu`, whose inputs are x, two weights' words and the others."""
+
+    def call(formats: tuple[str, str], x: Matrix, *others: Matrix, **given: Any) -> Matrix:
+        gate, up = (QuantizedMatrix(others[i], formats[i], x.shape[-1]) for i in (0, 1))
+        return ops.expert_glu(x, gate, up, *others[2:], **given)
+
+    return Case(
+        "quantized_expert_glu", formats, *inputs, call=call, num_experts=experts, **keywords
+    )
+
+
+def _down(format: str, tokens: int, k: int = 256, n: int = 7, **keywords: Any) -> Case:
+    inputs = Input((tokens, 2, k)), words(format, 3 * n, k), indices(tokens, 2, 3)
+    return quantized_linear(format, 3, *inputs, scores=Input((tokens, 2), low=0), **keywords)
+
+
+def _gate_up(gate: str, up: str, tokens: int, k: int = 256, n: int = 6, **keywords: Any) -> Case:
+    weights = (words(format, 3 * n, k, deviation=k**-0.5) for format in (gate, up))
+    inputs = Input((tokens, k)), *weights, indices(tokens, 2, 3)
+    return quantized_glu((gate, up), 3, *inputs, **keywords)
+
+
+def _dense_glu(tokens: int, k: int, n: int, dtype: str, **keywords: Any) -> Case:
+    """Return a case with biases, of five experts."""
+    weight, bias = Input((5, n, k), dtype, low=-0.25, high=0.25), Input((5, n))
+    inputs = Input((tokens, k)), weight, weight, indices(tokens, 3, 5), bias, bias
+    return Case("expert_glu", *inputs, **keywords)
+
+
+def _dense_down(tokens: int, k: int, n: int, dtype: str, **keywords: Any) -> Case:
+    """Return a case with a bias, scores and a residual, of five experts."""
+    inputs = Input((tokens, 3, k)), Input((5, n, k), dtype), indices(tokens, 3, 5), Input((5, n))
+    others = {"scores": Input((tokens, 3)), "residual": Input((tokens, n))}
+    return Case("expert_linear", *inputs, **others, **keywords)
+
+
+_ODD_LOGITS = [
+    [1.0, 3.0, 3.0, -0.0, 3.0, 0.0],
+    [0.0, -0.0, 0.0, -0.0, -1.0, -1.0],
+    [1.0, math.nan, 2.0, -math.nan, math.inf, 0.0],
+    [1.0, 2.0, math.inf, 0.0, 0.0, 0.0],
+    [-math.inf, 5.0, -math.inf, -math.inf, -200.0, -math.inf],
+    [-math.inf] * 6,
+]
+_NAMES = list(FORMATS)
+CASES = [
+    Case("route", Input((3, 256), low=-8, high=8), 8),
+    Case("route", Input((5, 37), _HALF, "transposed"), 4, normalize=False, scale=0.22),
+    Case("route", Input((2, 300)), 300, expert_scale=Input((300,), _BRAIN, "sliced")),
+    Case("route", Input((6, 6), values=_ODD_LOGITS), 3),
+    Case("route", Input((0, 4)), 2),
+    _dense_glu(1, 96, 10, _BRAIN),
+    _dense_glu(2, 64, 12, "float32", limit=1.5),
+    _dense_glu(1, 40, 9, _HALF, activation="gelu_tanh"),
+    _dense_glu(70, 72, 37, _HALF, limit=1.5, round_inputs=True),
+    _dense_down(2, 96, 10, _HALF, sigmoid_scores=True),
+    _dense_down(61, 44, 35, "float32"),
+    _dense_down(23, 64, 40, _BRAIN, round_inputs=True, sigmoid_scores=True),
+    Case("expert_linear", Input((3, 64), _HALF, "offset"), Input((4, 8, 64)), indices(3, 2, 4)),
+    Case(
+        "expert_linear",
+        Input((9, 7), _HALF, "transposed"),
+        Input((40, 5, 7), view="transposed"),
+        indices(9, 2, 40, "sliced"),
+        residual=Input((9, 2, 5), _BRAIN, "sliced"),
+    ),
+    Case("expert_linear", Input((9, 8300), low=0), Input((2, 3, 8300), low=0), indices(9, 1, 2)),
+    Case("expert_linear", Input((0, 4)), Input((2, 3, 4)), indices(0, 1, 2)),
+    # Each format meets both kernels for few tokens. The grouped kernels are those of `linear`.
+    *(_down(name, 1) for name in _NAMES),
+    *(_gate_up(*pair, 1) for pair in zip(_NAMES[::2], [*_NAMES[1::2], _NAMES[0]], strict=False)),
+    _down("q8_0", 3, 2080, residual=Input((3, 7))),
+    _down("q6_k", 50, n=36, round_inputs=True),
+    _gate_up("q4_k", "q5_k", 40, n=70, round_inputs=True),
+    _gate_up("q8_0", "q8_0", 11, 96),
+]
