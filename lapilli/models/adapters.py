@@ -173,6 +173,10 @@ def _adapter(
     a_suffix, b_suffix = r"\.lora_a$", r"\.lora_b$"
     pairs: dict[str, tuple[str, StoredTensor]] = {}  # by the name of B in the file
     matrices = [name for name in stored if name.endswith((".lora_a", ".lora_b"))]
+    if routed := [name for name in matrices if re.search(r"\.experts\.|_exps\.", name)]:
+        raise lp.UnsupportedError(
+            f"{stored.origin} adapts routed experts ({routed[0]:.120}); merge it into the weights"
+        )
     for weight in {name.rpartition(".")[0] for name in matrices}:
         a, b = (stored.require(f"{weight}.lora_{which}", 2) for which in "ab")
         pairs[b.name] = weight.removesuffix(".weight"), a

@@ -17,6 +17,7 @@ from lapilli.io.config import Config
 from lapilli.io.stored import StoredTensor, random_blocks
 from lapilli.models import adapters, registry, text_model
 from lapilli.models.decoder import Decoder, DecoderConfig
+from lapilli.models.experts import router_weights
 from lapilli.models.families.llama import Llama
 from lapilli.models.files import REFUSED_KEYS, ModelFiles
 from lapilli.models.gguf_config import GgufConfig
@@ -96,9 +97,12 @@ def open_decoder(
     else:
         source = _from_transformers(ModelFiles(name_or_path, revision), precision)
     check_tensors(source.decoder, source.tensors)
+    routers = frozenset(source.tensors[name] for name in router_weights(source.decoder))
+    precision = precision._replace(in_float32=routers)
+    source = replace(source, precision=precision)
     if (lora := _open_adapter(adapter, source)) is not None:
         tensors = _with_ties(lora.applied_to(source.tensors), is_tied=False)
-        precision = precision._replace(in_float32=frozenset(lora.matrices.values()))
+        precision = precision._replace(in_float32=routers.union(lora.matrices.values()))
         source = replace(source, tensors=tensors, precision=precision, adapter=lora)
         check_tensors(source.decoder, source.tensors)
     return source

@@ -10,11 +10,13 @@ from lapilli.models.encoder import Encoder
 from lapilli.models.families import (
     bert,
     gemma3,
+    granite_moe,
     llama,
     ministral3,
     modern_bert,
     phi3,
     qwen,
+    qwen3_moe,
     resnet,
     smollm3,
 )
@@ -28,6 +30,8 @@ _DECODERS: list[type[Decoder]] = [
     smollm3.SmolLM3,
     qwen.Qwen2,
     qwen.Qwen3,
+    qwen3_moe.Qwen3Moe,
+    granite_moe.GraniteMoe,
     gemma3.Gemma3,
     phi3.Phi3,
 ]

@@ -58,6 +58,12 @@ def _without_keys(*endings):
     return change
 
 
+def fuse_gate_and_up(metadata, tensors):
+    for name in [name for name in tensors if "ffn_gate_exps" in name]:
+        gate, up = tensors.pop(name), tensors.pop(name.replace("gate", "up"))
+        tensors[name.replace("gate", "gate_up")] = np.concatenate([gate, up], 1)
+
+
 class Kind(NamedTuple):
     """A small random model of one family. `test_families.py` holds each to transformers."""
 
@@ -82,6 +88,24 @@ KINDS = {
     "mistral": Kind("mistral", {"sliding_window": 5}, ()),  # the converter drops the window
     "qwen2": Kind("qwen2", _SLIDING, ()),  # GGUF has no place for which layers have windows
     "qwen3": Kind("qwen3", {"head_dim": 64, "num_attention_heads": 4}),
+    "qwen3_moe": Kind(
+        "qwen3_moe",
+        {"num_experts": 7, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
+        | {"norm_topk_prob": True},
+        rewrites=(fuse_gate_and_up,),  # the converter does that for newer families only
+    ),
+    "qwen3_moe-mixed": Kind(
+        "qwen3_moe",
+        {"num_experts": 9, "num_experts_per_tok": 4, "moe_intermediate_size": 40}
+        | {"mlp_only_layers": [1], **_SLIDING},
+        (),  # GGUF has no place for scores that are not normalised
+    ),
+    "granitemoe": Kind(
+        "granitemoe",
+        {"num_local_experts": 7, "num_experts_per_tok": 4, "head_dim": 16}
+        | {"embedding_multiplier": 3.0, "attention_multiplier": 0.125, "logits_scaling": 1.5}
+        | {"residual_multiplier": 0.6, "tie_word_embeddings": True},
+    ),
     "gemma3": Kind(
         "gemma3_text",
         {"head_dim": 32, "sliding_window": 5, "query_pre_attn_scalar": 32, "num_hidden_layers": 6}

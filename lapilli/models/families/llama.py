@@ -149,7 +149,7 @@ class Llama(Decoder):
         self.norm = config.norm()
         self.lm_head = config.linear("lm_head", config.hidden_size, config.vocab_size)
 
-    def make_layer(self, layer: int) -> DecoderLayer:
+    def make_layer(self, layer: int) -> nn.Module:
         return DecoderLayer(self.config, Attention(self.config, layer))
 
     def cache_specs(self) -> list[CacheSpec]:
@@ -221,7 +221,7 @@ class Llama(Decoder):
 
     @classmethod
     def config_from_gguf(cls, settings: Config, tensors: Checkpoint) -> LlamaConfig:
-        if settings.get("expert_count", int, 0):
+        if cls is Llama and settings.get("expert_count", int, 0):  # Mixtral has Llama's name
             raise lp.UnsupportedError(f"{settings.origin}: a mixture of experts is not supported")
         hidden_size, num_heads = map(settings.count, ("embedding_length", "attention.head_count"))
         head_dim = settings.count("attention.key_length", hidden_size // num_heads)

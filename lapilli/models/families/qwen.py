@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from lapilli import Matrix
+from lapilli import Matrix, nn
 from lapilli.io.config import Config
 from lapilli.models.families.llama import (
     ATTENTION_PROJECTIONS,
@@ -68,7 +68,7 @@ class Qwen3(Qwen2):
     gguf_architectures: ClassVar[tuple[str, ...]] = ("qwen3",)
     defaults: ClassVar[Mapping[str, Any]] = {**Qwen2.defaults, "head_dim": 128}
 
-    def make_layer(self, layer: int) -> DecoderLayer:
+    def make_layer(self, layer: int) -> nn.Module:
         return DecoderLayer(self.config, NormedAttention(self.config, layer))
 
     @classmethod

@@ -1,7 +1,7 @@
 """`expert_linear` and `expert_glu`: each token's products with the experts that it chose.
 
-Inside the ops a stack of weights is `[experts, out, in]`. A quantised one is `[experts, out, words]`,
-and the attribute `formats` names its block format. For floats that name is empty.
+Inside the ops a stack of weights is `[experts, out, in]`, or `[experts, out, words]` if it is
+quantised. The attribute `formats` names each stack's block format, and for floats that is empty.
 """
 
 from collections.abc import Mapping, Sequence
@@ -286,7 +286,7 @@ def _reference_glu(
 
 
 def _sample(x: Spec, *others: Any, formats: Formats, **attributes: Any) -> Mapping[int, Array]:
-    """Valid blocks for the quantised weights, and indices that spread the tokens over the experts."""
+    """Return valid blocks for quantised weights, and indices that reach many experts."""
     weights: Sequence[Spec] = others[: len(formats)]
     experts, out = weights[0].shape[:2]
     indices = np.random.default_rng(0).integers(0, experts, others[len(formats)].shape, np.int32)
