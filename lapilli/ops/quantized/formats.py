@@ -1,10 +1,11 @@
-"""The block formats: how a row of them lies on the device, and what its bytes mean.
+"""ggml's block formats: each one's fields, what they mean, and how a row lies on the device.
 
-A block's fields are not aligned, so a row is stored as planes: one field of all its blocks, then
-the next. That takes no more room, and lets `blocks.glsl` load 16 bytes at a time.
+A block's fields are not aligned, so a row is stored as planes: some fields of all its blocks, then
+the next fields. That takes no more room, and lets `blocks.glsl` load 16 bytes at a time. The
+decoders here are the ops' float64 reference. Fields have the names of ggml's structs.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +15,11 @@ from lapilli.base.integers import ceil_div
 from lapilli.engine.dtypes import Array
 
 GROUP = 32  # weights; each format's block has one such group, or eight
-_LEVELS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
+_IQ4_LEVELS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
+_HALF, _FLOAT = "(1,)f2", "(1,)f4"  # with an axis, along which they broadcast over a block
 
 
-class Parts(NamedTuple):
+class Decoded(NamedTuple):
     """A weight is `scale * quant + offset`. The last two have one value for each run of quants."""
 
     quants: Array
@@ -25,194 +27,213 @@ class Parts(NamedTuple):
     offsets: Array
 
 
+Decoder = Callable[[Array], Decoded]  # takes an array of a format's structs
+
+
 class Format(NamedTuple):
+    """A block format. `blocks` are bytes as GGUF stores them, and `words` as the device does."""
+
     code: int  # as in blocks.glsl
     weights: int  # in a block
-    nbytes: int
-    planes: tuple[tuple[int, int], ...]  # the bytes of a block that make up each
-    scales: tuple[int, ...]  # where a block's scales begin
-    parts: Callable[[Array], Parts]  # of blocks [..., nbytes]
-    scale_type: str = "float16"
+    struct: np.dtype[np.void]
+    planes: Sequence[str]  # each names one field, or several neighbours
+    decode: Decoder
+
+    @property
+    def nbytes(self) -> int:
+        return self.struct.itemsize
 
     def words(self, width: int) -> int:
-        """The length of a row on the device."""
+        """Return the length on the device of a row of `width` weights."""
         return 4 * ceil_div(width // self.weights * self.nbytes, 16)
 
     def laid_out(self, blocks: Array) -> Array:
-        """Blocks `[rows, count, nbytes]` as the device's words."""
+        """Rearrange blocks `[rows, count, nbytes]` into the device's words."""
         rows, count, _ = blocks.shape
         words = np.zeros((rows, self.words(count * self.weights)), np.int32)
-        for field, plane in self._in_planes(words, count):
+        for span, plane in self._planes_of(words, count):
             # As one opaque element each, NumPy moves a whole field at a time.
-            kind = f"V{field.stop - field.start}"
-            plane.view(kind)[...] = blocks[..., field].view(kind)[..., 0]
+            opaque = f"V{span.stop - span.start}"
+            plane.view(opaque)[...] = blocks[..., span].view(opaque)[..., 0]
         return words
 
     def blocks(self, words: Array, width: int) -> Array:
-        """The inverse of `laid_out`."""
+        """Undo `laid_out`."""
         count = width // self.weights
         blocks = np.empty((len(words), count, self.nbytes), np.uint8)
-        for field, plane in self._in_planes(np.ascontiguousarray(words), count):
-            blocks[..., field] = plane.reshape(blocks[..., field].shape)
+        for span, plane in self._planes_of(np.ascontiguousarray(words), count):
+            blocks[..., span] = plane.reshape(blocks[..., span].shape)
         return blocks
 
     def values(self, words: Array, width: int) -> tuple[Array, Array]:
-        """The weights in float64, and the magnitudes of the two terms of each, added."""
-        quants, scales, offsets = self.parts(self.blocks(words, width))
+        """Return the weights in float64, and `|scale * quant| + |offset|` for each."""
+        quants, scales, offsets = self.decode(self.blocks(words, width).view(self.struct)[..., 0])
         runs = quants.reshape(*scales.shape, self.weights // scales.shape[-1]) * scales[..., None]
         value, magnitude = runs + offsets[..., None], np.abs(runs) + np.abs(offsets)[..., None]
         return value.reshape(len(words), width), magnitude.reshape(len(words), width)
 
     def pieces(self, words: Array, width: int) -> Iterator[tuple[Array, Array]]:
-        """`values`, of so few rows at a time that a large weight's fit in memory."""
+        """Yield `values` for a few rows at a time, so that a large weight's fit in memory."""
         for part in np.array_split(words, 1 + len(words) * width // 2**22):
             yield self.values(part, width)
 
     def random_blocks(self, rows: int, width: int, deviation: float = 1.0) -> Array:
-        """Seeded blocks with any bits, but for scales that give weights of about that size."""
+        """Return seeded blocks of random bits, whose weights have about this standard deviation."""
         random = np.random.default_rng(self.code)
-        shape = (rows, width // self.weights)
+        shape = (rows, width // self.weights, 1)
         blocks = np.frombuffer(random.bytes(shape[0] * shape[1] * self.nbytes), np.uint8)
-        blocks = blocks.reshape(*shape, self.nbytes).copy()
+        blocks = blocks.reshape(*shape[:2], self.nbytes).copy()
+        structs = blocks.view(self.struct)[..., 0]
 
-        def scale(size: float) -> None:
-            for at in self.scales:
-                drawn = (
-                    size
-                    * random.uniform(0.5, 1.5, (*shape, 1))
-                    * random.choice([-1, 1], (*shape, 1))
-                )
-                stored = drawn.astype(self.scale_type).view(np.uint8)
-                blocks[..., at : at + stored.shape[-1]] = stored
+        def draw(size: float) -> Array:
+            return np.asarray(
+                size * random.uniform(0.5, 1.5, shape) * random.choice([-1, 1], shape)
+            )
 
-        scale(1.0)
-        scale(deviation / self.values(self.laid_out(blocks[:4]), width)[0].std())
+        def draw_scales(size: float) -> None:
+            for name in self.struct.names or ():
+                if self.struct[name].base.kind == "f":
+                    structs[name] = draw(size)
+
+        draw_scales(1.0)
+        draw_scales(deviation / self.values(self.laid_out(blocks[:4]), width)[0].std())
         return blocks
 
-    def _in_planes(self, words: Array, count: int) -> Iterator[tuple[slice, Array]]:
-        start = 0
-        for low, high in self.planes:
-            yield slice(low, high), words.view(np.uint8)[:, start : start + count * (high - low)]
-            start += count * (high - low)
+    def _planes_of(self, words: Array, count: int) -> Iterator[tuple[slice, Array]]:
+        """Yield the bytes of a block that each plane holds, and that plane of all the rows."""
+        start, fields = 0, self.struct.fields or {}
+        for names in map(str.split, self.planes):
+            offset, size = fields[names[0]][1], sum(self.struct[name].itemsize for name in names)
+            yield (
+                slice(offset, offset + size),
+                words.view(np.uint8)[:, start : start + count * size],
+            )
+            start += count * size
 
 
-def _half(blocks: Array, at: int) -> Array:
-    return np.asarray(blocks[..., at : at + 2].copy().view(np.float16), np.float64)
+FORMATS: dict[str, Format] = {}
 
 
-def _single(blocks: Array) -> Array:
-    return np.asarray(blocks[..., :4].copy().view(np.float32), np.float64)
+def _format(
+    code: int, weights: int, planes: Sequence[str], **fields: str
+) -> Callable[[Decoder], Decoder]:
+    """Declare the format that a decoder is named for. `fields` are dtypes, in GGUF's order."""
+
+    def declare(decode: Decoder) -> Decoder:
+        struct = np.dtype(list(fields.items()))
+        FORMATS[decode.__name__.removeprefix("_")] = Format(code, weights, struct, planes, decode)
+        return decode
+
+    return declare
 
 
-def _fields(data: Array, bits: int, run: int) -> Array:
-    """In each `run` bytes, the lowest bits of all come first, then the next bits."""
+def _wide(field: Array) -> Array:
+    return np.asarray(field, np.float64)
+
+
+def _bit_fields(data: Array, bits: int, run: int) -> Array:
+    """Split bytes into fields. In each `run` bytes the lowest bits of all come first, and so on."""
     runs = data.reshape(*data.shape[:-1], data.shape[-1] // run, 1, run)
-    fields = runs >> np.arange(0, 8, bits, dtype=np.uint8)[:, None] & 2**bits - 1
+    fields = (runs >> np.arange(0, 8, bits, dtype=np.uint8)[:, None]) & (2**bits - 1)
     return np.asarray(fields, np.int16).reshape(*data.shape[:-1], data.shape[-1] * 8 // bits)
 
 
-def _centred(quants: Array, scales: Array, centre: int) -> Parts:
-    return Parts(quants, scales, -centre * scales)
+def _centred(quants: Array, scales: Array, zero_point: int = 0) -> Decoded:
+    return Decoded(quants, scales, -zero_point * scales)
 
 
-def _five_bits(blocks: Array, at: int) -> Array:
-    low, high = _fields(blocks[..., at + 4 :], 4, 16), _fields(blocks[..., at : at + 4], 1, 1)
-    return np.asarray(low + 16 * high)
+@_format(1, 32, ["qs", "d"], d=_HALF, qs="16u1")
+def _q4_0(block: Array) -> Decoded:
+    return _centred(_bit_fields(block["qs"], 4, 16), _wide(block["d"]), 8)
 
 
-def _q2_k(b: Array) -> Parts:
-    scales, offsets = _half(b, 80) * (b[..., :16] & 15), -_half(b, 82) * (b[..., :16] >> 4)
-    return Parts(_fields(b[..., 16:80], 2, 32), scales, offsets)
+@_format(2, 32, ["qs", "d m"], d=_HALF, m=_HALF, qs="16u1")
+def _q4_1(block: Array) -> Decoded:
+    return Decoded(_bit_fields(block["qs"], 4, 16), _wide(block["d"]), _wide(block["m"]))
 
 
-def _q3_k(b: Array) -> Parts:
-    steps = _fields(b[..., 96:104], 4, 8) + 16 * _fields(b[..., 104:108], 2, 4) - 32
-    quants = _fields(b[..., 32:96], 2, 32) + 4 * _fields(b[..., :32], 1, 32)
-    return _centred(quants, _half(b, 108) * steps, 4)
+def _q5_quants(block: Array) -> Array:
+    return np.asarray(_bit_fields(block["qs"], 4, 16) + 16 * _bit_fields(block["qh"], 1, 1))
 
 
-def _six_bit_scales(b: Array, quants: Array) -> Parts:
-    def steps(own: Array, shared: Array) -> Array:
-        return np.concatenate([own & 63, shared | own >> 6 << 4], -1)
-
-    scales, mins = steps(b[..., 4:8], b[..., 12:16] & 15), steps(b[..., 8:12], b[..., 12:16] >> 4)
-    return Parts(quants, _half(b, 0) * scales, -_half(b, 2) * mins)
+@_format(3, 32, ["qs", "qh", "d"], d=_HALF, qh="4u1", qs="16u1")
+def _q5_0(block: Array) -> Decoded:
+    return _centred(_q5_quants(block), _wide(block["d"]), 16)
 
 
-def _q5_k(b: Array) -> Parts:
-    return _six_bit_scales(b, _fields(b[..., 48:], 4, 32) + 16 * _fields(b[..., 16:48], 1, 32))
+@_format(4, 32, ["qs", "qh", "d m"], d=_HALF, m=_HALF, qh="4u1", qs="16u1")
+def _q5_1(block: Array) -> Decoded:
+    return Decoded(_q5_quants(block), _wide(block["d"]), _wide(block["m"]))
 
 
-def _q6_k(b: Array) -> Parts:
-    quants = _fields(b[..., :128], 4, 64) + 16 * _fields(b[..., 128:192], 2, 32)
-    return _centred(quants, _half(b, 208) * b[..., 192:208].view(np.int8), 32)
+@_format(5, 32, ["qs", "d"], d=_HALF, qs="32i1")
+def _q8_0(block: Array) -> Decoded:
+    return _centred(block["qs"], _wide(block["d"]))
 
 
-def _iq4_xs(b: Array) -> Parts:
-    steps = _fields(b[..., 4:8], 4, 1) + 16 * _fields(b[..., 2:4], 2, 1) - 32
-    return _centred(_LEVELS[_fields(b[..., 8:], 4, 16)], _half(b, 0) * steps, 0)
+@_format(6, 32, ["qs", "d"], d=_HALF, qs="16u1")
+def _iq4_nl(block: Array) -> Decoded:
+    return _centred(_IQ4_LEVELS[_bit_fields(block["qs"], 4, 16)], _wide(block["d"]))
 
 
-def _q4_0(b: Array) -> Parts:
-    return _centred(_fields(b[..., 2:], 4, 16), _half(b, 0), 8)
+@_format(7, 256, ["qs", "scales", "d dmin"], scales="16u1", qs="64u1", d=_HALF, dmin=_HALF)
+def _q2_k(block: Array) -> Decoded:
+    scales = _wide(block["d"]) * (block["scales"] & 15)
+    minima = _wide(block["dmin"]) * (block["scales"] >> 4)
+    return Decoded(_bit_fields(block["qs"], 2, 32), scales, -minima)
 
 
-def _q4_1(b: Array) -> Parts:
-    return Parts(_fields(b[..., 4:], 4, 16), _half(b, 0), _half(b, 2))
+@_format(8, 256, ["hmask qs", "scales", "d"], hmask="32u1", qs="64u1", scales="12u1", d=_HALF)
+def _q3_k(block: Array) -> Decoded:
+    low, high = np.split(block["scales"], [8], -1)
+    scales = _bit_fields(low, 4, 8) + 16 * _bit_fields(high, 2, 4) - 32
+    quants = _bit_fields(block["qs"], 2, 32) + 4 * _bit_fields(block["hmask"], 1, 32)
+    return _centred(quants, _wide(block["d"]) * scales, 4)
 
 
-def _q5_0(b: Array) -> Parts:
-    return _centred(_five_bits(b, 2), _half(b, 0), 16)
+def _with_six_bit_scales(block: Array, quants: Array) -> Decoded:
+    """The last four groups' scales and minima have their high bits above the first four's."""
+    first_scales, first_minima, nibbles = np.split(block["scales"], 3, -1)
+    scales = np.concatenate([first_scales & 63, (nibbles & 15) | (first_scales >> 6 << 4)], -1)
+    minima = np.concatenate([first_minima & 63, (nibbles >> 4) | (first_minima >> 6 << 4)], -1)
+    return Decoded(quants, _wide(block["d"]) * scales, -_wide(block["dmin"]) * minima)
 
 
-def _q5_1(b: Array) -> Parts:
-    return Parts(_five_bits(b, 4), _half(b, 0), _half(b, 2))
+@_format(9, 256, ["d dmin scales qs"], d=_HALF, dmin=_HALF, scales="12u1", qs="128u1")
+def _q4_k(block: Array) -> Decoded:
+    return _with_six_bit_scales(block, _bit_fields(block["qs"], 4, 32))
 
 
-def _q8_0(b: Array) -> Parts:
-    return _centred(b[..., 2:].view(np.int8), _half(b, 0), 0)
+@_format(
+    10, 256, ["d dmin scales qh qs"], d=_HALF, dmin=_HALF, scales="12u1", qh="32u1", qs="128u1"
+)
+def _q5_k(block: Array) -> Decoded:
+    quants = _bit_fields(block["qs"], 4, 32) + 16 * _bit_fields(block["qh"], 1, 32)
+    return _with_six_bit_scales(block, quants)
 
 
-def _q4_k(b: Array) -> Parts:
-    return _six_bit_scales(b, _fields(b[..., 16:], 4, 32))
+@_format(11, 256, ["ql qh scales", "d"], ql="128u1", qh="64u1", scales="16i1", d=_HALF)
+def _q6_k(block: Array) -> Decoded:
+    quants = _bit_fields(block["ql"], 4, 64) + 16 * _bit_fields(block["qh"], 2, 32)
+    return _centred(quants, _wide(block["d"]) * block["scales"], 32)
 
 
-def _iq4_nl(b: Array) -> Parts:
-    return _centred(_LEVELS[_fields(b[..., 2:], 4, 16)], _half(b, 0), 0)
+@_format(
+    12, 256, ["qs", "d scales_h scales_l"], d=_HALF, scales_h="2u1", scales_l="4u1", qs="128u1"
+)
+def _iq4_xs(block: Array) -> Decoded:
+    scales = _bit_fields(block["scales_l"], 4, 1) + 16 * _bit_fields(block["scales_h"], 2, 1) - 32
+    return _centred(_IQ4_LEVELS[_bit_fields(block["qs"], 4, 16)], _wide(block["d"]) * scales)
 
 
-def _q4_f32(b: Array) -> Parts:
-    return _centred(_fields(b[..., 4:], 4, 16), _single(b), 8)
-
-
-def _q8_f32(b: Array) -> Parts:
-    return _centred(b[..., 4:].view(np.int8), _single(b), 0)
-
-
-GGUF_FORMATS = {
-    "q4_0": Format(1, 32, 18, ((2, 18), (0, 2)), (0,), _q4_0),
-    "q4_1": Format(2, 32, 20, ((4, 20), (0, 4)), (0, 2), _q4_1),
-    "q5_0": Format(3, 32, 22, ((6, 22), (2, 6), (0, 2)), (0,), _q5_0),
-    "q5_1": Format(4, 32, 24, ((8, 24), (4, 8), (0, 4)), (0, 2), _q5_1),
-    "q8_0": Format(5, 32, 34, ((2, 34), (0, 2)), (0,), _q8_0),
-    "iq4_nl": Format(6, 32, 18, ((2, 18), (0, 2)), (0,), _iq4_nl),
-    "q2_k": Format(7, 256, 84, ((16, 80), (0, 16), (80, 84)), (80, 82), _q2_k),
-    "q3_k": Format(8, 256, 110, ((0, 96), (96, 108), (108, 110)), (108,), _q3_k),
-    "q4_k": Format(9, 256, 144, ((0, 144),), (0, 2), _q4_k),
-    "q5_k": Format(10, 256, 176, ((0, 176),), (0, 2), _q5_k),
-    "q6_k": Format(11, 256, 210, ((0, 208), (208, 210)), (208,), _q6_k),
-    "iq4_xs": Format(12, 256, 136, ((8, 136), (0, 8)), (0,), _iq4_xs),
-}
-FORMATS = {
-    **GGUF_FORMATS,
-    # These are Q4_0 and Q8_0 with a float32 scale, as ONNX models have.
-    "q4_f32": Format(13, 32, 20, ((4, 20), (0, 4)), (0,), _q4_f32, "float32"),
-    "q8_f32": Format(14, 32, 36, ((4, 36), (0, 4)), (0,), _q8_f32, "float32"),
-}
+GGUF_FORMATS = dict(FORMATS)
+# The last two are Q4_0 and Q8_0 with a float32 scale, as ONNX models have.
+FORMATS["q4_f32"] = Format(13, 32, np.dtype([("d", _FLOAT), ("qs", "16u1")]), ["qs", "d"], _q4_0)
+FORMATS["q8_f32"] = Format(14, 32, np.dtype([("d", _FLOAT), ("qs", "32i1")]), ["qs", "d"], _q8_0)
 
 
 def checked(name: str, shape: tuple[int, ...], op: str) -> Format:
-    """The format of that name, if it can hold a weight of this shape."""
+    """Return the format of that name, if it can hold a weight of this shape."""
     if name not in FORMATS:
         raise ArgumentError(
             f"{op}: {name!r} is no block format here; they are {', '.join(FORMATS)}"
