@@ -157,7 +157,12 @@ class Generating(Sequence):
         if len(self.tokens) == prompt_length + 1:
             event = event._replace(prompt_logprobs=tuple(self.prompt_logprobs))
         if prompt_length + len(self._text.tokens) < len(self.tokens):  # it is an end token
-            return event
+            # A harness cuts one entry off the scores of an echo, whichever token the answer was.
+            return (
+                event._replace(logprob=self._logprob(result))
+                if self.request.scores_prompt
+                else event
+            )
         logprob, is_reasoning = self._logprob(result), self._text.is_reasoning
         return event._replace(token=token, logprob=logprob, is_reasoning=is_reasoning)
 

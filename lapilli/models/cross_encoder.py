@@ -78,6 +78,12 @@ class CrossEncoder:
         scores = scores[:, 0] if self._labels == 1 else scores
         return scores[0] if alone else scores
 
+    def count_tokens(self, query: str, document: str) -> int | None:
+        """Count a pair's tokens, or return None if `predict` would cut it to `max_length`."""
+        return self._backbone.tokenize.pair_length(
+            *checked_texts([query, document], "count_tokens")
+        )
+
     def rank(
         self,
         query: str,

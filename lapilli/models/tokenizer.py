@@ -72,6 +72,11 @@ class Tokenizer:
         found = self._backend.encode_batch([self._enough_of(text) for text in texts])
         return [None if each.overflowing else len(each.ids) for each in found]
 
+    def pair_length(self, first: str, second: str) -> int | None:
+        """Count a pair's tokens, or return None if it would be cut."""
+        (found,) = self._backend.encode_batch([(self._enough_of(first), self._enough_of(second))])
+        return None if found.overflowing else len(found.ids)
+
     def opening_length(self, prompt: str) -> int:
         """The tokens that a prompt puts before a text, the start token among them."""
         found = self._backend.encode(prompt)

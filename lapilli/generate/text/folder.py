@@ -60,7 +60,8 @@ def from_folder(origin: str, find: Find, rule: ClassRule) -> tuple[Tokenizer, Ge
     controls = [token for name, token in added.items() if name in declared]
     source = folder.chat_template(settings)
     template = ChatTemplate(origin, source, named) if source else None
-    return Tokenizer(origin, vocabulary, ends, template, controls), generation_config
+    tokenizer = Tokenizer(origin, vocabulary, ends, template, controls, named_tokens=named)
+    return tokenizer, generation_config
 
 
 class _Folder:

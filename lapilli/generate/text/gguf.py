@@ -60,7 +60,13 @@ def from_gguf(origin: str, metadata: Mapping[str, Any]) -> tuple[Tokenizer, Gene
     source = whole.get("tokenizer.chat_template", str, "")
     template = ChatTemplate(origin, source, vocabulary.named_tokens) if source else None
     tokenizer = Tokenizer(
-        origin, vocabulary, vocabulary.ends, template, vocabulary.controls, prefixes_chats=True
+        origin,
+        vocabulary,
+        vocabulary.ends,
+        template,
+        vocabulary.controls,
+        prefixes_chats=True,
+        named_tokens=vocabulary.named_tokens,
     )
     return tokenizer, generation_config
 

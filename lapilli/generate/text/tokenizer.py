@@ -50,7 +50,9 @@ class Tokenizer:
         controls: Collection[int] = (),
         *,
         prefixes_chats: bool = False,
+        named_tokens: Mapping[str, str] | None = None,
     ) -> None:
+        self.named_tokens = named_tokens or {}  # the tokens' names, by roles such as "eos_token"
         self.end_tokens = frozenset(end_tokens)
         self._origin, self._optional_vocabulary, self._template = origin, vocabulary, template
         self._declared_controls, self._prefixes_chats = frozenset(controls), prefixes_chats
@@ -90,13 +92,17 @@ class Tokenizer:
                 )
         return ids
 
-    def encode(self, text: str, context: int | None = None) -> list[int]:
-        """Return a text's ids, with any start token. One far beyond `context` is refused early."""
+    def encode(self, text: str, context: int | None = None, *, framed: bool = True) -> list[int]:
+        """Return a text's ids, and if `framed` any start token and end token that the model adds.
+
+        A text far beyond `context` is refused early.
+        """
         _check_characters(text)
         if context is not None:
             self._check_length(text, context)
         vocabulary = self._vocabulary
-        return vocabulary.prefix + vocabulary.encode(text) + vocabulary.suffix
+        ids = vocabulary.encode(text)
+        return vocabulary.prefix + ids + vocabulary.suffix if framed else ids
 
     def encode_chat(
         self,
