@@ -8,10 +8,12 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import lapilli as lp
 from lapilli import Matrix, nn
+from lapilli.engine.dtypes import Array
 from lapilli.io.checkpoint import Checkpoint, open_safetensors
 from lapilli.io.config import Config
 from lapilli.io.stored import StoredTensor
@@ -133,7 +135,8 @@ def from_peft(files: ModelFiles, family: type[Decoder], config: DecoderConfig) -
         renamed = text_tensors(tensors).renamed(family.transformers_names).without(*family.unused)
         return family.tensors_from_transformers(renamed, config)
 
-    return _adapter(stored, arranged, scaling)
+    columns = partial(family.adapter_columns, config=config, is_gguf=False)
+    return _adapter(stored, arranged, columns, scaling)
 
 
 def from_gguf(stored: Checkpoint, family: type[Decoder], config: DecoderConfig) -> Adapter:
@@ -157,12 +160,14 @@ def from_gguf(stored: Checkpoint, family: type[Decoder], config: DecoderConfig) 
         renamed = tensors.renamed(family.gguf_names).without(*family.unused)
         return family.tensors_from_gguf(renamed, config)
 
-    return _adapter(stored, arranged, lambda path, rank: alpha / rank if alpha else 1.0)
+    columns = partial(family.adapter_columns, config=config, is_gguf=True)
+    return _adapter(stored, arranged, columns, lambda path, rank: alpha / rank if alpha else 1.0)
 
 
 def _adapter(
     stored: Checkpoint,
     arranged: Callable[[Checkpoint], Checkpoint],
+    columns: Callable[[str], Array | None],
     scaling: Callable[[str, int], float],
 ) -> Adapter:
     """From tensors named `X.weight.lora_a` and `X.weight.lora_b`, and whole ones beside them.
@@ -183,15 +188,24 @@ def _adapter(
     if not pairs:
         raise lp.FormatError(f"{stored.origin} holds no LoRA matrices")
     whole = arranged(stored.without(a_suffix, b_suffix))
-    adapter = Adapter(stored.origin, replacements=dict(whole))
+    adapter = Adapter(stored.origin)
+    for name, tensor in whole.items():
+        adapter.replacements[name] = _with_columns(tensor, columns(name.removesuffix(".weight")))
     b_matrices = stored.only(lambda name: name.endswith(".lora_b")).renamed({b_suffix: ""})
     for name, b in arranged(b_matrices).items():
         path, (stored_path, a) = name.removesuffix(".weight"), pairs[b.name]
+        a = _with_columns(a, columns(path))
         adapter.matrices.update({f"{path}.lora_A.weight": a, f"{path}.lora_B.weight": b})
         adapter.scalings[path] = scaling(stored_path, b.shape[1])
         if not math.isfinite(adapter.scalings[path]):
             raise lp.FormatError(f"{stored.origin}: its alpha is not finite")
     return adapter
+
+
+def _with_columns(tensor: StoredTensor, order: Array | None) -> StoredTensor:
+    if order is None or tensor.shape[1:] != order.shape:  # a wrong shape is refused by name later
+        return tensor
+    return tensor.mapped(lambda values: values[:, order])
 
 
 def _transposed(tensor: StoredTensor) -> StoredTensor:

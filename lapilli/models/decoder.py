@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import lapilli as lp
 from lapilli import Matrix, nn
+from lapilli.engine.dtypes import Array
 from lapilli.generate.specs import CacheSpec
 from lapilli.generate.step import Step
 from lapilli.generate.text.tokenizer_classes import GENERIC, ClassRule
@@ -87,6 +88,14 @@ class Decoder(nn.Module):
     def tensors_from_gguf(cls, tensors: Checkpoint, config: Any) -> Checkpoint:
         """As `tensors_from_transformers`, and undo what llama.cpp's converter did."""
         return tensors
+
+    @classmethod
+    def adapter_columns(cls, path: str, config: Any, *, is_gguf: bool) -> Array | None:
+        """The order in which to take an adapter's columns for this linear layer, if not as stored.
+
+        A family needs this where llama.cpp's converter reorders a layer's inputs.
+        """
+        return None
 
     @classmethod
     def tokenizer_rule(cls, model_type: str) -> ClassRule:

@@ -11,11 +11,13 @@ from lapilli.models.families import (
     bert,
     gemma3,
     granite_moe,
+    lfm2,
     llama,
     ministral3,
     modern_bert,
     phi3,
     qwen,
+    qwen3_5,
     qwen3_moe,
     resnet,
     smollm3,
@@ -34,6 +36,9 @@ _DECODERS: list[type[Decoder]] = [
     granite_moe.GraniteMoe,
     gemma3.Gemma3,
     phi3.Phi3,
+    qwen3_5.Qwen35,
+    qwen3_5.Qwen35Moe,
+    lfm2.Lfm2,
 ]
 _ENCODERS: list[type[Encoder]] = [
     bert.Bert,

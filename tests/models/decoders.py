@@ -11,6 +11,8 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from tests.models import qwen3_5
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = np.random.default_rng(0).integers(3, 260, 14).tolist()
 TEMPLATE = (
@@ -120,6 +122,26 @@ KINDS = {
             | {"factor": 32.0, "original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.3}
             | {"mscale": 1.0, "mscale_all_dim": 0.5}
         },
+    ),
+    "qwen3.5": Kind(
+        "qwen3_5_text",
+        qwen3_5.SETTINGS | {"tie_word_embeddings": True},
+        ((), ("--no-mtp", "--fuse-qkv")),
+        (qwen3_5.older_form,),
+        publish=qwen3_5.publish,
+    ),
+    "qwen3.5-moe": Kind(
+        "qwen3_5_moe_text",
+        qwen3_5.SETTINGS | qwen3_5.EXPERTS | {"linear_conv_kernel_dim": 5},
+        ((), ("--no-mtp", "--fuse-gate-up-exps")),
+        (qwen3_5.older_form,),
+        publish=qwen3_5.publish,
+    ),
+    "lfm2": Kind(
+        "lfm2",
+        {"num_hidden_layers": 4, "full_attn_idxs": [2], "norm_eps": 0.01}
+        | {"intermediate_size": 200, "block_multiple_of": 32, "block_ffn_dim_multiplier": 1.1},
+        ((), ("--fuse-qkv",)),
     ),
     "phi3": Kind("phi3", {"sliding_window": 7, "hidden_size": 128, "num_attention_heads": 4}),
     "phi3-long": Kind(

@@ -229,6 +229,7 @@ class Llama(Decoder):
             settings.refuse("attention.value_length")
         max_context = settings.count("context_length")
         num_layers = settings.layer_count("block_count")
+        expert_size = settings.get("expert_feed_forward_length", int, 0) or None
         rope = rope_from_gguf(settings, tensors, head_dim, max_context)
         biases = {name.split(".")[-2] for name in tensors if name.endswith(".bias")}
         if "qkv_proj" in biases:
@@ -236,7 +237,7 @@ class Llama(Decoder):
         config = LlamaConfig(
             vocab_size=tensors.require("embed_tokens.weight", 2).shape[0],
             hidden_size=hidden_size,
-            intermediate_size=_largest(settings, "feed_forward_length", num_layers),
+            intermediate_size=_largest(settings, "feed_forward_length", num_layers, expert_size),
             num_layers=num_layers,
             num_heads=num_heads,
             num_kv_heads=_largest(settings, "attention.head_count_kv", num_layers, num_heads),
@@ -305,17 +306,24 @@ def with_window(
 
 
 def listed_sliding_layers(settings: Config, num_layers: int) -> frozenset[int] | None:
-    """The layers that have a window by `layer_types`, or None if the config has no such list."""
+    return listed_layers(settings, num_layers, "sliding_attention")
+
+
+def listed_layers(settings: Config, num_layers: int, layer_type: str) -> frozenset[int] | None:
+    """The layers of one type in `layer_types`, or None if the config has no such list.
+
+    All other layers must have full attention.
+    """
     kinds = settings.get("layer_types", list, [])
     if not kinds:
         return None
-    known = ("full_attention", "sliding_attention")
+    known = ("full_attention", layer_type)
     if len(kinds) != num_layers or any(kind not in known for kind in kinds):
         raise lp.UnsupportedError(
             f"{settings.origin}: the layer_types {kinds!r:.80} are not supported; expected "
             f"{num_layers} of {' or '.join(known)}"
         )
-    return frozenset(layer for layer, kind in enumerate(kinds) if kind == "sliding_attention")
+    return frozenset(layer for layer, kind in enumerate(kinds) if kind == layer_type)
 
 
 def split_qkv(tensors: Checkpoint, config: LlamaConfig) -> Checkpoint:

@@ -19,7 +19,7 @@ from lapilli.ops.elementwise.activations import ACTIVATIONS, activated
 from lapilli.ops.recurrent import slots as state_slots
 
 KERNEL = Kernel("recurrent/causal_conv")
-MOST_TAPS = 8
+_MOST_TAPS = 8
 _NAME = "causal_conv"
 _RUN = 8  # tokens for which an invocation loads its weights once
 
@@ -44,6 +44,11 @@ def causal_conv(
     return result
 
 
+def check_taps(taps: int) -> None:
+    if not 2 <= taps <= _MOST_TAPS:
+        raise LimitError(f"{_NAME}: the kernel has {taps} taps; expected 2 to {_MOST_TAPS}")
+
+
 def _infer(
     states: Spec, x: Spec, weight: Spec, bias: Spec | None, slots: Spec, activation: str | None
 ) -> tuple[Spec, Spec]:
@@ -57,8 +62,7 @@ def _infer(
             f"least 1, and weight {list(weight.shape)} must be [channels, taps]"
         )
     channels, taps = weight.shape
-    if not 2 <= taps <= MOST_TAPS:
-        raise LimitError(f"{_NAME}: weight has {taps} taps; expected 2 to {MOST_TAPS}")
+    check_taps(taps)
     arguments.shaped(_NAME, (channels,), "one for each channel", bias=bias)
     shape = (*states.shape[:1], taps - 1, channels)
     arguments.shaped(_NAME, shape, "rows, taps - 1, channels", states=states)

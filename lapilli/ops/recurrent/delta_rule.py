@@ -21,7 +21,6 @@ KERNEL = Kernel("recurrent/delta_rule")
 # An invocation loops over a call's tokens. At these limits it takes about 50,000 iterations if no
 # loop is unrolled, which is within lavapipe's cap.
 LONGEST_CALL, WIDEST_KEY = 1024, 256
-HEAD_MULTIPLE = 4
 _NAME = "gated_delta_rule"
 _EPSILON = 1e-6  # of the L2 norms, as in the shader
 _TEAM = 8  # invocations that share a row of a head's state, and so move 128 bytes of it at a time
@@ -47,6 +46,13 @@ def gated_delta_rule(
     return result
 
 
+def check_key_dim(key_dim: int) -> None:
+    if key_dim % 4 or key_dim > WIDEST_KEY:
+        raise LimitError(
+            f"{_NAME}: a key has {key_dim} elements; expected a multiple of 4 up to {WIDEST_KEY}"
+        )
+
+
 def _key_heads(states: tuple[int, ...], width: int) -> int:
     """The number of key heads that the width of `qkv` implies, or 0 if there is none."""
     _, heads, value_dim, key_dim = states
@@ -68,11 +74,9 @@ def _infer(
             "where key_heads divides heads"
         )
     (sequences, length, _), (_, heads, value_dim, key_dim) = qkv.shape, states.shape
-    if key_dim % HEAD_MULTIPLE or key_dim > WIDEST_KEY or length > LONGEST_CALL:
-        raise LimitError(
-            f"{_NAME}: dk is {key_dim} and the length {length}; expected a multiple of "
-            f"{HEAD_MULTIPLE} up to {WIDEST_KEY}, and at most {LONGEST_CALL} tokens in a call"
-        )
+    check_key_dim(key_dim)
+    if length > LONGEST_CALL:
+        raise LimitError(f"{_NAME}: the length is {length}; a call takes at most {LONGEST_CALL}")
     arguments.shaped(_NAME, (sequences, length, heads), "sequences, length, heads", a=a, b=b)
     arguments.shaped(_NAME, (heads,), "one for each head", a_log=a_log, dt_bias=dt_bias)
     state_slots.check(_NAME, states, slots, sequences)
