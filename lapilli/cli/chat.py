@@ -22,9 +22,10 @@ def run(arguments: argparse.Namespace) -> int:
     if interactive:
         with suppress(ImportError):  # Windows's console edits lines by itself
             import readline  # noqa: F401
-    with generation.errors_with_flags(arguments), generation.open_engine(arguments) as engine:
-        common.say(f"loading {arguments.model} on {engine.device.name}")
-        model = generation.load(arguments, engine)
+    with generation.errors_with_flags(arguments), generation.engines(arguments) as engines:
+        devices = " and ".join(engine.device.name for engine in engines)
+        common.say(f"loading {arguments.model} on {devices}")
+        model = generation.load(arguments, engines)
         opening = generation.opening(arguments)
         options = model.generation_config.recommended(options)
         # This refuses now what it would later, such as a model with no chat template.

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import sys
 from typing import Any
 
@@ -10,11 +11,22 @@ from lapilli import ArgumentError, Engine
 FINE, FAULT, BAD_INPUT = 0, 1, 2
 
 
-def add_engine_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--device", help="an index or a part of a name from `lapilli devices`, or emulated:CARD"
-    )
+def add_engine_options(parser: argparse.ArgumentParser, *, several: bool = False) -> None:
+    meaning = "an index or a part of a name from `lapilli devices`, or emulated:CARD"
+    if several:
+        meaning += "; a list such as 0,1 splits the layers"
+        parser.add_argument("--device", action="extend", type=_device_list, help=meaning)
+    else:
+        parser.add_argument("--device", help=meaning)
     parser.add_argument("--binding", choices=("kompute", "direct"), help="how to reach Vulkan")
+
+
+def _device_list(text: str) -> list[str]:
+    """Split at commas, but not at those in brackets, which are a part of a device's name."""
+    devices = [device.strip() for device in re.split(r",(?![^(]*\))", text)]
+    if not all(devices):
+        raise argparse.ArgumentTypeError(f"{text!r} has an empty entry; expected a list like 0,1")
+    return devices
 
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:

@@ -21,11 +21,15 @@ def run(arguments: argparse.Namespace) -> int:
         prompt = "\n".join(line.text for line in read_lines(sys.stdin.buffer, "the prompt", None))
     if arguments.chat or arguments.system is not None:
         prompt = [*generation.opening(arguments), {"role": "user", "content": prompt}]
-    with generation.errors_with_flags(arguments), generation.open_engine(arguments) as engine:
-        stream = generation.load(arguments, engine).stream(prompt, **options)
+    with generation.errors_with_flags(arguments), generation.engines(arguments) as engines:
+        stream = generation.load(arguments, engines).stream(prompt, **options)
         timed = generation.Timed(stream)
         generation.show(timed)
         # An interpreter's rate would be mistaken for the card's.
-        summary = f"{len(stream.tokens)} tokens" if engine.device.is_emulated else str(timed)
+        summary = (
+            f"{len(stream.tokens)} tokens"
+            if any(e.device.is_emulated for e in engines)
+            else str(timed)
+        )
         common.say(f"{summary}{'; cut at its length' * (stream.finish_reason == 'length')}")
     return common.FINE

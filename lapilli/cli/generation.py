@@ -6,7 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +45,7 @@ def add_options(parser: argparse.ArgumentParser, max_tokens: int, sampling_help:
     )
     add("--stop", action="append", default=[], metavar="TEXT", help="end before this text")
     add("--schema", type=Path, metavar="FILE", help="a JSON schema that the answer must fit")
-    common.add_engine_options(parser)
+    common.add_engine_options(parser, several=True)
     add = parser.add_argument_group("sampling", sampling_help).add_argument
     add("--temperature", type=float, metavar="T", help="0 takes the likeliest token")
     add("--top-k", type=int, metavar="K", help="draw among the K likeliest; 0 means all")
@@ -71,14 +71,20 @@ def spelled(error: Exception, arguments: argparse.Namespace) -> str:
     return with_flags(str(error), vars(arguments).keys() - {"command", "model", "prompt"})
 
 
-def open_engine(arguments: argparse.Namespace) -> Engine:
-    """Unless it is asked for, not on Kompute, which builds each layer's pipelines anew."""
-    named = arguments.binding or settings.text("BINDING")
-    return Engine(arguments.device, binding=arguments.binding if named else "direct")
+def open_engines(arguments: argparse.Namespace) -> list[Engine]:
+    """Open each --device. Kompute builds each layer's pipelines anew, so it is not the default."""
+    binding = arguments.binding if arguments.binding or settings.text("BINDING") else "direct"
+    return [Engine(device, binding=binding) for device in arguments.device or [None]]
 
 
-def load(arguments: argparse.Namespace, engine: Engine) -> TextGenerator:
-    return TextGenerator.from_pretrained(arguments.model, engine, **model_options(arguments))
+@contextmanager
+def engines(arguments: argparse.Namespace) -> Iterator[list[Engine]]:
+    with ExitStack() as stack:
+        yield [stack.enter_context(engine) for engine in open_engines(arguments)]
+
+
+def load(arguments: argparse.Namespace, engines: list[Engine]) -> TextGenerator:
+    return TextGenerator.from_pretrained(arguments.model, engines, **model_options(arguments))
 
 
 def model_options(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -35,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     about = "seconds for a client to send its headers, or to read on (%(default)s)"
     add("--client-timeout", type=float, default=20, metavar="S", help=about)
     generation.add_model_options(parser)
-    common.add_engine_options(parser)
+    common.add_engine_options(parser, several=True)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ArgumentError("--api-key is empty; give a key, or leave the option out")
     logging.basicConfig(format="lapilli: %(message)s")
     logging.getLogger("lapilli").setLevel(logging.INFO)
-    open_engine = functools.partial(generation.open_engine, arguments)
+    open_engines = functools.partial(generation.open_engines, arguments)
     options["parallel"] = arguments.parallel
     listening = Settings(
         arguments.host,
@@ -64,5 +64,5 @@ def run(arguments: argparse.Namespace) -> int:
         client_timeout=arguments.client_timeout,
     )
     with generation.errors_with_flags(arguments):
-        serve(Source(open_engine, arguments.embeddings, arguments.model, options), listening)
+        serve(Source(open_engines, arguments.embeddings, arguments.model, options), listening)
     return common.FINE

@@ -62,16 +62,24 @@ class Engine:
     def binding(self) -> str:
         return self._runtime.binding.name
 
-    def matrix(self, array: ArrayLike, dtype: DTypeLike | None = None) -> Matrix:
-        """A copy of `array` on the device. float64 arrives as float32, and integers as int32."""
-        target = None if dtype is None else dtypes.resolve(dtype, "matrix")
-        if isinstance(array, Matrix) and array.engine is self:
-            return array.astype(array.dtype if target is None else target)
-        return self._upload(array, target, "matrix")
+    def matrix(
+        self, array: ArrayLike, dtype: DTypeLike | None = None, *, host_memory: bool = False
+    ) -> Matrix:
+        """A copy of `array` on the device. float64 arrives as float32, and integers as int32.
 
-    def quantized(self, blocks: ArrayLike, format: str, shape: Sequence[int]) -> QuantizedMatrix:
+        With `host_memory`, a discrete card leaves it in the host's memory, and reads it from there.
+        """
+        target = None if dtype is None else dtypes.resolve(dtype, "matrix")
+        if isinstance(array, Matrix) and array.engine is self and not host_memory:
+            return array.astype(array.dtype if target is None else target)
+        return self._upload(array, target, "matrix", host=host_memory)
+
+    def quantized(
+        self, blocks: ArrayLike, format: str, shape: Sequence[int], *, host_memory: bool = False
+    ) -> QuantizedMatrix:
         """A weight of shape `[out, in]`, from its blocks as GGUF stores them, in uint8."""
-        return cast(QuantizedMatrix, upper_layers.from_blocks(self, blocks, format, shape))
+        weight = upper_layers.from_blocks(self, blocks, format, shape, host_memory)
+        return cast(QuantizedMatrix, weight)
 
     def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Matrix:
         return cast(Matrix, upper_layers.zeros_of(self, self._spec(shape, dtype, "zeros")))
@@ -125,7 +133,7 @@ class Engine:
 
     def memory(self) -> MemoryUse:
         with self._runtime.lock:
-            return self._runtime.pool.use()
+            return self._runtime.memory_use()
 
     def plan(
         self, op: Callable[..., Any], /, *arguments: Any, prefer: str = "fastest", **keywords: Any
@@ -170,14 +178,16 @@ class Engine:
         self._runtime.target.check_buffer(spec.nbytes, op, str(spec))
         return spec
 
-    def _upload(self, value: ArrayLike, dtype: DType | None, op: str) -> Matrix:
+    def _upload(
+        self, value: ArrayLike, dtype: DType | None, op: str, *, host: bool = False
+    ) -> Matrix:
         array = dtypes.as_array(value, op)
         spec = self._spec(array.shape, dtypes.natural(array) if dtype is None else dtype, op)
         converted = dtypes.convert(array, spec.dtype, op)
         dtypes.check_finite_stays(array, converted, op)
         with self._core.lock:
             self._runtime.check_usable(op)
-            storage = self._runtime.upload(converted, op)
+            storage = self._runtime.upload(converted, op, host=host)
         return Matrix(self, storage, Layout.dense(spec.shape, spec.dtype))
 
     def _is_readable(self) -> bool:

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -22,7 +23,7 @@ from lapilli.generate.specs import (
 DEFAULT_PARALLEL = 64
 _CONTEXT_STEP = 256  # a default context is a multiple of this, and no shorter
 _SHORTEST_ADVISED = 16
-_ROUNDING = 1.02  # what the engine's pool may add to the size of weights and of a cache
+ROUNDING = 1.02  # what the engine's pool may add to the size of weights and of a cache
 _KEYS_IN_A_SPLIT = 8192  # attention keeps a partial result for about so many
 _RECURRENT_PARALLEL = 4  # by default, there are recurrent states for so many sequences
 _CHEAP_STATE_BYTES = 2**26  # and for more, as far as this much memory holds them
@@ -57,15 +58,16 @@ class MemoryNeeds:
     sizes: Sizes
     specs: Sequence[CacheSpec]
     weight_bytes: Callable[[str | None], int]  # for a `quantize`, or None for what was asked
-    device: Device
+    devices: Sequence[Device]
     cache_dtype: str
     parallel: int | None = None
     context: int | None = None
     quantize: str | None = None
+    host_bytes: int = 0  # how much of the free memory is the host's, for a refusal to say
     state_rows: int = FEWEST_STATES
 
     def layout(self, context: int) -> CacheLayout:
-        largest = min(self.device.limits.storage_range, self.device.largest_buffer)
+        largest = min(min(d.limits.storage_range, d.largest_buffer) for d in self.devices)
         return CacheLayout(
             self.specs, context, self.cache_dtype, self.parallel or 1, largest, self.state_rows
         )
@@ -81,18 +83,20 @@ class MemoryNeeds:
         token += queries * (context // _KEYS_IN_A_SPLIT)
         words = longest_chunk(sizes) * token + 2 * rows * sizes.vocab_size
         words += edits_capacity(sizes.vocab_size, self.parallel or DEFAULT_PARALLEL)
-        if self.device.is_software:  # its products may work on a float32 copy of their weight
+        # A software driver's products may work on a float32 copy of their weight.
+        if any(device.is_software for device in self.devices):
             words += sizes.hidden_size * max(sizes.intermediate_size, queries)
         return 4 * words
 
+    def needed_bytes(self, context: int) -> int:
+        held = self.weight_bytes(self.quantize) + self.layout(context).nbytes
+        return math.ceil(held * ROUNDING) + self.work_bytes(context)
+
     def longest_context(self, free: int, limit: int) -> int:
         """The longest context up to `limit` that fits, or 0."""
-        weights = self.weight_bytes(self.quantize)
 
         def is_too_long(context: int) -> bool:
-            layout = self.layout(context)
-            needed = (weights + layout.nbytes) * _ROUNDING + self.work_bytes(context)
-            return needed > free or not layout.fits_buffers
+            return self.needed_bytes(context) > free or not self.layout(context).fits_buffers
 
         return bisect.bisect_left(range(1, limit + 1), True, key=is_too_long)
 
@@ -135,7 +139,7 @@ def _state_rows(needs: MemoryNeeds, free: int) -> int:
     row_bytes = sum(layout.state_sizes)
     cheap = min(_CHEAP_STATE_BYTES // row_bytes, rows_for(DEFAULT_PARALLEL))
     wanted = max(rows_for(needs.parallel or _RECURRENT_PARALLEL), cheap)
-    taken = (needs.weight_bytes(None) + layout.nbytes) * _ROUNDING + needs.work_bytes(context)
+    taken = (needs.weight_bytes(None) + layout.nbytes) * ROUNDING + needs.work_bytes(context)
     affordable = FEWEST_STATES + int(free - taken) // 4 // row_bytes
     in_one_buffer = layout.largest_buffer // max(layout.state_sizes)
     return max(min(wanted, affordable, in_one_buffer), FEWEST_STATES)
@@ -146,18 +150,21 @@ def _refusal(origin: str, needs: MemoryNeeds, free: int) -> lp.OutOfMemoryError:
     layout = needs.layout(context)
     if layout.fits_buffers:
         cause = (
-            f"its weights take {_mib(needs.weight_bytes(None))}, a context of {context} takes "
-            f"{_mib(layout.nbytes)} and its work {_mib(needs.work_bytes(context))}, but "
-            f"{_mib(free)} are free"
+            f"its weights take {mebibytes(needs.weight_bytes(None))}, a context of {context} takes "
+            f"{mebibytes(layout.nbytes)} and its work {mebibytes(needs.work_bytes(context))}, but "
+            f"{mebibytes(max(free, 0))} are free"
         )
+        if needs.host_bytes:
+            cause += f", {mebibytes(needs.host_bytes)} of them in host memory"
     else:
         cause = (
             f"at a context of {context}, one head's keys and values pass the "
-            f"{_mib(layout.largest_buffer)} that a buffer may have"
+            f"{mebibytes(layout.largest_buffer)} that a buffer may have"
         )
     ways = _ways_to_fit(needs, free)
     advice = f"it would fit with {' or '.join(ways)}" if ways else "take a smaller model"
-    return lp.OutOfMemoryError(f"{origin} does not fit {needs.device.name}: {cause}; {advice}")
+    devices = " and ".join(device.name for device in needs.devices)
+    return lp.OutOfMemoryError(f"{origin} does not fit {devices}: {cause}; {advice}")
 
 
 def _ways_to_fit(needs: MemoryNeeds, free: int) -> list[str]:
@@ -192,5 +199,5 @@ def _variations(needs: MemoryNeeds) -> Iterator[tuple[MemoryNeeds, list[str]]]:
         yield changed, [f"{name}={value!r}" for name, value in options.items() if value]
 
 
-def _mib(nbytes: int) -> str:
+def mebibytes(nbytes: int) -> str:
     return f"{nbytes / 2**20:,.1f} MiB"

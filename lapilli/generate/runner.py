@@ -1,4 +1,8 @@
-"""Running a step on the device: the decoder and the sampler, as one captured program."""
+"""Running a step on the device: the decoder and the sampler, as one captured program.
+
+A decoder that is split has a program for each engine's layers, and one more for its head, which
+lies on the first engine. Activations pass between them through the host.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -9,23 +13,26 @@ from numpy.typing import NDArray
 import lapilli as lp
 from lapilli import Engine, Matrix, ops
 from lapilli.base.integers import power_of_two
-from lapilli.generate.cache import Cache
+from lapilli.generate.cache import Cache, Stage
 from lapilli.generate.sampling import SamplerRow, greedy_settings
 from lapilli.generate.specs import CacheLayout
 from lapilli.generate.step import Step, StepShape, Work, pack_step
 from lapilli.ops.sampling import sample
 
+FEWEST_MIXED_DECODES = 4  # beside a chunk, padding costs little and saves programs
 _FEWEST_EDITED_ROWS, _FEWEST_EDIT_WORDS = 4, 2**16
+# What passes from layer to layer. The first is the hidden state `[tokens, hidden_size]`.
+Activations = tuple[Matrix, ...]
 
 
 class Model(Protocol):
     """What the scheduler needs of a model, besides the `CacheSpec` of each layer."""
 
-    def __call__(self, tokens: Matrix, step: Step) -> Matrix:
-        """The last layer's output `[tokens, hidden_size]`."""
+    def __call__(self, step: Step, layers: range, activations: Activations) -> Activations:
+        """Run these layers. With no activations, start from the step's tokens."""
 
     def logits(self, hidden: Matrix) -> Matrix:
-        """Float32 `[rows, vocab_size]`, for some rows of that output."""
+        """Float32 `[rows, vocab_size]`, for some rows of the last layer's output."""
 
 
 class Targets(NamedTuple):
@@ -52,10 +59,15 @@ class StepResult(NamedTuple):
 
 
 class _Outputs(NamedTuple):
-    samples: Matrix | None
+    activations: Activations  # for the next program, if there is one
     logits: Matrix | None
     layers: tuple[str, ...]
-    not_finite: Matrix | None
+    not_finite: Matrix | None  # for each of those layers
+
+
+class _Sampler(NamedTuple):
+    edits: Matrix
+    samples: Matrix  # in host memory, where reading it takes no submission
 
 
 def edits_capacity(vocab_size: int, rows: int) -> int:
@@ -64,17 +76,68 @@ def edits_capacity(vocab_size: int, rows: int) -> int:
     return min(rows * longest, max(_FEWEST_EDITED_ROWS * longest, _FEWEST_EDIT_WORDS))
 
 
+class _Program:
+    """One engine's part of a step: some layers, the head with the sampler, or both."""
+
+    def __init__(
+        self, engine: Engine, decoder: Model, cache: Cache, layers: range, sampler: _Sampler | None
+    ) -> None:
+        self.engine = engine
+        self._decoder, self._cache, self._layers, self._sampler = decoder, cache, layers, sampler
+
+    # These are two functions, so that the many shapes of prefill never push out those of decoding.
+    @lp.capture
+    def decode(self, data: Matrix, shape: StepShape, *activations: Matrix) -> _Outputs:
+        return self._step(data, shape, activations)
+
+    @lp.capture
+    def prefill(self, data: Matrix, shape: StepShape, *activations: Matrix) -> _Outputs:
+        return self._step(data, shape, activations)
+
+    def _step(self, data: Matrix, shape: StepShape, activations: Activations) -> _Outputs:
+        """If only the cache is wanted, capture drops all that comes after its last write."""
+        step = Step(data, shape, self._cache)
+        activations = self._decoder(step, self._layers, activations)
+        layers = tuple(step.watched)
+        not_finite = ops.stack(list(step.watched.values())) if layers else None
+        if self._sampler is None:
+            return _Outputs(activations, None, layers, not_finite)
+        hidden, (edits, samples) = activations[0], self._sampler
+        if shape.decodes:
+            logits = self._decoder.logits(hidden[: shape.decodes])
+            with self.engine.scope("sampling"):
+                samples[: shape.decodes] = sample.sample_tokens(logits, step.settings, edits)
+        scores = self._decoder.logits(hidden[shape.decodes :]) if shape.scores else None
+        return _Outputs((), scores, layers, not_finite)
+
+
 class Runner:
     """Nothing but the cache lasts from one step to the next."""
 
     def __init__(
-        self, engine: Engine, decoder: Model, layout: CacheLayout, vocab_size: int, rows: int
+        self,
+        stages: Sequence[Stage],
+        decoder: Model,
+        layout: CacheLayout,
+        vocab_size: int,
+        rows: int,
     ) -> None:
-        self.engine, self.vocab_size = engine, vocab_size
-        self.cache = Cache(engine, layout)
+        self.engines = [stage.engine for stage in stages]
+        engine = self.engine = self.engines[0]
+        self.vocab_size, self.cache = vocab_size, Cache(stages, layout)
         self.edits_capacity = edits_capacity(vocab_size, rows)
-        self._decoder = decoder
         self._edits = engine.matrix(np.zeros(self.edits_capacity, np.int32))
+        shape = (max(power_of_two(rows), FEWEST_MIXED_DECODES), 1 + sample.MOST_ALTERNATIVES, 2)
+        self._samples = engine.matrix(np.zeros(shape, np.float32), host_memory=True)
+        parts = [(stage.engine, stage.layers) for stage in stages]
+        if len(stages) > 1:
+            parts.append((engine, range(0)))
+        *earlier, (_, last_layers) = parts
+        sampler = _Sampler(self._edits, self._samples)
+        self._programs = [
+            *(_Program(each, decoder, self.cache, layers, None) for each, layers in earlier),
+            _Program(engine, decoder, self.cache, last_layers, sampler),
+        ]
 
     def run(
         self,
@@ -89,22 +152,27 @@ class Runner:
         With `targets`, the chunk's logits stay on the device, and only their scores come back.
         """
         settings = self._upload_edits(rows, shape.decodes)
-        data = self.engine.matrix(pack_step(shape, self.cache.layout, decodes, prefills, settings))
-        outputs = (self._prefill if shape.prefills else self._decode)(data, shape)
-        if targets is not None:
-            assert outputs.logits is not None
-            scores = self._prompt_scores(outputs.logits, targets)
-            sampled = None if outputs.samples is None else outputs.samples.numpy()
-            return StepResult(sampled, None, None, scores)
-        samples, logits, not_finite = (
-            None if matrix is None else matrix.numpy()
-            for matrix in (outputs.samples, outputs.logits, outputs.not_finite)
-        )
-        if samples is None and logits is None and not_finite is None:
+        packed = pack_step(shape, self.cache.layout, decodes, prefills, settings)
+        outputs, first_not_finite = _Outputs((), None, (), None), None
+        for program in self._programs:
+            # In host memory, the step's description reaches the card with the program itself.
+            data = program.engine.matrix(packed, host_memory=True)
+            activations = [x.to(program.engine) for x in outputs.activations]
+            run = program.prefill if shape.prefills else program.decode
+            outputs = run(data, shape, *activations)
+            if first_not_finite is None and outputs.not_finite is not None:
+                found = np.flatnonzero(outputs.not_finite.numpy())
+                first_not_finite = outputs.layers[found[0]] if found.size else None
+        if shape.decodes:
+            samples = self._samples[: shape.decodes].numpy()
+        else:
+            samples = None
             data[:1].numpy()  # unlike `synchronize`, this raises no fault of the caller's own work
-        found = not_finite is not None and not_finite.any()
-        first = outputs.layers[int(np.argmax(np.asarray(not_finite)))] if found else None
-        return StepResult(samples, logits, first)
+        if outputs.logits is None:
+            return StepResult(samples, None, first_not_finite)
+        if targets is None:
+            return StepResult(samples, outputs.logits.numpy(), first_not_finite)
+        return StepResult(samples, None, None, self._prompt_scores(outputs.logits, targets))
 
     def _prompt_scores(self, logits: Matrix, targets: Targets) -> PromptScores:
         """Each score is counted from the likeliest token's, so that the two can be equal."""
@@ -131,28 +199,3 @@ class Runner:
             length = min(power_of_two(end), self.edits_capacity)  # few lengths make few recipes
             self._edits[:length] = np.concatenate([*edits, np.zeros(length - end, np.int32)])
         return settings.view(np.int32).reshape(count, sample.SETTINGS_WORDS)
-
-    # These are two functions, so that the many shapes of prefill never push out those of decoding.
-    @lp.capture
-    def _decode(self, data: Matrix, shape: StepShape) -> _Outputs:
-        return self._step(data, shape)
-
-    @lp.capture
-    def _prefill(self, data: Matrix, shape: StepShape) -> _Outputs:
-        return self._step(data, shape)
-
-    def _step(self, data: Matrix, shape: StepShape) -> _Outputs:
-        """If only the cache is wanted, capture drops all that comes after its last write."""
-        step = Step(data, shape, self.cache)
-        hidden = self._decoder(step.tokens, step)
-        samples = None
-        if shape.decodes:
-            logits = self._decoder.logits(hidden[: shape.decodes])
-            with self.engine.scope("sampling"):
-                samples = sample.sample_tokens(logits, step.settings, self._edits)
-        return _Outputs(
-            samples,
-            self._decoder.logits(hidden[shape.decodes :]) if shape.scores else None,
-            tuple(step.watched),
-            ops.stack(list(step.watched.values())) if step.watched else None,
-        )

@@ -23,7 +23,7 @@ from lapilli.engine.call import diversion
 from lapilli.engine.engine import core_of
 from lapilli.generate.pages import Entry, PageAllocator, common_length
 from lapilli.generate.request import Event, Request
-from lapilli.generate.runner import PromptScores, Runner, StepResult, Targets
+from lapilli.generate.runner import FEWEST_MIXED_DECODES, PromptScores, Runner, StepResult, Targets
 from lapilli.generate.sampling import SamplerRow
 from lapilli.generate.sequence import Generating, Group, Scoring, Sequence
 from lapilli.generate.specs import PAGE_SIZE
@@ -32,7 +32,6 @@ from lapilli.generate.text import Tokenizer
 from lapilli.ops.sampling.sample import NOT_FINITE
 
 SHORTEST_CHUNK = 16
-_FEWEST_MIXED_DECODES = 4  # beside a chunk, padding costs little and saves programs
 _MOST_LOGITS = 2**24  # of a chunk, which keeps them within any device's buffer
 _SECONDS_ASLEEP = 0.1  # only a signal in the stepping thread can leave a waiter unwoken
 
@@ -52,7 +51,7 @@ class _Plan:
             return StepShape(rounded * 3 // 4 if decodes <= rounded * 3 // 4 else rounded)
         first = next(iter(self.prefills))
         return StepShape(
-            decodes and max(power_of_two(decodes), _FEWEST_MIXED_DECODES),
+            decodes and max(power_of_two(decodes), FEWEST_MIXED_DECODES),
             power_of_two(len(self.prefills)),
             _chunk_for(max(len(work.tokens) for work in self.prefills.values())),
             scores=first.wants_logits,
@@ -149,8 +148,8 @@ class Scheduler:
         A trace holds the ops of one thread. So a thread that records computes its group by itself,
         and goes before the others, whose sequences share its steps.
         """
-        core = core_of(self._runner.engine)
-        records = len(core.observers) > len(core.global_observers)
+        cores = map(core_of, self._runner.engines)
+        records = any(len(core.observers) > len(core.global_observers) for core in cores)
         group.thread = threading.get_ident() if records else None
         while not is_ready():
             group.paused = False

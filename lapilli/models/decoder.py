@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import lapilli as lp
 from lapilli import Matrix, nn
 from lapilli.engine.dtypes import Array
+from lapilli.generate.runner import Activations
 from lapilli.generate.specs import CacheSpec
 from lapilli.generate.step import Step
 from lapilli.generate.text.tokenizer_classes import GENERIC, ClassRule
@@ -58,6 +59,7 @@ class Decoder(nn.Module):
 
     config: DecoderConfig
     embed_tokens: nn.Embedding
+    layers: nn.ModuleList  # all that a layer reads lies in it, since it may be on another engine
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -109,9 +111,25 @@ class Decoder(nn.Module):
         """What each layer keeps between tokens."""
         raise NotImplementedError
 
-    def forward(self, tokens: Matrix, step: Step) -> Matrix:
-        """The hidden states `[tokens, hidden_size]` before the final norm."""
+    def embed(self, tokens: Matrix) -> Matrix:
+        """Return the first layer's input, float32 `[tokens, hidden_size]`."""
         raise NotImplementedError
+
+    def layer_inputs(self, tokens: Matrix, x: Matrix) -> tuple[Matrix, ...]:
+        """Return what every layer gets after x and the step. Most families have nothing."""
+        return ()
+
+    def forward(self, step: Step, layers: range, activations: Activations) -> Activations:
+        """Run some of the layers, so that a model can be split. No family overrides this."""
+        if not activations:
+            x = self.embed(step.tokens)
+            step.watch("embed_tokens", x)
+            activations = (x, *self.layer_inputs(step.tokens, x))
+        x, *more = activations
+        for index in layers:
+            x = self.layers[index](x, step, *more)
+            step.watch(f"layers.{index}", x)
+        return (x, *more)
 
     def logits(self, hidden: Matrix) -> Matrix:
         """The scores `[rows, vocab_size]` of the tokens that follow these hidden states."""

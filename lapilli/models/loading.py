@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,15 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 import lapilli as lp
+from lapilli import nn
 from lapilli.io import float8
 from lapilli.io.checkpoint import Checkpoint, open_gguf
 from lapilli.io.config import Config
 from lapilli.io.stored import StoredTensor, random_blocks
 from lapilli.models import adapters, registry, text_model
 from lapilli.models.decoder import Decoder, DecoderConfig
-from lapilli.models.experts import router_weights
+from lapilli.models.distribution import CACHE, DENSE, EXPERTS, TABLES, Item, Share
+from lapilli.models.experts import expert_weights, router_weights
 from lapilli.models.families.llama import Llama
 from lapilli.models.files import REFUSED_KEYS, ModelFiles
 from lapilli.models.gguf_config import GgufConfig
@@ -59,10 +61,27 @@ class DecoderSource:
         precision = self.precision._replace(quantize=quantize or self.precision.quantize)
         return precision.nbytes(self.tensors.values())
 
-    def load(self, engine: lp.Engine, context: int) -> Decoder:
+    def weights(self) -> list[Item]:
+        """List the weights that are to be placed. A tensor under two names is listed once."""
+        modules, experts = dict(self.decoder.named_modules()), expert_weights(self.decoder)
+        items: dict[StoredTensor, Item] = {}
+        for name, tensor in self.tensors.items():
+            path = name.split(".")
+            layer = int(path[1]) if path[0] == "layers" else None
+            kind = EXPERTS if name in experts else DENSE
+            if isinstance(modules.get(name.rpartition(".")[0]), nn.Embedding):
+                kind = TABLES
+            if tensor not in items or kind != TABLES:  # a table that is also the head is read whole
+                items[tensor] = Item(name, layer, kind, self.precision.nbytes([tensor]))
+        return list(items.values())
+
+    def load(self, shares: Sequence[Share], context: int) -> Decoder:
         decoder = self._build(replace(self.config, context=context))
+        elsewhere = {decoder.layers[i]: share.engine for share in shares[1:] for i in share.layers}
+        spilled = (item for share in shares for item in share.on_host if item.kind != CACHE)
+        on_host, engine = {self.tensors[item.name] for item in spilled}, shares[0].engine
         with progress_bar("tensors", len(self.tensors), None) as bar:
-            fill(decoder, self.tensors, engine, self.precision, bar.update)
+            fill(decoder, self.tensors, engine, self.precision, bar.update, elsewhere, on_host)
         return decoder
 
     def _build(self, config: DecoderConfig) -> Decoder:

@@ -1,6 +1,6 @@
 """Filling a tree of modules from a checkpoint: which tensors it needs, and their device types."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,33 +101,43 @@ def fill(
     engine: lp.Engine,
     precision: Precision,
     on_tensor: Callable[[], object] = lambda: None,
+    elsewhere: Mapping[nn.Module, lp.Engine] | None = None,
+    on_host: Collection[StoredTensor] = (),
 ) -> None:
-    """Bring the tensors to the device one at a time, and make the module ready for inference."""
+    """Bring the tensors to the device one at a time, and make the module ready for inference.
+
+    The submodules in `elsewhere` go to other engines, and the tensors `on_host` to host memory.
+    """
     check_tensors(module, tensors)
-    slots, loaded = slots_of(module.to(engine).eval()), dict[StoredTensor, Weight]()
+    module.to(engine).eval()
+    for submodule, other in (elsewhere or {}).items():
+        submodule.to(other)
+    slots, loaded = slots_of(module), dict[tuple[StoredTensor, lp.Engine], Weight]()
     for name, tensor in tensors.items():
-        if tensor not in loaded:
-            loaded[tensor] = _upload(tensor, precision.type_of(tensor), engine, tensors.origin)
-        slots[name].fill(loaded[tensor])
+        target = slots[name].engine or engine
+        if (tensor, target) not in loaded:
+            type, host = precision.type_of(tensor), tensor in on_host
+            loaded[tensor, target] = _upload(tensor, type, target, host, tensors.origin)
+        slots[name].fill(loaded[tensor, target])
         on_tensor()
     for slot in slots.values():
         if not slot.is_persistent:
             slot.read()
 
 
-def _upload(tensor: StoredTensor, type: str, engine: lp.Engine, origin: str) -> Weight:
+def _upload(tensor: StoredTensor, type: str, engine: lp.Engine, host: bool, origin: str) -> Weight:
     if tensor.is_quantized:
         if type == tensor.type:
-            return engine.quantized(tensor.read(), type, tensor.shape)
-        return _converted(tensor, type, engine)
+            return engine.quantized(tensor.read(), type, tensor.shape, host_memory=host)
+        return _converted(tensor, type, engine, host)
     values = tensor.read()
     if type not in DTYPES:
-        return lp.quantize(values, type, engine=engine)
+        return lp.quantize(values, type, engine=engine, host_memory=host)
     check_range(values, type, f"{origin}: {tensor.name}")
-    return engine.matrix(values, type)
+    return engine.matrix(values, type, host_memory=host)
 
 
-def _converted(tensor: StoredTensor, type: str, engine: lp.Engine) -> Weight:
+def _converted(tensor: StoredTensor, type: str, engine: lp.Engine, host: bool) -> Weight:
     """A quantised tensor in another type. A few rows go at a time, to need no more room."""
     count, width = tensor.shape
     step, result = max(_CONVERTED_AT_ONCE // width, 1), None
@@ -139,7 +149,7 @@ def _converted(tensor: StoredTensor, type: str, engine: lp.Engine) -> Weight:
         else:
             rows = words_of(lp.quantize(blocks.dequantize(), type))
         if result is None:
-            result = engine.empty((count, rows.shape[1]), rows.dtype)
+            result = engine.matrix(np.zeros((count, rows.shape[1]), rows.dtype), host_memory=host)
         result[start : start + step] = rows
         engine.synchronize()
     assert result is not None

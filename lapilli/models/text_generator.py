@@ -1,6 +1,7 @@
 """`TextGenerator`: prompts to text, with a decoder from safetensors or GGUF files."""
 
 import functools
+import logging
 import math
 import os
 from collections.abc import Collection, Mapping, Sequence
@@ -12,15 +13,16 @@ from numpy.typing import DTypeLike, NDArray
 
 import lapilli as lp
 from lapilli.generate import text
-from lapilli.generate.memory import DEFAULT_PARALLEL, MemoryNeeds, choose_layout, longest_chunk
+from lapilli.generate.cache import Stage
+from lapilli.generate.memory import DEFAULT_PARALLEL, MemoryNeeds, longest_chunk
 from lapilli.generate.request import Generation, Request
 from lapilli.generate.runner import Runner
 from lapilli.generate.sampling import Sampling, check_number, checked_logit_bias
 from lapilli.generate.scheduler import Scheduler
 from lapilli.generate.specs import checked_cache_dtype
 from lapilli.generate.stream import Stream, generate_all
+from lapilli.models.distribution import Distribution, checked_engines, distribute
 from lapilli.models.loading import DecoderSource, open_decoder
-from lapilli.models.placement import check_engine
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 _PROMPT_OPTIONS = (
@@ -28,6 +30,7 @@ _PROMPT_OPTIONS = (
     *("reasoning_effort", "template_kwargs", "continue_final_message"),
 )
 _LONGEST_CONTEXT, _MOST_PARALLEL = 2**24, 1024
+_logger = logging.getLogger(__name__)
 
 
 class Options(TypedDict, total=False):
@@ -62,7 +65,8 @@ class TextGenerator:
     print(model.generate([{"role": "user", "content": "Name three volcanoes."}]).text)
     """
 
-    engine: lp.Engine
+    engine: lp.Engine  # the first, if the layers are split
+    distribution: Distribution  # its text says what lies where
     context: int  # the tokens that the cache holds; one prompt and its answer may take them all
     vocab_size: int
     tokenizer: text.Tokenizer
@@ -73,7 +77,7 @@ class TextGenerator:
     def from_pretrained(
         cls,
         name_or_path: str | os.PathLike[str],
-        engine: lp.Engine | None = None,
+        engine: lp.Engine | Sequence[lp.Engine] | None = None,
         dtype: DTypeLike | None = None,
         *,
         quantize: str | None = None,
@@ -89,8 +93,9 @@ class TextGenerator:
         The weights keep their types, unless `dtype` or `quantize` ("q4_0" or "q8_0") gives another.
         `filename` picks a GGUF file on the hub or in the folder, and `adapter` a LoRA adapter.
         `cache_dtype` is "float32", "float16" or "q8_0". `parallel` is the most sequences in a step.
+        A list of engines splits the layers. What a discrete card cannot hold stays in host memory.
         """
-        check_engine(engine)
+        checked_engines(engine)
         if context is not None:
             check_number(context, "context", 2, _LONGEST_CONTEXT, whole=True)
         if parallel is not None:
@@ -105,7 +110,7 @@ class TextGenerator:
         )
         return cls(
             source,
-            engine or lp.default_engine(),
+            engine,
             context=context and int(context),
             cache_dtype=cache_dtype,
             parallel=parallel and int(parallel),
@@ -114,12 +119,13 @@ class TextGenerator:
     def __init__(
         self,
         source: DecoderSource,
-        engine: lp.Engine,
+        engine: lp.Engine | Sequence[lp.Engine] | None,
         *,
         context: int | None = None,
         cache_dtype: DTypeLike | None = None,
         parallel: int | None = None,
     ) -> None:
+        engines = checked_engines(engine) or [lp.default_engine()]
         config, specs = source.config, source.decoder.cache_specs()
         if context is not None and context > config.max_context:
             raise lp.LimitError(
@@ -132,17 +138,22 @@ class TextGenerator:
             config,
             specs,
             functools.cache(source.weight_bytes),
-            engine.device,
+            [each.device for each in engines],
             checked_cache_dtype(cache_dtype, specs),
             parallel,
             context,
         )
-        use = engine.memory()
-        layout = choose_layout(source.origin, needs, use.budget_bytes - use.live_bytes)
-        self.engine, self.context, self.vocab_size = engine, layout.context, config.vocab_size
+        self.distribution = distribute(source.origin, needs, source.weights(), engines)
+        layout, shares = self.distribution.layout, self.distribution.shares
+        if not self.distribution.is_on_one_device:
+            _logger.warning(
+                "%s, with a context of %d:\n%s", source.origin, layout.context, self.distribution
+            )
+        self.engine, self.context, self.vocab_size = engines[0], layout.context, config.vocab_size
         self.tokenizer, self.generation_config = _text_side(source)
         rows = parallel or DEFAULT_PARALLEL
-        runner = Runner(engine, source.load(engine, self.context), layout, self.vocab_size, rows)
+        stages = [Stage(share.engine, share.layers, share.caches_on_host) for share in shares]
+        runner = Runner(stages, source.load(shares, self.context), layout, self.vocab_size, rows)
         self.scheduler = Scheduler(runner, self.tokenizer, rows, longest_chunk(config))
 
     def tokenize(self, text: str) -> list[int]:

@@ -49,7 +49,7 @@ class DeviceThread:
         self._ending.set()
         self._woken.set()
         self._thread.join()
-        self.models.engine.close()
+        self.models.close()
 
     def _run(self) -> None:
         while not self._ending.is_set():
@@ -128,7 +128,7 @@ class DeviceThread:
     def _reload(self) -> None:
         while not self._ending.is_set():
             try:
-                self.models.engine.close()
+                self.models.close()
                 self.models = self.source.load()
             except Exception as error:
                 message = f"the model cannot be loaded again yet: {self.source.spell(str(error))}"

@@ -1,6 +1,6 @@
 """Which models are served, and loading them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
@@ -12,22 +12,24 @@ from lapilli.models import TextEncoder, TextGenerator
 
 @dataclass(frozen=True)
 class Source:
-    open_engine: Callable[[], lp.Engine]
+    open_engines: Callable[[], Sequence[lp.Engine]]  # the generator is split over them all
     encoder: str | None
     generator: str | None
     options: Mapping[str, Any]  # the keywords of `TextGenerator.from_pretrained`
 
     def load(self) -> "Models":
-        engine = self.open_engine()
+        engines = self.open_engines()
+        engine = engines[0]
         try:  # the encoder first, since the generator's context takes what memory is left
             encoder = TextEncoder.from_pretrained(self.encoder, engine) if self.encoder else None
             generator = None
             if self.generator:
-                generator = TextGenerator.from_pretrained(self.generator, engine, **self.options)
+                generator = TextGenerator.from_pretrained(self.generator, engines, **self.options)
                 generator.tokenizer.prepare_schemas(generator.vocab_size)
-            return Models(engine, encoder, generator)
+            return Models(engines, encoder, generator)
         except BaseException:
-            engine.close()
+            for engine in engines:
+                engine.close()
             raise
 
     def spell(self, message: str) -> str:
@@ -37,9 +39,13 @@ class Source:
 
 @dataclass(frozen=True)
 class Models:
-    engine: lp.Engine
+    engines: Sequence[lp.Engine]
     encoder: TextEncoder | None
     generator: TextGenerator | None
+
+    def close(self) -> None:
+        for engine in self.engines:
+            engine.close()
 
 
 def names_of(model: str) -> list[str]:

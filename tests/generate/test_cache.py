@@ -9,7 +9,7 @@ import pytest
 import lapilli as lp
 from lapilli import ops
 from lapilli.generate import text
-from lapilli.generate.cache import Cache
+from lapilli.generate.cache import Cache, Stage
 from lapilli.generate.memory import MemoryNeeds, choose_layout
 from lapilli.generate.request import Request
 from lapilli.generate.runner import Runner
@@ -41,7 +41,7 @@ def gemma3(layers, kv_heads):
 )
 def test_the_cache_is_about_as_large_as_llama_cpps(specs, context, dtype, parallel, llama_cpp_mib):
     """The engine rounds each buffer up by a 64th at most, as the next test shows."""
-    layout = MemoryNeeds(None, specs, None, LEAST, dtype, parallel).layout(context)
+    layout = MemoryNeeds(None, specs, None, [LEAST], dtype, parallel).layout(context)
     assert (layout.largest_buffer, layout.fits_buffers) == (2**27, True)
     assert 1 <= layout.nbytes * 65 / 64 / (llama_cpp_mib * 2**20) <= 1.1
 
@@ -65,7 +65,7 @@ LFM2_1B = [RecurrentState(((2, 2048),))] * 10 + [KeysAndValues(8, 64)] * 6
 def test_recurrent_states_take_a_bounded_share_of_the_memory(specs, parallel, free_mib, rows):
     sizes = {"vocab_size": 2**16, "hidden_size": 2048, "intermediate_size": 4096, "num_layers": 1}
     config = DecoderConfig(**sizes, num_heads=16, num_kv_heads=2, head_dim=256, max_context=2**15)
-    needs = MemoryNeeds(config, specs, lambda quantize: 0, LEAST, "float16", parallel)
+    needs = MemoryNeeds(config, specs, lambda quantize: 0, [LEAST], "float16", parallel)
     for each in (needs, replace(needs, context=2048)):
         layout = choose_layout("model", each, free_mib * 2**20)
         assert layout.state_rows == rows
@@ -77,7 +77,7 @@ def test_a_cache_takes_the_memory_that_its_layout_says(one_engine, dtype):
     specs = [KeysAndValues(2, 64), KeysAndValues(2, 64, 100), RecurrentState(((9000,),))]
     layout = CacheLayout(specs, 2050, dtype, 1, 2**20)
     before = one_engine.memory().live_bytes
-    cache = Cache(one_engine, layout)
+    cache = Cache([Stage(one_engine, range(len(layout.specs)))], layout)
     taken = sum(buffer.size * buffer.dtype.itemsize for layer in cache.layers for buffer in layer)
     assert taken == layout.nbytes
     assert one_engine.memory().live_bytes - before <= layout.nbytes * 65 / 64
@@ -129,16 +129,16 @@ class Hybrid:
     def __init__(self, engine):
         self.weight, self.taps = engine.matrix(self.table), engine.matrix(np.ones((64, 2), "f"))
 
-    def __call__(self, tokens, step):
+    def __call__(self, step, layers, activations):
         def heads(x):
             return x.reshape(len(x), 2, 32).swapaxes(0, 1)
 
         def pair_sums(x, states, slots):
             return causal_conv(states, x, self.taps, None, slots)
 
-        x = ops.embedding(tokens, self.weight)
+        x = ops.embedding(step.tokens, self.weight)
         y = step.recurrent(1, pair_sums, step.attention(0, heads(x), heads(x), heads(x)))
-        return step.attention(2, heads(y / 8), None, None) - y / 8
+        return (step.attention(2, heads(y / 8), None, None) - y / 8,)
 
     def logits(self, hidden):
         return ops.linear(hidden, self.weight)
@@ -161,7 +161,7 @@ class Hybrid:
 
 def test_layers_may_keep_a_state_share_keys_or_span_several_buffers(one_engine):
     layout = CacheLayout(Hybrid.specs, 96, "float32", 2, 96 * 2 * 32 * 4, state_rows=7)
-    runner = Runner(one_engine, Hybrid(one_engine), layout, 50, 4)
+    runner = Runner([Stage(one_engine, range(3))], Hybrid(one_engine), layout, 50, 4)
     assert len(runner.cache.layers[0]) == 2
     scheduler = Scheduler(runner, text.ids_only("hybrid")[0], 4, 16)
     prompts = [list(range(20)), [7], [9, 8, 7]]

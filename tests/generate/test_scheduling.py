@@ -37,7 +37,7 @@ def answer(prompt, count):
 class HostRunner:
     """A slot holds its token's digest. The next token follows from the last digest."""
 
-    vocab_size, edits_capacity = 256, 2**16
+    vocab_size, edits_capacity, engines = 256, 2**16, ()
 
     def __init__(self, layout):
         self.cache = SimpleNamespace(layout=layout, copy_page=self.copy_page)

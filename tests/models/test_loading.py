@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import lapilli as lp
 from lapilli.models import TextGenerator
+from lapilli.models.distribution import Share
 from lapilli.models.loading import open_decoder
 from tests.conftest import BINDINGS
 from tests.models import decoders
@@ -160,7 +161,7 @@ def test_requantising_takes_little_more_room_than_its_result(tmp_path):
     q4_0, values = gguf.GGMLQuantizationType.Q4_0, gguf.dequantize(table.data, table.tensor_type)
     with lp.Engine(binding=BINDINGS[-1]) as engine:
         source = open_decoder(saved, quantize="q4_0")
-        weight = source.load(engine, 16).embed_tokens.weight
+        weight = source.load([Share(engine, range(0), [], [])], 16).embed_tokens.weight
         assert engine.memory().peak_bytes < source.weight_bytes() + values.nbytes / 2
         assert np.array_equal(
             weight.dequantize(), gguf.dequantize(gguf.quantize(values, q4_0), q4_0)

@@ -89,8 +89,7 @@ class Binding(Protocol):
     def allocate(self, size: int, *, host: bool = False) -> Buffer:
         """A buffer of undefined contents, or `OutOfMemoryError`.
 
-        With `host` it is in memory that the host reads and writes without a submission, and
-        lasts until the binding closes.
+        With `host` it is in memory that the host reads and writes without a submission.
         """
 
     def free(self, buffers: Sequence[Buffer]) -> None:

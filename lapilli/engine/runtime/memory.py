@@ -21,6 +21,7 @@ _IDLE_BYTES = 256 * 2**20
 _IDLE_BUFFERS = 512
 _HEADROOM = 0.9  # of the heap; the driver needs the rest
 _SPARE = 0.75
+_HOST = -(2**31)  # stands for a device's index in host memory, which all devices share
 _identities = itertools.count()
 # What each open pool holds, and on which device: the engines of a process share its budget.
 _held: dict[int, tuple[int, int]] = {}
@@ -41,6 +42,8 @@ class MemoryUse:
     peak_bytes: int
     pooled_bytes: int  # idle buffers that the engine keeps for reuse
     budget_bytes: int = 0  # the most that may be live
+    host_bytes: int = 0  # of matrices in host memory, which none of the others count
+    host_budget_bytes: int = 0
 
 
 class Storage:
@@ -86,15 +89,19 @@ class Pool:
     statements that have neither between them, and none is lost.
     """
 
-    def __init__(self, binding: Binding, wait: Callable[[], None]) -> None:
+    def __init__(self, binding: Binding, wait: Callable[[], None], *, host: bool = False) -> None:
+        """With `host`, the buffers lie in host memory, which the device reads over its bus."""
+        device = binding.device
+        self._is_host, self._heap = host, _HOST if host else device.index
         self._lent: dict[weakref.ref[Storage], Lease] = {}
         self._returns: deque[weakref.ref[Storage]] = deque()
         self._binding = binding
         self._wait = wait
         self._largest = binding.device.largest_buffer
         self._id = next(_identities)
-        self._available = int(binding.device.limits.memory_bytes * _HEADROOM)
-        self._limit = settings.megabytes("MEMORY_LIMIT") or self._available
+        heap_bytes = device.hardware.host_bytes if host else device.limits.memory_bytes
+        self._available = int(heap_bytes * _HEADROOM)
+        self._limit = (None if host else settings.megabytes("MEMORY_LIMIT")) or self._available
         self._free: dict[int, list[Lease]] = {}
         self._busy: set[int] = set()  # serials of free buffers that queued work may still use
         self._serials = itertools.count()
@@ -134,6 +141,11 @@ class Pool:
         self._collect()
         return self._live + nbytes <= _SPARE * self._budget()
 
+    def unclaimed(self) -> int:
+        """Return the heap's bytes that are neither live here nor held by another engine."""
+        self._collect()
+        return self._available - self._held_by_others() - self._live
+
     def settle(self) -> None:
         """Note that the device has finished all that was queued."""
         self._collect()
@@ -170,6 +182,7 @@ class Pool:
         if self._live + size > budget:
             limited = budget == self._limit < self._available
             giver = "LAPILLI_MEMORY_LIMIT allows" if limited else "the device offers"
+            giver = "host memory offers" if self._is_host else giver
             raise OutOfMemoryError(
                 f"out of memory: {size} more bytes are needed, with {self._live} in use of the "
                 f"{budget} that {giver} this engine; delete matrices, or use smaller batches"
@@ -185,16 +198,16 @@ class Pool:
 
     def _allocate(self, size: int) -> None:
         with Uninterrupted():
-            lease = Lease(next(self._serials), Region(self._binding.allocate(size), 0, size))
+            buffer = self._binding.allocate(size, host=self._is_host)
+            lease = Lease(next(self._serials), Region(buffer, 0, size))
             heapq.heappush(self._free.setdefault(size, []), lease)
             self._idle += size
             self._idle_count += 1
-            _held[self._id] = (self._binding.device.index, self._live + self._idle)
+            _held[self._id] = (self._heap, self._live + self._idle)
 
     def _held_by_others(self) -> int:
-        device = self._binding.device.index
         pools = _held.copy().items()
-        return sum(size for pool, (index, size) in pools if index == device and pool != self._id)
+        return sum(size for pool, (heap, size) in pools if heap == self._heap and pool != self._id)
 
     def _trim(self) -> None:
         self._wait()
@@ -203,5 +216,5 @@ class Pool:
             buffers = [lease.region.buffer for free in self._free.values() for lease in free]
             self._free.clear()
             self._idle = self._idle_count = 0
-            _held[self._id] = (self._binding.device.index, self._live)
+            _held[self._id] = (self._heap, self._live)
             self._binding.free(buffers)

@@ -27,7 +27,7 @@ from lapilli.engine.runtime.compiler import Compiler
 from lapilli.engine.runtime.executable import Executable
 from lapilli.engine.runtime.features import usable_part
 from lapilli.engine.runtime.hints import keeping_denormals, without_unrolling
-from lapilli.engine.runtime.memory import Pool, Storage
+from lapilli.engine.runtime.memory import MemoryUse, Pool, Storage
 from lapilli.engine.runtime.origins import origins_of
 from lapilli.engine.runtime.queue import Queue
 from lapilli.engine.runtime.repacks import Claim, Repack, Repacks
@@ -68,6 +68,11 @@ class Runtime:
         try:
             self.queue = Queue(self.binding, self.target.submission_budget)
             self.pool = Pool(self.binding, self.queue.wait)
+            # Only a discrete card has two kinds of memory that differ in speed.
+            has_host_heap = self.device.type == "discrete" and self.device.hardware.host_bytes
+            self.host_pool = (
+                Pool(self.binding, self.queue.wait, host=True) if has_host_heap else self.pool
+            )
             self.repacks = Repacks(self.pool)
             self.reports = Reports(self.binding)
             self._absent = self._zeroed_region()
@@ -98,11 +103,20 @@ class Runtime:
                 raise OutOfMemoryError(f"{op}: {error}") from None
         return self.allocate(nbytes, op, idle=idle)
 
-    def upload(self, array: Array, op: str) -> Storage:
-        """A new storage with the bytes of a contiguous array."""
+    def memory_use(self) -> MemoryUse:
+        use, host = self.pool.use(), self.host_pool.use()
+        if self.host_pool is self.pool:
+            return use
+        return replace(use, host_bytes=host.live_bytes, host_budget_bytes=host.budget_bytes)
+
+    def upload(self, array: Array, op: str, *, host: bool = False) -> Storage:
+        """Make a storage with the bytes of a contiguous array, in host memory if `host`."""
         if self.queue.idle:
-            self.pool.settle()
-        storage = self.allocate(array.nbytes, op, idle=True)
+            self._settle()
+        if host and self.host_pool is not self.pool:
+            storage = Storage(array.nbytes, self.host_pool, idle=True)
+        else:
+            storage = self.allocate(array.nbytes, op, idle=True)
         if storage.region is not None:
             with self.queue.guarded():
                 self.binding.upload(storage.region.buffer, array.reshape(-1).view(np.uint8))
@@ -126,7 +140,7 @@ class Runtime:
 
     def wait(self) -> None:
         self.queue.wait()
-        self.pool.settle()
+        self._settle()
         if self.reports.pending:
             self.reports.collect()
 
@@ -222,7 +236,12 @@ class Runtime:
                 with Uninterrupted():
                     self.unusable = "the engine is closed; make a new Engine"
                     self.pool.close()
+                    self.host_pool.close()
                     self.binding.close()
+
+    def _settle(self) -> None:
+        self.pool.settle()
+        self.host_pool.settle()
 
     def _transfer_kernel(self) -> PipelineSource:
         return PipelineSource(self.compiler.spirv(Variant(TRANSFER)), 2, 12, (0,))

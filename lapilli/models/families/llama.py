@@ -161,14 +161,6 @@ class Llama(Decoder):
             x = x if x.dtype == lp.float32 else x.astype(lp.float32)
             return x if scale == 1 else x * scale
 
-    def forward(self, tokens: Matrix, step: Step) -> Matrix:
-        x = self.embed(tokens)
-        step.watch("embed_tokens", x)
-        for index, layer in enumerate(self.layers):
-            x = layer(x, step)
-            step.watch(f"layers.{index}", x)
-        return x
-
     def logits(self, hidden: Matrix) -> Matrix:
         logits: Matrix = self.lm_head(self.norm(hidden))
         return logits

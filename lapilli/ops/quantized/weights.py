@@ -19,7 +19,9 @@ QUANTIZABLE = ("q4_0", "q8_0")
 _GROUPS_AT_ONCE = 2**13
 
 
-def from_blocks(engine: Engine, blocks: Any, name: Any, shape: Sequence[int]) -> QuantizedMatrix:
+def from_blocks(
+    engine: Engine, blocks: Any, name: Any, shape: Sequence[int], host_memory: bool = False
+) -> QuantizedMatrix:
     sizes, name = as_shape(shape, "quantized"), str(name).lower()
     layout, needed = formats.checked(name, sizes, "quantized"), formats.block_bytes(name, sizes)
     raw = isinstance(blocks, bytes | bytearray | memoryview)
@@ -29,11 +31,15 @@ def from_blocks(engine: Engine, blocks: Any, name: Any, shape: Sequence[int]) ->
     if data.size != needed:
         raise ShapeError(f"quantized: {name}{list(sizes)} has {needed} bytes, but got {data.size}")
     words = layout.laid_out(np.ascontiguousarray(data).reshape(sizes[0], -1, layout.nbytes))
-    return QuantizedMatrix(engine.matrix(words), name, sizes[1])
+    return QuantizedMatrix(engine.matrix(words, host_memory=host_memory), name, sizes[1])
 
 
 def quantize(
-    weight: Matrix | ArrayLike, format: str, *, engine: Engine | None = None
+    weight: Matrix | ArrayLike,
+    format: str,
+    *,
+    engine: Engine | None = None,
+    host_memory: bool = False,
 ) -> QuantizedMatrix:
     """A weight `[out, in]` in "q4_0" or "q8_0", rounded on the host just as llama.cpp rounds it.
 
@@ -54,7 +60,7 @@ def quantize(
         part = slice(start, start + _GROUPS_AT_ONCE)
         with np.errstate(all="ignore"):
             _round(groups[part].astype(np.float32), name, blocks[part])
-    return from_blocks(target, blocks, name, values.shape)
+    return from_blocks(target, blocks, name, values.shape, host_memory)
 
 
 def _round(groups: Array, name: str, blocks: Array) -> None:

@@ -78,7 +78,7 @@ class DirectBinding:
         self.wait()  # an upload's copy may still be running
         self._context.collect()
         for buffer in buffers:
-            self._memory.free(buffer)
+            (self._staging if self._staging.holds(buffer) else self._memory).free(buffer)
 
     def upload(self, buffer: Buffer, data: Bytes) -> None:
         if is_mapped(buffer):

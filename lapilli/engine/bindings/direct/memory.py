@@ -125,6 +125,9 @@ class Allocator:
         check(result, "bind a buffer's memory")
         return buffer
 
+    def holds(self, buffer: Buffer) -> bool:
+        return buffer.native.slab in self._slabs
+
     def free(self, buffer: Buffer) -> None:
         place: Allocation = buffer.native
         self._context.destroy(place.handle)
