@@ -130,17 +130,25 @@ def open_decoder(
 def random_decoder(
     config: DecoderConfig, format: str, family: type[Decoder] = Llama
 ) -> DecoderSource:
-    """A decoder with random weights in a block format. Those of one shape are drawn only once."""
+    """A decoder with random weights in a block format. Those of one shape are drawn only once.
+
+    As in GGUF files, vectors, convolutions and routers are float32.
+    """
+    decoder = family(config)
+    slots, routers = slots_of(decoder), router_weights(decoder)
 
     @functools.cache
-    def values(shape: tuple[int, ...]) -> NDArray[Any]:
-        return np.ones(shape, np.float32) if len(shape) == 1 else random_blocks(format, *shape)
+    def values(type: str, shape: tuple[int, ...]) -> NDArray[Any]:
+        if type != "float32":
+            return random_blocks(type, *shape)
+        if len(shape) == 1:
+            return np.ones(shape, np.float32)
+        return np.random.default_rng(0).normal(0, shape[-1] ** -0.5, shape).astype(np.float32)
 
     def tensor(name: str, shape: tuple[int, ...]) -> StoredTensor:
-        type = "float32" if len(shape) == 1 else format
-        return StoredTensor(name, type, shape, lambda start, end: values(shape)[start:end])
+        type = format if len(shape) == 2 and name not in routers else "float32"
+        return StoredTensor(name, type, shape, lambda start, end: values(type, shape)[start:end])
 
-    slots = slots_of(family(config))
     tensors = [(name, tensor(name, s.shape)) for name, s in slots.items() if s.is_persistent]
     return DecoderSource("random", family, config, Checkpoint("random", tensors), Precision())
 

@@ -8,7 +8,7 @@ import numpy as np
 
 import lapilli as lp
 from lapilli.base.tables import table
-from lapilli.bench.card.decoder import FORMAT, LLAMA_7B
+from lapilli.bench.card.decoder import FORMAT, LLAMA_7B, QWEN3_5_35B, Shape
 from lapilli.bench.models import CLASSIFIER, ENCODER
 from lapilli.conformance import runner
 from lapilli.conformance.model_calls import MODEL_CALLS
@@ -21,6 +21,7 @@ from scripts.stubs import ggml, targets
 from scripts.stubs.pipelines import Built, build_defaults, statistics
 
 _LAYER_DISPATCHES = 9
+_QWEN_LAYER_DISPATCHES = 20
 _INTEL_SPILLS = 4  # as many as ggml's kernels have there
 
 
@@ -43,6 +44,7 @@ def check() -> None:
         for dtype in ("float32", "float16"):
             _run_models(engine, dtype)
         _generate(engine)
+        _generate_with_experts(engine)
 
 
 def stats() -> None:
@@ -113,6 +115,19 @@ def _generate(engine: lp.Engine) -> None:
         count = sum(len(op.dispatches) for op in trace.ops if op.scope.startswith("layers.1"))
         require(0 < count <= _LAYER_DISPATCHES, f"a layer takes {count} dispatches for a token")
         print(f"  a quantised decoder, cached in {cache_dtype}: {count} dispatches for a layer")
+
+
+def _generate_with_experts(engine: lp.Engine) -> None:
+    """A layer of each kind in Qwen3.5-35B-A3B's shape: a prompt, and then tokens."""
+    config = replace(QWEN3_5_35B, num_layers=2, recurrent_layers=frozenset({0}), vocab_size=999)
+    model = TextGenerator(Shape("Qwen3.5", config).source(), engine, context=4096)
+    model.generate_batch([[1] * 40, [2]], max_tokens=2)
+    with engine.record("none") as trace:
+        model.generate([1], max_tokens=1)
+    for layer, kind in enumerate(("the delta net", "attention")):
+        count = sum(len(op.dispatches) for op in trace.ops if f"layers.{layer}" in op.scope)
+        require(0 < count <= _QWEN_LAYER_DISPATCHES, f"Qwen3.5 takes {count} dispatches in {kind}")
+        print(f"  Qwen3.5-35B-A3B: {count} dispatches for a layer with {kind}")
 
 
 def _table(built: list[Built]) -> str:

@@ -2,7 +2,9 @@ import json
 import time
 from dataclasses import replace
 
-import numpy as np
+import numpy as npimport math
+from types import SimpleNamespace
+
 import pytest
 
 from lapilli.bench import baselines, workloads
@@ -68,13 +70,28 @@ def test_a_wrong_result_is_called_wrong(one_engine):
 
 
 def test_a_token_counts_the_weights_that_it_reads_and_is_checked(one_engine):
-    assert decoder.decoder_trial(32).nbytes == pytest.approx(6.607e9 * 18 / 32, rel=1e-3)
+    assert decoder.decoder_trial(decoder.LLAMA).nbytes == pytest.approx(6.607e9 * 18 / 32, rel=1e-3)
     sizes = {"hidden_size": 128, "intermediate_size": 160, "vocab_size": 99}
     small = replace(decoder.LLAMA_7B, num_heads=2, num_kv_heads=1, **sizes)
-    trial = decoder.decoder_trial(2, small)
+    trial = decoder.decoder_trial(decoder.Shape("small", small).with_layers(2))
     assert measured(one_engine, [trial], Peer("cpu"))[0]["verdict"] == "right"
     with broken(one_engine, one_percent, contract="fused_projections"):
         assert measured(one_engine, [trial])[0]["verdict"] == "WRONG"
+
+
+@pytest.mark.parametrize(("gib", "layers"), [(8, 13), (24, 40)])
+def test_a_mixture_of_experts_is_cut_to_the_card_and_counts_its_active_weights(gib, layers):
+    card = SimpleNamespace(
+        device=SimpleNamespace(is_software=False),
+        memory=lambda: SimpleNamespace(budget_bytes=gib * 2**30),
+    )
+    _, trial = decoder.decoder_trials(card)
+    source = decoder.QWEN.with_layers(layers).source()
+    assert trial.name == decoder.QWEN.with_layers(layers).name
+    assert source.weight_bytes() < (gib - 1) * 2**30
+    if layers == 40:  # the model's name gives its weights: 35 billion, of which 3 are active
+        assert round(sum(math.prod(t.shape) for t in source.tensors.values()) / 1e9) == 35
+        assert trial.flops / 2 == pytest.approx(3e9, rel=0.03)
 
 
 def test_no_trial_starts_without_the_time_to_end(one_engine):

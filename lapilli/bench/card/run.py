@@ -7,7 +7,7 @@ from typing import Any
 
 from lapilli import Engine, LimitError, OutOfMemoryError
 from lapilli.bench import baselines, rows, timing, workloads
-from lapilli.bench.card.decoder import LAYERS, decoder_trial
+from lapilli.bench.card.decoder import decoder_trials
 from lapilli.bench.card.networks import network_trials
 from lapilli.bench.card.peer import Peer
 from lapilli.bench.card.trials import Ready, Trial, op_trial
@@ -45,9 +45,7 @@ def trials_for(engine: Engine, limits: Limits) -> list[Trial]:
     most = min(by_speed, engine.device.limits.memory_bytes / 2**27)
     batch = next((size for size in (32, 8) if size <= most), 1)
     ops = [op_trial(workload) for workload in workloads.for_a_card(batch)]
-    room = engine.memory().budget_bytes - 2**30
-    layers = 2 if engine.device.is_software else max(min(room // 2**27, LAYERS), 1)
-    return [*ops[:5], decoder_trial(layers), *network_trials(batch), *ops[5:]]
+    return [*ops[:5], *decoder_trials(engine), *network_trials(batch), *ops[5:]]
 
 
 def measure_trials(

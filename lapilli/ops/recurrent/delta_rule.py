@@ -24,6 +24,7 @@ LONGEST_CALL, WIDEST_KEY = 1024, 256
 _NAME = "gated_delta_rule"
 _EPSILON = 1e-6  # of the L2 norms, as in the shader
 _TEAM = 8  # invocations that share a row of a head's state, and so move 128 bytes of it at a time
+_MOST_QUADS = 4  # vec4s of a row in each invocation; twice as many spill on Intel's cards
 
 
 def gated_delta_rule(
@@ -145,9 +146,11 @@ def _lower(
 ) -> None:
     target, (_, heads, value_dim, key_dim) = builder.target, states.shape
     sequences, length, width = qkv.shape
-    team = min(_TEAM, power_of_two(key_dim // 4))
+    key_quads = power_of_two(key_dim // 4)
+    team = max(min(_TEAM, key_quads), key_quads // _MOST_QUADS)
     quads = ceil_div(key_dim // 4, team)
-    lanes = target.lanes if "subgroup_shuffle" in target.features and target.lanes >= team else 0
+    sizes = target.full_subgroups if "subgroup_shuffle" in target.features else ()
+    lanes = next((size for size in sizes if size >= team), 0)
     if lanes and builder.choose("delta-sums", ["shuffles", "shared"]) == "shared":
         lanes = 0
 
