@@ -1,10 +1,10 @@
 import json
+import math
 import time
 from dataclasses import replace
-
-import numpy as npimport math
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from lapilli.bench import baselines, workloads

@@ -135,6 +135,8 @@ CASES = [
     *(case for head_dim in (64, 80, 96, 128, 256) for case in _as_in_models(head_dim)),
     _case(*[_half(1, 140, 32)] * 3, causal=True, choices={"attention": "cooperative-128"}),
     Case("rope", Input((2, 3, 9, 64)), Input((9,), "int32", low=0, high=900)),
+    Case("rope", Input((3, 5, 32)), Input((5,), low=0, high=9), frequencies=Input((4,))),
+    Case("rope", _half(2, 5, 15), Input((5,), low=0, high=9), frequencies=Input((3,))),
     Case("rope", _half(2, 5, 12), Input((2, 5), "int32", low=0, high=9), base=500000),
     Case(
         "rope",

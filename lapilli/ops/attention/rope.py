@@ -109,7 +109,9 @@ def _lower(
     shape = (math.prod(planes[:-1]), math.prod(planes[-1:]), length)
     positions = strided.reshaped(b, positions.broadcast_to(x.shape[:-1]), *shape)
     x, y = strided.reshaped(b, x, *shape, width), y.view(*shape, width)
-    strided.copy(b, *(view.narrow(3, turned, width - turned) for view in (x, y)))
+    if interleaved or width % (turned // 2):  # or else the kernel copies the rest of a row
+        strided.copy(b, *(view.narrow(3, turned, width - turned) for view in (x, y)))
+        x, y = (view.narrow(3, 0, turned) for view in (x, y))
     turn(b, x, positions, frequencies, y, base=base, interleaved=interleaved)
 
 
@@ -141,8 +143,9 @@ def turn(
     }
     for name, view in (("x", x), ("y", y), ("positions", positions)):
         push |= {f"{name}_step{axis}": view.strides[axis] for axis in range(3)}
-    row = (2 * pairs,) if interleaved else (2, pairs)
-    x, y = (view.narrow(3, 0, 2 * pairs).view(*view.shape[:3], *row) for view in (x, y))
+    parts = push["parts"] = x.shape[3] // pairs
+    row = (2 * pairs,) if interleaved else (parts, pairs)
+    x, y = (view.view(*view.shape[:3], *row) for view in (x, y))
     buffers = {"x": x, "positions": positions, "frequencies": frequencies, "y": y}
     buffers |= {"places": places, "fault": places and b.fault()}
     push |= {"entries": y.shape[2], "entry_step": y.strides[2], "fault_code": fault_code(b.name)}

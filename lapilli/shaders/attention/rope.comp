@@ -1,12 +1,12 @@
 // Turns each pair of a row by its position times its frequency. x and y are [batch, heads, length,
-// 2, pairs], or with INTERLEAVED [batch, heads, length, 2 * pairs].
+// parts, pairs], or with INTERLEAVED [batch, heads, length, 2 * pairs]. Parts past the second are copied.
 // An invocation finds the angles of four pairs, and turns them in a run of heads that share those.
 // With `places`, y is a cache, and each row goes to the entry of it that those name.
 #version 450
 #include "include/common.glsl"
 
 layout(push_constant) uniform Push {
-    uint first_group, batch, heads, run, rows, pairs;
+    uint first_group, batch, heads, run, rows, pairs, parts;
     uint x_offset, x_step0, x_step1, x_step2, x_step;
     uint y_offset, y_step0, y_step1, y_step2;
     uint positions_offset, positions_step0, positions_step1, positions_step2;
@@ -58,5 +58,9 @@ void main() {
         vec4 u = a * cosine - b * sine, v = b * cosine + a * sine;
         y_store4(to.x, 1u, n.x, INTERLEAVED ? vec4(u.x, v.x, u.y, v.y) : u);
         y_store4(to.y, 1u, n.y, INTERLEAVED ? vec4(u.z, v.z, u.w, v.w) : v);
+        for (uint part = 2u; part < push.parts; part++) {
+            vec4 unchanged = x_load4(from.x + part * push.pairs * push.x_step, push.x_step, n.x);
+            y_store4(to.x + part * push.pairs, 1u, n.x, unchanged);
+        }
     }
 }
