@@ -77,11 +77,14 @@ class Checkpoint(Mapping[str, StoredTensor]):
         """Pass each tensor in whose name `pattern` is found through `change`."""
         return self.updated({n: change(t) for n, t in self.items() if re.search(pattern, n)})
 
-    def split(self, whole: str, parts: Mapping[str, int]) -> "Checkpoint":
-        """Cut the tensors of each module named `whole` into those of `parts`, by their rows."""
+    def split(self, whole: str, parts: Mapping[str, int], within: str = "") -> "Checkpoint":
+        """Cut the tensors of each module named `whole` into those of `parts`, by their rows.
+
+        Only names that start with `within` are looked at.
+        """
         tensors, rows = [], sum(parts.values())
         for name, tensor in self.items():
-            if f".{whole}." not in name:
+            if f".{whole}." not in name or not name.startswith(within):
                 tensors.append((name, tensor))
                 continue
             if tensor.shape[:1] != (rows,):

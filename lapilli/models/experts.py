@@ -28,6 +28,7 @@ class ExpertsConfig:
     bias: bool = False  # of the experts' three projections, and of the router
     swiglu_limit: float | None = None  # with a limit, the activation is gpt-oss's clamped one
     swiglu_alpha: float = 1.702
+    rounds_down_inputs: bool = True  # False where they can pass float16's range
     shared_intermediate_size: int = 0  # of an expert that every token goes through, if there is one
 
     def __post_init__(self) -> None:
@@ -116,7 +117,7 @@ class Experts(nn.Module):
             scores=scores,
             residual=residual,
             num_experts=config.num_experts,
-            round_inputs=_is_narrow(down.weight),
+            round_inputs=config.rounds_down_inputs and _is_narrow(down.weight),
         )
 
 

@@ -10,6 +10,8 @@ from lapilli.models.encoder import Encoder
 from lapilli.models.families import (
     bert,
     gemma3,
+    gemma4,
+    gpt_oss,
     granite_moe,
     lfm2,
     llama,
@@ -35,6 +37,8 @@ _DECODERS: list[type[Decoder]] = [
     qwen3_moe.Qwen3Moe,
     granite_moe.GraniteMoe,
     gemma3.Gemma3,
+    gemma4.Gemma4,
+    gpt_oss.GptOss,
     phi3.Phi3,
     qwen3_5.Qwen35,
     qwen3_5.Qwen35Moe,

@@ -14,6 +14,7 @@ from lapilli.nn.parameters import constant
 
 Floats = NDArray[np.float64]
 GGUF_FACTORS = r"^rope_(freqs|factors_long|factors_short)\.weight$"  # these are read here
+_STANDSTILL = 1e30  # the factor that GGUF gives a pair that does not rotate
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,11 @@ class RotaryEmbedding(nn.Module):
 
     def forward(self, q: Matrix, k: Matrix, positions: Matrix) -> tuple[Matrix, Matrix]:
         k = ops.rope(k, positions, frequencies=self.frequencies)
+        return self.rotate_queries(q, positions), k
+
+    def rotate_queries(self, q: Matrix, positions: Matrix) -> Matrix:
         q = ops.rope(q, positions, frequencies=self.frequencies)
-        return q if self.query_scales is None else q * self.query_scales, k
+        return q if self.query_scales is None else q * self.query_scales
 
 
 def rope_parameters(config: Config) -> Config:
@@ -79,19 +83,31 @@ def rope_parameters(config: Config) -> Config:
     return Config(original, config.origin).over(section, Config(outside, config.origin))
 
 
+def rotating_whole_heads(parameters: Config) -> Config:
+    """For a family whose code in transformers cannot leave the end of a head out of the pairs."""
+    is_partial = parameters.get("partial_rotary_factor", float, 1.0) != 1
+    if is_partial and parameters.raw("rope_type") != "proportional":
+        parameters.refuse("partial_rotary_factor")
+    return parameters
+
+
 def rope_from_transformers(parameters: Config, head_dim: int, max_context: int) -> Rope:
     share = parameters.get("partial_rotary_factor", float, 1.0)
     dim = int(head_dim * share) if 0 < share <= 1 else 0
     theta = parameters.get("rope_theta", float, 10000.0)
     rope = Rope(dim, theta).checked(head_dim, parameters.origin)
     key = "type" if parameters.raw("rope_type") is None else "rope_type"
-    known = ("default", "linear", "llama3", "longrope", "yarn")
+    known = ("default", "linear", "llama3", "longrope", "yarn", "proportional")
     kind = parameters.choice(key, known, "the rotary scaling", "default")
     original = parameters.count("original_max_position_embeddings", max_context)
     if kind == "linear":
         rope = replace(rope, factors=parameters.get("factor", float))
     elif kind == "llama3":
         rope = replace(rope, factors=_llama3_factors(parameters, rope, original))
+    elif kind == "proportional":  # the pairs span the whole head, but only the first ones rotate
+        rotates = np.arange(head_dim // 2) < dim // 2
+        factors = np.where(rotates, parameters.get("factor", float, 1.0), _STANDSTILL)
+        rope = Rope(head_dim, theta, factors)
     elif kind == "yarn":
         rope = _yarn_from_transformers(
             parameters, replace(rope, original_context=original), max_context
@@ -109,7 +125,15 @@ def rope_from_transformers(parameters: Config, head_dim: int, max_context: int) 
     return rope.checked(head_dim, parameters.origin)
 
 
-def rope_from_gguf(config: Config, tensors: Checkpoint, head_dim: int, max_context: int) -> Rope:
+def rope_from_gguf(
+    config: Config,
+    tensors: Checkpoint,
+    head_dim: int,
+    max_context: int,
+    *,
+    truncates_yarn: bool = True,
+) -> Rope:
+    """`truncates_yarn` is for the files of older converters, which do not say."""
     known = ("none", "linear", "longrope", "yarn")
     kind = config.choice("rope.scaling.type", known, "the rotary scaling", "linear")
     older_key = config.get("rope.scale_linear", float, 0.0)
@@ -135,7 +159,9 @@ def rope_from_gguf(config: Config, tensors: Checkpoint, head_dim: int, max_conte
         config.get("rope.scaling.attn_factor", float, usual),
     ).checked(head_dim, config.origin)
     if kind == "yarn":
-        rope = _yarn_from_gguf(config, rope, stretch).checked(head_dim, config.origin)
+        rope = _yarn_from_gguf(config, rope, stretch, truncates_yarn).checked(
+            head_dim, config.origin
+        )
     return rope
 
 
@@ -146,10 +172,10 @@ def _yarn_from_transformers(parameters: Config, rope: Rope, max_context: int) ->
         mscale, divisor = 1.0, 0.0
     usual = _yarn_attention_factor(stretch, mscale, divisor)
     rope = replace(rope, attention_factor=parameters.get("attention_factor", float, usual))
-    return _with_yarn(rope, stretch, parameters, "")
+    return _with_yarn(rope, stretch, parameters, "", truncates=True)
 
 
-def _yarn_from_gguf(config: Config, rope: Rope, stretch: float) -> Rope:
+def _yarn_from_gguf(config: Config, rope: Rope, stretch: float, truncates: bool) -> Rope:
     prefix = "rope.scaling.yarn_"
     if config.get(f"{prefix}ext_factor", float, 1.0) != 1:
         raise lp.UnsupportedError(f"{config.origin}: its {prefix}ext_factor is not supported")
@@ -160,10 +186,10 @@ def _yarn_from_gguf(config: Config, rope: Rope, stretch: float) -> Rope:
     if math.isclose(stated * usual, 1, rel_tol=1e-4):
         stated = usual
     rope = replace(rope, attention_factor=rope.attention_factor * stated)
-    return _with_yarn(rope, stretch, config, prefix)
+    return _with_yarn(rope, stretch, config, prefix, truncates)
 
 
-def _with_yarn(rope: Rope, stretch: float, settings: Config, prefix: str) -> Rope:
+def _with_yarn(rope: Rope, stretch: float, settings: Config, prefix: str, truncates: bool) -> Rope:
     """Slow the pairs down by `stretch`, but for those that rotate often in the original context.
 
     Between the pair that makes `beta_fast` rotations and the one that makes `beta_slow`, the
@@ -180,7 +206,7 @@ def _with_yarn(rope: Rope, stretch: float, settings: Config, prefix: str) -> Rop
         rope.dim / 2 * math.log(rope.original_context / (2 * math.pi * rotations), rope.theta)
         for rotations in (fast, slow)
     )
-    if settings.get(f"{prefix}truncate", bool, True):
+    if settings.get(f"{prefix}truncate", bool, truncates):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, rope.dim - 1)
     slowed_share = np.clip((np.arange(rope.dim // 2) - first) / (last - first or 1e-3), 0, 1)

@@ -29,6 +29,8 @@ _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _LONG = {"short_factor": [1.0, 1.5] * 6, "long_factor": [2.0, 3.0] * 6}
 _YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0}
 _YARN |= {"original_max_position_embeddings": 64}
+_GEMMA4 = {"vocab_size": 280, "head_dim": 32, "global_head_dim": 56, "sliding_window": 5}
+_GEMMA4 |= {"final_logit_softcapping": 9.0}
 # No two of these are equal, nor are the widths of all queries (192) and of all keys (64).
 DISTINCT_SIZES = {"hidden_size": 96, "intermediate_size": 160, "num_hidden_layers": 3}
 DISTINCT_SIZES |= {"vocab_size": 280}  # with room for the tokens that a tokenizer class adds
@@ -47,6 +49,29 @@ def byte_tokenizer():
         "<s> $A", special_tokens=[("<s>", 1)]
     )
     return backend
+
+
+def fallback_tokenizer():
+    """As Gemma's: characters, with a token for each byte of those that it lacks."""
+    bytes_ = [f"<0x{byte:02X}>" for byte in range(256)]
+    tokens = ["<pad>", "<s>", "</s>", *bytes_, "a", "b", "ab", "\u2581"]
+    tokens += [f"<unused{index}>" for index in range(DISTINCT_SIZES["vocab_size"] - len(tokens))]
+    places = {token: i for i, token in enumerate(tokens)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(places, [("a", "b")], byte_fallback=True))
+    backend.normalizer = tokenizers.normalizers.Replace(" ", "\u2581")
+    steps = tokenizers.decoders
+    backend.decoder = steps.Sequence(
+        [steps.Replace("\u2581", " "), steps.ByteFallback(), steps.Fuse()]
+    )
+    backend.add_special_tokens(tokens[:3])
+    return backend
+
+
+def _with_experts_apart(metadata, tensors):
+    """A rewrite that gives the experts' gate and up a tensor each."""
+    for name in [name for name in tensors if ".ffn_gate_up_exps." in name]:
+        for part, half in zip(("gate", "up"), np.split(tensors.pop(name), 2, axis=1), strict=True):
+            tensors[name.replace("gate_up", part)] = half
 
 
 def _without_keys(*endings):
@@ -111,7 +136,35 @@ KINDS = {
     "gemma3": Kind(
         "gemma3_text",
         {"head_dim": 32, "sliding_window": 5, "query_pre_attn_scalar": 32, "num_hidden_layers": 6}
-        | {"vocab_size": 260},  # its converter drops the rows that have no token
+        | {"vocab_size": 263},  # its converter drops the rows that have no token
+    ),
+    # Two layers of each kind have keys, so that it shows whose keys the last two share.
+    "gemma4": Kind(
+        "gemma4_text",
+        _GEMMA4
+        | {"layer_types": ["sliding_attention", "full_attention"] * 3, "num_hidden_layers": 6}
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        | {"hidden_size_per_layer_input": 40, "vocab_size_per_layer_input": 290},
+        ((), ("--fuse-qkv",)),
+        tokenizer=fallback_tokenizer,
+    ),
+    "gemma4-experts": Kind(
+        "gemma4_text",
+        _GEMMA4
+        | {"layer_types": ["sliding_attention", "full_attention"], "num_hidden_layers": 2}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "global_head_dim": 512}
+        | {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3}
+        | {"moe_intermediate_size": 48, "hidden_size_per_layer_input": 0},
+        ((), ("--fuse-qkv",)),
+        rewrites=(_with_experts_apart,),
+        tokenizer=fallback_tokenizer,
+    ),
+    "gpt-oss": Kind(
+        "gpt_oss",
+        {"sliding_window": 5, "num_local_experts": 7, "num_experts_per_tok": 4}
+        | {"rope_parameters": _YARN | {"truncate": False, "beta_fast": 4.0}, "hidden_size": 288},
+        ((), ("--fuse-qkv",)),
+        rewrites=(_without_keys("yarn_truncate"),),
     ),
     "qwen3-yarn": Kind("qwen3", {"rope_parameters": _YARN | {"beta_fast": 4.0, "beta_slow": 0.5}}),
     "smollm3": Kind("smollm3", {"num_hidden_layers": 5}, rewrites=(_without_keys("rope_pattern"),)),

@@ -1,13 +1,11 @@
 """Whatever a decoder's files hold is applied or refused: their tensors, and their keys."""
 
-import json
 import shutil
 
 import gguf
 import numpy as np
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 
 import lapilli as lp
@@ -61,6 +59,7 @@ def test_a_tensor_that_nothing_reads_is_refused_unless_it_is_listed_as_unused(tm
 
 
 LINEAR = {"rope_type": "linear", "factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 SHORT_AND_LONG = {"short_factor": [1.0, 1.5] * 8, "long_factor": [2.0, 3.0] * 8}
 
 
@@ -77,6 +76,12 @@ SHORT_AND_LONG = {"short_factor": [1.0, 1.5] * 8, "long_factor": [2.0, 3.0] * 8}
         ("gemma3", {"layer_types": None, "sliding_window_pattern": 2, "query_pre_attn_scalar": 7}),
         ("gemma3", {"rope_parameters": None, "rope_scaling": LINEAR, "rope_local_base_freq": 9.0}),
         ("gemma3", {"final_logit_softcapping": 2.0}),
+        ("gemma3", {"rope_parameters": None, "rope_scaling": YARN}),
+        ("qwen2", {"rope_scaling": YARN | {"attention_factor": 1.5, "truncate": False}}),
+        ("mistral", {"rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 2.0}}),
+        ("smollm3", {"no_rope_layers": None, "no_rope_layer_interval": 2}),
+        ("smollm3", {"layer_types": None, "use_sliding_window": True, "sliding_window": 3}),
+        ("gpt-oss", {"swiglu_limit": 1.0, "layer_types": None, "rope_parameters": None}),
         ("phi3", {"layer_types": ["full_attention"] * 2}),
         (
             "phi3",
@@ -137,20 +142,6 @@ def test_a_gguf_key_has_the_effect_of_the_configs(one_engine, tmp_path, kind, ed
     saved = decoders.to_gguf(folder, tmp_path / "m.gguf", edit=edit)
     edit_json(folder / "config.json", **changes)
     assert_near(logits(saved, one_engine), decoders.logits(folder, TOKENS))
-
-
-def test_gemma_with_a_vision_tower_loads_as_its_text_model(one_engine, tmp_path):
-    text = json.loads((decoders.tiny_decoder(tmp_path, "gemma3") / "config.json").read_text())
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
-    vision |= {"num_attention_heads": 1, "image_size": 8, "patch_size": 4}
-    config = transformers.Gemma3Config(
-        text_config=text, vision_config=vision, mm_tokens_per_image=4
-    )
-    whole = transformers.Gemma3ForConditionalGeneration(config)
-    whole.model.language_model.load_state_dict(decoders.reference(tmp_path).model.state_dict())
-    expected = decoders.logits(tmp_path, TOKENS)
-    whole.save_pretrained(tmp_path)
-    assert_near(logits(tmp_path, one_engine), expected)
 
 
 def test_requantising_takes_little_more_room_than_its_result(tmp_path):

@@ -23,6 +23,7 @@ from lapilli.models.rope import (
     rope_from_gguf,
     rope_from_transformers,
     rope_parameters,
+    rotating_whole_heads,
 )
 
 ATTENTION_PROJECTIONS = frozenset({"q_proj", "k_proj", "v_proj", "o_proj"})
@@ -86,10 +87,13 @@ class Attention(nn.Module):
         rotated: tuple[Matrix, Matrix] = self.rotary_emb(q, k, positions)
         return rotated
 
+    def attend(self, q: Matrix, k: Matrix, v: Matrix, step: Step) -> Matrix:
+        return step.attention(self.layer, q, k, v, self.scale)
+
     def forward(self, x: Matrix, step: Step) -> Matrix:
         q, k, v = (part.swapaxes(0, 1) for part in self.project(x))  # [heads, tokens, head_dim]
         q, k = self.rotate(q, k, step.positions)
-        attended: Matrix = self.o_proj(step.attention(self.layer, q, k, v, self.scale))
+        attended: Matrix = self.o_proj(self.attend(q, k, v, step))
         return attended
 
 
@@ -139,6 +143,8 @@ class Llama(Decoder):
     defaults: ClassVar[Mapping[str, Any]] = {"max_position_embeddings": 2048}
     # Whether llama.cpp's converter reorders q's and k's rows, so that neighbours rotate together.
     gguf_interleaves_rope: ClassVar[bool] = True
+    # Whether YaRN's blend starts and ends at whole pairs, in a GGUF file that does not say.
+    gguf_truncates_yarn: ClassVar[bool] = True
 
     config: LlamaConfig
 
@@ -196,10 +202,7 @@ class Llama(Decoder):
 
     @classmethod
     def rope_parameters(cls, settings: Config) -> Config:
-        parameters = rope_parameters(settings)
-        if parameters.get("partial_rotary_factor", float, 1.0) != 1:
-            parameters.refuse("partial_rotary_factor")
-        return parameters
+        return rotating_whole_heads(rope_parameters(settings))
 
     @classmethod
     def hidden_act(cls, settings: Config) -> str:
@@ -222,7 +225,9 @@ class Llama(Decoder):
         max_context = settings.count("context_length")
         num_layers = settings.layer_count("block_count")
         expert_size = settings.get("expert_feed_forward_length", int, 0) or None
-        rope = rope_from_gguf(settings, tensors, head_dim, max_context)
+        rope = rope_from_gguf(
+            settings, tensors, head_dim, max_context, truncates_yarn=cls.gguf_truncates_yarn
+        )
         biases = {name.split(".")[-2] for name in tensors if name.endswith(".bias")}
         if "qkv_proj" in biases:
             biases |= {"q_proj", "k_proj", "v_proj"}
@@ -318,10 +323,25 @@ def listed_layers(settings: Config, num_layers: int, layer_type: str) -> frozens
     return frozenset(layer for layer, kind in enumerate(kinds) if kind == layer_type)
 
 
-def split_qkv(tensors: Checkpoint, config: LlamaConfig) -> Checkpoint:
-    """Some files hold the three projections as one."""
+def patterned_layers(period: int, num_layers: int) -> frozenset[int]:
+    """The layers with a window: all but the last of each period."""
+    return frozenset(layer for layer in range(num_layers) if period == 0 or (layer + 1) % period)
+
+
+def gguf_sliding_layers(settings: Config, num_layers: int, period: int) -> frozenset[int]:
+    """The layers with a window, by a flag for each, or by the file's period or else this one."""
+    key = "attention.sliding_window_pattern"
+    if not isinstance(settings.raw(key), list):
+        return patterned_layers(settings.get(key, int, period), num_layers)
+    flags = settings.per_layer(key, num_layers)
+    return frozenset(layer for layer, has_window in enumerate(flags) if has_window)
+
+
+def split_qkv(tensors: Checkpoint, config: LlamaConfig, layer: int | None = None) -> Checkpoint:
+    """Some files hold the three projections as one. Split them in this layer, or else in all."""
     queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-    return tensors.split("qkv_proj", {"q_proj": queries, "k_proj": keys, "v_proj": keys})
+    parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+    return tensors.split("qkv_proj", parts, within="" if layer is None else f"layers.{layer}.")
 
 
 def positive(settings: Config, key: str, default: float | None = None) -> float:
