@@ -117,7 +117,7 @@ def open_decoder(
         source = _from_transformers(ModelFiles(name_or_path, revision), precision)
     check_tensors(source.decoder, source.tensors)
     routers = frozenset(source.tensors[name] for name in router_weights(source.decoder))
-    precision = precision._replace(in_float32=routers)
+    precision = source.precision._replace(in_float32=routers)
     source = replace(source, precision=precision)
     if (lora := _open_adapter(adapter, source)) is not None:
         tensors = _with_ties(lora.applied_to(source.tensors), is_tied=False)

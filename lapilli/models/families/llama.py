@@ -198,7 +198,10 @@ class Llama(Decoder):
     @classmethod
     def with_defaults(cls, settings: Config) -> Config:
         """A key that is null stays so: it turns off what is on by default, such as a window."""
-        return Config({**cls.defaults, **dict(settings.items())}, settings.origin)
+        given = dict(settings.items())
+        if given.get("rope_parameters") is None:  # but transformers fills this one in
+            given.pop("rope_parameters", None)
+        return Config({**cls.defaults, **given}, settings.origin)
 
     @classmethod
     def rope_parameters(cls, settings: Config) -> Config:
