@@ -1,37 +1,52 @@
-"""Writes by index that may also add up, or otherwise join, what goes to one place."""
+"""Scatters that reduce the updates which go to one place, and the scan that they are built on."""
 
-from lapilli import ops
-from lapilli.engine.dtypes import INT32
-from lapilli.engine.matrix import Matrix
+from collections.abc import Callable
+
+from lapilli import Matrix, ops
 from lapilli.frontend import values
-from lapilli.frontend.wide import is_float
+from lapilli.frontend.values import along, is_float
 
-JOINS = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+REDUCTIONS = {"add": ops.add, "mul": ops.multiply, "max": ops.maximum, "min": ops.minimum}
 
 
-def written(table: Matrix, rows: Matrix, updates: Matrix, reduction: str) -> Matrix:
-    """A copy of `table` with one update for each of `rows`, which are not negative."""
+def scan(parts: list[Matrix], axis: int, combine: Callable[..., list[Matrix]]) -> list[Matrix]:
+    """Combine each element with all before it, in Hillis and Steele's steps of doubling distance.
+
+    An element has a value in each of `parts`. `combine` takes the earlier's, and then the later's.
+    """
+    for step in range(max(parts[0].shape[axis] - 1, 0).bit_length()):
+        earlier = [along(part, axis, slice(-(2**step))) for part in parts]
+        later = [along(part, axis, slice(2**step, None)) for part in parts]
+        pairs = zip(parts, combine(*earlier, *later), strict=True)
+        parts = [ops.concat([along(old, axis, slice(2**step)), new], axis) for old, new in pairs]
+    return parts
+
+
+def scatter_rows(table: Matrix, rows: Matrix, updates: Matrix, reduction: str) -> Matrix:
+    """Return a copy of `table` with one update for each of `rows`, which are not negative."""
     if reduction == "mean":
-        counts = written(ops.ones_like(table), rows, ops.ones_like(updates), "add")
-        sums = written(table, rows, updates, "add")
+        counts = scatter_rows(ops.ones_like(table), rows, ops.ones_like(updates), "add")
+        sums = scatter_rows(table, rows, updates, "add")
         return sums / counts if is_float(table.dtype) else sums // counts
     result, rows = table.copy(), rows.reshape(-1)
     updates = values.cast(updates, table.dtype).reshape(len(rows), *table.shape[1:])
     if reduction != "none" and updates.size:
         # Sorted, a row's updates are neighbours. The last gathers them all, and its write wins.
-        order, join = ops.argsort(rows), getattr(ops, JOINS[reduction])
+        order, reduce = ops.argsort(rows), REDUCTIONS[reduction]
         rows, updates = ops.take(rows, order), ops.take(updates, order, 0)
-        for reach in (2**step for step in range((len(rows) - 1).bit_length())):
-            same = (rows[reach:] == rows[:-reach]).reshape(-1, *[1] * (table.ndim - 1))
-            joined = ops.where(same, join(updates[:-reach], updates[reach:]), updates[reach:])
-            updates = ops.concat([updates[:reach], joined])
-        updates = join(ops.take(table, rows, 0), updates)
+
+        def combine(earlier: Matrix, later: Matrix) -> list[Matrix]:
+            same_row = rows[: len(earlier)] == rows[-len(later) :]
+            same_row = same_row.reshape(-1, *[1] * (table.ndim - 1))
+            return [ops.where(same_row, reduce(earlier, later), later)]
+
+        updates = reduce(ops.take(table, rows, 0), scan([updates], 0, combine)[0])
     result[rows] = updates
     return result
 
 
-def written_along(x: Matrix, indices: Matrix, updates: Matrix, axis: int, reduction: str) -> Matrix:
-    """A copy of `x`, with each update at its index on one axis and at its own place on the rest."""
-    places = x.engine.arange(x.size).reshape(x.shape)
-    rows = values.gather_elements(places, values.cast(indices, INT32), axis)
-    return written(x.reshape(-1), values.beside(x, rows), updates, reduction).reshape(x.shape)
+def scatter_along(x: Matrix, indices: Matrix, updates: Matrix, axis: int, reduction: str) -> Matrix:
+    """Return a copy of `x` with the updates at `indices` along one axis, as `torch.scatter`."""
+    flat_indices = x.engine.arange(x.size).reshape(x.shape)
+    rows = values.beside(x, values.gather_elements(flat_indices, indices, axis))
+    return scatter_rows(x.reshape(-1), rows, updates, reduction).reshape(x.shape)

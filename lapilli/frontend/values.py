@@ -1,11 +1,12 @@
-"""What operators are written in. `Data` is a NumPy array on the host or a Matrix on the device.
+"""The array functions that operators are written in.
 
-Each function computes on the host if all its operands are there, and else on the device, so one
-definition of an operator both folds constants and records ops.
+`Data` is a NumPy array on the host or a Matrix on the device. Each function computes on the host if
+all its operands are there, and else on the device, so one definition of an operator both folds
+constants and records ops. The device holds float64 as float32, and every integer type as int32.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar, overload
 
 import numpy as np
@@ -15,38 +16,85 @@ from lapilli.base.errors import AxisError, LimitError, OutOfRangeError, ShapeErr
 from lapilli.engine import dtypes
 from lapilli.engine.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT32_RANGE, Array, DType
 from lapilli.engine.engine import Engine
-from lapilli.engine.layout import Shape, broadcast_shapes
+from lapilli.engine.layout import MAX_RANK, U32_MAX, Shape, broadcast_shapes
 from lapilli.engine.matrix import Matrix
-from lapilli.frontend import extents, host
-from lapilli.frontend.wide import on_device
 
 Data: TypeAlias = Matrix | Array
 Integers: TypeAlias = Array | Sequence[int]  # an input in one opset, an attribute in another
 SameKind = TypeVar("SameKind", bound=Data)
-_SENTINEL = 2**62
-_CHOOSING = {
-    "minimum",
-    "maximum",
-    "where",
-    "equal",
-    "less",
-    "greater",
-    "less_equal",
-    "greater_equal",
+FLOAT64: DType = np.dtype(np.float64)
+INT64: DType = np.dtype(np.int64)
+OVERFLOW = "a result does not fit int32, which holds int64 on the device"
+HOST_ELEMENTS = 1024  # in a value that decides a shape
+_FOLDED_ELEMENTS = 2**27  # in one value that the host computes
+_SENTINEL = 2**62  # An int64 beyond this is taken to mean "no limit".
+_COMPARISONS = {"equal", "less", "greater", "less_equal", "greater_equal"}
+_KEEPING_SENTINELS = {"minimum", "maximum", "where", *_COMPARISONS}
+
+
+def _host_power(a: Array, b: Array) -> Array:
+    if a.dtype.kind == "f":
+        return np.asarray(a**b)
+    return np.where((b < 0) & (np.abs(a) != 1), 0, a ** np.abs(b))
+
+
+_NOT_IN_NUMPY: dict[str, Callable[..., Array]] = {
+    "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "power": _host_power,
+    "quotient": lambda a, b: (a - np.fmod(a, b)) // b,
+    "relu": lambda x: np.maximum(x, 0),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "softplus": lambda x: np.logaddexp(x, 0),
 }
 
 
-def integers(given: Integers) -> list[int]:
-    if np.size(given) > extents.HOST_INPUT_ELEMENTS:
-        raise LimitError(f"a list of sizes or axes has {np.size(given)} entries")
-    return [int(entry) for entry in np.ravel(given)]
+def is_float(dtype: DType) -> bool:
+    return dtype in FLOATS or dtype == FLOAT64
+
+
+def on_device(dtype: DType) -> DType:
+    """Return the matrix type that holds values of `dtype`."""
+    if dtype in FLOATS or dtype == BOOL:
+        return dtype
+    return FLOAT32 if dtype == FLOAT64 else INT32
+
+
+def leaves_int32(x: Matrix) -> Matrix:
+    """Mark the floats that are too large to convert to int32."""
+    return (cast(x, FLOAT32) >= 2.0**31) | (cast(x, FLOAT32) < -(2.0**31))
+
+
+def check_shape(shape: Sequence[int]) -> None:
+    """Refuse a shape that no matrix could have."""
+    if len(shape) > MAX_RANK:
+        raise LimitError(f"rank {len(shape)} is above the limit of {MAX_RANK}")
+    if min(shape, default=0) < 0:
+        raise ShapeError(f"the shape {list(shape)} has a negative size")
+    if math.prod(size or 1 for size in shape) > U32_MAX:
+        raise LimitError(f"the shape {list(shape)} has more elements than 32 bits can count")
+
+
+def check_folded(shape: Sequence[int]) -> None:
+    """Refuse a value that is too large to compute on the host, before the memory is taken."""
+    check_shape(shape)
+    if math.prod(shape) > _FOLDED_ELEMENTS:
+        raise LimitError(
+            f"a constant of shape {list(shape)} is above the limit of {_FOLDED_ELEMENTS} elements "
+            "for a value that is computed on the host"
+        )
+
+
+def integers(entries: Integers) -> list[int]:
+    if np.size(entries) > HOST_ELEMENTS:
+        raise LimitError(f"a list of sizes or axes has {np.size(entries)} entries")
+    return [int(entry) for entry in np.ravel(entries)]
 
 
 def number(value: Data | float, what: str) -> Any:
     array = np.asarray(value)
     if array.size != 1:
         raise ShapeError(f"{what} must be one value, but has shape {list(array.shape)}")
-    return _widened(array).item()
+    return widened(array).item()
 
 
 def axis_of(axis: int, rank: int) -> int:
@@ -63,26 +111,21 @@ def axes_of(axes: Integers, rank: int) -> list[int]:
 
 
 def compact(array: Array) -> Array:
-    """A broadcast array without its repeats."""
+    """Return a view of a broadcast array in which each repeated axis has size 1."""
     return array[(*(slice(1 if step == 0 else None) for step in array.strides), ...)]
 
 
 def has_sentinel(array: Array) -> bool:
-    """Exporters write int64's ends for "no limit". The device has int32's in their place."""
+    """Whether an array holds one of int64's ends, which exporters write for "no limit"."""
     return array.dtype == np.int64 and bool(((array > _SENTINEL) | (array < -_SENTINEL)).any())
 
 
 def _saturated(array: Array) -> Array:
+    """Replace int64's ends by int32's, which stand for them on the device."""
     if not has_sentinel(array):
         return array
     ends = array.clip(INT32_RANGE[0], INT32_RANGE[-1])
     return np.where((array > _SENTINEL) | (array < -_SENTINEL), ends, array)
-
-
-def with_sentinels(array: Array) -> Array:
-    """An int64 result, with int64's ends where the device had int32's."""
-    ends = [array == INT32_RANGE[0], array == INT32_RANGE[-1]]
-    return np.select(ends, [np.int64(-(2**63)), np.int64(2**63 - 1)], array)
 
 
 def upload(engine: Engine, array: Array, what: str, *, constant: bool = True) -> Matrix:
@@ -93,18 +136,19 @@ def upload(engine: Engine, array: Array, what: str, *, constant: bool = True) ->
 
 
 def beside(matrix: Matrix, value: Data) -> Matrix:
-    """`value` on the device of `matrix`."""
+    """Upload `value` to the engine of `matrix`, unless it is a Matrix already."""
     return value if isinstance(value, Matrix) else upload(matrix.engine, value, "an operand")
 
 
 def _together(operands: Sequence[Data]) -> list[Matrix] | None:
-    """All the operands on the device, or None if all are on the host."""
+    """Return all the operands as matrices, or None if all are on the host."""
     first = next((value for value in operands if isinstance(value, Matrix)), None)
     return None if first is None else [beside(first, value) for value in operands]
 
 
-def _widened(array: Array) -> Array:
-    return array.astype(FLOAT32) if array.dtype in FLOATS and array.dtype != FLOAT32 else array
+def widened(x: SameKind) -> SameKind:
+    """Convert 16-bit floats to float32, so that a computation of several steps rounds once."""
+    return cast(x, FLOAT32) if x.dtype in FLOATS else x
 
 
 def cast(x: SameKind, dtype: DType) -> SameKind:
@@ -123,22 +167,23 @@ def apply(function: str, a: Data | float, b: Matrix, /, *others: Data | float) -
 @overload
 def apply(function: str, /, *operands: Data | float) -> Data: ...
 def apply(function: str, /, *operands: Data | float) -> Data:
-    """An elementwise function by its name in `ops`. Lone host values go as numbers."""
+    """Apply an elementwise op by its name. A host array of one element is passed as a number."""
     shapes = [np.shape(o) if isinstance(o, int | float) else o.shape for o in operands]
     shape = broadcast_shapes(shapes, function)
     first = next((operand for operand in operands if isinstance(operand, Matrix)), None)
     if first is None:
-        extents.check_folded(shape)
-        return np.asarray(host.function(function)(*(_widened(np.asarray(o)) for o in operands)))
-    if function in _CHOOSING:
+        check_folded(shape)
+        on_host = _NOT_IN_NUMPY.get(function) or getattr(np, function)
+        return np.asarray(on_host(*(widened(np.asarray(operand)) for operand in operands)))
+    if function in _KEEPING_SENTINELS:
         operands = tuple(_saturated(o) if isinstance(o, np.ndarray) else o for o in operands)
-    given = [_operand(first, operand) for operand in operands]
-    if function == "where" and not isinstance(given[0], Matrix):
-        given[0] = beside(first, np.asarray(given[0]))
+    arguments = [_operand(first, operand) for operand in operands]
+    if function == "where" and not isinstance(arguments[0], Matrix):
+        arguments[0] = beside(first, np.asarray(arguments[0]))
     if function == "quotient":
-        result = ops.divide(*given, rounding_mode="trunc")
+        result = ops.divide(*arguments, rounding_mode="trunc")
     else:
-        result = getattr(ops, function)(*given)
+        result = getattr(ops, function)(*arguments)
     return result if result.shape == shape else result.reshape(shape)
 
 
@@ -154,11 +199,11 @@ def _operand(first: Matrix, operand: Data | float) -> Any:
 
 
 def broadcast(x: SameKind, shape: Sequence[int]) -> SameKind:
-    """A view of `x` that repeats it."""
+    """Return a view that repeats `x` to fill `shape`."""
     target = tuple(shape)
     if x.shape == target:
         return x
-    extents.check_shape(target)
+    check_shape(target)
     if broadcast_shapes([x.shape, target], "broadcast") != target:
         raise ShapeError(f"the shape {list(x.shape)} does not broadcast to {list(target)}")
     if isinstance(x, Matrix):
@@ -171,18 +216,18 @@ def full(shape: Sequence[int], value: float, dtype: DType) -> Array:
 
 
 def reshape(x: SameKind, shape: Sequence[int]) -> SameKind:
-    extents.check_shape(shape)
+    check_shape(shape)
     if math.prod(shape) != x.size:
         raise ShapeError(
             f"{list(x.shape)} has {x.size} elements, which do not fill the shape {list(shape)}"
         )
     if isinstance(x, np.ndarray) and compact(x).size != x.size:  # this may spell out its repeats
-        extents.check_folded(shape)
+        check_folded(shape)
     return x.reshape(tuple(shape))  # type: ignore[return-value]
 
 
 def along(x: SameKind, axis: int, key: slice | int) -> SameKind:
-    """A slice or an index on one axis."""
+    """Apply a slice or an index to one axis."""
     return x[(*(slice(None),) * axis_of(axis, x.ndim), key, ...)]  # type: ignore[return-value]
 
 
@@ -193,12 +238,12 @@ def move_axis(x: SameKind, source: int, target: int) -> SameKind:
 
 
 def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
-    """`shape` with `sizes` in the place of one axis."""
+    """Return `shape` with `sizes` in the place of one axis."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 def arange(count: int) -> Array:
-    extents.check_folded([count])
+    check_folded([count])
     return np.arange(count)
 
 
@@ -206,7 +251,7 @@ def concat(parts: Sequence[Data], axis: int) -> Data:
     if matrices := _together(parts):
         return ops.concat(matrices, axis)
     axis = axis_of(axis, parts[0].ndim)
-    extents.check_folded([sum(part.size for part in parts)])
+    check_folded([sum(part.size for part in parts)])
     return np.asarray(np.concatenate([np.asarray(part) for part in parts], axis))
 
 
@@ -221,7 +266,7 @@ def gather(x: Matrix, indices: Data, axis: int) -> Matrix: ...
 @overload
 def gather(x: Data, indices: Data, axis: int) -> Data: ...
 def gather(x: Data, indices: Data, axis: int) -> Data:
-    """Negative indices count from the end."""
+    """Take entries along an axis, as `np.take` does. Negative indices count from the end."""
     axis = axis_of(axis, x.ndim)
     if isinstance(indices, np.ndarray):
         check_indices(indices, x.shape[axis])
@@ -230,8 +275,8 @@ def gather(x: Data, indices: Data, axis: int) -> Data:
             return reshape(picked, resized(x.shape, axis, *indices.shape))
     if matrices := _together([x, indices]):
         return ops.take(matrices[0], matrices[1], axis)
-    extents.check_folded(resized(x.shape, axis, *indices.shape))
-    extents.check_folded(x.shape if compact(np.asarray(x)).size != x.size else ())
+    check_folded(resized(x.shape, axis, *indices.shape))
+    check_folded(x.shape if compact(np.asarray(x)).size != x.size else ())
     return np.asarray(np.take(np.asarray(x), np.asarray(indices), axis))
 
 
@@ -246,7 +291,7 @@ def gather_elements(x: Data, indices: Data, axis: int) -> Data:
     if matrices := _together([x[used], indices]):
         return ops.take_along_axis(matrices[0], matrices[1], axis)
     check_indices(np.asarray(indices), x.shape[axis])
-    extents.check_folded(indices.shape)
+    check_folded(indices.shape)
     return np.take_along_axis(np.asarray(x)[used], np.asarray(indices), axis)
 
 
@@ -255,20 +300,11 @@ def reduce(kind: str, x: Matrix, axes: Iterable[int], keepdims: bool = False) ->
 @overload
 def reduce(kind: str, x: Data, axes: Iterable[int], keepdims: bool = False) -> Data: ...
 def reduce(kind: str, x: Data, axes: Iterable[int], keepdims: bool = False) -> Data:
-    """`kind` is "sum", "mean", "prod", "max" or "min". Over no axes, it gives `x`."""
+    """Reduce by "sum", "mean", "prod", "max" or "min". With no axes, the result is `x`."""
     axes = tuple(axes)
     if not axes:
         return x
     if isinstance(x, Matrix):
         return getattr(ops, kind)(x, axes, keepdims)  # type: ignore[no-any-return]
-    extents.check_folded(x.shape if compact(x).size != x.size else ())
-    return np.asarray(getattr(np, kind)(_widened(x), axis=axes, keepdims=keepdims))
-
-
-def arg_reduce(kind: str, x: Data, axis: int, keepdims: bool = False) -> Data:
-    """`kind` is "argmax" or "argmin"; ties go to the first."""
-    if isinstance(x, Matrix):
-        find = ops.argmax if kind == "argmax" else ops.argmin
-        return find(cast(x, INT32) if x.dtype == BOOL else x, axis, keepdims)
-    extents.check_folded(x.shape)
-    return np.asarray(getattr(np, kind)(_widened(x), axis=axis, keepdims=keepdims))
+    check_folded(x.shape if compact(x).size != x.size else ())
+    return np.asarray(getattr(np, kind)(widened(x), axis=axes, keepdims=keepdims))

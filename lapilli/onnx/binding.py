@@ -12,8 +12,7 @@ from lapilli.engine.dtypes import INT32, Array, DType
 from lapilli.engine.engine import Engine, default_engine
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values
-from lapilli.frontend.values import Data
-from lapilli.frontend.wide import INT64
+from lapilli.frontend.values import INT64, Data
 from lapilli.onnx.elements import type_name
 
 _HELD_AS_INT32 = [f"tensor({name})" for name in ("int8", "uint8", "int16", "uint16", "int64")]

@@ -4,7 +4,7 @@ import numpy as np
 from onnx import TensorProto
 
 from lapilli.engine.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, DType
-from lapilli.frontend.wide import FLOAT64, INT64
+from lapilli.frontend.values import FLOAT64, INT64
 
 NUMPY_TYPES: dict[int, DType] = {
     TensorProto.FLOAT: FLOAT32,

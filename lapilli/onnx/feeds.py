@@ -12,8 +12,7 @@ from lapilli.engine import dtypes
 from lapilli.engine.dtypes import Array
 from lapilli.engine.engine import Engine
 from lapilli.engine.matrix import Matrix
-from lapilli.frontend.values import Data
-from lapilli.frontend.wide import is_float, on_device
+from lapilli.frontend.values import Data, is_float, on_device
 from lapilli.onnx.binding import OrtValue
 from lapilli.onnx.elements import integer_range, type_name
 from lapilli.onnx.graph import Tensor

@@ -20,18 +20,20 @@ from onnx import (
 )
 
 from lapilli.base.errors import FormatError, LapilliError, ShapeError
-from lapilli.frontend.refusals import Refusals
-from lapilli.onnx import schemas, scopes, structure
+from lapilli.frontend.graph import Guard, Refusals
+from lapilli.frontend.interpreter import Folder
+from lapilli.onnx import schemas, structure
 from lapilli.onnx.elements import NUMPY_TYPES, QUANTIZED_ONLY, type_name
-from lapilli.onnx.evaluation import Folder
-from lapilli.onnx.graph import Graph, Guard, Node, Tensor
+from lapilli.onnx.graph import Graph, Node, Tensor
 from lapilli.onnx.operators import OPERATORS
-from lapilli.onnx.operators.registry import Operator
+from lapilli.onnx.operators.registry import Operator, Signature
 from lapilli.onnx.reader import ModelFile
 
 Tensors = Sequence[Tensor | None]
 Attributes = Mapping[str, AttributeProto]
+_ROOM_PER_WEIGHT = 6  # Folding may widen, scale and transpose a weight.
 _READING_QUANTIZED = ("DequantizeLinear", "GatherBlockQuantized")
+_NAME_SCOPES = "pkg.torch.onnx.name_scopes"
 _CONSTANT_FORMS = {
     "value_float": TensorProto.FLOAT,
     "value_floats": TensorProto.FLOAT,
@@ -42,7 +44,7 @@ _CONSTANT_FORMS = {
 
 @dataclass(frozen=True)
 class _Frame:
-    """Where a list of nodes stands: in the model's graph, in a branch or in a function."""
+    """The context of a list of nodes: the model's graph, a branch, or a function's body."""
 
     opsets: Mapping[str, int]
     tensors: ChainMap[str, Tensor | None] = field(default_factory=ChainMap)
@@ -50,12 +52,12 @@ class _Frame:
     prefix: str = ""
     guard: Guard = ()
     depth: int = 0
-    standard: "_Use | None" = None  # the node that ONNX's own function stands for
-    module: str | None = None  # of the call, in a function
+    standard: "_StoredNode | None" = None  # the node that ONNX's own function stands for
+    module: str = ""  # of the call, in a function
 
 
 @dataclass(frozen=True)
-class _Use:
+class _StoredNode:
     """A stored node with its names resolved."""
 
     name: str
@@ -65,8 +67,11 @@ class _Use:
     frame: _Frame
 
     @property
-    def module(self) -> str | None:
-        return self.frame.module or scopes.module_of(self.proto)
+    def module(self) -> str:
+        """The module that PyTorch's exporter names. It lists the nested modules, then the call."""
+        notes = (p.value for p in self.proto.metadata_props if p.key == _NAME_SCOPES)
+        names = re.findall(r"'([^']*)'", next(notes, ""))
+        return self.frame.module or (names[-2] if len(names) > 1 else "")
 
     @property
     def domain(self) -> str:
@@ -105,7 +110,7 @@ class Importer:
         inputs = {info.name: self._input(info) for info in graph.input if info.name not in stored}
         frame.tensors.update(inputs)
         results = self._body(graph, frame)
-        scopes.fill_in(self._nodes)
+        _fill_in_scopes(self._nodes)
         for info, tensor in zip(graph.output, results, strict=True):
             declared = info.type.tensor_type.elem_type
             if declared and declared != tensor.element and not self._refusals:
@@ -134,8 +139,8 @@ class Importer:
         if not self._check_type(proto.data_type, name):
             return Tensor(name, proto.data_type)
         array = self._file.array(proto)
-        self.folder.allow_for(array)
-        return Tensor(name, proto.data_type, array, on_host=True)
+        self.folder.allowance += _ROOM_PER_WEIGHT * array.nbytes
+        return Tensor(name, proto.data_type, constant=array, on_host=True)
 
     def _body(self, graph: GraphProto, frame: _Frame) -> list[Tensor]:
         for proto in graph.initializer:
@@ -163,14 +168,16 @@ class Importer:
             inputs = [frame.tensors[each] if each else None for each in proto.input]
             while inputs and inputs[-1] is None:
                 inputs.pop()
-            use = _Use(name, proto, inputs, _resolved(proto.attribute, frame.attributes), frame)
+            use = _StoredNode(
+                name, proto, inputs, _resolved(proto.attribute, frame.attributes), frame
+            )
             for output, tensor in zip(proto.output, self._add(use), strict=False):
                 if output and output in frame.tensors.maps[0]:
                     raise self._invalid(use, f"its output {output!r} is already defined")
                 if output:
                     frame.tensors[output] = tensor
 
-    def _add(self, use: _Use) -> Tensors:
+    def _add(self, use: _StoredNode) -> Tensors:
         if function := self._functions.get(structure.callee(use.proto)):
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
             return self._call(use, function, defaults, use.frame.standard)
@@ -200,10 +207,10 @@ class Importer:
         assert published is not None
         return self._expand(use, published)
 
-    def _invalid(self, use: _Use, cause: str) -> FormatError:
+    def _invalid(self, use: _StoredNode, cause: str) -> FormatError:
         return FormatError(f"{self._file.name}: node {use.name!r} ({use.kind}) is invalid: {cause}")
 
-    def _refuse(self, use: _Use, cause: str) -> list[Tensor]:
+    def _refuse(self, use: _StoredNode, cause: str) -> list[Tensor]:
         if outer := use.frame.standard:
             self._refusals.add(f"{outer.kind}, which needs {cause}", outer.name)
         else:
@@ -214,7 +221,7 @@ class Importer:
                 self._body(graph, frame)
         return [Tensor(name) for name in use.proto.output]
 
-    def _expand(self, use: _Use, schema: schemas.Schema) -> Tensors:
+    def _expand(self, use: _StoredNode, schema: schemas.Schema) -> Tensors:
         node = NodeProto(op_type=use.proto.op_type, domain=use.domain, output=use.proto.output)
         node.input.extend(f"x{slot}" if tensor else "" for slot, tensor in enumerate(use.inputs))
         for name, attribute in use.attributes.items():
@@ -226,7 +233,11 @@ class Importer:
         return self._call(use, function, schema.defaults, use.frame.standard or use)
 
     def _call(
-        self, use: _Use, function: FunctionProto, defaults: Attributes, standard: _Use | None
+        self,
+        use: _StoredNode,
+        function: FunctionProto,
+        defaults: Attributes,
+        standard: _StoredNode | None,
     ) -> Tensors:
         wanted = list(use.proto.output)
         if len(use.inputs) > len(function.input) or any(wanted[len(function.output) :]):
@@ -246,8 +257,8 @@ class Importer:
         pairs = zip(function.output, wanted, strict=False)
         return [self._named(name, frame) if used else None for name, used in pairs]
 
-    def _branch(self, use: _Use) -> Tensors:
-        """A constant condition picks its branch now. Any other picks one for each plan."""
+    def _branch(self, use: _StoredNode) -> Tensors:
+        """A constant condition picks its branch now. Any other picks one in each walk."""
         condition = use.inputs[0]
         assert condition is not None
 
@@ -273,7 +284,7 @@ class Importer:
             self._nodes.append(node)
         return outputs
 
-    def _constant(self, use: _Use) -> Tensor:
+    def _constant(self, use: _StoredNode) -> Tensor:
         if len(use.attributes) != 1:
             raise self._invalid(use, "it must have exactly one value")
         ((form, attribute),) = use.attributes.items()
@@ -283,24 +294,24 @@ class Importer:
             return self._refuse(use, f"Constant with {form}")[0]
         element = _CONSTANT_FORMS[form]
         array = np.array(helper.get_attribute_value(attribute), NUMPY_TYPES[element])
-        return Tensor(use.name, element, array, on_host=True)
+        return Tensor(use.name, element, constant=array, on_host=True)
 
     def _operator(
         self,
-        use: _Use,
+        use: _StoredNode,
         operator: Operator,
         schema: schemas.Schema | schemas.Inferred,
         types: list[int],
     ) -> Tensors:
-        given = {**schema.defaults, **use.attributes}
-        attributes = {_snake_case(name): self._value(use, a) for name, a in given.items()}
+        stored = {**schema.defaults, **use.attributes}
+        attributes = {_snake_case(name): self._value(use, a) for name, a in stored.items()}
         elements = [tensor.element if tensor else 0 for tensor in use.inputs]
         if operator.result_type is not None:
-            chosen = operator.result_type(attributes, elements)
+            chosen = operator.result_type(Signature(attributes, elements, ()))
             each = chosen if isinstance(chosen, tuple) else (chosen,) * len(types)
             if len(each) < len(types):
                 raise self._invalid(use, f"it has {len(types)} outputs, and may have {len(each)}")
-            types = [element or own for element, own in zip(types, each, strict=False)]
+            types = [element or inferred for element, inferred in zip(types, each, strict=False)]
         pairs = zip(use.proto.output, types, strict=True)
         outputs = tuple(Tensor(name, element) if name else None for name, element in pairs)
         if not all(self._check_type(tensor.element, use.name) for tensor in filter(None, outputs)):
@@ -316,41 +327,38 @@ class Importer:
             for name, value in attributes.items()
             if name not in operator.ignores
         }
-        if "version" in operator.keywords:
-            attributes["version"] = schema.version
-        if "element" in operator.keywords:
-            attributes["element"] = types[0]
-        if "input_elements" in operator.keywords:
-            attributes["input_elements"] = elements
-        if "outputs" in operator.keywords:
-            attributes["outputs"] = tuple(tensor is not None for tensor in outputs)
+        supplied = {
+            "version": schema.version,
+            "element": types[0],
+            "input_elements": elements,
+            "outputs": tuple(tensor is not None for tensor in outputs),
+        }
+        attributes |= {name: supplied[name] for name in supplied if name in operator.parameters}
         constants = [tensor.constant if tensor else None for tensor in inputs]
-        if cause := operator.refusal(attributes, elements, constants):
+        if cause := operator.refusal(Signature(attributes, elements, constants)):
             return self._refuse(use, f"{use.kind} {cause}")
         if operator.packs:
             if any(t and t.constant is None for t in inputs[1:]):
                 return self._refuse(use, f"{use.kind} with a weight that is not constant")
             try:
-                inputs, attributes = (
-                    inputs[:1],
-                    {"packed": operator.packs(*constants[1:], **attributes)},
-                )
+                attributes = {"packed": operator.packs(*constants[1:], **attributes)}
             except (TypeError, ValueError) as error:
                 raise self._invalid(
                     use, f"its weight does not fit its attributes: {error}"
                 ) from None
-        guard = use.frame.guard
-        self._place(Node(use.name, operator, inputs, outputs, attributes, guard, module=use.module))
+            inputs = inputs[:1]
+        node = Node(use.name, operator, inputs, outputs, attributes, use.frame.guard, use.module)
+        node.waits = operator.waits
+        self._fold_or_append(node)
         return outputs
 
-    def _value(self, use: _Use, attribute: AttributeProto) -> Any:
+    def _value(self, use: _StoredNode, attribute: AttributeProto) -> Any:
         if attribute.type == AttributeProto.TENSOR:
             return self._stored(use.name, attribute.t)
         value = helper.get_attribute_value(attribute)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
-    def _place(self, node: Node) -> None:
-        """Fold a node of constants, and keep any other."""
+    def _fold_or_append(self, node: Node) -> None:
         if node.operator.folds and all(t.constant is not None for t in filter(None, node.inputs)):
             try:
                 results = self.folder.fold(node, [t.constant if t else None for t in node.inputs])
@@ -365,8 +373,17 @@ class Importer:
         self._nodes.append(node)
 
 
+def _fill_in_scopes(nodes: Sequence[Node]) -> None:
+    """Give a node with no module that of its result's first reader, or else its own name."""
+    readers: dict[Tensor | None, str] = {}
+    for node in reversed(nodes):
+        module = node.scope or next(filter(None, map(readers.get, node.outputs)), "")
+        readers |= dict.fromkeys(node.reads, module)
+        node.scope = module or node.name
+
+
 def declared_shape(info: ValueInfoProto) -> tuple[int | str | None, ...] | None:
-    """Each axis's size, or its name, or None. Some exporters write -1 for an unknown size."""
+    """Return each axis's size, its name or None. Some exporters write -1 for an unknown size."""
     if not info.type.tensor_type.HasField("shape"):
         return None
     return tuple(
@@ -377,7 +394,7 @@ def declared_shape(info: ValueInfoProto) -> tuple[int | str | None, ...] | None:
     )
 
 
-def _inner(use: _Use, prefix: str) -> _Frame:
+def _inner(use: _StoredNode, prefix: str) -> _Frame:
     frame = use.frame
     return replace(frame, tensors=frame.tensors.new_child(), prefix=prefix, depth=frame.depth + 1)
 
@@ -390,8 +407,8 @@ def _opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     return {_domain(entry.domain): entry.version for entry in imports}
 
 
-def _wrong_opset(use: _Use, schema: schemas.Schema | None) -> str | None:
-    """An older opset will do for an operator that has not changed between it and the oldest."""
+def _wrong_opset(use: _StoredNode, schema: schemas.Schema | None) -> str | None:
+    """Say why a node's opset is refused. One below our oldest will do for an unchanged operator."""
     if use.domain:
         return None
     span = f"the opsets are {schemas.OLDEST_OPSET} to {schemas.NEWEST_OPSET}"
@@ -406,19 +423,19 @@ def _wrong_opset(use: _Use, schema: schemas.Schema | None) -> str | None:
     return None
 
 
-def _misused_type(use: _Use, inputs: Sequence[int], outputs: Sequence[int]) -> str | None:
-    """The types that are held in a wider one can be quantised to, moved and widened, no more."""
+def _misused_type(use: _StoredNode, inputs: Sequence[int], outputs: Sequence[int]) -> str | None:
+    """Say why a node may not use int4 or float8, which can only be made, moved and widened."""
     name = use.proto.op_type
     taken = () if name in _READING_QUANTIZED or OPERATORS[use.kind].folds else inputs
-    given = outputs if OPERATORS[use.kind].converts else ()
-    misused = QUANTIZED_ONLY.intersection((*taken, *given))
+    produced = outputs if OPERATORS[use.kind].converts else ()
+    misused = QUANTIZED_ONLY.intersection((*taken, *produced))
     return f"{use.kind} with the type {type_name(min(misused))}" if misused else None
 
 
 def _resolved(attributes: Iterable[AttributeProto], of_call: Attributes) -> Attributes:
-    """A node's attributes, with those that refer to its function's replaced, or dropped."""
-    found = {a.name: of_call.get(a.ref_attr_name) if a.ref_attr_name else a for a in attributes}
-    return {name: attribute for name, attribute in found.items() if attribute is not None}
+    """Replace the attributes that refer to those of a function's call, or drop them if unset."""
+    by_name = {a.name: of_call.get(a.ref_attr_name) if a.ref_attr_name else a for a in attributes}
+    return {name: attribute for name, attribute in by_name.items() if attribute is not None}
 
 
 def _snake_case(name: str) -> str:

@@ -83,7 +83,7 @@ class Matcher:
         if result is x:
             return 0
         if result.constant is not None:
-            return result.constant.ndim
+            return int(result.constant.ndim)
         operands = self._makers[result].operands(on_host=False)
         return max(self.constant_rank(operand, x) for operand in operands)
 

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lapilli.engine.dtypes import FLOATS
+from lapilli.frontend.graph import needed_for
 from lapilli.onnx import fused
 from lapilli.onnx.elements import bits_of
-from lapilli.onnx.graph import Graph, Node, Tensor, needed_for
+from lapilli.onnx.graph import Graph, Node, Tensor
 from lapilli.onnx.matching import MOST_STEPS, Matcher, either_way, factors, first, number
 from lapilli.onnx.operators.block_quantized import pack_dequantized
 from lapilli.onnx.operators.registry import Operator

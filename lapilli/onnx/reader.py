@@ -14,10 +14,11 @@ from onnx import ModelProto, TensorProto, numpy_helper
 from lapilli.base.errors import DTypeError, FormatError, LimitError, ShapeError
 from lapilli.base.integers import ceil_div
 from lapilli.engine.dtypes import Array
-from lapilli.frontend import extents
-from lapilli.onnx import limits
+from lapilli.frontend import values
 from lapilli.onnx.elements import NUMPY_TYPES, QUANTIZED_ONLY, bits_of
+from lapilli.onnx.structure import MAX_NESTING
 
+_MAX_BYTES = 2**31 - 1  # This is protobuf's limit. Larger weights go in external data files.
 _LFS_START = b"version https://git-lfs"
 _LFS = "a Git LFS pointer, not the file itself; fetch that with `git lfs pull`"
 _OTHER_KINDS = {
@@ -63,7 +64,7 @@ class ModelFile:
         """The values of a tensor whose element type is in NUMPY_TYPES."""
         what = f"{self.name}: the tensor {tensor.name!r}"
         try:
-            extents.check_shape(tensor.dims)
+            values.check_shape(tensor.dims)
         except (LimitError, ShapeError) as error:
             raise type(error)(f"{what}: {error}") from None
         if tensor.data_location == TensorProto.EXTERNAL:
@@ -84,9 +85,9 @@ class ModelFile:
         return path.read_bytes()
 
     def _check_size(self, size: int) -> None:
-        if size > limits.MODEL_BYTES:
+        if size > _MAX_BYTES:
             raise LimitError(
-                f"{self.name} has {size} bytes, and an ONNX file at most {limits.MODEL_BYTES}; "
+                f"{self.name} has {size} bytes, and an ONNX file at most {_MAX_BYTES}; "
                 "save the model with its weights as external data"
             )
 
@@ -98,7 +99,7 @@ class ModelFile:
         except DecodeError as error:
             if "depth" in str(error).lower():
                 raise LimitError(
-                    f"{self.name} nests its graphs deeper than the limit of {limits.NESTING}"
+                    f"{self.name} nests its graphs deeper than the limit of {MAX_NESTING}"
                 ) from None
             if data.startswith(_IR_VERSION_TAG):
                 raise FormatError(

@@ -13,7 +13,7 @@ from lapilli.onnx.operators.registry import Operator
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29  # the operators are written against this one; later changes are not known
-_SUPPLIED = {"outputs", "element", "input_elements", "engine", "packed"}  # by the importer
+_SUPPLIED = {"outputs", "element", "input_elements", "call", "packed"}  # by the importer
 _OPTION = defs.OpSchema.FormalParameterOption
 
 
@@ -113,7 +113,7 @@ class Inferred:
         self, inputs: Sequence[Tensor | None], outputs: int, given: Mapping[str, AttributeProto]
     ) -> None:
         named = {name.lower() for name in given} | _SUPPLIED
-        for slot, each in enumerate(self._operator.parameters):
+        for slot, each in enumerate(self._operator.parameters.values()):
             is_input = each.kind == each.POSITIONAL_OR_KEYWORD
             present = [*inputs, None][min(slot, len(inputs))] if is_input else each.name in named
             if (

@@ -9,22 +9,21 @@ from typing import Any
 from numpy.typing import DTypeLike
 from onnx import ModelProto, ValueInfoProto, shape_inference
 
-from lapilli.base.errors import ArgumentError, DTypeError
+from lapilli.base.errors import ArgumentError, DTypeError, UnsupportedError
 from lapilli.base.lru import Lru
 from lapilli.engine import dtypes
 from lapilli.engine.dtypes import Array
 from lapilli.engine.engine import Engine, default_engine
-from lapilli.engine.matrix import Matrix
-from lapilli.frontend.refusals import Refusals
+from lapilli.frontend.graph import Refusals, needed_for
 from lapilli.frontend.values import Data
-from lapilli.onnx import options, patterns, placement
+from lapilli.onnx import options, patterns
 from lapilli.onnx.binding import IOBinding, OrtValue
 from lapilli.onnx.elements import type_name
 from lapilli.onnx.feeds import NodeArg, checked, listing
-from lapilli.onnx.graph import Graph, needed_for
+from lapilli.onnx.graph import Graph, place
 from lapilli.onnx.importer import Importer, declared_shape
+from lapilli.onnx.model import Model
 from lapilli.onnx.options import RunOptions, SessionOptions
-from lapilli.onnx.program import Program
 from lapilli.onnx.reader import ModelFile
 
 _KEPT_OVERRIDES = 2  # each set of initializers that is fed has its own copy of the weights
@@ -78,13 +77,13 @@ class InferenceSession:
         if self._file is not None and isinstance(path_or_bytes, ModelProto):
             self._file.detach()
         engine = engine or (default_engine() if device is None else Engine(device))
-        self._program = Program(graph, engine, allowance, self._dtype)
-        self._overriding: Lru[frozenset[str], Program] = Lru(_KEPT_OVERRIDES)
+        self._model = Model(graph, engine, allowance, self._dtype)
+        self._overriding: Lru[frozenset[str], Model] = Lru(_KEPT_OVERRIDES)
         self._lock = threading.RLock()
 
     @property
     def engine(self) -> Engine:
-        return self._program.engine
+        return self._model.engine
 
     def get_inputs(self) -> list[NodeArg]:
         return _copies(self._inputs)
@@ -93,7 +92,7 @@ class InferenceSession:
         return _copies(self._outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        """The inputs that have a default."""
+        """Return the inputs that have a default."""
         return _copies(self._defaults)
 
     def get_modelmeta(self) -> ModelMetadata:
@@ -114,9 +113,9 @@ class InferenceSession:
         input_feed: Mapping[str, Any],
         run_options: RunOptions | None = None,
     ) -> list[Array]:
-        """The named outputs, or all of them for None, as fresh arrays of their declared types."""
-        program, results = self._run(output_names, input_feed, run_options)
-        return [program.on_host(name, value) for name, value in results]
+        """Return the named outputs, or all for None, as fresh arrays of their declared types."""
+        model, results = self._run(output_names, input_feed, run_options)
+        return [model.as_array(name, value) for name, value in results]
 
     def run_with_ort_values(
         self,
@@ -124,9 +123,9 @@ class InferenceSession:
         input_dict_ort_values: Mapping[str, Any],
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
-        """`run`, with results that stay on the device."""
-        program, results = self._run(output_names, input_dict_ort_values, run_options)
-        return [_on_device(program, name, value) for name, value in results]
+        """Run as `run` does, but leave the results on the device."""
+        model, results = self._run(output_names, input_dict_ort_values, run_options)
+        return [_on_device(model, name, value) for name, value in results]
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self.engine)
@@ -138,45 +137,45 @@ class InferenceSession:
             raise ArgumentError(
                 f"run: no output is bound; the model gives {listing(self._outputs)}"
             )
-        program, results = self._run(list(iobinding.outputs), iobinding.inputs, run_options)
-        found, writes = [], []
+        model, results = self._run(list(iobinding.outputs), iobinding.inputs, run_options)
+        bound, writes = [], []
         for name, value in results:
             target = iobinding.outputs[name]
             if target == "cpu" or (isinstance(target, OrtValue) and target.device_name() == "cpu"):
-                result = OrtValue(program.on_host(name, value))
+                result = OrtValue(model.as_array(name, value))
             else:
-                result = _on_device(program, name, value)
+                result = _on_device(model, name, value)
             if isinstance(target, OrtValue):
                 target.check_fits(result, f"run: the output {name!r}")
                 writes.append((target, result))
-            found.append(target if isinstance(target, OrtValue) else result)
+            bound.append(target if isinstance(target, OrtValue) else result)
         for target, result in writes:  # only once all fit, so that a failed run changes none
             target.update_inplace(result)
-        iobinding.results = found
+        iobinding.results = bound
 
     def _run(
         self, names: Sequence[str] | None, feed: Mapping[str, Any], run_options: RunOptions | None
-    ) -> tuple[Program, list[tuple[str, Data]]]:
+    ) -> tuple[Model, list[tuple[str, Data]]]:
         options.check_run_options(run_options)
         wanted = self._wanted(names)
         self._check_names(feed)
         with self._lock:
-            program = self._overriding_these({each.name for each in self._defaults} & feed.keys())
-            inputs = program.graph.inputs
+            model = self._model_for({each.name for each in self._defaults} & feed.keys())
+            inputs = model.graph.inputs
             given = {
                 name: checked(tensor, feed[name], self.engine) for name, tensor in inputs.items()
             }
-            results = _unshared(program.run(wanted, given), program.graph, wanted)
-            return program, list(zip(wanted, results, strict=True))
+            results = model.run(wanted, given)
+            return model, list(zip(wanted, results, strict=True))
 
-    def _overriding_these(self, fed: set[str]) -> Program:
-        """Defaults are folded as constants, so feeding them takes another program."""
+    def _model_for(self, fed: set[str]) -> Model:
+        """Defaults are folded as constants, so feeding them takes another `Model`."""
         if not fed or self._file is None:
-            return self._program
-        if (program := self._overriding.get(frozenset(fed))) is None:
+            return self._model
+        if (model := self._overriding.get(frozenset(fed))) is None:
             graph, allowance = load(self._file, fed)
-            program = Program(graph, self.engine, allowance, self._dtype)
-        return self._overriding.put(frozenset(fed), program)
+            model = Model(graph, self.engine, allowance, self._dtype)
+        return self._overriding.put(frozenset(fed), model)
 
     def _describe(self, model: ModelProto, graph: Graph) -> None:
         def described(info: ValueInfoProto, element: int) -> NodeArg:
@@ -209,7 +208,7 @@ class InferenceSession:
         return [str(name) for name in wanted or known]
 
     def _check_names(self, feed: Mapping[str, Any]) -> None:
-        inputs = self._program.graph.inputs
+        inputs = self._model.graph.inputs
         if not isinstance(feed, Mapping):
             raise DTypeError(
                 f"run: input_feed must be a dict of arrays by name, not {type(feed).__name__}; "
@@ -225,34 +224,25 @@ class InferenceSession:
 
 
 def load(file: ModelFile, fed: Collection[str] = ()) -> tuple[Graph, int]:
-    """The graph as it will run, and the bytes that a plan may fold. This needs no device."""
+    """Return the graph as it will run, and the bytes that a walk may fold. It needs no device."""
     refusals = Refusals(file.name)
     importer = Importer(file, refusals, fed)
     graph = importer.graph()
     if not refusals:  # else the graph has gaps, across which nothing can be traced back
         graph.nodes = needed_for(graph.outputs.values(), graph.nodes)
-    placement.place(graph, refusals)
-    refusals.raise_any()
+    place(graph, refusals)
+    if refusals:
+        raise UnsupportedError(str(refusals))
     patterns.rewrite(graph)
     return graph, importer.folder.allowance
 
 
-def _unshared(results: Sequence[Data], graph: Graph, names: Sequence[str]) -> list[Data]:
-    """Copy each output that is also an input or an earlier output, since matrices are mutable."""
-    taken, own = set(graph.inputs.values()), []
-    for name, value in zip(names, results, strict=True):
-        is_shared = isinstance(value, Matrix) and graph.outputs[name] in taken
-        own.append(value.copy() if is_shared else value)
-        taken.add(graph.outputs[name])
-    return own
-
-
-def _on_device(program: Program, name: str, value: Data) -> OrtValue:
-    return OrtValue(program.on_device(name, value), program.graph.outputs[name].dtype)
+def _on_device(model: Model, name: str, value: Data) -> OrtValue:
+    return OrtValue(model.as_matrix(name, value), model.graph.outputs[name].dtype)
 
 
 def _outputs(model: ModelProto) -> Sequence[ValueInfoProto]:
-    """With the shapes that ONNX infers, if the model leaves any out."""
+    """Return the model's outputs, with the shapes that ONNX infers if the model omits any."""
     outputs = list(model.graph.output)
     if all(declared_shape(info) is not None for info in outputs):
         return outputs

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from onnx import FunctionProto, GraphProto, NodeProto
 
 from lapilli.base.errors import FormatError, LimitError
-from lapilli.onnx import limits
 
+MAX_NESTING = 24  # of subgraphs and functions together
+MAX_NODES = 200_000  # after functions are expanded
 FunctionKey = tuple[str, str, str]  # domain, name, overload
 
 
@@ -25,7 +26,7 @@ def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
 def in_order(
     nodes: Sequence[NodeProto], known: Callable[[str], bool], model: str
 ) -> Iterator[tuple[int, NodeProto]]:
-    """Each node and its index, once its inputs are `known`. The caller defines its outputs.
+    """Yield each node and its index once its inputs are `known`. The caller defines its outputs.
 
     ONNX asks for sorted nodes, but tools that edit graphs often append theirs at the end.
     """
@@ -50,7 +51,7 @@ def in_order(
 
 
 def _reads(node: NodeProto) -> Iterator[str]:
-    """Its inputs, and the outer names that its subgraphs use."""
+    """Yield a node's inputs, and the outer names that its subgraphs use."""
     yield from node.input
     for graph in subgraphs(node):
         own = {value.name for values in (graph.input, graph.initializer) for value in values}
@@ -88,14 +89,14 @@ def check_size(
 
 
 def check_depth(depth: int, model: str) -> None:
-    if depth > limits.NESTING:
+    if depth > MAX_NESTING:
         raise LimitError(
-            f"{model} nests its graphs and functions deeper than the limit of {limits.NESTING}"
+            f"{model} nests its graphs and functions deeper than the limit of {MAX_NESTING}"
         )
 
 
 def check_count(count: int, model: str) -> None:
-    if count > limits.NODES:
+    if count > MAX_NODES:
         raise LimitError(
-            f"{model} has more nodes than the limit of {limits.NODES}, with its functions expanded"
+            f"{model} has more nodes than the limit of {MAX_NODES}, with its functions expanded"
         )

@@ -10,14 +10,39 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 from torch.utils.checkpoint import CheckpointPolicy
 
-from lapilli.torch import doubles, whole
+import lapilli as lp
+from lapilli.engine import dtypes
+from lapilli.engine.dtypes import FLOATS
+from lapilli.torch import origins, whole
 from lapilli.torch.decompositions import decompositions
-from lapilli.torch.graph import Graph
-from lapilli.torch.nodes import base_of, draws
-from lapilli.torch.options import read_options
-from lapilli.torch.program import Program
+from lapilli.torch.graph import Graph, base_of
+from lapilli.torch.program import CompiledGraph, Options
 
 _SAVED_FROM = "lapilli_saved_from"  # in a forward graph's metadata
+_OPTIONS = ("engine", "dtype", "fallback", "frozen")
+
+
+def _read_options(options: Mapping[str, Any], mode: str | None) -> Options:
+    if mode is not None:
+        raise lp.ArgumentError(f"torch.compile: the mode {mode!r} is Inductor's; leave it out")
+    if unknown := [name for name in options if name not in _OPTIONS]:
+        raise lp.ArgumentError(
+            f"torch.compile: Lapilli has no option {unknown[0]!r}; it takes {', '.join(_OPTIONS)}"
+        )
+    engine, dtype = options.get("engine"), options.get("dtype")
+    flags = {name: options.get(name, False) for name in ("fallback", "frozen")}
+    if engine is not None and not isinstance(engine, lp.Engine):
+        raise lp.DTypeError(f"torch.compile: engine must be an Engine or None, not {engine!r}")
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise lp.DTypeError(f"torch.compile: {name} must be True or False, not {flag!r}")
+    named = str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype
+    stored = dtypes.resolve(named, "torch.compile")
+    if stored not in FLOATS:
+        raise lp.DTypeError(
+            f"torch.compile: dtype must be float32, float16 or bfloat16, not {dtype!r}"
+        )
+    return Options(engine, stored, **flags)
 
 
 def backend(
@@ -27,11 +52,11 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """The back end. `options` may have `engine`, `dtype`, `fallback` and `frozen`."""
-    chosen = read_options(options or {}, mode)
-    double_inputs = doubles.entering(module)
+    """Compile Dynamo's graph. `options` may have `engine`, `dtype`, `fallback` and `frozen`."""
+    chosen = _read_options(options or {}, mode)
+    double_inputs = origins.double_inputs(module)
 
-    def compiled(module: GraphModule, _: Any, *, backward: bool = False) -> Program:
+    def compiled(module: GraphModule, _: Any, *, backward: bool = False) -> CompiledGraph:
         lasting = () if backward else _lasting_inputs()
         graph = Graph(
             module,
@@ -40,7 +65,7 @@ def backend(
             double_inputs=double_inputs,
             fallback=chosen.fallback,
         )
-        return Program(graph, lasting, chosen)
+        return CompiledGraph(graph, lasting, chosen)
 
     through_aot = aot_autograd(
         fw_compiler=compiled,
@@ -54,7 +79,7 @@ def backend(
 
 
 def _lasting_inputs() -> Sequence[int]:
-    """Where the parameters and buffers are among the inputs."""
+    """Return the positions of the parameters and buffers among the inputs."""
     context = torch._guards.TracingContext.try_get()
     return context.fw_metadata.static_input_indices if context and context.fw_metadata else ()
 
@@ -66,7 +91,7 @@ def _partition(joint: GraphModule, inputs: Any, **keywords: Any) -> tuple[GraphM
     cannot draw the same random numbers again, so those are saved even under `checkpoint`.
     """
     for node in joint.graph.nodes:
-        if draws(node):
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
         elif node.op == "call_function" and base_of(node).op == "placeholder":
             node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _FRAME = re.compile(r'File "(.+)", line (\d+), in ')
@@ -24,7 +24,7 @@ _names: weakref.WeakKeyDictionary[Any, dict[int, str]] = weakref.WeakKeyDictiona
 
 
 def module_of(node: Node) -> str:
-    """From the module whose code the graph is, as `named_modules` writes it."""
+    """Return the path of a node's module within the compiled one, as `named_modules` writes it."""
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
     if not stack:
         return ""
@@ -32,7 +32,18 @@ def module_of(node: Node) -> str:
     return _KEY.sub(r".\1", _ROOT.sub("", path.replace("getattr(", ""))).lstrip(".")
 
 
-def input_name(node: Node) -> str:
+def double_inputs(module: GraphModule) -> list[str]:
+    """Name the float64 inputs of Dynamo's graph, apart from the numbers that it made tensors of."""
+    names = []
+    for node in module.graph.find_nodes(op="placeholder"):
+        value, argument = node.meta.get("example_value"), node.meta.get("grapharg")
+        is_double = isinstance(value, torch.Tensor) and value.dtype == torch.float64
+        if is_double and (value.ndim or not (argument and argument.pass_arg_as_tensor)):
+            names.append(_input_name(node))
+    return names
+
+
+def _input_name(node: Node) -> str:
     """Name an input of Dynamo's graph as the user's code does."""
     source = getattr(node, "_dynamo_source", None)
     if source is None:
@@ -41,7 +52,7 @@ def input_name(node: Node) -> str:
 
 
 def running_module() -> str:
-    """The path of the module that is running, in which a graph begins after a break."""
+    """Return the path of the module that is running. After a break, a graph begins inside it."""
     frame: types.FrameType | None = sys._getframe(1)
     modules = []
     while frame:
@@ -59,15 +70,15 @@ def _name_in(outer: Any, inner: Any) -> str:
 
 
 def source_of(node: Node) -> tuple[str, int] | None:
-    """The innermost line outside PyTorch, or else the innermost."""
+    """Return the file and line of a node's innermost frame, outside PyTorch if there is one."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
-    return (own[-1][0], int(own[-1][1])) if own else None
+    users = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
+    return (users[-1][0], int(users[-1][1])) if users else None
 
 
 @functools.lru_cache(maxsize=4096)
 def caller_at(source: tuple[str, int] | None) -> Callable[[Callable[[], Any]], Any]:
-    """Calls a function as if from that line, which traces and tracebacks then name."""
+    """Make a caller that seems to stand at that line, so that traces and tracebacks name it."""
     call = lambda function: function()  # noqa: E731
     if source is not None:
         file, line = source

@@ -1,37 +1,42 @@
-"""Running a graph: tensors in, a captured program for each of its stages, and tensors out."""
+"""Calling a compiled graph: tensors in, a program on the device, and tensors out."""
 
-import operator
+import functools
+import math
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor
-from torch.fx import Node
+from torch import Tensor, fx
 from torch.fx.node import map_arg
+from torch.utils.weak import WeakIdKeyDictionary
 
 import lapilli as lp
 from lapilli import Matrix, ops
-from lapilli.engine.dtypes import FLOAT32, DType
+from lapilli.engine.dtypes import FLOAT32, FLOATS, DType
 from lapilli.engine.engine import core_of
-from lapilli.torch import origins, residents, saved, tensors
-from lapilli.torch.graph import Graph, Step
-from lapilli.torch.nodes import traced
-from lapilli.torch.options import Options
-from lapilli.torch.plans import Plan, Plans
-from lapilli.torch.walk import Check, Walk, raise_failed
+from lapilli.frontend.graph import Stage
+from lapilli.frontend.interpreter import Interpreter, Program, Results, Run, with_types
+from lapilli.frontend.values import OVERFLOW, cast
+from lapilli.torch import doubles, origins, tensors
+from lapilli.torch.graph import WHERE, Graph, Node, Value
+from lapilli.torch.weights import Programs, Weights, is_resident
+
+# What the forward graph saves for the backward one stays on the device, and autograd gets a tensor
+# of one element in its place. The key is that tensor's storage, which is all that `detach` keeps.
+_saved_matrices: Any = WeakIdKeyDictionary()
 
 
-class _Queued(NamedTuple):
-    """What a stage's captured program gives. Nothing of it has been read yet."""
+@dataclass(frozen=True)
+class Options:
+    engine: lp.Engine | None = None
+    dtype: DType = FLOAT32  # in which float32 weights are stored
+    fallback: bool = False
+    frozen: bool = False  # the user promises to change no weight behind PyTorch's back
 
-    results: Sequence[Any] = ()
-    checks: Sequence[Check] = ()
-    flags: Matrix | None = None
 
-
-class Program:
+class CompiledGraph:
     """AOT Autograd calls this in the place of a graph.
 
     `lasting` says which of the inputs are parameters and buffers, which outlive a call.
@@ -39,10 +44,11 @@ class Program:
 
     def __init__(self, graph: Graph, lasting: Collection[int], options: Options) -> None:
         self._graph, self._options = graph, options
-        used = {node for step in graph.steps.values() if not step.in_pytorch for node in step.reads}
-        self._uploaded = [node for node in graph.inputs if node in used]
+        used = {value for node in graph.nodes if not node.external for value in node.inputs}
+        self._uploaded = [value for value in graph.inputs if value in used]
         self._lasting = {graph.inputs[index] for index in lasting}
-        self._plans = Plans(graph)
+        build = functools.partial(Program, graph.nodes, graph.wanted, _Interpreter)
+        self._programs = Programs(graph.weights, build)
         self._warned = False
         self._weights_changed = False  # in the last call, without PyTorch's knowledge
         self._boxed_call = True  # tells AOT Autograd to give the arguments as one list
@@ -52,29 +58,29 @@ class Program:
         graph, engine = self._graph, self._options.engine or lp.default_engine()
         run = _Run(graph, engine, dict(zip(graph.inputs, arguments, strict=True)))
         arguments.clear()
-        plan, first = self._start(run, engine)
-        for number in range(len(plan)):
-            run.finish(plan, number, run.queue(plan, number) if number else first)
-        kept = graph.saved_from if saved.can_stay() else len(graph.outputs)
+        run.execute(*self._start(run, engine))
+        # A hook, such as `save_on_cpu`, wants to look at what is saved.
+        has_hook = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+        count = len(graph.outputs) if has_hook else graph.saved_from
         return [
-            *map_arg(graph.outputs[:kept], run.output),
-            *map_arg(graph.outputs[kept:], run.kept),
+            *map_arg(graph.outputs[:count], run.output),
+            *map_arg(graph.outputs[count:], run.saved),
         ]
 
-    def _start(self, run: "_Run", engine: lp.Engine) -> tuple[Plan, _Queued]:
+    def _start(self, run: "_Run", engine: lp.Engine) -> tuple[Program, Results]:
         """Queue the first stage, on the weights as they now are.
 
         Weights that are likely to be unchanged are checked while the device already works. A
         stage has no side effects until it is read, so if one has changed, it is queued again.
         """
         sources = self._weight_sources(run.on_host)
-        parameters = [n for n, (t, _) in sources.items() if isinstance(t, torch.nn.Parameter)]
-        weights = residents.Weights(engine, sources)
+        parameters = [v for v, (t, _) in sources.items() if isinstance(t, torch.nn.Parameter)]
+        weights = Weights(engine, sources)
 
-        def queue() -> tuple[Plan, _Queued]:
+        def queue() -> tuple[Program, Results]:
             run.on_device |= weights.matrices
-            plan = self._plans.get(engine, weights.residents, parameters)
-            return plan, run.queue(plan, 0)
+            program = self._programs.get(engine, weights.residents, parameters)
+            return program, run.queue(program, program.stages[0])
 
         if self._options.frozen:
             return queue()
@@ -102,109 +108,143 @@ class Program:
         if refusals and not warned:
             warnings.warn(f"{refusals}\nThese run in PyTorch, on the CPU.", stacklevel=1)
 
-    def _weight_sources(self, given: Mapping[Node, Any]) -> dict[Node, tuple[Tensor, DType]]:
+    def _weight_sources(self, inputs: Mapping[Value, Any]) -> dict[Value, tuple[Tensor, DType]]:
         """Pick the inputs that stay on the device, and the element type that each has there."""
         return {
-            node: (value, self._stored_type(node, value))
-            for node in self._uploaded
-            if isinstance(value := given.get(node), Tensor)
-            if node in self._lasting
-            or isinstance(value, torch.nn.Parameter)
-            or residents.is_resident(value)
+            value: (tensor, self._stored_type(value, tensor))
+            for value in self._uploaded
+            if isinstance(tensor := inputs.get(value), Tensor)
+            if value in self._lasting
+            or isinstance(tensor, torch.nn.Parameter)
+            or is_resident(tensor)
         }
 
-    def _stored_type(self, node: Node, tensor: Tensor) -> DType:
+    def _stored_type(self, value: Value, tensor: Tensor) -> DType:
         """A parameter is narrowed only where its rounded values cannot reach the user's tensors."""
         dtype = tensors.held_as(tensor.dtype)
         is_matrix = isinstance(tensor, torch.nn.Parameter) and tensor.ndim > 1
-        narrows = dtype == FLOAT32 and is_matrix and node in self._graph.weights
+        narrows = dtype == FLOAT32 and is_matrix and value in self._graph.weights
         return self._options.dtype if narrows else dtype
 
 
-class _Run:
-    """One call's values. Each crosses the bus when the other side first needs it."""
-
-    def __init__(self, graph: Graph, engine: lp.Engine, inputs: dict[Node, Any]) -> None:
-        self._graph, self._engine = graph, engine
-        self._at = "" if graph.backward else origins.running_module()
+class _Run(Run):
+    def __init__(self, graph: Graph, engine: lp.Engine, inputs: dict[Value, Any]) -> None:
+        super().__init__(engine, "" if graph.backward else origins.running_module(), inputs)
+        self._graph = graph
         # PyTorch's generator gives the seed, so that `torch.manual_seed` repeats a run.
         self._seed = int(torch.randint(2**62, (), device="cpu")) if graph.draws else None
-        self.on_host, self.on_device = inputs, dict[Node, Any]()
-        for node, value in list(inputs.items()) if graph.backward else ():
-            if isinstance(value, Tensor) and (matrix := saved.behind(value)) is not None:
-                self.on_device[node] = matrix.to(engine)
-                del inputs[node]
+        for value, data in list(inputs.items()) if graph.backward else ():
+            if isinstance(data, Tensor) and data.untyped_storage() in _saved_matrices:
+                self.on_device[value] = _saved_matrices[data.untyped_storage()].to(engine)
+                del inputs[value]
         for node in graph.folded:
-            self._run_in_pytorch(node)
+            self.run_external(node)
 
-    def queue(self, plan: Plan, number: int) -> _Queued:
-        stage, replay = plan[number]
-        if not stage.nodes:
-            return _Queued()
-        with self._seeded(number):
-            return _Queued(*replay(self._at, [*map(self.device_value, stage.takes)]))
-
-    def finish(self, plan: Plan, number: int, queued: _Queued) -> None:
-        """Accept a stage's results, and run the steps that had to wait for them."""
-        stage, _ = plan[number]
-        self.on_device.update(zip(stage.gives, queued.results, strict=True))
-        raise_failed(queued.checks, queued.flags)
-        for step in stage.waiting:
-            self._run_alone(step)
-
-    def device_value(self, node: Node) -> Any:
-        """Give a node's matrix or number, which is uploaded if it is only on the host."""
-        if node not in self.on_device:
-            value = self.host_value(node)
-            self.on_device[node] = self._upload(node, value) if isinstance(value, Tensor) else value
-        return self.on_device[node]
-
-    def host_value(self, node: Node) -> Any:
-        """Give a node's tensor or number, which is downloaded if it is only on the device."""
-        if node not in self.on_host:
-            if node.op == "get_attr":
-                value = operator.attrgetter(node.target)(self._graph.module)
-            elif isinstance(value := self.on_device[node], Matrix):
-                like = traced(node)
-                value = tensors.download(value, like.dtype, tensors.memory_order(like))
-            self.on_host[node] = value
-        return self.on_host[node]
-
-    def output(self, node: Node) -> Any:
-        """Give the caller's tensor. One that aliases another is made as a view on the host."""
-        if node not in self._graph.views:
-            return self.host_value(node)
-        return node.target(*map_arg(node.args, self.output), **map_arg(node.kwargs, self.output))
-
-    def kept(self, node: Node) -> Any:
-        """Give what the backward graph gets for a node: its tensor, or a handle to its matrix."""
-        value = self.on_device.get(node)
-        if node.op == "placeholder" or node in self._graph.folded or not isinstance(value, Matrix):
-            return self.output(node)
-        return saved.stand_in(value, traced(node).dtype)
-
-    def _seeded(self, number: int) -> AbstractContextManager[None]:
+    def queue(self, program: Program, stage: Stage) -> Results:
         """Each stage has a seed of its own, so one that is queued twice draws the same numbers."""
         if self._seed is None:
-            return nullcontext()
-        return core_of(self._engine).seeded(self._seed + number)
+            return super().queue(program, stage)
+        with core_of(self.engine).seeded(self._seed + stage.number):
+            return super().queue(program, stage)
 
-    def _upload(self, node: Node, tensor: Tensor) -> Matrix:
+    def upload(self, value: Value, data: Any) -> Any:
+        if not isinstance(data, Tensor):
+            return data
         # Autograd gives zeros as the gradient of an output that the loss does not use.
-        if node in self._graph.output_gradients and tensors.is_zero(tensor):
-            zero = self._engine.zeros((), tensors.held_as(tensor.dtype))
-            return ops.broadcast_to(zero, tuple(tensor.shape))
-        what = "an input" if node.op == "placeholder" else node.name
-        return tensors.upload(self._engine, tensor, what)
+        if value.name.startswith("tangents_") and tensors.is_zero(data):
+            zero = self.engine.zeros((), tensors.held_as(data.dtype))
+            return ops.broadcast_to(zero, tuple(data.shape))
+        what = "an input" if value in self._graph.inputs else value.name
+        return tensors.upload(self.engine, data, what)
 
-    def _run_in_pytorch(self, node: Node) -> None:
-        arguments, keywords = map_arg((node.args, node.kwargs), self.host_value)
-        self.on_host[node] = node.target(*arguments, **keywords)
+    def download(self, value: Value, data: Any) -> Any:
+        if not isinstance(data, Matrix):
+            return data
+        return tensors.download(data, value.traced.dtype, tensors.memory_order(value.traced))
 
-    def _run_alone(self, step: Step) -> None:
-        if step.in_pytorch:
-            return self._run_in_pytorch(step.node)
-        operands = {node: self.device_value(node) for node in step.reads}
-        walk = Walk(self._graph, self._engine, operands, self._at)
-        raise_failed(*walk.run([step], [step.node]))
-        self.on_device[step.node] = walk.known[step.node]
+    def output(self, node: fx.Node) -> Any:
+        """Return the caller's tensor. One that aliases another is made as a view on the host."""
+        if node not in self._graph.views:
+            return self.host_data(self._graph.values[node])
+        return node.target(*map_arg(node.args, self.output), **map_arg(node.kwargs, self.output))
+
+    def saved(self, node: fx.Node) -> Any:
+        """Return what autograd saves for a node: its tensor, or one that stands for its matrix."""
+        value = self._graph.values[node]
+        matrix = self.on_device.get(value)
+        is_the_hosts = node.op == "placeholder" or value in self._graph.folded_values
+        if is_the_hosts or not isinstance(matrix, Matrix):
+            return self.output(node)
+        fill = math.nan if value.traced.is_floating_point() else 0
+        tensor = torch.full((), fill, dtype=value.traced.dtype, device="cpu").expand(matrix.shape)
+        _saved_matrices[tensor.untyped_storage()] = matrix
+        return tensor
+
+
+class _Interpreter(Interpreter):
+    """PyTorch adds the model's source lines, the shadows of doubles, and overflows that wait."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._shadows = doubles.Shadows()
+        self._leaving: set[Value] = set()
+        # For a result that a `where` may yet discard: where it has left int32, and in which node.
+        self._overflowed: dict[Value, tuple[Matrix, Node]] = {}
+
+    def run(self, nodes: Sequence[Node], outputs: Sequence[Value]) -> Results:
+        stage = set(nodes)
+        self._leaving = {value for value in outputs if not stage.issuperset(value.readers)}
+        return super().run(nodes, outputs)
+
+    def operand(self, node: Node, slot: int, data: Any) -> Any:
+        value, rule = node.inputs[slot], node.operator
+        if isinstance(data, Tensor):
+            if value not in self.uploads:
+                self.uploads[value] = tensors.upload(self.engine, data, "a constant")
+            data = self.uploads[value]
+        if not isinstance(data, Matrix):
+            return data
+        if not rule.moves and node.positions[slot] not in rule.weights:
+            data = cast(data, value.dtype)  # It may be a weight that is stored in 16 bits.
+        return data[None] if rule.along and not data.ndim else data
+
+    def record(self, node: Node, operands: Sequence[Any]) -> list[Any]:
+        results = super().record(node, operands)
+        if node.has_shadows:
+            arguments, keywords = node.bind(operands)
+            call = self.unchecked_call(node)
+
+            def compute(shadows: Sequence[Any]) -> list[Any]:
+                return with_types(node, node.apply_bound(shadows, keywords, call))
+
+            masks = list(self._shadows.follow(node, arguments, results, compute))
+            for value, result in zip(node.outputs, results, strict=True):
+                if value in self._leaving:
+                    masks += self._shadows.judge(value, result)
+            for wrong in masks:
+                self.require(node, wrong, lp.LimitError, doubles.TOO_COARSE)
+        return results
+
+    def record_in_scope(self, node: Node) -> list[Any]:
+        record = functools.partial(super().record_in_scope, node)
+        return origins.caller_at(node.source)(record)  # type: ignore[no-any-return]
+
+    def check_overflow(self, node: Node, operands: Sequence[Any], result: Any) -> None:
+        """An element that has left int32 is an error, unless a `where` discards it."""
+        if node.operator.reads_shape:
+            return
+        inherited = {v: self._overflowed[v] for v in node.inputs if v in self._overflowed}
+        masks = [mask for mask, _ in inherited.values()]
+        if inherited and node.origin.target is WHERE:
+            sides = [inherited[v][0] if v in inherited else False for v in node.inputs[1:]]
+            masks = [ops.where(operands[0], *sides)]
+        if (wrong := self.find_overflow(node, operands, result)) is not None:
+            masks.append(wrong | ops.isnan(result) if result.dtype in FLOATS else wrong)
+        if not masks:
+            return
+        wrong, output = functools.reduce(ops.logical_or, masks), node.outputs[0]
+        origin = next((origin for _, origin in inherited.values()), node)
+        if output and output.is_selected and output not in self._leaving:
+            self._overflowed[output] = wrong, origin
+        else:
+            self.require(origin, wrong, lp.LimitError, OVERFLOW)

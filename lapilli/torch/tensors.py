@@ -1,26 +1,34 @@
-"""Tensors to the device and back, with their types and the order of their axes in memory."""
+"""Tensors to the device and back, and what is read from their memory: bytes, digests, strides."""
 
 import ctypes
+import os
+import threading
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
+import xxhash
+from numpy.typing import NDArray
 from torch import Tensor
 
 import lapilli as lp
 from lapilli import Matrix
 from lapilli.engine import dtypes
 from lapilli.engine.dtypes import DType
-from lapilli.frontend import wide
-from lapilli.torch.digests import Bytes
+from lapilli.frontend.values import on_device
 
 _NAMES = "float32 float16 bfloat16 float64 bool uint8 int8 int16 int32 int64"
-NUMPY_TYPES: dict[torch.dtype, DType] = {getattr(torch, n): np.dtype(n) for n in _NAMES.split()}
+NUMPY_TYPES: dict[Any, DType] = {getattr(torch, n): np.dtype(n) for n in _NAMES.split()}
+Bytes = NDArray[np.uint8]
+_CHUNK_BYTES = 4 << 20
+_BYTES_PER_THREAD = 8 << 20  # less is digested before another thread has started
+_MOST_THREADS = 8  # these fill a desktop's memory bus
 _SCANNED_BYTES = 1 << 18  # at a time, so that a search for a set bit ends early
 
 
 def held_as(dtype: torch.dtype) -> DType:
-    return wide.on_device(NUMPY_TYPES[dtype])
+    return on_device(NUMPY_TYPES[dtype])
 
 
 def values_of(tensor: Tensor, dtype: DType, what: str) -> dtypes.Array:
@@ -64,6 +72,34 @@ def snapshot(tensor: Tensor) -> Tensor:
     return copy._neg_view() if tensor.is_neg() else copy
 
 
+def digests(buffers: Sequence[Bytes]) -> list[bytes]:
+    """Return XXH3's 128 bits for each chunk of each buffer. Threads keep up with the memory."""
+    starts = [range(0, len(buffer), _CHUNK_BYTES) for buffer in buffers]
+    chunks = [(index, start) for index, offsets in enumerate(starts) for start in offsets]
+    pending = iter(chunks)
+    digested: dict[tuple[int, int], bytes] = {}
+
+    def work() -> None:
+        for index, start in pending:
+            chunk = buffers[index][start : start + _CHUNK_BYTES]
+            digested[index, start] = xxhash.xxh3_128_digest(chunk.data)
+
+    # A thread pool would refuse work once the main thread has ended, while others still call.
+    count = min(sum(map(len, buffers)) // _BYTES_PER_THREAD, os.cpu_count() or 1, _MOST_THREADS)
+    threads = [threading.Thread(target=work, name="lapilli-digest") for _ in range(count - 1)]
+    for thread in threads:
+        thread.start()
+    try:
+        work()
+    finally:
+        for thread in threads:
+            thread.join()
+    return [
+        b"".join(digested[index, start] for start in offsets)
+        for index, offsets in enumerate(starts)
+    ]
+
+
 def is_zero(tensor: Tensor) -> bool:
     memory = memory_of(tensor)
     starts = range(0, len(memory), _SCANNED_BYTES)
@@ -71,7 +107,7 @@ def is_zero(tensor: Tensor) -> bool:
 
 
 def memory_order(traced: Tensor) -> list[int] | None:
-    """Its axes from the outermost in memory to the innermost, or None if that is their order."""
+    """List the axes from the outermost in memory to the innermost; None if they are in order."""
     strides = [s.node.hint if isinstance(s, torch.SymInt) else s for s in traced.stride()]
     if not all(strides):
         return None
@@ -87,7 +123,7 @@ def strides_for(shape: Sequence[int], order: Sequence[int] | None) -> list[int]:
 
 
 def download(matrix: Matrix, dtype: torch.dtype, order: Sequence[int] | None) -> Tensor:
-    """In PyTorch's own memory, so that it can be resized and shared as any other."""
+    """Copy a matrix into PyTorch's own memory, so that it can be resized and shared as usual."""
     strides = strides_for(matrix.shape, order)
     tensor = torch.empty_strided(matrix.shape, strides, dtype=dtype, device="cpu")
     return tensor.copy_(torch.from_dlpack(matrix)) if matrix.size else tensor

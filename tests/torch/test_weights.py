@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import lapilli as lp
-from lapilli.torch import digests, plans, tensors
+from lapilli.frontend.interpreter import Interpreter
+from lapilli.torch import tensors
 from tests.torch.comparing import assert_alike
 
 
@@ -61,14 +62,14 @@ def test_a_parameter_is_uploaded_again_only_when_it_has_changed(
 
 def test_every_byte_counts_in_a_digest():
     memory = np.zeros((20 << 20) + 3, np.uint8)
-    seen = set(digests.digests([memory]))
+    seen = set(tensors.digests([memory]))
     places = [0, (4 << 20) - 1, 4 << 20, 12_345_678, -1]
     for place in places:
         memory[place] = 1
-        seen.update(digests.digests([memory[:0], memory])[1:])
+        seen.update(tensors.digests([memory[:0], memory])[1:])
         memory[place] = 0
     assert len(seen) == 1 + len(places)
-    assert digests.digests([memory.copy()])[0] in seen
+    assert tensors.digests([memory.copy()])[0] in seen
 
 
 def test_a_write_that_meets_the_upload_is_seen_by_the_next_call(compiled, monkeypatch):
@@ -206,8 +207,8 @@ class Rebinding(nn.Module):
 def test_a_rebound_buffer_costs_one_program_and_flat_memory(
     compiled, one_engine, monkeypatch, as_weight
 ):
-    captures, walk = [], plans._walk
-    monkeypatch.setattr(plans, "_walk", lambda *a: captures.append(1) or walk(*a))
+    captures, walk = [], Interpreter.run
+    monkeypatch.setattr(Interpreter, "run", lambda *a: captures.append(1) or walk(*a))
     ours, x = Rebinding(as_weight), torch.randn(2, 8)
     theirs, run, held = copy.deepcopy(ours), compiled(ours), []
     for call in range(10):

@@ -1,7 +1,7 @@
 """Activations, Softmax and Dropout. Those of several steps work in float32 and round once."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from lapilli.engine.dtypes import BOOL, FLOAT32, Array
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values
 from lapilli.frontend.values import Data, apply, cast
-from lapilli.onnx.operators.registry import Attributes, operator
+from lapilli.onnx.operators.registry import Signature, operator
 
 _TRAINING = "in training mode, where it is random"
 
@@ -123,11 +123,9 @@ def hardmax(x: Matrix, *, axis: int, version: int) -> Matrix:
     return _by_rows(mark_greatest, x, axis, version)
 
 
-def _check_dropout(
-    attributes: Attributes, types: Sequence[int], constants: Sequence[Array | None]
-) -> str | None:
-    ratio, training = (*constants, None, None)[1:3]
-    drops = types[1:2] == [0] or (ratio is not None and ratio.any())
+def _check_dropout(node: Signature) -> str | None:
+    ratio, training = (*node.constants, None, None)[1:3]
+    drops = node.types[1:2] == [0] or (ratio is not None and ratio.any())
     return _TRAINING if drops and training is not None and training.any() else None
 
 

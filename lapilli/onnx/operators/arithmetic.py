@@ -6,14 +6,19 @@ from collections.abc import Callable
 
 import numpy as np
 
-from lapilli.base.errors import ArgumentError
-from lapilli.engine.dtypes import FLOAT32
-from lapilli.frontend.values import Data, apply, cast
-from lapilli.frontend.wide import INT64, is_float
+from lapilli.base.errors import ArgumentError, LimitError
+from lapilli.engine.dtypes import FLOAT32, INT32
+from lapilli.engine.matrix import Matrix
+from lapilli.frontend.graph import Call
+from lapilli.frontend.values import FLOAT64, INT64, Data, apply, cast, is_float
 from lapilli.onnx.operators.registry import operator
 
 _elementwise = functools.partial(operator, folds=True, takes_numbers=True)
 _OVERFLOWING = {"Add", "Sub", "Mul", "Sum", "Neg", "Abs"}
+_LOST_DIGITS = (
+    "a double of 2^24 or more becomes an integer, but float32, which holds doubles on the device, "
+    "has lost its last digits"
+)
 _UNARY = {
     "Neg": "negative",
     "Abs": "absolute",
@@ -55,23 +60,25 @@ for _table, _make in ((_UNARY, _unary), (_JOINING, _joining)):
 
 
 @_elementwise("Div", overflows=True)
-def divide(a: Data, b: Data) -> Data:
+def divide(a: Data, b: Data, *, call: Call | None) -> Data:
     if is_float(a.dtype):
         return apply("divide", a, b)
-    _check_divisor(b)
+    _check_divisor(a, b, call)
     return apply("quotient", a, b)
 
 
 @_elementwise("Mod", choices={"fmod": (0, 1)})
-def modulo(a: Data, b: Data, *, fmod: int) -> Data:
+def modulo(a: Data, b: Data, *, fmod: int, call: Call | None) -> Data:
     if not is_float(a.dtype):
-        _check_divisor(b)
+        _check_divisor(a, b, call)
     return apply("fmod" if fmod else "remainder", a, b)
 
 
-def _check_divisor(divisor: Data) -> None:
-    if isinstance(divisor, np.ndarray) and not divisor.all():
+def _check_divisor(a: Data, b: Data, call: Call | None) -> None:
+    if isinstance(b, np.ndarray) and not b.all():
         raise ArgumentError("it divides an integer by zero")
+    if isinstance(b, Matrix) and call and a.size:
+        call.require(b == 0, LimitError, "it divides an integer by zero")
 
 
 @_elementwise("Pow", overflows=True)
@@ -149,7 +156,14 @@ _conversion = functools.partial(
 
 @_conversion("Identity")
 @_conversion("CastLike", operands=1)
-@_conversion("Cast", result_type=lambda attributes, types: attributes["to"])
-def convert(x: Data) -> Data:
-    """Every result is stored in its output's type, which leaves nothing to do here."""
+@_conversion("Cast", result_type=lambda node: node.attributes["to"])
+def convert(x: Data, *, call: Call | None) -> Data:
+    """The interpreter converts every result to its output's type, which leaves only a check."""
+    if (
+        isinstance(x, Matrix)
+        and call
+        and call.node.inputs[0].dtype == FLOAT64
+        and call.dtype == INT32
+    ):
+        call.require(abs(x) >= 2.0**24, LimitError, _LOST_DIGITS)
     return x

@@ -28,7 +28,7 @@ from lapilli.onnx.narrow import (
     take,
 )
 from lapilli.onnx.operators.quantization import padded_rows
-from lapilli.onnx.operators.registry import Attributes, contributed
+from lapilli.onnx.operators.registry import Attributes, Signature, contributed, type_of_input
 
 # What the sixteen codes of bitsandbytes stand for, by `quant_type`: FP4, and then NF4.
 _FP4_SIZES = np.array([0, 1 / 16, 8, 12, 4, 6, 2, 3]) / 12
@@ -133,10 +133,8 @@ def _pack_n_bits(
     )
 
 
-def _check_n_bits(
-    attributes: Attributes, types: Sequence[int], constants: Sequence[Array | None]
-) -> str | None:
-    return "with g_idx" if any(types[4:5]) else None
+def _check_n_bits(node: Signature) -> str | None:
+    return "with g_idx" if any(node.types[4:5]) else None
 
 
 @contributed(
@@ -209,10 +207,8 @@ def bnb4_product(x: Matrix, *, packed: _Bnb4Weight) -> Matrix:
     return ops.linear(cast(x, FLOAT32), weight)
 
 
-def _check_table(
-    attributes: Attributes, types: Sequence[int], constants: Sequence[Array | None]
-) -> str | None:
-    if types[0] not in (*FOUR_BITS, TensorProto.UINT8):
+def _check_table(node: Signature) -> str | None:
+    if node.types[0] not in (*FOUR_BITS, TensorProto.UINT8):
         return "of a table that is not int4, uint4 or uint8"
     return None
 
@@ -227,7 +223,7 @@ def _table_form(attributes: Attributes) -> dict[int, str]:
     narrow=_table_form,
     check=_check_table,
     choices={"bits": (2, 4, 8)},
-    result_type=lambda attributes, types: types[2],
+    result_type=type_of_input(2),
 )
 def block_lookup(
     table: Matrix | Narrow,

@@ -10,7 +10,12 @@ from lapilli.engine.dtypes import FLOAT32, INT32
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend.values import cast, move_axis
 from lapilli.onnx.operators import activations, convolution, norms, products
-from lapilli.onnx.operators.registry import Attributes, contributed, first_type, operator
+from lapilli.onnx.operators.registry import (
+    Signature,
+    contributed,
+    operator,
+    type_of_input,
+)
 from lapilli.onnx.operators.windows import AUTO_PADS
 
 _ACTIVATIONS: dict[str, Callable[..., Any]] = {
@@ -46,7 +51,7 @@ def quick_gelu(x: Matrix, *, alpha: float = 1.702) -> Matrix:
     return activations.swish(x, alpha=alpha)
 
 
-@operator("SimplifiedLayerNormalization", result_type=first_type, ignores=("stash_type",))
+@operator("SimplifiedLayerNormalization", result_type=type_of_input(0), ignores=("stash_type",))
 def simplified_norm(
     x: Matrix, weight: Matrix, *, outputs: Sequence[bool], axis: int = -1, epsilon: float = 1e-5
 ) -> tuple[Matrix, Matrix | None]:
@@ -57,12 +62,12 @@ def simplified_norm(
     return norms.rms_norm(x, weight, axis=axis, epsilon=epsilon), rstd
 
 
-def _skip_types(attributes: Attributes, types: Sequence[int]) -> tuple[int, ...]:
-    return types[0], TensorProto.FLOAT, TensorProto.FLOAT, types[0]
+def _skip_types(node: Signature) -> tuple[int, ...]:
+    return node.types[0], TensorProto.FLOAT, TensorProto.FLOAT, node.types[0]
 
 
-def _no_statistics(attributes: Attributes, *operands: Any) -> str | None:
-    return "with its statistics as outputs" if any(attributes["outputs"][1:3]) else None
+def _no_statistics(node: Signature) -> str | None:
+    return "with its statistics as outputs" if any(node.attributes["outputs"][1:3]) else None
 
 
 @contributed("SkipLayerNormalization", result_type=_skip_types, check=_no_statistics)
@@ -94,8 +99,8 @@ def skip_simplified_norm(
     return ops.rms_norm(total, weight, eps=epsilon), None, None, total
 
 
-def _embedding_types(attributes: Attributes, types: Sequence[int]) -> tuple[int, ...]:
-    return types[2], TensorProto.INT32, types[2]
+def _embedding_types(node: Signature) -> tuple[int, ...]:
+    return node.types[2], TensorProto.INT32, node.types[2]
 
 
 @contributed("EmbedLayerNormalization", result_type=_embedding_types, ignores=("mask_index_type",))

@@ -11,7 +11,7 @@ from lapilli.frontend import values
 from lapilli.onnx.narrow import Narrow
 from lapilli.onnx.operators.attention import by_heads, rotary_embedding, side_by_side
 from lapilli.onnx.operators.quantization import columns_at, product_to_float
-from lapilli.onnx.operators.registry import Attributes, contributed
+from lapilli.onnx.operators.registry import Signature, contributed, type_of_input
 
 _FILTER = -10000.0
 
@@ -19,10 +19,10 @@ _FILTER = -10000.0
 def _without(*slots: int, outputs: int) -> Any:
     """A check that these inputs are absent, and that only so many outputs are wanted."""
 
-    def check(attributes: Attributes, types: Sequence[int], constants: Sequence[Any]) -> str | None:
-        if given := [slot for slot in slots if any(types[slot : slot + 1])]:
+    def check(node: Signature) -> str | None:
+        if given := [slot for slot in slots if any(node.types[slot : slot + 1])]:
             return f"with its input {given[0]}"
-        return f"with its output {outputs}" if any(attributes["outputs"][outputs:]) else None
+        return f"with its output {outputs}" if any(node.attributes["outputs"][outputs:]) else None
 
     return check
 
@@ -92,9 +92,7 @@ def attention(
     return y, ops.stack([k, v]) if any(outputs[1:]) else None
 
 
-@contributed(
-    "QAttention", narrow=columns_at(1), choices=_UNSHARED, result_type=lambda _, types: types[2]
-)
+@contributed("QAttention", narrow=columns_at(1), choices=_UNSHARED, result_type=type_of_input(2))
 def quantized_attention(
     x: Matrix,
     weight: Matrix | Narrow,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from lapilli.base.errors import ShapeError
 from lapilli.engine.matrix import Matrix
-from lapilli.frontend.convolution import convolve
+from lapilli.frontend.windows import convolve
 from lapilli.onnx.operators.registry import operator
 from lapilli.onnx.operators.windows import (
     AUTO_PADS,
@@ -31,7 +31,7 @@ def conv(
 ) -> Matrix:
     windows = given_windows(x.shape, _kernel(weight, kernel_shape), strides, dilations, pads)
     windows = auto_padded(windows, x.shape[2:], auto_pad)
-    return convolve(x, weight, bias, windows, group, transposed=False)
+    return convolve(x, weight, bias, windows, group)
 
 
 @operator("ConvTranspose", choices=AUTO_PADS)
@@ -54,7 +54,7 @@ def conv_transpose(
     targets = output_shape[-len(given) :] if output_shape else [None] * len(given)
     windows = []
     for window, size, extra, target in zip(given, x.shape[2:], extras, targets, strict=True):
-        full = window.spread(size) + extra
+        full = window.span(size) + extra
         if target is None and auto_pad != "NOTSET":
             target = full if auto_pad == "VALID" else size * window.stride
         if target is not None:

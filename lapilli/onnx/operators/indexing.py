@@ -9,8 +9,17 @@ from lapilli.base.errors import ArgumentError, ShapeError
 from lapilli.engine.dtypes import Array
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values
-from lapilli.frontend.values import Data, Integers, along, apply, axes_of, integers, number, resized
-from lapilli.frontend.wide import INT64
+from lapilli.frontend.values import (
+    INT64,
+    Data,
+    Integers,
+    along,
+    apply,
+    axes_of,
+    integers,
+    number,
+    resized,
+)
 from lapilli.onnx.narrow import ROWS, Narrow
 from lapilli.onnx.operators.registry import operator
 

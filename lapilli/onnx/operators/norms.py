@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from lapilli import ops
 from lapilli.base.errors import ShapeError
-from lapilli.engine.dtypes import FLOAT32, Array
+from lapilli.engine.dtypes import FLOAT32
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values
 from lapilli.frontend.values import Data, apply, cast
-from lapilli.onnx.operators.registry import Attributes, operator
+from lapilli.onnx.operators.registry import Signature, operator
 
 _STASH = ("stash_type",)
 
@@ -42,8 +42,8 @@ def normalize(
     return y if bias is None or row_bias is not None else y + bias
 
 
-def _statistics_type(attributes: Attributes, types: Sequence[int]) -> int:
-    return int(attributes["stash_type"])
+def _statistics_type(node: Signature) -> int:
+    return int(node.attributes["stash_type"])
 
 
 @operator("LayerNormalization", ignores=_STASH, result_type=_statistics_type)
@@ -95,10 +95,8 @@ def instance_norm(x: Matrix, weight: Matrix, bias: Matrix, *, epsilon: float) ->
     return ops.instance_norm(x, weight, bias, eps=epsilon)
 
 
-def _check_batch_norm(
-    attributes: Attributes, types: Sequence[int], constants: Sequence[Array | None]
-) -> str | None:
-    if any(attributes["outputs"][1:]) and not attributes.get("training_mode"):
+def _check_batch_norm(node: Signature) -> str | None:
+    if any(node.attributes["outputs"][1:]) and not node.attributes.get("training_mode"):
         return "with its statistics as outputs but no training_mode"
     return None
 

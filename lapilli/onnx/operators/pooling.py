@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from lapilli.engine.dtypes import FLOAT32, FLOATS
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values
-from lapilli.frontend.pooling import covered, places_of_maxima, pool, pool_axis
 from lapilli.frontend.values import Data, apply, cast
-from lapilli.frontend.windows import Window
+from lapilli.frontend.windows import Window, fully_padded, max_pool_indices, pool, pool_axis
 from lapilli.onnx.operators.registry import operator
 from lapilli.onnx.operators.windows import (
     AUTO_PADS,
@@ -40,7 +39,7 @@ def max_pool(
         return y, None
     channels = values.arange(math.prod(x.shape[:2])).reshape(*x.shape[:2], *[1] * len(windows))
     firsts: Data = channels * math.prod(x.shape[2:])
-    return y, apply("add", places_of_maxima(x, y, windows, storage_order), firsts)
+    return y, apply("add", max_pool_indices(x, y, windows, storage_order), firsts)
 
 
 @operator(
@@ -65,7 +64,7 @@ def average_pool(
     # Whether what ceil_mode adds counts as padding: not in PyTorch, whose exports must hold, but it
     # does in ONNX's own case of a dilated window, which PyTorch cannot export.
     if count_include_pad and max(dilations or [1]) > 1:
-        return pool("avg", x, covered(windows, x, ceil_mode), count_include_pad=True)
+        return pool("avg", x, fully_padded(windows, x, ceil_mode), count_include_pad=True)
     return pool(
         "avg", x, windows, ceil_mode=bool(ceil_mode), count_include_pad=bool(count_include_pad)
     )
@@ -84,7 +83,7 @@ def norm_pool(
     ceil_mode: int = 0,
 ) -> Matrix:
     windows = given_windows(x.shape, kernel_shape, strides, dilations, pads)
-    windows = covered(auto_padded(windows, x.shape[2:], auto_pad), x, ceil_mode)
+    windows = fully_padded(auto_padded(windows, x.shape[2:], auto_pad), x, ceil_mode)
     means = pool("avg", _powers(x, p), windows, count_include_pad=True)
     return (means * float(math.prod(kernel_shape))) ** (1 / p)
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from lapilli import ops
 from lapilli.base.errors import ShapeError
-from lapilli.engine.dtypes import FLOAT32, FLOATS, Array
+from lapilli.engine.dtypes import FLOAT32, FLOATS
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values
-from lapilli.onnx.operators.registry import Attributes, operator
+from lapilli.onnx.operators.registry import Signature, operator
 
 _TERM = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"
 _EQUATION = re.compile(rf"{_TERM}(,{_TERM})*(->{_TERM})?")
@@ -71,12 +71,10 @@ class _Term(NamedTuple):
         return [self.x.shape[self.labels.index(label)] for label in labels]
 
 
-def _check_equation(
-    attributes: Attributes, types: Sequence[int], constants: Sequence[Array | None]
-) -> str | None:
-    equation = attributes["equation"].replace(" ", "")
-    valid = _EQUATION.fullmatch(equation) and equation.count(",") + 1 == len(types)
-    return None if valid else f"with the equation {equation!r} for {len(types)} inputs"
+def _check_equation(node: Signature) -> str | None:
+    equation = node.attributes["equation"].replace(" ", "")
+    valid = _EQUATION.fullmatch(equation) and equation.count(",") + 1 == len(node.types)
+    return None if valid else f"with the equation {equation!r} for {len(node.types)} inputs"
 
 
 @operator("Einsum", overflows=True, check=_check_equation)

@@ -11,11 +11,11 @@ from onnx import TensorProto
 
 from lapilli import ops
 from lapilli.base.errors import ShapeError
-from lapilli.engine.dtypes import FLOAT32, Array
+from lapilli.engine.dtypes import FLOAT32
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values
-from lapilli.frontend.pooling import covered, pool
 from lapilli.frontend.values import cast
+from lapilli.frontend.windows import fully_padded, pool
 from lapilli.onnx.narrow import COLUMNS, ROWS, TRANSPOSED, Narrow, take
 from lapilli.onnx.operators import activations, contributed, registry
 from lapilli.onnx.operators.quantization import (
@@ -25,14 +25,12 @@ from lapilli.onnx.operators.quantization import (
     quantize,
     saturated,
 )
-from lapilli.onnx.operators.registry import Attributes
+from lapilli.onnx.operators.registry import Signature
 from lapilli.onnx.operators.windows import AUTO_PADS, auto_padded, given_windows
 
 
-def _check_bytes(
-    attributes: Attributes, types: Sequence[int], constants: Sequence[Array | None]
-) -> str | None:
-    is_byte = attributes["element"] in (TensorProto.INT8, TensorProto.UINT8)
+def _check_bytes(node: Signature) -> str | None:
+    is_byte = node.attributes["element"] in (TensorProto.INT8, TensorProto.UINT8)
     return None if is_byte else "of a type that is not int8 or uint8"
 
 
@@ -40,8 +38,8 @@ def _qlinear(name: str, **traits: Any) -> Callable[[registry.Definition], regist
     return registry.contributed(f"QLinear{name}", check=_check_bytes, **traits)
 
 
-def _second_type(attributes: Attributes, types: Sequence[int]) -> int:
-    return types[1]
+def _second_type(node: Signature) -> int:
+    return node.types[1]
 
 
 def _rounded_after_shift(steps: Matrix, zero: Matrix | None, element: int) -> Matrix:
@@ -165,7 +163,7 @@ def average_pool(
     """Unlike AveragePool, this counts what `ceil_mode` adds as padding."""
     image = dequantize(values.move_axis(x, -1, 1) if channels_last else x, x_scale, x_zero)
     windows = given_windows(image.shape, kernel_shape, strides, None, pads)
-    windows = covered(auto_padded(windows, image.shape[2:], auto_pad), image, ceil_mode)
+    windows = fully_padded(auto_padded(windows, image.shape[2:], auto_pad), image, ceil_mode)
     means = pool("avg", image, windows, count_include_pad=bool(count_include_pad))
     y = _rounded_after_shift(means / scale, zero, element)
     return values.move_axis(y, 1, -1) if channels_last else y
@@ -199,7 +197,7 @@ def where(
 @registry.contributed(
     "QGemm",
     narrow=lambda attributes: {3: TRANSPOSED if attributes.get("trans_b") else COLUMNS},
-    result_type=lambda attributes, types: types[8] if len(types) > 8 else TensorProto.FLOAT,
+    result_type=lambda node: node.types[8] if len(node.types) > 8 else TensorProto.FLOAT,
 )
 def gemm(
     a: Matrix,
@@ -230,7 +228,7 @@ def gemm(
 @registry.contributed(
     "QEmbedLayerNormalization",
     narrow=lambda attributes: dict.fromkeys((2, 3, 4), ROWS),
-    result_type=lambda attributes, types: (TensorProto.FLOAT, TensorProto.INT32),
+    result_type=lambda node: (TensorProto.FLOAT, TensorProto.INT32),
     ignores=("mask_index_type",),
 )
 def embed(

@@ -16,22 +16,22 @@ from lapilli.frontend.values import Data, SameKind, apply, cast
 from lapilli.onnx.elements import integer_range
 from lapilli.onnx.narrow import COLUMNS, EXACT_TERMS, GROUP, Narrow
 from lapilli.onnx.operators.convolution import conv
-from lapilli.onnx.operators.registry import Attributes, contributed, operator
+from lapilli.onnx.operators.registry import Attributes, Signature, contributed, operator
 from lapilli.onnx.operators.windows import AUTO_PADS
 
 _FLOAT8_MAX = 448.0
 _FLOAT8_SPACINGS = np.ldexp(np.float32(1), np.arange(-9, 6))  # for exponents from -6 to 8
 
 
-def _quantized_type(attributes: Attributes, types: Sequence[int]) -> int:
-    return int(attributes.get("output_dtype") or (*types, 0)[2] or TensorProto.UINT8)
+def _quantized_type(node: Signature) -> int:
+    return int(node.attributes.get("output_dtype") or (*node.types, 0)[2] or TensorProto.UINT8)
 
 
-def _real_type(attributes: Attributes, types: Sequence[int]) -> int:
-    return int(attributes.get("output_dtype") or types[1])
+def _real_type(node: Signature) -> int:
+    return int(node.attributes.get("output_dtype") or node.types[1])
 
 
-def _float(attributes: Attributes, types: Sequence[int]) -> int:
+def _float(node: Signature) -> int:
     return int(TensorProto.FLOAT)
 
 

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from lapilli import ops
 from lapilli.base.errors import ShapeError
-from lapilli.engine.dtypes import FLOAT32, Array
+from lapilli.engine.dtypes import FLOAT32
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend.values import cast
 from lapilli.onnx.operators.quantization import exact_product, less_zero, quantize_to_range
-from lapilli.onnx.operators.registry import Attributes, contributed, operator
+from lapilli.onnx.operators.registry import Signature, contributed, operator
 
 Function = Callable[[Matrix], Matrix]
 State = tuple[Matrix, ...]
@@ -50,10 +50,10 @@ class _Quantized:
         return y if bias is None else y + bias
 
 
-def _check(
-    attributes: Attributes, types: Sequence[int], constants: Sequence[Array | None]
-) -> str | None:
-    unknown = [name for name in attributes.get("activations", ()) if name.lower() not in _FUNCTIONS]
+def _check(node: Signature) -> str | None:
+    unknown = [
+        name for name in node.attributes.get("activations", ()) if name.lower() not in _FUNCTIONS
+    ]
     return f"with the activation {unknown[0].decode(errors='replace')!r}" if unknown else None
 
 

@@ -9,11 +9,10 @@ import numpy as np
 
 from lapilli import ops
 from lapilli.base.errors import ShapeError
-from lapilli.engine.dtypes import BOOL, FLOAT32, Array
+from lapilli.engine.dtypes import BOOL, INT32, Array
 from lapilli.engine.matrix import Matrix
-from lapilli.frontend import extents, values
-from lapilli.frontend.values import Data, Integers, apply, cast, reduce
-from lapilli.frontend.wide import is_float
+from lapilli.frontend import values
+from lapilli.frontend.values import Data, Integers, apply, cast, is_float, reduce, widened
 from lapilli.onnx.operators.registry import operator
 
 Reduction = Callable[[Data, Sequence[int], bool], Data]
@@ -36,13 +35,8 @@ def _reduction(name: str, **traits: Any) -> Callable[[Reduction], Reduction]:
     return register
 
 
-def _wide(x: Data) -> Data:
-    """16-bit floats as float32, for a reduction of several steps."""
-    return cast(x, FLOAT32) if is_float(x.dtype) and x.dtype.itemsize < 4 else x
-
-
 def _real(x: Data) -> Data:
-    return _wide(x) if is_float(x.dtype) else cast(x, np.dtype(np.float64))
+    return widened(x) if is_float(x.dtype) else cast(x, np.dtype(np.float64))
 
 
 def _extreme(kind: str, x: Data, axes: Sequence[int], keepdims: bool) -> Data:
@@ -56,13 +50,13 @@ def _extreme(kind: str, x: Data, axes: Sequence[int], keepdims: bool) -> Data:
     raise ShapeError(f"the integers {list(x.shape)} have no elements along the axes {list(axes)}")
 
 
-_reduction("ReduceSum", overflows=True)(functools.partial(reduce, "sum"))
-_reduction("ReduceProd", overflows=True)(functools.partial(reduce, "prod"))
+_reduction("ReduceSum")(functools.partial(reduce, "sum"))
+_reduction("ReduceProd")(functools.partial(reduce, "prod"))
 _reduction("ReduceMax")(functools.partial(_extreme, "max"))
 _reduction("ReduceMin")(functools.partial(_extreme, "min"))
 
 
-@_reduction("ReduceMean", overflows=True)
+@_reduction("ReduceMean")
 def _mean(x: Data, axes: Sequence[int], keepdims: bool) -> Data:
     if is_float(x.dtype):
         return reduce("mean", x, axes, keepdims)
@@ -77,7 +71,7 @@ def _sum_of_sizes(x: Data, axes: Sequence[int], keepdims: bool) -> Data:
 
 @_reduction("ReduceSumSquare", overflows=True)
 def _sum_of_squares(x: Data, axes: Sequence[int], keepdims: bool) -> Data:
-    x = _wide(x)
+    x = widened(x)
     return reduce("sum", apply("multiply", x, x), axes, keepdims)
 
 
@@ -106,25 +100,30 @@ def _log_sum_exp(x: Data, axes: Sequence[int], keepdims: bool) -> Data:
 
 def _position(kind: str, x: Data, *, axis: int, keepdims: int, select_last_index: int = 0) -> Data:
     axis = values.axis_of(axis, x.ndim)
-    if not select_last_index:
-        return values.arg_reduce(kind, x, axis, bool(keepdims))
-    from_end = values.arg_reduce(kind, values.along(x, axis, _BACKWARDS), axis, bool(keepdims))
-    return apply("subtract", x.shape[axis] - 1, from_end)
+    x = values.along(x, axis, _BACKWARDS) if select_last_index else x
+    if isinstance(x, Matrix):
+        index: Data = getattr(ops, kind)(
+            cast(x, INT32) if x.dtype == BOOL else x, axis, bool(keepdims)
+        )
+    else:
+        values.check_folded(x.shape)
+        index = np.asarray(getattr(np, kind)(widened(x), axis, keepdims=bool(keepdims)))
+    return apply("subtract", x.shape[axis] - 1, index) if select_last_index else index
 
 
 operator("ArgMax", folds=True)(functools.partial(_position, "argmax"))
 operator("ArgMin", folds=True)(functools.partial(_position, "argmin"))
 
 
-@operator("CumSum", host=("axis",), folds=True, overflows=True)
+@operator("CumSum", host=("axis",), folds=True)
 def running_sum(x: Data, axis: Array, *, exclusive: int, reverse: int) -> Data:
     chosen = values.axis_of(values.number(axis, "axis"), x.ndim)
     order = _BACKWARDS if reverse else slice(None)
     x = values.along(x, chosen, order)
     if isinstance(x, Matrix):
         return values.along(ops.cumsum(x, chosen, exclusive=bool(exclusive)), chosen, order)
-    extents.check_folded(x.shape)
-    sums: Array = np.cumsum(np.asarray(_wide(x)), chosen)
+    values.check_folded(x.shape)
+    sums: Array = np.cumsum(np.asarray(widened(x)), chosen)
     if exclusive:
         sums = np.roll(sums, 1, chosen)
         np.moveaxis(sums, chosen, 0)[:1] = 0

@@ -1,80 +1,78 @@
-"""How an operator is declared.
+"""How an ONNX operator is declared.
 
 Its function takes the node's inputs in order, and its attributes as keywords in snake case, with
 the defaults of the model's opset filled in. So a list that is an attribute in one opset and an
-input in the next arrives in the same parameter. A function that names them also gets `version`,
-the opset in which this form of the operator appeared; `outputs`, which of those are wanted;
-`element`, the first one's type; `input_elements`, the inputs' types; and `engine`.
-`result_type` is for the outputs whose type no schema gives.
+input in the next arrives in the same parameter. A function that names them also gets these:
+
+    version          the opset in which this form of the operator appeared
+    outputs          whether each output is wanted
+    element          ONNX's number for the first output's type
+    input_elements   the same for each input
+    call             the interpreter's `Call`
+
+A function with `**geometry` takes any attribute, and passes it on.
 """
 
 import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from lapilli.engine.dtypes import Array
+from lapilli.frontend import graph
 
 Definition = TypeVar("Definition", bound=Callable[..., Any])
 Attributes = Mapping[str, Any]
-Check = Callable[[Attributes, Sequence[int], Sequence[Array | None]], str | None]
+
+
+class Signature(NamedTuple):
+    """What is known of a node when its model is loaded."""
+
+    attributes: Attributes
+    types: Sequence[int]  # of the inputs; 0 for one that is absent
+    constants: Sequence[Array | None]
 
 
 @dataclass(frozen=True, eq=False)
-class Operator:
-    name: str
-    lower: Callable[..., Any]
-    host: Collection[str] = ()  # inputs that decide shapes, and so arrive as arrays
-    folds: bool = False  # it also computes on the host, if every input is there
-    reads_shape: bool = False  # it looks only at its input's shape
-    takes_numbers: bool = False  # a constant of one element need not be uploaded
-    overflows: bool = False  # an integer result can leave its type's range
-    converts: bool = False  # it gives its input, in the output's type
+class Operator(graph.Operator):
+    host: Collection[str] = ()  # These inputs decide shapes, and so arrive as arrays.
+    folds: bool = False  # It also computes on the host, if every input is there.
+    takes_numbers: bool = False  # A constant of one element need not be uploaded for it.
+    waits: bool = False  # It reads values to learn its result's size.
     operands: int | None = None  # how many inputs it reads, if not all
-    ignores: Collection[str] = ()  # attributes that change nothing for the types we have
-    choices: Mapping[str, Collection[Any]] = field(default_factory=dict)  # of an attribute
-    check: Check | None = None  # from attributes, input types and constants: why it cannot run
-    result_type: Callable[[Attributes, Sequence[int]], Any] | None = None  # of all outputs, or each
-    waits: bool = False  # it reads values to learn its result's size, and so is never captured
-    # From the attributes: the inputs that may arrive as a `Narrow`, and the form of each.
+    ignores: Collection[str] = ()  # These attributes change nothing for the types that we have.
+    choices: Mapping[str, Collection[Any]] = field(default_factory=dict)  # for each attribute
+    check: Callable[[Signature], str | None] = lambda signature: None  # says why it cannot run
+    # It gives the type of all outputs, or of each, where no schema does.
+    result_type: Callable[[Signature], Any] | None = None
+    # It gives, from the attributes, the inputs that may arrive as a `Narrow`, and each one's form.
     narrow: Callable[[Attributes], Mapping[int, str]] = lambda attributes: {}
     packs: Callable[..., Any] | None = None  # makes `packed` of all inputs but the first, at load
     note: str = ""  # for the table in the docs
 
     @functools.cached_property
-    def keywords(self) -> tuple[str, ...]:
-        return tuple(inspect.signature(self.lower).parameters)
-
-    @functools.cached_property
     def _inputs(self) -> list[str]:
-        return [each.name for each in self.parameters if each.kind < each.KEYWORD_ONLY]
+        return [name for name, each in self.parameters.items() if each.kind < each.KEYWORD_ONLY]
 
-    @functools.cached_property
-    def parameters(self) -> list[inspect.Parameter]:
-        return list(inspect.signature(self.lower).parameters.values())
+    def needs_on_host(self, position: int) -> bool:
+        return bool(self.host) and self._inputs[min(position, len(self._inputs) - 1)] in self.host
 
-    def needs_on_host(self, slot: int) -> bool:
-        return bool(self.host) and self._inputs[min(slot, len(self._inputs) - 1)] in self.host
-
-    def refusal(
-        self, attributes: Attributes, types: Sequence[int], constants: Sequence[Array | None]
-    ) -> str | None:
-        takes_any = any(each.kind == each.VAR_POSITIONAL for each in self.parameters)
-        if not (takes_any or self.packs) and len(types[: self.operands]) > len(self._inputs):
-            return f"with {len(types)} inputs"
-        known = inspect.signature(self.packs).parameters if self.packs else self.keywords
-        for name, value in attributes.items():
-            allowed = self.choices.get(name)
-            if (name not in known and "geometry" not in known) or (
-                allowed is not None and value not in allowed
-            ):
+    def refusal(self, signature: Signature) -> str | None:
+        """Say why a node cannot run, in words to follow the operator's name, or return None."""
+        takes_any = any(each.kind == each.VAR_POSITIONAL for each in self.parameters.values())
+        if not (takes_any or self.packs) and len(signature.constants) > len(self._inputs):
+            return f"with {len(signature.types)} inputs"
+        known = inspect.signature(self.packs).parameters if self.packs else self.parameters
+        for name, value in signature.attributes.items():
+            is_known = name in known or "geometry" in known
+            if not is_known or (name in self.choices and value not in self.choices[name]):
                 return f"with {name} {value!r}"
-        return self.check(attributes, types, constants) if self.check else None
+        return self.check(signature)
 
 
-def first_type(attributes: Attributes, types: Sequence[int]) -> int:
-    return types[0]
+def type_of_input(slot: int) -> Callable[[Signature], int]:
+    return lambda signature: signature.types[slot]
 
 
 OPERATORS: dict[str, Operator] = {}
@@ -91,5 +89,5 @@ def operator(name: str, **traits: Any) -> Callable[[Definition], Definition]:
 
 
 def contributed(name: str, **traits: Any) -> Callable[[Definition], Definition]:
-    """One of ONNX Runtime's own. ONNX has no schema of it, so its function's signature serves."""
-    return operator(f"com.microsoft.{name}", **{"result_type": first_type, **traits})
+    """Register one of ONNX Runtime's own operators. Its function's signature serves as a schema."""
+    return operator(f"com.microsoft.{name}", **{"result_type": type_of_input(0), **traits})

@@ -12,10 +12,9 @@ from lapilli.base.errors import ArgumentError, LimitError, ShapeError
 from lapilli.engine.dtypes import FLOAT32, Array
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values
-from lapilli.frontend.wide import is_float
-from lapilli.onnx import limits
+from lapilli.frontend.values import is_float
 from lapilli.onnx.elements import NUMPY_TYPES
-from lapilli.onnx.operators.registry import Attributes, operator
+from lapilli.onnx.operators.registry import Signature, operator
 
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda places: np.ceil(places - 0.5),
@@ -59,14 +58,13 @@ class _Method:
     extrapolation: float
 
 
-def _check_type(
-    attributes: Attributes, types: Sequence[int], constants: Sequence[Array | None]
-) -> str | None:
-    mode, dtype = attributes["mode"], NUMPY_TYPES[types[0]]
-    plain_bytes = mode == "linear" and dtype.itemsize == 1 and not attributes.get("antialias")
+def _check_type(node: Signature) -> str | None:
+    mode, dtype = node.attributes["mode"], NUMPY_TYPES[node.types[0]]
+    antialias = node.attributes.get("antialias")
+    plain_bytes = mode == "linear" and dtype.itemsize == 1 and not antialias
     if mode == "nearest" or is_float(dtype) or plain_bytes:
         return None
-    return f"of {dtype} in mode {mode!r}{' with antialias' if attributes.get('antialias') else ''}"
+    return f"of {dtype} in mode {mode!r}{' with antialias' if antialias else ''}"
 
 
 _TRAITS: dict[str, Any] = {
@@ -167,10 +165,8 @@ def _resample(x: Matrix, axis: int, target: _Axis, method: _Method) -> Matrix:
 
 
 def _check_weights(count: int) -> None:
-    if count > limits.RESIZE_WEIGHTS:
-        raise LimitError(
-            f"one axis needs {count} weights, and the limit is {limits.RESIZE_WEIGHTS}"
-        )
+    if count > 2**24:
+        raise LimitError(f"one axis needs {count} weights, and the limit is {2**24}")
 
 
 def _places(axis: _Axis, coordinates: str) -> Array:

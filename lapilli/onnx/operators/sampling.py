@@ -10,11 +10,11 @@ from onnx import TensorProto
 from lapilli import ops
 from lapilli.base.errors import ShapeError, UnsupportedError
 from lapilli.engine.dtypes import FLOAT32, Array
-from lapilli.engine.engine import Engine
 from lapilli.engine.matrix import Matrix
-from lapilli.frontend import extents, values
+from lapilli.frontend import values
+from lapilli.frontend.graph import Call
 from lapilli.frontend.values import Data, cast, number
-from lapilli.onnx.operators.registry import Attributes, operator
+from lapilli.onnx.operators.registry import Signature, operator
 
 _FILTERS = {"linear": "bilinear", "cubic": "bicubic"}
 
@@ -53,15 +53,15 @@ def short_time_transform(
 @functools.lru_cache(maxsize=2)
 def _waves(bins: int, length: int) -> Array:
     """`[bins * 2, 2, length]`: from a real and an imaginary part, to those of each bin."""
-    extents.check_folded((bins, 4, length))
+    values.check_folded((bins, 4, length))
     angles = 2 * np.pi / length * (np.outer(np.arange(bins), np.arange(length)) % length)
     cos, sin = np.cos(angles).round(14), np.sin(angles).round(14)
     waves = np.array([[cos, sin], [-sin, cos]], np.float32) + np.float32(0)
     return waves.transpose(2, 0, 1, 3).reshape(2 * bins, 2, length)
 
 
-def _drawn_type(attributes: Attributes, types: Sequence[int]) -> int:
-    return int(attributes.get("dtype") or (*types, TensorProto.FLOAT)[0])
+def _drawn_type(node: Signature) -> int:
+    return int(node.attributes.get("dtype") or (*node.types, TensorProto.FLOAT)[0])
 
 
 _RANDOM: dict[str, Any] = {
@@ -83,11 +83,11 @@ def normal(
     *,
     mean: float,
     scale: float,
-    engine: Engine,
+    call: Call,
     shape: Sequence[int] = (),
     seed: float | None = None,
 ) -> Matrix:
-    return ops.random.normal(mean, scale, engine=engine, **_settings(x, shape, seed))
+    return ops.random.normal(mean, scale, engine=call.engine, **_settings(x, shape, seed))
 
 
 @operator("RandomUniform", **_RANDOM)
@@ -97,8 +97,8 @@ def uniform(
     *,
     low: float,
     high: float,
-    engine: Engine,
+    call: Call,
     shape: Sequence[int] = (),
     seed: float | None = None,
 ) -> Matrix:
-    return ops.random.uniform(low, high, engine=engine, **_settings(x, shape, seed))
+    return ops.random.uniform(low, high, engine=call.engine, **_settings(x, shape, seed))

@@ -3,14 +3,17 @@
 from typing import Any
 
 from lapilli.base.errors import ShapeError
-from lapilli.engine.dtypes import INT32
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values
-from lapilli.frontend.scattering import JOINS, written, written_along
+from lapilli.frontend.scattering import REDUCTIONS, scatter_along, scatter_rows
 from lapilli.onnx.operators.indexing import addressed
 from lapilli.onnx.operators.registry import operator
 
-_TRAITS: dict[str, Any] = {"choices": {"reduction": ("none", "mean", *JOINS)}, "overflows": True}
+_TRAITS: dict[str, Any] = {
+    "choices": {"reduction": ("none", "mean", *REDUCTIONS)},
+    "overflows": True,
+    "indices": [1],
+}
 
 
 @operator("ScatterND", **_TRAITS)
@@ -22,8 +25,8 @@ def scatter_by_tuples(
             f"the updates {list(updates.shape)} do not fit the indices {list(indices.shape)} into "
             f"{list(x.shape)}"
         )
-    table, rows = (values.beside(x, each) for each in addressed(x, values.cast(indices, INT32), 0))
-    return written(table, rows, updates, reduction).reshape(x.shape)
+    table, rows = (values.beside(x, each) for each in addressed(x, indices, 0))
+    return scatter_rows(table, rows, updates, reduction).reshape(x.shape)
 
 
 @operator("Scatter", **_TRAITS)
@@ -35,7 +38,7 @@ def scatter_elements(
         raise ShapeError(
             f"the indices {list(indices.shape)} and updates {list(updates.shape)} differ"
         )
-    return written_along(x, indices, updates, axis, reduction)
+    return scatter_along(x, indices, updates, axis, reduction)
 
 
 @operator("TensorScatter", choices={"mode": ("linear", "circular")})

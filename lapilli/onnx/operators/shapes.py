@@ -12,9 +12,17 @@ from lapilli.base.integers import ceil_div
 from lapilli.engine.dtypes import FLOAT32, Array
 from lapilli.engine.layout import broadcast_shapes
 from lapilli.frontend import values
-from lapilli.frontend.values import Data, Integers, axes_of, axis_of, integers, number, resized
-from lapilli.frontend.wide import INT64
-from lapilli.onnx.operators.registry import Attributes, operator
+from lapilli.frontend.values import (
+    INT64,
+    Data,
+    Integers,
+    axes_of,
+    axis_of,
+    integers,
+    number,
+    resized,
+)
+from lapilli.onnx.operators.registry import Signature, operator
 
 
 @operator("Constant", note="Not sparse values or strings")
@@ -43,8 +51,8 @@ def size_of(x: Data) -> Array:
     return np.array(x.size, INT64)
 
 
-def _given_type(attributes: Attributes, types: Sequence[int]) -> int:
-    return int(attributes.get("dtype") or types[0])
+def _given_type(node: Signature) -> int:
+    return int(node.attributes.get("dtype") or node.types[0])
 
 
 @operator("EyeLike", folds=True, reads_shape=True, result_type=_given_type, ignores=("dtype",))
@@ -54,8 +62,10 @@ def eye_like(x: Data, *, k: int) -> Data:
     return values.apply("equal", ones, values.arange(columns))
 
 
-def _fill_type(attributes: Attributes, types: Sequence[int]) -> int:
-    return int(attributes["value"].element) if "value" in attributes else TensorProto.FLOAT
+def _fill_type(node: Signature) -> int:
+    return (
+        int(node.attributes["value"].element) if "value" in node.attributes else TensorProto.FLOAT
+    )
 
 
 @operator("ConstantOfShape", host=("shape",), folds=True, result_type=_fill_type)

@@ -12,6 +12,6 @@ from lapilli.torch.aten import (  # noqa: F401
     resizing,
     shapes,
 )
-from lapilli.torch.aten.rules import RULES, Call, Rule, rule_for
+from lapilli.torch.aten.rules import RULES, rule_for
 
-__all__ = ["RULES", "Call", "Rule", "rule_for"]
+__all__ = ["RULES", "rule_for"]

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from lapilli import Matrix
-from lapilli.frontend.convolution import convolve
-from lapilli.frontend.windows import Window
+from lapilli.frontend.windows import Window, convolve
 from lapilli.torch.aten.rules import Sizes, each_axis, maps
 
 
@@ -52,10 +51,10 @@ def convolution_backward(
         return x, x.engine.zeros(weight.shape), dbias
     dx = dweight = None
     if wanted[0] and transposed:
-        dx = _cropped(convolve(grad, weight, None, windows, groups, transposed=False), x.shape)
+        dx = _cropped(convolve(grad, weight, None, windows, groups), x.shape)
     elif wanted[0]:
         sizes = zip(windows, grad.shape[2:], x.shape[2:], strict=True)
-        back = [w._replace(after=w.spread(count) - w.before - size) for w, count, size in sizes]
+        back = [w._replace(after=w.span(count) - w.before - size) for w, count, size in sizes]
         dx = convolve(grad, weight, None, back, groups, transposed=True)
     if wanted[1]:
         large, small = (grad, x) if transposed else (x, grad)
@@ -72,7 +71,7 @@ def _correlated(large: Matrix, small: Matrix, windows: Sequence[Window], groups:
         for w, count in zip(windows, small.shape[2:], strict=True)
     ]
     images = by_group.reshape(channels // groups, groups * batch, *rest)
-    found = convolve(images, small.swapaxes(0, 1), None, swapped, groups, transposed=False)
+    found = convolve(images, small.swapaxes(0, 1), None, swapped, groups)
     return found.swapaxes(0, 1)
 
 

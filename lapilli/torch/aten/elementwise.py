@@ -8,8 +8,9 @@ from typing import Any
 import lapilli as lp
 from lapilli import Matrix, ops
 from lapilli.engine.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT32_RANGE
+from lapilli.frontend.graph import Call
 from lapilli.frontend.values import cast
-from lapilli.torch.aten.rules import Call, maps
+from lapilli.torch.aten.rules import maps
 
 Operand = Matrix | float
 _SAME = """
@@ -68,7 +69,7 @@ def _counts(count: Operand, call: Call) -> Matrix:
 @maps("bitwise_left_shift __lshift__", overflows=True)
 def shift_left(x: Operand, count: Operand, *, call: Call) -> Matrix:
     """A count that is negative, or not less than the type's width, gives zero."""
-    counts, bits = _counts(count, call), 8 * call.node.meta["val"].dtype.itemsize
+    counts, bits = _counts(count, call), 8 * call.node.outputs[0].dtype.itemsize
     factor = ops.power(2.0 if call.dtype in FLOATS else 2, ops.clip(counts, 0, bits - 1))
     return ops.where((counts < 0) | (counts >= bits), 0, x * factor)
 
@@ -196,7 +197,7 @@ def assert_true(condition: bool, message: str) -> None:
 @maps(
     "_assert_tensor_metadata sym_constrain_range sym_constrain_range_for_size",
     moves=True,
-    shape_only=True,
+    reads_shape=True,
 )
 def held_by_tracing(*_: Any, **__: Any) -> None:
     return None

@@ -11,9 +11,10 @@ import lapilli as lp
 from lapilli import Matrix, ops
 from lapilli.engine.dtypes import BOOL, FLOAT32, FLOATS, INT32, INT32_RANGE
 from lapilli.frontend import values
-from lapilli.frontend.scattering import written, written_along
+from lapilli.frontend.graph import Call
+from lapilli.frontend.scattering import scatter_along, scatter_rows
 from lapilli.frontend.values import cast
-from lapilli.torch.aten.rules import Call, maps
+from lapilli.torch.aten.rules import maps
 
 Indices = Sequence[Matrix | None]
 _REDUCTIONS = {"sum": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
@@ -81,7 +82,7 @@ def index_put(x: Matrix, indices: Indices, updates: Matrix, accumulate: bool) ->
     updates = ops.broadcast_to(
         updates.reshape(updates.shape[-len(shape) :] if shape else ()), shape
     )
-    return written(x.reshape(math.prod(outer), *inner), rows, updates, "add").reshape(x.shape)
+    return scatter_rows(x.reshape(math.prod(outer), *inner), rows, updates, "add").reshape(x.shape)
 
 
 @maps("scatter", along=True)
@@ -95,7 +96,7 @@ def scatter(
     else:
         updates = ops.broadcast_to(call.engine.full((), source, x.dtype), indices.shape)
     reduction = _REDUCTIONS.get(reduce, reduce)
-    return written_along(x, _from_zero(indices, call), updates, axis, reduction)
+    return scatter_along(x, _from_zero(indices, call), updates, axis, reduction)
 
 
 @maps("scatter_add", along=True, overflows=True, indices=[2])
@@ -189,11 +190,15 @@ def embedding_bag(
 ) -> tuple[Matrix, None, None, None]:
     """`mode` is the sum, the mean or the maximum."""
     engine, bags = table.engine, len(offsets) - has_end
-    starts = written(engine.zeros(len(indices) + 1, INT32), offsets, ops.ones_like(offsets), "add")
+    starts = scatter_rows(
+        engine.zeros(len(indices) + 1, INT32), offsets, ops.ones_like(offsets), "add"
+    )
     owners = ops.where(indices == padding, bags, ops.cumsum(starts)[:-1] - 1)  # one more is dropped
     rows = cast(ops.embedding(indices, table), FLOAT32)
     rows = rows if weights is None else rows * weights[:, None]
     start = engine.full((bags + 1, table.shape[1]), -math.inf if mode == 2 else 0.0)
-    joined = written(start, owners, rows, "max" if mode == 2 else "add")[:bags]
-    counts = written(engine.zeros(bags + 1), owners, engine.ones(len(owners)), "add")[:bags, None]
+    joined = scatter_rows(start, owners, rows, "max" if mode == 2 else "add")[:bags]
+    counts = scatter_rows(engine.zeros(bags + 1), owners, engine.ones(len(owners)), "add")[
+        :bags, None
+    ]
     return ops.where(counts > 0, joined / counts if mode == 1 else joined, 0), None, None, None

@@ -4,7 +4,8 @@ from typing import Any
 
 from lapilli import Matrix, ops
 from lapilli.engine.dtypes import FLOAT32
-from lapilli.torch.aten.rules import Call, Sizes, maps
+from lapilli.frontend.graph import Call
+from lapilli.torch.aten.rules import Sizes, maps
 
 
 @maps("full")
@@ -12,7 +13,7 @@ def full(shape: Sizes, value: float, *, call: Call) -> Matrix:
     return ops.broadcast_to(call.engine.full((), value, call.dtype), shape)
 
 
-@maps("full_like fill.Scalar", moves=True, shape_only=True)
+@maps("full_like fill.Scalar", moves=True, reads_shape=True)
 def full_like(x: Matrix, value: float, *, call: Call) -> Matrix:
     return full(x.shape, value, call=call)
 
@@ -27,7 +28,7 @@ def empty(shape: Sizes, *_: Any, call: Call) -> Matrix:
     return full(shape, 0, call=call)
 
 
-@maps("new_empty_strided", moves=True, shape_only=True)
+@maps("new_empty_strided", moves=True, reads_shape=True)
 def new_empty(x: Matrix, shape: Sizes, strides: Sizes, *, call: Call) -> Matrix:
     return full(shape, 0, call=call)
 
@@ -47,12 +48,12 @@ def uniform(shape: Sizes, *, call: Call) -> Matrix:
     return ops.random.uniform(size=shape, dtype=call.dtype, engine=call.engine)
 
 
-@maps("rand_like.default", draws=True, moves=True, shape_only=True)
+@maps("rand_like.default", draws=True, moves=True, reads_shape=True)
 def uniform_like(x: Matrix, *, call: Call) -> Matrix:
     return uniform(x.shape, call=call)
 
 
-@maps("uniform.default", draws=True, moves=True, shape_only=True)
+@maps("uniform.default", draws=True, moves=True, reads_shape=True)
 def uniform_between(x: Matrix, low: float, high: float, *, call: Call) -> Matrix:
     return ops.random.uniform(low, high, x.shape, dtype=call.dtype, engine=call.engine)
 
@@ -62,12 +63,12 @@ def normal(shape: Sizes, *, call: Call) -> Matrix:
     return ops.random.normal(size=shape, dtype=call.dtype, engine=call.engine)
 
 
-@maps("randn_like.default", draws=True, moves=True, shape_only=True)
+@maps("randn_like.default", draws=True, moves=True, reads_shape=True)
 def normal_like(x: Matrix, *, call: Call) -> Matrix:
     return normal(x.shape, call=call)
 
 
-@maps("normal_functional", draws=True, moves=True, shape_only=True)
+@maps("normal_functional", draws=True, moves=True, reads_shape=True)
 def normal_around(x: Matrix, mean: float, deviation: float, *, call: Call) -> Matrix:
     return ops.random.normal(mean, deviation, x.shape, dtype=call.dtype, engine=call.engine)
 

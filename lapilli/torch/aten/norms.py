@@ -6,8 +6,9 @@ from typing import Any
 
 from lapilli import Matrix, ops
 from lapilli.engine.dtypes import FLOAT32
+from lapilli.frontend.graph import Call
 from lapilli.frontend.values import cast
-from lapilli.torch.aten.rules import Call, Sizes, maps
+from lapilli.torch.aten.rules import Sizes, maps
 
 Optional = Matrix | None
 Results = Sequence[Matrix | None]

@@ -12,15 +12,15 @@ from lapilli import Matrix, ops
 from lapilli.base.integers import ceil_div
 from lapilli.engine.dtypes import FLOAT32, Array
 from lapilli.frontend import values
-from lapilli.frontend.pooling import places_of_maxima, pool
-from lapilli.frontend.scattering import written_along
+from lapilli.frontend.graph import Call
+from lapilli.frontend.scattering import scatter_along
 from lapilli.frontend.values import cast
-from lapilli.frontend.windows import Window
-from lapilli.torch.aten.rules import Call, Sizes, each_axis, maps
+from lapilli.frontend.windows import Window, max_pool_indices, pool
+from lapilli.torch.aten.rules import Sizes, each_axis, maps
 
 
 def _rank(call: Call) -> int:
-    return 3 if "3d" in str(call.node.target) else 2
+    return 3 if "3d" in call.node.name else 2
 
 
 def _windows(call: Call, taps: Sizes, stride: Sizes, padding: Sizes, dilation: Any) -> list[Window]:
@@ -42,16 +42,16 @@ def max_pool(x: Matrix, *geometry: Any, call: Call) -> tuple[Matrix, Matrix | No
     y = pool("max", images, windows, ceil_mode=geometry[4])
     if not call.uses(1):
         return _as_given(y, x), None
-    places = values.beside(x, places_of_maxima(images, y, windows, 0)) if y.size else y
+    places = values.beside(x, max_pool_indices(images, y, windows, 0)) if y.size else y
     return _as_given(y, x), _as_given(places, x)
 
 
 def _divisors(windows: Sequence[Window], x: Matrix, y: Matrix, with_padding: bool) -> Array:
-    """How many taps of each window count."""
-    counts = []
-    for axis, window in enumerate(windows, -len(windows)):
-        places, margin = window.places(y.shape[axis]), window.before * with_padding
-        counts.append(((places >= -margin) & (places < x.shape[axis] + margin)).sum(1))
+    """Return the number of taps that each window of an average counts."""
+    counts = [
+        window.divisors(y.shape[axis], x.shape[axis], with_padding)
+        for axis, window in enumerate(windows, -len(windows))
+    ]
     return np.asarray(functools.reduce(np.multiply.outer, counts), np.float32)
 
 
@@ -70,7 +70,7 @@ def _spread(
     """A gradient of x's shape: each tap of the windows adds its `share` where it lies."""
     outer, sizes = x.shape[: -len(windows)], x.shape[-len(windows) :]
     triples = list(zip(windows, counts, sizes, strict=True))
-    total = x.engine.zeros((*outer, *(max(w.spread(c), w.before + n) for w, c, n in triples)))
+    total = x.engine.zeros((*outer, *(max(w.span(c), w.before + n) for w, c, n in triples)))
     for tap in itertools.product(*(range(window.taps) for window in windows)):
         starts = (t * window.dilation for t, window in zip(tap, windows, strict=True))
         key = (
@@ -89,7 +89,7 @@ def max_pool_backward(grad: Matrix, x: Matrix, *geometry: Any, call: Call) -> Ma
 
     def share(tap: Sizes) -> Matrix:
         """A tap in the padding may match, but is cropped."""
-        along = (w.places(c)[:, t] for w, c, t in zip(windows, counts, tap, strict=True))
+        along = (w.coordinates(c)[:, t] for w, c, t in zip(windows, counts, tap, strict=True))
         places = np.ravel_multi_index(np.ix_(*along), sizes, mode="clip")
         return ops.where(chosen == places, grad, 0)
 
@@ -163,4 +163,4 @@ def adaptive_max_pool(x: Matrix, counts: Sizes, *, call: Call) -> tuple[Matrix, 
 def adaptive_max_pool_backward(grad: Matrix, x: Matrix, places: Matrix, *, call: Call) -> Matrix:
     planes = math.prod(x.shape[: -_rank(call)])
     zeros, places = ops.zeros_like(x).reshape(planes, -1), places.reshape(planes, -1)
-    return written_along(zeros, places, grad.reshape(planes, -1), 1, "add").reshape(x.shape)
+    return scatter_along(zeros, places, grad.reshape(planes, -1), 1, "add").reshape(x.shape)

@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import lapilli as lp
 from lapilli import Matrix, ops
 from lapilli.engine.dtypes import BOOL, FLOAT32, FLOATS, INT32
-from lapilli.frontend.scattering import written
-from lapilli.frontend.values import along, cast
-from lapilli.torch.aten.rules import Call, Sizes, maps
+from lapilli.frontend.graph import Call
+from lapilli.frontend.scattering import scan, scatter_rows
+from lapilli.frontend.values import INT64, OVERFLOW, along, cast, leaves_int32
+from lapilli.torch.aten.rules import Sizes, maps
 
 Axes = Sizes | int | None
 maps("amax max.default", along=True)(ops.max)
@@ -22,6 +24,8 @@ def _numbers(x: Matrix) -> Matrix:
 
 def _in_result_type(reduce: Callable[..., Matrix]) -> Callable[..., Matrix]:
     def rule(x: Matrix, axes: Axes = None, *keepdims: bool, call: Call) -> Matrix:
+        if x.dtype in FLOATS and call.node.outputs[0].dtype == INT64:
+            call.require(leaves_int32(x) | ops.isnan(x), lp.LimitError, OVERFLOW)
         return reduce(cast(x, call.dtype), axes, *keepdims)
 
     return rule
@@ -33,7 +37,7 @@ def _of_truths(reduce: Callable[..., Matrix]) -> Callable[..., Matrix]:
 
 
 for _name in ("sum", "prod", "mean", "cumsum"):
-    maps(_name, along=True, overflows=True)(_in_result_type(getattr(ops, _name)))
+    maps(_name, along=True)(_in_result_type(getattr(ops, _name)))
 maps("any", along=True)(_of_truths(ops.any))
 maps("all", along=True)(_of_truths(ops.all))
 maps("argmax", along=True)(lambda x, *rest: ops.argmax(_numbers(x), *rest))
@@ -76,29 +80,20 @@ def histogram(x: Matrix, bins: int, low: Any, high: Any, *, call: Call) -> Matri
         low, high = x.min() - margin, x.max() + margin
     places = ops.minimum(cast((x - low) * bins // (high - low), INT32), bins - 1)
     places = ops.where((x >= low) & (x <= high), places, bins)  # an extra bin, which is dropped
-    return written(call.engine.zeros(bins + 1, INT32), places, ops.ones_like(places), "add")[:bins]
-
-
-def _scan(parts: list[Matrix], axis: int, join: Callable[..., list[Matrix]]) -> list[Matrix]:
-    """Each element joined with all before it, by steps that double."""
-    for reach in (2**step for step in range(max(parts[0].shape[axis] - 1, 0).bit_length())):
-        early, late = (
-            [along(p, axis, s) for p in parts] for s in (slice(-reach), slice(reach, None))
-        )
-        pairs = zip(parts, join(*early, *late), strict=True)
-        parts = [ops.concat([along(old, axis, slice(reach)), new], axis) for old, new in pairs]
-    return parts
+    return scatter_rows(call.engine.zeros(bins + 1, INT32), places, ops.ones_like(places), "add")[
+        :bins
+    ]
 
 
 @maps("cumprod", along=True, overflows=True)
 def cumprod(x: Matrix, axis: int, *, call: Call) -> Matrix:
     x = cast(cast(x, call.dtype), FLOAT32 if call.dtype in FLOATS else INT32)
-    return _scan([x], axis, lambda a, b: [a * b])[0]
+    return scan([x], axis, lambda a, b: [a * b])[0]
 
 
 @maps("logcumsumexp", along=True)
 def logcumsumexp(x: Matrix, axis: int) -> Matrix:
-    return _scan([cast(x, FLOAT32)], axis, lambda a, b: [ops.logsumexp(ops.stack([a, b]), 0)])[0]
+    return scan([cast(x, FLOAT32)], axis, lambda a, b: [ops.logsumexp(ops.stack([a, b]), 0)])[0]
 
 
 def _running(wins: Callable[[Matrix, Matrix], Matrix]) -> Callable[..., list[Matrix]]:
@@ -108,7 +103,7 @@ def _running(wins: Callable[[Matrix, Matrix], Matrix]) -> Callable[..., list[Mat
 
     def rule(x: Matrix, axis: int) -> list[Matrix]:
         places = x.engine.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
-        return _scan([x, ops.broadcast_to(places, x.shape)], axis, join) if x.size else [x, x]
+        return scan([x, ops.broadcast_to(places, x.shape)], axis, join) if x.size else [x, x]
 
     return rule
 

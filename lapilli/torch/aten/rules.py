@@ -1,77 +1,54 @@
 """How an ATen op is mapped.
 
 A rule's function takes the op's positional arguments, with their defaults filled in and a Matrix
-for each tensor, and then its keywords. One that has the keyword `call` gets a `Call` too. Results
-are converted to the op's own types afterwards.
+for each tensor, and then its keywords.
 """
 
-import functools
-import inspect
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.fx import Node
 
-import lapilli as lp
-from lapilli import Matrix
-from lapilli.engine.dtypes import DType
+from lapilli.frontend.graph import Operator
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Sizes = Sequence[int]
-# The traced result already tells what these ask for.
+# The traced result already tells what these keywords ask for.
 _SETTLED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 
 
-class Call(NamedTuple):
-    engine: lp.Engine
-    dtype: DType  # of the first result, on the device
-    node: Node
-    require: Callable[[Matrix, type[Exception], str], None]  # raises later, if any is true
-
-    def uses(self, *results: int) -> bool:
-        return any(user.args[1] in results for user in self.node.users)
-
-
 @dataclass(frozen=True, eq=False)
-class Rule:
-    function: Callable[..., Any]
-    moves: bool = False  # it only rearranges its first operand, whatever that is stored as
-    shape_only: bool = False  # it reads no value of its operands
-    weights: Collection[int] = ()  # operands that may be stored in fewer bits than their type has
-    along: bool = False  # it takes an axis, which PyTorch lets a tensor of rank 0 have too
-    floats: bool = False  # its first operand must be floating
-    overflows: bool = False  # an int64 result may leave int32
-    converts: bool = False  # but only by conversion
-    indices: Collection[int] = ()  # operands that take no part in that arithmetic
-    draws: bool = False
-    waits: Callable[[Node], bool] = lambda node: False  # for the size of its result
+class Rule(Operator):
+    weights: Collection[int] = ()  # These arguments may be stored in fewer bits than their type's.
+    along: bool = False  # It takes an axis, which PyTorch lets a tensor of rank 0 have too.
+    floats: bool = False  # Its first argument must be floating.
+    draws: bool = False  # It draws random numbers.
+    waits: Callable[[Node], bool] = lambda node: False  # It reads values to learn a result's size.
     refuses: Callable[[Node], str | None] = lambda node: None
 
-    @functools.cached_property
-    def _takes_call(self) -> bool:
-        return "call" in inspect.signature(self.function).parameters
-
-    def arguments(self, node: Node) -> list[Any]:
-        left = [a for a in node.target._schema.arguments[len(node.args) :] if not a.kwarg_only]
-        return [*node.args, *(node.kwargs.get(each.name, each.default_value) for each in left)]
-
-    def keywords(self, node: Node) -> dict[str, Any]:
-        named = {each.name for each in node.target._schema.arguments if each.kwarg_only} - _SETTLED
-        return {k: v for k, v in node.kwargs.items() if k in named and v is not None}
-
-    def apply(self, call: Call, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        extra = {"call": call} if self._takes_call else {}
-        return self.function(*arguments, **keywords, **extra)
+    @property
+    def wraps(self) -> bool:
+        return True
 
     def refusal(self, node: Node) -> str | None:
-        """Why this use cannot run, as words to follow the op's name."""
+        """Say why a call cannot run, in words to follow the op's name, or return None."""
         if self.floats and not (dtype := node.args[0].meta["val"].dtype).is_floating_point:
             return f"of {str(dtype).removeprefix('torch.')}"
-        if "generator" in self.keywords(node):
+        if "generator" in keywords_of(node):
             return "with a generator"
         return self.refuses(node)
+
+
+def arguments_of(node: Node) -> list[Any]:
+    omitted = [a for a in node.target._schema.arguments[len(node.args) :] if not a.kwarg_only]
+    return [*node.args, *(node.kwargs.get(each.name, each.default_value) for each in omitted)]
+
+
+def keywords_of(node: Node) -> dict[str, Any]:
+    named = {each.name for each in node.target._schema.arguments if each.kwarg_only} - _SETTLED
+    return {k: v for k, v in node.kwargs.items() if k in named and v is not None}
 
 
 RULES: dict[str, Rule] = {}
@@ -82,7 +59,7 @@ def maps(names: str, **traits: Any) -> Callable[[Function], Function]:
 
     def register(function: Function) -> Function:
         for name in names.split():
-            RULES[name if "::" in name else f"aten::{name}"] = Rule(function, **traits)
+            RULES[name if "::" in name else f"aten::{name}"] = Rule(name, function, **traits)
         return function
 
     return register

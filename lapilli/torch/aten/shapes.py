@@ -12,10 +12,11 @@ from torch.fx import Node
 
 import lapilli as lp
 from lapilli import Matrix, ops
+from lapilli.frontend.graph import Call
 from lapilli.frontend.values import along
 from lapilli.torch import tensors
 from lapilli.torch.aten.indexing import search
-from lapilli.torch.aten.rules import Call, Sizes, maps
+from lapilli.torch.aten.rules import Sizes, maps
 
 maps("view.default _unsafe_view reshape _reshape_copy view_copy.default", moves=True)(ops.reshape)
 maps("permute permute_copy", moves=True)(ops.transpose)
@@ -25,8 +26,8 @@ maps("t", moves=True)(ops.transpose)
 maps("repeat")(ops.tile)
 maps("tril")(ops.tril)
 maps("triu")(ops.triu)
-maps("sym_size.int", moves=True, shape_only=True)(lambda x, axis: x.shape[axis])
-maps("sym_numel", moves=True, shape_only=True)(lambda x: x.size)
+maps("sym_size.int", moves=True, reads_shape=True)(lambda x, axis: x.shape[axis])
+maps("sym_numel", moves=True, reads_shape=True)(lambda x: x.size)
 
 
 @maps("alias detach clone lift_fresh lift_fresh_copy", moves=True)
@@ -83,7 +84,7 @@ def diagonal(x: Matrix, offset: int, first: int, second: int) -> Matrix:
 
 @maps("unfold", moves=True, along=True)
 def unfold(x: Matrix, axis: int, size: int, step: int, *, call: Call) -> Matrix:
-    if not call.node.args[0].meta["val"].ndim:
+    if not call.node.inputs[0].traced.ndim:
         return x[:size]
     axis, engine = axis % x.ndim, x.engine
     starts = engine.arange(0, x.shape[axis] - size + 1, step)
@@ -132,12 +133,12 @@ def _reaches_outside(node: Node) -> str | None:
 
 @maps("sym_stride.int", moves=True, refuses=_has_gaps)
 def stride(x: Matrix, axis: int, *, call: Call) -> int:
-    return tensors.strides_for(x.shape, tensors.memory_order(call.node.args[0].meta["val"]))[axis]
+    return tensors.strides_for(x.shape, tensors.memory_order(call.node.inputs[0].traced))[axis]
 
 
 @maps("as_strided", moves=True, refuses=_reaches_outside)
 def as_strided(x: Matrix, shape: Sizes, strides: Sizes, offset: Any, *, call: Call) -> Matrix:
-    like = call.node.args[0].meta["val"]
+    like = call.node.inputs[0].traced
     if offset is not None and not isinstance(like.storage_offset(), int):
         raise lp.UnsupportedError("its tensor starts at an offset that changes from call to call")
     flat = ops.transpose(x, tensors.memory_order(like) or range(x.ndim)).reshape(-1)
