@@ -29,7 +29,10 @@ def source(part=""):
 
 
 def convert(folder, path, *flags, pre="smollm"):
-    """Convert a transformers folder, by default to float32. `pre` names its pre-tokenizer."""
+    """Convert a transformers folder, by default to float32.
+
+    `pre` names its pre-tokenizer. With None the converter finds that out, as for a real model.
+    """
     arguments = [str(folder), "--outfile", str(path), "--outtype", "f32", *flags]
     process = _process(source())
     print(json.dumps([pre, arguments]), file=process.stdin, flush=True)
@@ -51,11 +54,12 @@ def _serve(folder):
     import convert_hf_to_gguf
     from conversion.base import TextModel
 
+    find_pre_tokenizer = TextModel.get_vocab_base_pre
     logging.disable(logging.WARNING)
     for line in sys.stdin:
         pre, sys.argv[1:] = json.loads(line)
         # It knows pre-tokenizers by a hash of their ids, and has never seen the tests' vocabulary.
-        TextModel.get_vocab_base_pre = lambda self, tokenizer, pre=pre: pre
+        TextModel.get_vocab_base_pre = (lambda *_, pre=pre: pre) if pre else find_pre_tokenizer
         failure = None
         try:
             with contextlib.redirect_stdout(sys.stderr):

@@ -7,6 +7,9 @@ import tokenizers
 import transformers
 
 import lapilli as lp
+from lapilli.generate.text.tokenizer_classes import class_name
+from lapilli.io.config import Config
+from lapilli.models import registry
 from tests.text import vocabularies
 from tests.text.vocabularies import CHATML, TEXTS, load, pieces, save, user
 
@@ -71,7 +74,7 @@ def test_a_sentencepiece_vocabulary(tmp_path, model_type, settings):
         ),
         ("qwen3", {}),
         ("qwen3", {"tokenizer_class": "PreTrainedTokenizerFast"}),
-        ("qwen3", {"tokenizer_class": "Qwen3_5Tokenizer"}),
+        ("qwen3_5", {"tokenizer_class": "Qwen2Tokenizer"}),
     ],
 )
 def test_a_byte_level_vocabulary(tmp_path, model_type, settings):
@@ -92,6 +95,19 @@ def test_tokenizer_model_serves_without_tokenizer_json(tmp_path, model_type, set
     files = {"tokenizer.model": vocabularies.sentencepiece_model()}
     save(tmp_path, None, model_type, files, chat_template=TEMPLATE, **settings)
     assert_equals_auto_tokenizer(tmp_path)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("declared", [None, "GPT2Tokenizer"])
+def test_each_family_gets_the_tokenizer_class_that_transformers_gives_it(tmp_path, declared):
+    backend, settings = vocabularies.byte_level_json(), {"tokenizer_class": declared}
+    for family in registry._DECODERS:
+        for model_type in family.model_types:
+            save(tmp_path, backend, model_type, **settings)
+            rule, no_config = family.tokenizer_rule(model_type), Config({}, "config.json")
+            ours = class_name(Config(settings, "settings"), no_config, rule, is_byte_level=False)
+            theirs = type(transformers.AutoTokenizer.from_pretrained(tmp_path)).__name__
+            assert (model_type, ours) == (model_type, theirs)
 
 
 def test_fix_mistral_regex(tmp_path):

@@ -6,6 +6,8 @@ import sentencepiece
 
 import lapilli as lp
 from lapilli.generate.text import from_gguf
+from scripts.peers.vocabularies import load, recorded_cases
+from tests.models import converter
 from tests.text import vocabularies
 from tests.text.vocabularies import TEXTS, gguf_tokenizer, pieces, user
 
@@ -16,6 +18,25 @@ def sentencepiece_tokenizer(tokens, scores, types, **more):
     values = {"model": "llama", "tokens": tokens}
     values |= {"scores": np.array(scores), "token_type": np.array(types)}
     return from_gguf("m", {f"tokenizer.ggml.{key}": values[key] for key in values} | more)[0]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("name", "ends"),
+    [
+        ("gemma-4", {b"<eos>", b"<turn|>", b"<|tool_response>"}),
+        ("qwen35", {b"<|endoftext|>", b"<|im_end|>"}),
+        ("refact", {b"<|endoftext|>"}),  # Granite's pre-tokenizer
+        ("llama-bpe", {b"<|end_of_text|>", b"<|eot_id|>"}),  # whose pattern LFM2 and SmolLM3 have
+    ],
+)
+def test_a_real_vocabulary_gives_the_ids_that_llama_cpp_recorded(name, ends):
+    path = converter.source(f"models/ggml-vocab-{name}.gguf")
+    tokenizer, cases = load(path), list(recorded_cases(path))
+    start = tokenizer.encode("")  # the recorded ids have no start token
+    assert len(cases) > 40
+    assert [tokenizer.encode(text) for text, _ in cases] == [start + ids for _, ids in cases]
+    assert ends <= set(map(tokenizer.token_bytes, tokenizer.end_tokens))
 
 
 def test_a_sentencepiece_vocabulary_gives_sentencepieces_ids():

@@ -13,6 +13,7 @@ import numpy as np
 
 import lapilli as lp
 from lapilli import Matrix, nn, ops
+from lapilli.base.integers import ceil_div
 from lapilli.generate.specs import SharedKeysAndValues
 from lapilli.generate.step import Step
 from lapilli.io.checkpoint import Checkpoint
@@ -35,6 +36,7 @@ from lapilli.nn.parameters import buffer, parameter
 
 _PER_LAYER_TABLE = "embed_tokens_per_layer"
 _WEIGHTS_IN_A_PART = 2**28  # in float32, the largest allocation that Vulkan guarantees
+_MOST_PARTS = 64  # published models need about 10, and a damaged config could ask for billions
 
 
 class LayerShape(NamedTuple):
@@ -78,7 +80,8 @@ class Gemma4Config(GemmaConfig):
         No part has more weights than the main embedding, which the device must hold anyway.
         """
         weights = min(_WEIGHTS_IN_A_PART, self.vocab_size * self.hidden_size)
-        step, rows = max(weights // self.per_layer_width, 1), range(self.vocab_size)
+        step = max(weights // self.per_layer_width, ceil_div(self.vocab_size, _MOST_PARTS))
+        rows = range(self.vocab_size)
         return [rows[start : start + step] for start in rows[::step]]
 
 

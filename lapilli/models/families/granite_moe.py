@@ -37,6 +37,7 @@ class GraniteMoeLayer(nn.Module):
 
 class GraniteMoe(Llama):
     model_types: ClassVar[tuple[str, ...]] = ("granitemoe",)
+    imposes_tokenizer_on: ClassVar[tuple[str, ...]] = ("granitemoe",)
     gguf_architectures: ClassVar[tuple[str, ...]] = ("granitemoe",)
     transformers_names: ClassVar[Mapping[str, str]] = {
         **Llama.transformers_names,
