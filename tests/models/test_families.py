@@ -92,3 +92,16 @@ def test_greedy_text_after_a_longer_a_forked_and_a_repeated_prompt_and_in_a_batc
     batch = [longer, OTHER_TOKENS[20:], longer[:17] + OTHER_TOKENS[:9]]
     for prompt, answer in zip(batch, model.generate_batch(batch, **options), strict=True):
         assert_greedy(answer, prompt, 4, expected_logits)
+
+
+@pytest.mark.thorough
+def test_shared_keys_in_a_window_whose_old_pages_are_given_up(one_engine, tmp_path):
+    """Only a long context gives the window a pool of its own, and this prompt overruns that."""
+    changes = {"sliding_window": 20, "max_position_embeddings": 1024}
+    folder = decoders.tiny_decoder(tmp_path, "gemma4", sizes=decoders.DISTINCT_SIZES, **changes)
+    model, reference = load(folder, one_engine), decoders.reference(folder).requires_grad_(False)
+    first = np.random.default_rng(2).integers(3, 260, 641).tolist()
+    for prompt in (first, first[:-3] + OTHER_TOKENS[:3]):
+        answer = model.generate(prompt, max_tokens=3, logprobs=0)
+        assert_greedy(answer, prompt, 3, lambda ids: reference(torch.tensor([ids])).logits[0])
+    assert answer.cached_tokens == 638
