@@ -15,7 +15,7 @@ import numpy as np
 import tokenizers
 from safetensors.numpy import save_file
 
-from lapilli.generate import text
+from tests.text import vocabularies
 
 
 class Family(NamedTuple):
@@ -162,11 +162,8 @@ def tokenizer(folder, form, source=None):
     """Return Lapilli's tokenizer for a form: a token for each byte, and the added ones."""
     family = FAMILIES[form] if isinstance(form, str) else form
     _save_tokenizer(folder, family, [], [], source)
-
-    def find(name):
-        return folder / name if (folder / name).exists() else None
-
-    return text.from_folder(family.template, find)[0]
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama"}))
+    return vocabularies.load(folder)[0]
 
 
 def _save_tokenizer(folder, family, states, cues, source):

@@ -95,7 +95,8 @@ class Answer:
                 raise MalformedError
             if not isinstance(arguments, dict):
                 raise MalformedError
-            checked.append(ToolCall(name, plain_json(arguments, "arguments")))
+            typed = self.rules.tools[name].converted(arguments)
+            checked.append(ToolCall(name, plain_json(typed, "arguments")))
         if not checked:
             raise MalformedError
         if not self.rules.parallel:

@@ -15,10 +15,17 @@ MOST_SECONDS = 5.0  # of processor time, for one run of a template
 
 
 class ChatTemplate:
-    """A model's template, with the variables and functions that transformers gives it."""
+    """A model's template, with the variables and functions that transformers gives it.
 
-    def __init__(self, origin: str, source: str, named_tokens: Mapping[str, str]) -> None:
-        self.source, self.origin, self._named_tokens = source, origin, named_tokens
+    Some models have a second template, `tool_use`, for a conversation with tools.
+    """
+
+    def __init__(
+        self, origin: str, source: str, named_tokens: Mapping[str, str], tool_use: str = ""
+    ) -> None:
+        self.origin, self._named_tokens = origin, named_tokens
+        self.source = source + tool_use  # for finding out which markers the model knows
+        self._default, self._tool_use = source, tool_use or source
 
     def render(
         self, messages: Messages, most_characters: int, variables: Mapping[str, Any] | None = None
@@ -26,9 +33,10 @@ class ChatTemplate:
         """Return the conversation's text, up to where the assistant's answer begins."""
         defaults = {"tools": None, "documents": None, "add_generation_prompt": True}
         variables = {**self._named_tokens, **defaults, **(variables or {}), "messages": messages}
+        source = self._tool_use if variables["tools"] else self._default
         pieces, length, deadline = [], 0, time.thread_time() + MOST_SECONDS
         try:
-            for piece in _compiled(self.source).generate(variables):
+            for piece in _compiled(source).generate(variables):
                 pieces.append(piece)
                 length += len(piece)
                 if length > most_characters:

@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Iterator, Mapping
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from lapilli.base.errors import ArgumentError, LapilliError, UnsupportedError
@@ -50,7 +51,21 @@ def checked_messages(messages: Messages) -> list[Message]:
                 unanswered.remove(call)
                 message = {"tool_call_id": call["id"], "name": call["function"]["name"], **message}
         checked.append(message)
-    return checked
+    return _in_order_of_calls(checked)
+
+
+def _in_order_of_calls(messages: list[Message]) -> list[Message]:
+    """Most templates show no ids, so a model knows a result only by its place among the others."""
+    ordered: list[Message] = []
+    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        if are_results and ordered:
+            ids = [call["id"] for call in ordered[-1].get("tool_calls", ())]
+            places = {call_id: place for place, call_id in enumerate(ids)}
+            ranks = [places.get(result.get("tool_call_id"), len(ids)) for result in run]
+            run = [run[index] for index in sorted(range(len(run)), key=ranks.__getitem__)]
+        ordered += run
+    return ordered
 
 
 def _checked_call(call: Any, index: int, number: int) -> dict[str, Any]:

@@ -58,8 +58,8 @@ def from_folder(origin: str, find: Find, rule: ClassRule) -> tuple[Tokenizer, Ge
         ends.add(added[named["eos_token"]])
     declared = settings.get("chat_control_tokens", list, [])
     controls = [token for name, token in added.items() if name in declared]
-    source = folder.chat_template(settings)
-    template = ChatTemplate(origin, source, named) if source else None
+    source, tool_use = (folder.chat_template(settings, name) for name in ("default", "tool_use"))
+    template = ChatTemplate(origin, source, named, tool_use) if source else None
     tokenizer = Tokenizer(origin, vocabulary, ends, template, controls, named_tokens=named)
     return tokenizer, generation_config
 
@@ -89,8 +89,10 @@ class _Folder:
             values["extra_special_tokens"] = values["extra_special_tokens"] or extra
         return Config(values, config.origin)
 
-    def chat_template(self, settings: Config) -> str | None:
-        if path := self._find("chat_template.jinja"):
+    def chat_template(self, settings: Config, name: str) -> str:
+        """Return the template of this name, or "" if the model has none."""
+        is_default = name == "default"
+        if is_default and (path := self._find("chat_template.jinja")):
             with _reading(path, "a text in UTF-8"):
                 return path.read_text("utf-8-sig")
         saved = settings.raw("chat_template")
@@ -98,8 +100,8 @@ class _Folder:
             entries = [Config(entry, settings.origin) for entry in saved]
             saved = {entry.get("name", str): entry.raw("template") for entry in entries}
         if isinstance(saved, dict):
-            return Config(saved, settings.origin).get("default", str, "")
-        return settings.get("chat_template", str, "")
+            return Config(saved, settings.origin).get(name, str, "")
+        return settings.get("chat_template", str, "") if is_default else ""
 
     def backend(
         self, settings: Config, model: Config, rule: ClassRule

@@ -58,7 +58,8 @@ def from_gguf(origin: str, metadata: Mapping[str, Any]) -> tuple[Tokenizer, Gene
         return Tokenizer(origin, None, [end for end in ends if end >= 0]), generation_config
     vocabulary = _GgufVocabulary(config, whole.get("general.name", str, ""))
     source = whole.get("tokenizer.chat_template", str, "")
-    template = ChatTemplate(origin, source, vocabulary.named_tokens) if source else None
+    tool_use = whole.get("tokenizer.chat_template.tool_use", str, "")
+    template = ChatTemplate(origin, source, vocabulary.named_tokens, tool_use) if source else None
     tokenizer = Tokenizer(
         origin,
         vocabulary,

@@ -15,7 +15,9 @@ _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "re
 _ANNOTATIONS |= {"writeOnly", "$schema", "$id", "$comment", "$defs", "definitions"}
 _ANY_TEXT = "/(?s:.*)/"
 OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
-STRING_KEYWORDS = {"type", "minLength", "maxLength"}
+_STRING_KEYWORDS = {"type", "minLength", "maxLength"}
+# With a least length, llguidance's lexer gives up on bare text whose bounds are far beyond these.
+_MOST_MIN_LENGTH, _MOST_MAX_LENGTH = 200, 2000
 
 
 class Lark:
@@ -73,6 +75,9 @@ class Lark:
         if closer in self._special:
             return f"{text} {self.markup(closer)}"
         body = f"{text} {quoted(closer)}"
+        if least:  # a closer that comes too early must not pass for a part of the text
+            early = f"/(?s:.{{0,{least - 1}}})/ {quoted(closer)} {_ANY_TEXT}"
+            body = self.terminal(f"({body}) & ~({early})")
         return self.recursive_rule(("lazy", body), lambda: body, "rule_{}[lazy]")
 
     def json(self, schema: Any) -> str:
@@ -89,12 +94,7 @@ class Lark:
         return self.json(part)
 
     def json_arguments(self, tool: Tool) -> str:
-        """Match a tool's arguments as a JSON object. It gets no keys that its schema omits."""
-        schema = {"type": "object", **tool.parameters}
-        if "properties" in schema and keywords(schema) <= OBJECT_KEYWORDS:
-            declared = {key: value for key, value, _ in members(tool, schema)}
-            schema = {"additionalProperties": False, **schema, "properties": declared}
-        return self.json(schema)
+        return self.json(arguments_schema(tool))
 
     def keyword_arguments(
         self, tool: Tool, argument: Callable[[str, Any], str], other_key: str, separator: str = ""
@@ -136,6 +136,15 @@ class Lark:
 
 def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def arguments_schema(tool: Tool) -> Schema:
+    """Return the schema of a tool's arguments as an object with no keys that it does not name."""
+    schema = {"type": "object", **tool.parameters}
+    if "properties" not in schema or not keywords(schema) <= OBJECT_KEYWORDS:
+        return schema
+    declared = {key: value for key, value, _ in members(tool, schema)}
+    return {"additionalProperties": False, **schema, "properties": declared}
 
 
 def keywords(schema: Any) -> set[str]:
@@ -192,9 +201,12 @@ def string_choices(schema: Any) -> list[str]:
 
 
 def is_free_string(schema: Any) -> bool:
-    """Whether a schema asks for a string, and limits no more than its length."""
+    """Whether a schema asks for a string, with no limits that need it written as JSON."""
     is_string = isinstance(schema, Mapping) and schema.get("type") == "string"
-    return is_string and keywords(schema) <= STRING_KEYWORDS
+    if not is_string or not keywords(schema) <= _STRING_KEYWORDS:
+        return False
+    least, most = counts(schema, "Length")
+    return least == 0 or (least <= _MOST_MIN_LENGTH and (most or 0) <= _MOST_MAX_LENGTH)
 
 
 def _rebased(value: Any) -> Any:

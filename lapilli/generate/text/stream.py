@@ -93,7 +93,8 @@ class TextStream:
         if answer.is_complete:
             self.finish_reason = "stop"
         if self.finish_reason:
-            parser.finish(is_cut=self.finish_reason == "length")
+            stops_reasoning = self.stop_string is not None and answer.is_reasoning
+            parser.finish(is_cut=self.finish_reason == "length" or stops_reasoning)
         if self.finish_reason == "stop" and answer.call_count:
             self.finish_reason = "tool_calls"
         return answer.take_delta()

@@ -4,7 +4,6 @@ import ast
 import json
 import re
 import secrets
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +13,8 @@ from lapilli.base.errors import ArgumentError, LimitError
 Schema = Mapping[str, Any]
 MOST_DEPTH = 100  # of objects and arrays inside one another
 _NAME = re.compile(r"[\w.:/-]{1,128}")
+_STRING = re.compile(r"""(?s)"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""")
+_ESCAPE = re.compile(r"""(\\[\\'"abfnrtvxuUN0-7])|[\\\n\r]""")
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 _TYPES: dict[type, str] = {type(None): "null", bool: "boolean", int: "integer", float: "number"}
 _TYPES |= {str: "string", list: "array", dict: "object"}
@@ -86,6 +87,17 @@ class Tool:
                 return ALL_TYPES
         return frozenset(types)
 
+    def converted(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Mend the arguments that a model wrongly quoted, such as "3", or left unquoted."""
+
+        def convert(key: str, value: Any) -> Any:
+            types = self.types(self.schema_of(key))
+            if isinstance(value, str) and "string" not in types:
+                return self.typed(key, value)
+            return str(value) if type(value) is int and types - {"null"} == {"string"} else value
+
+        return {key: convert(key, value) for key, value in arguments.items()}
+
     def typed(self, key: str, text: str) -> Any:
         """Return an argument that was written as bare text, in the type that its schema asks."""
         types = self.types(self.schema_of(key))
@@ -113,18 +125,20 @@ def literal_value(source: str) -> Any:
         try:
             value = json.loads(source, strict=False)
         except ValueError:
-            with warnings.catch_warnings(action="ignore"):  # of an escape such as "\d"
-                tree = ast.parse(_escaped_newlines(source.strip()), mode="eval")
+            tree = ast.parse(_mended_strings(source.strip()), mode="eval")
             value = ast.literal_eval(Words().visit(tree))
         return json.loads(json.dumps(value, allow_nan=False))
     except (SyntaxError, KeyError, TypeError, RecursionError, MemoryError) as error:
         raise ValueError(f"not a literal: {error}") from None
 
 
-def _escaped_newlines(source: str) -> str:
-    """Some templates write a string's line breaks as they are, and so their models do."""
-    string = r"""(?s)"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
-    return re.sub(string, lambda match: match[0].replace("\n", r"\n").replace("\r", r"\r"), source)
+def _mended_strings(source: str) -> str:
+    """Escape the line breaks and the stray backslashes, which some templates teach their models."""
+
+    def escaped(match: re.Match[str]) -> str:
+        return match[1] or match[0].encode("unicode_escape").decode()
+
+    return _STRING.sub(lambda string: _ESCAPE.sub(escaped, string[0]), source)
 
 
 def plain_json(value: Any, keyword: str) -> Any:
@@ -159,7 +173,8 @@ def checked_tools(tools: Any) -> tuple[list[dict[str, Any]], dict[str, Tool]]:
                 f"not {entry!r:.80}"
             )
         function = {key: value for key, value in function.items() if value is not None}
-        name, parameters = function.get("name"), function.get("parameters", {"properties": {}})
+        name = function.get("name")
+        parameters = function.setdefault("parameters", {"type": "object", "properties": {}})
         if not isinstance(name, str) or not _NAME.fullmatch(name):
             raise ArgumentError(
                 f"tools[{index}]: a name is 1 to 128 letters, digits and _ . : / -, "

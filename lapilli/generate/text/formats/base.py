@@ -7,7 +7,7 @@ from typing import Any
 
 from lapilli.base.errors import LapilliError
 from lapilli.generate.text.answer import Answer, AnswerRules, Thinking
-from lapilli.generate.text.lark import Lark
+from lapilli.generate.text.lark import Lark, quoted
 from lapilli.generate.text.reader import MalformedError, Reader, Reading
 from lapilli.generate.text.tools import Tool
 from lapilli.generate.text.vocabulary import any_of
@@ -27,6 +27,7 @@ class Format:
 
     name = ""
     opener = closer = ""  # round a call, or a list of calls
+    other_openers: tuple[str, ...] = ()
     inner_markers: tuple[str, ...] = ()
     lax_openers: tuple[str, ...] = ()  # inner markers, with which a careless model begins a call
     separator = ""  # between one call's closer and the next one's opener
@@ -61,8 +62,12 @@ class Format:
         return function
 
     @property
+    def openers(self) -> tuple[str, ...]:
+        return (self.opener, *self.other_openers)
+
+    @property
     def call_markers(self) -> tuple[str, ...]:
-        return tuple(filter(None, (self.opener, self.closer, *self.inner_markers)))
+        return tuple(filter(None, (*self.openers, self.closer, *self.inner_markers)))
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -80,11 +85,11 @@ class Format:
         if rules.finds_calls:
             yield from self.read_first_calls(reader, answer)
         if rules.schema is not None:  # a string in the JSON may hold anything
-            while rules.finds_calls and (yield from reader.accept_after_space(self.opener)):
+            while rules.finds_calls and (yield from reader.accept_after_space(*self.openers)):
                 yield from self._read_calls(reader, answer)
             yield from reader.until(sink=answer.add_text)
             return
-        openers = self._openers(rules)
+        openers = self._recognised_openers(rules)
         # Prose may speak of a marker such as <think>, but a special token is never prose.
         late_openers = [opener for opener in blocks if opener in reader.special]
         markers = (*(self.call_markers if openers else ()), *late_openers, *wrappers)
@@ -92,7 +97,7 @@ class Format:
             if marker in blocks:
                 yield from self._read_reasoning(reader, answer, blocks[marker])
             elif marker in openers:
-                if marker != self.opener:
+                if marker in self.lax_openers:
                     reader.position -= len(marker)
                 yield from self._read_calls(reader, answer)
 
@@ -100,10 +105,10 @@ class Format:
         """Read the calls that need no opener, because they begin the answer."""
         yield from ()
 
-    def _openers(self, rules: AnswerRules) -> tuple[str, ...]:
+    def _recognised_openers(self, rules: AnswerRules) -> tuple[str, ...]:
         if not rules.finds_calls:
             return ()
-        return (self.opener,) if rules.constrains_calls else (self.opener, *self.lax_openers)
+        return self.openers if rules.constrains_calls else (*self.openers, *self.lax_openers)
 
     def _read_reasoning(self, reader: Reader, answer: Answer, block: Thinking) -> Reading[None]:
         """A call in the reasoning is only a thought, unless the model never closes the block."""
@@ -136,7 +141,7 @@ class Format:
         except CALL_ERRORS:
             # A string in the call may hold markers, so the search goes on from where it failed.
             reader.position = min(reader.position, len(reader.text))
-            _, marker = yield from reader.until(self.closer, self.opener)
+            _, marker = yield from reader.until(self.closer, *self.openers)
             end = reader.position = reader.position - len(marker)
             answer.add_text(re.sub(any_of(self.call_markers), "", reader.shown(start, end)))
 
@@ -163,14 +168,14 @@ class Format:
         return lark.one_of([body, *blocks])
 
     def first_opener_grammar(self, lark: Lark) -> str:
-        return lark.markup(self.opener)
+        return lark.one_of(map(lark.markup, self.openers))
 
     def text_grammars(self, lark: Lark, rules: AnswerRules, calls: str) -> list[str]:
         """Return the expressions for free text, and for free text that leads to `calls`."""
         blocks = [block.opener for block in rules.thinking]
         return [
             lark.text(not_first=blocks),
-            f"{lark.through(self.opener, not_first=blocks)} {calls}",
+            *(f"{lark.through(opener, not_first=blocks)} {calls}" for opener in self.openers),
         ]
 
     def calls_grammar(self, lark: Lark, rules: AnswerRules) -> str:
@@ -210,9 +215,9 @@ def json_calls(value: Any) -> list[Call]:
     return list(map(json_call, value if isinstance(value, list) else [value]))
 
 
-def json_call_grammar(lark: Lark, tool: Tool, key: str = "arguments") -> str:
-    head = f'{{"name": "{tool.name}", "{key}": '
-    return f'{lark.markup(head)} {lark.json_arguments(tool)} "}}"'
+def json_call_grammar(lark: Lark, tool: Tool) -> str:
+    head = f'{{"name": "{tool.name}", "arguments": '
+    return f'{quoted(head)} {lark.json_arguments(tool)} "}}"'
 
 
 def json_call_text(call: Call) -> str:

@@ -15,6 +15,7 @@ from lapilli.generate.text.tools import Tool
 class Granite(base.Format):
     name = "Granite 3"
     opener = "<|tool_call|>"
+    other_openers = ("<tool_call>",)  # Granite 3.1 writes this, in ordinary tokens
     thinking = (base.THINK, Thinking("Here is my thought process:", "Here is my response:"))
     text_wrappers = ("<response>", "</response>")
 

@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from lapilli.generate.text.answer import Answer, AnswerRules
 from lapilli.generate.text.formats import base
-from lapilli.generate.text.lark import Lark
+from lapilli.generate.text.lark import Lark, arguments_schema
 from lapilli.generate.text.reader import Reader, Reading
 from lapilli.generate.text.tools import Tool
 
@@ -41,7 +41,10 @@ class Llama3(base.Format):
         return calls
 
     def call_grammar(self, lark: Lark, tool: Tool) -> str:
-        return base.json_call_grammar(lark, tool, "parameters")
+        """The call is one JSON value, so that an answer may begin as both it and other JSON."""
+        properties = {"name": {"const": tool.name}, "parameters": arguments_schema(tool)}
+        call = {"type": "object", "properties": properties, "required": list(properties)}
+        return lark.json_part(tool, call | {"additionalProperties": False})
 
     def first_opener_grammar(self, lark: Lark) -> str:
         return f"({lark.markup(self.opener)})?"

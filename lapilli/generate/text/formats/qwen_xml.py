@@ -9,14 +9,20 @@ Paris
 </tool_call>
 """
 
-import contextlib
 import json
 from collections.abc import Collection
 from typing import Any
 
 from lapilli.generate.text.answer import AnswerRules
 from lapilli.generate.text.formats import base
-from lapilli.generate.text.lark import Lark, branches, is_free_string, quoted, string_choices
+from lapilli.generate.text.lark import (
+    Lark,
+    branches,
+    is_free_string,
+    keywords,
+    quoted,
+    string_choices,
+)
 from lapilli.generate.text.reader import MalformedError, Reader, Reading
 from lapilli.generate.text.tools import Tool
 
@@ -95,7 +101,7 @@ def _read_name(reader: Reader) -> Reading[str]:
 
 def _writable_branches(tool: Tool, schema: Any) -> list[Any]:
     """Return the alternatives for a value. Where one is any text, that covers all the others."""
-    if schema is True or schema is None:
+    if schema is not False and not keywords(schema):
         return [{"type": "string"}]
     options = branches(tool, schema)
     texts = [each for each in options if is_free_string(each)]
@@ -110,6 +116,7 @@ def _read_held_value(reader: Reader, tool: Tool, key: str) -> Reading[Any]:
     if any(text in string_choices(each) for each in options):
         return text
     if not is_free_string(options[0]):
-        with contextlib.suppress(ValueError):
-            return json.loads(text)
-    return tool.typed(key, text)
+        return json.loads(text)
+    others = [each for each in branches(tool, tool.schema_of(key)) if not is_free_string(each)]
+    # The grammar took any text, so that may pass for another type only if that has no limits.
+    return tool.typed(key, text) if all(keywords(each) <= {"type"} for each in others) else text

@@ -1,0 +1,257 @@
+"""An answer's reasoning, text and calls in each format, however it is cut, and when it is wrong."""
+
+import json
+import re
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lapilli.generate.text.vocabulary import any_of
+from tests.models import scripted
+from tests.text import answers
+from tests.text.answers import FORMS, ONE_CALL, TOOLS, Parsed, parse
+
+each_form = pytest.mark.parametrize("form", FORMS)
+quick = settings(max_examples=30, derandomize=True, deadline=None, database=None)
+PARIS, CLOCK = ("get_weather", {"city": "Paris", "days": 3}), ("get_time", {})
+OPEN, CLOSE = "<tool_call>", "</tool_call>"
+
+
+def sample(form):
+    reasoning = "" if form == "llama3" else "It is 1 < 2.\nSo ask."
+    return Parsed(reasoning, "Let me see.", [PARIS] if form in ONE_CALL else [PARIS, CLOCK])
+
+
+def atoms(answer_format, written):
+    """Return a text's characters and special tokens."""
+    return re.findall(f"(?s){any_of(answer_format.special)}|.", written)
+
+
+def regrouped(answer_format, atoms, cuts):
+    """Join the characters between the cuts. A special token stays a piece of its own."""
+    special = [place for place, atom in enumerate(atoms) if atom in answer_format.special]
+    ends = sorted({0, len(atoms), *cuts, *special, *(place + 1 for place in special)})
+    return ["".join(atoms[start:end]) for start, end in pairwise(ends)]
+
+
+@each_form
+def test_an_answer_parses_the_same_wherever_it_is_cut_in_two(form):
+    found = answers.build(answers.tokenizer(form), tools=TOOLS).answer_format
+    parts = atoms(found, scripted.answer(form, *sample(form)))
+    assert answers.parse_pieces(found, parts) == sample(form)
+    for cut in range(len(parts)):
+        assert answers.parse_pieces(found, regrouped(found, parts, [cut])) == sample(form)
+
+
+@each_form
+def test_any_jumble_of_markers_parses_the_same_however_it_is_cut(form):
+    found = answers.build(answers.tokenizer(form), tools=TOOLS).answer_format
+    whole = scripted.answer(form, *sample(form))
+    words = [*found.format.markers, *re.findall(r"(?s)\w+|.", whole), "\\", "'", whole[:-9], whole]
+
+    @quick
+    @given(st.lists(st.sampled_from(words), max_size=25), st.randoms(use_true_random=True))
+    def check(written, draw):
+        parts = atoms(found, "".join(written))
+        cuts = [place for place in range(len(parts)) if draw.random() < 0.3]
+        for is_cut in (False, True):
+            first, *others = (
+                answers.parse_pieces(found, regrouped(found, parts, each), is_cut)
+                for each in ([], cuts, range(len(parts)))
+            )
+            assert others == [first, first]
+            assert not any(marker in first.text for marker in found.special)
+
+    check()
+
+
+@each_form
+def test_any_arguments_come_back_as_they_were_written(form):
+    types = ["string", "integer", "number", "boolean", "array", "object"]
+    tools = [answers.tool("note", {kind: {"type": kind} for kind in types})]
+    tokenizer = answers.tokenizer(form)
+    prompt = answers.build(tokenizer, tools=tools)
+    hard = [" ", "\n", "\t", "\\", '"', "'", "}", "]", ")", ",", "<", "é🌋", "12", "true", "null"]
+    texts = st.lists(st.sampled_from([*hard, OPEN, CLOSE, "</parameter>x", "[TOOL_CALLS]"]))
+    texts = texts.map("".join).filter(lambda text: text or form != "gemma4")
+    scalars = texts | st.integers() | st.booleans() | st.none()
+    objects = st.dictionaries(st.sampled_from(["a", "b c"]), scalars | st.lists(scalars))
+    numbers = st.floats(allow_nan=False, allow_infinity=False)
+    values = [texts, st.integers(), numbers, st.booleans(), st.lists(scalars | objects), objects]
+
+    @quick
+    @given(st.fixed_dictionaries({}, optional=dict(zip(types, values, strict=True))))
+    def check(arguments):
+        tokens = tokenizer.encode(scripted.answer(form, calls=[("note", arguments)]))
+        parsed, reason = answers.parse_tokens(tokenizer, prompt, tokens)
+        assert (parsed.text, reason) == ("", "tool_calls")
+        expected = [["note", arguments]]
+        assert json.dumps(parsed.calls, sort_keys=True) == json.dumps(expected, sort_keys=True)
+
+    check()
+
+
+@each_form
+def test_an_answer_that_max_tokens_cuts_has_only_its_whole_calls(form):
+    tokenizer, whole = answers.tokenizer(form), sample(form)
+    prompt = answers.build(tokenizer, tools=TOOLS)
+    tokens, counts = tokenizer.encode(scripted.answer(form, *whole)), []
+    for limit in range(1, len(tokens)):
+        parsed, reason = answers.parse_tokens(tokenizer, prompt, tokens, limit)
+        assert reason == "length"
+        assert whole.reasoning.startswith(parsed.reasoning)
+        assert whole.text.startswith(parsed.text.rstrip())
+        assert parsed.calls == whole.calls[: len(parsed.calls)]
+        counts.append(len(parsed.calls))
+    assert max(counts) == (0 if form == "lfm2" else len(whole.calls) - 1)  # LFM2's are one list
+
+
+@each_form
+def test_a_malformed_call_is_text_without_the_markers(form):
+    written = scripted.answer(form, calls=[PARIS])
+    unknown = written.replace("get_weather", "delete_all")
+    broken = (
+        written.replace("</function>", "") if form == "qwen_xml" else written.replace("3", "3 4")
+    )
+    tokenizer = answers.tokenizer(form)
+    prompt = answers.build(tokenizer, tools=TOOLS)
+    for wrong in (unknown, broken, written.partition("is")[0] + "is"):
+        parsed, reason = answers.parse_tokens(tokenizer, prompt, tokenizer.encode(wrong))
+        assert (parsed.calls, reason) == ([], "stop")
+        assert "Paris" in parsed.text
+        assert not any(marker in parsed.text for marker in prompt.answer_format.format.markers)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        '{"name": "get_time", "arguments": {"a": NaN}}',
+        '{"name": "get_time", "arguments": {"a": 1e999}}',
+        '{"name": "get_time", "arguments": {"a": "\\ud800"}}',
+        '{"name": "get_time", "arguments": [1]}',
+        '{"name": "get_time", "args": {"zone": "UTC"}}',
+        '{"name": ["get_time"], "arguments": {}}',
+        '{"name": "get_time", "arguments": {"a": ' + "[" * 2000 + "]" * 2000 + "}}",
+        "[]",
+    ],
+    ids=range(8),
+)
+def test_a_call_that_is_unfit_to_run_does_not_spoil_the_next(body):
+    parsed = parse("hermes", f"{OPEN}{body}{CLOSE}" + scripted.answer("hermes", calls=[PARIS]))
+    assert parsed == Parsed("", body, [PARIS])
+
+
+@pytest.mark.parametrize(
+    ("form", "written"),
+    [
+        ("hermes", OPEN + '{"name": "get_weather", "arguments": {"city": "Paris", "days": 3}}'),
+        (
+            "hermes",
+            OPEN + json.dumps({"name": PARIS[0], "arguments": json.dumps(PARIS[1])}) + CLOSE,
+        ),
+        (
+            "mistral",
+            '[TOOL_CALLS] [{"name": "get_weather", "arguments": {"city": "Paris", "days": 3}}]',
+        ),
+        ("lfm2", "<|tool_call_start|>[get_weather(city='Paris',days=3,)]<|tool_call_end|>"),
+        ("llama3", '{"name": "get_weather", "parameters": {"city": "Paris", "days": "3"}}'),
+        ("gemma4", '<|tool_call>call:get_weather{"city": "Paris", days: 3}<tool_call|>'),
+    ],
+)
+def test_a_whole_call_is_taken_in_a_lax_spelling(form, written):
+    assert parse(form, written) == Parsed(calls=[PARIS])
+
+
+def test_a_python_string_may_hold_line_breaks_and_stray_backslashes():
+    written = "<|tool_call_start|>[get_weather(city='a\n\\d \\'b\\t')]<|tool_call_end|>"
+    assert parse("lfm2", written).calls == [("get_weather", {"city": "a\n\\d 'b\t"})]
+
+
+def test_a_python_call_is_never_run():
+    written = "[get_weather(city=__import__('os').getcwd())]"
+    assert parse("lfm2", f"<|tool_call_start|>{written}<|tool_call_end|>") == Parsed(text=written)
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "007", "007"),
+        ({"type": "string"}, '  "a"\n', '  "a"\n'),
+        ({"type": "integer"}, "3.0", 3),
+        ({"type": "integer"}, "many", "many"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": ["string", "null"]}, "12", "12"),
+        ({"anyOf": [{"type": "integer"}, {"type": "null"}]}, "None", None),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"$ref": "#/$defs/zip"}, "10115", "10115"),
+        ({"$ref": "#/$defs/loop"}, "[1]", "[1]"),
+        ({"type": "object"}, "{'a': true}", {"a": True}),
+        ({}, "12", 12),
+    ],
+)
+def test_a_bare_value_takes_its_type_from_the_schema(schema, text, value):
+    definitions = {"zip": {"type": "string"}, "loop": {"anyOf": [{"$ref": "#/$defs/loop"}]}}
+    tools = [answers.tool("f", {"x": schema}, **{"$defs": definitions})]
+    ((_, arguments),) = parse(
+        "qwen_xml", scripted.answer("qwen_xml", calls=[("f", {"x": text})]), tools=tools
+    ).calls
+    assert repr(arguments) == repr({"x": value})
+
+
+@pytest.mark.parametrize("form", [form for form in FORMS if form != "llama3"])
+def test_reasoning_is_separated_without_tools(form):
+    expected = Parsed("First.\n\nSecond.", "Use <b> and [1]. ")
+    assert parse(form, scripted.answer(form, *expected), tools=None) == expected
+
+
+def test_only_the_start_of_an_answer_opens_the_reasoning():
+    written = f" \nWrite <think> and {OPEN} </think> so. "
+    assert parse("hermes", written, tools=None) == Parsed(text=written)
+
+
+def test_a_first_line_keeps_its_indentation_after_reasoning():
+    assert parse("hermes", "<think>a</think>\n\n    x = 1") == Parsed("a", "    x = 1")
+
+
+def test_gemma_reasons_on_from_its_template_after_a_result():
+    messages = [*answers.QUESTION, {"role": "assistant", "tool_calls": [{"name": "get_time"}]}]
+    options = {
+        "messages": [*messages, {"role": "tool", "content": "12"}],
+        "reasoning_effort": "low",
+    }
+    assert parse("gemma4", "Noon.<channel|>It is noon.", **options) == Parsed(
+        "Noon.", "It is noon."
+    )
+
+
+def test_a_call_in_the_reasoning_is_made_only_if_the_block_is_never_closed():
+    call = scripted.answer("hermes", calls=[PARIS])
+    assert parse("hermes", f"<think>Try {call}</think>No.") == Parsed(f"Try {call}", "No.")
+    assert parse("hermes", f"<think>Try {call}") == Parsed("Try", "", [PARIS])
+
+
+def test_the_spelled_out_name_of_a_special_token_is_no_marker():
+    tokenizer, written = answers.tokenizer("mistral"), "It said [TOOL_CALLS]get_time[ARGS]{}."
+    tokens = [token for character in written for token in tokenizer.encode(character)]
+    prompt = answers.build(tokenizer, tools=TOOLS)
+    assert answers.parse_tokens(tokenizer, prompt, tokens) == (Parsed(text=written), "stop")
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_without_parallel_calls_the_first_is_the_only_one(form):
+    written = scripted.answer(form, calls=[PARIS, CLOCK])
+    assert parse(form, written).calls == [PARIS, CLOCK]
+    assert parse(form, written, parallel_tool_calls=False) == Parsed(calls=[PARIS])
+
+
+def test_a_stop_string_in_a_call_makes_no_call():
+    tokenizer = answers.tokenizer("qwen_xml")
+    tokens = tokenizer.encode(scripted.answer("qwen_xml", calls=[PARIS]))
+    prompt = answers.build(tokenizer, tools=TOOLS)
+    parsed, reason = answers.parse_tokens(tokenizer, prompt, tokens, stop=["ris"])
+    assert (parsed.calls, reason) == ([], "stop")
+    thought = scripted.answer("qwen_xml", calls=[PARIS]).removeprefix("\n</think>") + " But no."
+    parsed, _ = answers.parse_tokens(tokenizer, prompt, tokenizer.encode(thought), stop=["But"])
+    assert parsed.calls == []
