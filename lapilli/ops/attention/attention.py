@@ -150,10 +150,14 @@ def reference(
     causal: bool,
     scale: float | None,
     window: int | None = None,
+    empty_is_nan: bool = False,
     matrix_units: str = "",
     key_rounding: float = 0.0,
 ) -> Expected:
-    """Compute attention in float64. Each key and value may be off by `key_rounding` of itself."""
+    """Compute attention in float64. Each key and value may be off by `key_rounding` of itself.
+
+    With `empty_is_nan`, a query that sees no key gives NaN, as a spelled-out softmax does.
+    """
     if lengths is not None:  # a cache is mostly empty
         used = slice(int(lengths.max(initial=0)))
         k, v = k[..., used, :], v[..., used, :]
@@ -183,6 +187,8 @@ def reference(
         value[rows], error[rows] = _attend(
             q[rows], k, bounds.wide(v), added, sinks, matrix_units, key_rounding
         )
+        if empty_is_nan:
+            value[rows] = np.where(np.isneginf(added).all(-1, keepdims=True), np.nan, value[rows])
     return Expected(value, error)
 
 

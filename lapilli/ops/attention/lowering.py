@@ -1,7 +1,7 @@
 """Attention's lowerings: tiles of queries that go through the keys once."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lapilli.base.integers import aligned, ceil_div
 from lapilli.engine.dtypes import INT32, Array
@@ -57,6 +57,7 @@ def lower(
     causal: bool,
     scale: float | None,
     window: int = 0,
+    empty_is_nan: bool = False,
 ) -> None:
     *optional, y = views
     key_lengths, sinks = (*optional, None, None)[:2]
@@ -71,7 +72,8 @@ def lower(
             (q.shape[0], heads, queries, keys)
         )
     lengths, sharing = _lengths(b, key_lengths, y.shape[:-2]) if key_lengths else (None, 0)
-    attend(b, operands, y, lengths, sharing, sinks, causal=causal, scale=scale, window=window)
+    options: dict[str, Any] = {"causal": causal, "scale": scale, "window": window}
+    attend(b, operands, y, lengths, sharing, sinks, **options, empty_is_nan=empty_is_nan)
 
 
 def attend(
@@ -86,6 +88,7 @@ def attend(
     scale: float | None,
     window: int,
     pages: Pages | None = None,
+    empty_is_nan: bool = False,
 ) -> None:
     """Choose a kernel and dispatch it. `sharing` planes in a row have each of the lengths.
 
@@ -129,6 +132,7 @@ def attend(
         "PLANES_PER_LENGTH": sharing,
         "SPLIT": splits > 1,
         "SINK_PER_QUERY": sink_per_query,
+        "EMPTY_IS_NAN": empty_is_nan,
     }
     buffers = {**operands, "y": partial, "blocks": _blocks(b, tiling, operands)}
     buffers |= {"lengths": lengths, "sinks": sinks if splits == 1 else None}
@@ -154,7 +158,8 @@ def attend(
         push = {"quads": quads, "width": values, "splits": splits}
         if sinks:
             push |= {"sinks_count": sinks.size, "sinks_rows": 1 if sink_per_query else queries}
-        b.dispatch(MERGE, ceil_div(quads, size), buffers, push, {"GROUP_SIZE": size})
+        constants = {"GROUP_SIZE": size, "EMPTY_IS_NAN": empty_is_nan}
+        b.dispatch(MERGE, ceil_div(quads, size), buffers, push, constants)
 
 
 def _blocks(b: Builder, tiling: Tiling, operands: Operands) -> Layout | None:

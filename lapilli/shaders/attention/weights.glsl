@@ -5,9 +5,10 @@
 vec4 weights_of(vec4 scores, float top) { return keep_nan(scores - top, decay(scores - top)); }
 float weight_of(float score, float top) { return weights_of(vec4(score), top).x; }
 
-// A query that may see no key has no weight, and gives zeros.
+// A query that may see no key has no weight. It gives zeros, or NaN as a plain softmax would.
+layout(constant_id = 48) const bool EMPTY_IS_NAN = false;
 vec4 averaged(vec4 sums, float weight) {
-    return floatBitsToUint(weight) == 0u ? vec4(0) : sums / weight;
+    return floatBitsToUint(weight) == 0u ? vec4(EMPTY_IS_NAN ? NAN : 0.0) : sums / weight;
 }
 
 // Adds a sink: one more score, which takes its share of the softmax and has no value.
