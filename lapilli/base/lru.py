@@ -37,5 +37,8 @@ class Lru(Generic[Key, Item]):
         for key in [key for key in self._entries if unwanted(key)]:
             del self._entries[key]
 
+    def items(self) -> list[tuple[Key, Item]]:
+        return list(self._entries.items())
+
     def clear(self) -> None:
         self._entries.clear()

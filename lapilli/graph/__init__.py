@@ -1,4 +1,4 @@
-"""Captured programs: record a function's ops, optimise them, plan their memory and replay."""
+"""The graph of ops: recording it, rewriting it, and replaying it as a captured program."""
 
 from lapilli.graph.function import capture
 

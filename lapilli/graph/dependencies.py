@@ -1,11 +1,13 @@
-"""Which of a program's results and writes rest on which of its inputs and reported faults.
+"""Which of a program's outputs a fault, such as a bad index, would spoil.
 
-A replay runs as one piece of work, so this is worked out once, from the graph. A set of sources is
-an integer with a bit for each.
+A fault comes from a source: one of the program's ops, or an input that was computed from a fault.
+A replay runs as one piece of work, so what depends on which source is worked out once, from the
+graph. A set of sources is an integer with a bit for each.
 """
 
+import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from lapilli.engine.matrix import Matrix, layout_of, storage_of
 from lapilli.engine.runtime.memory import Storage
@@ -13,6 +15,9 @@ from lapilli.engine.runtime.reports import Extent, Report, distinct, mark, repor
 from lapilli.graph.graph import Block, Graph, Node, Value
 
 _MOST_REPORTS = 4  # for one replay, since the host has to read each
+_Write = tuple[Storage, Extent, int]  # with the sources of what is written
+# Successive writes of the same extent that depend on the same reports, which are given by number.
+_WriteGroup = tuple[Extent, list[int], list[Storage]]
 
 
 class Dependencies:
@@ -24,7 +29,7 @@ class Dependencies:
         self._bits: dict[Hashable, int] = {}
         self._history: dict[Block, list[tuple[Extent, int]]] = defaultdict(list)
         self._outside_reads: dict[tuple[Storage, Extent], int] = {}
-        self._outside_writes: list[tuple[Storage, Extent, int]] = []
+        self._outside_writes: list[_Write] = []
         self._arguments = [self._bit(value.block) for value in graph.arguments]
         faults = {node: self._bit(node) for node in reporting}
         for node in graph.nodes:
@@ -40,13 +45,14 @@ class Dependencies:
         self._report_bits = [0] * len(set(self.report_of.values()))
         for node, number in self.report_of.items():
             self._report_bits[number] |= faults[node]
+        self._outside_groups = _grouped(self._outside_writes, self._report_bits)
 
     @property
     def report_count(self) -> int:
         return len(self._report_bits)
 
     def inherited(self, arguments: Sequence[Matrix]) -> list[tuple[int, Report]]:
-        """The reports that a replay's inputs rest on, each with its source."""
+        """Return the reports that a replay's inputs depend on, each with its source."""
         reads = [(*read, bit) for read, bit in self._outside_reads.items() if read[0].marks]
         for matrix, bit in zip(arguments, self._arguments, strict=True):
             if storage_of(matrix).marks:
@@ -64,22 +70,28 @@ class Dependencies:
         copied_out: Sequence[Matrix],
     ) -> None:
         """Mark all that a replay writes. `copied_out` has the written arguments and the results."""
-        bits_of = dict(zip(own, self._report_bits, strict=True))
-        for bit, report in inherited:
-            bits_of[report] = bits_of.get(report, 0) | bit
+        reports = [*own, *(report for _, report in inherited)]
+        bits = self._report_bits + [bit for bit, _ in inherited]
         copies = [
             (storage_of(matrix), Extent.of(layout_of(matrix)), sources)
             for matrix, sources in zip(copied_out, self._copied_out, strict=True)
         ]
-        for storage, extent, sources in self._outside_writes + copies:
-            reports = [report for report, bits in bits_of.items() if bits & sources]
-            mark(storage, extent, distinct(reports) if inherited else reports)
+        outside = _grouped(self._outside_writes, bits) if inherited else self._outside_groups
+        for extent, numbers, storages in outside + _grouped(copies, bits):
+            causes = distinct(reports[number] for number in numbers)
+            old: object = None
+            for storage in storages:  # a decoder's caches all share one list of marks
+                if storage.marks is not old:
+                    old = storage.marks
+                    mark(storage, extent, causes)
+                    new = storage.marks
+                storage.marks = new
 
     def _bit(self, source: Hashable) -> int:
         return self._bits.setdefault(source, 1 << len(self._bits))
 
     def _read(self, value: Value) -> int:
-        """The sources of the latest writes to a value's bytes, or else of what they first held."""
+        """Return the sources of a value's bytes: of their last writes, or what they first held."""
         sources, extent = 0, Extent.of(value.layout)
         for written, its_sources in reversed(self._history[value.block]):
             if written.overlaps(extent.low, extent.high):
@@ -109,3 +121,11 @@ class Dependencies:
             if len(groups) <= _MOST_REPORTS:
                 return {node: groups.index(reached) for node, reached in reach.items()}
         return dict.fromkeys(faults, 0)
+
+
+def _grouped(writes: Iterable[_Write], report_bits: Sequence[int]) -> list[_WriteGroup]:
+    def key(write: _Write) -> tuple[Extent, list[int]]:
+        return write[1], [number for number, bits in enumerate(report_bits) if bits & write[2]]
+
+    groups = itertools.groupby(writes, key)
+    return [(*shared, [storage for storage, _, _ in group]) for shared, group in groups]

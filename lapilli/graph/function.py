@@ -5,7 +5,7 @@ import inspect
 import threading
 import types
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from lapilli.base.errors import DTypeError
@@ -14,23 +14,19 @@ from lapilli.engine.call import diversion
 from lapilli.engine.engine import core_of
 from lapilli.engine.matrix import Matrix, layout_of
 from lapilli.graph import trees
-from lapilli.graph.changes import Changes
-from lapilli.graph.fusion import fused
-from lapilli.graph.graph import without_dead_ops
 from lapilli.graph.guards import Guard
-from lapilli.graph.layouts import with_channels_last
 from lapilli.graph.program import Program
-from lapilli.graph.recorder import Place, Recording, record
-from lapilli.graph.watching import Watch
+from lapilli.graph.recorder import Recorder, ResultIndex
+from lapilli.graph.transforms import optimized
+from lapilli.graph.trees import Arguments
 
 KEPT_PROGRAMS = 32
 Parameters = ParamSpec("Parameters")
 Returned = TypeVar("Returned")
-_Arguments = tuple[Sequence[Any], dict[str, Any]]
 
 
 def capture(function: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
-    """A function that records `function`'s ops once, optimises them, and from then on replays.
+    """Return a function that records `function`'s ops once, optimises them, and then replays.
 
     It records again for each new set of matrix shapes and types and of other arguments, and when
     a name that `function` uses is bound to another matrix or number. Matrices that it finds
@@ -48,10 +44,10 @@ def capture(function: Callable[Parameters, Returned]) -> Callable[Parameters, Re
 
 class _Entry(NamedTuple):
     program: Program | None
-    returned: Any  # what the function gave, with a `Place` for each matrix
-    minds_strides: bool
+    returned: Any  # what the function gave, with a `ResultIndex` for each matrix
     guard: Guard
-    changes: Changes  # to undo, if the call that recorded has to run the function once more
+    depends_on_strides: bool
+    is_settled: bool  # if not, the next call records again; see `Recorder.settle`
 
 
 class _Programs:
@@ -62,76 +58,84 @@ class _Programs:
         self._entries: Lru[Hashable, _Entry] = Lru(KEPT_PROGRAMS)
         self._lock = threading.RLock()
         self._recording = threading.RLock()  # so that threads that start together record once
-        self._watch = Watch()
 
-    def call(self, function: Callable[..., Any], arguments: _Arguments) -> Any:
+    def call(self, function: Callable[..., Any], arguments: Arguments) -> Any:
         if diversion.handler is not None:  # an outer capture takes these ops as its own
             return function(*arguments[0], **arguments[1])
         matrices: list[Matrix] = []
         key = trees.signature(arguments if arguments[1] else arguments[0], matrices)
         if matrices:  # before any lock: in a forked child, its holder may be gone
             core_of(matrices[0].engine).runtime.check_usable(self._name)
-        if self._watch.is_stale:
-            with self._recording, self._lock:
-                self._entries, self._watch = Lru(KEPT_PROGRAMS), Watch()
-        entry = self._watch.watching(lambda: self._entry((key, None), function, arguments))
-        if entry.minds_strides and not all(layout_of(m).is_contiguous for m in matrices):
-            entry.changes.undo()
+        entry = self._entry((key, None), function, arguments)
+        if entry.depends_on_strides and not all(layout_of(m).is_contiguous for m in matrices):
+            entry.guard.undo_changes()
             strides = tuple(layout_of(matrix).strides for matrix in matrices)
-            entry = self._watch.watching(lambda: self._entry((key, strides), function, arguments))
+            entry = self._entry((key, strides), function, arguments)
         if entry.program is not None and not entry.program.can_take(matrices):
-            entry.changes.undo()
+            entry.guard.undo_changes()
             return trees.mapped(function(*arguments[0], **arguments[1]), _fresh)
-        entry.changes.keep()
+        entry.guard.keep_changes()
         results = entry.program.run(matrices) if entry.program else []
-        if type(entry.returned) is Place:
+        if type(entry.returned) is ResultIndex:
             return results[0]
         return trees.mapped(
-            entry.returned, lambda leaf: results[leaf.index] if type(leaf) is Place else leaf
+            entry.returned, lambda leaf: results[leaf] if type(leaf) is ResultIndex else leaf
         )
 
     def _entry(
-        self, key: tuple[Hashable, Hashable], function: Callable[..., Any], arguments: _Arguments
+        self, key: tuple[Hashable, Hashable], function: Callable[..., Any], arguments: Arguments
     ) -> _Entry:
-        entry = self._find(key, (function, arguments))
-        if entry is None:
-            with self._recording:
-                entry = self._find(key, (function, arguments))
-                if entry is None:
-                    entry = self._record(function, arguments, keep_strides=key[1] is not None)
-                    with self._lock:
-                        self._entries.put(key, entry)
-        return entry
+        entry = self._find(key, function, arguments)
+        if entry is not None and entry.is_settled:
+            return entry
+        with self._recording:
+            entry = self._find(key, function, arguments)
+            if entry is not None and entry.is_settled:
+                return entry
+            with self._lock:  # a stale program keeps its old weights alive
+                stale = {old for old, each in self._entries.items() if each.guard.is_stale}
+                self._entries.discard(stale.__contains__)
+            recorder = Recorder(self._name, keep_strides=key[1] is not None)
+            entry = self._record(recorder, function, arguments, is_repeat=entry is not None)
+            with self._lock:
+                return self._entries.put(key, entry)
 
-    def _find(self, key: Hashable, roots: tuple[Any, _Arguments]) -> _Entry | None:
+    def _find(
+        self, key: Hashable, function: Callable[..., Any], arguments: Arguments
+    ) -> _Entry | None:
         with self._lock:
             entry = self._entries.get(key)
-        if entry is None or not entry.guard.holds(roots):
+        if entry is None or not entry.guard.holds((function, arguments)):
             return None
         closed = entry.program and core_of(entry.program.engine).runtime.unusable
         return None if closed else entry  # a function without arguments may use a new engine
 
     def _record(
-        self, function: Callable[..., Any], arguments: _Arguments, *, keep_strides: bool
+        self,
+        recorder: Recorder,
+        function: Callable[..., Any],
+        arguments: Arguments,
+        is_repeat: bool,
     ) -> _Entry:
-        def guarded_recording() -> tuple[Guard, Recording]:
-            guard = Guard((function, arguments))
-            return guard, record(self._name, function, arguments, keep_strides=keep_strides)
-
-        changes = Changes()
-        guard, (graph, returned) = changes.tracking(guarded_recording)
-        guard.finish((function, arguments))
-        if changes:  # the next call finds its modules in another state than this one did
-            self._watch.is_stale = True
+        guard = Guard()
+        try:
+            returned = guard.record(
+                (function, arguments), lambda: recorder.run(function, arguments)
+            )
+            is_settled = recorder.settle(guard.names.storages, guard.weights, is_repeat=is_repeat)
+        except BaseException:
+            guard.undo_changes()
+            raise
+        graph = recorder.graph()
         if graph is None:
-            return _Entry(None, returned, minds_strides=False, guard=guard, changes=changes)
+            return _Entry(None, returned, guard, depends_on_strides=False, is_settled=True)
         # Strides decide whether `reshape` gives a view or a copy, which only a write can tell.
-        minds_strides = any(block.storage is None for block in graph.overwritten())
+        depends_on_strides = any(block.storage is None for block in graph.overwritten())
         runtime = core_of(graph.engine).runtime
         with runtime.lock:
             runtime.check_usable(self._name)
-            program = Program(self._name, with_channels_last(fused(without_dead_ops(graph))))
-        return _Entry(program, returned, minds_strides, guard, changes)
+            program = Program(self._name, optimized(graph))
+        return _Entry(program, returned, guard, depends_on_strides, is_settled)
 
 
 class Captured:

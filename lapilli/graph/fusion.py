@@ -1,145 +1,235 @@
-"""Finding runs of ops that one kernel can do."""
+"""Rules that put a fused op in the place of its parts.
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+What can be fused is stated beside each kernel, in `ops/fused/`. This module searches the graph for
+those patterns, and gives their operands the shapes that the kernels expect.
+"""
 
-from lapilli.engine.contract import Op
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from lapilli.engine.contract import REGISTRY
 from lapilli.engine.dtypes import FLOATS
 from lapilli.engine.layout import Layout, Shape
-from lapilli.graph import decoding
-from lapilli.graph.flow import Flow, Member, can_run, combined, is_valid
-from lapilli.graph.graph import Graph, Node, Value, Values
+from lapilli.graph.graph import Node, Value, Values, layouts
+from lapilli.graph.rewriter import Rewriter, Rule
 from lapilli.ops.elementwise.functions import FUNCTIONS
+from lapilli.ops.elementwise.strided import OPERANDS
 from lapilli.ops.fused import chains
-from lapilli.ops.fused.norms import FUSED_NORM
-from lapilli.ops.fused.products import FUSED_PRODUCTS, bias_shape, feature_axis
-from lapilli.ops.norm.norms import NORMS
+from lapilli.ops.fused.parts import Part, Pattern, Step, operand_orders
+
+_MOST_CANDIDATES = 4  # readers of one value that are tried for a step, so that a search is short
 
 
-def fused(graph: Graph) -> Graph:
-    """The graph with fused ops in the place of their parts. The caller holds the engine's lock."""
-    graph = decoding.with_fused_writes(decoding.with_projections(graph))
-    for find in (_epilogue, _sum_before_norm, _chain):
-        graph = _rewritten(graph, find)
-    return graph
+class _Member(NamedTuple):
+    """A node as a part of a fused op, which may see its operands and result in other shapes."""
+
+    node: Node
+    inputs: Values
+    result: Value
 
 
-_Finder = Callable[[Node, Flow], tuple[Op, Sequence[Member]] | None]
+_Members = dict[str, _Member]  # by role
 
 
-def _rewritten(graph: Graph, find: _Finder) -> Graph:
-    """A fused op runs where its last part did, when all of its inputs are ready."""
-    flow = Flow(graph)
-    replacements: dict[Node, Node] = {}
-    for node in reversed(graph.nodes):
-        found = None if node in flow.taken or node.overwrites else find(node, flow)
-        if found and len(found[1]) > 1 and can_run(candidate := _standing_for(*found), graph):
-            flow.taken.update(candidate.parts)
-            replacements[candidate.parts[-1]] = candidate
-    kept = [node for node in graph.nodes if node in replacements or node not in flow.taken]
-    return replace(graph, nodes=tuple(replacements.get(node, node) for node in kept))
+def fusing(*patterns: Pattern, backwards: bool = False) -> Rule:
+    """Return the rule that fuses each occurrence of these patterns, no two of which begin alike."""
+    by_first_op: dict[str, Pattern] = {}
+    for pattern in patterns:
+        for steps in pattern.forms:
+            required = next(index for index, step in enumerate(steps) if not step.optional)
+            by_first_op |= {op: pattern for step in steps[: required + 1] for op in step.ops}
+    return Rule(by_first_op, lambda graph, n: _fuse(by_first_op[n.name], graph, n), backwards)
 
 
-def _standing_for(op: Op, members: Sequence[Member]) -> Node:
-    return combined(op, members, main=members[-1 if op is FUSED_NORM else 0][0])
+def _fuse(pattern: Pattern, rewriter: Rewriter, start: Node) -> None:
+    for steps in pattern.forms:
+        # A pattern that names its input may begin at any of that input's readers.
+        named = dict(zip(filter(None, steps[0].reads), filter(None, start.inputs), strict=False))
+        for members in _search(rewriter, start, steps, {}, named):
+            nodes = [member.node for member in members.values()]
+            if len(nodes) > 1 and start in nodes:
+                main = members[pattern.main].node
+                if _merge(rewriter, pattern.name, list(members.values()), main):
+                    return
 
 
-def _epilogue(product: Node, flow: Flow) -> tuple[Op, Sequence[Member]] | None:
-    """Follow the product's result for as long as the fused contract takes the next op too."""
-    op = FUSED_PRODUCTS.get(product.name)
-    if op is None:
-        return None
-    members: list[Member] = [(product, product.inputs)]
-    while reader := flow.sole_reader(last := members[-1][0]):
-        carried = Value(last.result.block, product.result.layout)
-        readings = ((reader, (carried, *rest)) for rest in _readings(reader, carried, product.name))
-        member = next((m for m in readings if is_valid(combined(op, [*members, m]))), None)
-        if member is None:
-            break
-        members.append(member)
-    return op, members
-
-
-def _readings(node: Node, carried: Value, product: str) -> Iterator[Values]:
-    """A node's other operands, in each shape that keeps its meaning when it works on `carried`.
-
-    That has the product's shape, which the node may have seen reshaped.
-    """
-    y, result = carried.layout, node.result.layout
-    if (result.size, result.dtype) != (y.size, y.dtype):
+def _search(
+    rewriter: Rewriter,
+    start: Node,
+    steps: Sequence[Step],
+    members: _Members,
+    named: Mapping[str, Value],
+) -> Iterator[_Members]:
+    """Yield each way of giving nodes to the remaining steps, the longer ways first."""
+    if not steps:
+        yield members
         return
-    if node.name != "add":
-        first, *rest = node.inputs
-        if first and first.block is carried.block:
-            alone = node.name in FUNCTIONS and not rest
-            if alone or first.layout.shape[:2] == y.shape[:2]:
-                yield tuple(rest)
+    step, taken = steps[0], [member.node for member in members.values()]
+    source = next((named[name] for name in step.reads if name and name in named), None)
+    candidates = [
+        node
+        for node in ([start] if source is None else rewriter.readers(source))
+        if node.name in step.ops and node not in taken
+        if rewriter.position[node] >= rewriter.position[start]
+        if not node.overwrites or node.op.updates
+    ]
+    for node in candidates[:_MOST_CANDIDATES]:
+        for inputs in operand_orders(node.name, node.inputs):
+            for joined in _join(step, _Member(node, inputs, node.result), members, named):
+                member = joined[step.role]
+                if step.when(*layouts(member.inputs), **node.attributes):
+                    now_named = {**named, step.gives: member.result}
+                    yield from _search(rewriter, start, steps[1:], joined, now_named)
+            if source is None:  # either order would give the same match
+                break
+    if step.optional:
+        yield from _search(rewriter, start, steps[1:], members, named)
+
+
+def _join(
+    step: Step, new: _Member, members: _Members, named: Mapping[str, Value]
+) -> Iterator[_Members]:
+    """Add a member that reads the values which its step names, though perhaps through a view."""
+    wanted = {slot: named[name] for slot, name in enumerate(step.reads) if name and name in named}
+    seen = {slot: view for slot in wanted if (view := new.inputs[slot])}
+    if any(slot not in seen or seen[slot].block is not wanted[slot].block for slot in wanted):
         return
-    (term,) = [v for v in node.inputs if v is None or v.block is not carried.block]
-    seen = term and _seen_as(term, result.shape, y.shape)
-    if term is None or seen is None or not _keeps_type(term, y):
+    if wanted and (new.node.name in FUNCTIONS or new.node.name == "batch_norm"):
+        if all(view.is_whole for view in seen.values()):
+            yield from (members | {step.role: each} for each in _reshaped_readers(new, wanted))
+    elif seen == wanted:
+        yield members | {step.role: new}
+    elif len(members) == len(seen) == 1:
+        ((role, producer),), (view,) = members.items(), seen.values()
+        if rearranged := _rearranged_producer(producer, view):
+            yield {role: rearranged, step.role: new}
+
+
+def _reshaped_readers(reader: _Member, results: Mapping[int, Value]) -> Iterator[_Member]:
+    """Yield the ways to compute a reader in the shape of the `results` that it reads, by slot."""
+    y, old = results[0].layout, reader.result.layout
+    if (old.size, old.dtype) != (y.size, y.dtype):
         return
-    axis = feature_axis(product, y.ndim)
-    varies = [a for a, size in enumerate(y.shape) if size > 1 and seen.layout.strides[a]]
-    if y.ndim and (varies == [axis] or (not varies and y.shape[axis] == 1)):
-        vector = seen.layout.select(tuple(slice(None) if a == axis else 0 for a in range(y.ndim)))
-        yield (Value(term.block, vector.view(*bias_shape(product, y.shape))),)
-    if term.layout.size == y.size:
-        yield (seen,)
+    inputs = tuple([results.get(slot, value) for slot, value in enumerate(reader.inputs)])
+    reshaped = _Member(reader.node, inputs, Value(reader.result.block, y))
+    if reader.node.name == "batch_norm":
+        if old.shape[:2] == y.shape[:2]:
+            yield reshaped
+    elif len(results) == len(inputs):
+        yield reshaped
+    elif term := _reshaped_term(inputs[1], old, y.shape):
+        # A term that repeats is offered without its repeats, in each rank that broadcasts alike.
+        once = term.layout.select(tuple([slice(None if s else 1) for s in term.layout.strides]))
+        views = [once.view(*once.shape[axis:]) for axis in _leading_axes(once.shape)]
+        if inputs[1] and inputs[1].layout.size == y.size:
+            views.append(term.layout)
+        for view in dict.fromkeys(views):
+            yield reshaped._replace(inputs=(inputs[0], Value(term.block, view)))
 
 
-def _sum_before_norm(norm: Node, flow: Flow) -> tuple[Op, Sequence[Member]] | None:
-    if norm.name not in NORMS:
+def _leading_axes(shape: Shape) -> list[int]:
+    """Return the axes that have only sizes of 1 before them."""
+    return [axis for axis in range(len(shape)) if set(shape[:axis]) <= {1}]
+
+
+def _reshaped_term(term: Value | None, total: Layout, shape: Shape) -> Value | None:
+    """Return an elementwise op's operand, for computing that op's result `total` in `shape`."""
+    if term is None or term.layout.dtype not in FLOATS:
         return None
-    add, x = flow.producer(norm.inputs[0]), norm.result.layout
-    if add is None or add.name != "add" or flow.sole_reader(add) is not norm:
+    if not term.layout.ndim and term.layout.dtype != total.dtype:
+        return None  # with a rank, it would have more say in the result's type
+    view = term.layout.broadcast_to(total.shape).reshape(shape)
+    return view and Value(term.block, view)
+
+
+def _rearranged_producer(producer: _Member, result: Value) -> _Member | None:
+    """Rearrange the operands of an `add` or a `rope` as the view `result` arranges its result."""
+    old, view = producer.result.layout, result.layout
+    if producer.node.name == "add" and result.is_whole:
+        terms = tuple([_reshaped_term(term, old, view.shape) for term in producer.inputs])
+        return _Member(producer.node, terms, result) if all(terms) else None
+    if producer.node.name != "rope" or view.shape[-1:] != old.shape[-1:]:
         return None
-    if not all(term and _keeps_type(term, x) for term in add.inputs):
+    x, positions, frequencies = producer.inputs
+    order = sorted(range(view.ndim - 1), key=lambda axis: -view.strides[axis])
+    stored = view.permute([*order, view.ndim - 1])
+    if not (x and positions and Value(result.block, stored).is_whole):
         return None
-    terms, shape = add.inputs, add.result.layout.shape
-    if shape != x.shape:
-        terms = tuple(term and _seen_as(term, shape, x.shape) for term in terms)
-    return (FUSED_NORM, [(add, terms), (norm, norm.inputs)]) if all(terms) else None
-
-
-def _seen_as(term: Value, broadcast: Shape, shape: Shape) -> Value | None:
-    """An operand of an op of shape `broadcast`, if that op's elements are arranged in `shape`."""
-    view = term.layout.broadcast_to(broadcast)
-    if view.size != Layout.dense(shape, view.dtype).size:
+    rows = x.layout.reshape(stored.shape)
+    row_positions = positions.layout.broadcast_to(old.shape[:-1]).reshape(stored.shape[:-1])
+    if rows is None or row_positions is None:
         return None
-    reshaped = view.reshape(shape)
-    return reshaped and Value(term.block, reshaped)
+    back = [order.index(axis) for axis in range(len(order))]
+    x = Value(x.block, rows.permute([*back, len(back)]))
+    positions = Value(positions.block, row_positions.permute(back))
+    return _Member(producer.node, (x, positions, frequencies), result)
 
 
-def _keeps_type(term: Value, total: Layout) -> bool:
-    """Whether a sum has its type at any rank: promotion gives a term of rank 0 less say."""
-    view = term.layout
-    return view.dtype in FLOATS and (view.dtype == total.dtype or view.ndim > 0)
-
-
-def _chain(last: Node, flow: Flow) -> tuple[Op, Sequence[Member]] | None:
-    """Grow back from `last`, through the elementwise ops that only the chain reads.
+def fuse_elementwise(rewriter: Rewriter, last: Node) -> None:
+    """Grow a chain back from `last`, through the elementwise ops that only the chain reads.
 
     A smaller op is left alone, since the chain would repeat it for each place it broadcasts to.
     """
-    if not chains.can_chain(last.name):
-        return None
-    shape = last.result.layout.shape
-    uses = {last: 1}  # how often the expression spells each member out
-    inputs = {value for value in last.inputs if value}
-    refused: set[Node] = set()
-    while candidates := {node for v in inputs if (node := flow.producer(v))} - refused:
-        node = max(candidates, key=flow.order.__getitem__)
-        refused.add(node)
-        if not chains.can_chain(node.name) or not flow.readers(node) <= uses.keys():
+    members, shape = [_Member(last, last.inputs, last.result)], last.result.layout.shape
+    pending = set(filter(None, map(rewriter.writer, last.inputs)))
+    while pending:
+        node = rewriter.in_order(pending)[-1]
+        pending.remove(node)
+        if node.name not in chains.OPS or node.result.layout.shape != shape:
             continue
-        block = node.result.block
-        reads = [(r, v) for r in flow.readers(node) for v in r.inputs if v and v.block is block]
-        count = sum(uses[reader] for reader, _ in reads)
-        wider = {v for v in inputs if v.block is not block} | {v for v in node.inputs if v}
-        shapes = {node.result.layout.shape, *(value.layout.shape for _, value in reads)}
-        fits = len(wider) <= chains.MOST_INPUTS
-        if count and fits and shapes == {shape} and sum(uses.values(), count) <= chains.MOST_TERMS:
-            uses[node], inputs = count, wider
-    members = sorted(uses, key=flow.order.__getitem__)
-    return chains.FUSED_CHAIN, [(node, node.inputs) for node in members]
+        longer = [_Member(node, node.inputs, node.result), *members]
+        views = [v for m in members for v in m.inputs if v and v.block is node.result.block]
+        if not all(view.is_whole and view.layout.shape == shape for view in views):
+            continue
+        inputs, parts = _describe(longer)
+        nodes = {member.node for member in longer}
+        if chains.fits_kernel(len(inputs), parts) and rewriter.can_merge(nodes, at=last):
+            members = longer
+            pending.update(filter(None, map(rewriter.writer, node.inputs)))
+    if len(members) > 1:
+        _merge(rewriter, chains.FUSED_CHAIN.contract.name, members, members[0].node)
+
+
+def _merge(rewriter: Rewriter, op: str, members: Sequence[_Member], main: Node) -> bool:
+    """Replace the members by a fused op, where the last of them runs or else where `main` does."""
+    nodes = tuple([member.node for member in members])
+    last = rewriter.in_order(nodes)[-1]
+    places = [last] if last.overwrites else [last, main]
+    at = next((place for place in places if rewriter.can_merge(nodes, place)), None)
+    if at is None or not main.result.block.nbytes:
+        return False
+    inputs, parts = _describe(members)
+    if last.overwrites and any(value.block is last.result.block for value in inputs[1:]):
+        return False  # the kernel would read what it is writing
+    read = {operand for part in parts for operand in part.operands}
+    outputs = [
+        value
+        for index, member in enumerate(members, len(inputs))
+        if index not in read
+        for value in (member.result, *member.node.outputs[1:])
+    ]
+    attributes, origin = {"parts": tuple(map(tuple, parts))}, (main.scope, main.source)
+    fused = Node(
+        REGISTRY[op], inputs, tuple(outputs), attributes, {}, *origin, last.overwrites, nodes
+    )
+    return rewriter.replace(nodes, [fused], at)
+
+
+def _describe(members: Sequence[_Member]) -> tuple[tuple[Value, ...], list[Part]]:
+    """Return a fused op's inputs and parts. A matrix that it updates is its first input."""
+    updated = [member.result for member in members if member.node.overwrites]
+    results = {m.result.block: index for index, m in enumerate(members) if not m.node.overwrites}
+    operands = [v for member in members for v in member.inputs if v and v.block not in results]
+    inputs = tuple(dict.fromkeys(updated + operands))
+
+    def operand(node: Node, slot: int, value: Value | None) -> int | str | None:
+        if value is None:
+            key = OPERANDS[slot] if slot < len(OPERANDS) else ""
+            return repr(node.scalars[key]) if key in node.scalars else None
+        return len(inputs) + results[value.block] if value.block in results else inputs.index(value)
+
+    parts = []
+    for node, values, _ in members:
+        indices = tuple([operand(node, slot, value) for slot, value in enumerate(values)])
+        parts.append(Part(node.name, indices, tuple(node.attributes.items())))
+    return inputs, parts

@@ -1,7 +1,7 @@
-"""The semantic record of a captured function: ops over views of blocks of memory."""
+"""The graph of a captured function: a list of op calls, over views of blocks of memory."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from lapilli.engine.contract import Op
@@ -13,13 +13,15 @@ from lapilli.engine.runtime.memory import Storage
 
 @dataclass(eq=False)
 class Block:
-    """Memory that the program plans, unless it is a `storage` from outside, such as a weight."""
+    """Memory that the program plans itself, or else a `storage` from outside, such as a weight."""
 
     nbytes: int
     storage: Storage | None = None
 
 
 class Value(NamedTuple):
+    """A matrix in a graph: a view of a block."""
+
     block: Block
     layout: Layout
 
@@ -29,9 +31,12 @@ class Value(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        """Whether it has all of its block's elements, in their order."""
+        """Whether the view has all of its block's elements, in their order."""
         view = self.layout
-        return view.is_contiguous and view.byte_span == (0, self.block.nbytes)
+        if not view.size:
+            return not self.block.nbytes
+        fills_block = view.size * view.dtype.itemsize == self.block.nbytes
+        return fills_block and view.is_contiguous and not view.offset
 
 
 Values = tuple[Value | None, ...]
@@ -49,7 +54,7 @@ class Node:
     scope: str  # inside whatever scope the captured function is called in
     source: str
     overwrites: bool = False  # its outputs existed before, as in `assign`
-    parts: tuple["Node", ...] = ()
+    parts: tuple["Node", ...] = ()  # the nodes that a fused op stands for
 
     @property
     def name(self) -> str:
@@ -62,8 +67,8 @@ class Node:
         return self.outputs[0]
 
     def recipe(self, engine: Engine) -> Recipe:
-        usual = not self.overwrites and all(v is None or v.is_whole for v in self.outputs)
-        outputs = None if usual else layouts(self.outputs)
+        is_dense = not self.overwrites and all(v is None or v.is_whole for v in self.outputs)
+        outputs = None if is_dense else layouts(self.outputs)
         return core_of(engine).planner.recipe(
             self.op, layouts(self.inputs), self.attributes, outputs
         )
@@ -92,12 +97,12 @@ def layouts(values: Values) -> tuple[Layout | None, ...]:
     return tuple(value and value.layout for value in values)
 
 
-def without_dead_ops(graph: Graph) -> Graph:
-    """Keep what leads to a result, or to a write that the caller can see."""
+def without_dead_nodes(graph: Graph) -> Graph:
+    """Keep only the nodes that lead to a result, or to a write that the caller can see."""
     needed = set(blocks(graph.results + graph.arguments))
-    kept = []
+    live = []
     for node in reversed(graph.nodes):
         if any(block in needed or block.storage for block in blocks(node.outputs)):
             needed.update(blocks(node.inputs))
-            kept.append(node)
-    return Graph(graph.engine, graph.arguments, tuple(reversed(kept)), graph.results)
+            live.append(node)
+    return replace(graph, nodes=tuple(reversed(live)))

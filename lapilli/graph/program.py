@@ -18,9 +18,9 @@ from lapilli.engine.runtime.executable import Executable
 from lapilli.engine.runtime.queue import Prepared
 from lapilli.engine.runtime.reports import Report
 from lapilli.graph import memory
-from lapilli.graph.arena import Arena
 from lapilli.graph.dependencies import Dependencies
 from lapilli.graph.graph import Block, Graph, Node, Value, blocks
+from lapilli.graph.memory import Arena
 from lapilli.graph.slots import Slots, SlottedOp
 from lapilli.graph.stepwise import Stepwise
 from lapilli.ops.elementwise.copies import ASSIGN

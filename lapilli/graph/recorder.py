@@ -1,69 +1,159 @@
-"""Running a function on stand-ins, to learn which ops it calls."""
+"""Recording a function's ops, by calling it on tracers: matrices with a shape but no values."""
 
+import functools
 import gc
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
 
-from lapilli.base.errors import CaptureError, EngineMismatchError
+from lapilli.base.errors import CaptureError, EngineMismatchError, ShapeError
 from lapilli.engine.call import Matrices, Request, call_diverted
+from lapilli.engine.contract import Op
 from lapilli.engine.core import caller, require_values
 from lapilli.engine.engine import Engine, core_of
 from lapilli.engine.layout import Layout
 from lapilli.engine.matrix import Matrix, layout_of, storage_of
 from lapilli.engine.runtime.memory import Storage
 from lapilli.graph import trees
-from lapilli.graph.graph import Block, Graph, Node, Value, blocks
+from lapilli.graph.graph import Block, Graph, Node, Value, blocks, layouts
 from lapilli.ops.elementwise.copies import COPY
 
 
-class Place:
-    """Stands for the graph's result of this index, in what the function returned."""
-
-    __slots__ = ("index",)
-
-    def __init__(self, index: int) -> None:
-        self.index = index
+class ResultIndex(int):
+    """In what a recorded function returned, this stands for the graph's result of that index."""
 
 
-class Recording(NamedTuple):
-    graph: Graph | None  # None if the function met no matrix at all
-    returned: Any
+class _Tracers:
+    """The two-way mapping between matrices and a graph's values."""
+
+    def __init__(self) -> None:
+        self.blocks: dict[int, Block] = {}  # by storage id
+        self.storages: dict[Block, weakref.ref[Storage]] = {}  # of the tracers
+
+    def tracer(self, engine: Engine, value: Value) -> Matrix:
+        storage = Storage(value.block.nbytes)
+        self.blocks[storage.id], self.storages[value.block] = value.block, weakref.ref(storage)
+        return Matrix(engine, storage, value.layout)
+
+    def value(self, matrix: Matrix, op: str) -> Value:
+        storage = storage_of(matrix)
+        if storage.id not in self.blocks:
+            require_values(storage, op)
+            self.blocks[storage.id] = Block(storage.nbytes, storage)
+        return Value(self.blocks[storage.id], layout_of(matrix))
+
+    def node(self, request: Request, scope: str, source: str) -> Node:
+        """Check an op's call, and return its node, which has new blocks for its outputs."""
+        op, attributes = request.op, dict(request.attributes)
+        inputs = tuple(
+            [None if m is None else self.value(m, op.contract.name) for m in request.inputs]
+        )
+        views = _output_layouts(op, layouts(inputs), tuple(attributes.items()))
+        outputs = tuple([v and Value(Block(v.size * v.dtype.itemsize), v) for v in views])
+        return Node(op, inputs, outputs, attributes, dict(request.scalars), scope, source)
 
 
-def record(
-    name: str,
-    function: Callable[..., Any],
-    arguments: tuple[Sequence[Any], dict[str, Any]],
-    *,
-    keep_strides: bool = False,
-) -> Recording:
-    """Call `function` with a stand-in for each matrix: contiguous, unless `keep_strides`."""
-    recorder = _Recorder(name, keep_strides)
-    positional, keywords = trees.mapped(arguments, recorder.argument)
-    returned = call_diverted(
-        recorder.note, lambda: trees.mapped(function(*positional, **keywords), recorder.result)
-    )
-    return Recording(recorder.finish(), returned)
+@functools.lru_cache(maxsize=1024)  # a model's layers repeat their calls
+def _output_layouts(
+    op: Op, inputs: tuple[Layout | None, ...], attributes: tuple[tuple[str, Any], ...]
+) -> list[Layout | None]:
+    specs = op.contract.outputs([view and view.spec for view in inputs], dict(attributes))
+    return [Layout.dense(spec.shape, spec.dtype) if spec else None for spec in specs]
 
 
-class _Recorder:
-    def __init__(self, name: str, keep_strides: bool) -> None:
+def record_nodes(
+    engine: Engine, function: Callable[..., Matrix], values: Sequence[Value | None], like: Node
+) -> list[Node]:
+    """Return nodes that store `function(*values)` as the result of `like`, with its scope.
+
+    The function must not write in place.
+    """
+    tracers, nodes = _Tracers(), list[Node]()
+
+    def note(request: Request) -> Matrices:
+        nodes.append(tracers.node(request, like.scope, like.source))
+        return tuple([value and tracers.tracer(engine, value) for value in nodes[-1].outputs])
+
+    matrices = [value and tracers.tracer(engine, value) for value in values]
+    result = tracers.value(call_diverted(note, lambda: function(*matrices)), like.name)
+    view, target = result.layout, like.result
+    if (view.size, view.dtype) != (target.layout.size, target.layout.dtype):
+        raise ShapeError(f"{like.name}: {view.spec} cannot stand for {target.layout.spec}")
+    if not (nodes and nodes[-1].result.block is result.block and result.is_whole):
+        nodes.append(_copy(result, Value.new(view.spec), like))
+    nodes[-1].outputs = (Value(target.block, nodes[-1].result.layout), *nodes[-1].outputs[1:])
+    return nodes
+
+
+class Recorder:
+    """Records one call. Its arguments' tracers are contiguous, unless `keep_strides`."""
+
+    def __init__(self, name: str, *, keep_strides: bool) -> None:
         self._name = name
         self._keep_strides = keep_strides
         self._engine: Engine | None = None
         self._first_id = Storage(0).id  # storages made from here on have higher ones
-        self._blocks: dict[int, Block] = {}  # by storage id
-        self._stand_ins: dict[Block, Storage] = {}
+        self._tracers = _Tracers()
         self._arguments: list[Value] = []
         self._nodes: list[Node] = []
         self._results: dict[Value, int] = {}
-        self._writes: list[Node] = []  # the nodes that the function called with an `out`
+        self._first_writes: dict[Block, Node] = {}  # of all that the function writes in place
 
-    def argument(self, leaf: Any) -> Any:
+    def run(self, function: Callable[..., Any], arguments: trees.Arguments) -> Any:
+        """Call the function. Return what it returns, with a `ResultIndex` for each matrix."""
+        positional, keywords = trees.mapped(arguments, self._argument)
+        return call_diverted(
+            self._note, lambda: trees.mapped(function(*positional, **keywords), self._result)
+        )
+
+    def settle(self, named: Collection[int], weights: Collection[int], *, is_repeat: bool) -> bool:
+        """Decide, for each matrix that the function both makes and writes, whether it is state.
+
+        State is what the function's next call finds again. All else is scratch, which each replay
+        starts afresh. Where only that next call can tell, this returns False: the graph is right
+        for one run, and the function must then be recorded again, with `is_repeat`.
+
+        `named` has the ids of the storages that the function can now reach by name, and `weights`
+        those of its modules' parameters and buffers.
+        """
+        is_settled, tracers = True, []
+        for block, write in self._first_writes.items():
+            storage = block.storage
+            if block in self._tracers.storages:
+                tracers.append((self._tracers.storages[block], write))
+            elif storage and storage.id > self._first_id and storage.id not in weights:
+                if is_repeat and storage.id not in named:
+                    self._restart(block, write)
+                else:
+                    is_settled = False
+        if any(reference() for reference, _ in tracers):
+            gc.collect()  # its holder may be garbage, such as a closure that refers to itself
+        for reference, write in tracers:
+            if storage := reference():
+                if storage.id in named:
+                    raise CaptureError(
+                        f"{write.source}: this line writes to a matrix that {self._name} both "
+                        "makes and keeps, and each replay would make it anew; make it before the "
+                        "first call"
+                    )
+                # A debugger may hold it, or a cache. If the next call uses it, that call raises.
+                is_settled = is_settled and is_repeat
+        return is_settled
+
+    def graph(self) -> Graph | None:
+        """Return the graph, or None if the function met no matrix at all."""
+        if self._engine is None:
+            return None
+        outer = core_of(self._engine).scope
+        for node in self._nodes:
+            node.scope = node.scope.removeprefix(outer).removeprefix("/" if outer else "")
+        return Graph(self._engine, tuple(self._arguments), tuple(self._nodes), tuple(self._results))
+
+    def _argument(self, leaf: Any) -> Any:
         if not isinstance(leaf, Matrix):
             return leaf
-        self._adopt(leaf.engine, self._name)
+        self._check_engine(leaf.engine, self._name)
         require_values(storage_of(leaf), self._name)
         view = layout_of(leaf)
         value = Value.new(view.spec)
@@ -71,104 +161,62 @@ class _Recorder:
             view = view._replace(offset=view.offset - view.span[0])
             value = Value(Block(view.byte_span[1]), view)
         self._arguments.append(value)
-        return self._stand_in(leaf.engine, value)
+        return self._tracers.tracer(leaf.engine, value)
 
-    def note(self, request: Request) -> Matrices:
-        engine, op = request.engine, request.op
-        name = op.contract.name
-        self._adopt(engine, name)
-        inputs = tuple(None if m is None else self._value(m, name) for m in request.inputs)
-        specs = op.contract.outputs([v and v.layout.spec for v in inputs], request.attributes)
-        for spec in filter(None, specs):
-            spec.check_u32(name, "the result")
-            core_of(engine).runtime.target.check_buffer(spec.nbytes, name, f"the result ({spec})")
-        overwrites = False
-        if request.out is None:
-            outputs = tuple(None if spec is None else Value.new(spec) for spec in specs)
-            matrices = tuple(value and self._stand_in(engine, value) for value in outputs)
-        else:
-            matrices = tuple(
-                self._stand_in(engine, Value.new(spec)) if spec and matrix is None else matrix
-                for matrix, spec in zip(request.out, specs, strict=True)
-            )
-            outputs = tuple(None if m is None else self._value(m, name) for m in matrices)
-            if op.in_place and outputs[0] and self._is_intermediate(outputs[0]):
-                outputs = (self._renamed(outputs[0]),)
-            else:
-                overwrites = True
-        keywords = dict(request.attributes), dict(request.scalars)
-        node = Node(op, inputs, outputs, *keywords, core_of(engine).scope, caller(), overwrites)
+    def _note(self, request: Request) -> Matrices:
+        engine, name = request.engine, request.op.contract.name
+        self._check_engine(engine, name)
+        node = self._tracers.node(request, core_of(engine).scope, caller())
         self._nodes.append(node)
-        if request.out is not None:
-            self._writes.append(node)
+        matrices = tuple(
+            self._tracers.tracer(engine, value) if value and out is None else out
+            for value, out in zip(
+                node.outputs, request.out or [None] * len(node.outputs), strict=True
+            )
+        )
+        if request.out is None:
+            return matrices
+        targets = tuple([None if m is None else self._tracers.value(m, name) for m in matrices])
+        if node.op.in_place and targets[0] and self._is_intermediate(targets[0]):
+            # The tracer and its views move to the new block, so `h += y` fuses as `h + y` does.
+            self._tracers.storages[node.result.block] = self._tracers.storages.pop(targets[0].block)
+            self._tracers.blocks[storage_of(matrices[0]).id] = node.result.block  # type: ignore[arg-type]
+        else:
+            node.outputs, node.overwrites = targets, True
+        for block in blocks(node.outputs[:1] if node.op.updates else node.outputs):
+            if block not in blocks(self._arguments):
+                self._first_writes.setdefault(block, node)
         return matrices
 
-    def result(self, leaf: Any) -> Any:
+    def _result(self, leaf: Any) -> Any:
         if isinstance(leaf, Matrix):
-            self._adopt(leaf.engine, self._name)
-            value = self._value(leaf, self._name)
-            return Place(self._results.setdefault(value, len(self._results)))
-        if isinstance(leaf, Iterator) or any(map(self._is_stand_in, _contents(leaf))):
+            self._check_engine(leaf.engine, self._name)
+            value = self._tracers.value(leaf, self._name)
+            return ResultIndex(self._results.setdefault(value, len(self._results)))
+        if isinstance(leaf, Iterator) or any(map(self._is_tracer, _contents(leaf))):
             raise CaptureError(
                 f"{self._name}: a captured function cannot return its matrices in a "
                 f"{type(leaf).__name__}; use tuples, lists, dicts or dataclasses"
             )
         return leaf
 
-    def finish(self) -> Graph | None:
-        if self._engine is None:
-            return None
-        first_writes: dict[Block, Node] = {}
-        for node in self._writes:
-            for block in blocks(node.outputs[:1] if node.op.updates else node.outputs):
-                first_writes.setdefault(block, node)
-        for block in blocks(self._arguments):
-            first_writes.pop(block, None)
-        resets = [reset for item in first_writes.items() if (reset := self._reset(*item))]
-        nodes = (*resets, *self._nodes)
-        outer = core_of(self._engine).scope
-        for node in nodes:
-            node.scope = node.scope.removeprefix(outer).removeprefix("/" if outer else "")
-        return Graph(self._engine, tuple(self._arguments), nodes, tuple(self._results))
-
-    def _reset(self, block: Block, write: Node) -> Node | None:
-        """For a matrix that the function both makes and assigns to, the op that starts it afresh.
-
-        If the function stored it somewhere, it is state that was made on first use instead.
-        """
-        if block.storage is None:
-            if block in self._stand_ins and _is_held(lambda: self._stand_ins[block]):
-                raise CaptureError(
-                    f"{write.source}: this line writes to a matrix that {self._name} both makes "
-                    "and keeps, and each replay would make it anew; make it before the first call"
-                )
-            return None
-        if block.storage.id < self._first_id or _is_held(lambda: block.storage):
-            return None
+    def _restart(self, block: Block, write: Node) -> None:
+        """Make an uploaded matrix scratch, which each replay first copies from the upload."""
         dtype = write.result.layout.dtype
         view = Layout.dense((block.nbytes // dtype.itemsize,), dtype)
-        initial, block.storage = Value(Block(block.nbytes, block.storage), view), None
-        attributes = {"dtype": dtype.name}
-        return Node(
-            COPY, (initial,), (Value(block, view),), attributes, {}, write.scope, write.source
-        )
+        upload, block.storage = Value(Block(block.nbytes, block.storage), view), None
+        self._nodes.insert(0, _copy(upload, Value(block, view), write))
 
     def _is_intermediate(self, value: Value) -> bool:
         """Whether this is the whole of a matrix that one of the function's ops made."""
         is_argument = value.block in blocks(self._arguments)
-        return value.block in self._stand_ins and value.is_whole and not is_argument
+        return value.block in self._tracers.storages and value.is_whole and not is_argument
 
-    def _renamed(self, old: Value) -> Value:
-        """Move an intermediate and all its views to a new block.
+    def _is_tracer(self, item: Any) -> bool:
+        block = self._tracers.blocks.get(storage_of(item).id) if isinstance(item, Matrix) else None
+        return block in self._tracers.storages
 
-        So `h += y` is recorded as `h = h + y` is, and fuses with the ops around it.
-        """
-        new = Value.new(old.layout.spec)
-        storage = self._stand_ins[new.block] = self._stand_ins.pop(old.block)
-        self._blocks[storage.id] = new.block
-        return new
-
-    def _adopt(self, engine: Engine, op: str) -> None:
+    def _check_engine(self, engine: Engine, op: str) -> None:
         if self._engine is None:
             core_of(engine).runtime.check_usable(op)
             self._engine = engine
@@ -178,35 +226,16 @@ class _Recorder:
                 f"{self._engine!r} and {engine!r}"
             )
 
-    def _stand_in(self, engine: Engine, value: Value) -> Matrix:
-        storage = self._stand_ins[value.block] = Storage(value.block.nbytes)
-        self._blocks[storage.id] = value.block
-        return Matrix(engine, storage, value.layout)
 
-    def _is_stand_in(self, item: Any) -> bool:
-        return isinstance(item, Matrix) and self._blocks.get(storage_of(item).id) in self._stand_ins
-
-    def _value(self, matrix: Matrix, op: str) -> Value:
-        storage = storage_of(matrix)
-        if storage.id not in self._blocks:
-            require_values(storage, op)
-            self._blocks[storage.id] = Block(storage.nbytes, storage)
-        return Value(self._blocks[storage.id], layout_of(matrix))
+def _copy(source: Value, target: Value, like: Node) -> Node:
+    attributes = {"dtype": target.layout.dtype.name}
+    return Node(COPY, (source,), (target,), attributes, {}, like.scope, like.source)
 
 
-def _contents(holder: Any) -> list[Any]:
-    """What an object refers to, directly or through one container."""
-    direct = gc.get_referents(holder)
-    return direct + gc.get_referents(*[d for d in direct if isinstance(d, dict | list | tuple)])
-
-
-def _is_held(find: Callable[[], Storage | None]) -> bool:
-    """Whether anything but the recorder's own single reference keeps a storage alive."""
-    alone = [Storage(0)]
-
-    def shared() -> bool:
-        return sys.getrefcount(find()) > sys.getrefcount(alone[0])
-
-    if shared():
-        gc.collect()  # the holder may be garbage, such as a closure that refers to itself
-    return shared()
+def _contents(holder: Any) -> Iterator[Any]:
+    """Yield an object's attributes, and the items of it and of those attributes."""
+    slots = (getattr(holder, name, None) for name in getattr(type(holder), "__slots__", ()))
+    for value in (holder, *getattr(holder, "__dict__", {}).values(), *slots):
+        yield value
+        if isinstance(value, dict | list | tuple | set | frozenset | deque):
+            yield from value.values() if isinstance(value, dict) else value

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,13 @@ import numpy as np
 from lapilli.base.errors import DTypeError, LimitError
 from lapilli.engine.matrix import Matrix
 
+Arguments = tuple[Sequence[Any], dict[str, Any]]  # positional, and by keyword
 MAX_DEPTH = 64
 _PLAIN = frozenset({int, str, bool, type(None)})
 
 
 def signature(value: Any, matrices: list[Matrix], depth: int = 0) -> Any:
-    """All that selects a program: everything in `value` but its matrices' elements.
+    """Return what selects a program: everything in `value` but its matrices' elements.
 
     The matrices are appended to `matrices`, in the order in which `mapped` meets them.
     """
@@ -33,7 +34,7 @@ def signature(value: Any, matrices: list[Matrix], depth: int = 0) -> Any:
 
 
 def mapped(value: Any, function: Callable[[Any], Any], depth: int = 0) -> Any:
-    """New containers like those of `value`, with `function(leaf)` in the place of each leaf."""
+    """Copy the containers of `value`, with `function(leaf)` in the place of each leaf."""
     items = _items(value, depth)
     if items is None:
         return function(value)
@@ -62,7 +63,7 @@ def leaves(value: Any, depth: int = 0) -> list[Any]:
 
 
 def _items(value: Any, depth: int) -> Iterable[Any] | None:
-    """What a container holds, or None for a leaf."""
+    """Return what a container holds, or None for a leaf."""
     if depth > MAX_DEPTH:
         raise LimitError(
             f"capture: arguments and results may be nested {MAX_DEPTH} deep; "
@@ -81,7 +82,7 @@ def _items(value: Any, depth: int) -> Iterable[Any] | None:
 
 
 def _token(value: Any) -> Any:
-    """Equal only where the function could not tell two values apart: 0.0 is not -0.0."""
+    """Return a key that differs wherever a function can tell values apart, as 0.0 from -0.0."""
     if isinstance(value, np.generic):
         return value.tobytes()
     if isinstance(value, float | complex):

@@ -12,7 +12,7 @@ from lapilli.engine.dtypes import Array
 from lapilli.engine.engine import Engine, core_of, default_engine
 from lapilli.engine.matrix import Matrix, storage_of
 from lapilli.engine.quantized import QuantizedMatrix
-from lapilli.graph.watching import Watchable, Watched
+from lapilli.graph.guards import Dependents, Guarded
 from lapilli.nn.parameters import Slot, Weight, check_range, floating, moved
 from lapilli.nn.strays import CONTAINERS, find_in, pytorch_kinds
 
@@ -31,10 +31,10 @@ class _State:
     children: dict[str, "Module"] = field(default_factory=dict)
     path: str = ""  # in the tree that it was last put into, or that was last called
     training: bool = True
-    watched: Watched = field(default_factory=Watched)
+    dependents: Dependents = field(default_factory=Dependents)
 
 
-class Module(Watchable):
+class Module(Guarded):
     """The base class of layers and models. A subclass sets its parts and defines `forward`.
 
     An attribute that is a module is a child, and one that is a matrix is a parameter, unless its
@@ -159,7 +159,7 @@ class Module(Watchable):
         state = _read(self)
         if state.training != mode:
             state.training = mode
-            state.watched.note_change()
+            state.dependents.note_change()
 
     def train(self, mode: bool = True) -> Self:
         if not isinstance(mode, bool):
@@ -179,7 +179,7 @@ class Module(Watchable):
             for slot in _state(module).slots.values():
                 if slot.is_frozen != bool(frozen):
                     slot.is_frozen = bool(frozen)
-                    _state(module).watched.note_change()
+                    _state(module).dependents.note_change()
         return self
 
     def to(self, device: Engine | DTypeLike = None, dtype: DTypeLike = None) -> Self:
@@ -297,13 +297,13 @@ class Module(Watchable):
             )
         else:
             _keep_in(self, vars(self), name, value)
-        state.watched.note_change()
+        state.dependents.note_change()
 
     def __delattr__(self, name: str) -> None:
         state = _read(self)
         if state.slots.pop(name, None) is None and state.children.pop(name, None) is None:
             object.__delattr__(self, name)
-        state.watched.note_change()
+        state.dependents.note_change()
 
     if not TYPE_CHECKING:  # a type checker would take any misspelt name for valid
 
@@ -319,7 +319,12 @@ class Module(Watchable):
         state = _state(self)
         # A slot stands for its initial values, so that drawing them is no change.
         weights = {n: s if s.is_initial else s.value for n, s in state.slots.items()}
-        return vars(self) | state.children | weights | {"training": state.training}
+        frozen = " ".join(name for name, slot in state.slots.items() if slot.is_frozen)
+        modes = {"training": state.training, "frozen parameters": frozen}
+        return vars(self) | state.children | weights | modes
+
+    def __weights__(self) -> list[Weight | None]:
+        return [slot.value for slot in _state(self).slots.values()]
 
     def __attribute_restorer__(self) -> Callable[[], None]:
         state, attributes = _state(self), dict(vars(self))
@@ -389,7 +394,7 @@ def _state(module: Module) -> _State:
 def _read(module: Module) -> _State:
     """The module's state, for a use that a function being captured will depend on."""
     state = _state(module)
-    state.watched.note_read(module)
+    state.dependents.note_read(module)
     return state
 
 
@@ -503,7 +508,7 @@ def _replace(root: Module, replacements: Mapping[int, Weight]) -> None:
     ]
     for module, slot, value in changes:
         slot.fill(value)
-        _state(module).watched.note_change()
+        _state(module).dependents.note_change()
 
 
 def _checked(name: str, value: Weight | ArrayLike, slot: Slot) -> Weight | Array:

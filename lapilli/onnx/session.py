@@ -16,7 +16,7 @@ from lapilli.engine.dtypes import Array
 from lapilli.engine.engine import Engine, default_engine
 from lapilli.frontend.graph import Refusals, needed_for
 from lapilli.frontend.values import Data
-from lapilli.onnx import options, patterns
+from lapilli.onnx import options, weight_folding
 from lapilli.onnx.binding import IOBinding, OrtValue
 from lapilli.onnx.elements import type_name
 from lapilli.onnx.feeds import NodeArg, checked, listing
@@ -233,7 +233,7 @@ def load(file: ModelFile, fed: Collection[str] = ()) -> tuple[Graph, int]:
     place(graph, refusals)
     if refusals:
         raise UnsupportedError(str(refusals))
-    patterns.rewrite(graph)
+    weight_folding.fold_weights(graph)
     return graph, importer.folder.allowance
 
 

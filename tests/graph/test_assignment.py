@@ -1,6 +1,8 @@
 """Writes inside a captured function have the effect that they have outside one."""
 
+import functools
 import itertools
+import sys
 
 import numpy as np
 import pytest
@@ -64,6 +66,51 @@ def test_a_matrix_made_inside_starts_afresh_on_each_call(engine, make):
     x = engine.matrix(SQUARE)
     for _ in range(2):
         np.testing.assert_array_equal(function(x).numpy(), np.where(SQUARE > 3, SQUARE, 0))
+
+
+@pytest.mark.parametrize("make", [lambda e: e.zeros((4, 4)), lambda e: e.matrix(0 * SQUARE)])
+def test_a_debugger_that_holds_the_functions_frame_changes_nothing(one_engine, make):
+    frames = []
+
+    @lp.capture
+    def function(x):
+        total = make(one_engine)
+        total[1:] += x[1:]
+        frames.append(sys._getframe())
+        return total
+
+    x = one_engine.matrix(SQUARE)
+    for _ in range(4):
+        np.testing.assert_array_equal(function(x).numpy(), np.where(SQUARE > 3, SQUARE, 0))
+    assert "total" in frames[0].f_locals
+    assert len(frames) == 2  # from then on it replays
+
+
+def test_state_that_no_name_leads_to_persists_or_is_refused(one_engine):
+    def hidden_accumulator(make):
+        state = functools.cache(make)
+        return lp.capture(lambda x: (state().assign(state() + x), state())[1])
+
+    x = one_engine.ones(1)
+    add = hidden_accumulator(lambda: one_engine.matrix([0.0]))
+    assert [add(x).item() for _ in range(4)] == [1, 2, 3, 4]
+    add = hidden_accumulator(lambda: one_engine.zeros(1))
+    assert add(x).item() == 1
+    with pytest.raises(lp.CaptureError, match="made inside a captured function"):
+        add(x)
+
+
+def test_state_that_each_call_uploads_anew_starts_afresh(one_engine):
+    state = {}
+
+    @lp.capture
+    def function(x):
+        state["total"] = one_engine.matrix([1.0])
+        state["total"] += x
+
+    for step in range(4):
+        function(one_engine.matrix([float(step)]))
+        assert state["total"].item() == 1 + step
 
 
 def accumulator(make):

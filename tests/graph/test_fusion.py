@@ -49,9 +49,9 @@ def across_an_assign(m):
     return y + 1
 
 
-def spelled_gelu(m):
+def long_formula(m):
     x = m.x + m.y
-    return 0.5 * x * (1 + ops.tanh(0.797885 * (x + 0.044715 * x**3)))
+    return 0.5 * x * (1 + ops.tanh(0.8 * (x + 0.044715 * x**3)))
 
 
 def doubling(m):
@@ -71,7 +71,7 @@ PROGRAMS = [
     (lambda m: ops.layer_norm(m.x + m.y, m.b), "add+layer_norm"),
     (lambda m: ops.instance_norm_with_stats(m.image + m.b[:4]), "add+instance_norm_with_stats"),
     (lambda m: ops.rms_norm((m.x + m.b).reshape(2, 4, 8)), "add+rms_norm"),
-    (spelled_gelu, "add+multiply+power+multiply+add+multiply+tanh+add+multiply"),
+    (long_formula, "add+multiply+power+multiply+add+multiply+tanh+add+multiply"),
     (lambda m: (m.x.T > 0).astype("float32") * m.b, "greater+copy+multiply"),
     (with_dead_ops, "linear+relu"),
     # Fusing any further would change the result, or the cost.

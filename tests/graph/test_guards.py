@@ -179,3 +179,58 @@ def test_a_guard_keeps_no_object_alive(one_engine):
     del model
     gc.collect()
     assert alive() is None
+
+
+def chain_of(length):
+    first = types.SimpleNamespace(next=None, value=1.0)
+    for _ in range(length):
+        first = types.SimpleNamespace(next=first)
+    return first
+
+
+def end_of(link):
+    while link.next:
+        link = link.next
+    return link
+
+
+def sparse():
+    return pytest.importorskip("torch").ones(2).to_sparse()
+
+
+@pytest.mark.parametrize(
+    ("make", "read", "change"),
+    [
+        pytest.param(lambda: [1.0] * 5000, lambda v: v[-1], put(-1), id="list"),
+        pytest.param(lambda: dict.fromkeys(range(5000), 1.0), lambda v: v[9], put(9), id="dict"),
+        pytest.param(
+            lambda: [[1.0] for _ in range(5000)],
+            lambda v: v[-1][0],
+            lambda v: put(0)(v[-1]),
+            id="nested",
+        ),
+        pytest.param(lambda: np.ones(2**17), lambda v: v[-1], put(-1), id="array"),
+        pytest.param(sparse, lambda v: v.to_dense()[0], lambda v: put(0)(v.values()), id="sparse"),
+        pytest.param(
+            lambda: chain_of(51_000),
+            lambda v: end_of(v).value,
+            lambda v: setattr(end_of(v), "value", 2),
+            id="objects",
+            marks=pytest.mark.thorough,
+        ),
+    ],
+)
+def test_a_change_is_seen_however_large_its_holder(one_engine, make, read, change):
+    held, x, recordings = make(), one_engine.ones(1), []
+    captured = lp.capture(lambda x: recordings.append(1) or x * float(read(held)))
+    assert (captured(x).item(), captured(x).item(), len(recordings)) == (1, 1, 1)
+    change(held)
+    assert captured(x).item() == 2
+
+
+def test_a_long_list_that_the_function_changes_is_still_guarded(one_engine):
+    numbers, x = [1.0] * 1000, one_engine.ones(1)
+    captured = lp.capture(lambda x: numbers.append(0) or x * numbers[0])
+    assert captured(x).item() == 1
+    numbers[0] = 2.0
+    assert captured(x).item() == 2

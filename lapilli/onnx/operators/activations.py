@@ -11,6 +11,7 @@ from lapilli.engine.dtypes import BOOL, FLOAT32, Array
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values
 from lapilli.frontend.values import Data, apply, cast
+from lapilli.graph.idioms import precise_log_softmax
 from lapilli.onnx.operators.registry import Signature, operator
 
 _TRAINING = "in training mode, where it is random"
@@ -103,14 +104,7 @@ def softmax(x: Matrix, *, axis: int, version: int) -> Matrix:
 
 @operator("LogSoftmax")
 def log_softmax(x: Matrix, *, axis: int, version: int) -> Matrix:
-    def refined(rows: Matrix, axis: int) -> Matrix:
-        """The log of a share near 1 is lost in rounding, so it comes from the other shares."""
-        y = ops.log_softmax(cast(rows, FLOAT32), axis)
-        dominant = y > math.log(0.75)
-        others = ops.sum(ops.where(dominant, 0, ops.exp(y)), axis, keepdims=True)
-        return ops.where(dominant, apply("log1p", -others), y)
-
-    return _by_rows(refined, x, axis, version)
+    return _by_rows(precise_log_softmax, x, axis, version)
 
 
 @operator("Hardmax")

@@ -14,8 +14,8 @@ from lapilli.ops.elementwise import strided
 from lapilli.ops.elementwise.functions import FUNCTIONS
 from lapilli.ops.fused.parts import Part, Parts, infer_parts, malformed, parse_parts
 
-MOST_INPUTS = len(strided.OPERANDS)
-MOST_TERMS = 32  # an expression has no variables, so a step is written out for each of its uses
+_MOST_TERMS = 32  # an expression has no variables, so a step is written out for each of its uses
+OPS = frozenset({"copy", *FUNCTIONS})  # what a chain can hold
 _NAME = "fused_elementwise"
 _PUSHED = ("scalar0", "scalar1")
 _TINY = float(np.finfo(np.float32).tiny)
@@ -30,18 +30,20 @@ _BRANCHES: dict[str, Callable[..., Array]] = {
 _WAVES = {"sin", "cos"}
 
 
-def can_chain(name: str) -> bool:
-    return name == "copy" or name in FUNCTIONS
+def fits_kernel(input_count: int, parts: Sequence[Part]) -> bool:
+    """Whether the kernel has bindings for so many inputs, and the expression stays short."""
+    terms = [0] * input_count
+    for part in parts:
+        terms.append(1 + sum(filter(None, part.pick(terms))))
+    return input_count <= len(strided.OPERANDS) and max(terms) <= _MOST_TERMS
 
 
 def _parse(inputs: Sequence[Spec | None], parts: Parts) -> tuple[list[Part], list[Spec]]:
-    found = parse_parts(_NAME, parts, len(inputs), {"copy", *filter(can_chain, FUNCTIONS)})
-    terms = [0] * len(inputs)
-    for part in found:
-        terms.append(1 + sum(filter(None, part.pick(terms))))
-    if None in inputs or len(inputs) > MOST_INPUTS or max(terms) > MOST_TERMS:
+    """Return the checked parts, and the spec of each one's result."""
+    steps = parse_parts(_NAME, parts, len(inputs), OPS)
+    if None in inputs or not fits_kernel(len(inputs), steps):
         raise malformed(_NAME, parts)
-    return found, infer_parts(found, inputs)
+    return steps, infer_parts(steps, inputs)
 
 
 def _infer(*specs: Spec | None, parts: Parts) -> Spec:
@@ -57,7 +59,7 @@ class _Range(NamedTuple):
     unknown: Array
 
     def samples(self) -> list[Array]:
-        """Where a function of it has its extremes: at the ends, or at zero."""
+        """Return where a function of this range can have its extremes: at the ends, or at 0."""
         if self.low is self.high or ((self.low == self.high) & (self.low != 0)).all():
             return [self.value]
         straddles = (self.low < 0) & (self.high > 0)
@@ -66,11 +68,11 @@ class _Range(NamedTuple):
 
 
 def _reference(*arrays: Array, parts: Parts) -> Expected:
-    found, specs = _parse([Spec(array.shape, array.dtype) for array in arrays], parts)
+    steps, specs = _parse([Spec(array.shape, array.dtype) for array in arrays], parts)
     ranges = [_Range(array, array, array, np.asarray(False)) for array in arrays]
-    for part, spec in zip(found[:-1], specs, strict=False):
+    for part, spec in zip(steps[:-1], specs, strict=False):
         ranges.append(_stored(_step(part, ranges), spec.dtype))
-    low, value, high, unknown = _step(found[-1], ranges)
+    low, value, high, unknown = _step(steps[-1], ranges)
     error = np.where((low == high) | np.isnan(value), 0.0, np.maximum(high - value, value - low))
     unknown = unknown | ~np.isfinite(error)
     value = np.where(unknown & ~np.isfinite(value), 0.0, value)
@@ -78,7 +80,7 @@ def _reference(*arrays: Array, parts: Parts) -> Expected:
 
 
 def _step(part: Part, ranges: Sequence[_Range]) -> _Range:
-    """A part's own error, at every corner of its operands' ranges, in float64."""
+    """Return a part's range: its own error at every corner of its operands' ranges, in float64."""
     operands = part.pick(ranges)
     present = [operand for operand in operands if operand is not None]
 
@@ -118,7 +120,7 @@ def _step(part: Part, ranges: Sequence[_Range]) -> _Range:
 
 
 def _stored(step: _Range, dtype: DType) -> _Range:
-    """Rounding keeps order, so the ends round to the ends, and an exact step stays exact."""
+    """Round a range to `dtype`. Rounding keeps order, so its ends stay its ends."""
     low, value, high, unknown = step
     if dtype not in FLOATS:
         whole = np.asarray(value).astype(dtype)
@@ -131,7 +133,7 @@ def _stored(step: _Range, dtype: DType) -> _Range:
 
 
 class _Term(NamedTuple):
-    """GLSL for a quad: a vec4 if its type is floating, else an ivec4."""
+    """The GLSL expression of a value: a vec4 if its type is floating, and else an ivec4."""
 
     text: str
     spec: Spec
@@ -144,13 +146,13 @@ class _Term(NamedTuple):
 
 def _lower(b: Builder, *views: Any, parts: Parts) -> None:
     *inputs, y = views
-    found, specs = _parse([view.spec for view in inputs], parts)
+    steps, specs = _parse([view.spec for view in inputs], parts)
     terms = [
         _Term(f"{'FLOATS' if view.dtype in FLOATS else 'INTS'}({name})", view.spec)
         for name, view in zip(strided.OPERANDS, inputs, strict=False)
     ]
     pushed: dict[str, Any] = {}
-    for part, spec in zip(found, specs, strict=True):
+    for part, spec in zip(steps, specs, strict=True):
         text = _expression(part, part.pick(terms), pushed)
         kind = spec.dtype.name.upper()
         bits = f"as_bits({text}, {kind})"

@@ -1,8 +1,6 @@
 """A product or convolution, with the ops after it in its kernel's epilogue.
 
-The parts come in this order, each at most once: the product, a bias, BatchNorm, a residual and an
-activation. Nothing is rounded to 16 bits between them, so the result can only be nearer the exact.
-Capture proposes parts, and only this contract says which it takes.
+Nothing is rounded to 16 bits between the parts, so the result can only be nearer the exact one.
 """
 
 import functools
@@ -13,20 +11,19 @@ from typing import Any
 import numpy as np
 
 from lapilli.base.integers import aligned
-from lapilli.engine.contract import REGISTRY, UNIT, Contract, Expected, Op, register
+from lapilli.engine.contract import REGISTRY, UNIT, Contract, Expected, register
 from lapilli.engine.dtypes import FLOAT32, FLOATS, Array
-from lapilli.engine.layout import Layout, Shape, Spec
+from lapilli.engine.layout import Layout
 from lapilli.engine.lowering.builder import Builder, float_bits
 from lapilli.ops import bounds
 from lapilli.ops.conv.lowering import lower_conv2d
 from lapilli.ops.elementwise import strided
 from lapilli.ops.elementwise.activations import ACTIVATIONS
-from lapilli.ops.fused.parts import Part, Parts, infer_parts, malformed, parse_parts, sample_parts
+from lapilli.ops.fused.parts import Match, Part, Parts, Pattern, Step, sample_parts
 from lapilli.ops.linear import products
 from lapilli.ops.linear.epilogue import Epilogue
 from lapilli.ops.quantized import products as quantized
 
-_STAGES = ("product", "bias", "batch_norm", "residual", "activation")
 # weight / sqrt(variance + eps), and (the product's bias - mean) * that + BatchNorm's bias.
 FOLDED_SCALE = (
     "RESULT(op_divide(b_present ? FLOATS(b) : vec4(1),"
@@ -38,87 +35,70 @@ FOLDED_SHIFT = (
 )
 
 
-def feature_axis(product: str, rank: int) -> int:
-    return 1 if product == "conv2d" else rank - 1
+def _pattern(product: str) -> Pattern:
+    """Return the pattern of a product and its epilogue, whose stages are all optional."""
+
+    def feature_axis(y: Any) -> int:
+        return 1 if product == "conv2d" else int(y.ndim) - 1
+
+    def is_plain(left: Any, right: Any, *bias: Any, activation: Any = None, **_: Any) -> bool:
+        return not activation and left.ndim >= 2 and right.ndim >= 2
+
+    def is_bias(y: Any, term: Any, **_: Any) -> bool:
+        features, *pixels = y.shape[feature_axis(y) :]
+        return _is_float(term) and term.shape == (features, *[1] * len(pixels))
+
+    def is_foldable(y: Any, *statistics: Any, eps: float) -> bool:
+        return feature_axis(y) == 1 and eps > 0  # or the folded scale may be infinite
+
+    def is_residual(y: Any, term: Any, **_: Any) -> bool:
+        return _is_float(term) and term.shape == y.shape
+
+    def fits_kernel(match: Match, inputs: Sequence[Any]) -> bool:
+        has_two_biases = "bias" in match.parts and any(match.parts["product"].pick(inputs)[2:])
+        return not has_two_biases and len(set(match.results.values())) == 1
+
+    steps = [
+        Step("product", {product}, (), "y", is_plain),
+        Step("bias", {"add"}, ("y",), "y", is_bias, optional=True),
+        Step("batch_norm", {"batch_norm"}, ("y",), "y", is_foldable, optional=True),
+        Step("residual", {"add"}, ("y",), "y", is_residual, optional=True),
+        Step("activation", set(filter(None, ACTIVATIONS)), ("y",), "y", optional=True),
+    ]
+    return Pattern(f"fused_{product}", [steps], main="product", when=fits_kernel)
 
 
-def bias_shape(product: str, shape: Shape) -> Shape:
-    """How a bias is shaped, so that it broadcasts along the features or channels."""
-    axis = feature_axis(product, len(shape))
-    return (shape[axis],) + (1,) * (len(shape) - 1 - axis)
+def _is_float(term: Any) -> bool:
+    return term is not None and term.dtype in FLOATS
 
 
-def _stages(product: str, inputs: Sequence[Spec | None], parts: Parts) -> dict[str, Part]:
-    op = f"fused_{product}"
-    allowed = {product, "add", "batch_norm", *filter(None, ACTIVATIONS)}
-    first, *later = found = parse_parts(op, parts, len(inputs), allowed)
-    y, *results = infer_parts(found, inputs)
-    stages = [("product", first)]
-    valid = first.name == product and not first.keywords.get("activation")
-    valid &= all(spec is not None and spec.ndim >= 2 for spec in first.pick(inputs)[:2])
-    for previous, part in enumerate(later, len(inputs)):
-        carried, *others = part.operands
-        valid &= carried == previous and all(o in (None, *range(len(inputs))) for o in others)
-        stages.append((_stage(product, part, [*inputs, y, *results], y), part))
-    order = [_STAGES.index(stage) if stage else -1 for stage, _ in stages]
-    if product != "matmul" and first.operands[-1] is not None:
-        order.insert(1, _STAGES.index("bias"))
-    if not valid or order != sorted(set(order)) or any(result != y for result in results):
-        raise malformed(op, parts)
-    return dict(stages)
-
-
-def _stage(product: str, part: Part, specs: Sequence[Spec | None], y: Spec) -> str:
-    """Which stage of the epilogue a part is, or "" if none."""
-    if part.name == "batch_norm":
-        finite = part.keywords["eps"] > 0  # else the folded scale may be infinite
-        return "batch_norm" if finite and feature_axis(product, y.ndim) == 1 else ""
-    if part.name != "add":
-        return "activation" if part.name in ACTIVATIONS else ""
-    term = part.pick(specs)[1]
-    if term is None or term.dtype not in FLOATS:
-        return ""
-    return {y.shape: "residual", bias_shape(product, y.shape): "bias"}.get(term.shape, "")
-
-
-def _infer(product: str, *specs: Spec | None, parts: Parts) -> Spec:
-    return infer_parts([_stages(product, specs, parts)["product"]], specs)[0]
-
-
-def _reference(*arrays: Array | None, parts: Parts, **arithmetic: Any) -> Expected:
-    first, *later = (Part(*part) for part in parts)
+def _reference(product: str, *arrays: Array | None, parts: Parts, **arithmetic: Any) -> Expected:
+    first, *later = PATTERNS[product].match_arrays(arrays, parts).parts.values()
     result = first.contract.expect(first.pick(arrays), first.keywords, arithmetic)[0]
     assert result is not None
     for part in later:
         # The epilogue takes the same terms in another order, which rounds a few more times.
         result = Expected(result.value, result.error + 4 * UNIT * np.abs(result.value))
-        result = bounds.through(functools.partial(_next, part, arrays), result)
+        result = bounds.through(functools.partial(_apply_stage, part, arrays), result)
     return result
 
 
-def _next(part: Part, inputs: Sequence[Array | None], carried: Array) -> Expected:
-    others = [inputs[o] if isinstance(o, int) else None for o in part.operands[1:]]
-    result = part.contract.expect([np.asarray(carried), *others], part.keywords)[0]
+def _apply_stage(part: Part, inputs: Sequence[Array | None], y: Array) -> Expected:
+    result = part.contract.expect([np.asarray(y), *part.pick(inputs)[1:]], part.keywords)[0]
     assert result is not None
     return result
 
 
 def _lower(product: str, b: Builder, *views: Any, parts: Parts) -> None:
     *inputs, y = views
-    stages = _stages(product, [view and view.spec for view in inputs], parts)
-
-    def operands(stage: str) -> list[Any]:
-        """Those that are not the result of the stage before."""
-        return stages[stage].pick([*inputs, *[None] * len(stages)])[stage != "product" :]
-
-    left, right, *own = operands("product")
-    bias = operands("bias")[0] if "bias" in stages else next(iter(own), None)
+    stages = PATTERNS[product].match_arrays(inputs, parts).parts
+    left, right, *own_bias = stages["product"].pick(inputs)
+    bias = stages["bias"].pick(inputs)[1] if "bias" in stages else next(iter(own_bias), None)
     epilogue = Epilogue(bias and bias.view(bias.size))
-    if "batch_norm" in stages:
-        eps = stages["batch_norm"].keywords["eps"]
-        epilogue = _folded(b, epilogue.bias, *operands("batch_norm"), eps=eps)
+    if norm := stages.get("batch_norm"):
+        epilogue = _folded(b, epilogue.bias, *norm.pick(inputs)[1:], eps=norm.keywords["eps"])
     if "residual" in stages:
-        epilogue = replace(epilogue, residual=operands("residual")[0])
+        epilogue = replace(epilogue, residual=stages["residual"].pick(inputs)[1])
     if "activation" in stages:
         epilogue = replace(epilogue, activation=stages["activation"].name)
     geometry = stages["product"].keywords
@@ -127,7 +107,7 @@ def _lower(product: str, b: Builder, *views: Any, parts: Parts) -> None:
 
 
 def _folded(b: Builder, bias: Layout | None, *statistics: Any, eps: float) -> Epilogue:
-    """BatchNorm as a scale and a shift of the sums, which leaves the weights as they are."""
+    """Fold BatchNorm into a scale and a shift of the sums, which leaves the weights as they are."""
     mean, variance, weight, shift = statistics
     channels = mean.size
 
@@ -144,11 +124,15 @@ def _folded(b: Builder, bias: Layout | None, *statistics: Any, eps: float) -> Ep
     return Epilogue(bias=shifts, scale=scales)
 
 
-def _define(product: str) -> Op:
-    own, infer = REGISTRY[product].contract, functools.partial(_infer, product)
-    bound = f"{own.bound}, carried through each later part"
-    contract = Contract(f"fused_{product}", infer, _reference, bound, arithmetics=own.arithmetics)
-    return register(contract, functools.partial(_lower, product), sample=sample_parts)
+def _define(product: str) -> Pattern:
+    pattern, unfused = _pattern(product), REGISTRY[product].contract
+    reference, lower = functools.partial(_reference, product), functools.partial(_lower, product)
+    bound = f"{unfused.bound}, carried through each later part"
+    contract = Contract(
+        pattern.name, pattern.infer, reference, bound, arithmetics=unfused.arithmetics
+    )
+    register(contract, lower, sample=sample_parts)
+    return pattern
 
 
 _LOWERINGS: dict[str, Any] = {
@@ -157,4 +141,4 @@ _LOWERINGS: dict[str, Any] = {
     "matmul": products.lower_matmul,
     "conv2d": lower_conv2d,
 }
-FUSED_PRODUCTS = {product: _define(product) for product in _LOWERINGS}
+PATTERNS = {product: _define(product) for product in _LOWERINGS}

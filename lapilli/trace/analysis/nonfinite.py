@@ -12,7 +12,7 @@ from lapilli.base.errors import LapilliError
 from lapilli.engine.contract import Expected
 from lapilli.engine.dtypes import FLOATS, Array
 from lapilli.engine.layout import Spec
-from lapilli.ops.fused.chains import can_chain
+from lapilli.ops.fused import chains
 from lapilli.ops.fused.parts import Part, infer_parts
 from lapilli.trace.analysis import text
 from lapilli.trace.analysis.axes import Arrays, Piece, specs_of
@@ -98,7 +98,7 @@ def beginning(piece: Piece, references: Sequence[Expected | None]) -> Beginning 
     unmasked = new & (actual != -np.inf)
     element = np.unravel_index((unmasked if unmasked.any() else new).argmax(), new.shape)
     reference, name = references[output], piece.contract.name
-    elementwise = can_chain(name) or name == "fused_elementwise"
+    elementwise = name in chains.OPS or name == "fused_elementwise"
     return Beginning(
         output,
         piece.in_whole(output, element),

@@ -1,0 +1,359 @@
+"""Finding all that a function can reach by name, so that its guard can look there again.
+
+The search follows the globals, closure variables and attributes whose names the function's code
+reads, every item of a container, and the classes of the objects that it finds. The code that it
+meets on the way adds its own names. It has no limit on size, and runs none of the user's code.
+"""
+
+import collections
+import dis
+import enum
+import functools
+import itertools
+import marshal
+import numbers
+import operator
+import pickle
+import sysconfig
+import types
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import xxhash
+
+from lapilli.base.errors import CaptureError
+from lapilli.engine.core import is_own_file
+from lapilli.engine.matrix import Matrix, layout_of, storage_of
+from lapilli.engine.quantized import QuantizedMatrix, words_of
+from lapilli.graph import trees
+
+_TABLE_ITEMS = 256  # a longer container of plain values is compared as a whole, by its digest
+_PLAIN = frozenset({int, float, str, bytes, bool, type(None)})
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_SCALARS = (
+    *(int, float, str, bytes, type(None), slice, range),
+    *(enum.Enum, np.generic, np.dtype, numbers.Number),
+)
+_MAPPINGS = (dict, types.MappingProxyType)
+_CONTAINERS = (list, tuple, set, frozenset, collections.deque, bytearray, *_MAPPINGS)
+# A library's own container, such as a UserDict, names in these methods where it keeps its items.
+_ACCESSORS = ("__getitem__", "__iter__", "__getattr__")
+# These often read every attribute, so that a mere count of steps would cause a new recording.
+_UNSEARCHED_METHODS = ("__repr__", "__str__", "__eq__", "__getstate__")
+_ABSENT = object()
+_ITEMS = ("object", None)  # the state of an `_Items` that is no table
+
+Reader = Callable[[Any, Any], Any]
+Roots = tuple[Any, Any]  # a function and its arguments
+Result = TypeVar("Result")
+# A step reads one value from an earlier one, which it gives by its number. The roots have number 0.
+_Step = tuple[int, Reader, Hashable]
+# What a program depends on in a value: its kind, and details. The kinds are "matrix", "tracer",
+# "data", "table" and "object", which is searched further. Every call makes these, so they are
+# plain tuples.
+State = tuple[str, Any]
+
+
+class Guarded:
+    """What guards need of `nn.Module`, which they cannot import.
+
+    The special names keep these methods out of the way of a model's own attributes.
+    """
+
+    def named_children(self) -> Iterator[tuple[str, "Guarded"]]:
+        raise NotImplementedError
+
+    def __attribute_values__(self) -> dict[str, Any]:
+        """Return the attributes by name, without giving any weight its initial values."""
+        raise NotImplementedError
+
+    def __weights__(self) -> list[Any]:
+        """Return the module's own parameters and buffers, with None for those still unfilled."""
+        raise NotImplementedError
+
+    def __attribute_restorer__(self) -> Callable[[], None]:
+        """Return a function that binds each attribute again to what it is now."""
+        raise NotImplementedError
+
+
+class _Loads(NamedTuple):
+    """The names that a function's code loads."""
+
+    globals: frozenset[str]
+    attributes: frozenset[str]  # and its constant texts, which may be keys or `getattr`'s names
+
+
+class _Items(list[Any]):
+    """The items of a container, listed so that a step can take one by its position."""
+
+
+class Names:
+    """The steps from a function to the values that its recording depends on, and their states."""
+
+    def __init__(self) -> None:
+        self.storages: set[int] = set()  # the ids of those that the function could reach afterwards
+        self._steps: list[tuple[int, _Step, State | None]] = []
+
+    def around(self, roots: Roots, work: Callable[[], Result]) -> Result:
+        """Search before and after `work` runs the function, and decide what calls must find."""
+        numbers: dict[_Step, int] = {}
+        before = _Search(roots, numbers).states
+        result = work()
+        after = _Search(roots, numbers).states
+        self.storages = storage_ids(after.values())
+        needed = set()
+        for step, number in reversed(numbers.items()):
+            expected = _expected_state(before.get(number), after.get(number))
+            if expected is not None or number in needed:
+                needed.add(step[0])
+                self._steps.append((number, step, expected))
+        self._steps.reverse()
+        return result
+
+    def are_unchanged(self, roots: Roots) -> bool:
+        values: dict[int, Any] = {0: roots}
+        for number, (source, read, key), expected in self._steps:
+            try:
+                values[number] = value = read(values[source], key)
+            except (AttributeError, LookupError, TypeError, ValueError):
+                return False
+            if expected is not None and state_of(value) != expected:
+                return False
+        return True
+
+
+def _expected_state(before: State | None, after: State | None) -> State | None:
+    """Return what a replay needs of a value, from its states before and after the recording.
+
+    If the function has stored a tracer, as by `total = total + x`, the old state is expected. That
+    check fails, so the next call records again, and raises if it reads the tracer.
+    """
+    if after is None:
+        return None
+    if after[0] == "tracer":
+        return None if before is None or before[0] == "tracer" else before
+    if after[0] in ("matrix", "table") or after == before:
+        return after
+    return None  # The function changes this value itself, as it would a count of its calls.
+
+
+class _Search:
+    """One search. `states` has what each step led to, by the step's number in `numbers`."""
+
+    def __init__(self, roots: Roots, numbers: dict[_Step, int]) -> None:
+        self.states: dict[int, State] = {}
+        self._numbers = numbers
+        self._attributes = {"__wrapped__"}
+        self._package = _package_of(roots[0])
+        known = 0
+        # Lapilli's own models and front ends never rebind what their programs hold. One of its
+        # containers, such as a `Sequential`, may hold the program's modules, though.
+        owner = roots[0].__self__ if type(roots[0]) is types.MethodType else roots[0]
+        is_searched = self._package != "lapilli" or _has_users_module(owner)
+        while is_searched and known < len(self._attributes):
+            known = len(self._attributes)  # a function that is found may load further names
+            self._walk(roots)
+
+    def _number(self, *step: Any) -> int:
+        return self._numbers.setdefault(step, len(self._numbers) + 1)
+
+    def _walk(self, roots: Roots) -> None:
+        pending = [(self._number(0, operator.getitem, 0), roots[0])]
+        arguments = self._number(0, _opaque_arguments, None)
+        for index, argument in enumerate(_opaque_arguments(roots, None)):
+            pending.append((self._number(arguments, operator.getitem, index), argument))
+        seen = {id(holder) for _, holder in pending}
+        for source, holder in pending:
+            for read, key in self._steps_from(holder):
+                try:
+                    value = read(holder, key)
+                except (AttributeError, ValueError):  # an empty slot or cell
+                    continue
+                number, state = self._number(source, read, key), state_of(value)
+                if state != _ITEMS:
+                    self.states[number] = state
+                if state[0] == "object" and id(value) not in seen:
+                    seen.add(id(value))
+                    pending.append((number, value))
+
+    def _steps_from(self, holder: Any) -> Iterator[tuple[Reader, Hashable]]:
+        kind = type(holder)
+        if issubclass(kind, Guarded):  # it reports changes to its weights and other children itself
+            self._attributes.add("forward")
+            children = holder.named_children()
+            yield from ((getattr, name) for name, child in children if _has_users_module(child))
+        if kind is _Items:
+            yield from ((operator.getitem, index) for index in range(len(holder)))
+        elif kind is types.FunctionType:
+            yield from self._steps_from_function(holder)
+        elif kind is types.MethodType:
+            yield from ((getattr, "__func__"), (getattr, "__self__"))
+        elif kind is functools.partial:
+            yield from ((getattr, "func"), (getattr, "args"), (getattr, "keywords"))
+        elif kind is property:
+            yield getattr, "fget"
+        elif kind in (staticmethod, classmethod):
+            yield getattr, "__func__"
+        elif _package_of(kind) == "lapilli":
+            if "__wrapped__" in getattr(holder, "__dict__", ()):  # a captured function
+                yield _attribute, "__wrapped__"
+        elif issubclass(kind, type):
+            yield from self._steps_from_class(holder)
+        elif not issubclass(kind, types.ModuleType) or self._is_users(holder):
+            if issubclass(kind, _CONTAINERS):
+                yield _items, None
+            if kind not in _CONTAINERS:
+                names = sorted(self._attributes)
+                yield from ((_attribute, n) for n in names if _attribute(holder, n) is not _ABSENT)
+                yield _class, None
+
+    def _steps_from_class(self, kind: type) -> Iterator[tuple[Reader, Hashable]]:
+        """Python calls special methods without naming them, and `super()` reaches every base."""
+        for name, value in list(vars(kind).items()):
+            is_function = type(value) is types.FunctionType
+            if is_function and name in _ACCESSORS:
+                self._attributes |= _loads(value.__code__).attributes
+            is_special = name.startswith("__") and name not in _UNSEARCHED_METHODS
+            if name in self._attributes or (is_special and self._is_users_code(value)):
+                yield _attribute, name
+        if kind.__bases__ != (object,):
+            yield getattr, "__bases__"
+
+    def _is_users_code(self, value: Any) -> bool:
+        """Whether a class's member is the program's own method, or wraps one."""
+        if _attribute(value, "__wrapped__") is not _ABSENT:
+            return True
+        return type(value) is types.FunctionType and self._is_users(value)
+
+    def _steps_from_function(self, function: Any) -> Iterator[tuple[Reader, Hashable]]:
+        if "__wrapped__" in vars(function):
+            yield _attribute, "__wrapped__"
+        if not self._is_users(function):
+            return
+        names = _loads(function.__code__)
+        self._attributes |= names.attributes
+        yield from ((_cell, index) for index in range(len(function.__closure__ or ())))
+        yield from ((_global, name) for name in names.globals if name in function.__globals__)
+        yield from ((getattr, "__defaults__"), (getattr, "__kwdefaults__"))
+
+    def _is_users(self, item: Any) -> bool:
+        """Whether a function or module is the program's own, and not of a library that it calls."""
+        if isinstance(item, types.ModuleType):
+            package, file = item.__name__.partition(".")[0], vars(item).get("__file__")
+        else:
+            package, file = _package_of(item), item.__code__.co_filename
+        if file is None or is_own_file(file):
+            return False
+        return package == self._package or not file.startswith(_LIBRARIES)
+
+
+def storage_ids(states: Iterable[State]) -> set[int]:
+    return {details[0] for kind, details in states if kind in ("matrix", "tracer")}
+
+
+def state_of(value: Any) -> State:
+    kind = type(value)
+    if kind is _Items:
+        if len(value) > _TABLE_ITEMS and _PLAIN.issuperset(map(type, value)):
+            # Version 2 writes equal values alike, whichever of them are the same object.
+            return "table", xxhash.xxh3_128_digest(marshal.dumps(list(value), 2))
+        return _ITEMS
+    if kind is QuantizedMatrix:
+        return state_of(words_of(value))
+    if kind is Matrix:
+        storage = storage_of(value)
+        return "tracer" if storage.is_stand_in else "matrix", (storage.id, layout_of(value))
+    if issubclass(kind, _SCALARS):
+        is_real = issubclass(kind, float | complex | np.inexact)
+        return "data", (kind, repr(value) if is_real else value)  # so that NaN equals NaN
+    if issubclass(kind, _CONTAINERS):
+        return "object", (id(value), kind, len(value))
+    if hasattr(kind, "tolist") and hasattr(kind, "shape"):  # NumPy's, PyTorch's or another's array
+        return "data", (value.shape, getattr(value, "dtype", None), _digest(value))
+    return "object", _identity(value)
+
+
+def _digest(array: Any) -> bytes:
+    try:
+        data = array.tobytes() if hasattr(type(array), "tobytes") else pickle.dumps(array)
+    except (pickle.PicklingError, AttributeError, RuntimeError, TypeError) as error:
+        raise CaptureError(
+            f"capture: the function can reach a {type(array).__name__} whose values cannot be "
+            f"read, so a change to them would go unnoticed ({error}); pass it as a Matrix"
+        ) from error
+    return xxhash.xxh3_128_digest(data)
+
+
+def _identity(value: Any) -> Any:
+    """A new object may get a dead one's `id`, but not its weak reference."""
+    return id(value), weakref.ref(value) if type(value).__weakrefoffset__ else type(value)
+
+
+@functools.lru_cache(maxsize=1024)
+def _loads(code: types.CodeType) -> _Loads:
+    loaded_globals, attributes = set(), set()
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            loaded_globals.add(instruction.argval)
+        elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
+            attributes.add(instruction.argval)
+    for constant in code.co_consts:
+        if isinstance(constant, str):
+            attributes.add(constant)
+        elif isinstance(constant, types.CodeType):
+            inner = _loads(constant)
+            loaded_globals |= inner.globals
+            attributes |= inner.attributes
+    return _Loads(frozenset(loaded_globals), frozenset(attributes))
+
+
+def _package_of(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__module__", "")).partition(".")[0]
+
+
+def _has_users_module(value: Any) -> bool:
+    """Whether this is a tree of modules in which some class is not Lapilli's."""
+    if not issubclass(type(value), Guarded):
+        return False
+    children = (child for _, child in value.named_children())
+    return _package_of(type(value)) != "lapilli" or any(map(_has_users_module, children))
+
+
+def _opaque_arguments(roots: Roots, _: None) -> list[Any]:
+    """Return the arguments that select a program by their identity, such as a model."""
+    return [leaf for leaf in trees.leaves(roots[1]) if not isinstance(leaf, (Matrix, *_SCALARS))]
+
+
+def _items(container: Any, _: None) -> _Items:
+    if isinstance(container, _MAPPINGS):
+        return _Items(itertools.chain.from_iterable(container.items()))
+    return _Items(container)
+
+
+def _class(holder: Any, _: None) -> type:
+    return type(holder)
+
+
+def _cell(function: Any, index: int) -> Any:
+    return function.__closure__[index].cell_contents
+
+
+def _global(function: Any, name: str) -> Any:
+    return function.__globals__[name]
+
+
+def _attribute(holder: Any, name: str) -> Any:
+    """Return an attribute as it is stored, so that no property or other code of the user's runs."""
+    own = getattr(holder, "__dict__", ()) if type(holder).__dictoffset__ else ()
+    if name in own:
+        return own[name]  # type: ignore[call-overload]
+    for kind in type(holder).__mro__:
+        if name in vars(kind):
+            found = vars(kind)[name]
+            is_slot = type(found) is types.MemberDescriptorType and "__slots__" in vars(kind)
+            return getattr(holder, name, _ABSENT) if is_slot else found
+    return _ABSENT

@@ -1,0 +1,180 @@
+"""Spelled-out formulas become one op from every source, and keep their results."""
+
+import math
+import types
+
+import numpy as np
+import pytest
+import torch
+
+import lapilli as lp
+from lapilli import ops
+from tests.onnx.models import compare, contracts, exported
+
+RANDOM = np.random.default_rng(0)
+X, WEIGHT, BIAS = (RANDOM.normal(size=s).astype(np.float32) for s in [(2, 3, 8, 8), 8, 8])
+KEEP = np.tril(np.ones((8, 8), bool), -1)  # so the first query sees no key
+MASK = np.where(KEEP, 0, -np.inf).astype(np.float32)
+ARRAYS = {"w": WEIGHT, "b": BIAS, "keep": KEEP, "mask": MASK}
+FUSED = {"layer_norm", "rms_norm", "gelu", "gelu_tanh", "silu", "log_softmax", "attention"}
+
+
+def mean(x, axis=-1):
+    return x.mean(axis, keepdims=True)
+
+
+def layer_norm(f, x, axis=-1):
+    return (x - mean(x, axis)) / f.sqrt(mean((x - mean(x, axis)) ** 2, axis) + 1e-5)
+
+
+def scores(x):
+    return x @ x.swapaxes(-1, -2) / 3
+
+
+def with_weights(f, x):
+    weights = f.softmax(scores(x), -1)
+    return weights @ x + weights
+
+
+def with_parts(f, x):
+    scale = f.rsqrt(mean(x * x) + 1e-6)
+    unit = x * scale
+    return unit * f.w + unit + scale
+
+
+# The same text runs on Lapilli and on PyTorch. Each formula comes with the ops that it becomes.
+FORMULAS = {
+    "layer_norm": (lambda f, x: layer_norm(f, x) * f.w + f.b, ["layer_norm"]),
+    "rms_norm": (lambda f, x: f.w * (x * f.rsqrt(mean(x**2) + 1e-6)), ["rms_norm"]),
+    "gelu": (lambda f, x: x * 0.5 * (1 + f.erf(x / math.sqrt(2))), ["gelu"]),
+    "gelu_tanh": (
+        lambda f, x: 0.5 * x * (1 + f.tanh(0.797885 * (x + 0.044715 * x**3))),
+        ["gelu_tanh"],
+    ),
+    "silu": (lambda f, x: f.sigmoid(x) * x, ["silu"]),
+    "attention": (lambda f, x: f.softmax(scores(x) + f.mask, -1) @ x, ["attention"]),
+    "scaled queries": (
+        lambda f, x: f.softmax((x * 0.3) @ x.swapaxes(-1, -2), -1) @ x,
+        ["attention"],
+    ),
+}
+# These have the fused ops that are listed, among others.
+PARTLY = {
+    "channels": (lambda f, x: layer_norm(f, x, 1) * f.w, ["layer_norm"]),
+    "a weight for each row": (lambda f, x: layer_norm(f, x) * f.w[:, None], ["layer_norm"]),
+    "parts that are read": (with_parts, ["rms_norm"]),
+    "where": (
+        lambda f, x: f.softmax(f.where(f.keep, scores(x), -math.inf), -1) @ x,
+        ["attention"],
+    ),
+    "weights that are read": (with_weights, []),
+    "a bool that is added": (lambda f, x: f.softmax(scores(x) + f.keep, -1) @ x, []),
+    "a small fill": (lambda f, x: f.softmax(f.where(f.keep, scores(x), -2.0), -1) @ x, []),
+    "a mean that is not kept": (lambda f, x: x[0, 0] * f.rsqrt((x[0, 0] ** 2).mean(-1) + 1), []),
+    "another's mean": (lambda f, x: x * f.rsqrt(mean(x.mT**2) + 1e-6), []),
+    "a rough constant": (lambda f, x: x * 0.5 * (1 + f.erf(x / 1.41)), []),
+    "a transposed gate": (lambda f, x: f.sigmoid(x).mT * x, []),
+}
+
+
+def namespace(library, convert):
+    names = ("sqrt", "rsqrt", "erf", "tanh", "sigmoid", "softmax", "where", "exp", "log")
+    functions = {name: getattr(library, name) for name in names}
+    return types.SimpleNamespace(**functions, **{name: convert(a) for name, a in ARRAYS.items()})
+
+
+class Formula(torch.nn.Module):
+    def __init__(self, formula):
+        super().__init__()
+        self.formula, self.f = formula, namespace(torch, torch.from_numpy)
+
+    def forward(self, x):
+        return self.formula(self.f, x)
+
+
+def traced(engine, formula, run):
+    with engine.record() as trace:
+        result = np.asarray(run())
+    expected = Formula(formula)(torch.from_numpy(X)).numpy()
+    np.testing.assert_allclose(
+        result, expected, rtol=1e-5, atol=1e-5
+    )  # with NaN at the same places
+    assert trace.check().ok
+    return trace
+
+
+def through_capture(engine, formula, folder):
+    f = namespace(ops, engine.matrix)
+    return traced(engine, formula, lambda: lp.capture(lambda x: formula(f, x))(engine.matrix(X)))
+
+
+def through_torch(engine, formula, folder):
+    torch.compiler.reset()
+    compiled = torch.compile(Formula(formula), backend="lapilli", options={"engine": engine})
+    with torch.no_grad():
+        return traced(engine, formula, lambda: compiled(torch.from_numpy(X)))
+
+
+def through_onnx(engine, formula, folder):
+    return compare(engine, exported(Formula(formula), {"x": X}, folder), {"x": X})
+
+
+SOURCES = {"capture": through_capture, "onnx": through_onnx, "torch": through_torch}
+
+
+@pytest.mark.thorough(source="torch")
+@pytest.mark.parametrize("name", FORMULAS)
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_formula_becomes_one_op(one_engine, tmp_path, source, name):
+    formula, expected = FORMULAS[name]
+    assert contracts(SOURCES[source](one_engine, formula, tmp_path)) == expected
+
+
+@pytest.mark.parametrize("name", PARTLY)
+def test_only_what_means_the_same_is_replaced(one_engine, name):
+    formula, expected = PARTLY[name]
+    trace = through_capture(one_engine, formula, None)
+    assert [op for op in contracts(trace) if op in FUSED] == expected
+
+
+@pytest.mark.parametrize("source", ["onnx", "torch"])
+def test_a_value_that_something_else_reads_is_kept(one_engine, tmp_path, source):
+    trace = SOURCES[source](
+        one_engine, lambda f, x: with_parts(f, x) + with_weights(f, x), tmp_path
+    )
+    assert [op for op in contracts(trace) if op in FUSED] == ["rms_norm"]
+
+
+def cleared_attention(x, mask):
+    weights = ops.softmax(scores(x) + mask)
+    return ops.where(ops.isnan(weights), 0, weights) @ x
+
+
+def log_softmax(x, mask):
+    below = x - x.max(1, keepdims=True)
+    return below - ops.log(ops.exp(below).sum(1)[:, None])
+
+
+def written_in_between(x, mask):
+    x = x + 0
+    scale = ops.rsqrt(mean(x * x) + 1e-6)
+    x[0] = 3
+    return x * scale
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (cleared_attention, ["attention"]),
+        (log_softmax, ["log_softmax"]),
+        (lambda x, _: (x - mean(x)) / ops.sqrt(ops.var(x, -1, True) + 1e-5), ["layer_norm"]),
+        (lambda x, _: (x - mean(x)) / ops.sqrt(ops.var(x, -1, True, ddof=1) + 1e-5), []),
+        (written_in_between, []),
+    ],
+)
+def test_captured_code_gives_what_it_gives_uncaptured(one_engine, function, expected):
+    arguments = one_engine.matrix(X), one_engine.matrix(MASK)
+    with one_engine.record() as trace:
+        result = lp.capture(function)(*arguments).numpy()
+    np.testing.assert_allclose(result, function(*arguments).numpy(), rtol=1e-5, atol=1e-5)
+    assert [op for op in contracts(trace) if op in FUSED] == expected
