@@ -45,7 +45,7 @@ def built_in_variants() -> Iterator[Variant]:
         if path == strided.ELEMENTWISE.file:
             yield from (Variant(kernel, (("EXPRESSION", text),)) for text in _expressions())
         else:
-            yield from switched(Variant(kernel), _switches(kernel))
+            yield from filter(_is_possible, switched(Variant(kernel), _switches(kernel)))
 
 
 def switched(variant: Variant, names: tuple[str, ...]) -> Iterator[Variant]:
@@ -71,6 +71,13 @@ def _matrix_features(variant: Variant) -> set[str]:
         "integer_dot": "#define INTEGER_DOTS" in variant.text,
     }
     return {feature for feature, used in uses.items() if used}
+
+
+def _is_possible(variant: Variant) -> bool:
+    """A kernel that also takes plain weights needs code books only for quantised ones."""
+    defined = dict(variant.defines)
+    is_plain = "QUANTIZED" in _switches(variant.kernel) and "QUANTIZED" not in defined
+    return not (is_plain and "CODE_BOOKS" in defined)
 
 
 def _switches(kernel: Kernel) -> tuple[str, ...]:

@@ -6,7 +6,10 @@ import pytest
 
 import lapilli as lp
 from lapilli import ops
+from lapilli.engine.quantized import words_of
+from lapilli.ops.quantized import code_books
 from lapilli.ops.quantized.formats import FORMATS
+from scripts import code_books as code_books_script
 from tests.ops.oracles.quantized import dequantized
 from tests.trace import faults
 
@@ -36,6 +39,27 @@ def test_every_kernel_reads_a_format_as_gguf_does(one_engine, name):
         assert_near(ops.linear(one_engine.matrix(x), weight), x @ values.T)
 
 
+def test_the_code_books_are_those_that_the_script_takes_from_gguf():
+    assert code_books.FILE.read_text("utf-8") == code_books_script.text()
+
+
+@pytest.mark.turns(1)
+@pytest.mark.parametrize("name", [name for name in FORMATS if code_books.shared_bytes(name)])
+def test_a_kernel_finds_every_entry_of_a_code_book(engine, name):
+    # So many random indices leave none of a book's 2,048 entries out.
+    weight, values = drawn(engine, name, rows=128, width=2048)
+    np.testing.assert_array_equal(FORMATS[name].values(words_of(weight).numpy(), 2048)[0], values)
+    np.testing.assert_allclose(weight.dequantize().numpy(), values, rtol=2**-22)
+
+
+def test_mxfp4_has_every_level_at_every_exponent(one_engine):
+    exponents = np.arange(2, 253, dtype=np.uint8)  # beyond these, float32 cannot hold all levels
+    levels = np.broadcast_to(np.arange(16, dtype=np.uint8) * 15 + 15, (len(exponents), 16))
+    blocks = np.column_stack([exponents, levels])
+    weight = one_engine.quantized(blocks, "mxfp4", (len(blocks), 32))
+    np.testing.assert_array_equal(weight.dequantize().numpy(), dequantized(blocks, "mxfp4"))
+
+
 @pytest.mark.parametrize("name", ["q4_0", "q8_0"])
 def test_quantize_makes_the_blocks_that_gguf_makes(engine, name):
     values = np.random.default_rng(0).standard_t(3, (7, 96)).astype(np.float32)
@@ -62,8 +86,9 @@ def test_a_weight_is_held_once_however_it_is_used(binding):
     [
         (lambda e, q: lp.quantize(e.ones((2, 33)), "q4_0"), lp.ShapeError, "multiple of 32"),
         (lambda e, q: lp.quantize(e.ones((2, 256)), "q4_k"), lp.ArgumentError, "q4_0 and q8_0"),
+        (lambda e, q: lp.quantize(e.ones((2, 256)), "iq2_s"), lp.ArgumentError, "llama-quantize"),
         (lambda e, q: lp.quantize(e.full((1, 32), np.nan), "q8_0"), lp.LimitError, "nan"),
-        (lambda e, q: e.quantized(bytes(18), "iq2_s", (1, 32)), lp.ArgumentError, "iq2_s"),
+        (lambda e, q: e.quantized(bytes(18), "tq2_0", (1, 32)), lp.ArgumentError, "tq2_0"),
         (lambda e, q: e.quantized(bytes(17), "q4_0", (1, 32)), lp.ShapeError, "18 bytes.*17"),
         (lambda e, q: e.quantized(np.ones(18), "q4_0", (1, 32)), lp.DTypeError, "uint8"),
         (lambda e, q: ops.linear(e.ones((1, 64)), q), lp.ShapeError, "64.*768"),

@@ -25,7 +25,7 @@ from lapilli.ops.linear.gemm import launch
 from lapilli.ops.linear.tiling import Product, Tiling
 from lapilli.ops.overrides import Overridable
 from lapilli.ops.quantized import tiles as quantized
-from lapilli.ops.quantized.formats import FORMATS, GROUP
+from lapilli.ops.quantized.formats import GROUP
 
 GLU, LINEAR = Kernel("experts/glu"), Kernel("experts/linear")
 GROUP_PAIRS, FINISH = Kernel("experts/group"), Kernel("experts/finish")
@@ -165,12 +165,12 @@ def _by_pairs(b: Builder, call: _Call, tiling: Tiling) -> None:
     buffers |= {"y": call.y, "fault": call.fault}
     push: dict[str, float] = {"n": call.n, "k": call.k, "fault_code": fault_code(b.name)}
     push |= {"x_row": x.strides[0], "x_slot": x.strides[1] if x.ndim == 3 else 0}
+    tiling = quantized.for_formats(b, tiling, *(stack.format for stack in call.stacks))
     constants = {"GROUP_SIZE": tiling.invocations, **tiling.constants, **call.constants}
-    names = (("weight", "bias", "FORMAT"), ("up", "up_bias", "FORMAT1"))
-    for stack, (weight, bias, format) in zip(call.stacks, names, strict=False):
+    names = (("weight", "bias"), ("up", "up_bias"))
+    for stack, (weight, bias) in zip(call.stacks, names, strict=False):
         buffers |= {weight: stack.weight, bias: stack.bias}
         push[f"{weight}_expert"], push[f"{weight}_row"], _ = stack.weight.strides
-        constants[format] = FORMATS[stack.format].code if stack.format else 0
     if is_gated:
         push |= {"limit": call.limit, "alpha": call.alpha}
     else:

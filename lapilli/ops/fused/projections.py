@@ -110,6 +110,8 @@ def _lower(b: Builder, *views: Any, parts: Parts) -> None:
     vectors, starts = _vectors(b, [norm_weight, *(bias for _, _, bias in operands)])
     candidates = {tiling.name: tiling for tiling in forms(b, x.shape[0], k)}
     tiling = candidates[b.choose("projections", list(candidates))]
+    formats = [part.keywords.get("format", "") for part in products]
+    tiling = tiles.for_formats(b, tiling, *(formats * MOST_PRODUCTS)[:MOST_PRODUCTS])
 
     buffers: dict[str, Layout | None] = {"x": x, "vectors": vectors}
     push: dict[str, float] = {"m": x.shape[0], "k": k, "x_row": x.strides[0]}
@@ -119,10 +121,8 @@ def _lower(b: Builder, *views: Any, parts: Parts) -> None:
     constants |= {"GATED": bool(activation), "ACTIVATION": ACTIVATIONS.index(activation)}
     constants |= {"NORMED": bool(norm), "NORM_WEIGHT": bool(norm_weight)}
     constants["BIASED"] = sum(bool(bias) << i for i, (_, _, bias) in enumerate(operands))
-    codes = [FORMATS[f].code if (f := part.keywords.get("format")) else 0 for part in products]
-    constants |= dict(zip(("FORMAT", "FORMAT1", "FORMAT2"), codes * 3, strict=False))
     for i, (_, weight, _) in enumerate(operands):
-        if not moves_in(4 if codes[i] else 8, weight):
+        if not moves_in(4 if formats[i] else 8, weight):
             weight = strided.padded(b, weight, weight.shape[-1], weight.dtype)
         buffers[f"w{i}"] = weight
         push |= {f"n{i}": weight.shape[0], f"row{i}": weight.strides[0], f"bias{i}": starts[i + 1]}

@@ -1,5 +1,7 @@
 """The GEMM kernels for GPUs, and which suits a target and a product best."""
 
+from dataclasses import replace
+
 from lapilli.base.integers import ceil_div, power_of_two
 from lapilli.engine.lowering.builder import Builder, moves_in
 from lapilli.engine.lowering.kernel import Kernel
@@ -34,10 +36,13 @@ def has_few_rows(product: Product) -> bool:
     return product.m <= (1 if product.is_grouped else VECTOR_ROWS)
 
 
-def in_shared_memory(b: Builder, product: Product) -> list[Tiling]:
+def in_shared_memory(b: Builder, product: Product, reserved: int = 0) -> list[Tiling]:
+    """Return the tilings that stage their operands, and leave `reserved` shared bytes free."""
     if product.image:
         return []
-    found = cooperative.tilings(b.target, product), _tiled(b.target, product)
+    limits = replace(b.target.limits, shared_bytes=b.target.limits.shared_bytes - reserved)
+    target = replace(b.target, limits=limits)
+    found = cooperative.tilings(target, product), _tiled(target, product)
     return [tiling for kind in found for tiling in _ranked(b, kind, product)]
 
 

@@ -13,9 +13,12 @@ import numpy as np
 from lapilli.base.errors import ArgumentError, ShapeError
 from lapilli.base.integers import ceil_div
 from lapilli.engine.dtypes import Array
+from lapilli.engine.lowering.target import Target
+from lapilli.ops.quantized.code_books import grid, shared_bytes
 
 GROUP = 32  # weights; each format's block has one such group, or eight
 _IQ4_LEVELS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
+_MXFP4_LEVELS = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 _HALF, _FLOAT = "(1,)f2", "(1,)f4"  # with an axis, along which they broadcast over a block
 
 
@@ -38,6 +41,8 @@ class Format(NamedTuple):
     struct: np.dtype[np.void]
     planes: Sequence[str]  # each names one field, or several neighbours
     decode: Decoder
+    # Stores a scale in each struct, for a format whose scales are not floating fields.
+    store_scales: Callable[[Array, Array], None] | None = None
 
     @property
     def nbytes(self) -> int:
@@ -91,6 +96,8 @@ class Format(NamedTuple):
             )
 
         def draw_scales(size: float) -> None:
+            if self.store_scales:
+                self.store_scales(structs, draw(size))
             for name in self.struct.names or ():
                 if self.struct[name].base.kind == "f":
                     structs[name] = draw(size)
@@ -115,13 +122,18 @@ FORMATS: dict[str, Format] = {}
 
 
 def _format(
-    code: int, weights: int, planes: Sequence[str], **fields: str
+    code: int,
+    weights: int,
+    planes: Sequence[str],
+    store_scales: Callable[[Array, Array], None] | None = None,
+    **fields: str,
 ) -> Callable[[Decoder], Decoder]:
     """Declare the format that a decoder is named for. `fields` are dtypes, in GGUF's order."""
 
     def declare(decode: Decoder) -> Decoder:
         struct = np.dtype(list(fields.items()))
-        FORMATS[decode.__name__.removeprefix("_")] = Format(code, weights, struct, planes, decode)
+        name = decode.__name__.removeprefix("_")
+        FORMATS[name] = Format(code, weights, struct, planes, decode, store_scales)
         return decode
 
     return declare
@@ -226,10 +238,132 @@ def _iq4_xs(block: Array) -> Decoded:
     return _centred(_IQ4_LEVELS[_bit_fields(block["qs"], 4, 16)], _wide(block["d"]) * scales)
 
 
+def _store_exponent(block: Array, scales: Array) -> None:
+    block["e"] = np.round(np.log2(np.abs(scales))) + 127
+
+
+@_format(15, 32, ["qs", "e"], _store_exponent, e="(1,)u1", qs="16u1")
+def _mxfp4(block: Array) -> Decoded:
+    return _centred(_MXFP4_LEVELS[_bit_fields(block["qs"], 4, 16)], 2 ** (_wide(block["e"]) - 127))
+
+
+def _fields_of_words(words: Array, bits: int) -> Array:
+    """Return the four lowest fields of each word, in order, along the last axis."""
+    fields = (words[..., None] >> (bits * np.arange(4))) & (2**bits - 1)
+    return np.asarray(fields).reshape(*words.shape[:-1], 4 * words.shape[-1])
+
+
+def _iq1(indices: Array, moves_down: Array, scales: Array) -> Decoded:
+    """Each entry's 8 weights are moved up or down by an eighth."""
+    quants = grid("iq1_s")[indices] + np.where(moves_down, -0.125, 0.125)[..., None]
+    return _centred(quants, scales)
+
+
+@_format(16, 256, ["qs", "qh", "d"], d=_HALF, qs="32u1", qh="8u2")
+def _iq1_s(block: Array) -> Decoded:
+    qh = block["qh"]
+    indices = block["qs"] + 256 * _fields_of_words(qh, 3)
+    return _iq1(indices, (qh >> 15).repeat(4, -1), _wide(block["d"]) * (2 * ((qh >> 12) & 7) + 1))
+
+
+def _store_d_in_nibbles(block: Array, scales: Array) -> None:
+    nibbles = _fields_of_words(scales.astype(np.float16).view(np.uint16), 4)
+    block["scales"] = (block["scales"] & 0x0FFF) | (nibbles << 12)
+
+
+@_format(17, 256, ["qs", "qh", "scales"], _store_d_in_nibbles, qs="32u1", qh="16u1", scales="4u2")
+def _iq1_m(block: Array) -> Decoded:
+    qh, scales = _bit_fields(block["qh"], 4, 1), block["scales"]
+    d = ((scales >> 12) << (4 * np.arange(4))).sum(-1, keepdims=True).astype(np.uint16)
+    steps = 2 * _fields_of_words(scales, 3) + 1
+    return _iq1(block["qs"] + 256 * (qh & 7), qh >> 3, _wide(d.view(np.float16)) * steps)
+
+
+def _signed_entries(name: str, indices: Array, signs: Array, scales: Array) -> Decoded:
+    """Look up magnitudes in a format's code book. `signs` has a byte for each 8 of them."""
+    negative = _bit_fields(signs.astype(np.uint8), 1, 1)
+    return _centred(grid(name)[indices].reshape(negative.shape) * (1 - 2 * negative), scales)
+
+
+def _with_parity(signs: Array) -> Array:
+    """Add the eighth sign to each seven, which makes the number of minuses even."""
+    parity = sum(signs >> bit for bit in range(7)) & 1
+    return np.asarray(signs | (parity << 7))
+
+
+def _iq2_scales(block: Array, nibbles: Array) -> Array:
+    return np.asarray(_wide(block["d"]) * (nibbles + 0.5) / 4)
+
+
+@_format(18, 256, ["qs", "d"], d=_HALF, qs="(8,2)u4")
+def _iq2_xxs(block: Array) -> Decoded:
+    indices, signs_and_scale = np.moveaxis(block["qs"], -1, 0)
+    signs = _with_parity(_fields_of_words(signs_and_scale, 7))
+    scales = _iq2_scales(block, signs_and_scale >> 28)
+    return _signed_entries("iq2_xxs", _fields_of_words(indices, 8), signs, scales)
+
+
+@_format(19, 256, ["qs", "scales", "d"], d=_HALF, qs="32u2", scales="8u1")
+def _iq2_xs(block: Array) -> Decoded:
+    scales = _iq2_scales(block, _bit_fields(block["scales"], 4, 1))
+    return _signed_entries("iq2_xs", block["qs"] & 511, _with_parity(block["qs"] >> 9), scales)
+
+
+@_format(
+    20,
+    256,
+    ["qs", "signs", "qh", "scales", "d"],
+    d=_HALF,
+    qs="32u1",
+    signs="32u1",
+    qh="8u1",
+    scales="8u1",
+)
+def _iq2_s(block: Array) -> Decoded:
+    indices = block["qs"] + 256 * _bit_fields(block["qh"], 2, 1)
+    scales = _iq2_scales(block, _bit_fields(block["scales"], 4, 1))
+    return _signed_entries("iq2_s", indices, block["signs"], scales)
+
+
+@_format(21, 256, ["qs", "scales_and_signs", "d"], d=_HALF, qs="64u1", scales_and_signs="8u4")
+def _iq3_xxs(block: Array) -> Decoded:
+    signs = _with_parity(_fields_of_words(block["scales_and_signs"], 7))
+    scales = _wide(block["d"]) * ((block["scales_and_signs"] >> 28) + 0.5) / 2
+    return _signed_entries("iq3_xxs", block["qs"], signs, scales)
+
+
+@_format(
+    22,
+    256,
+    ["qs", "signs", "qh", "scales", "d"],
+    d=_HALF,
+    qs="64u1",
+    qh="8u1",
+    signs="32u1",
+    scales="4u1",
+)
+def _iq3_s(block: Array) -> Decoded:
+    indices = block["qs"] + 256 * _bit_fields(block["qh"], 1, 1)
+    scales = _wide(block["d"]) * (2 * _bit_fields(block["scales"], 4, 1) + 1)
+    return _signed_entries("iq3_s", indices, block["signs"], scales)
+
+
 GGUF_FORMATS = dict(FORMATS)
 # The last two are Q4_0 and Q8_0 with a float32 scale, as ONNX models have.
 FORMATS["q4_f32"] = Format(13, 32, np.dtype([("d", _FLOAT), ("qs", "16u1")]), ["qs", "d"], _q4_0)
 FORMATS["q8_f32"] = Format(14, 32, np.dtype([("d", _FLOAT), ("qs", "32i1")]), ["qs", "d"], _q8_0)
+
+
+def kernel_settings(target: Target, *names: str) -> tuple[dict[str, int], dict[str, str]]:
+    """Return the constants and the defines with which `blocks.glsl` decodes a kernel's weights.
+
+    Each weight has a format's name, which is empty if it is not quantised.
+    """
+    codes = (FORMATS[name].code if name else 0 for name in names)
+    constants = dict(zip(("FORMAT", "FORMAT1", "FORMAT2"), codes, strict=False))
+    if not any(map(shared_bytes, names)):
+        return constants, {}
+    return constants | {"SELECTS_ENTRIES": target.processor is not None}, {"CODE_BOOKS": "1"}
 
 
 def checked(name: str, shape: tuple[int, ...], op: str) -> Format:

@@ -12,7 +12,8 @@ from lapilli.ops.elementwise import strided
 from lapilli.ops.linear import cooperative, tiles
 from lapilli.ops.linear.tiling import Product, Tiling, in_tiles
 from lapilli.ops.overrides import Overridable
-from lapilli.ops.quantized.formats import FORMATS, GROUP
+from lapilli.ops.quantized.code_books import shared_bytes
+from lapilli.ops.quantized.formats import GROUP, kernel_settings
 
 MATVEC = Kernel("quantized/matvec")
 TO_BYTES, INTEGER_DOTS = Kernel("quantized/to_bytes"), Kernel("quantized/integer_dots")
@@ -22,13 +23,20 @@ _MOST_ROWS = 2  # of x, that an invocation's registers hold beside four of the w
 @Overridable
 def candidates(b: Builder, product: Product, format: str) -> list[Tiling]:
     """The default first."""
-    shared = _in_shared_memory(b, product)
+    shared = _in_shared_memory(b, product, format)
     on_matrix_units = [tiling for tiling in shared if tiling.kernel is cooperative.COOPERATIVE]
     found = [*on_matrix_units, *_by_integers(b, product), *shared[len(on_matrix_units) :]]
     if tiles.has_few_rows(product):
         found = [*few_rows(b, product.m, product.k), shared[-1]]
-    own = {"FORMAT": FORMATS[format].code}
-    return [replace(tiling, constants={**tiling.constants, **own}) for tiling in found]
+    return [for_formats(b, tiling, format) for tiling in found]
+
+
+def for_formats(b: Builder, tiling: Tiling, *formats: str) -> Tiling:
+    """Specialise a tiling for its weights' formats. A weight that is not quantised has none."""
+    constants, defines = kernel_settings(b.target, *formats)
+    return replace(
+        tiling, constants={**tiling.constants, **constants}, defines={**tiling.defines, **defines}
+    )
 
 
 @Overridable
@@ -63,7 +71,7 @@ def left_in_quads(b: Builder, tiling: Tiling, product: Product) -> Layout:
     return in_quads(b, product.left)
 
 
-def _in_shared_memory(b: Builder, product: Product) -> list[Tiling]:
+def _in_shared_memory(b: Builder, product: Product, format: str) -> list[Tiling]:
     """Those that a float16 weight would get, but unpacking each piece as they stage it."""
     dense = Layout((1, 1, product.n, product.k), (0, 0, 0, 1), 0, FLOAT16)
     return [
@@ -74,7 +82,7 @@ def _in_shared_memory(b: Builder, product: Product) -> list[Tiling]:
             convert_left=_in_float16 if on_units else tiling.convert_left,
             run=_on_matrix_units if on_units else in_tiles,
         )
-        for tiling in tiles.in_shared_memory(b, replace(product, right=dense))
+        for tiling in tiles.in_shared_memory(b, replace(product, right=dense), shared_bytes(format))
         for on_units in [tiling.kernel is cooperative.COOPERATIVE]
     ]
 

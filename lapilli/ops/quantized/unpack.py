@@ -89,8 +89,8 @@ def unpack(
 ) -> None:
     """Into a contiguous `y`."""
     width, (words, iterations), size = y.shape[-1], runs(b), b.group_size()
-    constants = {"GROUP_SIZE": size, "FORMAT": FORMATS[format].code}
-    constants |= {"RUN_WORDS": words, "ITERATIONS": iterations}
+    constants, defines = formats.kernel_settings(b.target, format)
+    constants |= {"GROUP_SIZE": size, "RUN_WORDS": words, "ITERATIONS": iterations}
     table, y, fault = aligned(b, table), y.view(y.size // width, width), indices and b.fault()
     for first, count in entry_ranges(b, (table if indices else y).select(None), 0):
         rows, part = y if indices else y.narrow(0, first, count), table.narrow(0, first, count)
@@ -100,7 +100,7 @@ def unpack(
         push["indices_step"] = indices.strides[0] if indices else 0
         groups = ceil_div(rows.shape[0] * ceil_div(width, 4 * words * iterations), size)
         buffers = {"table": part, "indices": indices, "y": rows, "fault": fault}
-        b.dispatch(KERNEL, groups, buffers, push, constants)
+        b.dispatch(KERNEL, groups, buffers, push, constants, defines=defines)
 
 
 _BOUND = "2 * 2^-24 of each weight's scaled quant and offset"

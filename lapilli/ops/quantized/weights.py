@@ -43,14 +43,17 @@ def quantize(
 ) -> QuantizedMatrix:
     """A weight `[out, in]` in "q4_0" or "q8_0", rounded on the host just as llama.cpp rounds it.
 
+    Other formats are only read: llama-quantize searches for their blocks, at the lowest sizes with
+    statistics of a model's activations.
+
     >>> ops.linear(x, lp.quantize(weight, "q4_0"))
     """
     target = weight.engine if engine is None and isinstance(weight, Matrix) else engine
     target, name = engine_or_default(target, "quantize"), str(format).lower()
     if name not in QUANTIZABLE:
         raise ArgumentError(
-            f"quantize: makes {' and '.join(QUANTIZABLE)}, not {format!r}; engine.quantized takes "
-            "the blocks of any format"
+            f"quantize: makes {' and '.join(QUANTIZABLE)}, not {format!r}; make other formats "
+            "with llama-quantize, and load the file or give its blocks to engine.quantized"
         )
     values = dtypes.as_array(weight, "quantize")
     layout = formats.checked(name, values.shape, "quantize")

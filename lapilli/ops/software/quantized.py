@@ -13,7 +13,6 @@ from lapilli.ops.linear.gemm import gemm
 from lapilli.ops.linear.tiles import VECTOR_ROWS
 from lapilli.ops.linear.tiling import Product, Tiling
 from lapilli.ops.quantized import tiles, unpack
-from lapilli.ops.quantized.formats import FORMATS
 from lapilli.ops.software.lanes import address_lanes, shuffle_lanes
 
 MATVEC = Kernel("quantized/addressed", "software/quantized_matvec.comp")
@@ -66,9 +65,8 @@ def _expert_forms(b: Builder, length: int) -> list[Tiling]:
 def _candidates(b: Builder, product: Product, format: str) -> list[Tiling]:
     usual = tiles.candidates.usual(b, product, format)
     if product.is_grouped:  # to unpack every expert would cost more than its few rows' products
-        code = {"FORMAT": FORMATS[format].code}
         forms = tiles.few_rows(b, product.m, product.k)
-        return [*(replace(form, constants={**form.constants, **code}) for form in forms), *usual]
+        return [*(tiles.for_formats(b, form, format) for form in forms), *usual]
     if product.m <= VECTOR_ROWS:
         return usual
     run = partial(_unpacked, format)

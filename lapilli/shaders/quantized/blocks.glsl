@@ -9,6 +9,7 @@
 // is the number of words of a block that come before that field, in the order of the planes.
 const uint DENSE = 0, Q4_0 = 1, Q4_1 = 2, Q5_0 = 3, Q5_1 = 4, Q8_0 = 5, IQ4_NL = 6;
 const uint Q2_K = 7, Q3_K = 8, Q4_K = 9, Q5_K = 10, Q6_K = 11, IQ4_XS = 12, Q4_F32 = 13, Q8_F32 = 14;
+const uint MXFP4 = 15, IQ1_S = 16, IQ1_M = 17, IQ2_XXS = 18, IQ2_XS = 19, IQ2_S = 20, IQ3_XXS = 21, IQ3_S = 22;
 layout(constant_id = 40) const uint FORMAT = 0;
 layout(constant_id = 41) const uint RUN_WORDS = 4;  // 1, 2 or 4
 
@@ -20,15 +21,13 @@ layout(constant_id = 41) const uint RUN_WORDS = 4;  // 1, 2 or 4
 #define IS(code) (USES(code) && row.format == code)
 
 // Whether each half of a group has a scale of its own.
-const bool TWO_SCALES = FORMAT == Q2_K || FORMAT == Q3_K || FORMAT == Q6_K;
+const bool TWO_SCALES = FORMAT == Q2_K || FORMAT == Q3_K || FORMAT == Q6_K
+                     || FORMAT == IQ1_M || FORMAT == IQ2_XS || FORMAT == IQ2_S;
 
 // These formats' quants are signed bytes, and they have no offset.
 bool has_signed_quants(uint format) {
-    return format == Q8_0 || format == Q8_F32 || format == IQ4_NL || format == IQ4_XS;
+    return format == Q8_0 || format == Q8_F32 || format == IQ4_NL || format == IQ4_XS || format >= MXFP4;
 }
-
-// Every invocation of a kernel calls this first, for the formats that index a code book.
-void load_code_books() {}
 
 struct Row {
     uint weight;  // which of the kernel's weights the row belongs to
@@ -90,6 +89,26 @@ uvec4 iq4_levels(uvec4 indices) {
         candidates[pair] = (candidates[2u * pair] & ~takes_odd) | (candidates[2u * pair + 1u] & takes_odd);
     }
     return candidates[0];
+}
+
+// Returns 2 in each byte whose code, of 3 bits, is 7.
+uvec4 two_where_seven(uvec4 codes) { return ((codes + EACH_BYTE) >> 2) & (2u * EACH_BYTE); }
+
+// MXFP4 has the planes qs and e. A nibble is a sign and one of 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and its
+// quant is twice that. So the scale is half of 2^(e - 127).
+const uint MXFP4_E = 4;
+
+uvec4 mxfp4_quants(uvec4 stored) {
+    uvec4 codes = stored & (7u * EACH_BYTE), from_four = (stored >> 2) & EACH_BYTE;
+    uvec4 magnitudes = codes + (codes & ((from_four << 2) - from_four)) + two_where_seven(codes);
+    // Negating the low 7 bits alone keeps the carry of a minus zero inside its byte.
+    uvec4 negative = (stored >> 3) & EACH_BYTE, sign_bits = negative << 7;
+    return ((magnitudes ^ (sign_bits - negative)) + negative) ^ sign_bits;
+}
+
+float mxfp4_scale(Row row, uint group) {
+    uint e = BYTE(PLANE_32(MXFP4_E), group);
+    return uintBitsToFloat(e < 2u ? 0x00200000u << (e & 1u) : (e - 1u) << 23);
 }
 
 // In a block of 256, `part` is which of its 8 groups is meant, and `sixteen` which 16 weights.
@@ -164,6 +183,14 @@ float iq4_xs_scale(Row row, uint block, uint part) {
     return unpackHalf2x16(d_and_scales_h).x * (float(low | (high << 4)) - 32.0);
 }
 
+// Every invocation of a kernel calls load_code_books first, since it may hold a barrier. The IQ formats
+// are compiled only where they are used, because their tables would slow every pipeline's creation.
+#ifdef CODE_BOOKS
+#include "quantized/code_books.glsl"
+#else
+void load_code_books() {}
+#endif
+
 // Returns a run's quants, four in each of the first RUN_WORDS words.
 uvec4 load_quants(Row row, uint group, uint within) {
     uint word = within / 4u, block = group / 8u, part = group % 8u;
@@ -175,6 +202,10 @@ uvec4 load_quants(Row row, uint group, uint within) {
     if (IS(Q5_K)) return q5_k_quants(row, block, part, word);
     if (IS(Q6_K)) return q6_k_quants(row, block, part, word);
     if (IS(IQ4_NL) || IS(IQ4_XS)) return iq4_levels(nibbles(row, group, within));
+    if (IS(MXFP4)) return mxfp4_quants(nibbles(row, group, within));
+#ifdef CODE_BOOKS
+    if (row.format >= IQ1_S) return code_book_quants(row, group, within);
+#endif
     return nibbles(row, group, within);
 }
 
@@ -192,6 +223,10 @@ vec2 load_scale_and_offset(Row row, uint group, uint within) {
     if (IS(Q4_K) || IS(Q5_K)) return q4_k_scale(row, block * (row.format == Q4_K ? Q4_K_WORDS : Q5_K_WORDS), part);
     if (IS(Q6_K)) return q6_k_scale(row, block, sixteen);
     if (IS(IQ4_XS)) return vec2(iq4_xs_scale(row, block, part), 0);
+    if (IS(MXFP4)) return vec2(mxfp4_scale(row, group), 0);
+#ifdef CODE_BOOKS
+    if (row.format >= IQ1_S) return vec2(code_book_scale(row, group, within), 0);
+#endif
     return vec2(HALF(PLANE_32((row.format == Q8_0 ? Q8_D : Q4_D)), group), 0);  // Q8_0 or IQ4_NL
 }
 
