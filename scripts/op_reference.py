@@ -18,6 +18,7 @@ FAMILIES = {
     "reduce": "Along an axis",
     "sort": "Sorting",
     "linear": "Products",
+    "experts": "Experts",
     "conv": "Convolutions",
     "pool": "Pools",
     "image": "Images",

@@ -123,7 +123,7 @@ def for_a_card(batch: int) -> list[Workload]:
 
 
 def for_counting() -> list[Workload]:
-    """The kernels of an 8B decoder, whose instructions and traffic `scripts/cards` counts."""
+    """The kernels of real decoders, whose instructions and traffic `scripts/cards` counts."""
     half = "float16"
     matmul = Case("matmul", Input((2048, 512), half), Input((512, 4096), half))
     matvec = Case("linear", Input((1, 4096)), Input((4096, 4096), half))
@@ -134,6 +134,12 @@ def for_counting() -> list[Workload]:
         Workload("float16 matvec 4096x4096", matvec),
         *(quantized(format, 1, 4096, 4096) for format in ("q4_0", "q4_k", "q6_k", "q8_0")),
         *(quantized(format, 512, 4096, 4096) for format in ("q4_0", "q4_k")),
+        *(
+            Workload(f"q4_k experts' {part}, {tokens}x8 of 128", case)
+            for tokens in (1, 512)
+            for calls in [model_calls.expert_calls("q4_k", tokens, 128, 2048, 768)]
+            for part, case in zip(("gate and up", "down"), calls, strict=True)
+        ),
         _cached_attention("prefill", half, 512, 512),
         _cached_attention("decode", "float32", 1, 4096),
         rowwise("rms_norm", "float32", (512, 4096)),

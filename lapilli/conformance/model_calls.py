@@ -12,6 +12,7 @@ from lapilli.ops.attention.cache_write import cache_write
 from lapilli.ops.attention.paged import paged_attention
 from lapilli.ops.attention.pages import row_length
 from lapilli.ops.case import Case, Input
+from lapilli.ops.experts import cases as experts
 from lapilli.ops.fused.projections import FUSED_PROJECTIONS
 from lapilli.ops.quantized.cases import linear
 from lapilli.ops.quantized.formats import FORMATS
@@ -103,7 +104,36 @@ def _recurrent(length: int) -> Iterator[Case]:
     yield recurrent.delta_rule(slots, length, (16, 32), (128, 128))
 
 
+def expert_calls(name: str, tokens: int, count: int, hidden: int, width: int) -> list[Case]:
+    """Return the two products of a layer that sends each token to 8 of `count` experts."""
+    chosen = [7 * pair % count for pair in range(8 * tokens)]
+    indices, scores = Input((tokens, 8), "int32", values=chosen), Input((tokens, 8))
+    x, up = Input((tokens, hidden)), _words(name, count * width, hidden)
+    first = x, up, up, indices
+    second = Input((tokens, 8, width)), _words(name, count * hidden, width), indices
+    options: dict[str, Any] = {"round_inputs": True}
+    if not name:
+        options["num_experts"] = count
+        return [
+            Case("expert_glu", *first, **options),
+            Case("expert_linear", *second, scores=scores, residual=x, **options),
+        ]
+    return [
+        experts.quantized_glu((name, name), count, *first, **options),
+        experts.quantized_linear(name, count, *second, scores=scores, residual=x, **options),
+    ]
+
+
+def _experts(tokens: int) -> Iterator[Case]:
+    yield Case("route", Input((tokens, 256)), 8)
+    yield from expert_calls("q4_k", tokens, 128, 2048, 768)  # Qwen3-30B-A3B
+    yield from expert_calls("q8_0", tokens, 32, 1024, 512)  # Granite 1B-A400M
+    yield from expert_calls("", tokens, 32, 1024, 512)
+
+
 MODEL_CALLS = [
+    *_experts(1),
+    *_experts(512),
     *_recurrent(1),
     *_recurrent(512),
     *(case for heads in [(8, 64), (8, 128), (4, 128), (16, 256)] for case in _paged(*heads)),

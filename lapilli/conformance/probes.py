@@ -20,6 +20,7 @@ from lapilli.engine.lowering.target import Target
 from lapilli.ops.attention.attention import ATTENTION
 from lapilli.ops.attention.paged import PAGED_ATTENTION
 from lapilli.ops.case import MARGIN
+from lapilli.ops.experts import products as experts
 from lapilli.trace.analysis.axes import Dimension, Signature, specs_of
 
 LARGEST_COST = 2e9  # of a probe, whose float64 reference then takes about a second
@@ -91,7 +92,7 @@ def _signature(recipe: Recipe) -> Signature:
 def _ways_to_shrink(call: Signature) -> list[Callable[[Signature], Iterator[Specs]]]:
     """Each gives smaller inputs to try, the smallest first."""
     along = (functools.partial(_along, dimension) for dimension in call.dimensions())
-    return [*along, _with_fewer_heads, _with_fewer_pages]
+    return [*along, _with_fewer_heads, _with_fewer_pages, _with_fewer_experts]
 
 
 def _along(dimension: Dimension, call: Signature) -> Iterator[Specs]:
@@ -134,6 +135,24 @@ def _with_fewer_pages(call: Signature) -> Iterator[Specs]:
         sequences, length = table.shape
         for pages in (count for count in (17, 33, 65, 129) if count < length - 1):
             yield [q, cache, Spec((sequences, 1 + pages), table.dtype), *sinks]
+
+
+def _with_fewer_experts(call: Signature) -> Iterator[Specs]:
+    """A few experts stand for all, with just enough tokens to fill their tiles."""
+    if call.contract is experts.LINEAR.contract:
+        stacks = {1, 3}  # the places of the weights and biases; the other inputs are by token
+    elif call.contract is experts.GLU.contract:
+        stacks = {1, 2, 4, 5}
+    else:
+        return
+    for count, tokens in itertools.product((3, 8, 32), (48, 8)):
+        yield [
+            spec
+            and Spec(
+                (min(spec.shape[0], count if i in stacks else tokens), *spec.shape[1:]), spec.dtype
+            )
+            for i, spec in enumerate(call.inputs)
+        ]
 
 
 def _at_sizes(

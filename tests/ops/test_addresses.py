@@ -16,6 +16,8 @@ from lapilli.engine.lowering.kernel import Kernel
 from lapilli.engine.lowering.lower import lower
 from lapilli.engine.lowering.target import Target
 from lapilli.ops.case import Case, Input
+from lapilli.ops.experts import cases as experts
+from lapilli.ops.quantized.cases import words
 from lapilli.ops.quantized.formats import FORMATS
 from tests.ops.lowerings import formats_met
 
@@ -23,6 +25,9 @@ RANDOM = np.random.default_rng(0)
 READ = "uint word_at(Words source, uint index) { return source.at[index]; }"
 IMAGE, STATISTIC = Input((3, 4, 10, 16)), Input((3, 2), low=0.5)
 BACKWARD = Case("group_norm_backward", IMAGE, 2, Input((4,)), IMAGE, STATISTIC, STATISTIC)
+EXPERTS = experts.quantized_linear(
+    "q8_0", 3, Input((15, 64)), words("q8_0", 3 * 21, 64), experts.indices(15, 2, 3)
+)
 # Each ends inside a tile, a strip or a step, along every axis that it can.
 RAGGED = [
     ("gemm/strips", Case("linear", Input((13, 8)), Input((37, 8)))),
@@ -31,6 +36,7 @@ RAGGED = [
     ("gemm/strips", Case("conv2d", Input((1, 4, 5, 7)), Input((2, 4, 2, 2)), dilation=2)),
     ("gemm/dots", Case("linear", Input((2, 80)), Input((5, 80), view="offset"))),
     ("attention/addressed", Case("attention", Input((2, 19, 4)), *[Input((2, 11, 4))] * 2)),
+    ("quantized/addressed", EXPERTS),
     ("norm", Case("group_norm", Input((2, 4, 13, 13)), 2, Input((4,)))),
     ("norm_backward", BACKWARD),
     ("norm_parameters", BACKWARD),

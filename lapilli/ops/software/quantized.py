@@ -43,7 +43,8 @@ def _few_rows(b: Builder, m: int, k: int) -> list[Tiling]:
     found = [alone, *tiles.few_rows.usual(b, m, k)]
     if address_lanes(b.target) != _LANES:
         return found
-    columns = 16 // power_of_two(rows)
+    # Only the experts of a prompt bring more rows. There the loads of x cost more than the spills.
+    columns = 16 if m > VECTOR_ROWS else 16 // power_of_two(rows)
     constants = {"ROWS": rows, "COLUMNS": columns, "RUN_WORDS": 1}
     addressed = Tiling("matvec-addressed", MATVEC, rows, columns, _LANES, constants, {}, _LANES)
     return [replace(addressed, convert_left=tiles.left_in_quads), *found]

@@ -35,11 +35,6 @@ vec2 run_scaling(Row row, uint group, uint within) {
     return mix(load_scale_and_offset(row, group, 0u), load_scale_and_offset(row, group, 16u), bvec2(within >= 16u));
 }
 
-vec4 team_total(vec4 own) {
-    UNROLL for (uint reach = 1u; reach < TEAM; reach *= 2u) own += subgroupShuffleXor(own, reach);
-    return own;
-}
-
 void dot_products(out vec4 sums[SUMS], Row row, Span span, uint first_group, uint end_group) {
     UNROLL for (uint s = 0; s < SUMS; s++) sums[s] = vec4(0);
     // The processor foresees one run through memory, but not many short ones side by side. So each
@@ -57,11 +52,21 @@ void dot_products(out vec4 sums[SUMS], Row row, Span span, uint first_group, uin
     sums[0].x += float(touched & push.k & 1u);  // nothing, since k is even
 }
 
-// SUMS is at most TEAM, so each lane stores one quad.
-const uint TURNS = 1u;
+// One round of adding up two sums across the lanes, for the shuffles of one. Lanes whose bit `reach`
+// is clear go on with `low`, and the others with `high`.
+vec4 add_across(vec4 low, vec4 high, uint reach) {
+    bvec4 is_high = bvec4((lane & reach) != 0u);
+    return mix(low, high, is_high) + subgroupShuffleXor(mix(high, low, is_high), reach);
+}
+
+// Each turn adds up eight of the sums, and gives each lane one total.
+const uint TURNS = (SUMS + 7u) / 8u;
 vec4 own_total(vec4 sums[SUMS], uint turn, out uint s) {
-    vec4 own = team_total(sums[0]);
-    UNROLL for (uint other = 1u; other < SUMS; other++) own = mix(own, team_total(sums[other]), bvec4(lane == other));
-    s = lane;
-    return own;
+    vec4 pairs[4];
+    UNROLL for (uint i = 0; i < 4u; i++) {
+        uint low = 8u * turn + 2u * i;
+        pairs[i] = add_across(sums[min(low, SUMS - 1u)], sums[min(low + 1u, SUMS - 1u)], 1u);
+    }
+    s = 8u * turn + lane;
+    return add_across(add_across(pairs[0], pairs[1], 2u), add_across(pairs[2], pairs[3], 2u), 4u);
 }
