@@ -1,4 +1,4 @@
-"""`lapilli serve`: models behind OpenAI's protocol."""
+"""`lapilli serve`: models behind the protocols of OpenAI and Anthropic."""
 
 import argparse
 import functools
@@ -25,10 +25,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", nargs="?", help=generation.MODEL_HELP)
     add("--embeddings", metavar="MODEL", help="a text encoder, for /v1/embeddings")
+    add("--reranker", metavar="MODEL", help="a cross-encoder, for /v1/rerank")
     add("--host", default="127.0.0.1", help="the address to listen on (%(default)s)")
     add("--port", type=int, default=8000, help="0 takes any that is free (%(default)s)")
     add("--api-key", metavar="KEY", help="that clients must give; or set LAPILLI_API_KEY")
     add("--no-api-key", action="store_true", help="allow a --host open to the network with no key")
+    about = "let web pages of this origin call, such as http://localhost:3000; may be repeated"
+    add("--allow-origin", action="append", default=[], metavar="ORIGIN", help=about)
     add("--parallel", type=int, default=4, metavar="N", help="answers at once (%(default)s)")
     add("--queue", type=int, default=64, metavar="N", help="requests that wait (%(default)s)")
     add("--max-bytes", type=int, default=2**22, metavar="N", help="of a request (%(default)s)")
@@ -45,8 +48,11 @@ def run(arguments: argparse.Namespace) -> int:
     for name, (low, high) in _RANGES.items():
         check_number(getattr(arguments, name), flag(name), low, high)
     options = generation.model_options(arguments)
-    if not arguments.model and (not arguments.embeddings or any(options.values())):
-        raise ArgumentError("serve: name a MODEL; only --embeddings can do without one")
+    encoders = arguments.embeddings, arguments.reranker
+    if not arguments.model and (not any(encoders) or any(options.values())):
+        raise ArgumentError(
+            "serve: name a MODEL; only --embeddings and --reranker can do without one"
+        )
     key = settings.text("API_KEY") if arguments.api_key is None else arguments.api_key.strip()
     if key == "":
         raise ArgumentError("--api-key is empty; give a key, or leave the option out")
@@ -62,7 +68,8 @@ def run(arguments: argparse.Namespace) -> int:
         most_bytes=arguments.max_bytes,
         most_requests=arguments.parallel + arguments.queue,
         client_timeout=arguments.client_timeout,
+        origins=tuple(arguments.allow_origin),
     )
     with generation.errors_with_flags(arguments):
-        serve(Source(open_engines, arguments.embeddings, arguments.model, options), listening)
+        serve(Source(open_engines, *encoders, arguments.model, options), listening)
     return common.FINE

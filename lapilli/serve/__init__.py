@@ -1,1 +1,1 @@
-"""`lapilli serve`: models behind OpenAI's protocol. No name in here is public."""
+"""`lapilli serve`: models behind the protocols of OpenAI and Anthropic. Nothing here is public."""

@@ -1,4 +1,4 @@
-"""The one thread that uses the device. It steps the scheduler, and embeds between the steps."""
+"""The one thread that uses the device. It steps the scheduler, and encodes between the steps."""
 
 import logging
 import threading
@@ -8,7 +8,7 @@ from typing import TypeVar
 import lapilli as lp
 from lapilli.generate.sequence import Group
 from lapilli.serve.errors import RequestError
-from lapilli.serve.jobs import Embed, Generate
+from lapilli.serve.jobs import Encode, Generate
 from lapilli.serve.models import Source
 
 _TEXTS_PER_STEP = 32
@@ -25,24 +25,24 @@ class DeviceThread:
         self.is_reloading = False
         self._arrived: deque[Generate] = deque()
         self._groups: dict[Generate, Group] = {}  # until their mailboxes close
-        self._embeds: deque[Embed] = deque()
+        self._encodes: deque[Encode] = deque()
         self._woken, self._ending = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="lapilli-serve", daemon=True)
         self._thread.start()
 
-    def submit(self, job: Generate | Embed) -> None:
+    def submit(self, job: Generate | Encode) -> None:
         job.mailbox.notify = self._woken.set
         if isinstance(job, Generate):
             self._arrived.append(job)
         else:
-            self._embeds.append(job)
+            self._encodes.append(job)
         self._woken.set()
 
     def counts(self) -> dict[str, int]:
         """Count the sequences that share the steps, and the work that does not yet."""
         generator = self.models.generator
         running, waiting = generator.scheduler.counts() if generator else (0, 0)
-        waiting += sum(len(job.requests) for job in self._arrived.copy()) + len(self._embeds)
+        waiting += sum(len(job.requests) for job in self._arrived.copy()) + len(self._encodes)
         return {"running": running, "waiting": waiting}
 
     def close(self) -> None:
@@ -55,11 +55,11 @@ class DeviceThread:
         while not self._ending.is_set():
             self._woken.clear()
             try:
-                generated, embedded = self._generate(), self._embed()
+                generated, encoded = self._generate(), self._encode()
             except Exception as error:
                 self._recover(error)
                 continue
-            if not (generated or embedded or self._ending.is_set()):
+            if not (generated or encoded or self._ending.is_set()):
                 self._woken.wait()
 
     def _generate(self) -> bool:
@@ -82,29 +82,23 @@ class DeviceThread:
         scheduler.step()
         return True
 
-    def _embed(self) -> bool:
-        """Embed a few texts of the job whose turn it is, and return whether there was one."""
-        if not self._embeds:
+    def _encode(self) -> bool:
+        """Encode a few texts of the job whose turn it is, and return whether there was one."""
+        if not self._encodes:
             return False
-        job, encoder = self._embeds[0], self.models.encoder
-        assert encoder is not None
+        job = self._encodes[0]
         if not job.mailbox.closed:
+            texts = job.texts[len(job.results) :][:_TEXTS_PER_STEP]
             try:
-                vectors = encoder.encode(
-                    job.texts[len(job.vectors) :][:_TEXTS_PER_STEP],
-                    progress=False,
-                    truncate_dim=job.dimensions,
-                    normalize_embeddings=job.dimensions is not None,
-                )
-            except lp.CheckError as error:  # a vector that is not finite fails only its request
-                self._embeds.popleft().mailbox.post(RequestError(500, str(error)))
+                job.results.extend(job.compute(self.models, texts))
+            except lp.CheckError as error:  # a result that is not finite fails only its request
+                self._encodes.popleft().mailbox.post(RequestError(500, str(error)))
                 return True
-            job.vectors += list(vectors)
-        self._embeds.popleft()
-        if len(job.vectors) == len(job.texts):
-            job.mailbox.post(job.vectors)
+        self._encodes.popleft()
+        if len(job.results) == len(job.texts):
+            job.mailbox.post(job.results)
         elif not job.mailbox.closed:
-            self._embeds.append(job)
+            self._encodes.append(job)
         return True
 
     def _recover(self, error: Exception) -> None:
@@ -114,8 +108,8 @@ class DeviceThread:
         _log.error("%s", message, exc_info=not isinstance(error, lp.LapilliError))
         self.is_reloading = lost
         failure = RequestError(503 if isinstance(error, lp.DeviceError) else 500, message)
-        for embedding in _drained(self._embeds):
-            embedding.mailbox.post(failure)
+        for encoding in _drained(self._encodes):
+            encoding.mailbox.post(failure)
         if self.models.generator is not None:
             self.models.generator.scheduler.fail_begun(failure)
         if lost:
@@ -135,8 +129,8 @@ class DeviceThread:
                 _log.error("%s", message)
                 for mailbox in [job.mailbox for job in _drained(self._arrived)]:
                     mailbox.post(RequestError(503, message))
-                for embedding in _drained(self._embeds):
-                    embedding.mailbox.post(RequestError(503, message))
+                for encoding in _drained(self._encodes):
+                    encoding.mailbox.post(RequestError(503, message))
                 self._ending.wait(_SECONDS_BETWEEN_LOADS)
             else:
                 self.is_reloading = False

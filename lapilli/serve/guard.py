@@ -2,6 +2,7 @@
 
 import hmac
 import ipaddress
+import re
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -10,10 +11,12 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from lapilli import ArgumentError
 from lapilli.serve.errors import RequestError
 from lapilli.serve.jobs import Mailbox
 
 _SECONDS_FOR_A_BODY = 60
+_ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:]+\])(:[0-9]+)?")
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,17 @@ class Policy:
     api_key: str | None
     most_bytes: int
     most_requests: int  # running and waiting together
+    origins: tuple[str, ...]  # of the web pages that may call
+
+
+def checked_origin(given: str) -> str:
+    """Spell an origin as a browser sends it: in lower case, and without its scheme's own port."""
+    origin = given.lower().removesuffix("/")
+    if not _ORIGIN.fullmatch(origin):
+        raise ArgumentError(
+            f"--allow-origin takes one origin, such as http://localhost:3000, not {given!r}"
+        )
+    return re.sub(r"^(http://.+):80$|^(https://.+):443$", r"\1\2", origin)
 
 
 class Guard:
@@ -43,7 +57,7 @@ class Guard:
             else:
                 await self._app(scope, receive, send)
         except RequestError as error:
-            await error.response()(scope, receive, send)
+            await error.response(request)(scope, receive, send)
         except ClientDisconnect:
             pass
 
@@ -51,8 +65,10 @@ class Guard:
         """A page can also reach us by pointing its own name at our address."""
         host, origin = headers.get("host", ""), headers.get("origin")
         foreign = origin is not None and (origin != f"http://{host}" or not self._is_ours(host))
-        if foreign or headers.get("sec-fetch-site") in ("cross-site", "same-site"):
-            raise RequestError(403, "a web page of another origin may not call this server")
+        foreign = foreign or headers.get("sec-fetch-site") in ("cross-site", "same-site")
+        if foreign and origin not in self._policy.origins:
+            message = "a web page of another origin may call only if --allow-origin names it"
+            raise RequestError(403, message)
         if self._policy.is_local and not self._policy.api_key and not self._is_ours(host):
             raise RequestError(403, f"without --api-key, this server does not answer to {host!r}")
 
@@ -68,10 +84,10 @@ class Guard:
 
     def _check_key(self, headers: Headers) -> None:
         key = self._policy.api_key
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        if key and not (
-            scheme.lower() == "bearer"
-            and hmac.compare_digest(given.strip().encode("latin-1"), key.encode())
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        if key and not any(
+            hmac.compare_digest(each.strip().encode("latin-1"), key.encode()) for each in given
         ):
             raise RequestError(401, "the API key is wrong or missing", code="invalid_api_key")
 

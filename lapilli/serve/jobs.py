@@ -1,12 +1,13 @@
 """What passes between a request and the thread that uses the device."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from lapilli.generate.request import Request
+from lapilli.serve.models import Models
 
 _MOST_UNREAD = 512  # events; beyond these, the request's answers wait for its client
 
@@ -49,10 +50,10 @@ class Generate:
 
 
 @dataclass(eq=False)
-class Embed:
-    """It posts `vectors` when there is one for each text."""
+class Encode:
+    """Texts for an encoder or a reranker. It posts `results` when there is one for each text."""
 
     mailbox: Mailbox
     texts: list[str]
-    dimensions: int | None
-    vectors: list[Any] = field(default_factory=list)
+    compute: Callable[[Models, list[str]], Iterable[Any]]  # gives the results of a few texts
+    results: list[Any] = field(default_factory=list)

@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Callable
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 import anyio
@@ -13,12 +14,19 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 import lapilli as lp
-from lapilli.serve import embedding, generating
+from lapilli.models import TextGenerator
+from lapilli.serve import embedding, generating, reranking
 from lapilli.serve.device import DeviceThread
-from lapilli.serve.errors import RequestError, explained, json_response
-from lapilli.serve.jobs import Embed
+from lapilli.serve.errors import RequestError, explained, json_response, speaks_anthropic
+from lapilli.serve.fields import Json, parse
+from lapilli.serve.jobs import Encode
 from lapilli.serve.models import names_of
-from lapilli.serve.requests import Chat, Completion, Embedding, parse
+from lapilli.serve.protocols.chat import Chat
+from lapilli.serve.protocols.completions import Completion
+from lapilli.serve.protocols.messages import Messages
+from lapilli.serve.protocols.responses import Responses
+from lapilli.serve.replies import Generating
+from lapilli.serve.tokenizing import Detokenize, Tokenize
 
 _THREADS = 4  # that parse, tokenize and compile at once, which bounds the memory that this takes
 Result = TypeVar("Result")
@@ -29,9 +37,19 @@ def application(device: DeviceThread) -> Starlette:
     posts: dict[str, Callable[..., Any]] = {
         "/v1/chat/completions": functools.partial(routes.generate, Chat),
         "/v1/completions": functools.partial(routes.generate, Completion),
+        "/v1/responses": functools.partial(routes.generate, Responses),
+        "/v1/messages": functools.partial(routes.generate, Messages),
+        "/v1/messages/count_tokens": routes.count_tokens,
         "/v1/embeddings": routes.embed,
+        "/v1/rerank": routes.rerank,
+        "/tokenize": functools.partial(routes.tokenize, Tokenize),
+        "/detokenize": functools.partial(routes.tokenize, Detokenize),
     }
-    gets = {"/health": routes.health, "/v1/models": routes.models}
+    gets = {
+        "/health": routes.health,
+        "/v1/models": routes.models,
+        "/tokenizer_info": routes.tokenizer_info,
+    }
     return Starlette(
         routes=[
             *(Route(path, answer, methods=["POST"]) for path, answer in posts.items()),
@@ -48,13 +66,14 @@ async def _failed(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = f"{request.method} {request.scope['path']}: {error.detail}"
         error = RequestError(error.status_code, message)
-    return explained(error).response()
+    return explained(error).response(request)
 
 
 class _Routes:
     def __init__(self, device: DeviceThread) -> None:
         self._device, self._source, self._started = device, device.source, int(time.time())
-        self._served = list(filter(None, (self._source.generator, self._source.encoder)))
+        models = (self._source.generator, self._source.encoder, self._source.reranker)
+        self._served = list(filter(None, models))
         self._threads = anyio.CapacityLimiter(_THREADS)
 
     async def health(self, request: Request) -> Response:
@@ -63,33 +82,75 @@ class _Routes:
         return json_response({"status": "ok", **self._device.counts()})
 
     async def models(self, request: Request) -> Response:
-        return json_response({"object": "list", "data": [*map(self._card, self._served)]})
+        cards = [self._card(name, request) for name in self._served]
+        if speaks_anthropic(request):
+            ends = {"first_id": self._served[0], "last_id": self._served[-1]}
+            return json_response({"data": cards, "has_more": False, **ends})
+        return json_response({"object": "list", "data": cards})
 
     async def model(self, request: Request) -> Response:
-        return json_response(self._card(self._named(request.path_params["name"])))
+        return json_response(self._card(self._named(request.path_params["name"]), request))
 
-    async def generate(self, kind: type[Chat] | type[Completion], request: Request) -> Response:
-        asked: Chat | Completion = await self._off_loop(parse, request.state.body, kind)
-        name = self._check(asked.model, self._source.generator, "generate text", "MODEL")
-        model = self._device.models.generator
-        assert model is not None
-        reply = await self._off_loop(generating.prepare, asked, model, name)
-        return await generating.respond(asked, reply, self._device, request.state.mailbox)
+    async def generate(self, kind: type[Generating], request: Request) -> Response:
+        asked = await self._off_loop(parse, request.state.body, kind)
+        reply = await self._off_loop(generating.prepare, asked, *self._generator(asked.model))
+        return await generating.respond(reply, asked.stream, self._device, request.state.mailbox)
+
+    async def count_tokens(self, request: Request) -> Response:
+        asked = await self._off_loop(parse, request.state.body, Messages)
+        model, _ = self._generator(asked.model)
+        (counted,) = await self._off_loop(lambda: asked.question().requests(model))
+        return json_response({"input_tokens": len(counted.prompt)})
+
+    async def tokenize(self, kind: type[Tokenize | Detokenize], request: Request) -> Response:
+        asked: Tokenize | Detokenize = await self._off_loop(parse, request.state.body, kind)
+        model, _ = self._generator(asked.model)
+        return await self._off_loop(lambda: json_response(asked.answer(model)))
+
+    async def tokenizer_info(self, request: Request) -> Response:
+        """lm-evaluation-harness uses a server's own tokenizer only if this path answers."""
+        named = self._generator("")[0].tokenizer.named_tokens
+        return json_response({role: named.get(role) for role in ("bos_token", "eos_token")})
 
     async def embed(self, request: Request) -> Response:
-        asked = await self._off_loop(parse, request.state.body, Embedding)
+        asked = await self._off_loop(parse, request.state.body, embedding.Embedding)
         name = self._check(asked.model, self._source.encoder, "embed", "--embeddings MODEL")
-        encoder, mailbox = self._device.models.encoder, request.state.mailbox
-        assert encoder is not None
-        tokens = await self._off_loop(embedding.count_tokens, asked, encoder)
-        self._device.submit(Embed(mailbox, asked.texts, asked.dimensions))
-        return await self._off_loop(embedding.response, asked, await mailbox.take(), tokens, name)
+        tokens = await self._off_loop(embedding.count_tokens, asked, self._device.models.encoder)
+        vectors = await self._encoded(Encode(request.state.mailbox, asked.texts, asked.compute))
+        return await self._off_loop(embedding.response, asked, vectors, tokens, name)
+
+    async def rerank(self, request: Request) -> Response:
+        asked = await self._off_loop(parse, request.state.body, reranking.Reranking)
+        name = self._check(asked.model, self._source.reranker, "rerank", "--reranker MODEL")
+        tokens = await self._off_loop(reranking.count_tokens, asked, self._device.models.reranker)
+        scores = await self._encoded(Encode(request.state.mailbox, asked.texts, asked.compute))
+        return await self._off_loop(reranking.response, asked, scores, tokens, name)
+
+    async def _encoded(self, job: Encode) -> Any:
+        self._device.submit(job)
+        return await job.mailbox.take()
 
     async def _off_loop(self, function: Callable[..., Result], *arguments: Any) -> Result:
         return await anyio.to_thread.run_sync(function, *arguments, limiter=self._threads)
 
-    def _card(self, name: str) -> dict[str, Any]:
-        return {"id": name, "object": "model", "created": self._started, "owned_by": "lapilli"}
+    def _generator(self, asked: str) -> tuple[TextGenerator, str]:
+        name = self._check(asked, self._source.generator, "generate text", "MODEL")
+        model = self._device.models.generator
+        assert model is not None
+        return model, name
+
+    def _card(self, name: str, request: Request) -> Json:
+        if not speaks_anthropic(request):
+            return {"id": name, "object": "model", "created": self._started, "owned_by": "lapilli"}
+        context = self._generator(name)[0].context if name == self._source.generator else None
+        return {
+            "id": name,
+            "type": "model",
+            "display_name": names_of(name)[-1],
+            "created_at": datetime.fromtimestamp(self._started, UTC).isoformat(),
+            "lifecycle": "active",
+            "max_input_tokens": context,
+        }
 
     def _named(self, asked: str) -> str:
         for name in self._served:

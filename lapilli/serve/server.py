@@ -9,11 +9,12 @@ from contextlib import closing
 from dataclasses import dataclass
 
 import uvicorn
+from starlette.middleware.cors import CORSMiddleware
 
 import lapilli as lp
 from lapilli.serve import connections
 from lapilli.serve.device import DeviceThread
-from lapilli.serve.guard import Guard, Policy
+from lapilli.serve.guard import Guard, Policy, checked_origin
 from lapilli.serve.models import Source
 from lapilli.serve.routes import application
 
@@ -29,11 +30,13 @@ class Settings:
     most_bytes: int
     most_requests: int
     client_timeout: float
+    origins: tuple[str, ...]
 
 
 def serve(source: Source, settings: Settings) -> None:
     """Serve until a signal. The address is taken first, so a port in use fails before loading."""
     host, api_key = settings.host, settings.api_key
+    origins = tuple(map(checked_origin, settings.origins))
     with _bound(host, settings.port) as listener:
         address, port = listener.getsockname()[:2]
         is_local = ipaddress.ip_address(address).is_loopback
@@ -45,9 +48,13 @@ def serve(source: Source, settings: Settings) -> None:
             )
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, connections.SEND_BUFFER_BYTES)
         with closing(DeviceThread(source)) as device:
-            policy = Policy(host, is_local, api_key, settings.most_bytes, settings.most_requests)
+            policy = Policy(
+                host, is_local, api_key, settings.most_bytes, settings.most_requests, origins
+            )
+            guarded = Guard(application(device), policy)
             config = uvicorn.Config(
-                Guard(application(device), policy),
+                # A browser's preflight has no key, so it is answered before the guard.
+                CORSMiddleware(guarded, origins, ("GET", "POST"), allow_headers=("*",)),
                 http=connections.protocol(settings.client_timeout),
                 lifespan="off",
                 ws="none",

@@ -1,9 +1,11 @@
 from contextlib import ExitStack
 
 import pytest
+import transformers
 
 from scripts.serving import Server
 from tests.models import decoders, references
+from tests.models.test_as_saved import bare
 from tests.serve.calls import CONTEXT, KEY
 
 
@@ -19,9 +21,18 @@ def encoder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def shared_server(decoder, encoder):
+def reranker(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served") / "reranker"
+    bare(folder, "bert", transformers.AutoModelForSequenceClassification, num_labels=1)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def shared_server(decoder, encoder, reranker):
+    models = [decoder, "--embeddings", encoder, "--reranker", reranker]
+    access = ["--api-key", KEY, "--allow-origin", "HTTPS://Chat.example:443/"]
     limits = ["--parallel", "3", "--queue", "2", "--max-bytes", "100000"]
-    with Server(decoder, "--embeddings", encoder, "--api-key", KEY, *limits, key=KEY) as server:
+    with Server(*models, *access, *limits, key=KEY) as server:
         yield server
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import openai
 import pytest
 import torch
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from tests.manual import example
 from tests.models import decoders
@@ -76,6 +76,74 @@ def test_logprobs_are_the_models(server, decoder):
     assert plain.tokens == [each.token for each in content]
 
 
+def test_an_echo_has_the_prompts_logprobs_also_when_it_is_cached(server, decoder):
+    ids = TOKENIZER.encode("A prompt to score").ids
+    whole = ids + decoders.greedy(decoder, ids, 1)
+    expected = torch.tensor(decoders.logits(decoder, ids)).log_softmax(1)
+    complete(server, ids, max_tokens=1)
+    # This is the request that lm-evaluation-harness makes.
+    asked = {"prompt": [ids, ids[:5]], "max_tokens": 1, "logprobs": 1, "seed": 1234, "echo": True}
+    long, short = (choice.logprobs for choice in complete(server, **asked).choices)
+    assert (long.token_logprobs[0], long.top_logprobs[0], len(short.tokens)) == (None, None, 6)
+    own = expected[range(len(ids)), whole[1:]]
+    np.testing.assert_allclose(long.token_logprobs[1:], own, atol=1e-3)
+    best = [max(each.values()) for each in long.top_logprobs[1:]]
+    np.testing.assert_allclose(best, expected.max(1).values, atol=1e-3)
+    chunks = complete(server, ids, max_tokens=0, logprobs=0, echo=True, stream=True)
+    (first,), (last,) = (chunk.choices for chunk in chunks)
+    assert (first.text, last.finish_reason) == ("A prompt to score", "length")
+    np.testing.assert_allclose(first.logprobs.token_logprobs[1:], own[:-1], atol=1e-3)
+
+
+def test_an_echo_has_an_entry_for_an_end_token(server):
+    """lm-evaluation-harness drops the last entry, which must not be the prompt's."""
+    (choice,) = complete(server, "xy", echo=True, logprobs=1, logit_bias={"2": 100}).choices
+    assert (choice.text, choice.logprobs.tokens) == ("xy", ["<s>", "x", "y", "</s>"])
+
+
+def test_offsets_are_places_in_the_text(server):
+    (echo,) = complete(server, "x€y</s>ab", echo=True, logprobs=0, max_tokens=1).choices
+    assert echo.logprobs.text_offset == [0, 0, 1, 1, 1, 2, 3, 7, 9]
+    # The penalty makes it write each of these tokens once, in the order of their biases.
+    tokens = TOKENIZER.encode("x€y", add_special_tokens=False).ids
+    bias = {str(token): 100 - 15 * rank for rank, token in enumerate(tokens)}
+    options = {"logit_bias": bias, "extra_body": {"repetition_penalty": 100}, "logprobs": 0}
+    (choice,) = complete(server, max_tokens=5, **options).choices
+    assert (choice.text, choice.logprobs.text_offset) == ("x€y", [0, 1, 1, 1, 2])
+
+
+def test_tokenizing_takes_both_dialects_and_is_undone(server):
+    text = "ab é</s>"
+    ids = TOKENIZER.encode(text, add_special_tokens=False).ids
+    for asked, expected in [
+        ({"content": text}, ids),
+        ({"content": text, "add_special": True}, [1, *ids]),
+        ({"prompt": text}, [1, *ids]),
+        ({"prompt": text, "add_special_tokens": False}, ids),
+    ]:
+        assert call(server, "/tokenize", asked)[1]["tokens"] == expected
+    pieces = call(server, "/tokenize", {"content": text, "with_pieces": True})[1]["tokens"]
+    assert [each["piece"] for each in pieces] == ["ab", " ", [0xC3], [0xA9], "</s>"]
+    assert call(server, "/detokenize", {"tokens": ids})[1] == {"content": text, "prompt": text}
+    assert call(server, "/tokenizer_info")[1] == {"bos_token": "<s>", "eos_token": "</s>"}
+    assert (
+        call(server, "/tokenize", {})[0] == call(server, "/detokenize", {"tokens": [260]})[0] == 400
+    )
+
+
+def test_reranking_is_sentence_transformers(server, reranker):
+    texts = ["a cat", "", *(f"{c} {d}" for c in "abcdef" for d in "uvwxyz")]
+    expected = CrossEncoder(reranker, device="cpu").predict([("a dog", text) for text in texts])
+    asked = {"query": "a dog", "documents": [{"text": texts[0]}, *texts[1:]]}
+    results = call(server, "/v1/rerank", asked)[1]["results"]
+    order, scores = ([each[key] for each in results] for key in ("index", "relevance_score"))
+    assert [each["document"]["text"] for each in results] == [texts[index] for index in order]
+    assert (sorted(order), scores) == (list(range(len(texts))), sorted(scores, reverse=True))
+    np.testing.assert_allclose(scores, expected[order], atol=1e-5)
+    best = call(server, "/v1/rerank", asked | {"top_n": 1, "return_documents": False})[1]
+    assert best["results"] == [{"index": order[0], "relevance_score": scores[0]}]
+
+
 def test_a_stop_string_ends_the_answer_and_is_never_streamed(server):
     options = {"logit_bias": LETTERS, "temperature": 2, "seed": 1}
     text = complete(server, **options).choices[0].text
@@ -139,8 +207,8 @@ def test_embeddings_are_sentence_transformers(server, encoder):
     assert short.usage.prompt_tokens == 6
 
 
-def test_the_models_are_listed(server, decoder, encoder):
-    assert [model.id for model in server.client.models.list()] == [decoder, encoder]
+def test_the_models_are_listed(server, decoder, encoder, reranker):
+    assert [model.id for model in server.client.models.list()] == [decoder, encoder, reranker]
     assert server.client.models.retrieve("tiny").id == decoder
     with pytest.raises(openai.NotFoundError, match="no model 'gpt-4o'"):
         server.client.completions.create(model="gpt-4o", prompt="a")
@@ -157,7 +225,7 @@ BAD_SCHEMA, CHAIN = (
 @pytest.mark.parametrize(
     ("path", "body", "said"),
     [
-        ("chat/completions", {"messages": HELLO, "tools": [TOOL]}, "lacks the field `tools`"),
+        ("chat/completions", {"messages": HELLO, "tools": [TOOL]}, "tools: the chat template"),
         ("chat/completions", {"messages": HELLO, "mirostat": 2}, "lacks the field `mirostat`"),
         ("chat/completions", {"messages": [IMAGE]}, "image_url"),
         ("chat/completions", {"messages": []}, "messages"),
@@ -180,6 +248,10 @@ BAD_SCHEMA, CHAIN = (
         ("embeddings", {"input": "a" * 70000}, "longer than 65,536 characters"),
         ("embeddings", {"input": [[1, 2]]}, "must be text"),
         ("embeddings", {"input": "\ud800"}, "lone surrogate"),
+        ("rerank", {"query": "a", "documents": ["b", "c " * 99]}, "document 1 together are longer"),
+        ("rerank", {"query": "a", "documents": ["\ud800"]}, "lone surrogate"),
+        ("rerank", {"query": "a", "documents": []}, "documents"),
+        ("rerank", {"query": "a", "documents": ["b"], "model": "tiny"}, "cannot rerank"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -191,11 +263,12 @@ def test_a_bad_request_is_a_400_that_names_the_cause(server, path, body, said):
 
 def test_fields_that_ask_for_nothing_are_taken(server):
     idle = {"tools": [], "user": "me", "stop": None, "store": False}
+    idle["extra_body"] = {"cache_prompt": True, "keep_alive": "5m"}
     assert chat(server, **idle).choices == chat(server).choices
 
 
 def test_an_unknown_path_has_openais_form_too(server):
-    status, answer = call(server, "/v1/responses", {})
+    status, answer = call(server, "/v1/images", {})
     assert (status, answer["error"].keys()) == (404, {"message", "type", "param", "code"})
 
 

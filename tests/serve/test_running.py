@@ -77,6 +77,24 @@ def test_no_page_of_another_origin_may_call(server):
     assert call(server, "/v1/models", Origin=server.url)[0] == 200
 
 
+def test_a_page_of_the_named_origin_may_call_with_the_key(server):
+    def answer(method, origin, **headers):
+        with closing(connect(server)) as connection:
+            headers |= {"Origin": origin, "Sec-Fetch-Site": "cross-site"}
+            connection.request(method, "/v1/models", headers=headers)
+            response = connection.getresponse()
+            return response.status, response.headers["Access-Control-Allow-Origin"]
+
+    named, key = "https://chat.example", {"X-Api-Key": KEY}
+    preflight = {"Access-Control-Request-Method": "POST"}
+    preflight["Access-Control-Request-Headers"] = "authorization, x-stainless-os"
+    assert answer("OPTIONS", named, **preflight) == answer("GET", named, **key) == (200, named)
+    assert answer("GET", named) == (401, named)
+    for other in ("http://chat.example", "https://chat.example.org"):
+        assert answer("OPTIONS", other, **preflight) == (400, None)
+        assert answer("GET", other, **key) == (403, None)
+
+
 def test_with_no_key_a_strangers_name_is_refused_and_sigterm_finishes_the_answers(start, decoder):
     server = start(decoder, "--parallel", "1")
     assert server.url.startswith("http://127.0.0.1:")
@@ -128,6 +146,7 @@ def test_bad_usage_is_named_before_anything_loads(capsys):
         for arguments, said in {
             (): "name a MODEL",
             ("m", "--parallel", "0"): "--parallel must be from 1",
+            ("m", "--allow-origin", "*"): "takes one origin",
             ("m", "--api-key", ""): "--api-key is empty",
             ("m", "--port", str(taken.getsockname()[1])): "choose another --port",
         }.items():
