@@ -14,6 +14,7 @@ from lapilli.nn.parameters import constant
 
 Floats = NDArray[np.float64]
 GGUF_FACTORS = r"^rope_(freqs|factors_long|factors_short)\.weight$"  # these are read here
+_WIDEST_HEAD = 2**14  # that `ops.rope` takes
 _STANDSTILL = 1e30  # the factor that GGUF gives a pair that does not rotate
 
 
@@ -35,6 +36,8 @@ class Rope:
         return np.asarray(unscaled / (self.factors if long_factors is None else long_factors))
 
     def checked(self, head_dim: int, origin: str) -> "Rope":
+        if head_dim > _WIDEST_HEAD:
+            raise lp.FormatError(f"{origin}: it claims heads of width {head_dim}")
         if self.dim % 2 or not 0 < self.dim <= head_dim:
             raise lp.FormatError(f"{origin}: {self.dim} of a head's {head_dim} cannot rotate")
         if not 1 <= self.theta <= 1e30:

@@ -226,6 +226,7 @@ def test_gemma_4s_large_activations_do_not_overflow_float16(emulated, tmp_path, 
         ({"vocab_size_per_layer_input": 8}, lp.FormatError, "each of the 280 tokens needs one"),
         ({"per_layer_config": {"9": {}}}, lp.FormatError, "'9', which is no layer"),
         ({"per_layer_config": {"1": {"sliding_window": 2}}}, lp.UnsupportedError, "sliding_window"),
+        ({"per_layer_config": {"1": {"head_dim": 2**40}}}, lp.FormatError, "claims heads of width"),
         ({"use_bidirectional_attention": "all"}, lp.UnsupportedError, "use_bidirectional"),
     ],
 )
