@@ -33,10 +33,8 @@ def qwen(qwen_folder, engines):
     return TextGenerator.from_pretrained(qwen_folder, engines(BINDINGS[-1]))
 
 
-@pytest.mark.parametrize(
-    "form",
-    [pytest.param(form, marks=[pytest.mark.thorough] * (form != "gemma4")) for form in FORMS],
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("form", FORMS)
 def test_a_loop_of_calls_and_results_ends_in_an_answer(form, tmp_path, engines):
     model = TextGenerator.from_pretrained(weather_model(tmp_path, form), engines(BINDINGS[-1]))
     first = model.generate(QUESTION, tools=TOOLS)

@@ -11,6 +11,7 @@ from tests.models import scripted
 
 FORMS = list(scripted.FAMILIES)
 ONE_CALL = ("harmony", "llama3")  # these models make one call in an answer
+GRANITE = scripted.Family("", "<|end_of_text|> <|start_of_role|> <|end_of_role|> <|tool_call|>")
 QUESTION = [{"role": "user", "content": "What is the weather?"}]
 VOCAB_SIZE = 288
 

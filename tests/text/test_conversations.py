@@ -11,10 +11,9 @@ import lapilli as lp
 from lapilli.generate.text.formats import detect
 from tests.models import scripted
 from tests.text import answers, vocabularies
-from tests.text.answers import FORMS, QUESTION, TOOLS, Parsed, named, prompt_text, tool
+from tests.text.answers import FORMS, GRANITE, QUESTION, TOOLS, Parsed, named, prompt_text, tool
 
 each_form = pytest.mark.parametrize("form", FORMS)
-GRANITE = scripted.Family("", "<|end_of_text|> <|start_of_role|> <|end_of_role|> <|tool_call|>")
 
 
 def call(call_id, arguments, name="get_weather"):
@@ -184,6 +183,20 @@ def test_granite_calls_tools(opener):
     tokens = tokenizer.encode(opener + '[{"arguments": {"city": "Paris"}, "name": "get_weather"}]')
     parsed, _ = answers.parse_tokens(tokenizer, answers.build(tokenizer, tools=TOOLS), tokens)
     assert parsed == Parsed(calls=[("get_weather", {"city": "Paris"})])
+
+
+@pytest.mark.parametrize(
+    ("instruction", "written"),
+    [
+        ("<think></think>", "<think>Hm.</think><response>Yes.</response>"),
+        ("Here is my response:", "Here is my thought process:\nHm.\nHere is my response:\nYes."),
+    ],
+)
+def test_granites_reasoning_is_separated(instruction, written):
+    source = "<|start_of_role|><|tool_call|>{{ tools }}" + instruction + "<|end_of_role|>"
+    tokenizer = answers.tokenizer(GRANITE, source=source)
+    parsed, _ = answers.parse_tokens(tokenizer, answers.build(tokenizer), tokenizer.encode(written))
+    assert parsed == Parsed("Hm.", "Yes.")
 
 
 @pytest.mark.parametrize(

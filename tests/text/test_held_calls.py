@@ -13,7 +13,11 @@ from tests.models import scripted
 from tests.text import answers
 from tests.text.answers import FORMS, ONE_CALL, TOOLS, named, tool
 
-each_form = pytest.mark.parametrize("form", FORMS)
+ALWAYS = ("hermes", "qwen_xml")  # each grammar costs a process, so CI alone runs the others
+each_form = pytest.mark.parametrize(
+    "form",
+    [pytest.param(form, marks=() if form in ALWAYS else pytest.mark.thorough) for form in FORMS],
+)
 NODE = {"type": "object", "properties": {"next": {"$ref": "#/$defs/node"}, "n": {"type": "null"}}}
 HARD = tool(
     "plan.trip",
@@ -138,6 +142,19 @@ def test_an_older_mistral_is_held_to_its_own_spelling(source, written):
     check_random_calls(tokenizer, TOOLS, 5, tool_choice="required")
 
 
+def test_granite_is_held_after_either_of_its_openers():
+    tokenizer = answers.tokenizer(
+        answers.GRANITE, source="<|start_of_role|><|tool_call|>{{ tools }}"
+    )
+    check_random_calls(tokenizer, TOOLS, 5, tool_choice="required")
+    strict = answers.WEATHER | {"function": answers.WEATHER["function"] | {"strict": True}}
+    prompt = answers.build(tokenizer, tools=[strict])
+    for opener in ("<tool_call>", "<|tool_call|>"):
+        call = opener + '[{"name": "get_weather", "arguments": {"city": "Oslo"}}]'
+        assert accepts(tokenizer, prompt, call)
+        assert not accepts(tokenizer, prompt, call.replace('"Oslo"', "1"))
+
+
 @each_form
 def test_a_required_call_may_be_written_as_the_model_learnt_it(form):
     tokenizer, calls = answers.tokenizer(form), [PARIS, ("get_time", {})]
@@ -176,7 +193,7 @@ def test_a_schema_holds_the_text_after_the_reasoning(form):
         jsonschema.validate(json.loads(random_answer(tokenizer, prompt, draw)[0].text), SCHEMA)
 
 
-@pytest.mark.parametrize("form", ["hermes", "llama3", "harmony"])
+@each_form
 def test_with_tools_and_a_schema_an_answer_is_a_call_or_fits_the_schema(form):
     tokenizer = answers.tokenizer(form)
     prompt = answers.build(tokenizer, schema=SCHEMA, tools=TOOLS)

@@ -45,13 +45,14 @@ def test_an_answer_parses_the_same_wherever_it_is_cut_in_two(form):
         assert answers.parse_pieces(found, regrouped(found, parts, [cut])) == sample(form)
 
 
+@pytest.mark.thorough
 @each_form
 def test_any_jumble_of_markers_parses_the_same_however_it_is_cut(form):
     found = answers.build(answers.tokenizer(form), tools=TOOLS).answer_format
     whole = scripted.answer(form, *sample(form))
     words = [*found.format.markers, *re.findall(r"(?s)\w+|.", whole), "\\", "'", whole[:-9], whole]
 
-    @quick
+    @settings(quick, max_examples=150)
     @given(st.lists(st.sampled_from(words), max_size=25), st.randoms(use_true_random=True))
     def check(written, draw):
         parts = atoms(found, "".join(written))
@@ -162,6 +163,12 @@ def test_a_call_that_is_unfit_to_run_does_not_spoil_the_next(body):
 )
 def test_a_whole_call_is_taken_in_a_lax_spelling(form, written):
     assert parse(form, written) == Parsed(calls=[PARIS])
+
+
+def test_prose_that_mentions_a_marker_keeps_streaming():
+    found = answers.build(answers.tokenizer("hermes"), tools=TOOLS).answer_format
+    parsed = answers.parse_pieces(found, f"The {OPEN} tag opens a call, and", is_cut=True)
+    assert parsed == Parsed(text="The  tag opens a call, and")
 
 
 def test_a_python_string_may_hold_line_breaks_and_stray_backslashes():

@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from lapilli.generate.text.conversation import Conversation, Message
+from lapilli.generate.text.conversation import Conversation
+from lapilli.generate.text.formats.base import Message
 from lapilli.generate.text.vocabulary import LITERAL, any_of
 
 _ESCAPED_LITERAL = ascii(LITERAL)[1:-1]  # as JSON and `repr` write it

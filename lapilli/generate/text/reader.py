@@ -41,6 +41,12 @@ class Reader:
             place = self._tokens[token_start]
         return "".join([*pieces, self.text[place:end]])
 
+    def give_up(self, start: int) -> str:
+        """Return the text that a parser has passed since `start`, up to the end of a token."""
+        ends = (end for place, end in self._tokens.items() if place < self.position < end)
+        self.position = next(ends, min(self.position, len(self.text)))
+        return self.shown(start, self.position)
+
     def accept(self, *markers: str) -> Reading[str]:
         """Pass the first of the markers that comes next, and return it, or else ""."""
         for marker in filter(None, markers):

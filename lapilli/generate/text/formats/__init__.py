@@ -12,6 +12,8 @@ from lapilli.generate.text.formats.llama3 import Llama3
 from lapilli.generate.text.formats.mistral import Mistral
 from lapilli.generate.text.formats.qwen_xml import QwenXml
 
+__all__ = ["FORMATS", "Format", "detect"]
+
 FORMATS = (QwenXml, Hermes, Gemma4, Harmony, Llama3, Mistral, Lfm2, Granite)
 
 

@@ -119,7 +119,7 @@ class Format:
         opener = self.opener if may_call else ""
         _, marker = yield from reader.until(block.closer, opener, sink=answer.add_reasoning)
         if marker and marker == opener:
-            start, pieces = reader.position - len(opener), []
+            start, pieces = reader.position - len(opener), list[str]()
             try:
                 _, marker = yield from reader.until(block.closer, sink=pieces.append)
             finally:
@@ -140,10 +140,7 @@ class Format:
             answer.add_calls(calls)
         except CALL_ERRORS:
             # A string in the call may hold markers, so the search goes on from where it failed.
-            reader.position = min(reader.position, len(reader.text))
-            _, marker = yield from reader.until(self.closer, *self.openers)
-            end = reader.position = reader.position - len(marker)
-            answer.add_text(re.sub(any_of(self.call_markers), "", reader.shown(start, end)))
+            answer.add_text(re.sub(any_of(self.call_markers), "", reader.give_up(start)))
 
     def grammar(self, lark: Lark, rules: AnswerRules) -> str:
         """Return the expression for a whole answer, whose reasoning is free."""

@@ -57,13 +57,14 @@ class Harmony(base.Format):
         try:
             answer.add_calls([(name, (yield from reader.json()))])
         except base.CALL_ERRORS:
-            reader.position = min(reader.position, len(reader.text))
-            _, marker = yield from reader.until(_END)
             # Any other recipient is a tool of OpenAI's, such as its browser, which is not here.
-            if name != recipient or name in answer.rules.tools:
-                answer.add_text(reader.shown(start, reader.position - len(marker)))
+            is_ours = name != recipient or name in answer.rules.tools
+            written = reader.give_up(start)
+            if is_ours:
+                answer.add_text(written)
+            yield from reader.until(_END, sink=answer.add_text if is_ours else None)
         else:
-            _, marker = yield from reader.until(_END, _START)
+            yield from reader.until(_END, _START)
 
     def grammar(self, lark: Lark, rules: AnswerRules) -> str:
         def message(channel: str) -> str:
