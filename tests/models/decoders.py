@@ -167,7 +167,11 @@ KINDS = {
         rewrites=(_without_keys("yarn_truncate"),),
     ),
     "qwen3-yarn": Kind("qwen3", {"rope_parameters": _YARN | {"beta_fast": 4.0, "beta_slow": 0.5}}),
-    "smollm3": Kind("smollm3", {"num_hidden_layers": 5}, rewrites=(_without_keys("rope_pattern"),)),
+    "smollm3": Kind(
+        "smollm3",
+        {"num_hidden_layers": 5, "rope_parameters": _YARN},
+        rewrites=(_without_keys("rope_pattern"),),
+    ),
     "ministral3": Kind(
         "ministral3",
         {

@@ -74,7 +74,12 @@ class Attention(nn.Module):
         self.k_proj = config.linear("k_proj", config.hidden_size, key_size)
         self.v_proj = config.linear("v_proj", config.hidden_size, key_size)
         self.o_proj = config.linear("o_proj", query_size, config.hidden_size)
-        self.rotary_emb = RotaryEmbedding(config.rope_of(layer), config.head_dim, config.context)
+        rope = config.rope_of(layer)
+        if rope.attention_factor != 1 and rope.dim == config.head_dim:
+            # A factor on whole queries and keys is one on the scores, which costs no dispatch.
+            self.scale = (self.scale or config.head_dim**-0.5) * rope.attention_factor**2
+            rope = replace(rope, attention_factor=1.0)
+        self.rotary_emb = RotaryEmbedding(rope, config.head_dim, config.context)
 
     def project(self, x: Matrix) -> tuple[Matrix, Matrix, Matrix]:
         """The queries, keys and values of x, each `[tokens, heads, head_dim]`."""

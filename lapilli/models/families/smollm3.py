@@ -15,6 +15,7 @@ from lapilli.models.families.llama import (
     listed_sliding_layers,
     with_window,
 )
+from lapilli.models.rope import Rope
 
 _INTERVAL = 4
 
@@ -22,6 +23,10 @@ _INTERVAL = 4
 @dataclass(frozen=True, kw_only=True)
 class SmolLM3Config(LlamaConfig):
     no_rope_layers: frozenset[int]
+
+    def rope_of(self, layer: int) -> Rope:
+        """A layer that does not rotate takes no factor from YaRN either."""
+        return Rope(self.head_dim) if layer in self.no_rope_layers else super().rope_of(layer)
 
 
 class NoRopeAttention(Attention):
