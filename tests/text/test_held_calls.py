@@ -196,7 +196,7 @@ def test_a_schema_holds_the_text_after_the_reasoning(form):
 @each_form
 def test_with_tools_and_a_schema_an_answer_is_a_call_or_fits_the_schema(form):
     tokenizer = answers.tokenizer(form)
-    prompt = answers.build(tokenizer, schema=SCHEMA, tools=TOOLS)
+    prompt = answers.build(tokenizer, schema=SCHEMA, tools=TOOLS, reasoning_effort="high")
     for text, calls in [('{"name": "<tool_call>"}', []), ("", [PARIS])]:
         written = scripted.answer(form, "Hm.", text, calls)
         assert accepts(tokenizer, prompt, written)
