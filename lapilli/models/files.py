@@ -58,6 +58,18 @@ class ModelFiles:
             raise MissingFileError(f"{self.name} has no {name}{advice}")
         return path
 
+    def sizes(self) -> dict[str, int]:
+        """Return the bytes of each file. For a model on the hub this takes a request."""
+        return self.cached_sizes() if self._hub is None else self._hub.sizes()
+
+    def cached_sizes(self) -> dict[str, int]:
+        """Return the bytes of each file that is on this computer, one folder deep."""
+        folder = self._folder if self._hub is None else self._hub.cached_folder()
+        if folder is None:
+            return {}
+        paths = [path for path in (*folder.glob("*"), *folder.glob("*/*")) if path.is_file()]
+        return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
+
     def config(self, name: str) -> Config:
         return Config(read_json(self.require(name)), f"{self.name}: {name}")
 

@@ -67,6 +67,25 @@ class HubRepository:
                 )
         return self.find(name)
 
+    def cached_folder(self) -> Path | None:
+        return self._entry("snapshots", "")
+
+    def sizes(self) -> dict[str, int]:
+        """Ask the hub for the bytes of each file of the revision."""
+        from huggingface_hub import HfApi, errors
+        from huggingface_hub.hf_api import RepoFile
+
+        try:
+            entries = HfApi().list_repo_tree(self._name, recursive=True, revision=self._revision)
+            return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+        except errors.RepositoryNotFoundError as error:
+            raise _unknown_model(self._name) from error
+        except Exception as error:  # the hub's HTTP library, and so its errors, vary by version
+            raise DownloadError(
+                f"the Hugging Face Hub did not list the files of {self._name}, so name one by its "
+                f"filename: {_first_line(error)}"
+            ) from error
+
     def check_known(self) -> None:
         """Raise if the hub has given no file of this repository at all."""
         if self._commit is None and self._cached_commit() is None:

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 import lapilli as lp
 from lapilli import nn
 from lapilli.io import float8
-from lapilli.io.checkpoint import Checkpoint, open_gguf
+from lapilli.io.checkpoint import Checkpoint, MissingFileError, open_gguf
 from lapilli.io.config import Config
 from lapilli.io.stored import StoredTensor, random_blocks
 from lapilli.models import adapters, registry, text_model
@@ -22,6 +22,7 @@ from lapilli.models.distribution import CACHE, DENSE, EXPERTS, TABLES, Item, Sha
 from lapilli.models.experts import expert_weights, router_weights
 from lapilli.models.families.llama import Llama
 from lapilli.models.files import REFUSED_KEYS, ModelFiles
+from lapilli.models.gguf_choice import only_file, split_tag, tagged_file
 from lapilli.models.gguf_config import GgufConfig
 from lapilli.models.placement import DTYPES as DTYPES
 from lapilli.models.placement import QUANTIZED_BITS as QUANTIZED_BITS
@@ -106,15 +107,7 @@ def open_decoder(
     if not isinstance(adapter, str | os.PathLike | None):
         raise lp.DTypeError(f"adapter must be a name or a path, not {adapter!r:.60}")
     precision = Precision(None if dtype is None else storage_type(dtype), quantize)
-    if (path := _as_file(name_or_path, may_be_missing=not filename)) is not None:
-        if filename or revision:
-            raise lp.ArgumentError(f"{path} is a file, so it takes no filename and no revision")
-        source = _from_gguf(_open_gguf_file(path), precision)
-    elif filename:
-        files = ModelFiles(name_or_path, revision)
-        source = _from_gguf(open_gguf(str(filename), files.find_newest), precision)
-    else:
-        source = _from_transformers(ModelFiles(name_or_path, revision), precision)
+    source = _find(name_or_path, filename, revision, precision)
     check_tensors(source.decoder, source.tensors)
     routers = frozenset(source.tensors[name] for name in router_weights(source.decoder))
     precision = source.precision._replace(in_float32=routers)
@@ -151,6 +144,27 @@ def random_decoder(
 
     tensors = [(name, tensor(name, s.shape)) for name, s in slots.items() if s.is_persistent]
     return DecoderSource("random", family, config, Checkpoint("random", tensors), Precision())
+
+
+def _find(
+    name: Name, filename: str | None, revision: str | None, precision: Precision
+) -> DecoderSource:
+    name, tag = split_tag(name) if isinstance(name, str) else (name, None)
+    if tag and filename:
+        raise lp.ArgumentError(f"{name}:{tag} names a file already, so it takes no filename")
+    if (path := _as_file(name, may_be_missing=not (filename or tag))) is not None:
+        if filename or revision or tag:
+            raise lp.ArgumentError(f"{path} is a file, so it takes no filename and no revision")
+        return _from_gguf(_open_gguf_file(path), precision)
+    files = ModelFiles(name, revision)
+    filename = tagged_file(files, tag) if tag else filename
+    if not filename:
+        try:
+            return _from_transformers(files, precision)
+        except (MissingFileError, lp.UnsupportedError):  # GGUF files may come with a config.json
+            if (filename := only_file(files)) is None:
+                raise
+    return _from_gguf(open_gguf(str(filename), files.find_newest), precision)
 
 
 def _as_file(name_or_path: Any, *, may_be_missing: bool = True) -> Path | None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import http.server
+import json
 import threading
 
 import huggingface_hub
@@ -11,6 +12,7 @@ from safetensors.numpy import save_file
 
 import lapilli as lp
 from lapilli.models.files import ModelFiles
+from lapilli.models.gguf_choice import only_file, split_tag, tagged_file
 from lapilli.models.placement import Precision, fill
 from lapilli.models.sentence_modules import read_modules
 from tests.models.references import write_json
@@ -31,7 +33,23 @@ class Hub(http.server.ThreadingHTTPServer):
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
+    def list_files(self):
+        hub = self.server
+        hub.requests.append("the list")
+        files = hub.commits[hub.main].items()
+        body = json.dumps(
+            [{"type": "file", "path": n, "size": len(t) * 10**8, "oid": "0"} for n, t in files]
+        ).encode()
+        self.send_response(404 if hub.is_mirror else 200)
+        self.send_header("Content-Length", len(body))
+        self.end_headers()
+        self.wfile.write(body)
+
     def do_GET(self):
+        if "/tree/" in self.path:
+            return self.list_files()
+        if "/resolve/" not in self.path:
+            return self.send_error(404)
         hub, (revision, name) = self.server, self.path.partition("/resolve/")[2].split("/", 1)
         hub.requests.append(name)
         if hub.is_down:
@@ -61,6 +79,8 @@ def hub(monkeypatch, tmp_path):
         address, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
         template = address + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -167,3 +187,55 @@ def test_bfloat16_words_keep_their_values_or_are_refused(one_engine, tmp_path):
         load(words, "float16")
     with pytest.raises(lp.UnsupportedError, match="stored as int8"):
         load(np.ones((1, 3), np.int8), "float32")
+
+
+PUBLISHED = {
+    "config.json": "{}",
+    "M-Q4_K_M.gguf": "1234",
+    "M-UD-Q4_K_M.gguf": "1234",
+    "M-UD-Q4_K_XL.gguf": "12345",
+    "M.f16.gguf": "123456789",
+    "BF16/M-BF16-00001-of-00002.gguf": "123456",
+    "BF16/M-BF16-00002-of-00002.gguf": "1234",
+    "mmproj-F16.gguf": "1",
+    "M-Q8_0.gguf": "123456",
+    "M-base-Q8_0.gguf": "123456",
+}
+
+
+@pytest.mark.parametrize(
+    ("tag", "expected"),
+    [
+        ("q4_k_m", "M-Q4_K_M.gguf"),
+        ("UD-Q4_K_M", "M-UD-Q4_K_M.gguf"),
+        ("Q4_K_XL", "M-UD-Q4_K_XL.gguf"),
+        ("F16", "M.f16.gguf"),
+        ("BF16", "BF16/M-BF16-00001-of-00002.gguf"),
+    ],
+)
+def test_a_tag_names_a_file_on_the_hub(hub, tag, expected):
+    hub.commits[hub.main] = PUBLISHED
+    assert split_tag(f"hf.co/{NAME}:{tag}") == split_tag(f"{NAME}:{tag}") == (NAME, tag)
+    assert tagged_file(ModelFiles(NAME), tag) == expected
+
+
+def test_a_cached_file_is_found_by_its_tag_with_no_request(hub):
+    hub.commits[hub.main] = PUBLISHED
+    ModelFiles(NAME).require("M-Q4_K_M.gguf")
+    hub.requests.clear()
+    assert tagged_file(ModelFiles(NAME), "Q4_K_M") == "M-Q4_K_M.gguf"
+    assert hub.requests == []
+
+
+def test_several_files_are_listed_with_their_sizes(hub):
+    hub.commits[hub.main] = PUBLISHED
+    with pytest.raises(lp.ArgumentError, match=f"7 GGUF files; name one as in {NAME}:Q4_K_M") as e:
+        only_file(ModelFiles(NAME))
+    assert "1.00 GB  BF16/M-BF16-00001-of-00002.gguf" in str(e.value)
+    with pytest.raises(lp.LapilliError, match=r"tagged Q4_K; it has:\n +0.40 GB  M-Q4_K_M"):
+        tagged_file(ModelFiles(NAME), "Q4_K")
+    with pytest.raises(lp.ArgumentError, match="several files tagged Q8_0"):
+        tagged_file(ModelFiles(NAME), "Q8_0")
+    hub.is_mirror = True
+    with pytest.raises(lp.LapilliError, match="name one by its filename"):
+        tagged_file(ModelFiles(NAME), "Q8_0")
