@@ -22,25 +22,40 @@ _MOST_UNREAD = 8  # tokens, which other callers' steps may make before a stream'
 
 def generate_all(scheduler: Scheduler, requests: Sequence[Request]) -> list[Generation]:
     """Answer the requests as one group. The first error among them ends them all."""
+    answers = _run_group(scheduler, requests, until_error=True)
+    for events in answers:
+        if events and events[-1].error:
+            raise events[-1].error
+    return [_joined(*pair) for pair in zip(requests, answers, strict=True)]
+
+
+def generate_each(
+    scheduler: Scheduler, requests: Sequence[Request]
+) -> list[Generation | Exception]:
+    """Answer the requests as one group. One that fails gets its error in its answer's place."""
+    answers = zip(requests, _run_group(scheduler, requests, until_error=False), strict=True)
+    return [events[-1].error or _joined(request, events) for request, events in answers]
+
+
+def _run_group(
+    scheduler: Scheduler, requests: Sequence[Request], *, until_error: bool
+) -> list[list[Event]]:
     events: list[list[Event]] = [[] for _ in requests]
-    errors: list[Exception] = []
     unfinished = set(range(len(requests)))
 
     def on_event(event: Event) -> None:
         events[event.index].append(event)
-        if event.error:
-            errors.append(event.error)
-        elif event.finish_reason:
-            unfinished.remove(event.index)
+        if event.error and until_error:
+            unfinished.clear()
+        elif event.error or event.finish_reason:
+            unfinished.discard(event.index)
 
     group = scheduler.submit(requests, on_event, paused=True)
     try:
-        scheduler.run_until(group, lambda: bool(errors) or not unfinished)
+        scheduler.run_until(group, lambda: not unfinished)
     finally:
         group.cancel()
-    if errors:
-        raise errors[0]
-    return [_joined(*pair) for pair in zip(requests, events, strict=True)]
+    return events
 
 
 def _joined(request: Request, events: list[Event]) -> Generation:
@@ -102,6 +117,12 @@ class Stream(Iterator[str]):
     def message(self) -> dict[str, Any]:
         """The answer so far as the assistant's message, to append to the conversation."""
         return assistant_message(self.text, self.reasoning, self.tool_calls)
+
+    @property
+    def prefilled_tokens(self) -> int:
+        """How many of the prompt's tokens are in the cache so far. Any thread may ask."""
+        sequence = self._inbox.group.sequences.get(0)
+        return len(self.prompt) if sequence is None else min(sequence.cached, len(self.prompt))
 
     def close(self) -> None:
         """Stop generating. What was computed stays in the cache."""

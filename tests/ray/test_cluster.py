@@ -18,10 +18,10 @@ from pyarrow import parquet
 
 import lapilli as lp
 from lapilli.cli.main import main
-from lapilli.models import TextEncoder
-from lapilli.ray import EmbedTexts, RunOnnx, job
+from lapilli.models import TextEncoder, TextGenerator
+from lapilli.ray import EmbedTexts, GenerateTexts, RunOnnx, job
 from tests.manual import example
-from tests.models import references
+from tests.models import decoders, references
 
 TEXTS = ["".join(chr(97 + int(digit)) for digit in str(number)) for number in range(3000)]
 ONNX_MODEL = """
@@ -149,3 +149,34 @@ def test_batches_that_do_not_fit_are_refused(model):
         run({"x": np.ones((4, 2), np.float32)})
     with pytest.raises(lp.ShapeError, match="not arrays of one shape"):
         run({"x": np.array([np.ones(2), np.ones(3)], object)})
+
+
+def test_a_bad_prompt_gets_its_error_and_the_job_goes_on(cluster, one_engine, tmp_path):
+    folder = str(decoders.tiny_decoder(tmp_path, "mistral"))
+    model = TextGenerator.from_pretrained(folder, one_engine)
+    prompts = ["one", None, "x" * 300, "two"]
+    options = {"chat": True, "max_tokens": 3, "context": 64}
+    rows = (
+        ray.data.from_items([{"id": n, "prompt": text} for n, text in enumerate(prompts)])
+        .map_batches(
+            GenerateTexts,
+            fn_constructor_args=[folder],
+            fn_constructor_kwargs=options,
+            batch_size=4,
+            compute=ray.data.ActorPoolStrategy(size=1),
+        )
+        .take_all()
+    )
+    rows.sort(key=lambda row: row["id"])
+    for row in rows[::3]:
+        expected = model.generate([{"role": "user", "content": row["prompt"]}], max_tokens=3)
+        assert (row["generated_text"], row["error"]) == (expected.text, "")
+    assert "NoneType" in rows[1]["error"]
+    assert "context" in rows[2]["error"]
+
+    actor = GenerateTexts(folder, column="messages", max_tokens=3)
+    chats = [[{"role": "user", "content": "two"}], [{"role": "user", "content": "a", "name": "b"}]]
+    batch = next(iter(ray.data.from_arrow(pyarrow.table({"messages": chats})).iter_batches()))
+    assert actor(batch)["generated_text"][0] == rows[3]["generated_text"]
+    with pytest.raises(lp.ArgumentError, match="top_p"):
+        GenerateTexts(folder, top_p=2)
