@@ -8,6 +8,7 @@ import lapilli as lp
 from lapilli.base.tables import table
 from lapilli.cli.embed import DEFAULT_MODEL
 from lapilli.cli.main import COMMANDS, main
+from lapilli.cli.status import BUILDING, status
 from lapilli.models import TextEncoder
 
 QUERY = "How can I make my neural network run faster?"
@@ -22,11 +23,13 @@ SENTENCES = [
 
 def demo() -> None:
     texts = [QUERY, *SENTENCES]
-    with lp.Engine() as engine:
+    with status(f"loading {DEFAULT_MODEL}") as line, lp.Engine() as engine:
         encoder = TextEncoder.from_pretrained(DEFAULT_MODEL, engine)
+        line.task = BUILDING
         first, again = (seconds_to_encode(encoder, texts) for _ in range(2))
         with engine.record(values="none") as trace:
             query, *vectors = encoder.encode(texts)
+        line.end()
         scores = [float(vector @ query) for vector in vectors]
         print(f"Query: {QUERY}")
         for score, sentence in sorted(zip(scores, SENTENCES, strict=True), reverse=True):

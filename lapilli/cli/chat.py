@@ -1,54 +1,123 @@
 """`lapilli chat`: a conversation in the terminal."""
 
 import argparse
-import sys
-from contextlib import closing, suppress
+import re
+from typing import Any
 
-from lapilli import ArgumentError, LimitError
-from lapilli.cli import common, generation
+from lapilli import ArgumentError, LimitError, UnsupportedError
+from lapilli.cli import answers, common, editor, generation
 from lapilli.cli.conversation import Conversation
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_COMMANDS = {
+    "/clear": "forget the conversation, but not the system message",
+    "/system": "set the system message to the text that follows; alone, show it; `none` removes it",
+    "/think": "turn reasoning on or off, or set its effort: on, off, low, medium or high",
+    "/retry": "answer the last message again",
+    "/help": "show this",
+    "/exit": "end the conversation, as Ctrl-D does",
+}
+_KEYS = (
+    "Ctrl-C stops an answer. Alt-Enter begins a new line, and a pasted block is one message.\n"
+    "Up and Ctrl-R find earlier messages. To send a message that begins with /, put a space first."
+)
+_COMMAND = re.compile(r"(/[a-z?]+)(?:\s+(.*))?", re.DOTALL)
+_EFFORTS = {"on": "medium", "off": "none", "low": "low", "medium": "medium", "high": "high"}
+_RETRY_TEMPERATURE = 0.7
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     about = f"{generation.MODEL_HELP}; by default {DEFAULT_MODEL}"
     parser.add_argument("model", nargs="?", default=DEFAULT_MODEL, metavar="MODEL", help=about)
-    generation.add_options(parser, 1024, "By default as the model's files recommend.")
+    generation.add_options(parser, 4096, "By default as the model's files recommend.")
+    parser.add_argument("--no-history", action="store_true", help="store no messages on disk")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options, interactive = generation.options(arguments), sys.stdin.isatty()
-    if interactive:
-        with suppress(ImportError):  # Windows's console edits lines by itself
-            import readline  # noqa: F401
-    with generation.errors_with_flags(arguments), generation.engines(arguments) as engines:
-        devices = " and ".join(engine.device.name for engine in engines)
-        common.say(f"loading {arguments.model} on {devices}")
-        model = generation.load(arguments, engines)
-        opening = generation.opening(arguments)
+    options = generation.options(arguments)
+    with generation.errors_with_flags(arguments), generation.loaded(arguments) as model:
         options = model.generation_config.recommended(options)
-        # This refuses now what it would later, such as a model with no chat template.
-        model.request([*opening, {"role": "user", "content": ""}], **options)
-        conversation = Conversation(model, opening, options, common.say)
-        common.say("Ctrl-C stops an answer, and Ctrl-D ends the conversation.")
-        while (text := _next_line(interactive)) is not None:
+        conversation = Conversation(model, arguments.system, options, common.say)
+        conversation.empty_prompt()  # it refuses now what it would later, such as no chat template
+        chat = _Chat(conversation)
+        common.say("/help lists the commands. Ctrl-C stops an answer, and Ctrl-D ends the chat.")
+        for text in editor.messages(_COMMANDS, keeps_history=not arguments.no_history):
+            if text in ("/exit", "/quit", "/bye"):
+                break
             try:
-                with closing(conversation.answer(text)) as pieces:
-                    generation.show(pieces)
-                if conversation.was_cut:
-                    common.say("(cut at --max-tokens, or at the end of the context)")
+                chat.take(text)
             except KeyboardInterrupt:
                 common.say("(stopped)")
-            except (ArgumentError, LimitError) as error:
+            except (ArgumentError, LimitError, UnsupportedError) as error:
                 common.say(f"lapilli: error: {generation.spelled(error, arguments)}")
     return common.FINE
 
 
-def _next_line(interactive: bool) -> str | None:
-    try:
-        while not (text := input("> " if interactive else "").strip()):
-            pass
-    except EOFError:
-        return None
-    return text
+class _Chat:
+    """What each message and command does to a conversation."""
+
+    def __init__(self, conversation: Conversation) -> None:
+        self._conversation = conversation
+        self._answers = 0
+
+    def take(self, text: str) -> None:
+        found = _COMMAND.fullmatch(text)
+        match found and (found[1], found[2] or ""):
+            case None:
+                self._answer(text.removeprefix(" ") if text.startswith(" /") else text)
+            case ("/clear", ""):
+                self._conversation.turns = []
+                common.say("(the conversation is forgotten)")
+            case ("/system", message):
+                self._set_system(message)
+            case ("/think", effort):
+                self._set_effort(effort)
+            case ("/retry", ""):
+                self._retry()
+            case ("/help" | "/?", _):
+                lines = [f"{name:8} {meaning}" for name, meaning in _COMMANDS.items()]
+                common.say("\n".join([*lines, _KEYS]))
+            case (name, _):
+                problem = "takes nothing after it" if name in _COMMANDS else "is no command"
+                raise ArgumentError(f"{name} {problem}; see /help, or put a space before a message")
+
+    def _answer(self, text: str, **changes: Any) -> None:
+        with self._conversation.answering(text, **changes) as stream:
+            self._answers += 1
+            answers.show(stream, is_first=self._answers == 1)
+        if cut := answers.why_cut(stream, self._conversation.model.context):
+            common.say(f"({cut})")
+
+    def _retry(self) -> None:
+        """Draw anew, unless the user asked for the likeliest tokens."""
+        turns, options = self._conversation.turns, self._conversation.options
+        if not turns:
+            raise ArgumentError("there is no message to answer again")
+        changes = {"temperature": options.get("temperature", _RETRY_TEMPERATURE)}
+        if "seed" in options:
+            changes["seed"] = options["seed"] ^ self._answers
+        self._answer(turns[-2]["content"], again=True, **changes)
+
+    def _set_system(self, message: str) -> None:
+        conversation = self._conversation
+        if not message:
+            common.say(conversation.system or "(there is no system message)")
+            return
+        old, conversation.system = conversation.system, None if message == "none" else message
+        try:
+            conversation.empty_prompt()
+        except BaseException:
+            conversation.system = old
+            raise
+        common.say(f"(the system message is {'set' if conversation.system else 'removed'})")
+
+    def _set_effort(self, word: str) -> None:
+        prompt = self._conversation.empty_prompt
+        without = prompt(reasoning_effort="none")
+        if without == prompt(reasoning_effort="high"):
+            raise UnsupportedError("this model's chat template has no setting for reasoning")
+        word = word or ("on" if prompt() == without else "off")
+        if word not in _EFFORTS:
+            raise ArgumentError(f"/think takes {', '.join(_EFFORTS)} or nothing, not {word!r:.40}")
+        self._conversation.options["reasoning_effort"] = _EFFORTS[word]
+        common.say(f"(reasoning is {word})")

@@ -13,6 +13,7 @@ from lapilli.cli.common import (
     print_json,
     say,
 )
+from lapilli.cli.status import BUILDING, status
 from lapilli.models.image_classifier import ImageClassifier, Prediction
 from lapilli.models.jobs import classify_files
 from lapilli.models.placement import DTYPES
@@ -34,9 +35,11 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.top < 1:
         raise ArgumentError(f"--top is {arguments.top}; expected 1 or more")
     results = []
-    with open_engine(arguments) as engine:
+    with status(f"loading {arguments.model}") as line, open_engine(arguments) as engine:
         net = ImageClassifier.from_pretrained(arguments.model, engine, arguments.dtype)
+        line.task = BUILDING
         for path, predictions in classify_files(net, arguments.images, arguments.top, _complain):
+            line.end()
             results.append({"image": path, "classes": [each._asdict() for each in predictions]})
             if not arguments.json:
                 _print(path, predictions)

@@ -1,53 +1,64 @@
 """A conversation that keeps its turns for as long as the context holds them."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from typing import Any
 
 import lapilli as lp
+from lapilli.generate.stream import Stream
 from lapilli.models import TextGenerator
 
-Message = Mapping[str, str]
+Message = Mapping[str, Any]
 
 
 class Conversation:
-    """`opening` stays at its start, `options` are `generate`'s, and `say` tells the user."""
+    """`options` are `generate`'s keywords, and `say` tells the user something."""
 
     def __init__(
         self,
         model: TextGenerator,
-        opening: Sequence[Message],
+        system: str | None,
         options: Mapping[str, Any],
         say: Callable[[str], None],
     ) -> None:
-        self._model, self._opening, self._options, self._say = model, list(opening), options, say
-        self._turns: list[Message] = []
-        self.was_cut = False  # whether the last answer ran out of tokens
+        self.model, self.system, self.options = model, system, dict(options)
+        self.turns: list[Message] = []  # the user's and the model's, in turn
+        self._say = say
 
-    def answer(self, text: str) -> Generator[str, None, None]:
-        """Yield the answer's pieces. As much of it as was given stays in the conversation."""
-        turns = [*self._turns, {"role": "user", "content": text}]
+    def empty_prompt(self, **changes: Any) -> list[int]:
+        """Return the prompt for an empty message. It raises what any message would."""
+        messages = self._with_system([{"role": "user", "content": ""}])
+        return self.model.request(messages, **self.options | changes).prompt
+
+    @contextmanager
+    def answering(self, text: str, *, again: bool = False, **changes: Any) -> Iterator[Stream]:
+        """Give the stream of an answer. As much of it as is read stays in the conversation.
+
+        With `again`, the message and its answer take the place of the last ones.
+        """
+        earlier = self.turns[:-2] if again else self.turns
+        turns = [*earlier, {"role": "user", "content": text}]
         while len(turns) > 1 and not self._leaves_room(turns):
             del turns[:2]
-        pieces = []
-        with closing(self._model.stream(self._opening + turns, **self._options)) as stream:
-            if len(turns) <= len(self._turns):
-                self._say(
-                    "lapilli: warning: the context is full, so the oldest turns are forgotten"
-                )
+        stream = self.model.stream(self._with_system(turns), **self.options | changes)
+        if len(turns) <= len(earlier):
+            self._say("lapilli: warning: the context is full, so the oldest turns are forgotten")
+        with closing(stream):
             try:
-                for piece in stream:
-                    pieces.append(piece)
-                    yield piece
+                yield stream
             finally:
-                self._turns = [*turns, {"role": "assistant", "content": "".join(pieces)}]
-                self.was_cut = stream.finish_reason == "length"
+                self.turns = [*turns, stream.message]
+
+    def _with_system(self, turns: list[Message]) -> list[Message]:
+        return (
+            turns if self.system is None else [{"role": "system", "content": self.system}, *turns]
+        )
 
     def _leaves_room(self, turns: list[Message]) -> bool:
-        context = self._model.context
-        room: int = min(self._options["max_tokens"], context // 4)
+        context = self.model.context
+        room: int = min(self.options["max_tokens"], context // 4)
         try:
-            prompt = self._model.tokenizer.encode_chat(self._opening + turns, context)
+            prompt = self.model.request(self._with_system(turns), **self.options).prompt
         except lp.LimitError:
             return False
         return len(prompt) + room <= context

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from lapilli import ArgumentError
 from lapilli.cli.common import FINE, add_engine_options, add_json_option, say
+from lapilli.cli.status import BUILDING, status
 from lapilli.io.readers import FORMATS, SUFFIXES, checked_unicode, read_rows
 from lapilli.io.rows import Columns, Row
 from lapilli.io.writers import write_results
@@ -43,11 +44,17 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.workers is not None and (arguments.ray is None or arguments.workers < 1):
         raise ArgumentError(f"--workers {arguments.workers}: needs --ray, and must be 1 or more")
     rows = _given_rows(arguments) or _file_rows(arguments, source)
-    with (
-        progress_bar("texts", None, shown=True) as bar,
-        closing(_embedded(arguments, rows, bar.update)) as results,
-    ):
-        write_results(output, only_finite(results))
+    task = f"loading {arguments.model}, and {BUILDING}"
+    with status(task) as line, progress_bar("texts", None, shown=True) as bar:
+        if arguments.texts in ([], ["-"]) and source is None and sys.stdin.isatty():
+            line.end()  # the user is typing
+
+        def advance(count: int) -> None:
+            line.end()
+            bar.update(count)
+
+        with closing(_embedded(arguments, rows, advance)) as results:
+            write_results(output, only_finite(results))
     if output:
         say(f"wrote {output}")
     return FINE

@@ -2,10 +2,8 @@
 
 import argparse
 import json
-import re
 import sys
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,14 +12,13 @@ from lapilli import Engine, LapilliError
 from lapilli.base import settings
 from lapilli.base.flags import with_flags
 from lapilli.cli import common
+from lapilli.cli.status import status
 from lapilli.generate.specs import CACHE_DTYPES
-from lapilli.generate.stream import Stream
 from lapilli.io.config import read_json
 from lapilli.models import TextGenerator
 from lapilli.models.loading import DTYPES, QUANTIZED_BITS
 
-MODEL_HELP = "a GGUF file, a folder, or a name on the Hugging Face Hub"
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey these
+MODEL_HELP = "a GGUF file, a folder, or OWNER/NAME or OWNER/NAME:Q4_K_M on the Hugging Face Hub"
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
@@ -45,6 +42,8 @@ def add_options(parser: argparse.ArgumentParser, max_tokens: int, sampling_help:
     )
     add("--stop", action="append", default=[], metavar="TEXT", help="end before this text")
     add("--schema", type=Path, metavar="FILE", help="a JSON schema that the answer must fit")
+    about = "how much a model that reasons should do so"
+    add("--reasoning-effort", choices=("none", "low", "medium", "high"), help=about)
     common.add_engine_options(parser, several=True)
     add = parser.add_argument_group("sampling", sampling_help).add_argument
     add("--temperature", type=float, metavar="T", help="0 takes the likeliest token")
@@ -78,13 +77,17 @@ def open_engines(arguments: argparse.Namespace) -> list[Engine]:
 
 
 @contextmanager
-def engines(arguments: argparse.Namespace) -> Iterator[list[Engine]]:
+def loaded(arguments: argparse.Namespace) -> Iterator[TextGenerator]:
+    """Load the model, and close its engines when the block ends."""
     with ExitStack() as stack:
-        yield [stack.enter_context(engine) for engine in open_engines(arguments)]
-
-
-def load(arguments: argparse.Namespace, engines: list[Engine]) -> TextGenerator:
-    return TextGenerator.from_pretrained(arguments.model, engines, **model_options(arguments))
+        with status(f"loading {arguments.model}"):
+            engines = [stack.enter_context(engine) for engine in open_engines(arguments)]
+            if arguments.command == "chat":
+                devices = " and ".join(engine.device.name for engine in engines)
+                common.say(f"loading {arguments.model} on {devices}")
+            keywords = model_options(arguments)
+            model = TextGenerator.from_pretrained(arguments.model, engines, **keywords)
+        yield model
 
 
 def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -95,44 +98,10 @@ def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
 def options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the keywords of `generate` that the command line gives."""
     keys = ["max_tokens", "stop", "seed", "temperature", "top_k", "top_p", "min_p"]
-    keys += ["repetition_penalty", "frequency_penalty", "presence_penalty"]
+    keys += ["repetition_penalty", "frequency_penalty", "presence_penalty", "reasoning_effort"]
     given = {key: getattr(arguments, key) for key in keys if getattr(arguments, key) is not None}
     if given.get("top_k") == 0:
         given["top_k"] = sys.maxsize  # which overrules one that the model recommends
     if arguments.schema:
         given["schema"] = json.dumps(read_json(arguments.schema), ensure_ascii=False)
     return given
-
-
-def opening(arguments: argparse.Namespace) -> list[dict[str, str]]:
-    return [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
-
-
-def show(pieces: Iterable[str]) -> None:
-    encoding, on_terminal = sys.stdout.encoding or "utf-8", sys.stdout.isatty()
-    try:
-        for piece in pieces:
-            text = _CONTROLS.sub("", piece) if on_terminal else piece
-            print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
-    finally:
-        print(flush=True)
-
-
-class Timed:
-    """A stream's pieces, and its rate after the first, which waits for the prompt."""
-
-    def __init__(self, stream: Stream) -> None:
-        self._stream, self._start = stream, time.perf_counter()
-        self._first: tuple[float, int] | None = None
-
-    def __iter__(self) -> Any:
-        for piece in self._stream:
-            self._first = self._first or (time.perf_counter(), len(self._stream.tokens))
-            yield piece
-
-    def __str__(self) -> str:
-        now, count = time.perf_counter(), len(self._stream.tokens)
-        first, early = self._first or (now, count)
-        rate = (count - early) / (now - first) if count > early else count / (now - self._start)
-        wait = first - self._start
-        return f"{count} tokens, {rate:.1f} tokens a second, the first after {wait:.2f} s"

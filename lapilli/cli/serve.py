@@ -10,6 +10,7 @@ from lapilli.base import settings
 from lapilli.base.extras import needs
 from lapilli.base.flags import flag
 from lapilli.cli import common, generation
+from lapilli.cli.status import status
 from lapilli.generate.sampling import check_number
 
 _RANGES = {
@@ -56,8 +57,6 @@ def run(arguments: argparse.Namespace) -> int:
     key = settings.text("API_KEY") if arguments.api_key is None else arguments.api_key.strip()
     if key == "":
         raise ArgumentError("--api-key is empty; give a key, or leave the option out")
-    logging.basicConfig(format="lapilli: %(message)s")
-    logging.getLogger("lapilli").setLevel(logging.INFO)
     open_engines = functools.partial(generation.open_engines, arguments)
     options["parallel"] = arguments.parallel
     listening = Settings(
@@ -70,6 +69,8 @@ def run(arguments: argparse.Namespace) -> int:
         client_timeout=arguments.client_timeout,
         origins=tuple(arguments.allow_origin),
     )
-    with generation.errors_with_flags(arguments):
-        serve(Source(open_engines, *encoders, arguments.model, options), listening)
+    with generation.errors_with_flags(arguments), status("loading the models") as line:
+        logging.basicConfig(format="lapilli: %(message)s")
+        logging.getLogger("lapilli").setLevel(logging.INFO)
+        serve(Source(open_engines, *encoders, arguments.model, options), listening, line.end)
     return common.FINE

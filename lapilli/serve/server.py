@@ -5,6 +5,7 @@ import ipaddress
 import logging
 import signal
 import socket
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -33,7 +34,7 @@ class Settings:
     origins: tuple[str, ...]
 
 
-def serve(source: Source, settings: Settings) -> None:
+def serve(source: Source, settings: Settings, on_loaded: Callable[[], None]) -> None:
     """Serve until a signal. The address is taken first, so a port in use fails before loading."""
     host, api_key = settings.host, settings.api_key
     origins = tuple(map(checked_origin, settings.origins))
@@ -64,6 +65,7 @@ def serve(source: Source, settings: Settings) -> None:
             server = uvicorn.Server(config)
             # uvicorn finishes its requests, and then passes the signal on to this handler.
             signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+            on_loaded()
             model = device.models.generator
             _log.info(
                 "listening on http://%s:%d/v1%s",

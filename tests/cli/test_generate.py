@@ -1,6 +1,7 @@
 import io
 import json
 import re
+import shutil
 
 import pytest
 
@@ -39,7 +40,7 @@ def test_a_missing_file_is_named(capsys):
 
 
 def test_chat_keeps_the_conversation_and_outlives_ctrl_c(saved, capsys, monkeypatch):
-    prompts, take = [], Stream.__next__
+    prompts, take = [], Stream._next_event
 
     def interrupted(stream):
         if not stream.tokens:
@@ -48,7 +49,7 @@ def test_chat_keeps_the_conversation_and_outlives_ctrl_c(saved, capsys, monkeypa
             raise KeyboardInterrupt
         return take(stream)
 
-    monkeypatch.setattr(Stream, "__next__", interrupted)
+    monkeypatch.setattr(Stream, "_next_event", interrupted)
     lines = ["one", "", "x" * 300, "two", "y" * 200, "z" * 200]
     monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))
     assert main(["chat", saved, "--max-tokens", "3", "--system", "be brief"]) == 0
@@ -101,3 +102,32 @@ def test_advice_is_respelled_and_a_path_is_not():
     assert with_flags(message, ["context", "cache_dtype", "dtype", "filename"]) == (
         "a/context=1 would fit with --context 512 (--cache-dtype q8_0), or give --filename."
     )
+
+
+def test_a_tag_or_a_folders_only_gguf_file_names_the_model(saved, tmp_path, capsys):
+    shutil.copy(saved, tmp_path / "tiny-Q8_0.gguf")
+    (tmp_path / "config.json").write_text('{"model_type": "unheard_of"}')
+    for name in (saved, str(tmp_path), f"{tmp_path}:q8_0"):
+        assert main(["generate", name, "ab", "--max-tokens", "5"]) == 0
+    printed = capsys.readouterr().out
+    assert printed == printed[: len(printed) // 3] * 3
+
+
+@pytest.mark.parametrize(
+    ("piped", "words", "expected"),
+    [
+        (b"Zed: Oslo\r\n", ["Where?"], "Zed: Oslo\n\nWhere?"),
+        ("Zo\u00eb".encode("utf-16"), [], "Zo\u00eb"),
+        (b"", ["Where?"], "Where?"),
+    ],
+)
+def test_piped_input_joins_the_prompt(saved, monkeypatch, piped, words, expected):
+    prompts, stream = [], TextGenerator.stream
+    monkeypatch.setattr(
+        TextGenerator,
+        "stream",
+        lambda m, p, **options: prompts.append(p) or stream(m, p, **options),
+    )
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped)))
+    assert main(["generate", saved, *words, "--max-tokens", "1"]) == 0
+    assert prompts == [expected]
