@@ -1,4 +1,4 @@
-"""`capture`: a function, and the programs that it has been recorded as."""
+"""`capture`, which keeps a program for each way in which a function has been called."""
 
 import functools
 import inspect
@@ -139,7 +139,7 @@ class _Programs:
 
 
 class Captured:
-    """What `capture` gives. As a method, it keeps each object's programs while the object lives."""
+    """A captured function. As a method, it keeps each object's programs while the object lives."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())

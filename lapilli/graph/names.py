@@ -271,19 +271,21 @@ def state_of(value: Any) -> State:
     if issubclass(kind, _CONTAINERS):
         return "object", (id(value), kind, len(value))
     if hasattr(kind, "tolist") and hasattr(kind, "shape"):  # NumPy's, PyTorch's or another's array
-        return "data", (value.shape, getattr(value, "dtype", None), _digest(value))
+        return "data", _digest(value)
     return "object", _identity(value)
 
 
-def _digest(array: Any) -> bytes:
+def _digest(array: Any) -> Hashable:
     try:
-        data = array.tobytes() if hasattr(type(array), "tobytes") else pickle.dumps(array)
+        if hasattr(type(array), "tobytes"):
+            data = array.tobytes()
+            return array.shape, getattr(array, "dtype", None), xxhash.xxh3_128_digest(data)
+        return xxhash.xxh3_128_digest(pickle.dumps(array))  # this also serves sparse tensors
     except (pickle.PicklingError, AttributeError, RuntimeError, TypeError) as error:
         raise CaptureError(
             f"capture: the function can reach a {type(array).__name__} whose values cannot be "
             f"read, so a change to them would go unnoticed ({error}); pass it as a Matrix"
         ) from error
-    return xxhash.xxh3_128_digest(data)
 
 
 def _identity(value: Any) -> Any:

@@ -31,7 +31,7 @@ _View = tuple[Region | None, Layout]
 
 
 class Footprint(NamedTuple):
-    """What one program takes. The sizes are in bytes, and leave out weights and their repacks."""
+    """What one program costs. The sizes are in bytes, and leave out weights and their repacks."""
 
     name: str
     dispatches: int  # in each replay, apart from the copies of arguments and results
@@ -41,14 +41,18 @@ class Footprint(NamedTuple):
 
 
 def footprints(engine: Engine) -> list[Footprint]:
-    """One for each kept program that has replayed on this engine, the oldest first."""
+    """Return the footprint of each program that has replayed on this engine, the oldest first."""
     runtime = core_of(engine).runtime
     with runtime.lock:
         return [program.footprint() for program in list(Arena.of(runtime).users)]
 
 
 class Program:
-    """Callers hold the engine's lock, except around `run` and `can_take`."""
+    """A graph that can be replayed. Callers hold the engine's lock, but for `run` and `can_take`.
+
+    A replay copies the arguments into the arena, runs batches of dispatches that were prepared
+    once, and copies the results and the written arguments out.
+    """
 
     def __init__(self, name: str, graph: Graph) -> None:
         self.name = name
@@ -57,8 +61,10 @@ class Program:
         self._core = core_of(graph.engine)
         self._runtime = self._core.runtime
         used, overwritten = graph.used(), graph.overwritten()
-        self._read = [i for i, value in enumerate(graph.arguments) if value.block in used]
-        self._written = [i for i in self._read if graph.arguments[i].block in overwritten]
+        self._read_arguments = [i for i, value in enumerate(graph.arguments) if value.block in used]
+        self._written_arguments = [
+            i for i in self._read_arguments if graph.arguments[i].block in overwritten
+        ]
         self._outside = {block.storage for block in used if block.storage}
         self._outside_written = {block.storage for block in overwritten if block.storage}
         self._results = [
@@ -69,27 +75,27 @@ class Program:
         recipes, executables = self._lowered(graph.nodes)
         self._executables = list(zip(graph.nodes, executables, strict=True))
         reporting = [node for node, executable in self._executables if executable.faults]
-        self._faults = bool(reporting)
-        self._dependencies = Dependencies(graph, reporting, self._written)
+        self._may_fault = bool(reporting)
+        self._dependencies = Dependencies(graph, reporting, self._written_arguments)
         self._stepwise = Stepwise(graph, recipes)
         self._arena = Arena.of(self._runtime)
-        self._arrange(keep=True)
+        self._plan_memory(keep_repacks=True)
         self._regions: dict[Block, Region] = {}
         self._segments: list[list[Prepared] | tuple[SlottedOp, ...]] = []
         self._batches: Lru[tuple[Any, ...], list[Prepared]] = Lru(_KEPT_BATCHES)
 
     def can_take(self, arguments: Sequence[Matrix]) -> bool:
-        """False if a write must show through an argument that shares its memory.
+        """Return False if the program writes to memory that an argument shares.
 
-        The program works on copies of its arguments, which share nothing.
+        It works on copies of its arguments, so such a write would not show through the other view.
         """
         if self._outside_written and any(
-            storage_of(arguments[index]) in self._outside_written for index in self._read
+            storage_of(arguments[index]) in self._outside_written for index in self._read_arguments
         ):
             return False
-        for index in self._written:
+        for index in self._written_arguments:
             target = arguments[index]
-            others = (arguments[other] for other in self._read if other != index)
+            others = (arguments[other] for other in self._read_arguments if other != index)
             if storage_of(target) in self._outside or any(_overlap(target, o) for o in others):
                 return False
         return True
@@ -121,22 +127,24 @@ class Program:
         )
 
     def _replay(self, arguments: Sequence[Matrix]) -> list[Matrix]:
-        """Whatever can fail comes before the one push, so a call that raises has done nothing."""
+        """Queue one replay. All that can fail comes first, so a call that raises does nothing."""
         runtime, name, engine = self._runtime, self.name, self.engine
         self._arena.tidy()
         results = [Matrix(engine, runtime.allocate(n, name), view) for n, view in self._results]
         if self._generation != self._arena.generation or not self._slots.is_intact():
             self._bind()
-        read = [arguments[index] for index in self._read]
-        written = [arguments[index] for index in self._written]
-        batches = list(self._copy(read, inward=True))
-        copies_out = self._copy(written + results, inward=False)
+        read = [arguments[index] for index in self._read_arguments]
+        written = [arguments[index] for index in self._written_arguments]
+        batches = list(self._prepare_copies(read, inward=True))
+        copies_out = self._prepare_copies(written + results, inward=False)
         self._slots.refresh()
         dependencies = self._dependencies
         inherited = dependencies.inherited(arguments) if runtime.reports.any_open else []
         reports = runtime.open_reports(dependencies.report_count)
         for segment in self._segments:
-            batches += segment if isinstance(segment, list) else self._varying(segment, reports)
+            batches += (
+                segment if isinstance(segment, list) else self._prepare_varying(segment, reports)
+            )
         batches += copies_out
         # Versions rise first, so that a signal cannot leave a repack looking fresh.
         for storage in self._outside_written:
@@ -163,42 +171,47 @@ class Program:
                 executables.append(self._runtime.executable(recipe))
         return recipes, executables
 
-    def _arrange(self, *, keep: bool) -> None:
-        """Claim the repacked weights, and plan the memory of all else."""
+    def _plan_memory(self, *, keep_repacks: bool) -> None:
+        """Claim the repacked weights, and give every other block a place in the arena."""
         self._generation = -1
-        slots = Slots(self._runtime, self._executables, self._graph.overwritten(), keep=keep)
+        slots = Slots(
+            self._runtime, self._executables, self._graph.overwritten(), keep_repacks=keep_repacks
+        )
         plan = memory.plan(memory.lives(self._moments(slots)), self._runtime.target)
         self._slots, self._plan = slots, plan
 
     def _copied(self, *, inward: bool) -> list[Value]:
+        """Return the values that are copied in before a replay, or else out after it."""
         arguments = self._graph.arguments
         if inward:
-            return [arguments[index] for index in self._read]
-        return [*(arguments[index] for index in self._written), *self._graph.results]
+            return [arguments[index] for index in self._read_arguments]
+        return [*(arguments[index] for index in self._written_arguments), *self._graph.results]
 
     def _moments(self, slots: Slots) -> Iterator[list[Block]]:
+        """Yield the blocks that the copies in, each dispatch and the copies out use."""
         yield list(blocks(self._copied(inward=True)))
         for op in slots.ops:
             yield from map(op.blocks, op.dispatches)
         yield list(blocks(self._copied(inward=False)))
 
     def _bind(self) -> None:
-        """Record the program against the arena's buffers and the repacks as they now are."""
+        """Prepare the dispatches for the buffers that the arena and the repacks now have."""
         self._segments = []
         self._batches.clear()
         if not self._slots.is_intact():
-            self._arrange(keep=True)
+            self._plan_memory(keep_repacks=True)
         self._arena.reserve(self, self._plan.sizes, self.name)
         if not self._slots.is_intact():  # the arena needed their room
-            self._arrange(keep=False)
+            self._plan_memory(keep_repacks=False)
             self._arena.reserve(self, self._plan.sizes, self.name)
         self._regions = {b: self._arena.region(place) for b, place in self._plan.places.items()}
-        # All between two ops that may report is one batch, or a decoder would have two a layer.
-        every = self._slots.ops
-        reporting = [place for place, op in enumerate(every) if op.executable.faults]
-        between = set(every[reporting[0] : reporting[-1] + 1] if reporting else ())
+        # The ops from the first that may report a fault to the last are one batch. With a batch for
+        # each, a decoder would have two in every layer.
+        all_ops = self._slots.ops
+        reporting = [place for place, op in enumerate(all_ops) if op.executable.faults]
+        between = set(all_ops[reporting[0] : reporting[-1] + 1] if reporting else ())
         for (draws, reports), ops in itertools.groupby(
-            every, lambda o: (o.draws_seed, o in between)
+            all_ops, lambda o: (o.draws_seed, o in between)
         ):
             if draws or reports:
                 self._segments.append(tuple(ops))
@@ -210,8 +223,10 @@ class Program:
     def _region(self, block: Block) -> Region | None:
         return block.storage.region if block.storage else self._regions.get(block)
 
-    def _varying(self, ops: Sequence[SlottedOp], reports: Sequence[Report]) -> list[Prepared]:
-        """The batch of ops that need this replay's own seeds, or its own reports of faults."""
+    def _prepare_varying(
+        self, ops: Sequence[SlottedOp], reports: Sequence[Report]
+    ) -> list[Prepared]:
+        """Prepare the ops that need this replay's own seeds, or its own reports of faults."""
         regions = [report.region for report in reports]
         batches = self._batches.get((ops, *regions))
         if batches is None:
@@ -231,23 +246,25 @@ class Program:
         if len(batches) == 1 and not batches[0].cost:
             # Work that counts as free would pile up without end, far ahead of the device.
             most = self._runtime.target.submission_budget / _LONG_REPLAYS_PER_SUBMISSION
-            share = most / (2 * (sum(op.draws_seed for op in self._slots.ops) + self._faults) + 1)
+            share = most / (
+                2 * (sum(op.draws_seed for op in self._slots.ops) + self._may_fault) + 1
+            )
             return [batches[0]._replace(cost=min(sum(c.cost for c in dispatches), share))]
         return batches
 
-    def _copy(self, matrices: Sequence[Matrix], *, inward: bool) -> list[Prepared]:
-        """The batch that moves the caller's matrices in or out. The pool repeats its buffers."""
-        theirs = [(storage_of(matrix).region, layout_of(matrix)) for matrix in matrices]
-        key = (inward, *theirs)
+    def _prepare_copies(self, matrices: Sequence[Matrix], *, inward: bool) -> list[Prepared]:
+        """Prepare the copies in or out. They are cached, since the pool repeats its buffers."""
+        outside = [(storage_of(matrix).region, layout_of(matrix)) for matrix in matrices]
+        key = (inward, *outside)
         batches = self._batches.get(key)
         if batches is None:
-            ours = [(self._region(v.block), v.layout) for v in self._copied(inward=inward)]
-            pairs = zip(*((theirs, ours) if inward else (ours, theirs)), strict=True)
-            dispatches = [dispatch for pair in pairs for dispatch in self._move(*pair)]
+            in_arena = [(self._region(v.block), v.layout) for v in self._copied(inward=inward)]
+            pairs = zip(*((outside, in_arena) if inward else (in_arena, outside)), strict=True)
+            dispatches = [dispatch for pair in pairs for dispatch in self._bind_copy(*pair)]
             batches = self._batches.put(key, self._runtime.queue.prepare(dispatches, whole=True))
         return batches
 
-    def _move(self, source: _View, target: _View) -> list[BoundDispatch]:
+    def _bind_copy(self, source: _View, target: _View) -> list[BoundDispatch]:
         runtime, view = self._runtime, target[1]
         attributes = {"shape": view.shape, "dtype": view.dtype.name}
         recipe = self._core.planner.recipe(ASSIGN, (source[1],), attributes, (view,))

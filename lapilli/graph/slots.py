@@ -1,4 +1,7 @@
-"""A program's executables with a block in each slot, and the repacked weights that they read."""
+"""What a program's kernels are bound to: blocks, and repacked weights that outlast a replay.
+
+A recipe's slots are its buffers: the op's inputs and outputs, then its temporaries and repacks.
+"""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -19,15 +22,17 @@ Regions = Callable[[Block], Region | None]
 
 @dataclass(eq=False)
 class SlottedOp:
+    """A node and its executable, with what fills each of the slots."""
+
     node: Node
     executable: Executable
     slots: list[Block | Repack | None]
 
     @property
     def dispatches(self) -> list[Dispatch]:
-        """Those of every replay."""
-        kept = [slot for slot, held in enumerate(self.slots) if isinstance(held, Repack)]
-        return self.executable.dispatches(kept)
+        """The dispatches that every replay runs, without those that fill a lasting repack."""
+        repacks = [slot for slot, held in enumerate(self.slots) if isinstance(held, Repack)]
+        return self.executable.dispatches(repacks)
 
     @property
     def draws_seed(self) -> bool:
@@ -54,7 +59,7 @@ class SlottedOp:
         return self.executable.bind(dispatches, regions, scalars or self.node.scalars)
 
 
-class _Kept(NamedTuple):
+class _RepackUse(NamedTuple):
     op: SlottedOp
     slot: int
     claim: Claim
@@ -62,10 +67,10 @@ class _Kept(NamedTuple):
 
 
 class Slots:
-    """Parts what every replay runs from what runs only after a weight changes.
+    """A program's ops, and its repacks of weights, which are filled only after a weight changes.
 
     A repack of something that the program itself computes or writes is a temporary like any other,
-    and so is every repack without `keep`.
+    and so is every repack without `keep_repacks`.
     """
 
     def __init__(
@@ -74,32 +79,32 @@ class Slots:
         nodes: Sequence[tuple[Node, Executable]],
         overwritten: set[Block],
         *,
-        keep: bool,
+        keep_repacks: bool,
     ) -> None:
         self._runtime = runtime
         self._writes_seen = self._versions_seen = -1
         self.ops = [_slotted(*pair) for pair in nodes]
-        wanted = []
-        for op in self.ops if keep else ():
+        claims = []
+        for op in self.ops if keep_repacks else ():
             values = op.node.inputs + op.node.outputs
             for slot, extra in op.executable.packed.items():
                 read = [value.block for source in extra.sources if (value := values[source])]
                 sources = [b.storage for b in read if b.storage and b not in overwritten]
                 if len(sources) == len(read):
-                    wanted.append((op, slot, Claim(extra, sources)))
-        repacks = runtime.repacks.claim([claim for _, _, claim in wanted])
-        self._kept = [
-            _Kept(*w, repack) for w, repack in zip(wanted, repacks, strict=True) if repack
+                    claims.append((op, slot, Claim(extra, sources)))
+        repacks = runtime.repacks.claim([claim for _, _, claim in claims])
+        self._uses = [
+            _RepackUse(*w, repack) for w, repack in zip(claims, repacks, strict=True) if repack
         ]
-        for kept in self._kept:
-            kept.op.slots[kept.slot] = kept.repack
-        self._sources = [source for kept in self._kept for source in kept.claim.sources]
+        for use in self._uses:
+            use.op.slots[use.slot] = use.repack
+        self._sources = [source for use in self._uses for source in use.claim.sources]
         self._generation = runtime.repacks.generation
 
     def is_intact(self) -> bool:
-        """False once one of its repacks has been given up."""
+        """Return False once the engine has given up one of the repacks, to make room."""
         generation = self._runtime.repacks.generation
-        if generation != self._generation and all(kept.repack.storage for kept in self._kept):
+        if generation != self._generation and all(use.repack.storage for use in self._uses):
             self._generation = generation
         return generation == self._generation
 
@@ -109,18 +114,18 @@ class Slots:
             return
         versions = sum(map(_VERSION, self._sources))  # they only rise
         if versions != self._versions_seen:
-            for kept in self._kept:
-                if kept.repack.versions != kept.claim.versions:
-                    self._fill(kept)
+            for use in self._uses:
+                if use.repack.versions != use.claim.versions:
+                    self._fill(use)
         self._writes_seen, self._versions_seen = self._runtime.writes, versions
 
-    def _fill(self, kept: _Kept) -> None:
-        op, dispatches = kept.op, kept.op.executable.filling(kept.slot)
+    def _fill(self, use: _RepackUse) -> None:
+        op, dispatches = use.op, use.op.executable.filling(use.slot)
         used = {block for dispatch in dispatches for block in op.blocks(dispatch)}
         held = {block: block.storage or Storage(block.nbytes, self._runtime.pool) for block in used}
         regions = {block: storage.region for block, storage in held.items()}
         self._runtime.queue.push(op.node.name, op.bind(dispatches, regions.get))
-        kept.repack.versions = kept.claim.versions
+        use.repack.versions = use.claim.versions
 
 
 def _region_of_repack(repack: Repack | None) -> Region | None:

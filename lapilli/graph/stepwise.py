@@ -14,7 +14,7 @@ from lapilli.graph.graph import Block, Graph, Node, Value, Values, blocks, layou
 
 
 class Stepwise:
-    """The recipes of a replay, on storages from the pool. Callers hold the engine's lock."""
+    """Runs a replay's recipes on storages from the pool. Callers hold the engine's lock."""
 
     def __init__(self, graph: Graph, recipes: Sequence[Recipe]) -> None:
         self._graph = graph
@@ -23,9 +23,9 @@ class Stepwise:
         last_uses = {b: node for node in graph.nodes for b in blocks(node.inputs + node.outputs)}
         for block in blocks(graph.results + graph.arguments):
             last_uses.pop(block, None)
-        self._dying: dict[Node, list[Block]] = {node: [] for node in graph.nodes}
+        self._last_used_by: dict[Node, list[Block]] = {node: [] for node in graph.nodes}
         for block, node in last_uses.items():
-            self._dying[node].append(block)
+            self._last_used_by[node].append(block)
         self._scope: str | None = None
         self._origins: list[Origin] = []
 
@@ -34,12 +34,12 @@ class Stepwise:
         if self._scope != core_of(engine).scope:
             self._origins = [self._origin(node, core_of(engine).scope) for node in graph.nodes]
             self._scope = core_of(engine).scope
-        given = [
+        used_arguments = [
             (value, matrix)
             for value, matrix in zip(graph.arguments, arguments, strict=True)
             if value.block in self._used
         ]
-        storages = {value.block: self._laid_out(matrix, value) for value, matrix in given}
+        storages = {value.block: self._laid_out(matrix, value) for value, matrix in used_arguments}
 
         def view(value: Value) -> Matrix:
             return Matrix(engine, value.block.storage or storages[value.block], value.layout)
@@ -58,12 +58,12 @@ class Stepwise:
             for value, matrix in zip(node.outputs, made, strict=True):
                 if value is not None and matrix is not None:
                     storages[value.block] = storage_of(matrix)
-            for block in self._dying[node]:
+            for block in self._last_used_by[node]:
                 storages.pop(block, None)
 
         for planned in zip(graph.nodes, self._recipes, self._origins, strict=True):
             run(*planned)
-        for value, matrix in given:
+        for value, matrix in used_arguments:
             if value.block in self._overwritten and storages[value.block] is not storage_of(matrix):
                 matrix.assign(view(value))
         results, taken = [], set(blocks(graph.arguments))
@@ -74,25 +74,28 @@ class Stepwise:
             taken.add(value.block)
         return results
 
-    def _laid_out(self, matrix: Matrix, wanted: Value) -> Storage:
-        """A storage that holds an argument as the recipes expect it."""
+    def _laid_out(self, matrix: Matrix, expected: Value) -> Storage:
+        """Return a storage that holds an argument as the recipes expect it."""
         view, engine = layout_of(matrix), matrix.engine
-        if view == wanted.layout or (view.is_contiguous and not view.offset and wanted.is_whole):
+        if view == expected.layout or (
+            view.is_contiguous and not view.offset and expected.is_whole
+        ):
             return storage_of(matrix)
-        if wanted.layout == Layout.dense(view.shape, view.dtype):
+        if expected.layout == Layout.dense(view.shape, view.dtype):
             return storage_of(matrix.astype(matrix.dtype))
-        storage = core_of(engine).runtime.allocate(wanted.block.nbytes, "assign")
-        once = tuple([slice(None if stride else 1) for stride in wanted.layout.strides])
-        Matrix(engine, storage, wanted.layout)[once] = matrix[once]
+        storage = core_of(engine).runtime.allocate(expected.block.nbytes, "assign")
+        once = tuple([slice(None if stride else 1) for stride in expected.layout.strides])
+        Matrix(engine, storage, expected.layout)[once] = matrix[once]
         return storage
 
     def _origin(self, node: Node, outer: str) -> Origin:
-        stand_ins: dict[Block, Storage] = {}
+        """Return what a trace says of where a node came from: its scope, line and parts."""
+        tracers: dict[Block, Storage] = {}
 
         def views(values: Values) -> Views:
             for block in blocks(values):
-                stand_ins.setdefault(block, block.storage or Storage(block.nbytes))
-            return tuple(v and StorageView(stand_ins[v.block], v.layout) for v in values)
+                tracers.setdefault(block, block.storage or Storage(block.nbytes))
+            return tuple(v and StorageView(tracers[v.block], v.layout) for v in values)
 
         parts = tuple(
             Call(
@@ -104,7 +107,7 @@ class Stepwise:
 
 
 def _unlowered(part: Node) -> Recipe:
-    """A part of a fused op has a meaning, but no dispatches of its own."""
+    """Return a recipe for a part of a fused op, which has no dispatches of its own."""
     sizes = tuple(value.block.nbytes if value else 0 for value in part.outputs)
     views = layouts(part.inputs), layouts(part.outputs)
     return Recipe(part.op, *views, part.attributes, (), (), {}, {}, sizes)
