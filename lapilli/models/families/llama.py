@@ -263,7 +263,7 @@ class Llama(Decoder):
         return with_window(config, settings.get("attention.sliding_window", int, 0))
 
     @classmethod
-    def tensors_from_gguf(cls, tensors: Checkpoint, config: LlamaConfig) -> Checkpoint:
+    def tensors_from_gguf(cls, tensors: Checkpoint, config: Any) -> Checkpoint:
         tensors = split_qkv(tensors, config)
         if not cls.gguf_interleaves_rope:
             return tensors

@@ -144,13 +144,13 @@ def _lower(
     states: Layout,
     y: Layout,
 ) -> None:
-    target, (_, heads, value_dim, key_dim) = builder.target, states.shape
+    target, (heads, value_dim, key_dim) = builder.target, states.shape[1:]
     sequences, length, width = qkv.shape
     key_quads = power_of_two(key_dim // 4)
     team = max(min(_TEAM, key_quads), key_quads // _MOST_QUADS)
     quads = ceil_div(key_dim // 4, team)
-    sizes = target.full_subgroups if "subgroup_shuffle" in target.features else ()
-    lanes = next((size for size in sizes if size >= team), 0)
+    # A subgroup wider than the target's best would have too few registers for each lane.
+    lanes = target.lanes if "subgroup_shuffle" in target.features and target.lanes >= team else 0
     if lanes and builder.choose("delta-sums", ["shuffles", "shared"]) == "shared":
         lanes = 0
 
