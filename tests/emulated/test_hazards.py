@@ -166,7 +166,7 @@ def test_a_recorded_hazard_leaves_a_trace_with_its_op(emulated):
 def test_a_read_past_a_matrix_is_reported_though_its_pooled_buffer_goes_on(monkeypatch):
     """The fault leaves the values right."""
     glslang.skip_if_any({"cooperative_matrix"} & set(glslang.missing_features()))
-    clamp, source = "min(row, push.m - a_run)", cooperative.COOPERATIVE.text
+    clamp, source = "min(row, push.m - a_rows)", cooperative.COOPERATIVE.text
     assert clamp in source
     source = source.replace(clamp, "row")
     monkeypatch.setattr(cooperative, "COOPERATIVE", Kernel("planted", source=source))

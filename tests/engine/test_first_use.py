@@ -24,7 +24,7 @@ from lapilli.engine.lowering.target import Target
 from lapilli.ops.attention import tiles as attention_tiles
 from lapilli.ops.linear import cooperative
 from lapilli.ops.norm import softmax
-from lapilli.ops.quantized import tiles as quantized_tiles
+from lapilli.ops.quantized import gemm as quantized_gemm
 from lapilli.ops.quantized import unpack
 from lapilli.ops.quantized.formats import FORMATS
 from tests.engine.profiles import CARD
@@ -186,7 +186,7 @@ SPECIAL_FAULTS = {
         lambda engine: engine.plan(ops.attention, *[_half(1, 40, 64)] * 3),
     ),
     "block format": (
-        quantized_tiles.MATVEC,
+        quantized_gemm.MATVEC,
         "FORMAT == Q6_K",
         lambda engine: _quantized_product(engine, "q6_k"),
         lambda engine: _quantized_product(engine, "q4_k"),

@@ -72,7 +72,7 @@ def under_windows(b: Builder, conv: Convolution, /) -> None:
         if images > 1 and images * each > room:  # the padded channels outgrow one binding
             for start, count in ((0, images // 2), (images // 2, images - images // 2)):
                 x, y = conv.x.narrow(0, start, count), conv.y.narrow(0, start, count)
-                epilogue = conv.epilogue.like(y, conv.y.offset)
+                epilogue = conv.epilogue.for_view(y, conv.y.offset)
                 under_windows(b, conv._replace(x=x, y=y, epilogue=epilogue))
             return
         pixels = strided.padded(b, pixels, channels, pixels.dtype)
@@ -87,7 +87,7 @@ def by_filters(
     y = conv.results
     left, epilogue = (
         filters.broadcast_to((y.shape[0], *filters.shape)),
-        conv.epilogue.like(y, y.offset),
+        conv.epilogue.for_view(y, y.offset),
     )
     gemm(b, Product(left, pixels, y, epilogue, True, image, round_inputs=conv.round_inputs))
 
@@ -105,7 +105,7 @@ def _by_pixels(
         pixels,
         filters.broadcast_to((y.shape[0], *filters.shape)),
         y,
-        conv.epilogue.like(y, y.offset).in_groups(groups),
+        conv.epilogue.for_view(y, y.offset).in_groups(groups),
         keep=True,
         windows=windows,
         by_group=groups > 1,

@@ -34,7 +34,7 @@ def lower_conv2d(
     round_inputs: bool = False,
 ) -> None:
     """y is contiguous, or has its channels last."""
-    epilogue = epilogue.laid_as(b, y).like(y, y.offset)
+    epilogue = epilogue.in_memory_order_of(b, y).for_view(y, y.offset)
     dense = (*stride, *dilation, groups) == (1, 1, 1, 1, 1)
     tile = winograd.tile_for(b, x, weight, y) if dense else 0
     if tile and b.choose("conv", ["winograd", "gemm"]) == "winograd":

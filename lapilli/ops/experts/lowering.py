@@ -20,11 +20,10 @@ from lapilli.ops.bounds import LONGEST_CHAIN
 from lapilli.ops.elementwise import strided
 from lapilli.ops.elementwise.activations import ACTIVATIONS
 from lapilli.ops.index.gather import entry_ranges
-from lapilli.ops.linear import tiles as dense
-from lapilli.ops.linear.gemm import launch
+from lapilli.ops.linear import gemm as dense
 from lapilli.ops.linear.tiling import Product, Tiling
 from lapilli.ops.overrides import Overridable
-from lapilli.ops.quantized import tiles as quantized
+from lapilli.ops.quantized import gemm as quantized
 from lapilli.ops.quantized.formats import GROUP
 
 GLU, LINEAR = Kernel("experts/glu"), Kernel("experts/linear")
@@ -156,11 +155,11 @@ def _lower(b: Builder, call: _Call) -> None:
 @Overridable
 def matvec_forms(b: Builder, length: int) -> list[Tiling]:
     """Return the forms of the one-dispatch kernels for a sum of this length, the default first."""
-    return quantized.few_rows(b, 1, length)
+    return quantized.matvec_tilings(b, 1, length)
 
 
 def _by_pairs(b: Builder, call: _Call, tiling: Tiling) -> None:
-    x, is_gated = quantized.in_quads(b, call.x), len(call.stacks) == 2
+    x, is_gated = quantized.in_vec4s(b, call.x), len(call.stacks) == 2
     buffers: dict[str, Layout | None] = {"x": x, "indices": call.indices}
     buffers |= {"y": call.y, "fault": call.fault}
     push: dict[str, float] = {"n": call.n, "k": call.k, "fault_code": fault_code(b.name)}
@@ -203,7 +202,7 @@ def _grouped(b: Builder, call: _Call, splits: int) -> None:
             right = weight.narrow(1, first, count)
             product = replace(whole, left=left, right=right, y=sums.select(which), tile_table=table)
             constants = {**tiling.constants, "PAIRS_PER_ROW": call.pairs // x.shape[2]}
-            launch(b, replace(tiling, constants=constants), product, call.k, k_per_split)
+            dense.launch(b, replace(tiling, constants=constants), product, call.k, k_per_split)
     _finish(b, call, sums)
 
 

@@ -19,10 +19,10 @@ from lapilli.ops import bounds
 from lapilli.ops.elementwise import strided
 from lapilli.ops.elementwise.activations import ACTIVATIONS, activated
 from lapilli.ops.fused.parts import Match, Part, Parts, Pattern, Step, sample_parts
-from lapilli.ops.linear.tiles import VECTOR_ROWS
+from lapilli.ops.linear.gemm import VECTOR_ROWS
 from lapilli.ops.linear.tiling import Tiling
 from lapilli.ops.overrides import Overridable
-from lapilli.ops.quantized import tiles
+from lapilli.ops.quantized import gemm as quantized
 from lapilli.ops.quantized.formats import FORMATS, GROUP
 
 KERNEL = Kernel("quantized/projections")
@@ -95,7 +95,7 @@ def _reference(*arrays: Any, parts: Parts) -> list[Expected]:
 @Overridable
 def forms(b: Builder, m: int, k: int) -> list[Tiling]:
     """Return the candidate tilings, the default first."""
-    return [replace(tiling, kernel=KERNEL) for tiling in tiles.few_rows(b, m, k)]
+    return [replace(tiling, kernel=KERNEL) for tiling in quantized.matvec_tilings(b, m, k)]
 
 
 def _lower(b: Builder, *views: Any, parts: Parts) -> None:
@@ -104,14 +104,14 @@ def _lower(b: Builder, *views: Any, parts: Parts) -> None:
     norm, products, activation = _stages(PATTERN.match_arrays(inputs, parts))
     x = (norm or products[0]).pick(inputs)[0]
     k = x.shape[-1]
-    x = tiles.in_quads(b, strided.reshaped(b, x, x.size // k, k))
+    x = quantized.in_vec4s(b, strided.reshaped(b, x, x.size // k, k))
     operands = [part.pick(inputs) for part in products]
     norm_weight = norm.pick(inputs)[1] if norm else None
     vectors, starts = _vectors(b, [norm_weight, *(bias for _, _, bias in operands)])
     candidates = {tiling.name: tiling for tiling in forms(b, x.shape[0], k)}
     tiling = candidates[b.choose("projections", list(candidates))]
     formats = [part.keywords.get("format", "") for part in products]
-    tiling = tiles.for_formats(b, tiling, *(formats * MOST_PRODUCTS)[:MOST_PRODUCTS])
+    tiling = quantized.for_formats(b, tiling, *(formats * MOST_PRODUCTS)[:MOST_PRODUCTS])
 
     buffers: dict[str, Layout | None] = {"x": x, "vectors": vectors}
     push: dict[str, float] = {"m": x.shape[0], "k": k, "x_row": x.strides[0]}
@@ -152,7 +152,7 @@ def _vectors(b: Builder, given: Sequence[Layout | None]) -> tuple[Layout | None,
     starts, present = [0, *ends[:-1]], list(filter(None, given))
     if len(present) < 2:
         only = strided.flat(b, next(iter(present), None))
-        return only and tiles.in_quads(b, only), [0] * len(given)
+        return only and quantized.in_vec4s(b, only), [0] * len(given)
 
     def fill(table: Layout) -> None:
         for view, start, end in zip(given, starts, ends, strict=True):

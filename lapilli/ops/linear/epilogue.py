@@ -1,4 +1,4 @@
-"""What a product's kernel does to its sums before it stores them."""
+"""The epilogue: what a GEMM or convolution kernel does to its sums before it stores them."""
 
 from dataclasses import dataclass, replace
 
@@ -10,7 +10,7 @@ from lapilli.ops.elementwise.activations import ACTIVATIONS
 
 @dataclass(frozen=True)
 class Epilogue:
-    """y = activation(product * scale + bias + residual).
+    """It stands for y = activation(product * scale + bias + residual), as `linear/epilogue.glsl`.
 
     `bias` and `scale` have a value for each output feature or channel; `residual` has y's shape.
     """
@@ -21,30 +21,31 @@ class Epilogue:
     activation: str | None = None
 
     def contiguous(self, b: Builder) -> "Epilogue":
-        """The same values as contiguous vectors."""
+        """Return the same values as contiguous vectors, copying those that are not."""
         views = (strided.flat(b, view) for view in (self.bias, self.scale, self.residual))
         bias, scale, residual = views
         return Epilogue(bias, scale, residual, self.activation)
 
-    def laid_as(self, b: Builder, y: Layout) -> "Epilogue":
-        """`contiguous`, with the residual in the order in which y's elements fill its memory."""
+    def in_memory_order_of(self, b: Builder, y: Layout) -> "Epilogue":
+        """Return `contiguous`, with the residual's elements in the order of y's in memory."""
         order = sorted(range(y.ndim), key=lambda axis: -y.strides[axis])
         return replace(self, residual=self.residual and self.residual.permute(order)).contiguous(b)
 
-    def like(self, y: Layout, start: int) -> "Epilogue":
-        """With the contiguous residual viewed as `y` views an output that begins at `start`."""
+    def for_view(self, y: Layout, start: int) -> "Epilogue":
+        """View the contiguous residual just as `y` views an output that begins at `start`."""
         if self.residual is None:
             return self
         offset = self.residual.offset + y.offset - start
         view = self.residual._replace(shape=y.shape, strides=y.strides, offset=offset)
         return replace(self, residual=view)
 
-    def features(self, start: int, count: int) -> "Epilogue":
+    def for_features(self, start: int, count: int) -> "Epilogue":
+        """Cut the bias and the scale down to a range of output features."""
         bias, scale = (view and view.narrow(0, start, count) for view in (self.bias, self.scale))
         return replace(self, bias=bias, scale=scale)
 
     def in_groups(self, groups: int) -> "Epilogue":
-        """For a kernel whose quads of features start anew in each group."""
+        """View the bias and the scale as `[groups, features]`, for vec4 loads within a group."""
         bias, scale = (v and v.view(groups, v.size // groups) for v in (self.bias, self.scale))
         return replace(self, bias=bias, scale=scale)
 
@@ -52,11 +53,12 @@ class Epilogue:
         return {"bias": self.bias, "scale": self.scale, "residual": self.residual}
 
     def results_along(self, y: Layout, axis: int) -> dict[str, Layout | None]:
-        """The buffers and y, for a kernel whose quads of y and the residual run along `axis`."""
+        """Return the buffers and y, for a kernel that stores its vec4s along `axis`."""
         residual = self.residual and self.residual.move_last(axis)
         return {**self.buffers(), "y": y.move_last(axis), "residual": residual}
 
     def constants(self, by_row: bool) -> dict[str, int]:
+        """Return the specialization constants. With `by_row`, the features are y's rows."""
         per_row = by_row and (self.bias or self.scale) is not None
         return {"ACTIVATION": ACTIVATIONS.index(self.activation), "BY_ROW": per_row}
 

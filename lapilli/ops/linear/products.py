@@ -18,8 +18,7 @@ from lapilli.ops import arguments, bounds
 from lapilli.ops.elementwise import strided
 from lapilli.ops.elementwise.activations import activated, fused_activation
 from lapilli.ops.linear.epilogue import PLAIN, Epilogue
-from lapilli.ops.linear.gemm import gemm
-from lapilli.ops.linear.tiles import VECTOR_ROWS
+from lapilli.ops.linear.gemm import VECTOR_ROWS, gemm
 from lapilli.ops.linear.tiling import Product
 from lapilli.ops.reduce.reductions import reduce_rows
 
@@ -79,17 +78,18 @@ def matmul(a: Matrix | Array, b: Matrix | Array, *, round_inputs: bool = False) 
 
 
 def _linear_shape(op: str, x: Spec, weight: Spec) -> Shape:
+    """Check x and the weight, and return the shape of their product."""
     arguments.require(op, x=x, weight=weight)
     arguments.floating(op, x=x, weight=weight)
-    both = f"(x {list(x.shape)}, weight {list(weight.shape)}); weight is [out, in]"
+    shapes = f"(x {list(x.shape)}, weight {list(weight.shape)}); weight is [out, in]"
     if x.ndim < 2 or weight.ndim != 2:
-        raise ShapeError(f"{op}: x needs rank 2 or more, and weight rank 2 {both}")
+        raise ShapeError(f"{op}: x needs rank 2 or more, and weight rank 2 {shapes}")
     if x.shape[-1] != weight.shape[1]:
         raise ShapeError(
-            f"{op}: x has {x.shape[-1]} features but weight expects {weight.shape[1]} {both}"
+            f"{op}: x has {x.shape[-1]} features but weight expects {weight.shape[1]} {shapes}"
         )
     if 0 in weight.shape:
-        raise ShapeError(f"{op}: needs at least one input and one output feature {both}")
+        raise ShapeError(f"{op}: needs at least one input and one output feature {shapes}")
     return (*x.shape[:-1], weight.shape[0])
 
 
@@ -140,13 +140,13 @@ def _reference_backward(
 def _infer_matmul(a: Spec, b: Spec, *, round_inputs: bool = False) -> Spec:
     arguments.require("matmul", a=a, b=b)
     arguments.floating("matmul", a=a, b=b)
-    both = f"(a {list(a.shape)}, b {list(b.shape)})"
+    shapes = f"(a {list(a.shape)}, b {list(b.shape)})"
     if not a.ndim or not b.ndim:
-        raise ShapeError(f"matmul: both matrices need rank 1 or more {both}; use * for a scalar")
-    depth = b.shape[-2:][0]
-    if a.shape[-1] != depth:
-        raise ShapeError(f"matmul: a has {a.shape[-1]} columns but b has {depth} rows {both}")
-    batch = broadcast_shapes([a.shape[:-2], b.shape[:-2]], f"matmul {both}")
+        raise ShapeError(f"matmul: both matrices need rank 1 or more {shapes}; use * for a scalar")
+    rows_of_b = b.shape[-2:][0]
+    if a.shape[-1] != rows_of_b:
+        raise ShapeError(f"matmul: a has {a.shape[-1]} columns but b has {rows_of_b} rows {shapes}")
+    batch = broadcast_shapes([a.shape[:-2], b.shape[:-2]], f"matmul {shapes}")
     columns = b.shape[-1:] if b.ndim > 1 else ()
     return Spec((*batch, *a.shape[-2:-1], *columns), promote(a.dtype, b.dtype))
 
@@ -158,6 +158,7 @@ def _reference_matmul(
 
 
 def _rows(b: Builder, view: Layout) -> Layout:
+    """Return the view as a matrix, with all its leading axes made one."""
     return strided.reshaped(b, view, math.prod(view.shape[:-1]), view.shape[-1])
 
 
@@ -172,29 +173,32 @@ def lower_linear(
     round_inputs: bool = False,
     multiply: Callable[[Builder, Product, str], None] = gemm,
 ) -> None:
-    """y = x @ weight.T, and the epilogue. A weight past the storage range goes in pieces.
+    """Compute y = x @ weight.T and the epilogue, in slices if no binding reaches the whole weight.
 
-    A gradient's product is named, and keeps no repack: training changes both of its operands.
+    `gradient` names a product of the backward pass for the tuner. Such a product keeps no repack,
+    since training changes both of its operands. `multiply` lowers one slice.
     """
     key, keep = gradient or "gemm", not gradient
     x, y, epilogue = _rows(b, x), _rows(b, y), epilogue.contiguous(b)
-    features = piece = weight.shape[0]
+    features = slice_rows = weight.shape[0]
     if "buffer_offsets" in b.target.features and not b.fits(weight):
         if abs(weight.strides[0]) < abs(weight.strides[1]):  # its rows interleave in memory
             weight = strided.contiguous(b, weight)
         room = b.target.limits.storage_range - 2 * b.target.limits.offset_alignment
         rows = room // (abs(weight.strides[0]) * weight.dtype.itemsize or 1)
-        piece = max(rows // 64 * 64 or rows, 1)
-    for start in range(0, features, piece):
-        count = min(piece, features - start)
+        slice_rows = max(rows // 64 * 64 or rows, 1)
+    for start in range(0, features, slice_rows):
+        count = min(slice_rows, features - start)
         left, right, part = x, weight.narrow(0, start, count), y.narrow(1, start, count)
         # The matrix-vector kernel wants the few rows on the left.
         swapped = multiply is gemm and count <= VECTOR_ROWS < x.shape[0]
         if swapped:
             left, right, part = right, left, part.move_last(0)
         left, right, part = (view.select((None, None)) for view in (left, right, part))
-        finish = epilogue.features(start, count).like(part, y.offset)
-        product = Product(left, right, part, finish, by_row=swapped, keep=keep and not swapped)
+        own_epilogue = epilogue.for_features(start, count).for_view(part, y.offset)
+        product = Product(
+            left, right, part, own_epilogue, by_row=swapped, keep=keep and not swapped
+        )
         multiply(b, replace(product, round_inputs=round_inputs), key)
 
 
@@ -244,6 +248,7 @@ def lower_matmul(
     *,
     round_inputs: bool = False,
 ) -> None:
+    """Compute y = left @ right and the epilogue, by NumPy's rules for vectors and batches."""
     left = left.select(None) if left.ndim == 1 else left
     right = right.select(None) if right.ndim == 1 else right.move_last(-2)
     batch = broadcast_shapes([left.shape[:-2], right.shape[:-2]], "matmul")
@@ -259,16 +264,19 @@ def lower_matmul(
 def _batched(
     b: Builder, views: Sequence[Layout], epilogue: Epilogue, start: int, round_inputs: bool
 ) -> None:
-    """Give the kernel its two batch axes, and loop over any more that do not merge."""
-    heads = collapse([v._replace(shape=v.shape[:-2], strides=v.strides[:-2]) for v in views])
+    """Lower the product of `views`: left, right, and a part of an output that is at `start`.
+
+    A kernel has two batch axes, so this loops over any further ones that do not merge.
+    """
+    batch_views = collapse([v._replace(shape=v.shape[:-2], strides=v.strides[:-2]) for v in views])
     views = [
-        view._replace(shape=head.shape + view.shape[-2:], strides=head.strides + view.strides[-2:])
-        for head, view in zip(heads, views, strict=True)
+        view._replace(shape=lead.shape + view.shape[-2:], strides=lead.strides + view.strides[-2:])
+        for lead, view in zip(batch_views, views, strict=True)
     ]
-    batch = heads[0].shape
+    batch = batch_views[0].shape
     if len(batch) <= 2:
         left, right, y = (view.select((None,) * (2 - len(batch))) for view in views)
-        gemm(b, Product(left, right, y, epilogue.like(y, start), round_inputs=round_inputs))
+        gemm(b, Product(left, right, y, epilogue.for_view(y, start), round_inputs=round_inputs))
         return
     axis = batch.index(min(batch))
     for index in range(batch[axis]):

@@ -1,4 +1,4 @@
-"""A product, one way of cutting it into tiles, and the dispatch that most such ways share."""
+"""A GEMM to be computed (`Product`), and a kernel with a tile size that can do it (`Tiling`)."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ _NO_IMAGE = dict.fromkeys(
 
 
 class Image(NamedTuple):
-    """Makes an operand an image under a window, as `linear/operands.glsl` describes."""
+    """The geometry of an implicit convolution, as `linear/operands.glsl` takes it."""
 
     push: Mapping[str, int]
     constants: Mapping[str, int]
@@ -24,20 +24,21 @@ class Image(NamedTuple):
 
 @dataclass(frozen=True)
 class Product:
-    """y[p, q, i, j] = the sum over k of left[p, q, i, k] * right[p, q, j, k], then the epilogue.
+    """A batched GEMM: y[p, q, i, j] = the sum over k of left[p, q, i, k] * right[p, q, j, k].
 
-    The residual must have y's strides. An image is [p, q, height, width, channels].
+    The epilogue follows, and its residual must have y's strides. In an implicit convolution, one
+    operand is an image `[p, q, height, width, channels]`.
     """
 
     left: Layout
     right: Layout
     y: Layout
     epilogue: Epilogue = PLAIN
-    by_row: bool = False  # left has the weights, as in a convolution
-    image: Image | None = None  # right is one
-    keep: bool = False  # right is a weight whose repack is worth keeping
-    windows: Image | None = None  # left is one, in whole vectors of channels
-    by_group: bool = False  # each q has its own features in the epilogue
+    by_row: bool = False  # the output features are y's rows, since left has the weights
+    image: Image | None = None  # right is an image, in any layout
+    keep: bool = False  # right is a weight, so a repack of it is worth keeping between calls
+    windows: Image | None = None  # left is an image, whose channels fill whole vectors
+    by_group: bool = False  # each q has its own bias and scale, as in a grouped convolution
     round_inputs: bool = False  # a float32 operand may be rounded to the other's 16-bit type
     is_grouped: bool = False  # only kernels that can follow a `tile_table` may be offered
     tile_table: Layout | None = None  # which rows meet which q of right; see linear/operands.glsl
@@ -60,28 +61,30 @@ class Product:
 
     @property
     def terms(self) -> int:
+        """The number of multiply-adds."""
         return self.batches * self.m * self.n * self.k
 
 
 def named_strides(name: str, strides: tuple[int, ...]) -> dict[str, int]:
+    """Return an operand's last four strides as push constants."""
     axes = ("outer", "inner", "row", "step")
     return {f"{name}_{axis}": stride for axis, stride in zip(axes, strides[-4:], strict=True)}
 
 
-def in_tiles(
+def dispatch_tiles(
     b: Builder,
     tiling: "Tiling",
     product: Product,
     push: Mapping[str, int],
     rebound: Mapping[str, Layout | None] | None = None,
 ) -> None:
-    """Dispatch a kernel of `linear/operands.glsl`. `rebound` has views that it takes otherwise."""
+    """Dispatch a kernel that includes `linear/operands.glsl`. `rebound` overrides bindings."""
     left, right, epilogue = product.left, product.right, product.epilogue
     image = product.image or product.windows or Image(_NO_IMAGE, {})
     strides = named_strides("a", left.strides[:2] + left.strides[-2:])
     strides |= named_strides("b", right.strides[:2] + right.strides[-2:])
     constants = {"GROUP_SIZE": tiling.invocations, "TILE_M": tiling.rows, "TILE_N": tiling.columns}
-    constants["WHOLE_QUADS"] = (right.shape[-1] if product.image else push["k"]) % 4 == 0
+    constants["WHOLE_VEC4S"] = (right.shape[-1] if product.image else push["k"]) % 4 == 0
     constants["BY_GROUP"] = product.by_group
     buffers = {"a": left, "b": right, "y": product.y, "table": product.tile_table}
     sizes = {name: size for name, size in push.items() if name != "splits"}
@@ -100,26 +103,31 @@ def in_tiles(
     )
 
 
+def _unconverted(b: Builder, tiling: "Tiling", product: Product) -> Layout:
+    return product.left
+
+
 @dataclass(frozen=True)
 class Tiling:
-    name: str
+    """A kernel, of which a workgroup of `invocations` computes `rows` x `columns` of y."""
+
+    name: str  # as the tuner and traces know it
     kernel: Kernel
     rows: int
     columns: int
     invocations: int
     constants: Mapping[str, int] = field(default_factory=dict)
     defines: Mapping[str, str] = field(default_factory=dict)
-    subgroup_size: int = 0
-    split_at: int = 32  # a sum is cut at multiples of this
-    # It returns the left operand as the kernel reads it, and declares any rounding that this takes.
-    convert_left: Callable[[Builder, "Tiling", Product], Layout] = lambda b, _, product: (
-        product.left
-    )
-    # Given the sizes, the splits and y's strides as push constants, it makes the dispatches.
-    run: Callable[[Builder, "Tiling", Product, Mapping[str, int]], None] = in_tiles
+    subgroup_size: int = 0  # unless this is 0, the kernel needs full subgroups of that size
+    split_at: int = 32  # split-K may cut the sum at multiples of this
+    # This returns the left operand as the kernel reads it, and declares any rounding that this takes.
+    convert_left: Callable[[Builder, "Tiling", Product], Layout] = _unconverted
+    # This makes the dispatches, given the sizes, the splits and y's strides as push constants.
+    run: Callable[[Builder, "Tiling", Product, Mapping[str, int]], None] = dispatch_tiles
 
     def count(self, product: Product) -> int:
-        down = product.batches * ceil_div(product.m, self.rows)
+        """Return the number of tiles in all batches."""
+        tiles_m = product.batches * ceil_div(product.m, self.rows)
         if product.tile_table:
-            down = product.tile_table.shape[0]
-        return down * ceil_div(product.n, self.columns)
+            tiles_m = product.tile_table.shape[0]
+        return tiles_m * ceil_div(product.n, self.columns)

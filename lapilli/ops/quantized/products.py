@@ -14,17 +14,19 @@ from lapilli.ops.linear import products
 from lapilli.ops.linear.epilogue import Epilogue
 from lapilli.ops.linear.gemm import gemm
 from lapilli.ops.linear.tiling import Product
-from lapilli.ops.quantized import tiles
 from lapilli.ops.quantized.formats import FORMATS, GROUP
+from lapilli.ops.quantized.gemm import candidates
 from lapilli.ops.quantized.unpack import aligned, sample_weight, weight_spec
 
 
-def _infer(x: Spec, words: Spec, bias: Spec | None, *, format: str, width: int, **own: Any) -> Spec:
-    return products.infer_linear(x, weight_spec("linear", words, format, width), bias, **own)
+def _infer(
+    x: Spec, words: Spec, bias: Spec | None, *, format: str, width: int, **others: Any
+) -> Spec:
+    return products.infer_linear(x, weight_spec("linear", words, format, width), bias, **others)
 
 
-def _lost_to_bytes(x: Array) -> Array:
-    """What rounding takes from each element, where its group's greatest becomes 127."""
+def _int8_rounding_error(x: Array) -> Array:
+    """Bound each element's error when x is rounded to 8 bits, with one scale for each group."""
     groups = x.reshape(*x.shape[:-1], x.shape[-1] // GROUP, GROUP)
     steps = np.maximum(np.abs(groups).max(-1, keepdims=True) / 127, 2.0**-110)
     lost = np.abs(groups - steps * np.round(groups / steps)) + 2048 * UNIT * steps
@@ -45,9 +47,9 @@ def _reference(
     integer_dots: int = 0,
 ) -> Expected:
     x, values, errors = bounds.wide(x), [], []
-    lost = _lost_to_bytes(x) if integer_dots else np.zeros_like(x)
+    lost = _int8_rounding_error(x) if integer_dots else np.zeros_like(x)
     # A run's offset is applied to the sum of its x, so a NaN there stands for an infinity too.
-    odd = ~np.isfinite(x).all(-1, keepdims=True)
+    not_finite = ~np.isfinite(x).all(-1, keepdims=True)
     for weights, magnitudes in FORMATS[format].pieces(words, width):
         value, error = bounds.product(x, weights.T, matrix_units, rounded)
         if rounded:  # a device may truncate the weights, whose rounding the product has counted
@@ -56,7 +58,7 @@ def _reference(
         error = error + bounds.sum_error(width, cancelling) + lost @ np.abs(weights.T)
         error = error + 8 * UNIT * (np.abs(x) @ magnitudes.T)
         values.append(value)
-        errors.append(np.where(odd, np.inf, error))
+        errors.append(np.where(not_finite, np.inf, error))
     sums = Expected(np.concatenate(values, -1), np.concatenate(errors, -1))
     return activated(bounds.plus(sums, bias), activation)
 
@@ -72,8 +74,10 @@ def lower_linear(
     width: int,
     round_inputs: bool = False,
 ) -> None:
+    """Lower `linear` as for a float weight, but choose among the quantised kernels."""
+
     def multiply(b: Builder, product: Product, key: str) -> None:
-        gemm(b, product, "quantized", tiles.candidates(b, product, format))
+        gemm(b, product, "quantized", candidates(b, product, format))
 
     words = aligned(b, words)
     products.lower_linear(b, x, words, y, epilogue, round_inputs=round_inputs, multiply=multiply)

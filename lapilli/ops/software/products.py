@@ -10,8 +10,8 @@ from lapilli.engine.lowering.builder import Builder, moves_in_quads
 from lapilli.engine.lowering.kernel import Kernel
 from lapilli.engine.lowering.target import Target
 from lapilli.ops.elementwise import strided
-from lapilli.ops.linear import tiles
-from lapilli.ops.linear.tiling import Product, Tiling, in_tiles
+from lapilli.ops.linear import gemm
+from lapilli.ops.linear.tiling import Product, Tiling, dispatch_tiles
 from lapilli.ops.software import strips
 from lapilli.ops.software.lanes import (
     address_lanes,
@@ -27,18 +27,18 @@ DOTS = Kernel("gemm/dots", "software/gemm_dots.comp")
 _PANEL_OFFERED, _LARGE = 2**19, 2**22
 
 
-@tiles.candidates.on_processors
+@gemm.candidates.on_processors
 def _candidates(b: Builder, product: Product) -> list[Tiling]:
     target = b.target
-    shared = tiles.in_shared_memory(b, product)
+    shared = gemm.shared_memory_tilings(b, product)
     if product.windows or product.by_group:
         return shared
-    if product.m <= tiles.VECTOR_ROWS:
-        vectors = tiles.by_vectors(product, [1, 64], shuffle_lanes(target) or 8)
+    if product.m <= gemm.VECTOR_ROWS:
+        vectors = gemm.vector_tilings(product, [1, 64], shuffle_lanes(target) or 8)
         found = [
             *_dots(target, product),
             *vectors,
-            *tiles.in_subgroups(target, product)[:1],
+            *gemm.matvec_tilings(target, product)[:1],
             *shared[-1:],
         ]
     else:
@@ -127,17 +127,19 @@ def _panels(target: Target, product: Product) -> list[Tiling]:
 def _in_registers(b: Builder, tiling: Tiling, product: Product, push: Mapping[str, int]) -> None:
     across = product.right.move_last(-2)
     if product.image or not moves_in_quads(across):
-        in_tiles(b, tiling, product, push)
+        dispatch_tiles(b, tiling, product, push)
     else:
-        in_tiles(b, replace(tiling, constants={"B_ALONG_N": True}), product, push, {"b": across})
+        dispatch_tiles(
+            b, replace(tiling, constants={"B_ALONG_N": True}), product, push, {"b": across}
+        )
 
 
 def _in_panels(b: Builder, tiling: Tiling, product: Product, push: Mapping[str, int]) -> None:
     if product.by_row:
         results = product.epilogue.results_along(product.y, -2)
-        in_tiles(b, tiling, replace(product, left=_in_quads(b, product.left)), push, results)
+        dispatch_tiles(b, tiling, replace(product, left=_in_quads(b, product.left)), push, results)
     else:
-        in_tiles(b, tiling, replace(product, right=_in_quads(b, product.right)), push)
+        dispatch_tiles(b, tiling, replace(product, right=_in_quads(b, product.right)), push)
 
 
 def _in_quads(b: Builder, view: Layout) -> Layout:

@@ -9,10 +9,10 @@ from lapilli.engine.lowering.builder import Builder
 from lapilli.engine.lowering.kernel import Kernel
 from lapilli.ops.experts.lowering import matvec_forms
 from lapilli.ops.fused import projections
-from lapilli.ops.linear.gemm import gemm
-from lapilli.ops.linear.tiles import VECTOR_ROWS
+from lapilli.ops.linear.gemm import VECTOR_ROWS, gemm
 from lapilli.ops.linear.tiling import Product, Tiling
-from lapilli.ops.quantized import tiles, unpack
+from lapilli.ops.quantized import gemm as quantized
+from lapilli.ops.quantized import unpack
 from lapilli.ops.software.lanes import address_lanes, shuffle_lanes
 
 MATVEC = Kernel("quantized/addressed", "software/quantized_matvec.comp")
@@ -26,34 +26,37 @@ def _runs(b: Builder) -> tuple[int, int]:
     return 4, 6
 
 
-@tiles.few_rows.on_processors
-def _few_rows(b: Builder, m: int, k: int) -> list[Tiling]:
+@quantized.matvec_tilings.on_processors
+def _matvec_tilings(b: Builder, m: int, k: int) -> list[Tiling]:
     """Alone, all lanes read the same x, which takes no gather."""
     size, rows = shuffle_lanes(b.target) or 8, min(m, 4)
     constants = {"ROWS": rows, "TEAM": 1, "RUN_WORDS": 4}
     alone = Tiling(
         "matvec-alone",
-        tiles.MATVEC,
+        quantized.MATVEC,
         rows,
         4 * size,
         size,
         constants,
-        convert_left=tiles.left_in_quads,
+        convert_left=quantized.left_in_vec4s,
     )
-    found = [alone, *tiles.few_rows.usual(b, m, k)]
+    found = [alone, *quantized.matvec_tilings.usual(b, m, k)]
     if address_lanes(b.target) != _LANES:
         return found
     # Only the experts of a prompt bring more rows. There the loads of x cost more than the spills.
     columns = 16 if m > VECTOR_ROWS else 16 // power_of_two(rows)
     constants = {"ROWS": rows, "COLUMNS": columns, "RUN_WORDS": 1}
     addressed = Tiling("matvec-addressed", MATVEC, rows, columns, _LANES, constants, {}, _LANES)
-    return [replace(addressed, convert_left=tiles.left_in_quads), *found]
+    return [replace(addressed, convert_left=quantized.left_in_vec4s), *found]
 
 
 @projections.forms.on_processors
 def _forms(b: Builder, m: int, k: int) -> list[Tiling]:
-    kernels = {MATVEC: PROJECTIONS, tiles.MATVEC: projections.KERNEL}
-    return [replace(tiling, kernel=kernels[tiling.kernel]) for tiling in tiles.few_rows(b, m, k)]
+    kernels = {MATVEC: PROJECTIONS, quantized.MATVEC: projections.KERNEL}
+    return [
+        replace(tiling, kernel=kernels[tiling.kernel])
+        for tiling in quantized.matvec_tilings(b, m, k)
+    ]
 
 
 @matvec_forms.on_processors
@@ -62,12 +65,12 @@ def _expert_forms(b: Builder, length: int) -> list[Tiling]:
     return []
 
 
-@tiles.candidates.on_processors
+@quantized.candidates.on_processors
 def _candidates(b: Builder, product: Product, format: str) -> list[Tiling]:
-    usual = tiles.candidates.usual(b, product, format)
+    usual = quantized.candidates.usual(b, product, format)
     if product.is_grouped:  # to unpack every expert would cost more than its few rows' products
-        forms = tiles.few_rows(b, product.m, product.k)
-        return [*(tiles.for_formats(b, form, format) for form in forms), *usual]
+        forms = quantized.matvec_tilings(b, product.m, product.k)
+        return [*(quantized.for_formats(b, form, format) for form in forms), *usual]
     if product.m <= VECTOR_ROWS:
         return usual
     run = partial(_unpacked, format)
@@ -84,6 +87,6 @@ def _unpacked(
         count = min(most, product.n - start)
         rows, y = weights.narrow(2, 0, count), product.y.narrow(3, start, count).move_last(2)
         unpack.unpack(b, product.right.narrow(2, start, count).select((0, 0)), rows, format)
-        finish = product.epilogue.features(start, count).like(y, product.y.offset)
+        finish = product.epilogue.for_features(start, count).for_view(y, product.y.offset)
         # With the weight on the left, it is the few rows of x that get repacked.
         gemm(b, Product(rows, product.left, y, finish, by_row=True))

@@ -13,7 +13,7 @@ from lapilli.engine.lowering.kernel import Kernel
 from lapilli.engine.lowering.target import Target
 from lapilli.ops.elementwise import strided
 from lapilli.ops.linear.epilogue import Epilogue
-from lapilli.ops.linear.tiles import VECTOR_ROWS
+from lapilli.ops.linear.gemm import VECTOR_ROWS
 from lapilli.ops.linear.tiling import Product, Tiling
 from lapilli.ops.software.lanes import (
     address_lanes,

@@ -76,7 +76,7 @@ def _in_strips(b: Builder, conv: Convolution) -> bool:
     push |= {"run": pixels_in_run * channels, "runs_across": window[1] // pixels_in_run}
     push |= {"run_down": dilation[0] * line, "run_across": dilation[1] * pixel}
     constants = {"DEPTH": depth, "WINDOW": True, **epilogue.constants(by_row=False)}
-    finish = epilogue.like(y, y.offset).in_groups(groups)
+    finish = epilogue.for_view(y, y.offset).in_groups(groups)
     strips.dispatch(b, tiling, image, packed, y, finish, push, constants)
     return True
 

@@ -32,5 +32,5 @@ void main() {
                   * vec4(pixels[i], pixels[i + STRIDE_X], pixels[i + 2u * STRIDE_X], pixels[i + 3u * STRIDE_X]);
         }
     }
-    store_finished(sums, line * push.out_width + column, 1u, push.out_width - column, channel, 0u);
+    store_with_epilogue(sums, line * push.out_width + column, 1u, push.out_width - column, channel, 0u);
 }

@@ -32,7 +32,7 @@ void main() {
         }
     }
     [[dont_unroll]] for (uint i = column; i < min(column + 4u, push.out_width); i++) {
-        store_finished(sums[0], (line * push.out_width + i) * push.channels + channel, 1u, n, 0u, channel);
+        store_with_epilogue(sums[0], (line * push.out_width + i) * push.channels + channel, 1u, n, 0u, channel);
         sums = mat4(sums[1], sums[2], sums[3], sums[3]);
     }
 }

@@ -41,7 +41,7 @@ void main() {
         vec4 sums = rows[0];
         if (any(greaterThanEqual(magnitude_bits(sums), uvec4(0x7F800000u)))) sums = plain_row(row);
         uint line = image * push.y_image + channel * push.y_channel + (top + row) * push.y_line;
-        store_finished(sums, line + side * push.y_step, push.y_step, count, scales, biases);
+        store_with_epilogue(sums, line + side * push.y_step, push.y_step, count, scales, biases);
         rows = mat4(rows[1], rows[2], rows[3], rows[3]);
     } while (++row < min(push.out_height - top, TILE));
 }

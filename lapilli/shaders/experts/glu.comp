@@ -32,12 +32,12 @@ uvec4 weight_run(uint which, uint i, uint word) {
     return which == 0u ? READ_RUN(1, weight, i, word) : READ_RUN(2, up, i, word);
 }
 
-mat2x4 dense_vec8(Row row, uint i, uint within) {
+mat2x4 load_dense8(Row row, uint i, uint within) {
     return row.weight == 0u ? READ_VEC8(1, weight, row, i, within) : READ_VEC8(2, up, row, i, within);
 }
 
 uint x_start;
-vec4 x_quad(Row row, uint i, uint k, uint within) { return READ_QUAD(0, x, row, x_start + k, within); }
+vec4 load_x4(Row row, uint i, uint k, uint within) { return READ_VEC4(0, x, row, x_start + k, within); }
 
 void main() {
     load_code_books();
@@ -46,9 +46,9 @@ void main() {
     x_start = pair / push.top_k * push.x_row + pair % push.top_k * push.x_slot;
 
     vec4 gates[SUMS], ups[SUMS];
-    dot_products(gates, Row(0u, FORMAT, 0u, groups), Span(expert * push.weight_expert, push.weight_row, column, push.n), 0u, groups);
-    dot_products(ups, Row(1u, FORMAT1, 0u, groups), Span(expert * push.up_expert, push.up_row, column, push.n), 0u, groups);
-    vec4 gate = team_total(gates[0]), up = team_total(ups[0]);
+    dot_products(gates, Row(0u, FORMAT, 0u, groups), WeightRows(expert * push.weight_expert, push.weight_row, column, push.n), 0u, groups);
+    dot_products(ups, Row(1u, FORMAT1, 0u, groups), WeightRows(expert * push.up_expert, push.up_row, column, push.n), 0u, groups);
+    vec4 gate = team_sum(gates[0]), up = team_sum(ups[0]);
     if (LANE == 0u) {
         uint feature = expert * push.n + column, count = push.n - column;
         if (bias_present) gate += bias_load4(feature, 1u, count);

@@ -23,33 +23,33 @@ INOUT(7, fault)
 #include "experts/epilogue.glsl"
 #include "quantized/dots.glsl"
 WEIGHT_WORDS(weight)
-mat2x4 dense_vec8(Row row, uint i, uint within) { return READ_VEC8(1, weight, row, i, within); }
+mat2x4 load_dense8(Row row, uint i, uint within) { return READ_VEC8(1, weight, row, i, within); }
 
 uint x_start;
-vec4 x_quad(Row row, uint i, uint k, uint within) { return READ_QUAD(0, x, row, x_start + k, within); }
+vec4 load_x4(Row row, uint i, uint k, uint within) { return READ_VEC4(0, x, row, x_start + k, within); }
 
 void main() {
     load_code_books();
     uint across = ceil_div(push.n, 4u), y_row = GROUP / across;
     uint column = GROUP % across * 4u, count = push.n - column;
     uint slots = scores_present ? push.top_k : 1u, groups = push.k / 32u;
-    uint within = LANE % SHARERS * 4u * RUN_WORDS;
+    uint within = LANE % LANES_PER_GROUP * 4u * RUN_WORDS;
     Row row = Row(0u, FORMAT, 0u, groups);
 
     vec4 sum = vec4(0);
-    [[dont_unroll]] for (uint item = LANE / SHARERS; item < slots * groups; item += TEAM / SHARERS) {
+    [[dont_unroll]] for (uint item = LANE / LANES_PER_GROUP; item < slots * groups; item += TEAM / LANES_PER_GROUP) {
         uint slot = item / groups, group = item - slot * groups, pair = y_row * slots + slot;
         uint expert = checked_expert_of(pair);
         x_start = pair / push.top_k * push.x_row + pair % push.top_k * push.x_slot;
-        Span span = Span(expert * push.weight_expert, push.weight_row, column, push.n);
+        WeightRows rows = WeightRows(expert * push.weight_expert, push.weight_row, column, push.n);
         vec4 part[SUMS];
         part[0] = vec4(0);
         if (bias_present && group == 0u && within == 0u) part[0] = bias_load4(expert * push.n + column, 1u, count);
-        add_run(part, row, span, group, within);
-        add_run(part, row, span, group, within + 16u);
+        accumulate_run(part, row, rows, group, within);
+        accumulate_run(part, row, rows, group, within + 16u);
         sum += scores_present ? as_factor(scores_load(pair)) * part[0] : part[0];
     }
-    sum = team_total(sum);
+    sum = team_sum(sum);
     if (LANE == 0u) {
         if (residual_present) sum += residual_load4(y_row * push.n + column, 1u, count);
         y_store4(y_row * push.n + column, 1u, count, sum);

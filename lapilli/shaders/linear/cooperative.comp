@@ -1,61 +1,67 @@
-// A GEMM of 16-bit operands on the device's matrix hardware, summed in float32.
-// Each subgroup owns SHARE_M x SHARE_N of the tile, as a grid of accumulators. Operands move as
-// 16-byte pieces and are staged as they are: one that is not along k stays transposed.
+// A GEMM of 16-bit operands on cooperative matrices, accumulated in float32.
+// Each subgroup owns SUBGROUP_M x SUBGROUP_N of the tile, as a grid of accumulators. Operands move in
+// fragments of 16 bytes and keep their layout in shared memory, so one that is not along k stays
+// transposed. With QUANTIZED, b is dequantised to float16 as it is fetched.
 #version 450
 #include "include/matrices.glsl"
 #include "include/common.glsl"
 #include "linear/operands.glsl"
 #include "include/vec8.glsl"
 
-layout(constant_id = 32) const uint SHARE_M = 2;
-layout(constant_id = 33) const uint SHARE_N = 2;
-const uint STEP = 32, PIECE = 8;
-#define Piece uvec4
-uvec2 spot_across(uint index, uint rows) { return uvec2(index % (rows / PIECE) * PIECE, index / (rows / PIECE)); }
-uvec4 a_piece(uint line, uint k);
-uvec4 b_piece(uint line, uint k);
-uvec4 image_piece(uint place) { return VEC8_BITS(a, place); }
+layout(constant_id = 32) const uint SUBGROUP_M = 2;
+layout(constant_id = 33) const uint SUBGROUP_N = 2;
+const uint TILE_K = 32, FRAGMENT = 8;
+#define Fragment uvec4
+uvec2 transposed_coordinates(uint index, uint rows) {
+    return uvec2(index % (rows / FRAGMENT) * FRAGMENT, index / (rows / FRAGMENT));
+}
+uvec4 load_a_fragment(uint start, uint k);
+uvec4 load_b_fragment(uint start, uint k);
+uvec4 load_image_fragment(uint offset) { return VEC8_BITS(a, offset); }
 #include "linear/staging.glsl"
-uvec4 a_piece(uint line, uint k) { return VEC8_BITS(a, line + (A_ALONG_K ? k : k * push.a_step)); }
+uvec4 load_a_fragment(uint start, uint k) { return VEC8_BITS(a, start + (A_ALONG_K ? k : k * push.a_step)); }
 #ifdef QUANTIZED
 #include "quantized/blocks.glsl"
 WEIGHT_WORDS(b)
-uvec4 b_piece(uint line, uint k) {
-    mat4 run = dequantize_run(Row(0u, FORMAT, line, push.k / 32u), k);
+uvec4 load_b_fragment(uint start, uint k) {
+    mat4 run = dequantize_run(Row(0u, FORMAT, start, push.k / 32u), k);
     return uvec4(halves(run[0]), halves(run[1]));
 }
 #else
-uvec4 b_piece(uint line, uint k) { return VEC8_BITS(b, line + (B_ALONG_K ? k : k * push.b_step)); }
+uvec4 load_b_fragment(uint start, uint k) { return VEC8_BITS(b, start + (B_ALONG_K ? k : k * push.b_step)); }
 #endif
 
-const uint DOWN = SHARE_M / MATRIX_M, ACROSS = SHARE_N / MATRIX_N;
-// Odd pitches, counted in pieces, put the rows that are read together in different banks.
-const uint A_PITCH = (A_ALONG_K ? STEP : TILE_M) / PIECE + 1u, B_PITCH = (B_ALONG_K ? STEP : TILE_N) / PIECE + 1u;
-const uint B_START = TILE_M * (STEP / PIECE + 1u), STAGED = B_START + TILE_N * (STEP / PIECE + 1u);
-const uint QUADS_ACROSS = SHARE_N / 4u, RESULT_PITCH = QUADS_ACROSS + 1u;
-const uint RESULTS = GROUP_SIZE / LANES * MATRIX_M * RESULT_PITCH;
-shared uvec4 tiles[STAGED > RESULTS ? STAGED : RESULTS];  // a's and b's, and at last the results
+const uint MATRICES_M = SUBGROUP_M / MATRIX_M, MATRICES_N = SUBGROUP_N / MATRIX_N;  // of a subgroup
+// Odd pitches, counted in fragments, put the rows that are read together in different banks.
+const uint A_PITCH = (A_ALONG_K ? TILE_K : TILE_M) / FRAGMENT + 1u, B_PITCH = (B_ALONG_K ? TILE_K : TILE_N) / FRAGMENT + 1u;
+const uint B_START = TILE_M * (TILE_K / FRAGMENT + 1u), OPERANDS_SIZE = B_START + TILE_N * (TILE_K / FRAGMENT + 1u);
+const uint RESULT_VEC4S = SUBGROUP_N / 4u, RESULT_PITCH = RESULT_VEC4S + 1u;
+const uint RESULTS_SIZE = GROUP_SIZE / LANES * MATRIX_M * RESULT_PITCH;
+// This holds a's tile and b's. At the end the results pass through it.
+shared uvec4 tiles[OPERANDS_SIZE > RESULTS_SIZE ? OPERANDS_SIZE : RESULTS_SIZE];
 
-uint a_at(uvec2 at) { return A_ALONG_K ? at.x * A_PITCH + at.y / PIECE : at.y * A_PITCH + at.x / PIECE; }
-uint b_at(uvec2 at) { return B_START + (B_ALONG_K ? at.x * B_PITCH + at.y / PIECE : at.y * B_PITCH + at.x / PIECE); }
+// These return the index in `tiles` of the fragment at (row, k).
+uint a_index(uvec2 at) { return A_ALONG_K ? at.x * A_PITCH + at.y / FRAGMENT : at.y * A_PITCH + at.x / FRAGMENT; }
+uint b_index(uvec2 at) { return B_START + (B_ALONG_K ? at.x * B_PITCH + at.y / FRAGMENT : at.y * B_PITCH + at.x / FRAGMENT); }
 
-uint my_rows, my_columns;  // where this subgroup's share starts in the two tiles
-ACCUMULATOR sums[DOWN * ACROSS];
+uint subgroup_a, subgroup_b;  // how far into each staged tile this subgroup's rows start
+ACCUMULATOR sums[MATRICES_M * MATRICES_N];
 
-void multiply(uint d) {
-    MATRIX_B columns[ACROSS];
-    UNROLL for (uint j = 0; j < ACROSS; j++) {
-        uint start = my_columns + b_at(uvec2(j * MATRIX_N, d));
+// Adds the products over MATRIX_K of the staged step, from k on, to all of the subgroup's accumulators.
+void multiply(uint k) {
+    MATRIX_B columns[MATRICES_N];
+    UNROLL for (uint j = 0; j < MATRICES_N; j++) {
+        uint start = subgroup_b + b_index(uvec2(j * MATRIX_N, k));
         if (B_ALONG_K) coopMatLoad(columns[j], tiles, start, B_PITCH, BY_COLUMNS);
         else coopMatLoad(columns[j], tiles, start, B_PITCH, BY_ROWS);
     }
-    UNROLL for (uint i = 0; i < DOWN; i++) {
+    UNROLL for (uint i = 0; i < MATRICES_M; i++) {
         MATRIX_A rows;
-        uint start = my_rows + a_at(uvec2(i * MATRIX_M, d));
+        uint start = subgroup_a + a_index(uvec2(i * MATRIX_M, k));
         if (A_ALONG_K) coopMatLoad(rows, tiles, start, A_PITCH, BY_ROWS);
         else coopMatLoad(rows, tiles, start, A_PITCH, BY_COLUMNS);
-        UNROLL for (uint j = 0; j < ACROSS; j++) {
-            sums[i * ACROSS + j] = coopMatMulAdd(rows, columns[j], sums[i * ACROSS + j]);
+        UNROLL for (uint j = 0; j < MATRICES_N; j++) {
+            sums[i * MATRICES_N + j] = coopMatMulAdd(rows, columns[j], sums[i * MATRICES_N + j]);
         }
     }
 }
@@ -65,41 +71,43 @@ void main() {
     load_code_books();
 #endif
     if (!locate_tile()) return;
-    find_lines(A_ALONG_K ? 1u : PIECE, B_ALONG_K ? 1u : PIECE);
-    uint top = gl_SubgroupID / (TILE_N / SHARE_N) * SHARE_M, side = gl_SubgroupID % (TILE_N / SHARE_N) * SHARE_N;
-    my_rows = a_at(uvec2(top, 0));
-    my_columns = b_at(uvec2(side, 0)) - B_START;
-    UNROLL for (uint i = 0; i < DOWN * ACROSS; i++) sums[i] = ZERO_ACCUMULATOR;
+    locate_fragments(A_ALONG_K ? 1u : FRAGMENT, B_ALONG_K ? 1u : FRAGMENT);
+    uint first_row = gl_SubgroupID / (TILE_N / SUBGROUP_N) * SUBGROUP_M;
+    uint first_column = gl_SubgroupID % (TILE_N / SUBGROUP_N) * SUBGROUP_N;
+    subgroup_a = a_index(uvec2(first_row, 0));
+    subgroup_b = b_index(uvec2(first_column, 0)) - B_START;
+    UNROLL for (uint i = 0; i < MATRICES_M * MATRICES_N; i++) sums[i] = ZERO_ACCUMULATOR;
 
     if (!FEW_REGISTERS) fetch(k_begin);
     uint k = k_begin;
     do {
         if (FEW_REGISTERS) fetch(k);
-        UNROLL for (uint s = 0; s < A_SHARE; s++) tiles[a_at(a_spot(s))] = a_staged(s);
-        UNROLL for (uint s = 0; s < B_SHARE; s++) tiles[b_at(b_spot(s))] = b_staged(s);
+        UNROLL for (uint f = 0; f < A_FRAGMENTS; f++) tiles[a_index(a_coordinates(f))] = a_fragment(f);
+        UNROLL for (uint f = 0; f < B_FRAGMENTS; f++) tiles[b_index(b_coordinates(f))] = b_fragment(f);
         barrier();
         if (FEW_REGISTERS) {
-            [[dont_unroll]] for (uint d = 0; d < STEP; d += MATRIX_K) multiply(d);
+            [[dont_unroll]] for (uint d = 0; d < TILE_K; d += MATRIX_K) multiply(d);
         } else {
-            fetch(k + STEP);
-            UNROLL for (uint d = 0; d < STEP; d += MATRIX_K) multiply(d);
+            fetch(k + TILE_K);
+            UNROLL for (uint d = 0; d < TILE_K; d += MATRIX_K) multiply(d);
         }
         barrier();
-        k += STEP;
+        k += TILE_K;
     } while (k < k_end);
 
-    uint mine = gl_SubgroupID * MATRIX_M * RESULT_PITCH;
-    for (uint i = 0; i < DOWN; i++) {
+    // One row of accumulators at a time goes through shared memory, from where lanes can apply the epilogue.
+    uint results = gl_SubgroupID * MATRIX_M * RESULT_PITCH;
+    for (uint i = 0; i < MATRICES_M; i++) {
         // Mesa unrolls no loop that holds another, and `sums` indexed by i would live in memory.
-        UNROLL for (uint j = 0; j < DOWN * ACROSS; j++) {
-            if (j / ACROSS == i) coopMatStore(sums[j], tiles, mine + j % ACROSS * MATRIX_N / 4u, RESULT_PITCH, BY_ROWS);
+        UNROLL for (uint j = 0; j < MATRICES_M * MATRICES_N; j++) {
+            if (j / MATRICES_N == i) coopMatStore(sums[j], tiles, results + j % MATRICES_N * MATRIX_N / 4u, RESULT_PITCH, BY_ROWS);
         }
         subgroup_barrier();
-        [[dont_unroll]] for (uint e = gl_SubgroupInvocationID; e < MATRIX_M * QUADS_ACROSS; e += LANES) {
-            // Where y's columns lie apart, its rows are the neighbours.
-            uvec2 at = push.y_step == 1u ? uvec2(e / QUADS_ACROSS, e % QUADS_ACROSS) : uvec2(e % MATRIX_M, e / MATRIX_M);
-            vec4 quad = uintBitsToFloat(tiles[mine + at.x * RESULT_PITCH + at.y]);
-            finish(tile_row + top + i * MATRIX_M + at.x, tile_column + side + 4u * at.y, quad);
+        [[dont_unroll]] for (uint e = gl_SubgroupInvocationID; e < MATRIX_M * RESULT_VEC4S; e += LANES) {
+            // Neighbouring lanes go along whichever axis of y is contiguous.
+            uvec2 at = push.y_step == 1u ? uvec2(e / RESULT_VEC4S, e % RESULT_VEC4S) : uvec2(e % MATRIX_M, e / MATRIX_M);
+            vec4 result = uintBitsToFloat(tiles[results + at.x * RESULT_PITCH + at.y]);
+            store_result(tile_row + first_row + i * MATRIX_M + at.x, tile_column + first_column + 4u * at.y, result);
         }
         subgroup_barrier();
     }

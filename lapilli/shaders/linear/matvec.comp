@@ -1,5 +1,6 @@
-// A GEMM of at most 8 rows (TILE_M) whose operands both lie along k, in aligned octets.
-// A workgroup reads four rows of b once, 16 bytes at a time, and each load of a serves them all.
+// A matrix-vector product for up to 8 rows of a (TILE_M), where both operands lie along k and are
+// aligned to 16 bytes. A workgroup reads four rows of b once, 16 bytes to an invocation at a time,
+// and each load of a serves all four. The sums are added within subgroups, and then across them.
 #version 450
 #define SUBGROUP_ARITHMETIC
 #include "include/common.glsl"
@@ -7,40 +8,40 @@
 #include "include/vec8.glsl"
 
 layout(constant_id = 23) const uint MOST_SUBGROUPS = 1;
-shared vec4 shares[TILE_M * MOST_SUBGROUPS];
+shared vec4 subgroup_sums[TILE_M * MOST_SUBGROUPS];
 
 void main() {
     if (!locate_tile()) return;
-    uint columns[4], rows[TILE_M];
+    uint b_starts[4], a_starts[TILE_M];
     vec4 sums[TILE_M];
-    UNROLL for (uint j = 0; j < 4u; j++) columns[j] = b_line(tile_column + j).x;
-    UNROLL for (uint i = 0; i < TILE_M; i++) { rows[i] = a_line(i); sums[i] = vec4(0); }
+    UNROLL for (uint j = 0; j < 4u; j++) b_starts[j] = b_row_start(tile_column + j).x;
+    UNROLL for (uint i = 0; i < TILE_M; i++) { a_starts[i] = a_row_start(i); sums[i] = vec4(0); }
 
-    const uint PIECE = b_narrow ? 8u : 4u;
-    [[dont_unroll]] for (uint k = k_begin + PIECE * LANE; k < k_end; k += PIECE * GROUP_SIZE) {
-        mat2x4 right[4];
+    const uint PER_LOAD = b_narrow ? 8u : 4u;  // elements of b in 16 bytes
+    [[dont_unroll]] for (uint k = k_begin + PER_LOAD * LANE; k < k_end; k += PER_LOAD * GROUP_SIZE) {
+        mat2x4 b_values[4];
         UNROLL for (uint j = 0; j < 4u; j++) {
-            if (b_narrow) right[j] = VEC8_FLOATS(b, columns[j] + k);
-            else right[j][0] = b_load4(columns[j] + k, 1u, 4u);
+            if (b_narrow) b_values[j] = VEC8_FLOATS(b, b_starts[j] + k);
+            else b_values[j][0] = b_load4(b_starts[j] + k, 1u, 4u);
         }
         UNROLL for (uint i = 0; i < TILE_M; i++) {
-            mat2x4 row;
-            if (b_narrow) row = VEC8_FLOATS(a, rows[i] + k);
-            else row[0] = a_load4(rows[i] + k, 1u, 4u);
+            mat2x4 a_values;
+            if (b_narrow) a_values = VEC8_FLOATS(a, a_starts[i] + k);
+            else a_values[0] = a_load4(a_starts[i] + k, 1u, 4u);
             UNROLL for (uint j = 0; j < 4u; j++) {
-                UNROLL for (uint h = 0; h < PIECE / 4u; h++) sums[i][j] = accumulate(sums[i][j], row[h], right[j][h]);
+                UNROLL for (uint v = 0; v < PER_LOAD / 4u; v++) sums[i][j] = add_dot(sums[i][j], a_values[v], b_values[j][v]);
             }
         }
     }
 
     UNROLL for (uint i = 0; i < TILE_M; i++) {
-        vec4 share = subgroupAdd(sums[i]);
-        if (subgroupElect()) shares[gl_SubgroupID * TILE_M + i] = share;
+        vec4 sum = subgroupAdd(sums[i]);
+        if (subgroupElect()) subgroup_sums[gl_SubgroupID * TILE_M + i] = sum;
     }
     barrier();
     if (LANE < TILE_M) {
-        vec4 whole = shares[LANE];
-        for (uint s = 1u; s < gl_NumSubgroups; s++) whole += shares[s * TILE_M + LANE];
-        finish(LANE, tile_column, whole);
+        vec4 sum = subgroup_sums[LANE];
+        for (uint s = 1u; s < gl_NumSubgroups; s++) sum += subgroup_sums[s * TILE_M + LANE];
+        store_result(LANE, tile_column, sum);
     }
 }

@@ -1,23 +1,27 @@
-// What the GEMM kernels share: y[batch, i, j] = the sum over k of a[batch, i, k] * b[batch, j, k].
+// The bindings, addressing and stores that all GEMM kernels share. They compute
+//   y[batch, i, j] = the sum over k of a[batch, i, k] * b[batch, j, k],
+// and a workgroup takes a tile of TILE_M x TILE_N. The batch has an outer and an inner axis. Each
+// operand's strides are pushed as _outer, _inner, _row and _step, which is that of its last axis.
 //
-// The batch has an outer and an inner axis. The sum may be cut into `splits`, each with its own y,
-// which linear/merge.comp adds up. In a convolution one operand is an image, whose rows are output
-// pixels, and k runs over the window's taps and, inside each, the padded channels. On a GPU that
-// is a (windows.glsl). With WINDOW_WIDTH it is b, which a software driver gathers from any layout.
+// Split-K: if k_per_split < k, each split of the sum has its own y, and merge.comp adds those up.
 //
-// With a `table` the GEMM is grouped, for a mixture of experts. Each inner batch is then one tile of
-// TILE_M rows. Its entry in the table is an expert, which picks the batch of b, and TILE_M rows of y.
-// Row i of y is computed from row i / PAIRS_PER_ROW of a. Unused tiles and rows are marked UNUSED.
+// Implicit convolution: one operand is an image. Its rows are the output pixels, and k runs over the
+// filter's taps and, within each tap, over the padded channels. On a GPU the image is a (see
+// staging.glsl). With WINDOW_WIDTH it is b, which a software driver gathers from any layout.
+//
+// Grouped GEMM, as in ggml's mul_mat_id: with a `table`, each inner batch is one tile of TILE_M rows.
+// Its entry in the table holds an expert, which picks the batch of b, and then TILE_M rows of y.
+// Row i of y is computed from row i / PAIRS_PER_ROW of a. Spare tiles and rows are marked UNUSED.
 layout(push_constant) uniform Push {
     uint first_group, m, n, k, k_per_split, inner_batches;
     uint a_offset, a_outer, a_inner, a_row, a_step;
     uint b_offset, b_outer, b_inner, b_row, b_step;
     uint y_offset, y_outer, y_inner, y_row, y_step, y_split;
     uint bias_offset, scale_offset, residual_offset, table_offset;
-    uint channels, height, width, out_width, out_pixels, image_line;
+    uint channels, height, width, out_width, out_pixels, image_line;  // the last is a stride
     ADDRESS_FIELDS
 } push;
-layout(constant_id = 11) const bool WHOLE_QUADS = false;  // k (or channels) is a multiple of 4
+layout(constant_id = 11) const bool WHOLE_VEC4S = false;  // k, or the channels, are a multiple of 4
 layout(constant_id = 12) const uint WINDOW_WIDTH = 0;
 layout(constant_id = 13) const uint STRIDE_Y = 1;
 layout(constant_id = 14) const uint STRIDE_X = 1;
@@ -25,9 +29,9 @@ layout(constant_id = 15) const uint DILATION_Y = 1;
 layout(constant_id = 16) const uint DILATION_X = 1;
 layout(constant_id = 17) const uint PAD_TOP = 0;
 layout(constant_id = 18) const uint PAD_LEFT = 0;
-layout(constant_id = 19) const uint SPREAD_Y = 1;  // a transposed convolution spaces pixels out
+layout(constant_id = 19) const uint SPREAD_Y = 1;  // the input dilation of a transposed convolution
 layout(constant_id = 20) const uint SPREAD_X = 1;
-layout(constant_id = 21) const uint TILE_M = 4;  // what one workgroup computes
+layout(constant_id = 21) const uint TILE_M = 4;
 layout(constant_id = 22) const uint TILE_N = 4;
 layout(constant_id = 28) const bool BY_GROUP = false;  // each inner batch has its own bias and scale
 layout(constant_id = 35) const uint PAIRS_PER_ROW = 1;
@@ -42,20 +46,20 @@ OUTPUT(5, y)
 INPUT(6, table)
 #include "linear/epilogue.glsl"
 
-// This workgroup's share, set by locate_tile().
+// locate_tile() sets these: the tile's corner, its split of k, and where its batch starts.
 uint tile_row, tile_column, k_begin, k_end;
 uint a_base, b_base, y_base, first_channel, table_entry;
 const uint UNUSED = 0xFFFFFFFFu;
 
-// Returns false for an unused tile of a grouped GEMM, which its whole workgroup then leaves.
+// Finds this workgroup's tile. It returns false for an unused one, which the whole workgroup then leaves.
 bool locate_tile() {
-    uint down = ceil_div(push.m, TILE_M), across = ceil_div(push.n, TILE_N);
-    uint tile = GROUP % (down * across), rest = GROUP / (down * across);
-    // Bands of 8 tile rows go column by column, so that neighbours in time share their operands.
-    uint band = tile / (8u * across), inside = tile % (8u * across);
-    uint band_rows = min(8u, down - band * 8u);
-    tile_row = (band * 8u + inside % band_rows) * TILE_M;
-    tile_column = inside / band_rows * TILE_N;
+    uint tiles_m = ceil_div(push.m, TILE_M), tiles_n = ceil_div(push.n, TILE_N);
+    uint tile = GROUP % (tiles_m * tiles_n), rest = GROUP / (tiles_m * tiles_n);
+    // Bands of 8 rows of tiles go column by column, so that neighbours in time share their operands.
+    uint band = tile / (8u * tiles_n), in_band = tile % (8u * tiles_n);
+    uint band_rows = min(8u, tiles_m - band * 8u);
+    tile_row = (band * 8u + in_band % band_rows) * TILE_M;
+    tile_column = in_band / band_rows * TILE_N;
     uint splits = ceil_div(push.k, push.k_per_split), split = rest % splits, batch = rest / splits;
     uint outer = batch / push.inner_batches, inner = batch % push.inner_batches;
     bool is_used = true;
@@ -74,38 +78,42 @@ bool locate_tile() {
     return is_used;
 }
 
-// The row of y that holds the tile's row i.
+// Returns the row of y that receives the batch's row i.
 uint y_row_of(uint i) { return table_present ? table_bits(table_entry + 1u + i) : i; }
 
-// Where a row of a or b starts. Rows past the edge repeat the last one, and are never stored.
-uint a_line(uint i) {
+// Returns the offset of a's row i. Rows past the edge repeat the last one, and are never stored.
+uint a_row_start(uint i) {
     uint row = y_row_of(min(i, push.m - 1u));
     if (table_present) row = row == UNUSED ? 0u : row / PAIRS_PER_ROW;
     return a_base + row * push.a_row;
 }
 
-uvec2 b_line(uint j) {
+// Returns the offset of b's row j in .x, or, if b is an image, the corner of pixel j's window.
+uvec2 b_row_start(uint j) {
     j = min(j, push.n - 1u);
     if (WINDOW_WIDTH == 0u) return uvec2(b_base + j * push.b_row, 0);
-    uint down = j / push.out_width;
-    return uvec2((j - down * push.out_width) * STRIDE_X - PAD_LEFT, down * STRIDE_Y - PAD_TOP);
+    uint out_y = j / push.out_width;
+    return uvec2((j - out_y * push.out_width) * STRIDE_X - PAD_LEFT, out_y * STRIDE_Y - PAD_TOP);
 }
 
-// Four steps of a row from k, which is a multiple of 4 below k_end. Steps past the end load the
-// last one and drop it, since a branch around each load would halve a software driver's rate.
-#define STEPS(NAME, line, k)                                                                       \
-    vec4 steps;                                                                                    \
-    if (WHOLE_QUADS || NAME##_pattern == QUADS) {                                                  \
-        steps = NAME##_load4(line + k * push.NAME##_step, push.NAME##_step, 4u);                   \
-    } else {                                                                                       \
-        UNROLL for (uint i = 0; i < 4u; i++) steps[i] = NAME##_load(line + min(k + i, k_end - 1u) * push.NAME##_step); \
-        steps = mix(vec4(0), steps, first(k_end - k));                                             \
-    }                                                                                              \
-    return steps
+// Defines a function that loads four elements of a row from k on, a multiple of 4 below k_end.
+// Elements past k_end load the last one and become zero, since a branch around each load would
+// halve a software driver's rate.
+#define DEFINE_LOAD4(FUNCTION, NAME)                                                     \
+    vec4 FUNCTION(uint start, uint k) {                                                  \
+        uint step = push.NAME##_step;                                                    \
+        if (WHOLE_VEC4S || NAME##_pattern == QUADS) return NAME##_load4(start + k * step, step, 4u); \
+        vec4 values = vec4(NAME##_load(start + k * step),                                \
+                           NAME##_load(start + min(k + 1u, k_end - 1u) * step),          \
+                           NAME##_load(start + min(k + 2u, k_end - 1u) * step),          \
+                           NAME##_load(start + min(k + 3u, k_end - 1u) * step));         \
+        return mix(vec4(0), values, first(k_end - k));                                   \
+    }
+DEFINE_LOAD4(load_a4, a)
+DEFINE_LOAD4(load_matrix_b4, b)
 
-vec4 a_quad(uint line, uint k) { STEPS(a, line, k); }
-
-// What k means in every row of b: a channel, and how far into the window it lies.
+// A k as a position in the filter: its channel, and its tap's distance from the window's corner.
+// Where b is no image, the channel is k itself.
 struct Tap { uint channel; uvec2 shift; };
 
 Tap b_tap(uint k) {
@@ -114,29 +122,31 @@ Tap b_tap(uint k) {
     return Tap(k - tap * padded, uvec2(tap % window * DILATION_X, tap / window * DILATION_Y));
 }
 
-vec4 b_quad(uvec2 line, Tap tap) {
-    if (WINDOW_WIDTH == 0u) { STEPS(b, line.x, tap.channel); }
-    uvec2 spread = uvec2(SPREAD_X, SPREAD_Y), at = line + tap.shift;
-    uvec2 pixel = at / spread;  // left of or above the image, `at` has wrapped to a huge number
+// Loads four elements of b, be it a matrix or an image. `start` is from b_row_start().
+vec4 load_b4(uvec2 start, Tap tap) {
+    if (WINDOW_WIDTH == 0u) return load_matrix_b4(start.x, tap.channel);
+    uvec2 spread = uvec2(SPREAD_X, SPREAD_Y), position = start + tap.shift;
+    uvec2 pixel = position / spread;  // left of or above the image, `position` has wrapped to a huge number
     vec4 values = vec4(0);
-    if (pixel.x < push.width && pixel.y < push.height && pixel * spread == at) {
-        uint place = b_base + tap.channel * push.b_step + pixel.y * push.image_line + pixel.x * push.b_row;
-        values = b_load4(place, push.b_step, WHOLE_QUADS ? 4u : push.channels - tap.channel);
+    if (pixel.x < push.width && pixel.y < push.height && pixel * spread == position) {
+        uint offset = b_base + tap.channel * push.b_step + pixel.y * push.image_line + pixel.x * push.b_row;
+        values = b_load4(offset, push.b_step, WHOLE_VEC4S ? 4u : push.channels - tap.channel);
     }
     return values;
 }
 
-vec4 b_quad(uvec2 line, uint k) { return b_quad(line, b_tap(k)); }
+vec4 load_b4(uvec2 start, uint k) { return load_b4(start, b_tap(k)); }
 
-// Stores y[i, j..j+3], as far as they exist.
-void finish(uint i, uint j, vec4 sums) {
+// Applies the epilogue to the sums for y[i, j] to y[i, j + 3], and stores those that exist.
+void store_result(uint i, uint j, vec4 sums) {
     if (i < push.m && j < push.n) {
-        uint row = y_row_of(i), place = y_base + row * push.y_row + j * push.y_step;
+        uint row = y_row_of(i), offset = y_base + row * push.y_row + j * push.y_step;
         if (table_present && row == UNUSED) return;
-        store_finished(sums, place, push.y_step, push.n - j, first_channel + i, BY_GROUP ? first_channel + j : j);
+        store_with_epilogue(sums, offset, push.y_step, push.n - j, first_channel + i, BY_GROUP ? first_channel + j : j);
     }
 }
 
-float accumulate(float sum, vec4 u, vec4 v) {
+// Returns sum + dot(u, v), as a chain of four multiply-adds.
+float add_dot(float sum, vec4 u, vec4 v) {
     return fma(u.w, v.w, fma(u.z, v.z, fma(u.y, v.y, fma(u.x, v.x, sum))));
 }

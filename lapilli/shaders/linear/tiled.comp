@@ -1,40 +1,45 @@
-// A GEMM through shared memory: the default on GPUs.
-// A workgroup stages 16 steps of k for its TILE_M x TILE_N tile, and an invocation keeps ROWS rows
-// by COLUMN_QUADS quads of it in registers. Each 64 invocations cover an 8 x 8 block of such
-// shares, so a subgroup of any size reads few distinct words, and those from distinct banks.
+// A GEMM through shared memory, which is the default on GPUs without matrix hardware.
+// A workgroup stages TILE_K elements of each row of its tile, and an invocation accumulates ROWS rows
+// by COLUMN_VEC4S vec4s of results in registers. Each 64 invocations form an 8 x 8 block, so a
+// subgroup of any size reads few distinct words, and those from distinct banks.
+// With QUANTIZED, b is dequantised as it is fetched.
 #version 450
 #include "include/common.glsl"
 #include "linear/operands.glsl"
 
 layout(constant_id = 25) const uint ROWS = 4;
-layout(constant_id = 26) const uint COLUMN_QUADS = 1;
-const uint STEP = 16, PIECE = 4, DEPTH = STEP / PIECE;
-#define Piece vec4
-uvec2 spot_across(uint index, uint rows) { return uvec2(index % rows, index / rows * PIECE); }
-vec4 a_piece(uint line, uint k) { STEPS(a, line, k); }
+layout(constant_id = 26) const uint COLUMN_VEC4S = 1;
+const uint TILE_K = 16, FRAGMENT = 4, K_VEC4S = TILE_K / FRAGMENT;
+#define Fragment vec4
+uvec2 transposed_coordinates(uint index, uint rows) { return uvec2(index % rows, index / rows * FRAGMENT); }
+vec4 load_a_fragment(uint start, uint k) { return load_a4(start, k); }
 #ifdef QUANTIZED
 #include "quantized/blocks.glsl"
 WEIGHT_WORDS(b)
-vec4 b_piece(uint line, uint k) { return dequantize_run(Row(0u, FORMAT, line, push.k / 32u), k)[0]; }
+vec4 load_b_fragment(uint start, uint k) { return dequantize_run(Row(0u, FORMAT, start, push.k / 32u), k)[0]; }
 #else
-vec4 b_piece(uint line, uint k) { STEPS(b, line, k); }
+vec4 load_b_fragment(uint start, uint k) { return load_matrix_b4(start, k); }
 #endif
-vec4 image_piece(uint place) { return a_load4(place, 1u, 4u); }
+vec4 load_image_fragment(uint offset) { return a_load4(offset, 1u, 4u); }
 #include "linear/staging.glsl"
 
-const uint DOWN = TILE_M / ROWS, ACROSS = TILE_N / (4u * COLUMN_QUADS);
-// Padding puts the 8 vec4s that are written or read together into 8 different groups of banks.
-// Column j lies in strip j % 4, so that the invocations' quads of columns interleave.
+const uint THREADS_M = TILE_M / ROWS, THREADS_N = TILE_N / (4u * COLUMN_VEC4S);
+// The tiles are [k / 4][row]. Padding puts the 8 vec4s that are written or read together into 8
+// different groups of banks. b's row j lies in strip j % 4, so that neighbours read neighbours.
 const uint A_PITCH = TILE_M + 2u, B_PITCH = TILE_N + 10u;
 const uint STRIP = TILE_N / 4u + (B_ALONG_K ? 1u : 2u);
-shared vec4 a_tile[DEPTH * A_PITCH];
-shared vec4 b_tile[DEPTH * B_PITCH];
+shared vec4 a_tile[K_VEC4S * A_PITCH];
+shared vec4 b_tile[K_VEC4S * B_PITCH];
 
+// Moves the fetched step from registers into shared memory.
 void stage() {
-    UNROLL for (uint s = 0; s < A_SHARE; s++) a_tile[a_spot(s).y / 4u * A_PITCH + a_spot(s).x] = a_staged(s);
-    UNROLL for (uint s = 0; s < B_SHARE; s++) {
-        uvec2 at = b_spot(s);
-        b_tile[at.y / 4u * B_PITCH + at.x % 4u * STRIP + at.x / 4u] = b_staged(s);
+    UNROLL for (uint f = 0; f < A_FRAGMENTS; f++) {
+        uvec2 at = a_coordinates(f);
+        a_tile[at.y / 4u * A_PITCH + at.x] = a_fragment(f);
+    }
+    UNROLL for (uint f = 0; f < B_FRAGMENTS; f++) {
+        uvec2 at = b_coordinates(f);
+        b_tile[at.y / 4u * B_PITCH + at.x % 4u * STRIP + at.x / 4u] = b_fragment(f);
     }
 }
 
@@ -43,34 +48,34 @@ void main() {
     load_code_books();
 #endif
     if (!locate_tile()) return;
-    find_lines(1u, 1u);
-    uint block = LANE / 64u, blocks_across = max(ACROSS / 8u, 1u);
-    uint across = block % blocks_across * 8u + LANE % 8u;
-    uint down = block / blocks_across * 8u + LANE / 8u % 8u;
-    vec4 sums[ROWS * COLUMN_QUADS];
-    UNROLL for (uint i = 0; i < ROWS * COLUMN_QUADS; i++) sums[i] = vec4(0);
+    locate_fragments(1u, 1u);
+    uint block = LANE / 64u, blocks_n = max(THREADS_N / 8u, 1u);
+    uint thread_n = block % blocks_n * 8u + LANE % 8u;
+    uint thread_m = block / blocks_n * 8u + LANE / 8u % 8u;
+    vec4 sums[ROWS * COLUMN_VEC4S];
+    UNROLL for (uint i = 0; i < ROWS * COLUMN_VEC4S; i++) sums[i] = vec4(0);
 
     fetch(k_begin);
-    for (uint k = k_begin; k < k_end; k += STEP) {
+    for (uint k = k_begin; k < k_end; k += TILE_K) {
         stage();
         barrier();
-        fetch(k + STEP);
-        // Unrolled, a compiler hoists all four steps' loads, and runs out of registers.
-        [[dont_unroll]] for (uint d = 0; d < DEPTH; d++) {
+        fetch(k + TILE_K);
+        // If this were unrolled, a compiler would hoist all of its loads, and run out of registers.
+        [[dont_unroll]] for (uint d = 0; d < K_VEC4S; d++) {
             vec4 rows[ROWS];
-            UNROLL for (uint i = 0; i < ROWS; i++) rows[i] = a_tile[d * A_PITCH + i * DOWN + down];
-            UNROLL for (uint j = 0; j < 4u * COLUMN_QUADS; j++) {
-                vec4 column = b_tile[d * B_PITCH + j % 4u * STRIP + j / 4u * ACROSS + across];
+            UNROLL for (uint i = 0; i < ROWS; i++) rows[i] = a_tile[d * A_PITCH + i * THREADS_M + thread_m];
+            UNROLL for (uint j = 0; j < 4u * COLUMN_VEC4S; j++) {
+                vec4 column = b_tile[d * B_PITCH + j % 4u * STRIP + j / 4u * THREADS_N + thread_n];
                 UNROLL for (uint i = 0; i < ROWS; i++) {
-                    uint at = i * COLUMN_QUADS + j / 4u;
-                    sums[at][j % 4u] = accumulate(sums[at][j % 4u], rows[i], column);
+                    uint s = i * COLUMN_VEC4S + j / 4u;
+                    sums[s][j % 4u] = add_dot(sums[s][j % 4u], rows[i], column);
                 }
             }
         }
         barrier();
     }
-    UNROLL for (uint i = 0; i < ROWS * COLUMN_QUADS; i++) {
-        uint column = (i % COLUMN_QUADS * ACROSS + across) * 4u;
-        finish(tile_row + i / COLUMN_QUADS * DOWN + down, tile_column + column, sums[i]);
+    UNROLL for (uint s = 0; s < ROWS * COLUMN_VEC4S; s++) {
+        uint column = (s % COLUMN_VEC4S * THREADS_N + thread_n) * 4u;
+        store_result(tile_row + s / COLUMN_VEC4S * THREADS_M + thread_m, tile_column + column, sums[s]);
     }
 }

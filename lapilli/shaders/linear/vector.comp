@@ -1,42 +1,44 @@
-// A GEMM of at most 8 rows (TILE_M), which is bound by reading b once.
-// A team of neighbouring invocations computes one quad of columns, each member a share of k.
+// A matrix-vector product for up to 8 rows of a (TILE_M), in any layout and with no subgroup
+// operations: the general form of matvec.comp. A team of TEAM neighbouring invocations computes four
+// columns, each of its members over every TEAM-th vec4 of k.
 #version 450
 #include "include/common.glsl"
 #include "linear/operands.glsl"
 
 layout(constant_id = 23) const uint TEAM = 1;  // a power of two
-shared vec4 shares[GROUP_SIZE];
+shared vec4 partial_sums[GROUP_SIZE];
 
-vec4 team_total(vec4 mine) {
-    if (TEAM == 1u) return mine;
-    shares[LANE] = mine;
+// Adds up a value over each team, as a tree. Only a team's first invocation gets the whole sum.
+vec4 team_sum(vec4 value) {
+    if (TEAM == 1u) return value;
+    partial_sums[LANE] = value;
     barrier();
-    UNROLL for (uint reach = TEAM / 2u; reach > 0u; reach /= 2u) {
-        if (LANE % TEAM < reach) shares[LANE] += shares[LANE + reach];
+    UNROLL for (uint distance = TEAM / 2u; distance > 0u; distance /= 2u) {
+        if (LANE % TEAM < distance) partial_sums[LANE] += partial_sums[LANE + distance];
         barrier();
     }
-    return shares[LANE];
+    return partial_sums[LANE];
 }
 
 void main() {
     if (!locate_tile()) return;
     uint column = tile_column + LANE / TEAM * 4u, member = LANE % TEAM;
-    uvec2 columns[4];
-    UNROLL for (uint j = 0; j < 4u; j++) columns[j] = b_line(column + j);
-    uint rows[TILE_M];
+    uvec2 b_starts[4];
+    UNROLL for (uint j = 0; j < 4u; j++) b_starts[j] = b_row_start(column + j);
+    uint a_starts[TILE_M];
     vec4 sums[TILE_M];
-    UNROLL for (uint i = 0; i < TILE_M; i++) { rows[i] = a_line(tile_row + i); sums[i] = vec4(0); }
+    UNROLL for (uint i = 0; i < TILE_M; i++) { a_starts[i] = a_row_start(tile_row + i); sums[i] = vec4(0); }
 
     for (uint k = k_begin + 4u * member; k < k_end; k += 4u * TEAM) {
-        vec4 right[4];
-        UNROLL for (uint j = 0; j < 4u; j++) right[j] = b_quad(columns[j], k);
+        vec4 b_values[4];
+        UNROLL for (uint j = 0; j < 4u; j++) b_values[j] = load_b4(b_starts[j], k);
         UNROLL for (uint i = 0; i < TILE_M; i++) {
-            vec4 row = a_quad(rows[i], k);
-            UNROLL for (uint j = 0; j < 4u; j++) sums[i][j] = accumulate(sums[i][j], row, right[j]);
+            vec4 a_values = load_a4(a_starts[i], k);
+            UNROLL for (uint j = 0; j < 4u; j++) sums[i][j] = add_dot(sums[i][j], a_values, b_values[j]);
         }
     }
     UNROLL for (uint i = 0; i < TILE_M; i++) {
-        vec4 whole = team_total(sums[i]);
-        if (member == 0u) finish(tile_row + i, column, whole);
+        vec4 sum = team_sum(sums[i]);
+        if (member == 0u) store_result(tile_row + i, column, sum);
     }
 }

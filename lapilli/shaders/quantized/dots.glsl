@@ -1,53 +1,59 @@
-// The core of the products of few rows: ROWS rows of x with COLUMNS rows of a weight, which are read
-// once. TEAM invocations share them. Each takes a run from both halves of a group at a time, since
-// most formats keep those in the same bytes.
+// The loop over k and the reduction of the quantised matrix-vector kernels on a GPU.
+// software/dots.glsl offers the same names for lavapipe, so the kernels' bodies serve both.
+//
+// A team of TEAM invocations computes the dot products of ROWS rows of x with COLUMNS rows of a weight,
+// which it reads once. An invocation takes a run from each half of a group of 32 at a time, since most
+// formats keep those in the low and high nibbles of the same bytes.
 #include "quantized/runs.glsl"
-layout(constant_id = 43) const uint TEAM = 1;  // one invocation, or the workgroup
-const uint SHARERS = 4u / RUN_WORDS;           // of a group
+layout(constant_id = 43) const uint TEAM = 1;  // one invocation, or the whole workgroup
+const uint LANES_PER_GROUP = 4u / RUN_WORDS;
 
 #define TEAM_INDEX (LANE / TEAM)
 
-// How a kernel reads the binding NAME, whose number is SLOT.
+// These read from the binding NAME, whose number is SLOT: a word, a run of words, four floats or eight.
 #define READ_WORD(SLOT, NAME, i) NAME##_words[push.NAME##_offset + i]
 #define READ_RUN(SLOT, NAME, i, word) RUN_OF(NAME, i + word)
-#define READ_QUAD(SLOT, NAME, row, i, within) NAME##_load4(i + within, 1u, 4u)
+#define READ_VEC4(SLOT, NAME, row, i, within) NAME##_load4(i + within, 1u, 4u)
 #define READ_VEC8(SLOT, NAME, row, i, within) VEC8_FLOATS(NAME, i + within)
 
-vec2 run_scaling(Row row, uint group, uint within) { return load_scale_and_offset(row, group, within); }
+vec2 run_scale_and_offset(Row row, uint group, uint within) { return load_scale_and_offset(row, group, within); }
 
-shared vec4 shares[TEAM];
+shared vec4 partial_sums[TEAM];
 
-// The sum over the team, in its first invocation.
-vec4 team_total(vec4 own) {
-    if (TEAM == 1u) return own;
+// Adds up a value over the team. Only its first invocation gets the whole sum.
+vec4 team_sum(vec4 value) {
+    if (TEAM == 1u) return value;
 #ifdef SUBGROUP_ARITHMETIC
-    own = subgroupAdd(own);
+    value = subgroupAdd(value);
     uint count = gl_NumSubgroups;
-    if (count == 1u) return own;
-    if (subgroupElect()) shares[gl_SubgroupID] = own;
+    if (count == 1u) return value;
+    if (subgroupElect()) partial_sums[gl_SubgroupID] = value;
 #else
     uint count = TEAM;
-    shares[LANE] = own;
+    partial_sums[LANE] = value;
 #endif
     barrier();
-    own = shares[0];
-    for (uint i = 1u; LANE == 0u && i < count; i++) own += shares[i];
+    value = partial_sums[0];
+    for (uint i = 1u; LANE == 0u && i < count; i++) value += partial_sums[i];
     barrier();
-    return own;
+    return value;
 }
 
-void dot_products(out vec4 sums[SUMS], Row row, Span span, uint first_group, uint end_group) {
+// Gives each invocation its part of the dot products over a range of groups. `row` says which weight
+// they are of, and in what format.
+void dot_products(out vec4 sums[SUMS], Row row, WeightRows rows, uint first_group, uint end_group) {
     UNROLL for (uint s = 0; s < SUMS; s++) sums[s] = vec4(0);
-    uint member = LANE % TEAM, sharers = TEAM > 1u ? SHARERS : 1u, within = member % sharers * 4u * RUN_WORDS;
-    [[dont_unroll]] for (uint group = first_group + member / sharers; group < end_group; group += TEAM / sharers) {
-        add_run(sums, row, span, group, within);
-        add_run(sums, row, span, group, within + 16u);
+    uint member = LANE % TEAM, lanes = TEAM > 1u ? LANES_PER_GROUP : 1u, within = member % lanes * 4u * RUN_WORDS;
+    [[dont_unroll]] for (uint group = first_group + member / lanes; group < end_group; group += TEAM / lanes) {
+        accumulate_run(sums, row, rows, group, within);
+        accumulate_run(sums, row, rows, group, within + 16u);
     }
 }
 
-// In TURNS calls each of the team's totals comes to one invocation, with its place. The others get one past the last.
-const uint TURNS = SUMS;
-vec4 own_total(vec4 sums[SUMS], uint turn, out uint s) {
-    s = LANE % TEAM == 0u ? turn : SUMS;
-    return team_total(sums[turn]);
+// The whole team calls this for each of STORE_ROUNDS rounds. An invocation that gets a finished sum to
+// store gets its number in s, and the others get an s of SUMS or more.
+const uint STORE_ROUNDS = SUMS;
+vec4 reduce_for_store(vec4 sums[SUMS], uint round, out uint s) {
+    s = LANE % TEAM == 0u ? round : SUMS;
+    return team_sum(sums[round]);
 }

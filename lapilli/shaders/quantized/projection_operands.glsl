@@ -1,5 +1,6 @@
-// With NORMED, x first goes through an RMS norm. With GATED, the one result is the first product's
-// activation times the second. `vectors` holds the norm's weight and then each bias.
+// The bindings and constants of the fused projections: y0 = x @ w0.T, and likewise y1 and y2.
+// Weight i has n<i> rows that lie row<i> apart. `vectors` holds the norm's weight, and then each
+// bias from bias<i> on, since a kernel has only eight bindings.
 layout(push_constant) uniform Push {
     uint first_group, m, k, x_offset, x_row, vectors_offset;
     uint w0_offset, w1_offset, w2_offset, y0_offset, y1_offset, y2_offset;
@@ -8,11 +9,11 @@ layout(push_constant) uniform Push {
     ADDRESS_FIELDS
 } push;
 layout(constant_id = 9) const uint ACTIVATION = 0;
-layout(constant_id = 10) const bool GATED = false;
-layout(constant_id = 11) const bool NORMED = false;
+layout(constant_id = 10) const bool GATED = false;   // the only result is activation(x @ w0.T) * (x @ w1.T)
+layout(constant_id = 11) const bool NORMED = false;  // x first goes through an RMS norm
 layout(constant_id = 12) const bool NORM_WEIGHT = false;
 layout(constant_id = 13) const uint BIASED = 0;  // a bit for each product
-layout(constant_id = 14) const uint FORMAT1 = 0;
+layout(constant_id = 14) const uint FORMAT1 = 0;  // FORMAT is w0's
 layout(constant_id = 15) const uint FORMAT2 = 0;
 
 #include "include/elements.glsl"

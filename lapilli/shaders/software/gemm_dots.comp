@@ -14,12 +14,12 @@ void main() {
     if (!locate_tile()) return;
     uint rows[TILE_M];
     vec4 sums[TILE_M];
-    UNROLL for (uint i = 0; i < TILE_M; i++) { rows[i] = a_line(i); sums[i] = vec4(0); }
+    UNROLL for (uint i = 0; i < TILE_M; i++) { rows[i] = a_row_start(i); sums[i] = vec4(0); }
     uint k = k_begin;
     [[dont_unroll]] do {
         UNROLL for (uint d = 0; d < DEPTH; d++) {
             vec4 right;
-            UNROLL for (uint j = 0; j < 4u; j++) right[j] = dealt(Words(ADDRESS(1, b, b_line(tile_column + j).x + k)), d * GROUP_SIZE);
+            UNROLL for (uint j = 0; j < 4u; j++) right[j] = dealt(Words(ADDRESS(1, b, b_row_start(tile_column + j).x + k)), d * GROUP_SIZE);
             UNROLL for (uint i = 0; i < TILE_M; i++) {
                 sums[i] = fma(vec4(dealt(Words(ADDRESS(0, a, rows[i] + k)), d * GROUP_SIZE)), right, sums[i]);
             }
@@ -30,5 +30,5 @@ void main() {
     UNROLL for (uint i = 0; i < TILE_M; i++) {
         UNROLL for (uint reach = 1u; reach < GROUP_SIZE; reach *= 2u) sums[i] += subgroupShuffleXor(sums[i], reach);
     }
-    finish(lane, tile_column, mix(sums[TILE_M - 1u], sums[0], bvec4(lane == 0u)));
+    store_result(lane, tile_column, mix(sums[TILE_M - 1u], sums[0], bvec4(lane == 0u)));
 }

@@ -37,7 +37,7 @@ void main() {
         if (scale_present) scales[q] = scale_load4(feature, 1u, counts[q]);
         if (bias_present) biases[q] = bias_load4(feature, 1u, counts[q]);
         UNROLL for (uint j = 0; j < 4u; j++) {
-            lines[4u * q + j] = HOLD_A ? a_line(own[q] + j) : b_line(own[q] + j).x;
+            lines[4u * q + j] = HOLD_A ? a_row_start(own[q] + j) : b_row_start(own[q] + j).x;
         }
     }
 
@@ -58,7 +58,7 @@ void main() {
             vec4 loaded[LOADS];
             UNROLL for (uint l = 0; l < LOADS; l++) {
                 loaded[l] = vec4(0);
-                if (steps[l] < k_end) loaded[l] = HOLD_A ? b_quad(b_line(at), taps[l]) : a_quad(a_line(at), steps[l]);
+                if (steps[l] < k_end) loaded[l] = HOLD_A ? load_b4(b_row_start(at), taps[l]) : load_a4(a_row_start(at), steps[l]);
             }
             uint slot = (at - begin) * 2u * GROUP_SIZE + lane;
             vec4 sums[2] = vec4[](vec4(0), vec4(0));
@@ -71,7 +71,7 @@ void main() {
                     UNROLL for (uint d = l * GROUP_SIZE; d < min((l + 1u) * GROUP_SIZE, DEPTH); d++) {
                         vec4 passed = subgroupShuffle(loaded[l], d % GROUP_SIZE);
                         UNROLL for (uint j = 0; j < 8u; j++) {
-                            sums[j / 4u][j % 4u] = accumulate(sums[j / 4u][j % 4u], passed, panel[j * DEPTH + d]);
+                            sums[j / 4u][j % 4u] = add_dot(sums[j / 4u][j % 4u], passed, panel[j * DEPTH + d]);
                         }
                     }
                 }
@@ -79,7 +79,7 @@ void main() {
             if (last) {
                 uint across = HOLD_A ? push.y_row : push.y_step, down = HOLD_A ? push.y_step : push.y_row;
                 UNROLL for (uint q = 0; q < 2u; q++) {
-                    store_finished(sums[q], y_base + at * down + own[q] * across, across, counts[q], scales[q], biases[q]);
+                    store_with_epilogue(sums[q], y_base + at * down + own[q] * across, across, counts[q], scales[q], biases[q]);
                 }
             } else {
                 UNROLL for (uint q = 0; q < 2u; q++) waiting[slot + q * GROUP_SIZE] = joined(floatBitsToUint(sums[q]));

@@ -14,7 +14,7 @@ void main() {
     if (!locate_tile()) return;
     uvec2 columns[QUADS_N * 4u];
     UNROLL for (uint j = 0; j < QUADS_N * 4u; j++) {
-        columns[j] = b_line(tile_column + (j / 4u * GROUP_SIZE + LANE) * 4u + j % 4u);
+        columns[j] = b_row_start(tile_column + (j / 4u * GROUP_SIZE + LANE) * 4u + j % 4u);
     }
     vec4 sums[TILE_M * QUADS_N];
     UNROLL for (uint i = 0; i < TILE_M * QUADS_N; i++) sums[i] = vec4(0);
@@ -25,27 +25,27 @@ void main() {
         UNROLL for (uint j = 0; j < QUADS_N * 4u; j++) {
             if (B_ALONG_N) {
                 uint step = k + j % 4u;
-                bool inside = WHOLE_QUADS || step < k_end;
+                bool inside = WHOLE_VEC4S || step < k_end;
                 vec4 across = b_load4(columns[j & ~3u].x + (inside ? step : k) * push.b_step, 1u, 4u);
                 across = mix(vec4(0), across, bvec4(inside));
                 UNROLL for (uint i = 0; i < 4u; i++) right[(j & ~3u) + i][j % 4u] = across[i];
             } else {
-                right[j] = b_quad(columns[j], k);
+                right[j] = load_b4(columns[j], k);
             }
         }
         vec4 loaded;
         UNROLL for (uint i = 0; i < TILE_M; i++) {
 #ifdef SUBGROUP_SHUFFLE
-            if (i % GROUP_SIZE == 0u) loaded = a_quad(a_line(tile_row + i + gl_SubgroupInvocationID), k);
+            if (i % GROUP_SIZE == 0u) loaded = load_a4(a_row_start(tile_row + i + gl_SubgroupInvocationID), k);
             vec4 row = subgroupShuffle(loaded, i % GROUP_SIZE);
 #else
-            vec4 row = a_quad(a_line(tile_row + i), k);
+            vec4 row = load_a4(a_row_start(tile_row + i), k);
 #endif
             UNROLL for (uint q = 0; q < QUADS_N; q++) {
                 vec4 s = sums[i * QUADS_N + q];
                 sums[i * QUADS_N + q] = vec4(
-                    accumulate(s.x, row, right[4u * q]), accumulate(s.y, row, right[4u * q + 1u]),
-                    accumulate(s.z, row, right[4u * q + 2u]), accumulate(s.w, row, right[4u * q + 3u]));
+                    add_dot(s.x, row, right[4u * q]), add_dot(s.y, row, right[4u * q + 1u]),
+                    add_dot(s.z, row, right[4u * q + 2u]), add_dot(s.w, row, right[4u * q + 3u]));
             }
         }
         k += 4u;
@@ -56,7 +56,7 @@ void main() {
     uint row = tile_row, last = min(tile_row + TILE_M, push.m);
     [[dont_unroll]] do {
         UNROLL for (uint i = 0; i < ROWS_AT_ONCE * QUADS_N; i++) {
-            finish(row + i / QUADS_N, tile_column + (i % QUADS_N * GROUP_SIZE + LANE) * 4u, sums[i]);
+            store_result(row + i / QUADS_N, tile_column + (i % QUADS_N * GROUP_SIZE + LANE) * 4u, sums[i]);
         }
         UNROLL for (uint i = ROWS_AT_ONCE * QUADS_N; i < TILE_M * QUADS_N; i++) {
             sums[i - ROWS_AT_ONCE * QUADS_N] = sums[i];

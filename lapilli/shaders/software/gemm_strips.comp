@@ -117,7 +117,7 @@ void main() {
             uint i = s / VECTORS, at = min(row + i + own_row, end - 1u);
             if (BY_ROW && scale_present) scales = vec4(scale_load(feature + at));
             if (BY_ROW && bias_present) biases = vec4(bias_load(feature + at));
-            store_finished(quad, y_base + at * push.y_row, push.y_step, row + i + own_row < end ? count : 0u, scales, biases);
+            store_with_epilogue(quad, y_base + at * push.y_row, push.y_step, row + i + own_row < end ? count : 0u, scales, biases);
         }
         row += ROWS;
     } while (row < end);

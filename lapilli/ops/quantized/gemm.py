@@ -1,0 +1,113 @@
+"""The GEMM kernels for a quantised weight, and which of them suit a device and a product.
+
+A few rows take a matrix-vector kernel. More rows take a float GEMM that dequantises the weight as
+it stages it, or else integer dot products with rows that have been rounded to 8 bits.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from lapilli.base.integers import ceil_div, power_of_two
+from lapilli.engine.dtypes import FLOAT16, INT32
+from lapilli.engine.layout import Layout
+from lapilli.engine.lowering.builder import Builder, moves_in, moves_in_quads
+from lapilli.engine.lowering.kernel import Kernel
+from lapilli.ops.elementwise import strided
+from lapilli.ops.linear import cooperative
+from lapilli.ops.linear.gemm import has_few_rows, shared_memory_tilings
+from lapilli.ops.linear.tiling import Product, Tiling, dispatch_tiles
+from lapilli.ops.overrides import Overridable
+from lapilli.ops.quantized.code_books import shared_bytes
+from lapilli.ops.quantized.formats import GROUP, kernel_settings
+
+MATVEC = Kernel("quantized/matvec")
+TO_BYTES, INTEGER_DOTS = Kernel("quantized/to_bytes"), Kernel("quantized/integer_dots")
+_MOST_ROWS = 2  # of x, that an invocation's registers hold beside four of the weight
+_GROUP_WORDS = 12  # of a group that `to_bytes.comp` has rounded
+
+
+@Overridable
+def candidates(b: Builder, product: Product, format: str) -> list[Tiling]:
+    """Return the tilings for a weight in this format, the default first."""
+    on_matrices, plain = _dequantizing_tilings(b, product, format)
+    if has_few_rows(product):
+        tilings = [*matvec_tilings(b, product.m, product.k), [*on_matrices, *plain][-1]]
+    else:
+        tilings = [*on_matrices, *_integer_tilings(b, product), *plain]
+    return [for_formats(b, tiling, format) for tiling in tilings]
+
+
+def for_formats(b: Builder, tiling: Tiling, *formats: str) -> Tiling:
+    """Specialise a tiling for its weights' formats. A weight that is not quantised has none."""
+    constants, defines = kernel_settings(b.target, *formats)
+    return replace(
+        tiling, constants={**tiling.constants, **constants}, defines={**tiling.defines, **defines}
+    )
+
+
+@Overridable
+def matvec_tilings(b: Builder, m: int, k: int) -> list[Tiling]:
+    """Return a matrix-vector tiling for each length of run. Its loop has about four iterations."""
+    defines = {"SUBGROUP_ARITHMETIC": "1"} if "subgroup_arithmetic" in b.target.features else {}
+    rows, tilings = min(m, _MOST_ROWS), []
+    for words in (2, 4):
+        team = min(max(power_of_two(k // (8 * words)) // 4, 32), b.group_size())
+        constants = {"ROWS": rows, "TEAM": team, "RUN_WORDS": words}
+        form = (MATVEC, rows, 4, team, constants, defines)
+        tilings.append(Tiling(f"matvec-{8 * words}", *form, convert_left=left_in_vec4s))
+    return tilings
+
+
+def in_vec4s(b: Builder, x: Layout) -> Layout:
+    """Return x if its rows can be loaded four elements at a time, and else a copy that can."""
+    return x if moves_in_quads(x) else strided.padded(b, x, x.shape[-1], x.dtype)
+
+
+def left_in_vec4s(b: Builder, tiling: Tiling, product: Product) -> Layout:
+    return in_vec4s(b, product.left)
+
+
+def _dequantizing_tilings(
+    b: Builder, product: Product, format: str
+) -> tuple[list[Tiling], list[Tiling]]:
+    """Return the cooperative and the plain tilings that a float16 weight would get."""
+    dense = Layout((1, 1, product.n, product.k), (0, 0, 0, 1), 0, FLOAT16)
+    on_matrices, plain = [], []
+    for tiling in shared_memory_tilings(b, replace(product, right=dense), shared_bytes(format)):
+        is_cooperative = tiling.kernel is cooperative.COOPERATIVE
+        constants = {**tiling.constants, "RUN_WORDS": 2 if is_cooperative else 1}  # one fragment
+        quantized = replace(tiling, constants=constants, defines={"QUANTIZED": "1"})
+        if is_cooperative:
+            on_matrices.append(replace(quantized, convert_left=_to_float16, run=_run_cooperative))
+        else:
+            plain.append(quantized)
+    return on_matrices, plain
+
+
+def _to_float16(b: Builder, tiling: Tiling, product: Product) -> Layout:
+    b.declare(matrix_units=FLOAT16.name, rounded=FLOAT16.name)
+    return cooperative.in_vec8s(b, product.left, FLOAT16, keep=False)
+
+
+def _run_cooperative(b: Builder, tiling: Tiling, product: Product, push: Mapping[str, int]) -> None:
+    along = {"A_ALONG_K": moves_in(cooperative.VEC8, product.left), "B_ALONG_K": True}
+    constants = {**tiling.constants, **along, "PARTIAL_K_TILE": False}
+    dispatch_tiles(b, replace(tiling, constants=constants), product, push)
+
+
+def _integer_tilings(b: Builder, product: Product) -> list[Tiling]:
+    is_offered = "integer_dot" in b.target.features and b.target.limits.invocations >= 256
+    if not (is_offered and product.round_inputs):
+        return []
+    return [Tiling("integer-64x64", INTEGER_DOTS, 64, 64, 256, convert_left=_to_bytes)]
+
+
+def _to_bytes(b: Builder, tiling: Tiling, product: Product) -> Layout:
+    """Round the left operand to 8 bits in groups of 32, much as ggml does to Q8_1."""
+    b.declare(integer_dots=8)
+    x, groups, size = product.left, product.k // GROUP, b.group_size(64)
+    rounded = b.temporary((1, 1, x.shape[2], _GROUP_WORDS * groups), INT32)
+    count = x.shape[2] * groups
+    push = {"count": count, "groups": groups, "x_row": x.strides[2], "x_step": x.strides[3]}
+    b.dispatch(TO_BYTES, ceil_div(count, size), {"x": x, "y": rounded}, push, {"GROUP_SIZE": size})
+    return rounded
