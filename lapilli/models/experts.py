@@ -134,9 +134,11 @@ class SharedExpert(nn.Module):
         self.activation = ACTIVATIONS[config.hidden_act]
         self.only_index = constant((1, 1), np.zeros, lp.int32)
 
-    def forward(self, x: Matrix, logits: Matrix, residual: Matrix) -> Matrix:
-        """Return `residual + sigmoid(logits) * mlp(x)`, for logits `[tokens, 1]`."""
+    def forward(self, x: Matrix, gate: nn.Module, residual: Matrix) -> Matrix:
+        """Return `residual + sigmoid(gate(x)) * mlp(x)`."""
+        # Capture fuses the products of x in their order: this pair, and then the two routers.
         hidden = self.activation(self.gate_proj(x)) * self.up_proj(x)
+        logits = gate(x)
         has_adapter = type(self.down_proj) is not nn.Linear
         if len(x) > _FEW_TOKENS or has_adapter:
             result: Matrix = residual + ops.sigmoid(logits) * self.down_proj(hidden)
@@ -168,10 +170,9 @@ class SparseMoeBlock(nn.Module):
 
         The experts' last kernel adds the residual, which saves a dispatch.
         """
-        router_logits = self.gate(x)
-        if self.shared_expert is not None and self.shared_expert_gate is not None:
-            residual = self.shared_expert(x, self.shared_expert_gate(x), residual)
-        result: Matrix = self.experts(x, router_logits, residual, scale=scale)
+        if self.shared_expert is not None:
+            residual = self.shared_expert(x, self.shared_expert_gate, residual)
+        result: Matrix = self.experts(x, self.gate(x), residual, scale=scale)
         return result
 
 

@@ -166,9 +166,9 @@ def test_a_recorded_hazard_leaves_a_trace_with_its_op(emulated):
 def test_a_read_past_a_matrix_is_reported_though_its_pooled_buffer_goes_on(monkeypatch):
     """The fault leaves the values right."""
     glslang.skip_if_any({"cooperative_matrix"} & set(glslang.missing_features()))
-    clamp, source = "min(row, push.m - a_rows)", cooperative.COOPERATIVE.text
+    clamp, source = "a_row_start(min(row, push.m - a_rows))", cooperative.COOPERATIVE.text
     assert clamp in source
-    source = source.replace(clamp, "row")
+    source = source.replace(clamp, "row * push.a_row")
     monkeypatch.setattr(cooperative, "COOPERATIVE", Kernel("planted", source=source))
     with lp.Engine("emulated:nvidia-ampere") as engine:
         x = engine.matrix(np.ones((63, 96)), "float16")  # its buffer has room for 64 rows

@@ -120,7 +120,7 @@ class Tiling:
     defines: Mapping[str, str] = field(default_factory=dict)
     subgroup_size: int = 0  # unless this is 0, the kernel needs full subgroups of that size
     split_at: int = 32  # split-K may cut the sum at multiples of this
-    # This returns the left operand as the kernel reads it, and declares any rounding that this takes.
+    # This returns the left operand as the kernel reads it, and declares any rounding of it.
     convert_left: Callable[[Builder, "Tiling", Product], Layout] = _unconverted
     # This makes the dispatches, given the sizes, the splits and y's strides as push constants.
     run: Callable[[Builder, "Tiling", Product, Mapping[str, int]], None] = dispatch_tiles
