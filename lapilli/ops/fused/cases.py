@@ -72,7 +72,8 @@ def _quantized_projections(formats: tuple[str, ...]) -> list[Case]:
     return _cases("_".join(formats), "fused_projections", parts, inputs)
 
 
-FORMAT_GROUPS = [tuple(FORMATS)[at : at + 3] for at in range(0, len(FORMATS), 3)]
+# The last group is filled up from the start, since a lone product is not fused.
+FORMAT_GROUPS = [(*FORMATS, *FORMATS)[at : at + 3] for at in range(0, len(FORMATS), 3)]
 _NUMBER = (None, "float")
 CASES = [
     *PROJECTIONS,
