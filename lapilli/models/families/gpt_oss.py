@@ -140,5 +140,5 @@ class GptOss(Llama):
         return stack_experts(tensors, config.experts, interleaved=True)
 
     @classmethod
-    def tensors_from_gguf(cls, tensors: Checkpoint, config: Any) -> Checkpoint:
+    def tensors_from_gguf(cls, tensors: Checkpoint, config: GptOssConfig) -> Checkpoint:
         return stack_experts(super().tensors_from_gguf(tensors, config), config.experts)
