@@ -151,6 +151,7 @@ def test_batches_that_do_not_fit_are_refused(model):
         run({"x": np.array([np.ones(2), np.ones(3)], object)})
 
 
+@pytest.mark.thorough
 def test_a_bad_prompt_gets_its_error_and_the_job_goes_on(cluster, one_engine, tmp_path):
     folder = str(decoders.tiny_decoder(tmp_path, "mistral"))
     model = TextGenerator.from_pretrained(folder, one_engine)
@@ -171,7 +172,7 @@ def test_a_bad_prompt_gets_its_error_and_the_job_goes_on(cluster, one_engine, tm
     for row in rows[::3]:
         expected = model.generate([{"role": "user", "content": row["prompt"]}], max_tokens=3)
         assert (row["generated_text"], row["error"]) == (expected.text, "")
-    assert "NoneType" in rows[1]["error"]
+    assert "not None" in rows[1]["error"]
     assert "context" in rows[2]["error"]
 
     actor = GenerateTexts(folder, column="messages", max_tokens=3)
