@@ -178,3 +178,19 @@ def test_captured_code_gives_what_it_gives_uncaptured(one_engine, function, expe
         result = lp.capture(function)(*arguments).numpy()
     np.testing.assert_allclose(result, function(*arguments).numpy(), rtol=1e-5, atol=1e-5)
     assert [op for op in contracts(trace) if op in FUSED] == expected
+
+
+def test_only_a_query_that_sees_no_key_gives_nan_when_the_keys_are_split(one_engine):
+    def attend(q, k, mask):
+        return ops.softmax(q @ k.mT + mask) @ k
+
+    mask = np.full((2, 1, 300), -np.inf)
+    mask[1, :, :3] = 0
+    random = np.random.default_rng(0)
+    arguments = [one_engine.matrix(random.normal(size=(2, length, 16))) for length in (1, 300)]
+    arguments.append(one_engine.matrix(mask))
+    with one_engine.record() as trace:
+        result = lp.capture(attend)(*arguments).numpy()
+    assert [(op.contract.name, len(op.dispatches) > 1) for op in trace.ops] == [("attention", True)]
+    assert np.isnan(result).any((1, 2)).tolist() == [True, False]
+    np.testing.assert_allclose(result, attend(*arguments).numpy(), rtol=1e-5, atol=1e-5)

@@ -132,7 +132,7 @@ def attend(
         "PLANES_PER_LENGTH": sharing,
         "SPLIT": splits > 1,
         "SINK_PER_QUERY": sink_per_query,
-        "EMPTY_IS_NAN": empty_is_nan,
+        "EMPTY_IS_NAN": empty_is_nan and splits == 1,  # one split may see no key, and others some
     }
     buffers = {**operands, "y": partial, "blocks": _blocks(b, tiling, operands)}
     buffers |= {"lengths": lengths, "sinks": sinks if splits == 1 else None}
