@@ -103,4 +103,9 @@ CASES = [
     _down("q6_k", 50, n=36, round_inputs=True),
     _gate_up("q4_k", "q5_k", 40, n=70, round_inputs=True),
     _gate_up("q8_0", "q8_0", 11, 96),
+    # Only a long prompt gets these tiles by default. Here each expert fills one and starts another.
+    *(
+        _down("q4_0", tokens, 64, 20, round_inputs=True, choices={"grouped": tile})
+        for tokens, tile in ((210, "cooperative-128x64"), (110, "tiled-64x64"))
+    ),
 ]
