@@ -32,6 +32,7 @@ PROMPT, TOKENS, CONTEXT = 64, 32, 512
 _ON_THE_DEVICE = ("-ngl", "99", "-dev", "Vulkan0")
 _ENVIRONMENT = {"GGML_VK_VISIBLE_DEVICES": "0"}
 _STUB_TOKENS = 400
+_MIXED = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s")
 # The repository of each Q8_0 file, and llama.cpp's name for its pre-tokenizer.
 PUBLISHED = {
     "granite": ("ibm-granite/granite-3.1-1b-a400m-instruct", "refact"),
@@ -65,10 +66,25 @@ def model_file(kind: str) -> Path:
             names = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
             files = [ModelFiles(decoders.SMOL).require(name) for name in names]
             decoders.to_gguf(files[0].parent, part, kind)
+        elif kind == "mixed":
+            quantize_mixed(model_file("F16"), part)
         else:
             llama("quantize", model_file("F16"), part, kind)
         part.rename(path)
     return path
+
+
+def quantize_mixed(source: Path, target: Path) -> None:
+    """Write a Q8_0 file that also holds MXFP4 and each format with a code book.
+
+    Of SmolLM2's weights only ffn_down has rows of whole blocks of 256, so those go there.
+    """
+    importance, licence = FILES / "importance.gguf", Path(__file__).parents[2] / "LICENSE"
+    options = ("-c", CONTEXT, "--chunks", 1, "-dev", "none")
+    llama("imatrix", "-m", source, "-f", licence, "-o", importance, *options)
+    kinds = [rf"blk\.{layer}\.ffn_down={name}" for layer, name in enumerate(_MIXED * 2, 12)]
+    arguments = [word for kind in (*kinds, "ffn_up=mxfp4") for word in ("--tensor-type", kind)]
+    llama("quantize", "--imatrix", importance, *arguments, source, target, "Q8_0")
 
 
 def published_file(name: str) -> Path:
@@ -227,7 +243,7 @@ def report(given: argparse.Namespace) -> None:
         drivers.install()
     paths = []
     if "dense" in given.models:
-        paths += map(model_file, (*TIMED, "Q4_K_M"))
+        paths += map(model_file, (*TIMED, "Q4_K_M", "mixed"))
         if "speed" in given.checks:
             print(speeds(given.rounds, given.cards), end="\n\n", flush=True)
     if "experts" in given.models:
