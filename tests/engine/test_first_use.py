@@ -181,7 +181,7 @@ SPECIAL_FAULTS = {
     ),
     "head width": (
         attention_tiles.COOPERATIVE,
-        "KEY_QUADS == 32u",
+        "KEY_VEC4S == 32u",
         lambda engine: engine.plan(ops.attention, *[_half(1, 40, 128)] * 3),
         lambda engine: engine.plan(ops.attention, *[_half(1, 40, 64)] * 3),
     ),

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention, fused so that its memory grows only with the length."""
+"""Scaled dot-product attention: the op, its checks, and its reference with an error bound."""
 
 import math
 from typing import Any
@@ -165,30 +165,30 @@ def reference(
     heads = max(map(heads_of, (q, k, v))) if heads_of(q) else 0
     k, v = (x.repeat(heads // heads_of(x), -3) if x.ndim > 2 else x for x in (k, v))
     queries, keys = q.shape[-2], k.shape[-2]
-    planes = np.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+    leading = np.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
     q = bounds.wide(q) * (q.shape[-1] ** -0.5 if scale is None else scale)
-    masks = None if mask is None else np.broadcast_to(mask, (*planes, queries, keys))
-    value, error = np.zeros((2, *planes, queries, v.shape[-1]))
+    masks = None if mask is None else np.broadcast_to(mask, (*leading, queries, keys))
+    value, error = np.zeros((2, *leading, queries, v.shape[-1]))
     ends = np.asarray(keys)
     if lengths is not None:
-        shape = lowering.aligned_lengths(lengths.shape, len(planes))
+        shape = lowering.aligned_lengths(lengths.shape, len(leading))
         ends = lengths.clip(0, keys).reshape(*shape, 1, 1)
         k, v = (np.where(np.arange(keys)[:, None] < ends, bounds.wide(x), 0) for x in (k, v))
     if sinks is not None:
-        sinks = bounds.wide(sinks).reshape((-1, 1, 1) if planes else (1, 1))
-    step = max(1, _SCORES_AT_ONCE // max(1, keys * math.prod(planes)))
+        sinks = bounds.wide(sinks).reshape((-1, 1, 1) if leading else (1, 1))
+    step = max(1, _SCORES_AT_ONCE // max(1, keys * math.prod(leading)))
     for start in range(0, queries if keys else 0, step):
         rows = np.s_[..., start : start + step, :]
-        added = np.zeros(1) if masks is None else masks[rows]
-        added = np.where(added, 0, -np.inf) if added.dtype == BOOL else bounds.wide(added)
-        behind = np.arange(queries)[start : start + step, None] + ends - queries - np.arange(keys)
-        seen = (np.arange(keys) < ends) & (behind >= 0 if causal else True)
-        added = np.where(seen & (np.abs(behind) < (window or np.inf)), added, -np.inf)
+        bias = np.zeros(1) if masks is None else masks[rows]
+        bias = np.where(bias, 0, -np.inf) if bias.dtype == BOOL else bounds.wide(bias)
+        distance = np.arange(queries)[start : start + step, None] + ends - queries - np.arange(keys)
+        visible = (np.arange(keys) < ends) & (distance >= 0 if causal else True)
+        bias = np.where(visible & (np.abs(distance) < (window or np.inf)), bias, -np.inf)
         value[rows], error[rows] = _attend(
-            q[rows], k, bounds.wide(v), added, sinks, matrix_units, key_rounding
+            q[rows], k, bounds.wide(v), bias, sinks, matrix_units, key_rounding
         )
         if empty_is_nan:
-            value[rows] = np.where(np.isneginf(added).all(-1, keepdims=True), np.nan, value[rows])
+            value[rows] = np.where(np.isneginf(bias).all(-1, keepdims=True), np.nan, value[rows])
     return Expected(value, error)
 
 
@@ -196,13 +196,14 @@ def _attend(
     q: Array,
     k: Array,
     v: Array,
-    added: Array,
+    bias: Array,
     sinks: Array | None,
     matrix_units: str,
     key_rounding: float,
 ) -> Expected:
+    """Return `softmax(q @ k.T + bias) @ v` and its error bound, for queries that are scaled."""
     products = bounds.product(q, k.swapaxes(-1, -2), matrix_units)
-    scores = np.where(np.isneginf(added), -np.inf, products.value + added)
+    scores = np.where(np.isneginf(bias), -np.inf, products.value + bias)
     score_errors = products.error
     if key_rounding:
         key_errors = key_rounding * (np.abs(q) @ np.abs(k).swapaxes(-1, -2))
@@ -211,28 +212,36 @@ def _attend(
         sees_no_key = np.isneginf(scores).all(-1, keepdims=True)
         scores = np.concatenate([scores, np.where(sees_no_key, -np.inf, sinks)], -1)
         score_errors, v = _with_zeros(score_errors, -1), _with_zeros(v, -2)
-    dropped = np.isneginf(scores)
-    gaps = np.where(dropped, 0, scores - scores.max(-1, keepdims=True))
-    weights = np.where(dropped, 0, np.exp(gaps))
-    total, unsure = bounds.product(weights, np.ones((weights.shape[-1], 1)))
+    masked = np.isneginf(scores)
+    shifted = np.where(masked, 0, scores - scores.max(-1, keepdims=True))
+    probabilities = np.where(masked, 0, np.exp(shifted))
+    total, total_error = bounds.product(probabilities, np.ones((probabilities.shape[-1], 1)))
     total = np.maximum(total, 1)
-    value, error = (np.asarray(sums / total) for sums in bounds.product(weights, v, matrix_units))
-    weights /= total
+    value, error = (
+        np.asarray(sums / total) for sums in bounds.product(probabilities, v, matrix_units)
+    )
+    probabilities /= total
     if typical.mode.sums:  # the bound has room for the denominator's error, but this has none
-        error = error + np.abs(value) * unsure / total
+        error = error + np.abs(value) * total_error / total
     if matrix_units:  # weights go to float16, maybe truncated, and scaled: the tiny are 2^-29
-        error = error + np.where(dropped, 0, 2.0**-10 * weights + 2.0**-29) @ np.abs(v)
+        error = error + np.where(masked, 0, 2.0**-10 * probabilities + 2.0**-29) @ np.abs(v)
     # A score's error is a relative error of its weight, in the numerator and the denominator.
-    slip = score_errors + UNIT * (4 * np.abs(scores) + 6 * np.abs(gaps) + 32)
+    relative_errors = score_errors + UNIT * (4 * np.abs(scores) + 6 * np.abs(shifted) + 32)
     if key_rounding:
-        error = error + key_rounding * (weights @ np.abs(v))
-    shaky = weights * np.expm1(np.where(dropped, 0, np.minimum(slip, 20)))
-    error = 2 * error + shaky @ np.abs(v) + shaky.sum(-1)[..., None] * np.abs(value)
-    if (odd := ~np.isfinite(v)).any():
-        # A kernel may skip a dropped key, so a NaN in its value may or may not reach the result.
-        only_dropped = (dropped @ odd) & ~(~dropped @ odd)
-        value = np.where(only_dropped, weights @ np.where(odd, 0, v), value)
-        error = np.where(only_dropped, np.inf, error)
+        error = error + key_rounding * (probabilities @ np.abs(v))
+    probability_errors = probabilities * np.expm1(
+        np.where(masked, 0, np.minimum(relative_errors, 20))
+    )
+    error = (
+        2 * error
+        + probability_errors @ np.abs(v)
+        + probability_errors.sum(-1)[..., None] * np.abs(value)
+    )
+    if (not_finite := ~np.isfinite(v)).any():
+        # A kernel may skip a masked key, so a NaN in its value may or may not reach the result.
+        only_masked = (masked @ not_finite) & ~(~masked @ not_finite)
+        value = np.where(only_masked, probabilities @ np.where(not_finite, 0, v), value)
+        error = np.where(only_masked, np.inf, error)
     return Expected(value, error)
 
 
@@ -252,7 +261,7 @@ def _sample(
     sinks: Spec | None = None,
     **attributes: Any,
 ) -> dict[int, Array]:
-    """Lengths as in a cache that is at least half full, and holds the queries' own keys."""
+    """Return lengths as in a cache that is at least half full, and holds the queries' own keys."""
     if lengths is None:
         return {}
     keys = k.shape[-2]

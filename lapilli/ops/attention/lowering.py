@@ -1,4 +1,8 @@
-"""Attention's lowerings: tiles of queries that go through the keys once."""
+"""Lowers attention to flash attention: tiles of queries that go through the keys once.
+
+Few queries cannot fill a device, so their keys are split among workgroups and a second dispatch
+merges the results, as in flash decoding. `tiles.py` chooses the kernel and its sizes.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -12,8 +16,9 @@ from lapilli.ops import bounds
 from lapilli.ops.attention.tiles import Operands, Tiling, candidates
 from lapilli.ops.elementwise import strided
 
-BLOCKS = Kernel("attention/blocks")
+MASK_SUMMARY = Kernel("attention/blocks", "attention/mask_summary.comp")
 MERGE = Kernel("attention/merge")
+_FEWEST_KEYS_IN_SPLIT, _MOST_SPLITS = 128, 64
 
 
 class Pages(NamedTuple):
@@ -28,52 +33,41 @@ def heads_of(operand: Spec | Layout | Array) -> int:
 
 
 def _four_axes(b: Builder, view: Layout, batch: tuple[int, ...]) -> Layout:
-    """An operand as [batch, heads, length, width]."""
+    """Return an operand as [batch, heads, length, head_dim]."""
     view = view.select((None,) * max(0, 3 - view.ndim))
     inner = view.shape[-3:]
     return strided.reshaped(b, view.broadcast_to(batch + inner), math.prod(batch), *inner)
 
 
-def aligned_lengths(shape: Shape, planes: int) -> Shape:
-    """The shape of `key_lengths`, with an axis for each of those before the queries."""
-    return (*shape, *(1,) * planes)[:planes]
+def aligned_lengths(shape: Shape, leading_axes: int) -> Shape:
+    """Return the shape of `key_lengths` with an axis for each of those before the queries."""
+    return (*shape, *(1,) * leading_axes)[:leading_axes]
 
 
-def _lengths(b: Builder, given: Layout, planes: Shape) -> tuple[Layout, int]:
-    """The lengths as a vector, and how many planes in a row share each."""
-    shape = aligned_lengths(given.shape, len(planes))
+def _flat_lengths(b: Builder, lengths: Layout, leading: Shape) -> tuple[Layout, int]:
+    """Return the lengths as a vector, and how many neighbouring heads share each, or 0 for all."""
+    shape = aligned_lengths(lengths.shape, len(leading))
     axes = max((axis + 1 for axis, size in enumerate(shape) if size > 1), default=0)
-    each = strided.contiguous(b, given.view(*shape[:axes]).broadcast_to(planes[:axes]))
-    return each.view(each.size), math.prod(planes[axes:]) if axes else 0
+    flat = strided.contiguous(b, lengths.view(*shape[:axes]).broadcast_to(leading[:axes]))
+    return flat.view(flat.size), math.prod(leading[axes:]) if axes else 0
 
 
 def lower(
-    b: Builder,
-    q: Layout,
-    k: Layout,
-    v: Layout,
-    mask: Layout | None,
-    *views: Layout,
-    causal: bool,
-    scale: float | None,
-    window: int = 0,
-    empty_is_nan: bool = False,
+    b: Builder, q: Layout, k: Layout, v: Layout, mask: Layout | None, *views: Layout, **options: Any
 ) -> None:
     *optional, y = views
     key_lengths, sinks = (*optional, None, None)[:2]
-    batch, heads, queries, (keys, width) = y.shape[:-3], heads_of(y), y.shape[-2], k.shape[-2:]
+    batch, heads, queries, (keys, head_dim) = y.shape[:-3], heads_of(y), y.shape[-2], k.shape[-2:]
     if not keys:
         strided.zero(b, y)
         return
     q, k, v = (_four_axes(b, view, batch) for view in (q, k, v))
-    operands = {"q": q.broadcast_to((q.shape[0], heads, queries, width)), "k": k, "v": v}
+    rows = (q.shape[0], heads, queries)
+    operands = {"q": q.broadcast_to((*rows, head_dim)), "k": k, "v": v}
     if mask is not None:
-        operands["mask"] = _four_axes(b, mask, batch).broadcast_to(
-            (q.shape[0], heads, queries, keys)
-        )
-    lengths, sharing = _lengths(b, key_lengths, y.shape[:-2]) if key_lengths else (None, 0)
-    options: dict[str, Any] = {"causal": causal, "scale": scale, "window": window}
-    attend(b, operands, y, lengths, sharing, sinks, **options, empty_is_nan=empty_is_nan)
+        operands["mask"] = _four_axes(b, mask, batch).broadcast_to((*rows, keys))
+    lengths = _flat_lengths(b, key_lengths, y.shape[:-2]) if key_lengths else (None, 0)
+    attend(b, operands, y, *lengths, sinks, **options)
 
 
 def attend(
@@ -81,110 +75,116 @@ def attend(
     operands: Operands,
     y: Layout,
     lengths: Layout | None,
-    sharing: int,
+    heads_per_length: int,
     sinks: Layout | None,
     *,
     causal: bool,
     scale: float | None,
-    window: int,
+    window: int = 0,
     pages: Pages | None = None,
     empty_is_nan: bool = False,
 ) -> None:
-    """Choose a kernel and dispatch it. `sharing` planes in a row have each of the lengths.
-
-    `sinks` has one for each head, or one for each query of each head.
-    """
+    """Choose a kernel and dispatch it. `sinks` has one for each head, or for each query."""
     q, k, v = (operands[name] for name in "qkv")
-    batch, heads, queries, width = q.shape
-    planes, keys, values = batch * heads, pages.keys if pages else k.shape[2], v.shape[3]
+    batch, heads, queries, head_dim = q.shape
+    keys, value_dim = pages.keys if pages else k.shape[2], v.shape[3]
     tilings = {
         name: tiling
         for name, tiling in candidates(b, operands).items()
-        if not sharing % tiling.fold and not (lengths and tiling.reads_all_keys)
+        if not heads_per_length % tiling.heads and not (lengths and tiling.reads_all_keys)
     }
     tiling = tilings[b.choose("attention", list(tilings))]
-    special = tiling.prepare(b, tiling, operands) if tiling.prepare else {}
+    kernel_constants = tiling.prepare(b, tiling, operands) if tiling.prepare else {}
     groups = tiling.count(operands)
     visible = min(keys, 2 * window + tiling.queries + tiling.keys) if window else keys
-    rows, partial_length = planes * queries, aligned(values, 4) + 4  # as in weights.glsl
+    rows, partial_length = batch * heads * queries, aligned(value_dim, 4) + 4  # see softmax.glsl
     splits = ceil_div(visible, _keys_per_split(b, tiling, groups, visible, rows * partial_length))
     partial = y if splits == 1 else b.temporary((rows, splits, partial_length))
     sinks = strided.flat(b, sinks)
     sink_per_query = sinks is not None and sinks.size > heads
 
-    push: dict[str, float] = {"heads": heads, "queries": queries, "keys": keys, "width": width}
-    push |= {"value_width": values, "splits": splits}
-    push["scale"] = width**-0.5 if scale is None else scale
+    push: dict[str, float] = {"heads": heads, "queries": queries, "keys": keys, "splits": splits}
+    push |= {"head_dim": head_dim, "value_dim": value_dim}
+    push["scale"] = head_dim**-0.5 if scale is None else scale
     for name, view in operands.items():
-        axes = (f"{name}_{axis}" for axis in ("batch", "head", "row", "step"))
-        push |= dict(zip(axes, view.strides, strict=True))
+        push |= _strides(name, view)
     constants = {
         "GROUP_SIZE": tiling.invocations,
         "CAUSAL": causal,
         "HEADS_PER_KEY": heads // k.shape[1],
         "HEADS_PER_VALUE": heads // v.shape[1],
         "TILE_QUERIES": tiling.queries,
-        "VALUE_QUADS": tiling.value_quads,
-        "KEY_QUADS": tiling.key_quads,
+        "TILE_HEADS": tiling.heads,
+        "VALUE_VEC4S": tiling.value_vec4s,
+        "KEY_VEC4S": tiling.key_vec4s,
         "ROWS": tiling.rows,
-        "STEP_KEYS": tiling.keys,
+        "BLOCK_KEYS": tiling.keys,
         "WINDOW": window,
-        "PLANES_PER_LENGTH": sharing,
+        "HEADS_PER_LENGTH": heads_per_length,
         "SPLIT": splits > 1,
         "SINK_PER_QUERY": sink_per_query,
         "EMPTY_IS_NAN": empty_is_nan and splits == 1,  # one split may see no key, and others some
     }
-    buffers = {**operands, "y": partial, "blocks": _blocks(b, tiling, operands)}
+    buffers = {**operands, "y": partial, "summary": _mask_summary(b, tiling, operands)}
     buffers |= {"lengths": lengths, "sinks": sinks if splits == 1 else None}
     if pages:
         constants["PAGE_SIZE"] = pages.cache.shape[1]
         push |= {"k_batch": 0, "v_batch": 0, "mask_batch": pages.cache.shape[0]}
         if pages.cache.dtype == INT32:
             buffers["k"] = buffers["v"] = pages.cache
-    flops = 2.0 * rows * visible * (width + values)
     b.dispatch(
         tiling.kernel,
         groups * splits,
         buffers,
         push,
-        constants | special,
+        constants | kernel_constants,
         defines=tiling.defines,
-        flops=flops,
+        flops=2.0 * rows * visible * (head_dim + value_dim),
         subgroup_size=tiling.subgroup_size,
     )
     if splits > 1:
-        quads, size = rows * ceil_div(values, 4), b.group_size()
+        vec4s, size = rows * ceil_div(value_dim, 4), b.group_size()
         buffers = {"partial": partial, "sinks": sinks, "y": y}
-        push = {"quads": quads, "width": values, "splits": splits}
+        push = {"vec4s": vec4s, "value_dim": value_dim, "splits": splits}
         if sinks:
             push |= {"sinks_count": sinks.size, "sinks_rows": 1 if sink_per_query else queries}
         constants = {"GROUP_SIZE": size, "EMPTY_IS_NAN": empty_is_nan}
-        b.dispatch(MERGE, ceil_div(quads, size), buffers, push, constants)
+        b.dispatch(MERGE, ceil_div(vec4s, size), buffers, push, constants)
 
 
-def _blocks(b: Builder, tiling: Tiling, operands: Operands) -> Layout | None:
-    """What the mask does to each tile of queries in each step, where that can save steps."""
-    if "mask" not in operands or not tiling.skips or operands["k"].shape[2] <= 2 * tiling.keys:
+def _strides(name: str, view: Layout) -> dict[str, int]:
+    axes = (f"{name}_{axis}" for axis in ("batch", "head", "row", "step"))
+    return dict(zip(axes, view.strides, strict=True))
+
+
+def _mask_summary(b: Builder, tiling: Tiling, operands: Operands) -> Layout | None:
+    """Find what the mask does to each tile in each block of keys, if that can save blocks."""
+    has_few_blocks = operands["k"].shape[2] <= 2 * tiling.keys
+    if "mask" not in operands or not tiling.skips_blocks or has_few_blocks:
         return None
     mask = strided.distinct(operands["mask"], 3)
     batch, heads, queries, keys = mask.shape
     shape = (batch, heads, ceil_div(queries, tiling.queries), ceil_div(keys, tiling.keys))
-    blocks = b.temporary(shape, INT32)
-    push = {"heads": heads, "queries": queries, "keys": keys}
+    summary = b.temporary(shape, INT32)
+    push = {"heads": heads, "queries": queries, "keys": keys, **_strides("mask", mask)}
     push |= {"tile_queries": tiling.queries, "block_keys": tiling.keys}
-    push |= dict(
-        zip(("mask_batch", "mask_head", "mask_row", "mask_step"), mask.strides, strict=True)
-    )
-    b.dispatch(BLOCKS, blocks.size, {"mask": mask, "blocks": blocks}, push, {"GROUP_SIZE": 64})
-    return blocks
+    buffers = {"mask": mask, "summary": summary}
+    b.dispatch(MASK_SUMMARY, summary.size, buffers, push, {"GROUP_SIZE": 64})
+    return summary
 
 
 def _keys_per_split(b: Builder, tiling: Tiling, groups: int, keys: int, outputs: int) -> int:
-    """Few queries share out their keys to fill the device; very many keys must be cut anyway."""
-    room = b.target.limits.storage_range // (8 * outputs)
+    """Return how many keys a workgroup takes.
+
+    Very many keys must be split, for a driver's cap on loops and for the accuracy of the sums.
+    Where the workgroups would not fill the device, further splits are a choice.
+    """
+    storable = b.target.limits.storage_range // (8 * outputs)
     longest = max(tiling.keys, int(0.75 * b.target.loop_cap / tiling.iterations_per_key))
-    splits = max(ceil_div(keys, longest), min(ceil_div(keys, 2 * bounds.LONGEST_CHAIN), room))
-    useful = min(b.target.saturation // groups, keys // 128, room, 64)
+    splits = max(ceil_div(keys, longest), min(ceil_div(keys, 2 * bounds.LONGEST_CHAIN), storable))
+    useful = min(
+        b.target.saturation // groups, keys // _FEWEST_KEYS_IN_SPLIT, storable, _MOST_SPLITS
+    )
     if useful > splits and b.choose("attention-splits", ["many", "few"]) == "many":
         splits = useful
     return aligned(ceil_div(keys, splits), tiling.keys)

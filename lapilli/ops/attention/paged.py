@@ -121,10 +121,10 @@ def _lower(
     shape = (1, kv_heads, page_count * page_size, head_dim)
     k = cache._replace(shape=shape, strides=(0, head_dim, row, 1))
     v = k if cache.dtype == INT32 else k._replace(offset=k.offset + kv_heads * head_dim)
-    sees_all = queries == 1 and not window
-    if sees_all:  # heads that share their keys become the queries of one, and so share the loads
-        sharing = heads // kv_heads
-        queries = max(n for n in range(1, _MOST_FOLDED_HEADS + 1) if sharing % n == 0)
+    sees_all_keys = queries == 1 and not window
+    if sees_all_keys:  # heads that share keys become the queries of one, and so share the loads
+        heads_per_key = heads // kv_heads
+        queries = max(n for n in range(1, _MOST_FOLDED_HEADS + 1) if heads_per_key % n == 0)
         heads //= queries
         q = strided.reshaped(b, q, sequences, heads, queries, head_dim)
     lowering.attend(
@@ -134,7 +134,7 @@ def _lower(
         strided.flat(b, page_table),
         heads,
         sinks,
-        causal=not sees_all,
+        causal=not sees_all_keys,
         scale=scale,
         window=window,
         pages=lowering.Pages(cache, (page_table.shape[1] - 1) * page_size),
@@ -144,7 +144,7 @@ def _lower(
 def _sample(
     q: Spec, cache: Spec, page_table: Spec, sinks: Spec | None = None, **attributes: Any
 ) -> dict[int, Array]:
-    """Sequences that fill at least half of their rows with scattered pages, and valid q8_0."""
+    """Return a page table whose rows are at least half full of scattered pages, and valid q8_0."""
     random = np.random.default_rng(0)
     page_count, page_size, _ = cache.shape
     table = random.integers(0, page_count, page_table.shape, np.int32)

@@ -22,12 +22,12 @@ _SMALLEST_SCALE = 2.0**-14  # a driver may flush a subnormal float16 to zero
 
 
 def row_length(elements: int, *, quantized: bool) -> int:
-    """The length of a row whose keys, over all heads, have so many elements."""
+    """Return the length of a row whose keys, over all heads, have so many elements."""
     return aligned(elements // 2 + ceil_div(elements, BLOCK), 2) if quantized else 2 * elements
 
 
 def kv_heads_of(op: str, cache: Spec | Layout | Array, head_dim: int) -> int:
-    """The number of key heads in a cache. One that cannot hold such heads is an error."""
+    """Return the number of key heads in a cache. One that cannot hold such heads is an error."""
     if cache.dtype == BOOL:
         raise DTypeError(f"{op}: the cache is bool, but must be floating, or int32 for q8_0")
     if cache.ndim != 3 or 0 in cache.shape or head_dim == 0:
@@ -71,7 +71,7 @@ def quantized_rows(tokens: Array) -> Array:
 
 
 def stored_values(rows: Array, elements: int) -> Array:
-    """The keys and values `[tokens, 2, elements]` that rows of any type hold, in float64."""
+    """Return in float64 the keys and values `[tokens, 2, elements]` of rows of any type."""
     if rows.dtype != INT32:
         return np.asarray(rows, np.float64).reshape(len(rows), 2, elements)
     blocks = ceil_div(elements, BLOCK)

@@ -1,4 +1,4 @@
-"""The attention kernels for GPUs, and which suits a target and a call best."""
+"""The flash attention kernels for GPUs, and the tile sizes that suit a target and a call."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -18,133 +18,150 @@ TILED = Kernel("attention/tiled")
 COOPERATIVE = Kernel("attention/cooperative")
 DECODE = Kernel("attention/decode")
 _INVOCATIONS = 128
-_WIDEST = 256  # head that the cooperative kernel holds whole
-_WIDEST_DECODED = 512
-_DECODED_ROWS = 8
-# q, k, v and any mask, each [batch, heads, length, width]. Keys and values in q8_0 have the type
+_LARGEST_COOPERATIVE_HEAD, _LARGEST_DECODED_HEAD = 256, 512
+_MOST_DECODED_ROWS = 8
+_MOST_TILED_BYTES = 36 * 1024  # of shared memory
+# q, k, v and any mask, each [batch, heads, length, head_dim]. Keys and values in q8_0 have the type
 # int32 and the shape of their elements, which is enough to choose a kernel.
 Operands = dict[str, Layout]
 
 
 class Tiling(NamedTuple):
+    """A kernel and its sizes, which `operands.glsl` has as specialization constants."""
+
     kernel: Kernel
     invocations: int
-    rows: int  # queries per invocation
-    queries: int  # per workgroup, of each head
-    key_quads: int
-    value_quads: int
+    rows: int  # the queries that an invocation works on
+    queries: int  # of each head, in a workgroup's tile
+    key_vec4s: int  # of a key, that are held at once
+    value_vec4s: int  # in a workgroup's strip of the output's columns
     iterations_per_key: float  # of the shader's loops
     subgroup_size: int = 0
-    # May put copies in the operands' place, and gives further specialization constants.
+    # This may put copies in the operands' place, and returns further specialization constants.
     prepare: Callable[[Builder, "Tiling", Operands], dict[str, int]] | None = None
     defines: Mapping[str, str] = {}
-    keys: int = 32  # in a step
-    skips: bool = False  # the steps that a mask hides
-    fold: int = 1  # heads per workgroup
+    keys: int = 32  # in a block
+    skips_blocks: bool = False  # that a mask hides
+    heads: int = 1  # in a workgroup's tile
     reads_all_keys: bool = False  # and so cannot honour `key_lengths`
 
     def count(self, operands: Operands) -> int:
+        """Return the number of workgroups for each split of the keys."""
         batch, heads, queries, _ = operands["q"].shape
-        strips = ceil_div(operands["v"].shape[-1], 4 * self.value_quads)
-        return batch * heads // self.fold * ceil_div(queries, self.queries) * strips
+        strips = ceil_div(operands["v"].shape[-1], 4 * self.value_vec4s)
+        return batch * heads // self.heads * ceil_div(queries, self.queries) * strips
 
 
 @Overridable
 def candidates(b: Builder, operands: Operands) -> dict[str, Tiling]:
-    """By name, the default first."""
+    """Return the tilings that can run a call by name, the default first."""
     target = b.target
 
-    def ranked(found: dict[str, Tiling]) -> dict[str, Tiling]:
+    def cheapest_first(tilings: dict[str, Tiling]) -> dict[str, Tiling]:
         def cost(name: str) -> float:
-            return max(found[name].count(operands), target.saturation) * (found[name].queries + 32)
+            tiling = tilings[name]
+            return max(tiling.count(operands), target.saturation) * (tiling.queries + 32)
 
-        return {name: found[name] for name in sorted(found, key=cost)}
+        return {name: tilings[name] for name in sorted(tilings, key=cost)}
 
-    many = ranked(_cooperative(target, operands)) | ranked(_tiled(target, operands))
-    return _decoding(target, operands) | many
+    prefill = cheapest_first(_cooperative(target, operands))
+    return _decode(target, operands) | prefill | cheapest_first(_tiled(target, operands))
 
 
 def _tiled(target: Target, operands: Operands) -> dict[str, Tiling]:
+    """Return a tiling for each size of tile, with as much of a head as fits shared memory."""
     k, v = operands["k"], operands["v"]
-    key_quads, value_quads = ceil_div(k.shape[-1], 4), ceil_div(v.shape[-1], 4)
+    head_vec4s, output_vec4s = ceil_div(k.shape[-1], 4), ceil_div(v.shape[-1], 4)
     narrow = k.dtype.itemsize == v.dtype.itemsize == 2
     lanes = target.lanes if target.lanes >= 8 and "subgroup_shuffle" in target.features else 0
     defines = {name: "1" for name, on in (("NARROW", narrow), ("SUBGROUP_SHUFFLE", lanes)) if on}
-    found = {}
+    tilings = {}
     for rows in (4, 2, 1):
         tile = rows * _INVOCATIONS // 8
-        for limit in (32, 16, 8):
-            held, kept = min(aligned(key_quads, 8), limit), min(aligned(value_quads, 8), limit)
-            staged = max(held, kept) * 33 * (8 if narrow else 16)
-            if 16 * (held * (tile + 1) + tile * 11) + staged <= min(
-                target.limits.shared_bytes, 36 * 1024
-            ):
-                iterations = (ceil_div(key_quads, held) * (2 * held + 4) + kept + 12) / 32
-                shape = (rows, tile, held, kept, iterations, lanes)
-                if rows * kept // 2 <= target.registers // 3:  # the sums of one invocation
-                    found[f"tiled-{tile}"] = Tiling(
-                        TILED, _INVOCATIONS, *shape, defines=defines, skips=True
-                    )
-                break
-    return found
+        for most in (32, 16, 8):
+            key_vec4s, value_vec4s = (min(aligned(n, 8), most) for n in (head_vec4s, output_vec4s))
+            staged_bytes = max(key_vec4s, value_vec4s) * 33 * (8 if narrow else 16)
+            shared_bytes = 16 * (key_vec4s * (tile + 1) + tile * 11) + staged_bytes
+            if shared_bytes > min(target.limits.shared_bytes, _MOST_TILED_BYTES):
+                continue
+            scoring = ceil_div(head_vec4s, key_vec4s) * (2 * key_vec4s + 4)
+            sizes = (rows, tile, key_vec4s, value_vec4s, (scoring + value_vec4s + 12) / 32, lanes)
+            if rows * value_vec4s // 2 <= target.registers // 3:  # an invocation's accumulator
+                tilings[f"tiled-{tile}"] = Tiling(
+                    TILED, _INVOCATIONS, *sizes, defines=defines, skips_blocks=True
+                )
+            break
+    return tilings
 
 
-def _decoding(target: Target, operands: Operands) -> dict[str, Tiling]:
+def _decode(target: Target, operands: Operands) -> dict[str, Tiling]:
+    """Return the tiling for few queries, in which heads that share their keys share a workgroup."""
     q, k, v = (operands[name] for name in "qkv")
-    _, heads, queries, width = q.shape
-    # In shared memory each row has its query and a step's weights, beside 20 bytes an invocation.
-    row_bytes = 4 * (aligned(width, 16) + _INVOCATIONS + 1)
-    rows = min(_DECODED_ROWS, (target.limits.shared_bytes - 20 * _INVOCATIONS) // row_bytes)
-    if queries > rows or width > _WIDEST_DECODED or "subgroup_arithmetic" not in target.features:
+    _, heads, queries, head_dim = q.shape
+    # In shared memory a row has its query and a block's probabilities, and an invocation 20 bytes.
+    row_bytes = 4 * (aligned(head_dim, 16) + _INVOCATIONS + 1)
+    rows = min(_MOST_DECODED_ROWS, (target.limits.shared_bytes - 20 * _INVOCATIONS) // row_bytes)
+    fits = queries <= rows and head_dim <= _LARGEST_DECODED_HEAD
+    if not fits or "subgroup_arithmetic" not in target.features:
         return {}
-    sharing = math.gcd(heads // k.shape[1], heads // v.shape[1])
-    fold = max(n for n in range(1, rows // queries + 1) if sharing % n == 0)
-    value_quads = min(max(power_of_two(ceil_div(v.shape[-1], 4)), 4), _INVOCATIONS)
-    iterations = max(width, 4 * value_quads, 256) / 512
-    shape = (fold * queries, queries, aligned(width, 16) // 4, value_quads, iterations)
+    heads_per_key = math.gcd(heads // k.shape[1], heads // v.shape[1])
+    tile_heads = max(n for n in range(1, rows // queries + 1) if heads_per_key % n == 0)
+    value_vec4s = min(max(power_of_two(ceil_div(v.shape[-1], 4)), 4), _INVOCATIONS)
     mask = operands.get("mask")
-    skips = fold == 1 or not (mask and mask.strides[1])
 
     def prepare(b: Builder, tiling: Tiling, operands: Operands) -> dict[str, int]:
-        return {"KEY_OCTETS": moves_in(VEC8, k) and width % 16 == 0, "FOLD": fold}
+        return {"KEYS_IN_VEC8S": moves_in(VEC8, k) and head_dim % 16 == 0}
 
     tiling = Tiling(
-        DECODE, _INVOCATIONS, *shape, prepare=prepare, keys=_INVOCATIONS, skips=skips, fold=fold
+        DECODE,
+        _INVOCATIONS,
+        rows=tile_heads * queries,
+        queries=queries,
+        key_vec4s=aligned(head_dim, 16) // 4,
+        value_vec4s=value_vec4s,
+        iterations_per_key=max(head_dim, 4 * value_vec4s, 256) / 512,
+        prepare=prepare,
+        keys=_INVOCATIONS,
+        skips_blocks=tile_heads == 1 or not (mask and mask.strides[1]),
+        heads=tile_heads,
     )
     return {"decode": tiling}
 
 
 def _cooperative(target: Target, operands: Operands) -> dict[str, Tiling]:
+    """Return a tiling for each size of tile, if matrix hardware can take the operands."""
     views, matrix = [operands[name] for name in "qkv"], matrix_constants(target)
-    width, values = aligned(views[0].shape[-1], 16), aligned(views[2].shape[-1], 16)
-    fitting = all(_is_q8_0(v) or (v.dtype == FLOAT16 and has_room(target, v)) for v in views)
-    if not (matrix and fitting and width <= _WIDEST and "subgroup_shuffle" in target.features):
+    head_dim, value_dim = aligned(views[0].shape[-1], 16), aligned(views[2].shape[-1], 16)
+    is_half = all(_is_q8_0(v) or (v.dtype == FLOAT16 and has_room(target, v)) for v in views)
+    fits = is_half and head_dim <= _LARGEST_COOPERATIVE_HEAD
+    if not (matrix and fits and "subgroup_shuffle" in target.features):
         return {}
     height, lanes, limits = matrix["MATRIX_M"], target.lanes, target.limits
     if 2 * height % lanes or "cooperative_attention" in target.avoided:
         return {}
-    found = {}
+    tilings = {}
     for tile in (128, 64, 32):
         invocations = tile // height * lanes
-        parked = tile if matrix["FEW_REGISTERS"] else 0  # queries that wait in shared memory
-        # The others stay in registers, so a wide head leaves fewer for the sums.
-        for most in (64,) if parked or width > 128 else (128, 64):
-            strip = aligned(ceil_div(values, ceil_div(values, most)), 16)
-            shared_bytes = (32 + parked) * (2 * width + 16) + 80 * strip + 84 * tile + 16
+        staged_queries = tile if matrix["FEW_REGISTERS"] else 0
+        # Other queries stay in registers, so a large head leaves fewer for the accumulator.
+        for most in (64,) if staged_queries or head_dim > 128 else (128, 64):
+            strip = aligned(ceil_div(value_dim, ceil_div(value_dim, most)), 16)
+            shared_bytes = (32 + staged_queries) * (2 * head_dim + 16) + 80 * strip + 84 * tile + 16
             if shared_bytes <= limits.shared_bytes and invocations <= limits.invocations:
-                shape = (2 * height // lanes, tile, width // 4, strip // 4, 1, lanes)
-                found[f"cooperative-{tile}"] = Tiling(
-                    COOPERATIVE, invocations, *shape, _in_vec8s, skips=True
+                sizes = (2 * height // lanes, tile, head_dim // 4, strip // 4, 1, lanes)
+                tilings[f"cooperative-{tile}"] = Tiling(
+                    COOPERATIVE, invocations, *sizes, _align_operands, skips_blocks=True
                 )
                 break
-    return found
+    return tilings
 
 
 def _is_q8_0(view: Layout) -> bool:
     return view.dtype == INT32
 
 
-def _in_vec8s(b: Builder, tiling: Tiling, operands: Operands) -> dict[str, int]:
+def _align_operands(b: Builder, tiling: Tiling, operands: Operands) -> dict[str, int]:
+    """Copy each operand that does not allow 16-byte loads."""
     b.declare(matrix_units=FLOAT16.name)
     for name in "qkv":
         view = operands[name]

@@ -33,7 +33,7 @@ def dequantize(weight: QuantizedMatrix, dtype: DTypeLike) -> Matrix:
 
 
 def weight_spec(op: str, words: Spec, format: str, width: int) -> Spec:
-    """What a quantised weight stands for."""
+    """Return the spec of the float matrix that a quantised weight's words stand for."""
     shape = (*words.shape[:1], width)
     if words != Spec((shape[0], formats.checked(format, shape, op).words(width)), INT32):
         raise ShapeError(f"{op}: {words} does not hold rows of {width} weights in {format}")
@@ -41,12 +41,12 @@ def weight_spec(op: str, words: Spec, format: str, width: int) -> Spec:
 
 
 def sample_weight(words: Spec, *, format: str, width: int, **others: object) -> Array:
-    """Blocks with weights as small as a real model's, so that many scales are subnormal."""
+    """Return weights as small as a real model's, so that many scales are subnormal."""
     return FORMATS[format].laid_out(FORMATS[format].random_blocks(words.shape[0], width, 0.02))
 
 
 def aligned(b: Builder, words: Layout) -> Layout:
-    """A weight whose rows start at multiples of 16 bytes, as all do but a test's or a file's."""
+    """Return the weight with rows that start at multiples of 16 bytes, copying it if need be."""
     if moves_in_quads(words):
         return words
     return strided.padded(b, words, words.shape[-1], INT32)
@@ -80,14 +80,14 @@ def _reference_embedding(indices: Array, table: Array, *, format: str, width: in
 
 @Overridable
 def runs(b: Builder) -> tuple[int, int]:
-    """The words of an invocation's run, and how many runs it takes."""
+    """Return the words of quants in a run, and how many runs an invocation decodes."""
     return 1, 1
 
 
 def unpack(
     b: Builder, table: Layout, y: Layout, format: str, indices: Layout | None = None
 ) -> None:
-    """Into a contiguous `y`."""
+    """Decode a weight's rows, all or those that `indices` names, into a contiguous `y`."""
     width, (words, iterations), size = y.shape[-1], runs(b), b.group_size()
     constants, defines = formats.kernel_settings(b.target, format)
     constants |= {"GROUP_SIZE": size, "RUN_WORDS": words, "ITERATIONS": iterations}

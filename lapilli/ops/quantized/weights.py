@@ -67,6 +67,7 @@ def quantize(
 
 
 def _round(groups: Array, name: str, blocks: Array) -> None:
+    """Round groups of 32 weights into the bytes of `blocks`."""
     peaks = np.take_along_axis(groups, np.abs(groups).argmax(1)[:, None], 1)
     scales = peaks / np.float32(-8) if name == "q4_0" else np.abs(peaks) / np.float32(127)
     stored = scales.astype(np.float16)
@@ -74,9 +75,10 @@ def _round(groups: Array, name: str, blocks: Array) -> None:
         peak = peaks[~np.isfinite(stored)][0]
         raise LimitError(f"quantize: the weight holds {peak}, which {name} cannot")
     scaled = groups * np.nan_to_num(1 / scales, posinf=0, neginf=0)
-    blocks[:, :2] = stored.view(np.uint8)
+    structs = blocks.view(formats.FORMATS[name].struct)[:, 0]
+    structs["d"] = stored
     if name == "q4_0":
         quants = np.minimum(scaled + np.float32(8.5), 15).astype(np.uint8)
-        blocks[:, 2:] = quants[:, :16] | quants[:, 16:] << 4
+        structs["qs"] = quants[:, :16] | (quants[:, 16:] << 4)
     else:  # halves go away from zero
-        blocks[:, 2:] = (scaled + np.copysign(0.5, scaled, dtype=np.float64)).astype(np.int8)
+        structs["qs"] = (scaled + np.copysign(0.5, scaled, dtype=np.float64)).astype(np.int8)

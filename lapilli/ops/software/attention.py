@@ -19,17 +19,17 @@ ADDRESSED = Kernel("attention/addressed", "software/attention_addressed.comp")
 
 @candidates.on_processors
 def _candidates(b: Builder, operands: Operands) -> dict[str, Tiling]:
-    usual, (queries, width) = candidates.usual(b, operands), operands["q"].shape[2:]
-    lanes, key_quads = shuffle_lanes(b.target), ceil_div(width, 4)
-    if not lanes or key_quads > 32:
+    usual, (queries, head_dim) = candidates.usual(b, operands), operands["q"].shape[2:]
+    lanes, key_vec4s = shuffle_lanes(b.target), ceil_div(head_dim, 4)
+    if not lanes or key_vec4s > 32:
         return usual
-    value_quads = min(ceil_div(operands["v"].shape[-1], 4), 32)
+    value_vec4s = min(ceil_div(operands["v"].shape[-1], 4), 32)
 
     def tiling(kernel: Kernel, rows: int) -> Tiling:
-        return Tiling(kernel, lanes, rows, rows * lanes, key_quads, value_quads, 1 / lanes, lanes)
+        return Tiling(kernel, lanes, rows, rows * lanes, key_vec4s, value_vec4s, 1 / lanes, lanes)
 
     # More rows share each loaded key, until the unrolled code outgrows the processor's caches.
-    most = max(1, min(4, 1024 // (lanes * (key_quads + value_quads)), ceil_div(queries, lanes)))
+    most = max(1, min(4, 1024 // (lanes * (key_vec4s + value_vec4s)), ceil_div(queries, lanes)))
     others = {f"register-{n}": tiling(REGISTER, n) for n in (most, ceil_div(most, 2))} | usual
     addressed = tiling(ADDRESSED, 1)._replace(prepare=_make_addressable, reads_all_keys=True)
     copies = [
@@ -44,8 +44,8 @@ def _candidates(b: Builder, operands: Operands) -> dict[str, Tiling]:
 
 
 def _lengths(tiling: Tiling, v: Layout) -> dict[str, int]:
-    """How much of each key and of each value the kernel reads."""
-    return {"k": 4 * tiling.key_quads, "v": aligned(v.shape[-1], 4 * tiling.value_quads)}
+    """Return how much of each key and of each value the kernel reads."""
+    return {"k": 4 * tiling.key_vec4s, "v": aligned(v.shape[-1], 4 * tiling.value_vec4s)}
 
 
 def _make_addressable(b: Builder, tiling: Tiling, operands: Operands) -> dict[str, int]:

@@ -17,9 +17,9 @@ INPUT(1, v)
 INPUT(2, slots)
 OUTPUT(3, cache)
 
-const uint BLOCK_QUADS = 8, SMALLEST_SCALE = 0x0400u, FLOAT16_INFINITY = 0x7C00u, FLOAT16_NAN = 0x7E00u;
+const uint BLOCK_VEC4S = 8, SMALLEST_SCALE = 0x0400u, FLOAT16_INFINITY = 0x7C00u, FLOAT16_NAN = 0x7E00u;
 
-vec4 load_quad(bool values, uint token, uint head, uint d, uint n) {
+vec4 load_vec4(bool values, uint token, uint head, uint d, uint n) {
     if (values) return v_load4(token * push.v_token + head * push.v_head + d * push.v_step, push.v_step, n);
     return k_load4(token * push.k_token + head * push.k_head + d * push.k_step, push.k_step, n);
 }
@@ -38,20 +38,20 @@ uint rounded_bytes(vec4 x, float scale) {
 // A block that is not finite, or whose scale would not be, gets zeros and the scale NaN.
 uint store_block(bool values, uint token, uint block, uint start) {
     uint elements = push.kv_heads * push.head_dim;
-    vec4 quads[BLOCK_QUADS];
+    vec4 loaded[BLOCK_VEC4S];
     uvec4 sizes = uvec4(0);
-    UNROLL for (uint i = 0; i < BLOCK_QUADS; i++) {
-        uint element = 4u * (block * BLOCK_QUADS + i);
-        quads[i] = load_quad(values, token, element / push.head_dim, element % push.head_dim, left(elements, element));
-        sizes = max(sizes, magnitude_bits(quads[i]));
+    UNROLL for (uint i = 0; i < BLOCK_VEC4S; i++) {
+        uint element = 4u * (block * BLOCK_VEC4S + i);
+        loaded[i] = load_vec4(values, token, element / push.head_dim, element % push.head_dim, left(elements, element));
+        sizes = max(sizes, magnitude_bits(loaded[i]));
     }
     uint largest = max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
     float bounded = uintBitsToFloat(min(largest, floatBitsToUint(1e9)));
     uint scale = max(float16_bits(vec4(bounded * (1.0 / 127.0))).x, SMALLEST_SCALE);
     bool finite = scale < FLOAT16_INFINITY;
-    UNROLL for (uint i = 0; i < BLOCK_QUADS; i++) {
-        uint word = block * BLOCK_QUADS + i;
-        if (4u * word < elements) cache_put(start + word, finite ? rounded_bytes(quads[i], unpackHalf2x16(scale).x) : 0u);
+    UNROLL for (uint i = 0; i < BLOCK_VEC4S; i++) {
+        uint word = block * BLOCK_VEC4S + i;
+        if (4u * word < elements) cache_put(start + word, finite ? rounded_bytes(loaded[i], unpackHalf2x16(scale).x) : 0u);
     }
     return finite ? scale : FLOAT16_NAN;
 }
@@ -69,9 +69,9 @@ void main() {
         cache_put(start + word, key_scale | (value_scale << 16));
         if (part + 1u == push.parts && word + 1u < push.row) cache_put(start + word + 1u, 0u);  // the row's padding
     } else {
-        uint quads = ceil_div(push.head_dim, 4u), head = part / quads, d = part % quads * 4u;
+        uint vec4s = ceil_div(push.head_dim, 4u), head = part / vec4s, d = part % vec4s * 4u;
         uint place = start + head * push.head_dim + d, n = push.head_dim - d;
-        cache_store4(place, 1u, n, load_quad(false, token, head, d, n));
-        cache_store4(place + elements, 1u, n, load_quad(true, token, head, d, n));
+        cache_store4(place, 1u, n, load_vec4(false, token, head, d, n));
+        cache_store4(place + elements, 1u, n, load_vec4(true, token, head, d, n));
     }
 }

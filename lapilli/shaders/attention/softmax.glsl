@@ -1,38 +1,47 @@
-// The running softmax of the kernels for GPUs. Scores are made finite once, so that the steps
-// after that are the hardware's own max and exp2.
-#include "attention/effects.glsl"
+// The online softmax of flash attention (Dao et al., 2022). For each query a kernel keeps the running
+// maximum m of the scores so far, the running sum l of exp(score - m), and an accumulator of the values
+// weighted by those same exponentials. When m grows, l and the accumulator are rescaled.
+#include "include/activations.glsl"
 
-const float FLOOR = -1e38, DROPPED = -3e38;  // a kept score is no lower than the first
-const float LOG2_E = 1.44269504;
+layout(constant_id = 48) const bool EMPTY_IS_NAN = false;
 
-// blocks.comp's summary of the mask, for this tile and the block of `keys` from `key` on.
-uint mask_effects(uint key, uint keys) {
-    if (!blocks_present) return mask_present ? SHOWS | CHANGES : SHOWS;
-    uint row = push.mask_batch != 0u ? plane / push.heads : 0u;
-    if (push.mask_head != 0u) row = row * push.heads + plane % push.heads;
-    if (push.mask_row != 0u) row = row * ceil_div(push.queries, TILE_QUERIES) + first_query / TILE_QUERIES;
-    return blocks_bits(row * ceil_div(push.keys, keys) + key / keys);
+// Returns exp(score - maximum), for scores no higher than that. It is exact about NaN and infinity.
+vec4 exp_below(vec4 scores, float maximum) { return keep_nan(scores - maximum, decay(scores - maximum)); }
+float exp_below(float score, float maximum) { return exp_below(vec4(score), maximum).x; }
+
+// The kernels for GPUs make their scores finite once, and then use the hardware's own max and exp2.
+const float LEAST_SCORE = -1e38, MASKED_SCORE = -3e38, LOG2_E = 1.44269504;
+
+// A visible score that is NaN or infinite makes the running sum, and so its query's result, NaN.
+vec4 finite_scores(vec4 scores, bvec4 visible, inout float running_sum) {
+    bvec4 not_finite = greaterThanEqual(magnitude_bits(scores), uvec4(0x7F800000u));
+    if (any(both(visible, not_finite))) running_sum = NAN;
+    return mix(vec4(MASKED_SCORE), max(mix(scores, vec4(LEAST_SCORE), not_finite), LEAST_SCORE), visible);
 }
 
-// Whether all queries from `query` on see all keys of the step from `key` on, with nothing added.
-bool is_plain(uint effects, uint query, uint key) {
-    return effects == SHOWS && key + STEP_KEYS <= min(key_end, past_seen(query)) && key >= first_seen(first_query + TILE_QUERIES - 1u);
-}
+// These are exp_below for finite scores. The first is also multiplied by 2^exponent.
+vec4 fast_exp_below(vec4 scores, float maximum, float exponent) { return exp2((scores - maximum) * LOG2_E + exponent); }
+float fast_exp_below(float score, float maximum) { return exp2((score - maximum) * LOG2_E); }
 
 bool is_finite(float v) { return (floatBitsToUint(v) & 0x7F800000u) != 0x7F800000u; }
+float max_of(vec4 v) { return max(max(v.x, v.y), max(v.z, v.w)); }
 
-// A kept score that is NaN or infinite makes its query's weight, and so its result, NaN.
-vec4 settled(vec4 scores, bvec4 kept, inout float weight) {
-    bvec4 odd = greaterThanEqual(magnitude_bits(scores), uvec4(0x7F800000u));
-    if (any(both(kept, odd))) weight = NAN;
-    return mix(vec4(DROPPED), max(mix(scores, vec4(FLOOR), odd), FLOOR), kept);
+// Adds a sink: one more score, which takes its share of the softmax and has no value.
+void add_sink(inout vec4 accumulator, float running_max, inout float running_sum, float sink) {
+    float new_max = max(running_max, sink), rescale = exp_below(running_max, new_max);
+    accumulator *= rescale;
+    if (floatBitsToUint(running_sum) != 0u) running_sum = running_sum * rescale + exp_below(sink, new_max);
 }
 
-vec4 masked_scores(vec4 products, uint query, uint key, inout float weight) {
-    bvec4 kept = score(products, query, key);
-    return settled(products, kept, weight);
+// Returns the output. A query that sees no key gives zeros, or NaN as a plain softmax would.
+vec4 normalized(vec4 accumulator, float running_sum) {
+    return floatBitsToUint(running_sum) == 0u ? vec4(EMPTY_IS_NAN ? NAN : 0.0) : accumulator / running_sum;
 }
 
-// The weights of scores no higher than `top`, times 2 to the power of `boost`.
-vec4 boosted_weights(vec4 scores, float top, float boost) { return exp2((scores - top) * LOG2_E + boost); }
-float rescaling(float old, float top) { return exp2((old - top) * LOG2_E); }
+// Where the keys are split among workgroups, each leaves a row of whole vec4s for each query: its
+// normalised output, and then its running maximum and sum.
+uint statistics_start(uint value_dim) { return 4u * ceil_div(value_dim, 4u); }
+uint partial_length(uint value_dim) { return statistics_start(value_dim) + 4u; }
+
+// A mask's summary has these flags for each block of scores: it lets some be seen, and it hides or shifts some.
+const uint ANY_VISIBLE = 1, ANY_CHANGED = 2;

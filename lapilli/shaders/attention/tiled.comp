@@ -1,141 +1,155 @@
-// Attention through shared memory, without matrix hardware, and able to take any width.
-// The invocations form rows of 8. For each 32 keys, one scores 4 keys for its ROWS queries, then
-// adds all 32 weighted values to its eighth of the columns.
+// Flash attention through shared memory, without matrix hardware, for heads of any size.
+//
+// Each 8 invocations form a team, which has ROWS queries. In a block of 32 keys a member scores 4 keys
+// for those queries, and then adds all 32 weighted values to its eighth of the output's columns.
 #version 450
 #include "include/common.glsl"
 #include "attention/operands.glsl"
-#include "attention/softmax.glsl"
 #include "include/vec8.glsl"
 
 #ifdef NARROW  // the keys and values both have 16 bits, and are staged so
 #define Staged uvec2
-uvec2 to_staged(uvec4 bits, uint type) { return bits.xz | bits.yw << 16; }
+uvec2 to_staged(uvec4 bits, uint type) { return bits.xz | (bits.yw << 16); }
 #define from_staged widened
-#define staged_q8(quad) uvec2(0)  // never reached: q8_0 is staged as floats
+#define staged_q8(floats) uvec2(0)  // never reached: q8_0 is staged as floats
 #else
 #define Staged vec4
 #define to_staged as_floats
-#define from_staged(quad, type) (quad)
-#define staged_q8(quad) (quad)
+#define from_staged(floats, type) (floats)
+#define staged_q8(floats) (floats)
 #endif
 
-const uint KEYS = 32, ACROSS = 8, DOWN = GROUP_SIZE / ACROSS;
-const uint COLUMNS = VALUE_QUADS / ACROSS;
+const uint BLOCK = 32, TEAM = 8, TEAMS = GROUP_SIZE / TEAM;
+const uint MEMBER_VEC4S = VALUE_VEC4S / TEAM;  // of each query's output
 // Odd pitches, and key j at j % 4 * 8 + j / 4, keep the lanes of a read in different banks.
-const uint QUERY_PITCH = TILE_QUERIES + 1u, KEY_PITCH = KEYS + 1u, WEIGHT_PITCH = ACROSS + 1u;
-shared vec4 queries[KEY_QUADS * QUERY_PITCH];
-shared Staged staged[(KEY_QUADS > VALUE_QUADS ? KEY_QUADS : VALUE_QUADS) * KEY_PITCH];  // keys, then values
-shared vec4 weights[TILE_QUERIES * WEIGHT_PITCH];
+const uint QUERY_PITCH = TILE_QUERIES + 1u, KEY_PITCH = BLOCK + 1u, PROBABILITY_PITCH = TEAM + 1u;
+shared vec4 queries[KEY_VEC4S * QUERY_PITCH];
+shared Staged staged[(KEY_VEC4S > VALUE_VEC4S ? KEY_VEC4S : VALUE_VEC4S) * KEY_PITCH];  // keys, then values
+shared vec4 probabilities[TILE_QUERIES * PROBABILITY_PITCH];                            // not normalised
 
-// Combines a value of each of the 8 invocations that share their queries.
 #ifdef SUBGROUP_SHUFFLE
-#define MEMBER (gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID)
-#define OVER_ROW(values, combine)                                                                  \
-    UNROLL for (uint r = 0; r < ROWS; r++) UNROLL for (uint reach = 1u; reach < ACROSS; reach *= 2u) \
-        values[r] = combine(values[r], subgroupShuffleXor(values[r], reach))
+#define PLACE (gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID)
 #else
-#define MEMBER LANE
-shared float shares[ROWS * GROUP_SIZE];
-#define OVER_ROW(values, combine)                                                                  \
-    UNROLL for (uint r = 0; r < ROWS; r++) shares[r * GROUP_SIZE + LANE] = values[r];              \
-    barrier();                                                                                     \
-    UNROLL for (uint r = 0; r < ROWS; r++) UNROLL for (uint j = 1u; j < ACROSS; j++)               \
-        values[r] = combine(values[r], shares[r * GROUP_SIZE + (LANE ^ j)])
+#define PLACE LANE
+shared float exchanged[ROWS * GROUP_SIZE];
 #endif
-#define PLUS(a, b) ((a) + (b))
-#define FOUR(at, step, type) \
-    mat4(from_staged(staged[at], type), from_staged(staged[at + step], type), \
-         from_staged(staged[at + 2u * step], type), from_staged(staged[at + 3u * step], type))
 
-void stage_queries(uint d) {
-    for (uint i = LANE; i < TILE_QUERIES * KEY_QUADS; i += GROUP_SIZE) {
-        uint row = i / KEY_QUADS, quad = i % KEY_QUADS;
-        queries[quad * QUERY_PITCH + row] = query_quad(first_query + row, d + 4u * quad);
+const bool MAXIMUM = false, SUM = true;
+float combined(float a, float b, bool reduction) { return reduction == SUM ? a + b : max(a, b); }
+
+// Gives every member the maximum or the sum of its team's values, for each row.
+void reduce_over_team(inout float values[ROWS], bool reduction) {
+#ifdef SUBGROUP_SHUFFLE
+    UNROLL for (uint r = 0; r < ROWS; r++) UNROLL for (uint reach = 1u; reach < TEAM; reach *= 2u) {
+        values[r] = combined(values[r], subgroupShuffleXor(values[r], reach), reduction);
+    }
+#else
+    UNROLL for (uint r = 0; r < ROWS; r++) exchanged[r * GROUP_SIZE + LANE] = values[r];
+    barrier();
+    UNROLL for (uint r = 0; r < ROWS; r++) UNROLL for (uint j = 1u; j < TEAM; j++) {
+        values[r] = combined(values[r], exchanged[r * GROUP_SIZE + (LANE ^ j)], reduction);
+    }
+#endif
+}
+
+// Returns a staged vec4 of each of four keys, or of their values.
+mat4 four_staged(uint index, uint step, uint type) {
+    return mat4(from_staged(staged[index], type), from_staged(staged[index + step], type),
+                from_staged(staged[index + 2u * step], type), from_staged(staged[index + 3u * step], type));
+}
+
+// The queries and the keys are staged KEY_VEC4S at a time, from element first_d on.
+void stage_queries(uint first_d) {
+    for (uint i = LANE; i < TILE_QUERIES * KEY_VEC4S; i += GROUP_SIZE) {
+        uint row = i / KEY_VEC4S, part = i % KEY_VEC4S;
+        queries[part * QUERY_PITCH + row] = load_query(first_query + row, first_d + 4u * part);
     }
 }
 
-void stage_keys(uint key, uint d) {
-    for (uint i = LANE; i < KEYS * KEY_QUADS; i += GROUP_SIZE) {
-        uint row = i / KEY_QUADS, quad = i % KEY_QUADS;
+void stage_keys(uint key, uint first_d) {
+    for (uint i = LANE; i < BLOCK * KEY_VEC4S; i += GROUP_SIZE) {
+        uint row = i / KEY_VEC4S, part = i % KEY_VEC4S;
         Slot slot = slot_of(key + row);
-        uint at = d + 4u * quad, n = slot.stored ? left(push.width, at) : 0u;
-        uint place = quad * KEY_PITCH + row % 4u * ACROSS + row / 4u;
-        if (QUANTIZED) staged[place] = staged_q8(key_quad(slot, at));
-        else staged[place] = to_staged(k_bits4(k_base + slot.row * push.k_row + at * push.k_step, push.k_step, n), k_type);
+        uint d = first_d + 4u * part, n = slot.stored ? left(push.head_dim, d) : 0u;
+        uint index = part * KEY_PITCH + row % 4u * TEAM + row / 4u;
+        if (QUANTIZED) staged[index] = staged_q8(load_key(slot, d));
+        else staged[index] = to_staged(k_bits4(k_base + slot.row * push.k_row + d * push.k_step, push.k_step, n), k_type);
     }
 }
 
 void stage_values(uint key) {
-    for (uint i = LANE; i < KEYS * VALUE_QUADS; i += GROUP_SIZE) {
-        Slot slot = slot_of(key + i / VALUE_QUADS);
-        uint at = first_value + 4u * (i % VALUE_QUADS), n = slot.stored ? left(push.value_width, at) : 0u;
-        if (QUANTIZED) staged[i] = staged_q8(value_quad(slot, at));
-        else staged[i] = to_staged(v_bits4(v_base + slot.row * push.v_row + at * push.v_step, push.v_step, n), v_type);
+    for (uint i = LANE; i < BLOCK * VALUE_VEC4S; i += GROUP_SIZE) {
+        Slot slot = slot_of(key + i / VALUE_VEC4S);
+        uint d = first_column + 4u * (i % VALUE_VEC4S), n = slot.stored ? left(push.value_dim, d) : 0u;
+        if (QUANTIZED) staged[i] = staged_q8(load_value(slot, d));
+        else staged[i] = to_staged(v_bits4(v_base + slot.row * push.v_row + d * push.v_step, push.v_step, n), v_type);
     }
 }
 
 void main() {
     locate_tile();
-    uint across = MEMBER % ACROSS, down = MEMBER / ACROSS;
-    float top[ROWS], weight[ROWS];  // weight counts this invocation's keys only, until the end
-    vec4 sums[ROWS * COLUMNS];
-    UNROLL for (uint r = 0; r < ROWS; r++) { top[r] = FLOOR; weight[r] = 0.0; }
-    UNROLL for (uint i = 0; i < ROWS * COLUMNS; i++) sums[i] = vec4(0);
+    uint member = PLACE % TEAM, team = PLACE / TEAM;  // the team's row r is the tile's query r * TEAMS + team
+    float running_max[ROWS], running_sum[ROWS];       // until the end, the sum is over this member's keys only
+    vec4 accumulator[ROWS * MEMBER_VEC4S];
+    UNROLL for (uint r = 0; r < ROWS; r++) { running_max[r] = LEAST_SCORE; running_sum[r] = 0.0; }
+    UNROLL for (uint i = 0; i < ROWS * MEMBER_VEC4S; i++) accumulator[i] = vec4(0);
 
-    bool whole_queries = push.width <= 4u * KEY_QUADS;
-    if (whole_queries) stage_queries(0u);
-    for (uint key = key_begin; key < key_end; key += KEYS) {
-        uint effects = mask_effects(key, KEYS);
-        if ((effects & SHOWS) == 0u) continue;
+    bool queries_fit = push.head_dim <= 4u * KEY_VEC4S;
+    if (queries_fit) stage_queries(0u);
+    for (uint key = key_begin; key < key_end; key += BLOCK) {
+        uint flags = mask_flags(key, BLOCK);
+        if ((flags & ANY_VISIBLE) == 0u) continue;
+
+        // S = Q K^T
         vec4 scores[ROWS];
         UNROLL for (uint r = 0; r < ROWS; r++) scores[r] = vec4(0);
-        for (uint d = 0; d < push.width; d += 4u * KEY_QUADS) {
+        for (uint d = 0; d < push.head_dim; d += 4u * KEY_VEC4S) {
             barrier();
-            if (!whole_queries) stage_queries(d);
+            if (!queries_fit) stage_queries(d);
             stage_keys(key, d);
             barrier();
-            [[dont_unroll]] for (uint quad = 0; quad < KEY_QUADS; quad++) {
-                uint at = quad * KEY_PITCH + across;
-                mat4 four = FOUR(at, ACROSS, k_type);
-                UNROLL for (uint r = 0; r < ROWS; r++) {
-                    scores[r] += queries[quad * QUERY_PITCH + r * DOWN + down] * four;
-                }
+            [[dont_unroll]] for (uint part = 0; part < KEY_VEC4S; part++) {
+                mat4 keys = four_staged(part * KEY_PITCH + member, TEAM, k_type);
+                UNROLL for (uint r = 0; r < ROWS; r++) scores[r] += queries[part * QUERY_PITCH + r * TEAMS + team] * keys;
             }
         }
-        float best[ROWS];
-        bool plain = is_plain(effects, first_query, key);
+
+        // P = exp(S - m), with the new running maximum
+        float new_max[ROWS];
+        bool unmasked = is_unmasked(flags, first_query, key);
         UNROLL for (uint r = 0; r < ROWS; r++) {
             vec4 scaled = scores[r] * push.scale;
-            if (plain && is_finite(total(scaled))) scores[r] = max(scaled, FLOOR);
-            else scores[r] = masked_scores(scores[r], first_query + r * DOWN + down, key + 4u * across, weight[r]);
-            best[r] = max(top[r], highest(scores[r]));
+            if (unmasked && is_finite(total(scaled))) scores[r] = max(scaled, LEAST_SCORE);
+            else scores[r] = masked_scores(scores[r], first_query + r * TEAMS + team, key + 4u * member, running_sum[r]);
+            new_max[r] = max(running_max[r], max_of(scores[r]));
         }
         barrier();
         stage_values(key);
-        OVER_ROW(best, max);
+        reduce_over_team(new_max, MAXIMUM);
         UNROLL for (uint r = 0; r < ROWS; r++) {
-            float rescale = rescaling(top[r], best[r]);
-            top[r] = best[r];
-            vec4 mine = boosted_weights(scores[r], top[r], 0.0);
-            weights[(r * DOWN + down) * WEIGHT_PITCH + across] = mine;
-            weight[r] = weight[r] * rescale + total(mine);
-            UNROLL for (uint c = 0; c < COLUMNS; c++) sums[r * COLUMNS + c] *= rescale;
+            float rescale = fast_exp_below(running_max[r], new_max[r]);
+            running_max[r] = new_max[r];
+            vec4 p = fast_exp_below(scores[r], running_max[r], 0.0);
+            probabilities[(r * TEAMS + team) * PROBABILITY_PITCH + member] = p;
+            running_sum[r] = running_sum[r] * rescale + total(p);
+            UNROLL for (uint c = 0; c < MEMBER_VEC4S; c++) accumulator[r * MEMBER_VEC4S + c] *= rescale;
         }
         barrier();
-        [[dont_unroll]] for (uint quad = 0; quad < KEYS / 4u; quad++) {
-            UNROLL for (uint c = 0; c < COLUMNS; c++) {
-                uint at = 4u * quad * VALUE_QUADS + c * ACROSS + across;
-                mat4 four = FOUR(at, VALUE_QUADS, v_type);
+
+        // O += P V, four keys at a time
+        [[dont_unroll]] for (uint j = 0; j < BLOCK / 4u; j++) {
+            UNROLL for (uint c = 0; c < MEMBER_VEC4S; c++) {
+                mat4 values = four_staged(4u * j * VALUE_VEC4S + c * TEAM + member, VALUE_VEC4S, v_type);
                 UNROLL for (uint r = 0; r < ROWS; r++) {
-                    sums[r * COLUMNS + c] += four * weights[(r * DOWN + down) * WEIGHT_PITCH + quad];
+                    accumulator[r * MEMBER_VEC4S + c] += values * probabilities[(r * TEAMS + team) * PROBABILITY_PITCH + j];
                 }
             }
         }
     }
 
-    OVER_ROW(weight, PLUS);
-    UNROLL for (uint r = 0; r < ROWS; r++) UNROLL for (uint c = 0; c < COLUMNS; c++) {
-        uint d = first_value + 4u * (c * ACROSS + across);
-        finish(first_query + r * DOWN + down, d, sums[r * COLUMNS + c], top[r], weight[r]);
+    reduce_over_team(running_sum, SUM);
+    UNROLL for (uint r = 0; r < ROWS; r++) UNROLL for (uint c = 0; c < MEMBER_VEC4S; c++) {
+        uint d = first_column + 4u * (c * TEAM + member);
+        store_output(first_query + r * TEAMS + team, d, accumulator[r * MEMBER_VEC4S + c], running_max[r], running_sum[r]);
     }
 }

@@ -6,12 +6,12 @@ bvec4 sign_bit(vec4 x) { return lessThan(floatBitsToInt(x), ivec4(0)); }
 vec4 with_sign_of(vec4 x, vec4 size) {
     return uintBitsToFloat(floatBitsToUint(x) & 0x80000000u | magnitude_bits(size));
 }
-// |x|, but no more than `most`. NaN gives `most`.
+// Returns |x|, but no more than `most`. NaN gives `most`.
 vec4 size_up_to(vec4 x, float most) {
     return uintBitsToFloat(min(magnitude_bits(x), floatBitsToUint(most)));
 }
 
-// exp(-|x|), and exactly 0 where that is below the normal floats.
+// Returns exp(-|x|), and exactly 0 where that is below the normal floats.
 vec4 decay(vec4 x) {
     vec4 size = size_up_to(x, 88.0);
     return mix(exp(-size), vec4(0), greaterThan(size, vec4(87.33)));
@@ -39,7 +39,7 @@ vec4 op_tanh(vec4 x) {
     return keep_nan(x, with_sign_of(x, mix((1.0 - e) / (1.0 + e), series, lessThan(size, vec4(0.25)))));
 }
 
-// erfc(|x|) to 1.5e-7: Abramowitz and Stegun, formula 7.1.26.
+// Returns erfc(|x|) to 1.5e-7: Abramowitz and Stegun, formula 7.1.26.
 vec4 erfc_of_size(vec4 x) {
     vec4 size = size_up_to(x, 10.0), t = 1.0 / (1.0 + 0.3275911 * size);
     return t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))))

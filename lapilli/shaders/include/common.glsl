@@ -1,4 +1,4 @@
-// Included first by every kernel.
+// Every kernel includes this first.
 //
 // Specialization constants 0 to 7 describe the bindings of the same number (elements.glsl), 8 is
 // the workgroup's size, and a kernel's own start at 9. Every push block starts with first_group
@@ -30,6 +30,7 @@ layout(local_size_x_id = 8) in;
 layout(constant_id = 8) const uint GROUP_SIZE = 64;
 
 // The engine lays a kernel's workgroups over as many axes and dispatches as the device needs.
+// GROUP is a workgroup's number among them all, and LANE an invocation's within its workgroup.
 #define GROUP (push.first_group + gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x)
 #define LANE gl_LocalInvocationID.x
 #define INVOCATION (GROUP * GROUP_SIZE + LANE)
@@ -60,15 +61,15 @@ bool is_nan(float v) { return (floatBitsToUint(v) & 0x7FFFFFFFu) > 0x7F800000u; 
 bvec4 either(bvec4 a, bvec4 b) { return mix(a, bvec4(true), b); }
 bvec4 both(bvec4 a, bvec4 b) { return mix(bvec4(false), a, b); }
 
-// An integer that orders as the float does, with both zeros alike and every NaN on top.
+// Returns an integer that orders as the float does, with both zeros alike and every NaN on top.
 int rank_of(float v) {
     int magnitude = floatBitsToInt(v) & 0x7FFFFFFF;
     return is_nan(v) ? 0x7FFFFFFF : floatBitsToInt(v) < 0 ? -magnitude : magnitude;
 }
 
 uint ceil_div(uint a, uint b) { return a / b + uint(a % b != 0u); }
-// How many of `length` places remain from `index` on.
+// Returns how many of `length` elements remain from `index` on, or 0 past the end.
 uint left(uint length, uint index) { return length - min(index, length); }
-// Which components of a quad are among the first n.
+// Returns a mask of a vec4's first n components.
 bvec4 first(uint n) { return lessThan(uvec4(0, 1, 2, 3), uvec4(n)); }
 float total(vec4 v) { return (v.x + v.y) + (v.z + v.w); }

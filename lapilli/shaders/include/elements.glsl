@@ -5,11 +5,12 @@
 //   x_load4(i, step, n), x_store4(i, step, n, v)  the first n of 4 elements, `step` apart
 //   x_int, x_int4, x_bits, x_bits4, x_put, x_put4 the same as integers, and as raw bits
 //   x_present, x_type                             constants, so that unused paths compile away
-// Indices count elements from push.x_offset. A quad runs along the last axis of the view that the
-// lowering bound, from a multiple of 4; where that view allows, it moves as one vector.
+// Indices count elements from push.x_offset. The four elements lie along the last axis of the view that
+// the lowering bound, from a multiple of 4. Where they are contiguous and aligned they are a "quad",
+// and move as one vector.
 
 const uint FLOAT32 = 1, FLOAT16 = 2, BFLOAT16 = 3, INT32 = 4, BOOL = 5;
-const uint STRIDED = 0, QUADS = 1, REPEATED = 2;
+const uint STRIDED = 0, QUADS = 1, REPEATED = 2;  // a binding's last axis: any, aligned vec4s, or broadcast
 
 // Rounds to nearest even in integers: how packHalf2x16 rounds is the driver's choice.
 uvec4 float16_bits(vec4 v) {
@@ -34,6 +35,7 @@ ivec4 truncated(vec4 v) {
     return mix(whole, ivec4(0), is_nan(v));
 }
 
+// These convert between floats or integers and the bits of four elements of a type.
 vec4 as_floats(uvec4 bits, uint type) {
     if (type == FLOAT16) {
         return vec4(unpackHalf2x16(bits.x | bits.y << 16), unpackHalf2x16(bits.z | bits.w << 16));
@@ -58,6 +60,7 @@ uvec4 as_bits(ivec4 v, uint type) {
 uvec4 as_bits(bvec4 v, uint type) { return as_bits(ivec4(v), type); }
 vec4 rounded(vec4 v, uint type) { return as_floats(as_bits(v, type), type); }
 
+// PAIR and QUAD are the types that load 8 and 16 bytes, and `words_of` and `joined` convert them.
 #ifdef WIDE_ACCESS
 #define PAIR uint64_t
 #define QUAD u64vec2

@@ -1,4 +1,4 @@
-// The elementwise functions, on quads of floats and of integers. Each is op_<its contract's name>.
+// The elementwise functions, on vec4s and ivec4s. Each is op_<its contract's name>.
 // PRECISE keeps a fused chain's roundings where its separate ops would have had them.
 #include "include/activations.glsl"
 

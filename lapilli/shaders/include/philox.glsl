@@ -1,3 +1,4 @@
+// The Philox4x32-10 generator, which turns a counter and a key into four random words.
 // Salmon, Moraes, Dror and Shaw, "Parallel random numbers: as easy as 1, 2, 3" (2011).
 uvec4 philox(uvec4 counter, uvec2 key) {
     UNROLL for (int i = 0; i < 10; i++) {

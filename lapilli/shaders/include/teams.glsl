@@ -1,13 +1,13 @@
 // How the row kernels divide their work (ops/reduce/teams.py decides).
 //
 // A matrix is a grid of rows, each of push.width elements and cut into segments. A task is one
-// segment of one row, and a team of TEAM invocations does it, taking its quads in turn.
+// segment of one row, and a team of TEAM invocations does it, which take its vec4s in turn.
 // The kernel's push block has tasks, rows, columns, width and segment, and <name>_step0, _step1
 // and _step for each binding that ROW and AT are used on.
 
 layout(constant_id = 9) const uint TEAM = 1;
 layout(constant_id = 10) const bool TEAM_IS_SUBGROUP = false;
-layout(constant_id = 11) const uint HELD = 0;  // quads per invocation of a row kept in registers
+layout(constant_id = 11) const uint HELD = 0;  // the vec4s of a row that each invocation keeps in registers
 layout(constant_id = 20) const bool FILLED = false;  // the row fills them, and no team is idle
 const uint SLOTS = HELD > 0u ? HELD : 1u;
 
@@ -25,7 +25,8 @@ uint part;        // which of its segments
 uint begin, end;  // that segment's elements
 bool leader;      // whether this invocation writes what the team found
 
-// A team without a task still meets the barriers, on an empty segment of the last row.
+// Sets the variables above for a task. A team without one still meets the barriers, on an empty
+// segment of the last row.
 void take(uint task) {
     bool busy = task < push.tasks;
     uint row = min(task, push.tasks - 1u);
@@ -42,17 +43,19 @@ void take(uint task) {
     leader = busy && MEMBER == 0u;
 }
 
+// These index a binding at the task's row, and load or store n elements of it from `at` on.
 #define ROW(NAME) (cell.x * push.NAME##_step0 + cell.y * push.NAME##_step1)
 #define AT(NAME, at) (ROW(NAME) + (at) * push.NAME##_step)
 #define LOAD(NAME, at, n) NAME##_load4(AT(NAME, at), push.NAME##_step, n)
 #define STORE(NAME, at, n, v) NAME##_store4(AT(NAME, at), push.NAME##_step, n, v)
 
+// These are the heads of loops over a member's vec4s: those in a range, and those that it holds.
 #define EACH_QUAD(at, from, to) for (uint at = from + 4u * MEMBER; at < to; at += 4u * TEAM)
 #define EACH_HELD(k, at) UNROLL for (uint k = 0u, at = 4u * MEMBER; k < HELD; k++, at += 4u * TEAM)
 #define REST(at) (FILLED ? 4u : left(end, at))  // a constant spares the masks and the branches
 
-// EACH_QUAD and LOAD for a sum, in which it does not matter who takes which element. With ADDRESSES
-// the team is the workgroup, and rows are contiguous float32 in runs of whole quads for every member.
+// EACH_TERM and TERMS are EACH_QUAD and LOAD for a sum, in which any member may take any element. With
+// ADDRESSES the team is the workgroup, and rows are contiguous float32 with whole vec4s for every member.
 #ifdef ADDRESSES
 #define EACH_TERM(at, from, to) for (uint at = from; at < to; at += 4u * TEAM)
 #define TERMS(SLOT, NAME, further, at, n) \
@@ -62,9 +65,11 @@ void take(uint task) {
 #define TERMS(SLOT, NAME, further, at, n) NAME##_load4(AT(NAME, at) + (further), push.NAME##_step, n)
 #endif
 
+// Keeps the first n components, and zeroes the rest.
 vec4 only(uint n, vec4 v) { return mix(vec4(0), v, first(n)); }
 
-// TEAM_REDUCTION declares a function that combines a value of each member and gives all the result.
+// TEAM_REDUCTION declares a function that combines a value of each member and gives the result to all.
+// The function has barriers, so every invocation of the workgroup must call it.
 #ifdef SUBGROUP_ARITHMETIC
 #define TEAM_REDUCTION(T, NAME, subgroup_reduce, combine)                                          \
     shared T NAME##_slots[GROUP_SIZE];                                                             \

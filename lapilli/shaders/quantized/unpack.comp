@@ -1,4 +1,4 @@
-// y = rows of a quantised weight: all of them, or those that `indices` names.
+// Dequantises rows of a weight into y: all of them, or those that `indices` names.
 // The binding holds the rows from first_entry on; other dispatches bring the rest.
 // An invocation unpacks ITERATIONS runs of one row.
 #version 450
@@ -21,16 +21,19 @@ WEIGHT_WORDS(table)
 
 void main() {
     load_code_books();
-    uint run = 4u * RUN_WORDS, across = ceil_div(push.width, run * ITERATIONS);
-    uint line = INVOCATION / across, start = INVOCATION % across * run * ITERATIONS;
-    if (line >= push.rows) return;
-    uint entry = indices_present ? indices_bits(line * push.indices_step) : line;
-    bool found = entry - push.first_entry < push.bound_entries, bad = entry >= push.entries && push.first_entry == 0u;
-    if (indices_present && bad) report_index(int(entry), push.entries);
-    if (!found && !bad) return;
-    Row row = Row(0u, FORMAT, (found ? entry - push.first_entry : 0u) * push.table_row, push.width / 32u);
+    uint run = 4u * RUN_WORDS, invocations_per_row = ceil_div(push.width, run * ITERATIONS);
+    uint y_row = INVOCATION / invocations_per_row, start = INVOCATION % invocations_per_row * run * ITERATIONS;
+    if (y_row >= push.rows) return;
+    uint entry = indices_present ? indices_bits(y_row * push.indices_step) : y_row;
+    // The first dispatch reports an index that is out of range, and fills its row with zeros.
+    bool is_bound = entry - push.first_entry < push.bound_entries, is_bad = entry >= push.entries && push.first_entry == 0u;
+    if (indices_present && is_bad) report_index(int(entry), push.entries);
+    if (!is_bound && !is_bad) return;
+    Row row = Row(0u, FORMAT, (is_bound ? entry - push.first_entry : 0u) * push.table_row, push.width / 32u);
     for (uint k = start; k < min(start + run * ITERATIONS, push.width); k += run) {
         mat4 weights = dequantize_run(row, k);
-        UNROLL for (uint i = 0; i < RUN_WORDS; i++) y_store4(line * push.width + k + 4u * i, 1u, 4u, mix(vec4(0), weights[i], bvec4(found)));
+        UNROLL for (uint i = 0; i < RUN_WORDS; i++) {
+            y_store4(y_row * push.width + k + 4u * i, 1u, 4u, mix(vec4(0), weights[i], bvec4(is_bound)));
+        }
     }
 }
