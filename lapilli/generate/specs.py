@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 import lapilli as lp
 from lapilli.base.integers import ceil_div
 from lapilli.ops.attention import pages
+from lapilli.ops.recurrent import convolution, delta_rule
 
 CACHE_DTYPES = ("float32", "float16", "q8_0")
 PAGE_SIZE = 16  # tokens
@@ -41,6 +42,18 @@ class RecurrentState:
     """The layer keeps float32 tensors of these shapes for each sequence. They start as zeros."""
 
     shapes: tuple[tuple[int, ...], ...]
+
+
+def conv_state(channels: int, taps: int) -> tuple[int, ...]:
+    """The shape of the state that `Step.causal_conv` keeps, if that op takes these sizes."""
+    convolution.check_taps(taps)
+    return taps - 1, channels
+
+
+def delta_state(heads: int, value_dim: int, key_dim: int) -> tuple[int, ...]:
+    """The shape of the state that `Step.gated_delta_rule` keeps, if that op takes these sizes."""
+    delta_rule.check_key_dim(key_dim)
+    return heads, value_dim, key_dim
 
 
 CacheSpec = KeysAndValues | SharedKeysAndValues | RecurrentState

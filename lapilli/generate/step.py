@@ -21,6 +21,8 @@ from lapilli.generate.pages import NO_PAGE, Entry
 from lapilli.generate.specs import PAGE_SIZE, CacheLayout, KeysAndValues, SharedKeysAndValues
 from lapilli.ops.attention.cache_write import cache_write
 from lapilli.ops.attention.paged import paged_attention
+from lapilli.ops.recurrent.convolution import causal_conv
+from lapilli.ops.recurrent.delta_rule import gated_delta_rule
 from lapilli.ops.recurrent.slots import NO_ROW, SLOT_WORDS
 from lapilli.ops.sampling.sample import SETTINGS_WORDS
 
@@ -184,19 +186,40 @@ class Step:
             [_joined([attend(p, *each) for each in operands], 1) for p in self._parts], 0
         )
 
-    def recurrent(self, layer: int, function: Callable[..., Matrix], *inputs: Matrix) -> Matrix:
-        """Run a layer's recurrence over inputs `[tokens, ...]`, and give `[tokens, ...]`.
+    def causal_conv(
+        self, layer: int, x: Matrix, weight: Matrix, bias: Matrix | None, activation: str | None
+    ) -> Matrix:
+        """Convolve each channel of x `[tokens, channels]` with the earlier tokens of its sequence.
 
-        `function(*inputs, *states, slots)` gets each input as `[sequences, length, ...]`, the
-        layer's buffers of states, and the slots that the ops of `ops/recurrent` take. Those ops
-        store the new states. It returns `[sequences, length, ...]`.
+        `weight` is `[channels, taps]`. The layer's first state is a `conv_state`.
         """
+        states = self._cache.layers[layer][0]
+
+        def run(x: Matrix, slots: Matrix) -> Matrix:
+            return causal_conv(states, x, weight, bias, slots, activation=activation)
+
+        return self._by_sequence(run, x)
+
+    def gated_delta_rule(
+        self, layer: int, qkv: Matrix, a: Matrix, b: Matrix, a_log: Matrix, dt_bias: Matrix
+    ) -> Matrix:
+        """Run that op on inputs `[tokens, ...]`, and give `[tokens, heads, value_dim]`.
+
+        The layer's last state is a `delta_state`.
+        """
+        states = self._cache.layers[layer][-1]
+
+        def run(qkv: Matrix, a: Matrix, b: Matrix, slots: Matrix) -> Matrix:
+            return gated_delta_rule(states, qkv, a, b, a_log, dt_bias, slots)
+
+        return self._by_sequence(run, qkv, a, b)
+
+    def _by_sequence(self, run: Callable[..., Matrix], *inputs: Matrix) -> Matrix:
+        """Call a recurrent op on each part's inputs, as `[sequences, length, ...]`, and slots."""
         outputs = []
         for part in self._parts:
-            by_sequence = (x[part.tokens].reshape(*part.shape, *x.shape[1:]) for x in inputs)
-            y = function(
-                *by_sequence, *self._cache.layers[layer], self._state_slots[part.sequences]
-            )
+            shaped = (x[part.tokens].reshape(*part.shape, *x.shape[1:]) for x in inputs)
+            y = run(*shaped, self._state_slots[part.sequences])
             outputs.append(y.reshape(-1, *y.shape[2:]))
         return _joined(outputs, 0)
 

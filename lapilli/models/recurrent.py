@@ -3,9 +3,10 @@
 from functools import partial
 
 from lapilli import Matrix, nn
+from lapilli.generate.specs import conv_state
+from lapilli.generate.step import Step
 from lapilli.io.stored import StoredTensor
 from lapilli.nn.parameters import fan_in_uniform, parameter
-from lapilli.ops.recurrent.convolution import causal_conv, check_taps
 
 
 class CausalConv1d(nn.Module):
@@ -17,17 +18,14 @@ class CausalConv1d(nn.Module):
     def __init__(
         self, channels: int, kernel_size: int, *, bias: bool = False, activation: str | None = None
     ) -> None:
-        check_taps(kernel_size)
+        self.state_shape = conv_state(channels, kernel_size)
         initial = partial(fan_in_uniform, kernel_size)
         self.weight = parameter((channels, 1, kernel_size), initial)
         self.bias = parameter((channels,), initial) if bias else None
         self.activation = activation
-        self.state_shape = (kernel_size - 1, channels)
 
-    def forward(self, x: Matrix, states: Matrix, slots: Matrix) -> Matrix:
-        """The arguments are those that `Step.recurrent` gives its function."""
-        weight = self.weight[:, 0]
-        return causal_conv(states, x, weight, self.bias, slots, activation=self.activation)
+    def forward(self, x: Matrix, step: Step, layer: int) -> Matrix:
+        return step.causal_conv(layer, x, self.weight[:, 0], self.bias, self.activation)
 
 
 def with_conv_axis(weight: StoredTensor) -> StoredTensor:

@@ -18,7 +18,6 @@ from lapilli.generate.specs import CacheLayout, KeysAndValues, RecurrentState, S
 from lapilli.generate.stream import generate_all
 from lapilli.models import TextGenerator
 from lapilli.models.decoder import DecoderConfig
-from lapilli.ops.recurrent.convolution import causal_conv
 from tests.conftest import BINDINGS
 from tests.engine.profiles import LEAST
 from tests.models import decoders
@@ -133,11 +132,9 @@ class Hybrid:
         def heads(x):
             return x.reshape(len(x), 2, 32).swapaxes(0, 1)
 
-        def pair_sums(x, states, slots):
-            return causal_conv(states, x, self.taps, None, slots)
-
         x = ops.embedding(step.tokens, self.weight)
-        y = step.recurrent(1, pair_sums, step.attention(0, heads(x), heads(x), heads(x)))
+        y = step.attention(0, heads(x), heads(x), heads(x))
+        y = step.causal_conv(1, y, self.taps, None, None)
         return (step.attention(2, heads(y / 8), None, None) - y / 8,)
 
     def logits(self, hidden):

@@ -43,7 +43,7 @@ class ShortConv(nn.Module):
 
     def forward(self, x: Matrix, step: Step) -> Matrix:
         b, c, x = self.in_proj(x).reshape(len(x), 3, -1).swapaxes(0, 1)
-        result: Matrix = self.out_proj(c * step.recurrent(self.layer, self.conv, b * x))
+        result: Matrix = self.out_proj(c * self.conv(b * x, step, self.layer))
         return result
 
 

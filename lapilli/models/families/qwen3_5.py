@@ -14,7 +14,7 @@ import numpy as np
 import lapilli as lp
 from lapilli import Matrix, nn, ops
 from lapilli.engine.dtypes import Array
-from lapilli.generate.specs import CacheSpec, RecurrentState
+from lapilli.generate.specs import CacheSpec, RecurrentState, delta_state
 from lapilli.generate.step import Step
 from lapilli.io.checkpoint import Checkpoint
 from lapilli.io.config import Config
@@ -26,7 +26,6 @@ from lapilli.models.families.qwen import NormedAttention, Qwen3
 from lapilli.models.recurrent import CausalConv1d, with_conv_axis
 from lapilli.models.rope import rope_parameters
 from lapilli.nn.parameters import parameter
-from lapilli.ops.recurrent.delta_rule import check_key_dim, gated_delta_rule
 
 _ATTENTION_INTERVAL = 4  # by default, the last of so many layers has attention
 
@@ -43,7 +42,6 @@ class DeltaNetConfig:
     has_tiled_output: bool = False
 
     def __post_init__(self) -> None:
-        check_key_dim(self.key_head_dim)
         if self.num_value_heads % self.num_key_heads:
             raise lp.FormatError(
                 f"the delta net's {self.num_key_heads} key heads do not divide its "
@@ -84,12 +82,13 @@ class GatedDeltaNet(nn.Module):
         self.dt_bias: Matrix = parameter((heads,), np.ones)
         self.norm = config.norm(sizes.value_head_dim)
         self.out_proj = config.linear("out_proj", sizes.value_size, hidden_size)
-        state_shape = (heads, sizes.value_head_dim, sizes.key_head_dim)
+        state_shape = delta_state(heads, sizes.value_head_dim, sizes.key_head_dim)
         self.cache_spec: CacheSpec = RecurrentState((self.conv1d.state_shape, state_shape))
 
     def forward(self, x: Matrix, step: Step) -> Matrix:
         qkv, z, b, a = self.in_proj_qkv(x), self.in_proj_z(x), self.in_proj_b(x), self.in_proj_a(x)
-        y = self.norm(step.recurrent(self.layer, self._recurrence, qkv, a, b))
+        qkv = self.conv1d(qkv, step, self.layer)
+        y = self.norm(step.gated_delta_rule(self.layer, qkv, a, b, self.A_log, self.dt_bias))
         # [tokens, key heads, value heads of each, value_head_dim]
         grouped = (len(x), self.sizes.num_key_heads, -1, self.sizes.value_head_dim)
         y, z = y.reshape(grouped), z.reshape(grouped)
@@ -97,12 +96,6 @@ class GatedDeltaNet(nn.Module):
             y, z = y.swapaxes(1, 2), z.swapaxes(1, 2)
         result: Matrix = self.out_proj((y * ops.silu(z)).reshape(len(x), -1))
         return result
-
-    def _recurrence(
-        self, qkv: Matrix, a: Matrix, b: Matrix, conv_states: Matrix, states: Matrix, slots: Matrix
-    ) -> Matrix:
-        qkv = self.conv1d(qkv, conv_states, slots)
-        return gated_delta_rule(states, qkv, a, b, self.A_log, self.dt_bias, slots)
 
 
 class GatedAttention(NormedAttention):
