@@ -4,6 +4,7 @@ What can be fused is stated beside each kernel, in `ops/fused/`. This module sea
 those patterns, and gives their operands the shapes that the kernels expect.
 """
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -117,37 +118,39 @@ def _reshaped_readers(reader: _Member, results: Mapping[int, Value]) -> Iterator
             yield reshaped
     elif len(results) == len(inputs):
         yield reshaped
-    elif term := _reshaped_term(inputs[1], old, y.shape):
-        # A term that repeats is offered without its repeats, in each rank that broadcasts alike.
-        once = term.layout.select(tuple([slice(None if s else 1) for s in term.layout.strides]))
-        views = [once.view(*once.shape[axis:]) for axis in _leading_axes(once.shape)]
-        if inputs[1] and inputs[1].layout.size == y.size:
-            views.append(term.layout)
-        for view in dict.fromkeys(views):
-            yield reshaped._replace(inputs=(inputs[0], Value(term.block, view)))
+    elif term := inputs[1]:
+        for view in _term_views(term.layout, old, y.shape):
+            yield _Member(reader.node, (inputs[0], Value(term.block, view)), reshaped.result)
 
 
-def _leading_axes(shape: Shape) -> list[int]:
-    """Return the axes that have only sizes of 1 before them."""
-    return [axis for axis in range(len(shape)) if set(shape[:axis]) <= {1}]
+@functools.lru_cache(maxsize=256)  # a model's layers repeat their shapes
+def _term_views(term: Layout, total: Layout, shape: Shape) -> list[Layout]:
+    """Return a term without its repeats in each rank that broadcasts alike, and then in full."""
+    full = _reshaped_term(term, total, shape)
+    if full is None:
+        return []
+    once = full.select(tuple([slice(None if stride else 1) for stride in full.strides]))
+    views = [once.view(*once.shape[a:]) for a in range(once.ndim) if set(once.shape[:a]) <= {1}]
+    return list(dict.fromkeys([*views, full] if term.size == full.size else views))
 
 
-def _reshaped_term(term: Value | None, total: Layout, shape: Shape) -> Value | None:
+def _reshaped_term(term: Layout, total: Layout, shape: Shape) -> Layout | None:
     """Return an elementwise op's operand, for computing that op's result `total` in `shape`."""
-    if term is None or term.layout.dtype not in FLOATS:
-        return None
-    if not term.layout.ndim and term.layout.dtype != total.dtype:
-        return None  # with a rank, it would have more say in the result's type
-    view = term.layout.broadcast_to(total.shape).reshape(shape)
-    return view and Value(term.block, view)
+    if term.dtype not in FLOATS or (not term.ndim and term.dtype != total.dtype):
+        return None  # with a rank, a term has more say in the result's type
+    return term.broadcast_to(total.shape).reshape(shape)
 
 
 def _rearranged_producer(producer: _Member, result: Value) -> _Member | None:
     """Rearrange the operands of an `add` or a `rope` as the view `result` arranges its result."""
     old, view = producer.result.layout, result.layout
     if producer.node.name == "add" and result.is_whole:
-        terms = tuple([_reshaped_term(term, old, view.shape) for term in producer.inputs])
-        return _Member(producer.node, terms, result) if all(terms) else None
+        terms = [
+            Value(term.block, layout)
+            for term in filter(None, producer.inputs)
+            if (layout := _reshaped_term(term.layout, old, view.shape))
+        ]
+        return _Member(producer.node, tuple(terms), result) if len(terms) == 2 else None
     if producer.node.name != "rope" or view.shape[-1:] != old.shape[-1:]:
         return None
     x, positions, frequencies = producer.inputs

@@ -1,6 +1,6 @@
 """The graph of a captured function: a list of op calls, over views of blocks of memory."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -89,12 +89,12 @@ class Graph:
         return touched | set(blocks(self.results))
 
 
-def blocks(values: Iterable[Value | None]) -> Iterator[Block]:
-    return (value.block for value in values if value is not None)
+def blocks(values: Iterable[Value | None]) -> list[Block]:
+    return [value.block for value in values if value is not None]
 
 
 def layouts(values: Values) -> tuple[Layout | None, ...]:
-    return tuple(value and value.layout for value in values)
+    return tuple([value and value.layout for value in values])
 
 
 def without_dead_nodes(graph: Graph) -> Graph:

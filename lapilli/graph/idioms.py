@@ -299,7 +299,7 @@ def _whole_producer(graph: Rewriter, value: Operand, *names: str) -> Node | None
 def _producer(graph: Rewriter, value: Operand, *names: str) -> Node | None:
     """Return the node whose result this is, in its own shape."""
     node = _whole_producer(graph, value, *names)
-    return node if node and _is_like(value, node.result) else None
+    return node if node and _shape(value) == node.result.layout.shape else None
 
 
 def _operands(graph: Rewriter, value: Operand, op: str) -> tuple[Operand, ...]:

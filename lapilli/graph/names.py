@@ -36,6 +36,7 @@ _SCALARS = (
     *(int, float, str, bytes, type(None), slice, range),
     *(enum.Enum, np.generic, np.dtype, numbers.Number),
 )
+_CODE = frozenset({type, types.FunctionType, types.ModuleType})  # most of what a search meets
 _MAPPINGS = (dict, types.MappingProxyType)
 _CONTAINERS = (list, tuple, set, frozenset, collections.deque, bytearray, *_MAPPINGS)
 # A library's own container, such as a UserDict, names in these methods where it keeps its items.
@@ -265,6 +266,8 @@ def state_of(value: Any) -> State:
     if kind is Matrix:
         storage = storage_of(value)
         return "tracer" if storage.is_stand_in else "matrix", (storage.id, layout_of(value))
+    if kind in _CODE:
+        return "object", _identity(value)
     if issubclass(kind, _SCALARS):
         is_real = issubclass(kind, float | complex | np.inexact)
         return "data", (kind, repr(value) if is_real else value)  # so that NaN equals NaN

@@ -189,10 +189,10 @@ class Program:
 
     def _moments(self, slots: Slots) -> Iterator[list[Block]]:
         """Yield the blocks that the copies in, each dispatch and the copies out use."""
-        yield list(blocks(self._copied(inward=True)))
+        yield blocks(self._copied(inward=True))
         for op in slots.ops:
             yield from map(op.blocks, op.dispatches)
-        yield list(blocks(self._copied(inward=False)))
+        yield blocks(self._copied(inward=False))
 
     def _bind(self) -> None:
         """Prepare the dispatches for the buffers that the arena and the repacks now have."""
