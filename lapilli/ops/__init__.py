@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from lapilli.base import spelling as _spelling
 from lapilli.ops import conv, index, norm, pool, random, reduce, shape
 from lapilli.ops.attention.attention import attention
-from lapilli.ops.attention.rope import rope
+from lapilli.ops.attention.rope import rope, rotate
 from lapilli.ops.conv.convolution import conv1d, conv2d, conv_transpose2d
 from lapilli.ops.elementwise.activations import exp, gelu, log, relu, sigmoid, silu, sqrt, tanh
 from lapilli.ops.elementwise.binary import (
@@ -79,7 +79,7 @@ from lapilli.ops.elementwise.unary import (
 from lapilli.ops.experts.products import expert_glu, expert_linear
 from lapilli.ops.experts.routing import route
 from lapilli.ops.image.grid_sample import grid_sample
-from lapilli.ops.image.interpolate import interpolate
+from lapilli.ops.image.interpolate import interpolate, resample
 from lapilli.ops.index.gather import embedding, one_hot, take, take_along_axis
 from lapilli.ops.index.masks import nonzero
 from lapilli.ops.linear.einsum import einsum
@@ -253,12 +253,14 @@ __all__ = [
     "relu",
     "remainder",
     "repeat",
+    "resample",
     "reshape",
     "rms_norm",
     "rms_norm_backward",
     "rms_norm_with_stats",
     "roll",
     "rope",
+    "rotate",
     "round",
     "route",
     "rsqrt",

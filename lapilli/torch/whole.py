@@ -40,8 +40,8 @@ def _wanted(ctx: Any, count: int) -> list[bool]:
 
 def _linear_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (x, weight, _), wanted = ctx.saved_tensors, _wanted(ctx, 3)
-    found = _LINEAR_BACKWARD(x, weight, grad, wanted)
-    return tuple(each if asked else None for each, asked in zip(found, wanted, strict=True))
+    gradients = _LINEAR_BACKWARD(x, weight, grad, wanted)
+    return tuple(each if asked else None for each, asked in zip(gradients, wanted, strict=True))
 
 
 def _rms_norm_gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
@@ -54,7 +54,7 @@ def _attention_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """The weights are computed again, so that a layer keeps nothing of the length squared."""
     (q, keys, values, mask), (causal, scale) = ctx.saved_tensors, ctx.others
     q, k, v, grad = (each.float() for each in (q, keys, values, grad))
-    k, v = (_for_each_head(each, q) for each in (k, v))
+    k, v = (_repeat_kv(each, q) for each in (k, v))
     scores = q @ k.mT * scale
     if mask is not None:
         scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
@@ -63,23 +63,23 @@ def _attention_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     weights = aten._safe_softmax(scores, -1)
     dweights = grad @ v.mT
     dscores = weights * (dweights - (dweights * weights).sum(-1, keepdim=True))
-    dk, dv = _by_key_head(dscores.mT @ q, keys) * scale, _by_key_head(weights.mT @ grad, values)
+    dk, dv = _sum_kv_groups(dscores.mT @ q, keys) * scale, _sum_kv_groups(weights.mT @ grad, values)
     return dscores @ k * scale, dk, dv, dscores if _wanted(ctx, 4)[3] else None, None, None
 
 
-def _for_each_head(x: Tensor, q: Tensor) -> Tensor:
+def _repeat_kv(x: Tensor, q: Tensor) -> Tensor:
     shared = x.ndim > 2 and q.ndim > 2 and 1 < x.shape[-3] < q.shape[-3]
     return x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) if shared else x
 
 
-def _by_key_head(grad: Tensor, x: Tensor) -> Tensor:
+def _sum_kv_groups(grad: Tensor, x: Tensor) -> Tensor:
     shared = x.ndim > 2 and 1 < x.shape[-3] < grad.shape[-3]
     return grad.unflatten(-3, (x.shape[-3], -1)).sum(-3) if shared else grad
 
 
 def _attention_shape(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: float) -> Any:
-    """With PyTorch's own strides, on which the model's next `view` may rely."""
-    grouped = _for_each_head(k, q) is not k or _for_each_head(v, q) is not v
+    """Trace PyTorch's own op, since the model's next `view` may rely on its strides."""
+    grouped = _repeat_kv(k, q) is not k or _repeat_kv(v, q) is not v
     return _ATTENTION_OP._op_dk(_COMPOSITE, q, k, v, mask, 0.0, causal, enable_gqa=grouped)
 
 
@@ -150,12 +150,12 @@ def _instance_norm(
     bias: Any,
     mean: Any,
     var: Any,
-    own: bool,
+    use_input_stats: bool,
     _: float,
     eps: float,
     *__: Any,
 ) -> Any:
-    if not own or mean is not None or var is not None or not x.numel():
+    if not use_input_stats or mean is not None or var is not None or not x.numel():
         return NotImplemented
     return torch.group_norm(x, int(x.shape[1]), weight, bias, eps)
 
@@ -176,7 +176,7 @@ _RESIZES = [
 
 
 def _by_size(op: Any, x: Tensor, size: Any, *rest: Any) -> Any:
-    """A resize's `vec` form, which takes a size or factors, as its default form."""
+    """Call a resize's default form for its `vec` form, which takes a size or factors."""
     *options, factors = rest
     size = upsample_compute_output_size(x.shape, size, factors)
     return op.default(x, size, *options, *(factors or [None] * len(size)))
@@ -208,7 +208,7 @@ def _with_kernels(op: Any, kernels: dict[Any, Any]) -> Iterator[None]:
 
 @contextmanager
 def kept() -> Iterator[None]:
-    """Only tracing looks at these Python kernels, and Dynamo lets one thread trace at a time."""
+    """Keep the ops whole in a block. Only tracing sees this, and one thread traces at a time."""
     with ExitStack() as stack:
         for op, ours in REPLACED.items():
             kernels = op.py_kernels | {_COMPOSITE: _in_place_of(op, ours)}

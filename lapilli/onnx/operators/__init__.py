@@ -1,6 +1,6 @@
 """ONNX's operators, one family to a module. Importing a family registers it."""
 
-from lapilli.onnx.operators import (
+from lapilli.onnx.operators import (  # noqa: F401
     activations,
     arithmetic,
     attention,
@@ -18,32 +18,9 @@ from lapilli.onnx.operators import (
     reductions,
     resize,
     sampling,
-    scattering,
     selection,
     shapes,
 )
 from lapilli.onnx.operators.registry import OPERATORS
 
-__all__ = [
-    "OPERATORS",
-    "activations",
-    "arithmetic",
-    "attention",
-    "block_quantized",
-    "contributed",
-    "contributed_attention",
-    "convolution",
-    "indexing",
-    "norms",
-    "pooling",
-    "products",
-    "qlinear",
-    "quantization",
-    "recurrent",
-    "reductions",
-    "resize",
-    "sampling",
-    "scattering",
-    "selection",
-    "shapes",
-]
+__all__ = ["OPERATORS"]

@@ -45,7 +45,7 @@ def thresholded_relu(x: Matrix, *, alpha: float) -> Matrix:
 @operator("Elu")
 def elu(x: Matrix, *, alpha: float) -> Matrix:
     x = cast(x, FLOAT32)
-    return ops.where(x < 0, alpha * apply("expm1", x), x)
+    return ops.where(x < 0, alpha * ops.expm1(x), x)
 
 
 @operator("Selu")
@@ -56,27 +56,27 @@ def selu(x: Matrix, *, alpha: float, gamma: float) -> Matrix:
 @operator("Celu")
 def celu(x: Matrix, *, alpha: float) -> Matrix:
     x = cast(x, FLOAT32)
-    return ops.where(x < 0, alpha * apply("expm1", x / alpha), x)
+    return ops.where(x < 0, alpha * ops.expm1(x / alpha), x)
 
 
 @operator("HardSigmoid")
-def hard_sigmoid(x: Matrix, *, alpha: float, beta: float) -> Data:
-    return apply("minimum", ops.relu(alpha * cast(x, FLOAT32) + beta), 1)
+def hard_sigmoid(x: Matrix, *, alpha: float, beta: float) -> Matrix:
+    return ops.minimum(ops.relu(alpha * cast(x, FLOAT32) + beta), 1)
 
 
 @operator("HardSwish")
-def hard_swish(x: Matrix) -> Data:
-    return apply("multiply", x, hard_sigmoid(x, alpha=1 / 6, beta=0.5))
+def hard_swish(x: Matrix) -> Matrix:
+    return x * hard_sigmoid(x, alpha=1 / 6, beta=0.5)
 
 
 @operator("Mish")
-def mish(x: Matrix) -> Data:
-    return apply("multiply", x, apply("tanh", apply("softplus", cast(x, FLOAT32))))
+def mish(x: Matrix) -> Matrix:
+    return x * ops.tanh(ops.softplus(cast(x, FLOAT32)))
 
 
 @operator("Softsign")
-def softsign(x: Matrix) -> Data:
-    return apply("divide", x, 1 + apply("absolute", cast(x, FLOAT32)))
+def softsign(x: Matrix) -> Matrix:
+    return x / (1 + abs(cast(x, FLOAT32)))
 
 
 @operator("Shrink")

@@ -10,24 +10,28 @@ from lapilli.base.errors import ArgumentError, LimitError
 from lapilli.engine.dtypes import FLOAT32, INT32
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend.graph import Call
-from lapilli.frontend.values import FLOAT64, INT64, Data, apply, cast, is_float
+from lapilli.frontend.values import FLOAT64, INT64, Data, apply, cast, is_float, widened
 from lapilli.onnx.operators.registry import operator
 
 _elementwise = functools.partial(operator, folds=True, takes_numbers=True)
-_OVERFLOWING = {"Add", "Sub", "Mul", "Sum", "Neg", "Abs"}
+_OVERFLOWING = {"Add", "Sub", "Mul", "Sum", "Neg", "Abs", "BitwiseNot"}
 _LOST_DIGITS = (
     "a double of 2^24 or more becomes an integer, but float32, which holds doubles on the device, "
     "has lost its last digits"
 )
+_SAME_NAMES = """
+    Sign Floor Ceil Round Sqrt Reciprocal Exp Expm1 Log Log1p Erf Sin Cos Tan Sinh Cosh Tanh IsNaN
+    Relu Sigmoid Softplus
+"""
 _UNARY = {
     "Neg": "negative",
     "Abs": "absolute",
-    **{name: name.lower() for name in ("Sign", "Floor", "Ceil", "Round", "Sqrt", "Exp", "Expm1")},
-    **{name: name.lower() for name in ("Log", "Log1p", "Erf", "Sin", "Cos", "Sinh", "Cosh")},
+    "Not": "logical_not",
+    "BitwiseNot": "invert",
     **{name: f"arc{name[1:]}" for name in ("Asin", "Acos", "Atan", "Asinh", "Acosh", "Atanh")},
-    **{name: name.lower() for name in ("Relu", "Sigmoid", "Tanh", "Softplus")},
+    **{name: name.lower() for name in _SAME_NAMES.split()},
 }
-_JOINING = {
+_BINARY = {
     "Add": "add",
     "Sum": "add",
     "Sub": "subtract",
@@ -50,11 +54,11 @@ def _unary(function: str) -> Callable[[Data], Data]:
     return lambda x: apply(function, x)
 
 
-def _joining(function: str) -> Callable[..., Data]:
+def _variadic(function: str) -> Callable[..., Data]:
     return lambda *operands: functools.reduce(functools.partial(apply, function), operands)
 
 
-for _table, _make in ((_UNARY, _unary), (_JOINING, _joining)):
+for _table, _make in ((_UNARY, _unary), (_BINARY, _variadic)):
     for _name, _function in _table.items():
         _elementwise(_name, overflows=_name in _OVERFLOWING)(_make(_function))
 
@@ -97,21 +101,9 @@ def power(base: Data, exponent: Data) -> Data:
     return apply("where", whole, apply("power", base, cast(exponent, INT64)), rough)
 
 
-@_elementwise("Reciprocal")
-def reciprocal(x: Data) -> Data:
-    return apply("divide", 1.0, x)
-
-
-@_elementwise("Tan")
-def tangent(x: Data) -> Data:
-    x = cast(x, FLOAT32) if x.dtype.itemsize < 4 else x
-    return apply("divide", apply("sin", x), apply("cos", x))
-
-
 @operator("Mean", folds=True)
 def mean(*operands: Data) -> Data:
-    wide = [cast(x, FLOAT32) if x.dtype.itemsize < 4 else x for x in operands]
-    return apply("divide", _joining("add")(*wide), len(operands))
+    return apply("divide", _variadic("add")(*map(widened, operands)), len(operands))
 
 
 @_elementwise("Clip")
@@ -119,21 +111,6 @@ def clip(x: Data, min: Data | float | None = None, max: Data | float | None = No
     if min is not None:
         x = apply("maximum", x, min)
     return x if max is None else apply("minimum", x, max)
-
-
-@_elementwise("Not")
-def logical_not(x: Data) -> Data:
-    return apply("equal", x, False)
-
-
-@_elementwise("BitwiseNot", overflows=True)
-def bitwise_not(x: Data) -> Data:
-    return apply("invert", x)
-
-
-@_elementwise("IsNaN")
-def is_nan(x: Data) -> Data:
-    return apply("not_equal", x, x)
 
 
 @_elementwise("IsInf")

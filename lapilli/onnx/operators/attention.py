@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from lapilli import ops
 from lapilli.base.errors import ArgumentError, ShapeError
@@ -36,7 +35,11 @@ def attention(
     right_window_size: int = -1,
 ) -> tuple[Matrix | None, ...]:
     packed = q.ndim == 3
-    q, k, v = by_heads(q, q_num_heads), by_heads(k, kv_num_heads), by_heads(v, kv_num_heads)
+    q, k, v = (
+        split_heads(q, q_num_heads),
+        split_heads(k, kv_num_heads),
+        split_heads(v, kv_num_heads),
+    )
     queries = q.shape[2]
     offset: Matrix | int = 0  # the keys that come before the first query
     if past_key is not None and past_value is not None and lengths is None:
@@ -48,11 +51,11 @@ def attention(
     elif past_key is not None or past_value is not None:
         raise ArgumentError("past_key and past_value go together, and not with nonpad_kv_seqlen")
     keys = k.shape[2]
-    mask = None if mask is None else _widened(mask, keys)
+    mask = None if mask is None else _padded_mask(mask, keys)
     if lengths is not None:
         lengths = lengths.reshape(-1, 1, 1, 1)
         mask, offset = (
-            _keeping(mask, apply("less", values.arange(keys), lengths)),
+            _and_mask(mask, apply("less", values.arange(keys), lengths)),
             lengths - queries,
         )
 
@@ -61,24 +64,24 @@ def attention(
     causal = bool(is_causal) and fused and isinstance(offset, int) and offset == keys - queries
     ahead = 0 if is_causal and not causal else right_window_size
     if left_window_size >= 0 or ahead >= 0:
-        places = apply("add", values.beside(q, values.arange(queries)[:, None]), offset)
-        distances = apply("subtract", values.arange(keys), places)
+        positions = apply("add", values.beside(q, values.arange(queries)[:, None]), offset)
+        distances = apply("subtract", values.arange(keys), positions)
         if left_window_size >= 0:
-            mask = _keeping(mask, distances >= -min(left_window_size, keys + queries))
+            mask = _and_mask(mask, distances >= -min(left_window_size, keys + queries))
         if ahead >= 0:
-            mask = _keeping(mask, distances <= min(ahead, keys + queries))
+            mask = _and_mask(mask, distances <= min(ahead, keys + queries))
 
-    shown = None
+    scores = None
     if fused:
         y = ops.attention(q, k, v, mask, causal=causal, scale=scale)
     else:
         stages = _stages(q, k, mask, q.shape[-1] ** -0.5 if scale is None else scale, softcap)
-        y, shown = stages[-1] @ _for_each_head(v, q.shape[1]), stages[qk_matmul_output_mode]
-    return side_by_side(y) if packed else y, k, v, shown
+        y, scores = stages[-1] @ _repeat_kv(v, q), stages[qk_matmul_output_mode]
+    return merge_heads(y) if packed else y, k, v, scores
 
 
-def by_heads(x: Matrix, heads: int) -> Matrix:
-    """`[batch, heads, length, width]`, from that or from `[batch, length, heads * width]`."""
+def split_heads(x: Matrix, heads: int) -> Matrix:
+    """View `[batch, length, heads * head_dim]` as `[batch, heads, length, head_dim]`."""
     if x.ndim == 4:
         return x
     if x.ndim != 3 or heads < 1 or x.shape[2] % heads:
@@ -89,36 +92,34 @@ def by_heads(x: Matrix, heads: int) -> Matrix:
     return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).transpose(0, 2, 1, 3)
 
 
-def side_by_side(x: Matrix) -> Matrix:
-    batch, heads, length, width = x.shape
-    return x.transpose(0, 2, 1, 3).reshape(batch, length, heads * width)
+def merge_heads(x: Matrix) -> Matrix:
+    batch, heads, length, head_dim = x.shape
+    return x.transpose(0, 2, 1, 3).reshape(batch, length, heads * head_dim)
 
 
-def _widened(mask: Matrix, keys: int) -> Matrix:
-    """A mask that is shorter than the keys drops the rest of them."""
+def _padded_mask(mask: Matrix, keys: int) -> Matrix:
+    """Pad a mask that is shorter than the keys, so that it drops the rest of them."""
     mask = cast(mask, FLOAT32) if mask.dtype == INT32 else mask
     if not mask.ndim or mask.shape[-1] >= keys:
         return mask
     dropped = False if mask.dtype == BOOL else -math.inf
-    rest = values.full((*mask.shape[:-1], keys - mask.shape[-1]), dropped, mask.dtype)
-    return ops.concat([mask, values.beside(mask, rest)], -1)
+    sides = [(0, 0)] * (mask.ndim - 1) + [(0, keys - mask.shape[-1])]
+    return ops.pad(mask, sides, constant_values=dropped)
 
 
-def _keeping(mask: Matrix | None, kept: Matrix) -> Matrix:
+def _and_mask(mask: Matrix | None, visible: Matrix) -> Matrix:
     if mask is None:
-        return kept
-    return mask * kept if mask.dtype == BOOL else ops.where(kept, mask, -math.inf)
+        return visible
+    return mask * visible if mask.dtype == BOOL else ops.where(visible, mask, -math.inf)
 
 
-def _for_each_head(x: Matrix, heads: int) -> Matrix:
-    batch, shared, length, width = x.shape
-    repeated = values.broadcast(x[:, :, None], (batch, shared, heads // shared, length, width))
-    return values.reshape(repeated, (batch, heads, length, width))
+def _repeat_kv(x: Matrix, q: Matrix) -> Matrix:
+    return x if x.shape[1] == q.shape[1] else ops.repeat(x, q.shape[1] // x.shape[1], 1)
 
 
 def _stages(q: Matrix, k: Matrix, mask: Matrix | None, scale: float, cap: float) -> list[Matrix]:
-    """The scores: raw, capped, masked, and as weights."""
-    raw = (cast(q, FLOAT32) @ _for_each_head(k, q.shape[1]).transpose(0, 1, 3, 2)) * scale
+    """Return the scores at each step: raw, capped, masked, and after the softmax."""
+    raw = (cast(q, FLOAT32) @ _repeat_kv(k, q).transpose(0, 1, 3, 2)) * scale
     capped = masked = cap * ops.tanh(raw / cap) if cap > 0 else raw
     if mask is not None:
         mask = values.broadcast(mask, raw.shape)
@@ -138,23 +139,14 @@ def rotary_embedding(
     rotary_embedding_dim: int = 0,
     num_heads: int = 0,
 ) -> Matrix:
-    heads = by_heads(x, num_heads).transpose(0, 2, 1, 3)
-    width = rotary_embedding_dim or heads.shape[-1]
+    heads = split_heads(x, num_heads).transpose(0, 2, 1, 3)
+    rotary_dim = rotary_embedding_dim or heads.shape[-1]
     if positions is not None:
         cosines, sines = ops.embedding(positions, cosines), ops.embedding(positions, sines)
-    if cosines.ndim != 3 or not 2 * cosines.shape[-1] == width <= heads.shape[-1]:
+    if cosines.ndim != 3 or not 2 * cosines.shape[-1] == rotary_dim <= heads.shape[-1]:
         raise ShapeError(
-            f"the angles {list(cosines.shape)} must be [batch, length, {width} / 2] for the "
+            f"the angles {list(cosines.shape)} must be [batch, length, {rotary_dim} / 2] for the "
             f"input {list(x.shape)}"
         )
-    cosines, sines = (cast(table, FLOAT32)[:, :, None] for table in (cosines, sines))
-    halves: tuple[Any, ...] = (slice(width // 2), slice(width // 2, width))
-    if interleaved:
-        halves = (slice(0, width, 2), slice(1, width, 2))
-    first, second = (heads[..., half] for half in halves)
-    turned = [first * cosines - second * sines, first * sines + second * cosines]
-    if interleaved:
-        pairs = ops.concat([part[..., None] for part in turned], -1)
-        turned = [pairs.reshape(*heads.shape[:-1], width)]
-    y = values.reshape(ops.concat([*turned, heads[..., width:]], -1), heads.shape)
+    y = ops.rotate(heads, cosines[:, :, None], sines[:, :, None], interleaved=bool(interleaved))
     return y.reshape(x.shape) if x.ndim == 3 else y.transpose(0, 2, 1, 3)

@@ -10,13 +10,13 @@ from lapilli.engine.dtypes import FLOAT32, INT32
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend.values import cast, move_axis
 from lapilli.onnx.operators import activations, convolution, norms, products
+from lapilli.onnx.operators.convolution import AUTO_PADS
 from lapilli.onnx.operators.registry import (
     Signature,
     contributed,
     operator,
     type_of_input,
 )
-from lapilli.onnx.operators.windows import AUTO_PADS
 
 _ACTIVATIONS: dict[str, Callable[..., Any]] = {
     "Relu": ops.relu,
@@ -108,8 +108,8 @@ def embed(
     ids: Matrix,
     segments: Matrix | None = None,
     words: Any = None,
-    places: Any = None,
-    kinds: Matrix | None = None,
+    position_table: Any = None,
+    token_types: Matrix | None = None,
     weight: Matrix | None = None,
     shift: Matrix | None = None,
     mask: Matrix | None = None,
@@ -117,10 +117,13 @@ def embed(
     *,
     epsilon: float = 1e-12,
 ) -> tuple[Matrix, Matrix, Matrix]:
-    placed = places[: ids.shape[1]] if positions is None else ops.embedding(positions, places)
+    if positions is None:
+        placed = position_table[: ids.shape[1]]
+    else:
+        placed = ops.embedding(positions, position_table)
     total = cast(ops.embedding(ids, words), FLOAT32) + placed
-    if segments is not None and kinds is not None:
-        total = total + ops.embedding(segments, kinds)
+    if segments is not None and token_types is not None:
+        total = total + ops.embedding(segments, token_types)
     return ops.layer_norm(total, weight, shift, eps=epsilon), mask_lengths(ids, mask), total
 
 
@@ -178,6 +181,6 @@ def fused_conv(
     activation_params: Sequence[float] = (),
     **geometry: Any,
 ) -> Any:
-    y = convolution.conv(x, weight, bias, **{"auto_pad": "NOTSET", "group": 1, **geometry})
+    y = convolution.conv(x, weight, bias, **geometry)
     y = _plus(y, residual)
     return _ACTIVATIONS[activation](y, *activation_params) if activation else y

@@ -9,36 +9,36 @@ from lapilli.engine.dtypes import Array
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values
 from lapilli.onnx.narrow import Narrow
-from lapilli.onnx.operators.attention import by_heads, rotary_embedding, side_by_side
+from lapilli.onnx.operators.attention import merge_heads, rotary_embedding, split_heads
 from lapilli.onnx.operators.quantization import columns_at, product_to_float
 from lapilli.onnx.operators.registry import Signature, contributed, type_of_input
 
-_FILTER = -10000.0
+_MASK_FILTER_VALUE = -10000.0
 
 
 def _without(*slots: int, outputs: int) -> Any:
-    """A check that these inputs are absent, and that only so many outputs are wanted."""
+    """Make a check that these inputs are absent, and that only so many outputs are wanted."""
 
     def check(node: Signature) -> str | None:
-        if given := [slot for slot in slots if any(node.types[slot : slot + 1])]:
-            return f"with its input {given[0]}"
+        if present := [slot for slot in slots if any(node.types[slot : slot + 1])]:
+            return f"with its input {present[0]}"
         return f"with its output {outputs}" if any(node.attributes["outputs"][outputs:]) else None
 
     return check
 
 
-def _added(
+def _additive_mask(
     mask: Matrix | None, bias: Matrix | None, batch: int, keys: int, fill: float
 ) -> Matrix | None:
-    """A mask is lengths, ends and then starts, or ones where a key is kept."""
+    """Add the bias to a mask, which has lengths, ends and then starts, or 1 for a visible key."""
     if mask is None:
         return bias
     if mask.ndim == 1:
         if len(mask) not in (batch, 2 * batch):
             raise ShapeError(f"a mask of {len(mask)} lengths does not suit a batch of {batch}")
-        places = mask.engine.arange(keys)
-        kept = places < mask[:batch, None]
-        mask = kept if len(mask) == batch else kept & (places >= mask[batch:, None])
+        slots = mask.engine.arange(keys)
+        visible = slots < mask[:batch, None]
+        mask = visible if len(mask) == batch else visible & (slots >= mask[batch:, None])
     added = ops.where(mask.reshape(batch, 1, -1, keys) > 0, 0.0, fill)
     return added if bias is None else added + bias
 
@@ -52,9 +52,9 @@ def _attend(
 ) -> tuple[Matrix, Matrix, Matrix]:
     q, *new = qkv
     k, v = (x if old is None else ops.concat([old, x], 2) for old, x in zip(past, new, strict=True))
-    added = _added(masks[0], masks[1], len(q), k.shape[2], masks[2])
+    added = _additive_mask(masks[0], masks[1], len(q), k.shape[2], masks[2])
     return (
-        side_by_side(ops.attention(q, k, v, added, causal=bool(causal), scale=scale or None)),
+        merge_heads(ops.attention(q, k, v, added, causal=bool(causal), scale=scale or None)),
         k,
         v,
     )
@@ -76,7 +76,7 @@ def attention(
     outputs: Sequence[bool],
     unidirectional: int = 0,
     qkv_hidden_sizes: Sequence[int] = (),
-    mask_filter_value: float = _FILTER,
+    mask_filter_value: float = _MASK_FILTER_VALUE,
     scale: float = 0.0,
     past_present_share_buffer: int = 0,
     do_rotary: int = 0,
@@ -84,7 +84,7 @@ def attention(
     """Without a weight, x has been projected."""
     x = x if weight is None else ops.linear(x, weight.T, bias, round_inputs=x.dtype != weight.dtype)
     cuts = [qkv_hidden_sizes[0], sum(qkv_hidden_sizes[:2])] if qkv_hidden_sizes else 3
-    qkv = [by_heads(part, num_heads) for part in ops.split(x, cuts, -1)]
+    qkv = [split_heads(part, num_heads) for part in ops.split(x, cuts, -1)]
     earlier = (None, None) if past is None else list(past)
     y, k, v = _attend(
         qkv, earlier, (mask, attention_bias, mask_filter_value), unidirectional, scale
@@ -125,7 +125,7 @@ def multi_head_attention(
     num_heads: int,
     outputs: Sequence[bool],
     unidirectional: int = 0,
-    mask_filter_value: float = _FILTER,
+    mask_filter_value: float = _MASK_FILTER_VALUE,
     scale: float = 0.0,
 ) -> tuple[Matrix, Matrix, Matrix]:
     def unpacked(x: Matrix) -> list[Matrix]:
@@ -140,7 +140,10 @@ def multi_head_attention(
         width = qkv[0].shape[2]
         terms = ops.split(bias, [width, 2 * width])
         qkv = [x + term if x.ndim == 3 else x for x, term in zip(qkv, terms, strict=True)]
-    heads, masks = [by_heads(x, num_heads) for x in qkv], (mask, attention_bias, mask_filter_value)
+    heads, masks = (
+        [split_heads(x, num_heads) for x in qkv],
+        (mask, attention_bias, mask_filter_value),
+    )
     return _attend(heads, (past_key, past_value), masks, unidirectional, scale)
 
 
@@ -155,7 +158,7 @@ def grouped_attention(
     value: Any = None,
     past_key: Matrix | None = None,
     past_value: Matrix | None = None,
-    lasts: Any = None,
+    seqlens_k: Any = None,
     total: Array | int = 0,
     cosines: Any = None,
     sines: Any = None,
@@ -172,28 +175,33 @@ def grouped_attention(
     smooth_softmax: int = 0,
     qk_output: int = 0,
 ) -> tuple[Matrix, Matrix, Matrix]:
-    """`lasts` has the position of each sequence's last token. A cache may have room to spare."""
+    """`seqlens_k` has each sequence's last position. A cache may have room to spare."""
     if key is None:
-        heads = by_heads(query, num_heads + 2 * kv_num_heads)
+        heads = split_heads(query, num_heads + 2 * kv_num_heads)
         q, k, v = ops.split(heads, [num_heads, num_heads + kv_num_heads], 1)
     else:
-        q, k, v = by_heads(query, num_heads), *(by_heads(x, kv_num_heads) for x in (key, value))
+        q, k, v = (
+            split_heads(query, num_heads),
+            *(split_heads(x, kv_num_heads) for x in (key, value)),
+        )
     engine, (batch, _, length, _), keys = (
         q.engine,
         q.shape,
         values.number(total, "the total length"),
     )
     # A first prompt starts at 0, and is padded on the right.
-    lengths = engine.full(batch, length) if length == keys else lasts.reshape(-1) + 1
-    places = lengths[:, None] - length + engine.arange(length)
+    lengths = engine.full(batch, length) if length == keys else seqlens_k.reshape(-1) + 1
+    slots = lengths[:, None] - length + engine.arange(length)
     if do_rotary:
-        turns = places if positions is None else positions
-        q, k = (rotate(x, turns, cosines, sines, interleaved=rotary_interleaved) for x in (q, k))
+        angles_at = slots if positions is None else positions
+        q, k = (
+            rotate(x, angles_at, cosines, sines, interleaved=rotary_interleaved) for x in (q, k)
+        )
     caches = []
     for past, new in ((past_key, k), (past_value, v)):
         old = new[:, :, :0] if past is None else past
         cache = ops.pad(old, [(0, 0), (0, 0), (0, max(keys - old.shape[2], 0)), (0, 0)]).copy()
-        cache.swapaxes(1, 2)[engine.arange(batch)[:, None], places] = new.swapaxes(1, 2)
+        cache.swapaxes(1, 2)[engine.arange(batch)[:, None], slots] = new.swapaxes(1, 2)
         caches.append(cache)
     y = ops.attention(
         *(q, caches[0][:, :, :keys], caches[1][:, :, :keys], attention_bias),
@@ -202,7 +210,7 @@ def grouped_attention(
         key_lengths=lengths,
         window=local_window_size if local_window_size > 0 else None,
     )
-    return side_by_side(y), caches[0], caches[1]
+    return merge_heads(y), caches[0], caches[1]
 
 
 @contributed("RotaryEmbedding", choices={"scale": (1,), "is_packed_batching": (0,)})
@@ -218,7 +226,7 @@ def rotate(
     scale: float = 1,
     is_packed_batching: int = 0,
 ) -> Matrix:
-    """One position alone is that of the first token."""
+    """If there is only one position, it is the first token's."""
     width = rotary_embedding_dim or 2 * cosines.shape[1]
     if positions.size == 1:
         positions = positions.reshape(1, 1) + x.engine.arange(x.shape[-2])

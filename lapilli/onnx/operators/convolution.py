@@ -1,37 +1,68 @@
-"""Conv and ConvTranspose."""
+"""Conv and ConvTranspose, and the attributes of a sliding window, which the pools share."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from lapilli.base.errors import ShapeError
+from lapilli.base.errors import ArgumentError, ShapeError
+from lapilli.base.integers import ceil_div
 from lapilli.engine.matrix import Matrix
-from lapilli.frontend.windows import convolve
+from lapilli.frontend.windows import Window, convolve
 from lapilli.onnx.operators.registry import operator
-from lapilli.onnx.operators.windows import (
-    AUTO_PADS,
-    auto_padded,
-    given_windows,
-    padded_by,
-)
 
 Sizes = Sequence[int] | None
+AUTO_PADS = {"auto_pad": ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
+
+
+def windows_over(
+    x: Matrix,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    strides: Sizes = None,
+    dilations: Sizes = None,
+    pads: Sizes = None,
+) -> list[Window]:
+    """Check a convolution's or a pool's attributes, and return a window for each spatial axis."""
+    rank = len(kernel_shape)
+    if not rank or x.ndim != rank + 2:
+        raise ShapeError(
+            f"a kernel {list(kernel_shape)} needs an input [N, C] and {rank or 'some'} more axes, "
+            f"not {list(x.shape)}"
+        )
+    strides, dilations = strides or [1] * rank, dilations or [1] * rank
+    pads = pads or [0] * 2 * rank
+    lengths_fit = len(strides) == len(dilations) == rank and len(pads) == 2 * rank
+    if not lengths_fit or min(*kernel_shape, *strides, *dilations) < 1 or min(pads) < 0:
+        raise ArgumentError(
+            f"the kernel {list(kernel_shape)}, strides {strides}, dilations {dilations} and pads "
+            f"{pads} must fit each other, and only pads may be zero"
+        )
+    windows = list(map(Window, kernel_shape, strides, dilations, pads[:rank], pads[rank:]))
+    if auto_pad != "NOTSET":
+        for axis, (window, size) in enumerate(zip(windows, x.shape[2:], strict=True)):
+            missing = max(window.span(ceil_div(size, window.stride)) - size, 0)
+            windows[axis] = _padded_by(window, 0 if auto_pad == "VALID" else missing, auto_pad)
+    return windows
+
+
+def _padded_by(window: Window, total: int, auto_pad: str) -> Window:
+    """Split padding evenly. An odd element goes to the end for SAME_UPPER, else to the start."""
+    before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+    return window._replace(before=before, after=total - before)
+
+
+def _windows_of(
+    x: Matrix, weight: Matrix, kernel_shape: Sizes = None, **geometry: Any
+) -> list[Window]:
+    if kernel_shape and tuple(kernel_shape) != weight.shape[2:]:
+        raise ShapeError(f"kernel_shape is {kernel_shape}, but the weight is {list(weight.shape)}")
+    return windows_over(x, weight.shape[2:], **geometry)
 
 
 @operator("Conv", choices=AUTO_PADS)
 def conv(
-    x: Matrix,
-    weight: Matrix,
-    bias: Matrix | None = None,
-    *,
-    auto_pad: str,
-    group: int,
-    kernel_shape: Sizes = None,
-    strides: Sizes = None,
-    dilations: Sizes = None,
-    pads: Sizes = None,
+    x: Matrix, weight: Matrix, bias: Matrix | None = None, *, group: int = 1, **geometry: Any
 ) -> Matrix:
-    windows = given_windows(x.shape, _kernel(weight, kernel_shape), strides, dilations, pads)
-    windows = auto_padded(windows, x.shape[2:], auto_pad)
-    return convolve(x, weight, bias, windows, group)
+    return convolve(x, weight, bias, _windows_of(x, weight, **geometry), group)
 
 
 @operator("ConvTranspose", choices=AUTO_PADS)
@@ -42,29 +73,20 @@ def conv_transpose(
     *,
     auto_pad: str,
     group: int,
-    kernel_shape: Sizes = None,
-    strides: Sizes = None,
-    dilations: Sizes = None,
-    pads: Sizes = None,
     output_padding: Sizes = None,
     output_shape: Sizes = None,
+    **geometry: Any,
 ) -> Matrix:
-    given = given_windows(x.shape, _kernel(weight, kernel_shape), strides, dilations, pads)
-    extras = output_padding or [0] * len(given)
-    targets = output_shape[-len(given) :] if output_shape else [None] * len(given)
+    stated = _windows_of(x, weight, **geometry)
+    extras = output_padding or [0] * len(stated)
+    targets = output_shape[-len(stated) :] if output_shape else [None] * len(stated)
     windows = []
-    for window, size, extra, target in zip(given, x.shape[2:], extras, targets, strict=True):
+    for window, size, extra, target in zip(stated, x.shape[2:], extras, targets, strict=True):
         full = window.span(size) + extra
         if target is None and auto_pad != "NOTSET":
             target = full if auto_pad == "VALID" else size * window.stride
         if target is not None:
-            window = padded_by(window, max(full - target, 0), auto_pad)
+            window = _padded_by(window, max(full - target, 0), auto_pad)
             extra += max(target - full, 0)
         windows.append(window._replace(after=window.after - extra))
     return convolve(x, weight, bias, windows, group, transposed=True)
-
-
-def _kernel(weight: Matrix, declared: Sizes) -> Sequence[int]:
-    if declared and tuple(declared) != weight.shape[2:]:
-        raise ShapeError(f"kernel_shape is {declared}, but the weight is {list(weight.shape)}")
-    return weight.shape[2:]

@@ -1,14 +1,17 @@
-"""Operators that pick elements: slices, gathers, padding and triangles."""
+"""Operators that read and write by index: slices, gathers, scatters, padding and triangles."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from lapilli import ops
 from lapilli.base.errors import ArgumentError, ShapeError
 from lapilli.engine.dtypes import Array
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values
+from lapilli.frontend.scattering import REDUCTIONS, scatter_along, scatter_rows
 from lapilli.frontend.values import (
     INT64,
     Data,
@@ -64,12 +67,12 @@ def gather_elements(x: Data, indices: Data, *, axis: int) -> Data:
 
 @operator("GatherND", folds=True)
 def gather_by_tuples(x: Data, indices: Data, *, batch_dims: int = 0) -> Data:
-    table, rows = addressed(x, indices, batch_dims)
+    table, rows = _as_table(x, indices, batch_dims)
     return values.gather(table, rows, 0)
 
 
-def addressed(x: Data, indices: Data, batch_dims: int) -> tuple[Data, Data]:
-    """`x` as a table, and the row of it that each tuple of indices names."""
+def _as_table(x: Data, indices: Data, batch_dims: int) -> tuple[Data, Data]:
+    """Return `x` as a table, and the row of it that each tuple of indices names."""
     batch, end = x.shape[:batch_dims], batch_dims + indices.shape[-1]
     if not 0 <= batch_dims < min(indices.ndim, end) or end > x.ndim:
         raise ShapeError(f"the indices {list(indices.shape)} do not address {list(x.shape)}")
@@ -84,6 +87,50 @@ def addressed(x: Data, indices: Data, batch_dims: int) -> tuple[Data, Data]:
         offsets = values.gather(values.arange(size) * step, along(indices, -1, place), 0)
         rows = apply("add", offsets, rows)
     return values.reshape(x, (math.prod(x.shape[:end]), *x.shape[end:])), rows
+
+
+_SCATTER: dict[str, Any] = {
+    "choices": {"reduction": ("none", "mean", *REDUCTIONS)},
+    "overflows": True,
+    "indices": [1],
+}
+
+
+@operator("ScatterND", **_SCATTER)
+def scatter_by_tuples(
+    x: Matrix, indices: Matrix, updates: Matrix, *, reduction: str = "none"
+) -> Matrix:
+    if updates.shape != indices.shape[:-1] + x.shape[indices.shape[-1] :]:
+        raise ShapeError(
+            f"the updates {list(updates.shape)} do not fit the indices {list(indices.shape)} into "
+            f"{list(x.shape)}"
+        )
+    table, rows = (values.beside(x, each) for each in _as_table(x, indices, 0))
+    return scatter_rows(table, rows, updates, reduction).reshape(x.shape)
+
+
+@operator("Scatter", **_SCATTER)
+@operator("ScatterElements", **_SCATTER)
+def scatter_elements(
+    x: Matrix, indices: Matrix, updates: Matrix, *, axis: int, reduction: str = "none"
+) -> Matrix:
+    if indices.shape != updates.shape:
+        raise ShapeError(
+            f"the indices {list(indices.shape)} and updates {list(updates.shape)} differ"
+        )
+    return scatter_along(x, indices, updates, axis, reduction)
+
+
+@operator("TensorScatter", choices={"mode": ("linear", "circular")})
+def write_to_cache(
+    cache: Matrix, update: Matrix, starts: Matrix | None = None, *, axis: int, mode: str
+) -> Matrix:
+    engine, result = cache.engine, cache.copy()
+    lines, new = (values.move_axis(each, axis, 1) for each in (result, update))
+    places = engine.arange(new.shape[1]) + (0 if starts is None else starts[:, None])
+    places = places % lines.shape[1] if mode == "circular" else places
+    lines[engine.arange(len(cache))[:, None], places] = new
+    return result
 
 
 @operator("OneHot", host=("depth",), folds=True)
@@ -103,11 +150,10 @@ def one_hot(indices: Data, depth: Array, off_and_on: Data, *, axis: int, version
 def triangle(x: Data, k: Array | None = None, *, upper: int) -> Data:
     rows, columns = x.shape[-2:]
     shift = 0 if k is None else max(-rows, min(number(k, "k"), columns))
-    diagonal: Array = values.arange(rows)[:, None] + shift
-    places = values.arange(columns)
-    across = values.beside(x, places) if isinstance(x, Matrix) else places
-    kept = apply("greater_equal" if upper else "less_equal", across, diagonal)
-    return apply("where", kept, x, np.zeros((), x.dtype))
+    if isinstance(x, Matrix):
+        return ops.triu(x, shift) if upper else ops.tril(x, shift)
+    values.check_folded(x.shape)
+    return np.triu(x, shift) if upper else np.tril(x, shift)
 
 
 @operator(
@@ -134,12 +180,12 @@ def pad(
         if mode == "constant":
             x = _pad_with(x, axis, before, after, values.reshape(value, ()))
         elif before or after:
-            x = values.gather(x, _padded_places(x.shape[axis], before, after, mode), axis)
+            x = values.gather(x, _padded_indices(x.shape[axis], before, after, mode), axis)
     return x
 
 
 def _pad_with(x: Data, axis: int, before: int, after: int, fill: Data) -> Data:
-    """A negative amount crops."""
+    """Pad one axis with a constant. A negative amount crops."""
     size = x.shape[axis]
     length = before + size + after
     if length < 0:
@@ -153,14 +199,10 @@ def _pad_with(x: Data, axis: int, before: int, after: int, fill: Data) -> Data:
     return values.concat([first, kept, last], axis)
 
 
-def _padded_places(size: int, before: int, after: int, mode: str) -> Array:
-    """The index that each element comes from. As in ONNX Runtime, cropping comes first."""
+def _padded_indices(size: int, before: int, after: int, mode: Any) -> Array:
+    """Return the index that each element comes from. As in ONNX Runtime, cropping comes first."""
     start, count = max(-before, 0), size + min(before, 0) + min(after, 0)
     if count < 1:
         raise ShapeError(f"mode {mode!r} has no element left to repeat on an axis of {size}")
-    places = values.arange(max(before, 0) + count + max(after, 0)) - max(before, 0)
-    if mode == "wrap":
-        return start + places % count
-    if mode == "edge" or count == 1:
-        return np.asarray(start + places.clip(0, count - 1))
-    return np.asarray(start + count - 1 - np.abs(places % (2 * count - 2) - (count - 1)))
+    values.check_folded([before + size + after])
+    return np.pad(np.arange(start, start + count), (max(before, 0), max(after, 0)), mode)

@@ -2,38 +2,31 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from lapilli.engine.dtypes import FLOAT32, FLOATS
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values
 from lapilli.frontend.values import Data, apply, cast
 from lapilli.frontend.windows import Window, fully_padded, max_pool_indices, pool, pool_axis
-from lapilli.onnx.operators.registry import operator
-from lapilli.onnx.operators.windows import (
+from lapilli.onnx.operators.convolution import (
     AUTO_PADS,
-    auto_padded,
-    given_windows,
+    windows_over,
 )
-
-Sizes = Sequence[int] | None
+from lapilli.onnx.operators.registry import operator
 
 
 @operator("MaxPool", choices={**AUTO_PADS, "storage_order": (0, 1)})
 def max_pool(
     x: Matrix,
     *,
-    kernel_shape: Sequence[int],
-    auto_pad: str,
-    storage_order: int,
+    storage_order: int = 0,
     outputs: Sequence[bool],
-    strides: Sizes = None,
-    dilations: Sizes = None,
-    pads: Sizes = None,
     ceil_mode: int = 0,
+    **geometry: Any,
 ) -> tuple[Matrix, Data | None]:
-    windows = given_windows(x.shape, kernel_shape, strides, dilations, pads)
-    windows = auto_padded(windows, x.shape[2:], auto_pad)
-    x = x if x.dtype in FLOATS else cast(x, FLOAT32)  # only 8-bit integers, which it holds
+    windows = windows_over(x, **geometry)
+    x = x if x.dtype in FLOATS else cast(x, FLOAT32)  # Float32 holds the 8-bit integers exactly.
     y = pool("max", x, windows, ceil_mode=bool(ceil_mode))
     if not any(outputs[1:]):
         return y, None
@@ -48,22 +41,13 @@ def max_pool(
     note="`count_include_pad` counts what `ceil_mode` adds only in a dilated window",
 )
 def average_pool(
-    x: Matrix,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str,
-    count_include_pad: int,
-    strides: Sizes = None,
-    dilations: Sizes = None,
-    pads: Sizes = None,
-    ceil_mode: int = 0,
+    x: Matrix, *, count_include_pad: int, ceil_mode: int = 0, **geometry: Any
 ) -> Matrix:
-    windows = given_windows(x.shape, kernel_shape, strides, dilations, pads)
-    windows = auto_padded(windows, x.shape[2:], auto_pad)
+    windows = windows_over(x, **geometry)
     x = cast(x, FLOAT32) if len(windows) > 2 else x
-    # Whether what ceil_mode adds counts as padding: not in PyTorch, whose exports must hold, but it
-    # does in ONNX's own case of a dilated window, which PyTorch cannot export.
-    if count_include_pad and max(dilations or [1]) > 1:
+    # PyTorch, whose exports must hold, does not count what ceil_mode adds as padding. ONNX's own
+    # test case of a dilated window does, and PyTorch cannot export such a window.
+    if count_include_pad and any(window.dilation > 1 for window in windows):
         return pool("avg", x, fully_padded(windows, x, ceil_mode), count_include_pad=True)
     return pool(
         "avg", x, windows, ceil_mode=bool(ceil_mode), count_include_pad=bool(count_include_pad)
@@ -71,21 +55,10 @@ def average_pool(
 
 
 @operator("LpPool", choices=AUTO_PADS)
-def norm_pool(
-    x: Matrix,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str,
-    p: int,
-    strides: Sizes = None,
-    dilations: Sizes = None,
-    pads: Sizes = None,
-    ceil_mode: int = 0,
-) -> Matrix:
-    windows = given_windows(x.shape, kernel_shape, strides, dilations, pads)
-    windows = fully_padded(auto_padded(windows, x.shape[2:], auto_pad), x, ceil_mode)
+def norm_pool(x: Matrix, *, p: int, ceil_mode: int = 0, **geometry: Any) -> Matrix:
+    windows = fully_padded(windows_over(x, **geometry), x, ceil_mode)
     means = pool("avg", _powers(x, p), windows, count_include_pad=True)
-    return (means * float(math.prod(kernel_shape))) ** (1 / p)
+    return (means * float(math.prod(window.taps for window in windows))) ** (1 / p)
 
 
 @operator("GlobalAveragePool")
@@ -112,5 +85,4 @@ def local_response_norm(x: Matrix, *, size: int, alpha: float, beta: float, bias
 
 
 def _powers(x: Matrix, p: int) -> Matrix:
-    sizes: Matrix = apply("absolute", cast(x, FLOAT32))
-    return sizes**p
+    return abs(cast(x, FLOAT32)) ** p

@@ -3,6 +3,7 @@
 Each operand comes with its scale and its zero point, and the last such pair is the result's.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from lapilli.frontend.values import cast
 from lapilli.frontend.windows import fully_padded, pool
 from lapilli.onnx.narrow import COLUMNS, ROWS, TRANSPOSED, Narrow, take
 from lapilli.onnx.operators import activations, contributed, registry
+from lapilli.onnx.operators.convolution import AUTO_PADS, windows_over
 from lapilli.onnx.operators.quantization import (
     dequantize,
     integer_product,
@@ -25,8 +27,7 @@ from lapilli.onnx.operators.quantization import (
     quantize,
     saturated,
 )
-from lapilli.onnx.operators.registry import Signature
-from lapilli.onnx.operators.windows import AUTO_PADS, auto_padded, given_windows
+from lapilli.onnx.operators.registry import Signature, type_of_input
 
 
 def _check_bytes(node: Signature) -> str | None:
@@ -38,17 +39,13 @@ def _qlinear(name: str, **traits: Any) -> Callable[[registry.Definition], regist
     return registry.contributed(f"QLinear{name}", check=_check_bytes, **traits)
 
 
-def _second_type(node: Signature) -> int:
-    return node.types[1]
-
-
 def _rounded_after_shift(steps: Matrix, zero: Matrix | None, element: int) -> Matrix:
     """These kernels add the zero point before they round, which decides where a tie goes."""
     return saturated(steps if zero is None else steps + zero, None, element)
 
 
-@_qlinear("Add")
-def add(
+def _add_or_multiply(
+    adds: bool,
     a: Matrix,
     a_scale: Matrix,
     a_zero: Matrix | None = None,
@@ -60,42 +57,14 @@ def add(
     *,
     element: int,
 ) -> Matrix:
-    steps = less_zero(a, a_zero) * (a_scale / scale) + less_zero(b, b_zero) * (b_scale / scale)
-    return _rounded_after_shift(steps, zero, element)
+    a, b = less_zero(a, a_zero), less_zero(b, b_zero)
+    if adds:
+        return _rounded_after_shift(a * (a_scale / scale) + b * (b_scale / scale), zero, element)
+    return _rounded_after_shift(a * b * (a_scale * b_scale / scale), zero, element)
 
 
-@_qlinear("Mul")
-def multiply(
-    a: Matrix,
-    a_scale: Matrix,
-    a_zero: Matrix | None = None,
-    b: Any = None,
-    b_scale: Any = None,
-    b_zero: Matrix | None = None,
-    scale: Any = None,
-    zero: Matrix | None = None,
-    *,
-    element: int,
-) -> Matrix:
-    steps = less_zero(a, a_zero) * less_zero(b, b_zero) * (a_scale * b_scale / scale)
-    return _rounded_after_shift(steps, zero, element)
-
-
-@_qlinear("Sigmoid")
-def sigmoid(
-    x: Matrix,
-    x_scale: Matrix,
-    x_zero: Matrix | None = None,
-    scale: Any = None,
-    zero: Matrix | None = None,
-    *,
-    element: int,
-) -> Matrix:
-    return quantize(ops.sigmoid(dequantize(x, x_scale, x_zero)), scale, zero, element=element)
-
-
-@_qlinear("LeakyRelu")
-def leaky_relu(
+def _activation(
+    function: Callable[[Matrix, float], Matrix],
     x: Matrix,
     x_scale: Matrix,
     x_zero: Matrix | None = None,
@@ -105,8 +74,13 @@ def leaky_relu(
     element: int,
     alpha: float = 0.01,
 ) -> Matrix:
-    y = ops.leaky_relu(dequantize(x, x_scale, x_zero), alpha)
-    return quantize(y, scale, zero, element=element)
+    return quantize(function(dequantize(x, x_scale, x_zero), alpha), scale, zero, element=element)
+
+
+_qlinear("Add")(functools.partial(_add_or_multiply, True))
+_qlinear("Mul")(functools.partial(_add_or_multiply, False))
+_qlinear("Sigmoid")(functools.partial(_activation, lambda x, alpha: ops.sigmoid(x)))
+_qlinear("LeakyRelu")(functools.partial(_activation, ops.leaky_relu))
 
 
 @_qlinear("Softmax")
@@ -162,21 +136,21 @@ def average_pool(
 ) -> Matrix:
     """Unlike AveragePool, this counts what `ceil_mode` adds as padding."""
     image = dequantize(values.move_axis(x, -1, 1) if channels_last else x, x_scale, x_zero)
-    windows = given_windows(image.shape, kernel_shape, strides, None, pads)
-    windows = fully_padded(auto_padded(windows, image.shape[2:], auto_pad), image, ceil_mode)
+    windows = windows_over(image, kernel_shape, auto_pad, strides, None, pads)
+    windows = fully_padded(windows, image, ceil_mode)
     means = pool("avg", image, windows, count_include_pad=bool(count_include_pad))
     y = _rounded_after_shift(means / scale, zero, element)
     return values.move_axis(y, 1, -1) if channels_last else y
 
 
-@_qlinear("Concat", result_type=_second_type)
+@_qlinear("Concat", result_type=type_of_input(1))
 def concat(scale: Matrix, zero: Matrix, *operands: Matrix, element: int, axis: int) -> Matrix:
     triples = zip(operands[::3], operands[1::3], operands[2::3], strict=True)
     y = ops.concat([dequantize(*triple) for triple in triples], axis)
     return quantize(y, scale, zero, element=element)
 
 
-@_qlinear("Where", result_type=_second_type)
+@_qlinear("Where", result_type=type_of_input(1))
 def where(
     condition: Matrix,
     a: Matrix,
@@ -235,8 +209,8 @@ def embed(
     ids: Matrix,
     segments: Matrix | None = None,
     words: Any = None,
-    places: Any = None,
-    kinds: Any = None,
+    position_table: Any = None,
+    token_types: Any = None,
     weight: Any = None,
     shift: Any = None,
     mask: Matrix | None = None,
@@ -244,13 +218,15 @@ def embed(
     epsilon: float = 1e-12,
 ) -> tuple[Matrix, Matrix]:
     """`parameters` has the scales of the five weights, and then their zero points."""
-    for_words, for_places, for_kinds, for_weight, for_shift = zip(
+    for_words, for_positions, for_types, for_weight, for_shift = zip(
         parameters[:5], parameters[5:], strict=True
     )
 
     total = dequantize(take(words, ids), *for_words)
-    total = total + dequantize(take(places, ids.engine.arange(ids.shape[1])), *for_places)
+    total = total + dequantize(
+        take(position_table, ids.engine.arange(ids.shape[1])), *for_positions
+    )
     if segments is not None:
-        total = total + dequantize(take(kinds, segments), *for_kinds)
+        total = total + dequantize(take(token_types, segments), *for_types)
     weight, shift = dequantize(weight, *for_weight), dequantize(shift, *for_shift)
     return ops.layer_norm(total, weight, shift, eps=epsilon), contributed.mask_lengths(ids, mask)

@@ -15,9 +15,8 @@ from lapilli.frontend import values
 from lapilli.frontend.values import Data, SameKind, apply, cast
 from lapilli.onnx.elements import integer_range
 from lapilli.onnx.narrow import COLUMNS, EXACT_TERMS, GROUP, Narrow
-from lapilli.onnx.operators.convolution import conv
+from lapilli.onnx.operators.convolution import AUTO_PADS, conv
 from lapilli.onnx.operators.registry import Attributes, Signature, contributed, operator
-from lapilli.onnx.operators.windows import AUTO_PADS
 
 _FLOAT8_MAX = 448.0
 _FLOAT8_SPACINGS = np.ldexp(np.float32(1), np.arange(-9, 6))  # for exponents from -6 to 8

@@ -36,7 +36,7 @@ class _Dense(NamedTuple):
 
 
 class _Quantized:
-    """A weight of bytes `[directions, in, out]`, whose input is quantised to its own range."""
+    """A weight of bytes `[directions, in, out]`, whose input is quantised to its side range."""
 
     def __init__(self, quants: Matrix, scale: Matrix, zero: Matrix) -> None:
         self.shape = quants.mT.shape
@@ -73,7 +73,7 @@ def _unrolled(
     settings: tuple[str, int, float | None],
     functions: int,
 ) -> tuple[Matrix, ...]:
-    """All hidden states `[time, directions, batch, hidden]`, then each part of the last one."""
+    """Return all hidden states `[time, directions, batch, hidden]`, then the last state's parts."""
     (x, weight, recurrent, bias, lengths), (direction, layout, clip) = operands, settings
     count = 1 + (direction == "bidirectional")
     if x.ndim != 3 or len(recurrent.shape) != 3 or weight.shape[0] != count:
@@ -89,7 +89,7 @@ def _unrolled(
         chosen = (list(names) * 2)[number * functions :][:functions]
         # As in ONNX Runtime, the clip spares an LSTM's third function, which takes its cell.
         limits = (clip, clip, None)
-        own = _Direction(number, biases[1], list(map(_clipped, chosen, limits)))
+        side = _Direction(number, biases[1], list(map(_clipped, chosen, limits)))
         backwards = bool(number) or direction == "reverse"
         inputs = weight.product(x, number, biases[0])
         inputs = _reversed(inputs, lengths) if backwards else inputs
@@ -97,18 +97,18 @@ def _unrolled(
             zeros if part is None else cast(part[:, number] if layout else part[number], FLOAT32)
             for part in initial
         )
-        seen = [state[0]]  # the hidden states, which are zero past a sequence's end
+        history = [state[0]]  # the hidden states, which are zero past a sequence's end
         for time in range(len(x)):
-            new = step(inputs[time], (seen[-1], *state[1:]), own)
-            seen.append(new[0])
+            new = step(inputs[time], (history[-1], *state[1:]), side)
+            history.append(new[0])
             if lengths is not None:
                 live = lengths[:, None] > time
-                seen[-1] = ops.where(live, new[0], 0)
+                history[-1] = ops.where(live, new[0], 0)
                 new = tuple(ops.where(live, a, b) for a, b in zip(new, state, strict=True))
             state = new
         if lengths is not None:
             state = tuple(ops.where(lengths[:, None] > 0, part, 0) for part in state)
-        hidden = ops.stack(seen[1:]) if len(x) else zeros[None][:0]
+        hidden = ops.stack(history[1:]) if len(x) else zeros[None][:0]
         results.append((_reversed(hidden, lengths) if backwards else hidden, *state))
     every, *last = zip(*results, strict=True)
     y = ops.stack(every, 1)
@@ -142,8 +142,10 @@ def rnn(
     clip: float | None = None,
     activations: Sequence[bytes] = (b"tanh",),
 ) -> tuple[Matrix, ...]:
-    def step(given: Matrix, state: State, own: _Direction) -> State:
-        return (own.functions[0](ops.linear(state[0], recurrent[own.number], own.bias) + given),)
+    def step(from_input: Matrix, state: State, side: _Direction) -> State:
+        return (
+            side.functions[0](ops.linear(state[0], recurrent[side.number], side.bias) + from_input),
+        )
 
     operands = x, _Dense(weight), _Dense(recurrent), bias, lengths
     return _unrolled(step, operands, [hidden], activations, (direction, layout, clip), 1)
@@ -164,16 +166,16 @@ def gru(
     clip: float | None = None,
     activations: Sequence[bytes] = (b"sigmoid", b"tanh"),
 ) -> tuple[Matrix, ...]:
-    def step(given: Matrix, state: State, own: _Direction) -> State:
+    def step(from_input: Matrix, state: State, side: _Direction) -> State:
         def product(x: Matrix, rows: slice) -> Matrix:
-            own_bias = None if own.bias is None else own.bias[rows]
-            return ops.linear(x, recurrent[own.number, rows], own_bias)
+            bias = None if side.bias is None else side.bias[rows]
+            return ops.linear(x, recurrent[side.number, rows], bias)
 
-        (h,), (gate, squash) = state, own.functions
+        (h,), (gate, squash) = state, side.functions
         gates, last = slice(2 * h.shape[1]), slice(2 * h.shape[1], None)
-        update, reset = ops.split(gate(product(h, gates) + given[:, gates]), 2, 1)
+        update, reset = ops.split(gate(product(h, gates) + from_input[:, gates]), 2, 1)
         carried = reset * product(h, last) if linear_before_reset else product(reset * h, last)
-        return ((1 - update) * squash(carried + given[:, last]) + update * h,)
+        return ((1 - update) * squash(carried + from_input[:, last]) + update * h,)
 
     operands = x, _Dense(weight), _Dense(recurrent), bias, lengths
     return _unrolled(step, operands, [hidden], activations, (direction, layout, clip), 2)
@@ -198,17 +200,17 @@ def lstm(
 ) -> tuple[Matrix, ...]:
     of_input, of_state = (_Dense(w) if isinstance(w, Matrix) else w for w in (weight, recurrent))
 
-    def step(given: Matrix, state: State, own: _Direction) -> State:
+    def step(from_input: Matrix, state: State, side: _Direction) -> State:
         def gated(sums: Matrix, which: int, cell: Matrix) -> Matrix:
             if peepholes is None:
                 return gate(sums)
-            return gate(sums + peepholes[own.number].reshape(3, -1)[which] * cell)
+            return gate(sums + peepholes[side.number].reshape(3, -1)[which] * cell)
 
-        (h, c), (gate, squash, squash_cell) = state, own.functions
-        sums = of_state.product(h, own.number, own.bias) + given
-        enter, leave, forget, new = ops.split(sums, 4, 1)
-        c = gated(forget, 2, c) * c + gated(enter, 0, c) * squash(new)
-        return gated(leave, 1, c) * squash_cell(c), c
+        (h, c), (gate, squash, squash_cell) = state, side.functions
+        sums = of_state.product(h, side.number, side.bias) + from_input
+        i, o, f, g = ops.split(sums, 4, 1)
+        c = gated(f, 2, c) * c + gated(i, 0, c) * squash(g)
+        return gated(o, 1, c) * squash_cell(c), c
 
     operands = x, of_input, of_state, bias, lengths
     return _unrolled(step, operands, [hidden, cell], activations, (direction, layout, clip), 3)

@@ -65,7 +65,7 @@ def _mean(x: Data, axes: Sequence[int], keepdims: bool) -> Data:
 
 
 @_reduction("ReduceL1", overflows=True)
-def _sum_of_sizes(x: Data, axes: Sequence[int], keepdims: bool) -> Data:
+def _l1_norm(x: Data, axes: Sequence[int], keepdims: bool) -> Data:
     return reduce("sum", apply("absolute", x), axes, keepdims)
 
 
@@ -76,7 +76,7 @@ def _sum_of_squares(x: Data, axes: Sequence[int], keepdims: bool) -> Data:
 
 
 @_reduction("ReduceL2", overflows=True)
-def _length(x: Data, axes: Sequence[int], keepdims: bool) -> Data:
+def _l2_norm(x: Data, axes: Sequence[int], keepdims: bool) -> Data:
     return apply("sqrt", _sum_of_squares(_real(x), axes, keepdims))
 
 
@@ -87,18 +87,16 @@ def _log_sum(x: Data, axes: Sequence[int], keepdims: bool) -> Data:
 
 @_reduction("ReduceLogSumExp")
 def _log_sum_exp(x: Data, axes: Sequence[int], keepdims: bool) -> Data:
-    if isinstance(x, Matrix) and axes:
-        return ops.logsumexp(x, list(axes), keepdims)
-    x = _real(x)
-    if not x.size:
-        return _log_sum(x, axes, keepdims)
-    top = reduce("max", x, axes, keepdims=True)
-    top = apply("where", apply("less", apply("absolute", top), math.inf), top, 0.0)
-    logarithm = _log_sum(apply("exp", apply("subtract", x, top)), axes, keepdims)
-    return apply("add", logarithm, top.reshape(logarithm.shape))
+    if isinstance(x, Matrix):
+        return ops.logsumexp(x, list(axes), keepdims) if axes else x
+    values.check_folded(x.shape)
+    exact = x.astype(np.float64)
+    return np.asarray(np.logaddexp.reduce(exact, tuple(axes), keepdims=keepdims))
 
 
-def _position(kind: str, x: Data, *, axis: int, keepdims: int, select_last_index: int = 0) -> Data:
+def _arg_extreme(
+    kind: str, x: Data, *, axis: int, keepdims: int, select_last_index: int = 0
+) -> Data:
     axis = values.axis_of(axis, x.ndim)
     x = values.along(x, axis, _BACKWARDS) if select_last_index else x
     if isinstance(x, Matrix):
@@ -111,8 +109,8 @@ def _position(kind: str, x: Data, *, axis: int, keepdims: int, select_last_index
     return apply("subtract", x.shape[axis] - 1, index) if select_last_index else index
 
 
-operator("ArgMax", folds=True)(functools.partial(_position, "argmax"))
-operator("ArgMin", folds=True)(functools.partial(_position, "argmin"))
+operator("ArgMax", folds=True)(functools.partial(_arg_extreme, "argmax"))
+operator("ArgMin", folds=True)(functools.partial(_arg_extreme, "argmin"))
 
 
 @operator("CumSum", host=("axis",), folds=True)

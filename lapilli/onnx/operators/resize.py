@@ -1,8 +1,7 @@
-"""Resize and Upsample: along each axis, a gather by indices and weights that the host works out."""
+"""Resize and Upsample, which go one axis at a time."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,11 +16,12 @@ from lapilli.onnx.elements import NUMPY_TYPES
 from lapilli.onnx.operators.registry import Signature, operator
 
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda places: np.ceil(places - 0.5),
-    "round_prefer_ceil": lambda places: np.floor(places + 0.5),
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
     "floor": np.floor,
     "ceil": np.ceil,
 }
+_MAX_LENGTH = 2**24
 _CHOICES = {
     "mode": ("nearest", "linear", "cubic"),
     "nearest_mode": tuple(_ROUNDINGS),
@@ -36,7 +36,6 @@ _CHOICES = {
         "tf_crop_and_resize",
     ),
 }
-_FEW_TAPS = 4  # up to this many are added one by one, which capture fuses
 
 
 class _Axis(NamedTuple):
@@ -45,17 +44,6 @@ class _Axis(NamedTuple):
     scale: float
     start: float = 0.0  # the region of interest, as fractions of the axis
     end: float = 1.0
-
-
-@dataclass(frozen=True)
-class _Method:
-    mode: str
-    coordinates: str
-    rounding: str
-    cubic_a: float
-    antialias: bool
-    exclude_outside: bool
-    extrapolation: float
 
 
 def _check_type(node: Signature) -> str | None:
@@ -95,7 +83,7 @@ def resize(
     if version < 11:  # where the second input is the scales
         roi, scales = None, roi
     truncates = mode != "nearest" and not is_float(x.dtype)
-    x = values.cast(x, FLOAT32) if truncates else x
+    x = x if mode == "nearest" else values.cast(x, FLOAT32)
     chosen = values.axes_of(axes or range(x.ndim), x.ndim)
     targets = _targets([x.shape[axis] for axis in chosen], scales, sizes, keep_aspect_ratio_policy)
     if coordinate_transformation_mode == "tf_crop_and_resize" and roi is not None and roi.size:
@@ -103,18 +91,31 @@ def resize(
         regions = zip(targets, starts, ends, strict=True)
         targets = [target._replace(start=start, end=end) for target, start, end in regions]
     for axis, target in sorted(zip(chosen, targets, strict=True), key=lambda pair: pair[1].scale):
-        rounding = "ceil" if version < 11 and target.scale < 1 else nearest_mode
-        method = _Method(
-            mode,
-            coordinate_transformation_mode,
-            rounding,
-            cubic_coeff_a,
-            bool(antialias),
-            bool(exclude_outside),
-            extrapolation_value,
-        )
-        if target != _Axis(target.size, target.size, 1.0):
-            x = _resample(x, axis, target, method)
+        if target == _Axis(target.size, target.size, 1.0):
+            continue
+        if not target.length:
+            x = values.along(x, axis, slice(0))
+            continue
+        _check_length(target.length)
+        coordinates = _coordinates(target, coordinate_transformation_mode)
+        if mode == "nearest":
+            rounding = _ROUNDINGS["ceil" if version < 11 and target.scale < 1 else nearest_mode]
+            # A coordinate that should be whole, or halfway, must not round by the scale's error.
+            nearest = rounding(coordinates.astype(FLOAT32)).clip(0, target.size - 1)
+            x = values.gather(x, nearest.astype(np.int64), axis)
+        else:
+            step = (coordinates[-1] - coordinates[0]) / max(target.length - 1, 1)
+            x = ops.resample(
+                *(x, target.length, step, coordinates[0], axis),
+                mode=mode,
+                filter_scale=max(1 / target.scale, 1) if antialias else 1,
+                cubic_a=cubic_coeff_a,
+                exclude_outside=bool(exclude_outside),
+            )
+        outside = (coordinates < 0) | (coordinates > target.size - 1)
+        if coordinate_transformation_mode == "tf_crop_and_resize" and outside.any():
+            outside = outside.reshape(-1, *[1] * (x.ndim - 1 - axis))
+            x = ops.where(values.beside(x, outside), extrapolation_value, x)
     # Storing the result truncates it, so one that is whole must not be a rounding too small.
     return x * (1 + 2.0**-20) if truncates else x
 
@@ -127,15 +128,15 @@ def upsample(x: Matrix, scales: Array | Sequence[float], *, mode: str) -> Matrix
 def _targets(
     shape: Sequence[int], scales: Array | None, sizes: Array | None, policy: str
 ) -> list[_Axis]:
-    given = [each for each in (scales, sizes) if each is not None and each.size]
-    if len(given) != 1 or given[0].shape != (len(shape),):
+    stated = [each for each in (scales, sizes) if each is not None and each.size]
+    if len(stated) != 1 or stated[0].shape != (len(shape),):
         raise ShapeError(f"it needs either scales or sizes, with one for each of {list(shape)}")
-    if 0 in shape[1:] or not np.all((given[0] >= 0) & np.isfinite(given[0])):
-        raise ArgumentError(f"it cannot take {list(shape)} to {given[0].tolist()}")
-    if given[0] is scales:  # in float32, as ONNX Runtime does: 10 * 0.7 is 7, and not 6.9999999
-        pairs = zip(shape, given[0], strict=True)
+    if 0 in shape[1:] or not np.all((stated[0] >= 0) & np.isfinite(stated[0])):
+        raise ArgumentError(f"it cannot take {list(shape)} to {stated[0].tolist()}")
+    if stated[0] is scales:  # in float32, as ONNX Runtime does: 10 * 0.7 is 7, and not 6.9999999
+        pairs = zip(shape, stated[0], strict=True)
         return [_Axis(n, math.floor(np.float32(n) * scale), float(scale)) for n, scale in pairs]
-    counts = values.integers(given[0])
+    counts = values.integers(stated[0])
     ratios = [count / size if size else 1.0 for count, size in zip(counts, shape, strict=True)]
     if policy == "stretch":
         return [_Axis(*column) for column in zip(shape, counts, ratios, strict=True)]
@@ -143,69 +144,21 @@ def _targets(
     return [_Axis(size, math.floor(size * ratio + 0.5), ratio) for size in shape]
 
 
-def _resample(x: Matrix, axis: int, target: _Axis, method: _Method) -> Matrix:
-    if not target.length:
-        return values.along(x, axis, slice(0))
-    _check_weights(target.length)
-    places = _places(target, method.coordinates)
-    after = (1,) * (x.ndim - 1 - axis)
-    if method.mode == "nearest":
-        # A place that should be whole, or halfway, must not round by the error of the scale.
-        nearest = _ROUNDINGS[method.rounding](places.astype(FLOAT32))
-        y: Matrix = values.gather(x, nearest.clip(0, target.size - 1).astype(np.int64), axis)
-    else:
-        indices, weights = _taps(places, target, method)
-        terms = values.gather(x, indices, axis)
-        factors = values.beside(x, weights.astype(FLOAT32).reshape(*weights.shape, *after))
-        y = _weighted_sum(terms, factors, axis)
-    outside = (places < 0) | (places > target.size - 1)
-    if method.coordinates == "tf_crop_and_resize" and outside.any():
-        y = ops.where(values.beside(y, outside.reshape(-1, *after)), method.extrapolation, y)
-    return y
+def _check_length(length: int) -> None:
+    if length > _MAX_LENGTH:
+        raise LimitError(f"one axis would have {length} elements, and the limit is {_MAX_LENGTH}")
 
 
-def _check_weights(count: int) -> None:
-    if count > 2**24:
-        raise LimitError(f"one axis needs {count} weights, and the limit is {2**24}")
-
-
-def _places(axis: _Axis, coordinates: str) -> Array:
-    """Where each output element lies on the input's axis."""
+def _coordinates(axis: _Axis, mode: str) -> Array:
+    """Return where each output element lies on the input's axis."""
     steps, last = np.arange(axis.length, dtype=np.float64), axis.size - 1
-    if coordinates in ("align_corners", "tf_crop_and_resize"):
+    if mode in ("align_corners", "tf_crop_and_resize"):
         if axis.length == 1:
-            return steps + (coordinates != "align_corners") * (axis.start + axis.end) * last / 2
+            return steps + (mode != "align_corners") * (axis.start + axis.end) * last / 2
         return axis.start * last + steps * (axis.end - axis.start) * last / (axis.length - 1)
-    if coordinates == "asymmetric" or (coordinates == "pytorch_half_pixel" and axis.length == 1):
+    if mode == "asymmetric" or (mode == "pytorch_half_pixel" and axis.length == 1):
         return steps / axis.scale
     centres = (steps + 0.5) / axis.scale
-    if coordinates == "half_pixel_symmetric":
+    if mode == "half_pixel_symmetric":
         centres += (axis.size - axis.length / axis.scale) / 2
-    return centres if coordinates == "tf_half_pixel_for_nn" else centres - 0.5
-
-
-def _taps(places: Array, axis: _Axis, method: _Method) -> tuple[Array, Array]:
-    """Indices and weights, each `[taps, outputs]`. Antialiasing stretches the filter."""
-    narrowing = min(axis.scale, 1.0) if method.antialias else 1.0
-    radius = math.ceil((1 if method.mode == "linear" else 2) / narrowing)
-    _check_weights(2 * radius * axis.length)
-    indices = np.floor(places) + np.arange(1 - radius, radius + 1)[:, None]
-    distance = np.abs(indices - places) * narrowing
-    if method.mode == "linear":
-        weights = np.maximum(1 - distance, 0)
-    else:
-        a = method.cubic_a
-        near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
-        far = a * (((distance - 5) * distance + 8) * distance - 4)
-        weights = np.where(distance <= 1, near, np.where(distance < 2, far, 0))
-    if method.exclude_outside:
-        weights = np.where((indices >= 0) & (indices < axis.size), weights, 0)
-    totals = weights.sum(0)
-    return indices.clip(0, axis.size - 1).astype(np.int64), weights / np.where(totals, totals, 1)
-
-
-def _weighted_sum(terms: Matrix, weights: Matrix, axis: int) -> Matrix:
-    if len(weights) > _FEW_TAPS:
-        return ops.sum(terms * weights, axis)
-    first, *others = (values.along(terms, axis, tap) * row for tap, row in enumerate(weights))
-    return sum(others, first)
+    return centres if mode == "tf_half_pixel_for_nn" else centres - 0.5

@@ -30,13 +30,18 @@ def compress(x: Matrix, condition: Matrix, *, axis: int | None = None) -> Matrix
     return ops.take(x, ops.nonzero(condition.reshape(-1))[0], axis)
 
 
-@operator("NonMaxSuppression", host=("most", "overlap", "least"), waits=True, note=_WAITS)
+@operator(
+    "NonMaxSuppression",
+    host=("max_boxes", "iou_threshold", "score_threshold"),
+    waits=True,
+    note=_WAITS,
+)
 def suppress(
     boxes: Matrix,
     scores: Matrix,
-    most: Array | None = None,
-    overlap: Array | None = None,
-    least: Array | None = None,
+    max_boxes: Array | None = None,
+    iou_threshold: Array | None = None,
+    score_threshold: Array | None = None,
     *,
     center_point_box: int,
 ) -> Matrix:
@@ -46,8 +51,8 @@ def suppress(
             "and [batch, classes, boxes]"
         )
     batches, classes, count = scores.shape
-    limit = 0 if most is None else min(number(most, "max_output_boxes_per_class"), count)
-    floor = -math.inf if least is None else number(least, "score_threshold")
+    limit = 0 if max_boxes is None else min(number(max_boxes, "max_output_boxes_per_class"), count)
+    floor = -math.inf if score_threshold is None else number(score_threshold, "score_threshold")
     scores = scores.reshape(batches * classes, count)
     longest = int(ops.sum(scores > floor, 1).max()) if scores.size and limit > 0 else 0
     if not longest:
@@ -57,11 +62,11 @@ def suppress(
     batch = boxes.engine.arange(len(scores))[:, None] // classes
     corners = _corners(values.cast(boxes, FLOAT32), bool(center_point_box))[batch, order]
     threshold, step = (
-        0 if overlap is None else number(overlap, "iou_threshold"),
+        0 if iou_threshold is None else number(iou_threshold, "iou_threshold"),
         _PAIRS // _BLOCK**2,
     )
     groups = (slice(start, start + step) for start in range(0, len(scores), step))
-    kept = ops.concat([_kept(corners[g], best[g] > floor, threshold, limit) for g in groups])
+    kept = ops.concat([_survivors(corners[g], best[g] > floor, threshold, limit) for g in groups])
     rows, places = ops.nonzero(kept & (ops.cumsum(kept.astype(INT32), 1) <= limit))
     return ops.stack([rows // classes, rows % classes, order[rows, places]], 1)
 
@@ -73,21 +78,21 @@ def _corners(boxes: Matrix, centred: bool) -> Matrix:
     return ops.concat([ops.minimum(first, second), ops.maximum(first, second)], -1)
 
 
-def _kept(boxes: Matrix, candidates: Matrix, threshold: float, limit: int) -> Matrix:
-    """For rows of boxes, the best first: those that no better one that is kept overlaps."""
+def _survivors(boxes: Matrix, candidates: Matrix, threshold: float, limit: int) -> Matrix:
+    """Mark the boxes that no better survivor overlaps. Each row has its best box first."""
     kept = ops.zeros_like(candidates)
     blocks = [slice(start, start + _BLOCK) for start in range(0, boxes.shape[1], _BLOCK)]
-    for done, own in enumerate(blocks):
-        free = candidates[:, own]
+    for done, block in enumerate(blocks):
+        free = candidates[:, block]
         for earlier in blocks[:done]:
-            hits = _overlaps(boxes[:, own], boxes[:, earlier], threshold)
+            hits = _overlaps(boxes[:, block], boxes[:, earlier], threshold)
             free = free & ~(hits & kept[:, None, earlier]).any(2)
-        hits, guess = ops.tril(_overlaps(boxes[:, own], boxes[:, own], threshold), -1), free
+        hits, guess = ops.tril(_overlaps(boxes[:, block], boxes[:, block], threshold), -1), free
         # Each round settles at least one more box, and a few rounds usually settle them all.
         while ((better := free & ~(hits & guess[:, None]).any(2)) != guess).any():
             guess = better
-        kept[:, own] = guess
-        if ((kept.sum(1) >= limit) | ~candidates[:, own][:, -1]).all():
+        kept[:, block] = guess
+        if ((kept.sum(1) >= limit) | ~candidates[:, block][:, -1]).all():
             break
     return kept
 
@@ -100,5 +105,5 @@ def _overlaps(a: Matrix, b: Matrix, threshold: float) -> Matrix:
     )
     first, second = ((x[..., 2] - x[..., 0]) * (x[..., 3] - x[..., 1]) for x in (a, b))
     shared = height * width
-    found: Matrix = shared / (first + second - shared) > threshold
-    return found
+    above: Matrix = shared / (first + second - shared) > threshold
+    return above

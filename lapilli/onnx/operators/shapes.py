@@ -37,7 +37,7 @@ def constant() -> None:
     note="The graph is cut here, if the condition is computed",
 )
 def select(condition: Array, chosen: Data | None, other: Data | None) -> Data | None:
-    """One output of an If, whose branches the importer has put in place."""
+    """Pick one output of an If. The importer has put both branches into the graph."""
     return chosen if number(condition, "the condition") else other
 
 
@@ -51,11 +51,11 @@ def size_of(x: Data) -> Array:
     return np.array(x.size, INT64)
 
 
-def _given_type(node: Signature) -> int:
+def _eye_type(node: Signature) -> int:
     return int(node.attributes.get("dtype") or node.types[0])
 
 
-@operator("EyeLike", folds=True, reads_shape=True, result_type=_given_type, ignores=("dtype",))
+@operator("EyeLike", folds=True, reads_shape=True, result_type=_eye_type, ignores=("dtype",))
 def eye_like(x: Data, *, k: int) -> Data:
     rows, columns = x.shape
     ones: Array = values.arange(rows)[:, None] + k

@@ -144,6 +144,9 @@ CASES = [
         frequencies=Input((5,), low=0, high=1),
         interleaved=True,
     ),
+    Case("rotate", Input((2, 3, 9, 64)), Input((2, 1, 9, 32)), Input((2, 1, 9, 32))),
+    Case("rotate", _half(2, 5, 3, 15), _half(5, 1, 5), Input((5, 1, 5)), interleaved=True),
+    Case("rotate", Input((7, 12), view="transposed"), Input((7, 6), view="sliced"), Input((7, 6))),
     _case(Input((0, 2, 3, 4)), Input((0, 2, 3, 4)), Input((0, 2, 3, 4))),
     _case(Input((2, 3, 4)), Input((2, 0, 4)), Input((2, 0, 4))),
 ]

@@ -22,7 +22,8 @@ from lapilli.ops.image.filters import CUBIC, LINEAR, NEAREST, weights_at
 KERNEL = Kernel("interpolate", "image/interpolate.comp")
 _FILTERS = {"nearest": NEAREST, "nearest-exact": NEAREST, "linear": LINEAR, "cubic": CUBIC}
 _RANKED_MODES = {"bilinear": (4, "linear"), "trilinear": (5, "linear"), "bicubic": (4, "cubic")}
-_MOST_TAPS = 2048  # of one axis
+_MOST_TAPS = 2048  # of one axis of `interpolate`
+_MOST_RESAMPLE_TAPS = 2**15  # Its single loop must stay under a software driver's cap.
 _FEW_TAPS = 16  # for each output; more are quicker in a pass for each axis
 
 
@@ -73,6 +74,41 @@ def interpolate(
     return result
 
 
+def resample(
+    x: Matrix,
+    size: int,
+    step: float,
+    start: float = 0.0,
+    axis: int = -1,
+    *,
+    mode: str = "linear",
+    filter_scale: float = 1.0,
+    cubic_a: float = -0.75,
+    exclude_outside: bool = False,
+) -> Matrix:
+    """Sample one axis at `size` coordinates, `start + i * step`, where pixel k lies at k.
+
+    `mode` is "linear" or "cubic", and `cubic_a` is the coefficient of Keys's cubic. A
+    `filter_scale` above 1 widens the filter, which antialiases. Outside the axis its edge repeats;
+    with `exclude_outside`, those taps have no weight. The weights add up to 1, or else are all 0.
+
+    >>> ops.resample(audio, 16000, 44100 / 16000, filter_scale=44100 / 16000)
+    """
+    op = "resample"
+    attributes = {
+        "size": arguments.integer(size, op, "size", 0),
+        "step": arguments.real(step, op, "step"),
+        "start": arguments.real(start, op, "start"),
+        "axis": arguments.axis(axis, arguments.matrix(x, op).ndim, op),
+        "mode": arguments.choice(mode, op, "mode", ("linear", "cubic")),
+        "filter_scale": arguments.real(filter_scale, op, "filter_scale", 1),
+        "cubic_a": arguments.real(cubic_a, op, "cubic_a", -4, 4),
+        "exclude_outside": arguments.flag(exclude_outside, op, "exclude_outside"),
+    }
+    result: Matrix = apply(RESAMPLE, (x,), attributes)[0]
+    return result
+
+
 class _Axis(NamedTuple):
     """Output i samples the input at (i + early) * ratio + late. The defaults change nothing."""
 
@@ -83,6 +119,24 @@ class _Axis(NamedTuple):
     early: float = 0.0
     late: float = 0.0
     narrowing: float = 1.0  # of distances, which widens the filter
+
+
+class _Filter(NamedTuple):
+    kind: int
+    cubic_a: float
+    exclude_outside: bool
+
+
+def _filter_of(*, mode: str, antialias: bool, **geometry: Any) -> _Filter:
+    """PyTorch antialiases with Pillow's filter."""
+    return _Filter(_FILTERS[mode], -0.5 if antialias else -0.75, antialias)
+
+
+def _resampling(x: Shape, *, axis: int, mode: str, **options: Any) -> tuple[_Axis, _Filter]:
+    kind, scale = _FILTERS[mode], options["filter_scale"]
+    taps, step, start = 2 * math.ceil(kind * scale), options["step"], options["start"]
+    sampled = _Axis(x[axis], options["size"], taps, step, 0.0, start, 1 / scale)
+    return sampled, _Filter(kind, options["cubic_a"], options["exclude_outside"])
 
 
 def _axes(
@@ -126,19 +180,35 @@ def _infer(x: Spec, *, size: Shape, mode: str, **attributes: Any) -> Spec:
     return Spec((*x.shape[:2], *size), x.dtype)
 
 
-def _filtered(x: Expected, axis: _Axis, kind: int, antialias: bool) -> Expected:
-    """Along the last axis. A place that float32 misses moves the result toward a neighbour's."""
+def _infer_resample(x: Spec, **attributes: Any) -> Spec:
+    arguments.floating("resample", x=x)
+    sampled, axis = _resampling(x.shape, **attributes)[0], attributes["axis"]
+    if not sampled.size:
+        raise ShapeError(f"resample: the axis {axis} of x {list(x.shape)} has no pixel to sample")
+    farthest = abs(sampled.late) + abs(sampled.ratio) * sampled.outputs
+    if max(sampled.outputs, farthest) >= 2**24 or sampled.taps > _MOST_RESAMPLE_TAPS:
+        raise LimitError(
+            f"resample: the size {sampled.outputs} and the coordinates, up to {farthest:g}, must "
+            f"be below 2^24, and the filter's {sampled.taps} taps at most {_MOST_RESAMPLE_TAPS}"
+        )
+    return Spec((*x.shape[:axis], sampled.outputs, *x.shape[axis + 1 :]), x.dtype)
+
+
+def _filtered(x: Expected, axis: _Axis, filter: _Filter) -> Expected:
+    """Filter the last axis. A coordinate's rounding error moves the result toward a neighbour's."""
     centres = (np.arange(axis.outputs) + axis.early) * axis.ratio + axis.late
     pixels = np.floor(centres)[:, None] + np.arange(-axis.taps // 2, axis.taps // 2 + 2)
     inside = pixels.clip(0, axis.size - 1).astype(np.int64)
 
     def weights(slip: Array | float) -> Array:
         distances = (pixels - (centres + slip)[:, None]) * axis.narrowing
-        found = weights_at(kind, distances, -0.5 if antialias else -0.75)
-        found = found * (pixels == inside) if antialias else found
-        return np.asarray(found / found.sum(-1, keepdims=True))
+        raw = weights_at(filter.kind, distances, filter.cubic_a)
+        raw = raw * (pixels == inside) if filter.exclude_outside else raw
+        total = raw.sum(-1, keepdims=True)
+        return np.asarray(raw / np.where(total == 0, 1, total))
 
-    near, exact, slip = x.value[..., inside], weights(0.0), 4 * UNIT * (np.abs(centres) + 1)
+    near, exact = x.value[..., inside], weights(0.0)
+    slip = 4 * UNIT * (np.abs(centres) + max(1, 2 * abs(axis.late)))
     used = np.where(exact != 0, near, 0)
     moved = np.maximum(np.abs(weights(slip) - exact), np.abs(weights(-slip) - exact))
     rounding = UNIT * (16 * axis.narrowing + (axis.taps + 16) * np.abs(exact))
@@ -147,12 +217,18 @@ def _filtered(x: Expected, axis: _Axis, kind: int, antialias: bool) -> Expected:
     return Expected((used * exact).sum(-1), np.nan_to_num(error, nan=np.inf, posinf=np.inf))
 
 
+def _reference_resample(x: Array, **attributes: Any) -> Expected:
+    lines = Expected(np.moveaxis(bounds.wide(x), attributes["axis"], -1))
+    result = _filtered(lines, *_resampling(x.shape, **attributes))
+    return Expected(*(np.moveaxis(np.asarray(part), -1, attributes["axis"]) for part in result))
+
+
 def _reference(x: Array, **attributes: Any) -> Expected:
     result = Expected(bounds.wide(x), np.zeros(x.shape))
     for axis in _axes(x.shape, **attributes):
         result = Expected(*(np.moveaxis(np.asarray(part), 2, -1) for part in result))
         if axis.taps > 1:
-            result = _filtered(result, axis, _FILTERS[attributes["mode"]], attributes["antialias"])
+            result = _filtered(result, axis, _filter_of(**attributes))
         else:  # in float32, as PyTorch finds them
             places = np.float32(axis.ratio) * (np.arange(axis.outputs) + axis.early).astype("f4")
             pixels = places.astype(np.int64).clip(0, axis.size - 1)
@@ -161,29 +237,38 @@ def _reference(x: Array, **attributes: Any) -> Expected:
 
 
 def _lower(b: Builder, x: Layout, y: Layout, **attributes: Any) -> None:
-    axes, kind = _axes(x.shape, **attributes), _FILTERS[attributes["mode"]]
+    axes, filter = _axes(x.shape, **attributes), _filter_of(**attributes)
     joined = len(axes) > 1 and axes[-1].taps * axes[-2].taps <= _FEW_TAPS
     passes = [[place] for place in range(len(axes) - 2 * joined)]
     passes += [[len(axes) - 2, len(axes) - 1]] * joined
     for places in passes:
         first, shape = places[0] + 2, list(x.shape)
         shape[first : first + len(places)] = [axes[place].outputs for place in places]
-        dtype = x.dtype if kind == NEAREST else FLOAT32
+        dtype = x.dtype if filter.kind == NEAREST else FLOAT32
         result = y if places is passes[-1] else b.temporary(tuple(shape), dtype)
-        pair, after = [axes[place] for place in places], math.prod(x.shape[first + 1 :])
-        if len(pair) == 1:
-            pair = [_Axis(1, 1), *pair] if after == 1 else [*pair, _Axis(after, after)]
-        source = strided.reshaped(b, x, math.prod(x.shape[:first]), *(axis.size for axis in pair))
-        _dispatch(b, source, result, pair, {"FILTER": kind, "ANTIALIAS": attributes["antialias"]})
+        _dispatch(b, x, result, first, [axes[place] for place in places], filter)
         x = result
 
 
+def _lower_resample(b: Builder, x: Layout, y: Layout, **attributes: Any) -> None:
+    sampled, filter = _resampling(x.shape, **attributes)
+    _dispatch(b, x, y, attributes["axis"], [sampled], filter)
+
+
 def _dispatch(
-    b: Builder, x: Layout, y: Layout, axes: Sequence[_Axis], constants: dict[str, int]
+    b: Builder, x: Layout, y: Layout, first: int, axes: list[_Axis], filter: _Filter
 ) -> None:
+    """Resize the axis `first` of x, or its last two. The kernel always takes two."""
+    if len(axes) == 1:
+        after = math.prod(x.shape[first + 1 :])
+        axes = [_Axis(1, 1), *axes] if after == 1 else [*axes, _Axis(after, after)]
+    x = strided.reshaped(b, x, math.prod(x.shape[:first]), *(axis.size for axis in axes))
+    constants = {"FILTER": filter.kind, "EXCLUDE_OUTSIDE": filter.exclude_outside}
+    constants["NORMALIZE"] = filter.exclude_outside or any(axis.narrowing != 1 for axis in axes)
     down, across = (axis.outputs for axis in axes)
     quads, (size, iterations) = x.shape[0] * down * ceil_div(across, 4), strided.group_shape(b)
     push: dict[str, float] = {"quads": quads, "down": down, "across": across}
+    push["cubic_a"] = filter.cubic_a
     push |= {f"x_step{place}": step for place, step in enumerate(x.strides)}
     taps = axes[0].taps * axes[1].taps
     iterations = 1 if taps > _FEW_TAPS else iterations
@@ -196,6 +281,12 @@ def _dispatch(
     b.dispatch(KERNEL, groups, buffers, push, constants, flops=16.0 * taps * y.size)
 
 
-_BOUND = "exact for the nearest pixel; else a few 2^-24 of each pixel that an output covers, and "
-_BOUND += "what an error of 4 * 2^-24 of its coordinates moves"
+_FILTER_BOUND = (
+    "a few 2^-24 of each pixel that an output covers, and what an error of 4 * 2^-24 of its "
+    "coordinates moves"
+)
+_BOUND = f"exact for the nearest pixel; else {_FILTER_BOUND}"
 INTERPOLATE = register(Contract("interpolate", _infer, _reference, _BOUND), _lower)
+RESAMPLE = register(
+    Contract("resample", _infer_resample, _reference_resample, _FILTER_BOUND), _lower_resample
+)

@@ -1,6 +1,7 @@
-// Turns each pair of a row by its position times its frequency. x and y are [batch, heads, length,
-// parts, pairs], or with INTERLEAVED [batch, heads, length, 2 * pairs]. Parts past the second are copied.
-// An invocation finds the angles of four pairs, and turns them in a run of heads that share those.
+// Rotates each pair of a row by its position times its frequency, or by the angle in the tables
+// `cos_table` and `sin_table`. x and y are [batch, heads, length, parts, pairs], where parts past the
+// second are copied, or with INTERLEAVED [batch, heads, length, 2 * pairs].
+// An invocation finds the angles of four pairs, and rotates them in a run of heads that share those.
 // With `places`, y is a cache, and each row goes to the entry of it that those name.
 #version 450
 #include "include/common.glsl"
@@ -9,7 +10,7 @@ layout(push_constant) uniform Push {
     uint first_group, batch, heads, run, rows, pairs, parts;
     uint x_offset, x_step0, x_step1, x_step2, x_step;
     uint y_offset, y_step0, y_step1, y_step2;
-    uint positions_offset, positions_step0, positions_step1, positions_step2;
+    uint positions_offset, cos_table_offset, sin_table_offset, angle_step0, angle_step1, angle_step2;
     uint frequencies_offset, frequencies_step;
     uint places_offset, places_step, entries, entry_step, fault_offset, fault_code;
     float octaves, more_octaves;  // from one frequency to the next; the first has few digits
@@ -24,6 +25,8 @@ INPUT(2, frequencies)
 OUTPUT(3, y)
 INPUT(4, places)
 INOUT(5, fault)
+INPUT(6, cos_table)
+INPUT(7, sin_table)
 #include "index/places.glsl"
 #include "index/writes.glsl"
 
@@ -43,10 +46,18 @@ void main() {
     if (entry >= push.batch) return;
     uint place = places_present ? place_to_write(row, push.rows) : row * push.y_step2;
     if (places_present && place == NOWHERE) return;
-    float position = positions_load(entry * push.positions_step0 + first_head * push.positions_step1 + row * push.positions_step2);
-    vec4 rates = frequencies_present ? frequencies_load4(pair * push.frequencies_step, push.frequencies_step, push.pairs - pair)
-                                     : frequencies_of(pair + uvec4(0, 1, 2, 3));
-    vec4 angles = op_multiply(vec4(position), rates), sine = op_sin(angles), cosine = op_cos(angles);
+    uint angle = entry * push.angle_step0 + first_head * push.angle_step1 + row * push.angle_step2;
+    vec4 sine, cosine;
+    if (cos_table_present) {
+        sine = sin_table_load4(angle + pair, 1u, push.pairs - pair);
+        cosine = cos_table_load4(angle + pair, 1u, push.pairs - pair);
+    } else {
+        vec4 rates = frequencies_present ? frequencies_load4(pair * push.frequencies_step, push.frequencies_step, push.pairs - pair)
+                                         : frequencies_of(pair + uvec4(0, 1, 2, 3));
+        vec4 angles = op_multiply(vec4(positions_load(angle)), rates);
+        sine = op_sin(angles);
+        cosine = op_cos(angles);
+    }
 
     uvec2 at = INTERLEAVED ? 2u * pair + uvec2(0, 4) : pair + uvec2(0, push.pairs);
     uvec2 n = INTERLEAVED ? uvec2(left(2u * push.pairs, at.x), left(2u * push.pairs, at.y)) : uvec2(push.pairs - pair);

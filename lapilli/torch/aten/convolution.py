@@ -8,7 +8,7 @@ from lapilli.torch.aten.rules import Sizes, each_axis, maps
 
 
 def _windows(weight: Matrix, stride: Sizes, padding: Sizes, dilation: Sizes) -> list[Window]:
-    columns = (each_axis(given, weight.ndim - 2) for given in (stride, dilation, padding, padding))
+    columns = (each_axis(sizes, weight.ndim - 2) for sizes in (stride, dilation, padding, padding))
     return [Window(*column) for column in zip(weight.shape[2:], *columns, strict=True)]
 
 
@@ -63,7 +63,7 @@ def convolution_backward(
 
 
 def _correlated(large: Matrix, small: Matrix, windows: Sequence[Window], groups: int) -> Matrix:
-    """The batch is what is summed, so it takes the channels' place, and `small` is the kernel."""
+    """Compute the weight's gradient as a convolution over the batch, with `small` as its kernel."""
     batch, channels, *rest = large.shape
     by_group = large.reshape(batch, groups, channels // groups, *rest).swapaxes(0, 2)
     swapped = [
@@ -71,8 +71,8 @@ def _correlated(large: Matrix, small: Matrix, windows: Sequence[Window], groups:
         for w, count in zip(windows, small.shape[2:], strict=True)
     ]
     images = by_group.reshape(channels // groups, groups * batch, *rest)
-    found = convolve(images, small.swapaxes(0, 1), None, swapped, groups)
-    return found.swapaxes(0, 1)
+    sums = convolve(images, small.swapaxes(0, 1), None, swapped, groups)
+    return sums.swapaxes(0, 1)
 
 
 def _cropped(x: Matrix, shape: Sizes) -> Matrix:

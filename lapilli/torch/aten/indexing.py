@@ -20,7 +20,7 @@ Indices = Sequence[Matrix | None]
 _REDUCTIONS = {"sum": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
 
 
-def _from_zero(indices: Matrix, call: Call) -> Matrix:
+def _non_negative(indices: Matrix, call: Call) -> Matrix:
     """Our ops count a negative index from the end, where these must refuse it."""
     call.require(indices < 0, lp.OutOfRangeError, "an index is negative")
     return indices
@@ -33,12 +33,12 @@ def embedding(table: Matrix, indices: Matrix, *for_gradients: Any) -> Matrix:
 
 @maps("index_select", along=True)
 def index_select(x: Matrix, axis: int, indices: Matrix, *, call: Call) -> Matrix:
-    return ops.take(x, _from_zero(indices, call), axis)
+    return ops.take(x, _non_negative(indices, call), axis)
 
 
 @maps("gather", along=True)
 def gather(x: Matrix, axis: int, indices: Matrix, *, call: Call, sparse_grad: bool = False) -> Any:
-    return values.gather_elements(x, _from_zero(indices, call), axis)
+    return values.gather_elements(x, _non_negative(indices, call), axis)
 
 
 def _index_types(node: Node) -> list[Any]:
@@ -96,7 +96,7 @@ def scatter(
     else:
         updates = ops.broadcast_to(call.engine.full((), source, x.dtype), indices.shape)
     reduction = _REDUCTIONS.get(reduce, reduce)
-    return scatter_along(x, _from_zero(indices, call), updates, axis, reduction)
+    return scatter_along(x, _non_negative(indices, call), updates, axis, reduction)
 
 
 @maps("scatter_add", along=True, overflows=True, indices=[2])
@@ -117,7 +117,7 @@ def scatter_reduce(
 ) -> Matrix:
     if include_self:
         return scatter(x, axis, indices, source, reduce=reduce, call=call)
-    # A place that is named starts from what changes nothing.
+    # An element that is written to starts from the reduction's identity.
     low, high = (-math.inf, math.inf) if x.dtype in FLOATS else (INT32_RANGE[0], INT32_RANGE[-1])
     low, high = (0, 1) if x.dtype == BOOL else (low, high)
     start = {"prod": 1, "amax": low, "amin": high}.get(reduce, 0)
@@ -134,24 +134,28 @@ def scatter_reduce(
 @maps("masked_scatter")
 def masked_scatter(x: Matrix, mask: Matrix, source: Matrix) -> Matrix:
     mask = ops.broadcast_to(mask, (x * mask).shape)
-    places = ops.where(mask, ops.cumsum(mask, exclusive=True).reshape(mask.shape), 0)
-    return ops.where(mask, ops.take(source, places), x) if source.size else x
+    positions = ops.where(mask, ops.cumsum(mask, exclusive=True).reshape(mask.shape), 0)
+    return ops.where(mask, ops.take(source, positions), x) if source.size else x
 
 
 @maps("searchsorted")
 def search(
     ends: Matrix, x: Any, *, right: bool = False, side: str = "", sorter: Any = None, **_: Any
 ) -> Matrix:
-    """By bisection. NaN goes last."""
+    """Search by bisection, in which NaN is the greatest value."""
     ends = ends if sorter is None else ops.take_along_axis(ends, sorter, -1)
     x = x if isinstance(x, Matrix) else ends.engine.full((), x)
-    count, found = ends.shape[-1], ops.zeros_like(x, INT32)
+    count, counts = ends.shape[-1], ops.zeros_like(x, INT32)
     for step in (2**bit for bit in reversed(range(count.bit_length()))):
-        places = ops.minimum(found + step, count) - 1
-        end = ops.take(ends, places) if ends.ndim == 1 else ops.take_along_axis(ends, places, -1)
+        positions = ops.minimum(counts + step, count) - 1
+        end = (
+            ops.take(ends, positions)
+            if ends.ndim == 1
+            else ops.take_along_axis(ends, positions, -1)
+        )
         before = end > x if right or side == "right" else end >= x
-        found = ops.where(before, found, places + 1)
-    return found
+        counts = ops.where(before, counts, positions + 1)
+    return counts
 
 
 @maps("bucketize")
@@ -193,12 +197,12 @@ def embedding_bag(
     starts = scatter_rows(
         engine.zeros(len(indices) + 1, INT32), offsets, ops.ones_like(offsets), "add"
     )
-    owners = ops.where(indices == padding, bags, ops.cumsum(starts)[:-1] - 1)  # one more is dropped
+    bag_of = ops.where(indices == padding, bags, ops.cumsum(starts)[:-1] - 1)  # one more is dropped
     rows = cast(ops.embedding(indices, table), FLOAT32)
     rows = rows if weights is None else rows * weights[:, None]
     start = engine.full((bags + 1, table.shape[1]), -math.inf if mode == 2 else 0.0)
-    joined = scatter_rows(start, owners, rows, "max" if mode == 2 else "add")[:bags]
-    counts = scatter_rows(engine.zeros(bags + 1), owners, engine.ones(len(owners)), "add")[
+    joined = scatter_rows(start, bag_of, rows, "max" if mode == 2 else "add")[:bags]
+    counts = scatter_rows(engine.zeros(bags + 1), bag_of, engine.ones(len(bag_of)), "add")[
         :bags, None
     ]
     return ops.where(counts > 0, joined / counts if mode == 1 else joined, 0), None, None, None

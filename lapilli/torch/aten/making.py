@@ -8,14 +8,14 @@ from lapilli.frontend.graph import Call
 from lapilli.torch.aten.rules import Sizes, maps
 
 
+def _shape(like: Matrix | Sizes) -> Sizes:
+    return like.shape if isinstance(like, Matrix) else like
+
+
 @maps("full")
-def full(shape: Sizes, value: float, *, call: Call) -> Matrix:
-    return ops.broadcast_to(call.engine.full((), value, call.dtype), shape)
-
-
 @maps("full_like fill.Scalar", moves=True, reads_shape=True)
-def full_like(x: Matrix, value: float, *, call: Call) -> Matrix:
-    return full(x.shape, value, call=call)
+def full(like: Matrix | Sizes, value: float, *, call: Call) -> Matrix:
+    return ops.broadcast_to(call.engine.full((), value, call.dtype), _shape(like))
 
 
 @maps("scalar_tensor")
@@ -43,44 +43,27 @@ def iota(length: int, *, start: int, step: int, call: Call, **_: Any) -> Matrix:
     return arange(start, start + length * step, step, call=call)
 
 
-@maps("rand.default", draws=True)
-def uniform(shape: Sizes, *, call: Call) -> Matrix:
-    return ops.random.uniform(size=shape, dtype=call.dtype, engine=call.engine)
+_RANDOM: dict[str, Any] = {"draws": True, "moves": True, "reads_shape": True}
 
 
-@maps("rand_like.default", draws=True, moves=True, reads_shape=True)
-def uniform_like(x: Matrix, *, call: Call) -> Matrix:
-    return uniform(x.shape, call=call)
+@maps("rand.default rand_like.default uniform.default", **_RANDOM)
+def uniform(like: Matrix | Sizes, low: float = 0, high: float = 1, *, call: Call) -> Matrix:
+    return ops.random.uniform(low, high, _shape(like), dtype=call.dtype, engine=call.engine)
 
 
-@maps("uniform.default", draws=True, moves=True, reads_shape=True)
-def uniform_between(x: Matrix, low: float, high: float, *, call: Call) -> Matrix:
-    return ops.random.uniform(low, high, x.shape, dtype=call.dtype, engine=call.engine)
-
-
-@maps("randn.default", draws=True)
-def normal(shape: Sizes, *, call: Call) -> Matrix:
-    return ops.random.normal(size=shape, dtype=call.dtype, engine=call.engine)
-
-
-@maps("randn_like.default", draws=True, moves=True, reads_shape=True)
-def normal_like(x: Matrix, *, call: Call) -> Matrix:
-    return normal(x.shape, call=call)
-
-
-@maps("normal_functional", draws=True, moves=True, reads_shape=True)
-def normal_around(x: Matrix, mean: float, deviation: float, *, call: Call) -> Matrix:
-    return ops.random.normal(mean, deviation, x.shape, dtype=call.dtype, engine=call.engine)
+@maps("randn.default randn_like.default normal_functional", **_RANDOM)
+def normal(like: Matrix | Sizes, mean: float = 0, std: float = 1, *, call: Call) -> Matrix:
+    return ops.random.normal(mean, std, _shape(like), dtype=call.dtype, engine=call.engine)
 
 
 @maps("bernoulli", draws=True)
-def bernoulli(x: Matrix, chance: Any = None, *, call: Call) -> Matrix:
+def bernoulli(x: Matrix, p: Any = None, *, call: Call) -> Matrix:
     drawn = uniform(x.shape, call=call._replace(dtype=FLOAT32))
-    return drawn < (x if chance is None else chance)
+    return drawn < (x if p is None else p)
 
 
 @maps("randperm.default", draws=True)
 def permutation(count: int, *, call: Call) -> Matrix:
-    """Sorted twice, since among many numbers of 24 bits some are equal and keep their order."""
+    """It sorts twice, since some of many 24-bit numbers are equal, and those keep their order."""
     first, second = (ops.argsort(uniform([count], call=call._replace(dtype=FLOAT32))) for _ in "12")
     return ops.take(first, second)

@@ -24,8 +24,8 @@ def log_softmax(x: Matrix, axis: int, widens: bool, *, call: Call) -> Matrix:
     return ops.log_softmax(cast(x, call.dtype), axis)
 
 
-def _of_nothing(x: Matrix, shape: Sizes) -> Results:
-    """PyTorch's results for rows of no elements."""
+def _empty_rows(x: Matrix, shape: Sizes) -> Results:
+    """Return what PyTorch gives for rows of no elements."""
     return x, x.engine.zeros(shape), x.engine.full(shape, math.nan)
 
 
@@ -34,13 +34,13 @@ def layer_norm(
     x: Matrix, shape: Sizes, weight: Optional, bias: Optional, eps: float, *, call: Call
 ) -> Results:
     options: dict[str, Any] = {"eps": eps, "begin_axis": -len(shape)}
-    kept = x.shape[: -len(shape)] + (1,) * len(shape)
+    stats_shape = x.shape[: -len(shape)] + (1,) * len(shape)
     if not x.size:
-        return _of_nothing(x, kept)
+        return _empty_rows(x, stats_shape)
     if not call.uses(1, 2):
         return ops.layer_norm(x, weight, bias, **options), None, None
     y, mean, rstd = ops.layer_norm_with_stats(x, weight, bias, **options)
-    return y, mean.reshape(kept), rstd.reshape(kept)
+    return y, mean.reshape(stats_shape), rstd.reshape(stats_shape)
 
 
 @maps("native_layer_norm_backward")
@@ -71,7 +71,7 @@ def rms_norm_backward(
 def group_norm(x: Matrix, weight: Optional, bias: Optional, *sizes: Any, call: Call) -> Results:
     *_, groups, eps = sizes
     if not x.size:
-        return _of_nothing(x, (len(x), groups))
+        return _empty_rows(x, (len(x), groups))
     if not call.uses(1, 2):
         return ops.group_norm(x, groups, weight, bias, eps=eps), None, None
     return ops.group_norm_with_stats(x, groups, weight, bias, eps=eps)
@@ -87,7 +87,7 @@ def group_norm_backward(
 
 
 def _by_channel(x: Matrix) -> Matrix:
-    """A batch as one sample, in which each channel has all of its values."""
+    """View a batch as one sample, in which each channel has all of its values."""
     return x.swapaxes(0, 1).reshape(1, x.shape[1], x.size // x.shape[1])
 
 
@@ -122,11 +122,11 @@ def batch_norm_updating(
 ) -> Results:
     if not training:
         return *batch_norm(x, weight, bias, mean, var, momentum, eps), mean, var
-    y, own_mean, rstd = batch_norm_training(x, weight, bias, eps)
-    assert own_mean is not None
-    own_var = ops.var(cast(x, FLOAT32), [0, *range(2, x.ndim)], ddof=1)
-    pairs = (mean, own_mean), (var, own_var)
-    return y, own_mean, rstd, *(old * (1 - momentum) + new * momentum for old, new in pairs)
+    y, batch_mean, rstd = batch_norm_training(x, weight, bias, eps)
+    assert batch_mean is not None
+    batch_var = ops.var(cast(x, FLOAT32), [0, *range(2, x.ndim)], ddof=1)
+    pairs = (mean, batch_mean), (var, batch_var)
+    return y, batch_mean, rstd, *(old * (1 - momentum) + new * momentum for old, new in pairs)
 
 
 @maps("native_batch_norm_backward")

@@ -24,15 +24,15 @@ def _rank(call: Call) -> int:
 
 
 def _windows(call: Call, taps: Sizes, stride: Sizes, padding: Sizes, dilation: Any) -> list[Window]:
-    given = (taps, stride or taps, dilation, padding, padding)
-    return [Window(*c) for c in zip(*(each_axis(g, _rank(call)) for g in given), strict=True)]
+    columns = (taps, stride or taps, dilation, padding, padding)
+    return [Window(*c) for c in zip(*(each_axis(g, _rank(call)) for g in columns), strict=True)]
 
 
 def _batched(x: Matrix, call: Call) -> Matrix:
     return x if x.ndim == _rank(call) + 2 else x[None]
 
 
-def _as_given(y: Matrix, x: Matrix) -> Matrix:
+def _unbatched(y: Matrix, x: Matrix) -> Matrix:
     return y if y.ndim == x.ndim else y[0]
 
 
@@ -41,15 +41,15 @@ def max_pool(x: Matrix, *geometry: Any, call: Call) -> tuple[Matrix, Matrix | No
     windows, images = _windows(call, *geometry[:4]), _batched(x, call)
     y = pool("max", images, windows, ceil_mode=geometry[4])
     if not call.uses(1):
-        return _as_given(y, x), None
-    places = values.beside(x, max_pool_indices(images, y, windows, 0)) if y.size else y
-    return _as_given(y, x), _as_given(places, x)
+        return _unbatched(y, x), None
+    indices = values.beside(x, max_pool_indices(images, y, windows, 0)) if y.size else y
+    return _unbatched(y, x), _unbatched(indices, x)
 
 
-def _divisors(windows: Sequence[Window], x: Matrix, y: Matrix, with_padding: bool) -> Array:
+def _divisors(windows: Sequence[Window], x: Matrix, y: Matrix, count_include_pad: bool) -> Array:
     """Return the number of taps that each window of an average counts."""
     counts = [
-        window.divisors(y.shape[axis], x.shape[axis], with_padding)
+        window.divisors(y.shape[axis], x.shape[axis], count_include_pad)
         for axis, window in enumerate(windows, -len(windows))
     ]
     return np.asarray(functools.reduce(np.multiply.outer, counts), np.float32)
@@ -57,17 +57,19 @@ def _divisors(windows: Sequence[Window], x: Matrix, y: Matrix, with_padding: boo
 
 @maps("avg_pool2d avg_pool3d", floats=True)
 def average_pool(x: Matrix, *geometry: Any, call: Call) -> Matrix:
-    taps, stride, padding, ceil_mode, with_padding, divisor = geometry
+    taps, stride, padding, ceil_mode, count_include_pad, divisor = geometry
     windows = _windows(call, taps, stride, padding, 1)
-    y = pool("avg", _batched(x, call), windows, ceil_mode=ceil_mode, count_include_pad=with_padding)
-    y = _as_given(y, x)
-    return y if divisor is None else y * (_divisors(windows, x, y, with_padding) / divisor)
+    y = pool(
+        "avg", _batched(x, call), windows, ceil_mode=ceil_mode, count_include_pad=count_include_pad
+    )
+    y = _unbatched(y, x)
+    return y if divisor is None else y * (_divisors(windows, x, y, count_include_pad) / divisor)
 
 
-def _spread(
-    x: Matrix, counts: Sizes, windows: Sequence[Window], share: Callable[[Sizes], Matrix]
+def _scatter_taps(
+    x: Matrix, counts: Sizes, windows: Sequence[Window], gradient: Callable[[Sizes], Matrix]
 ) -> Matrix:
-    """A gradient of x's shape: each tap of the windows adds its `share` where it lies."""
+    """Return x's gradient, to which each tap of the windows adds its own where it lies."""
     outer, sizes = x.shape[: -len(windows)], x.shape[-len(windows) :]
     triples = list(zip(windows, counts, sizes, strict=True))
     total = x.engine.zeros((*outer, *(max(w.span(c), w.before + n) for w, c, n in triples)))
@@ -78,7 +80,7 @@ def _spread(
             for s, (w, c, _) in zip(starts, triples, strict=True)
         )
         view = total[..., *key]
-        view.assign(view + share(tap))
+        view.assign(view + gradient(tap))
     return total[..., *(slice(w.before, w.before + n) for w, _, n in triples)]  # type: ignore[no-any-return]
 
 
@@ -87,25 +89,25 @@ def max_pool_backward(grad: Matrix, x: Matrix, *geometry: Any, call: Call) -> Ma
     windows, chosen = _windows(call, *geometry[:4]), geometry[5]
     sizes, counts = x.shape[-len(windows) :], grad.shape[-len(windows) :]
 
-    def share(tap: Sizes) -> Matrix:
+    def gradient(tap: Sizes) -> Matrix:
         """A tap in the padding may match, but is cropped."""
         along = (w.coordinates(c)[:, t] for w, c, t in zip(windows, counts, tap, strict=True))
-        places = np.ravel_multi_index(np.ix_(*along), sizes, mode="clip")
-        return ops.where(chosen == places, grad, 0)
+        indices = np.ravel_multi_index(np.ix_(*along), sizes, mode="clip")
+        return ops.where(chosen == indices, grad, 0)
 
-    return _spread(x, counts, windows, share)
+    return _scatter_taps(x, counts, windows, gradient)
 
 
 @maps("avg_pool2d_backward avg_pool3d_backward")
 def average_pool_backward(grad: Matrix, x: Matrix, *geometry: Any, call: Call) -> Matrix:
-    taps, stride, padding, _, with_padding, divisor = geometry
+    taps, stride, padding, _, count_include_pad, divisor = geometry
     windows = _windows(call, taps, stride, padding, 1)
-    share = grad / (divisor or _divisors(windows, x, grad, with_padding))
-    return _spread(x, grad.shape[-len(windows) :], windows, lambda tap: share)
+    gradient = grad / (divisor or _divisors(windows, x, grad, count_include_pad))
+    return _scatter_taps(x, grad.shape[-len(windows) :], windows, lambda tap: gradient)
 
 
 def _members(size: int, count: int) -> Array:
-    """`[count, size]`: which elements each window of an adaptive pool has."""
+    """Return a mask `[count, size]` of the elements in each window of an adaptive pool."""
     ends = [
         (window * size // count, ceil_div((window + 1) * size, count)) for window in range(count)
     ]
@@ -114,10 +116,10 @@ def _members(size: int, count: int) -> Array:
 
 
 def _gathered(x: Matrix, axis: int, members: Array, fill: float) -> Matrix:
-    """Each row's members along a new axis after `axis`, filled up to the longest row."""
-    places = np.argsort(~members, 1, kind="stable")[:, : members.sum(1).max()]
-    real = np.take_along_axis(members, places, 1).reshape(*places.shape, *[1] * (-1 - axis))
-    taken = ops.take(x, places, axis)
+    """Gather each window along a new axis after `axis`, and pad it to the longest with `fill`."""
+    indices = np.argsort(~members, 1, kind="stable")[:, : members.sum(1).max()]
+    real = np.take_along_axis(members, indices, 1).reshape(*indices.shape, *[1] * (-1 - axis))
+    taken = ops.take(x, indices, axis)
     return taken if real.all() else ops.where(real, taken, fill)
 
 
@@ -150,17 +152,20 @@ def adaptive_max_pool(x: Matrix, counts: Sizes, *, call: Call) -> tuple[Matrix, 
     sizes, counts = x.shape[-_rank(call) :], each_axis(counts, _rank(call))
     if not x.size or 0 in counts:
         return (x.engine.zeros((*x.shape[: -len(counts)], *counts)),) * 2
-    places = ops.broadcast_to(x.engine.arange(math.prod(sizes)).reshape(sizes), x.shape)
+    indices = ops.broadcast_to(x.engine.arange(math.prod(sizes)).reshape(sizes), x.shape)
     for axis in range(-1, -len(sizes) - 1, -1):
         members = _members(sizes[axis], counts[axis])
-        windows, named = _gathered(x, axis, members, -math.inf), _gathered(places, axis, members, 0)
+        windows, named = (
+            _gathered(x, axis, members, -math.inf),
+            _gathered(indices, axis, members, 0),
+        )
         best = windows.argmax(axis, keepdims=True)
-        x, places = windows.max(axis), ops.take_along_axis(named, best, axis).squeeze(axis)
-    return x, places
+        x, indices = windows.max(axis), ops.take_along_axis(named, best, axis).squeeze(axis)
+    return x, indices
 
 
 @maps("adaptive_max_pool2d_backward adaptive_max_pool3d_backward")
-def adaptive_max_pool_backward(grad: Matrix, x: Matrix, places: Matrix, *, call: Call) -> Matrix:
+def adaptive_max_pool_backward(grad: Matrix, x: Matrix, indices: Matrix, *, call: Call) -> Matrix:
     planes = math.prod(x.shape[: -_rank(call)])
-    zeros, places = ops.zeros_like(x).reshape(planes, -1), places.reshape(planes, -1)
-    return scatter_along(zeros, places, grad.reshape(planes, -1), 1, "add").reshape(x.shape)
+    zeros, indices = ops.zeros_like(x).reshape(planes, -1), indices.reshape(planes, -1)
+    return scatter_along(zeros, indices, grad.reshape(planes, -1), 1, "add").reshape(x.shape)

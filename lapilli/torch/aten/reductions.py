@@ -78,9 +78,9 @@ def histogram(x: Matrix, bins: int, low: Any, high: Any, *, call: Call) -> Matri
         call.require(~ops.isfinite(x), RuntimeError, "the range of the values is not finite")
         margin = cast(x.min() == x.max(), FLOAT32)
         low, high = x.min() - margin, x.max() + margin
-    places = ops.minimum(cast((x - low) * bins // (high - low), INT32), bins - 1)
-    places = ops.where((x >= low) & (x <= high), places, bins)  # an extra bin, which is dropped
-    return scatter_rows(call.engine.zeros(bins + 1, INT32), places, ops.ones_like(places), "add")[
+    indices = ops.minimum(cast((x - low) * bins // (high - low), INT32), bins - 1)
+    indices = ops.where((x >= low) & (x <= high), indices, bins)  # an extra bin, which is dropped
+    return scatter_rows(call.engine.zeros(bins + 1, INT32), indices, ops.ones_like(indices), "add")[
         :bins
     ]
 
@@ -97,13 +97,13 @@ def logcumsumexp(x: Matrix, axis: int) -> Matrix:
 
 
 def _running(wins: Callable[[Matrix, Matrix], Matrix]) -> Callable[..., list[Matrix]]:
-    def join(a: Matrix, a_place: Matrix, b: Matrix, b_place: Matrix) -> list[Matrix]:
+    def combine(a: Matrix, a_index: Matrix, b: Matrix, b_index: Matrix) -> list[Matrix]:
         later = wins(b, a) | (b != b)
-        return [ops.where(later, b, a), ops.where(later, b_place, a_place)]
+        return [ops.where(later, b, a), ops.where(later, b_index, a_index)]
 
     def rule(x: Matrix, axis: int) -> list[Matrix]:
-        places = x.engine.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
-        return scan([x, ops.broadcast_to(places, x.shape)], axis, join) if x.size else [x, x]
+        indices = x.engine.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+        return scan([x, ops.broadcast_to(indices, x.shape)], axis, combine) if x.size else [x, x]
 
     return rule
 
@@ -114,7 +114,7 @@ maps("cummin", along=True)(_running(ops.less_equal))
 
 @maps("sort", along=True)
 def sort(x: Matrix, axis: int = -1, reverse: bool = False, **named: Any) -> tuple[Matrix, Matrix]:
-    """It is always stable."""
+    """Our sort is always stable."""
     axis, reverse = named.get("dim", axis), named.get("descending", reverse)
     order = ops.argsort(_numbers(x), axis, descending=reverse)
     return ops.take_along_axis(x, order, axis) if x.size else x, order
@@ -126,10 +126,10 @@ def topk(x: Matrix, k: int, axis: int, largest: bool, in_order: bool) -> tuple[M
 
 
 def _ranked(x: Matrix, rank: Any, axis: int, keepdims: bool) -> list[Matrix]:
-    """`rank` counts from 0, and may differ for each line."""
+    """Return each line's value and index at `rank`, which counts from 0 and may vary by line."""
     ranks = ops.broadcast_to(x.engine.full((), 0) + rank, along(x, axis, slice(1)).shape)
-    found = [ops.take_along_axis(each, ranks, axis) for each in sort(x, axis)]
-    return found if keepdims else [ops.squeeze(each, axis) for each in found]
+    picked = [ops.take_along_axis(each, ranks, axis) for each in sort(x, axis)]
+    return picked if keepdims else [ops.squeeze(each, axis) for each in picked]
 
 
 @maps("kthvalue", along=True)

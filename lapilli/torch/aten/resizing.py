@@ -20,7 +20,7 @@ _MODES = {
 
 
 def _resized(name: str, x: Matrix, size: Sizes, *rest: Any) -> Matrix:
-    """A model that gave factors has them place the samples, and not the rounded sizes."""
+    """If the model gave scale factors, those place the samples, and not the rounded sizes."""
     mode = _MODES[name]
     aligned, *factors = (None, *rest) if "nearest" in mode else rest
     lengths = zip(x.shape[2:], factors, size, strict=True)
@@ -32,7 +32,7 @@ def _resized(name: str, x: Matrix, size: Sizes, *rest: Any) -> Matrix:
 
 
 def _resized_backward(name: str, grad: Matrix, size: Sizes, shape: Sizes, *rest: Any) -> Matrix:
-    """Each axis is resized by a matrix, which resizing the identity shows."""
+    """Resizing an axis is a product with a matrix, which is found by resizing the identity."""
     options, factors = rest[: -len(size)], rest[-len(size) :]
     grad = cast(grad, FLOAT32)
     for axis, (wanted, factor) in enumerate(zip(size, factors, strict=True), 2):

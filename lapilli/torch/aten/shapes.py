@@ -37,8 +37,8 @@ def same(x: Matrix) -> Matrix:
 
 @maps("expand", moves=True)
 def expand(x: Matrix, shape: Sizes, *, implicit: bool = False) -> Matrix:
-    own = (1,) * (len(shape) - x.ndim) + x.shape
-    return ops.broadcast_to(x, [m if n == -1 else n for n, m in zip(shape, own, strict=True)])
+    padded = (1,) * (len(shape) - x.ndim) + x.shape
+    return ops.broadcast_to(x, [m if n == -1 else n for n, m in zip(shape, padded, strict=True)])
 
 
 @maps("prims::broadcast_in_dim", moves=True)
@@ -111,7 +111,7 @@ def _scattered(x: Matrix, source: Matrix, view: Callable[[Matrix], Matrix]) -> M
 
 @maps("diagonal_scatter")
 def diagonal_scatter(x: Matrix, source: Matrix, *where: int) -> Matrix:
-    return _scattered(x, source, lambda places: diagonal(places, *where))
+    return _scattered(x, source, lambda indices: diagonal(indices, *where))
 
 
 def _has_gaps(node: Node) -> str | None:
@@ -149,7 +149,7 @@ def as_strided(x: Matrix, shape: Sizes, strides: Sizes, offset: Any, *, call: Ca
 
 @maps("as_strided_scatter", refuses=_reaches_outside)
 def as_strided_scatter(x: Matrix, source: Matrix, *where: Any, call: Call) -> Matrix:
-    return _scattered(x, source, lambda places: as_strided(places, *where, call=call))
+    return _scattered(x, source, lambda indices: as_strided(indices, *where, call=call))
 
 
 @maps("cat")
@@ -164,8 +164,8 @@ def roll(x: Matrix, shifts: Sizes, axes: Sizes) -> Matrix:
 
 
 @maps("repeat_interleave.Tensor", waits=lambda node: True)
-def owners(counts: Matrix, *, output_size: int | None = None, call: Call) -> Matrix:
-    """Each place, as many times as its count says."""
+def repeat_indices(counts: Matrix, *, output_size: int | None = None, call: Call) -> Matrix:
+    """Return each index as many times as its count says."""
     call.require(counts < 0, lp.ArgumentError, "a count is negative")
     total = max(int(counts.sum()), 0)
     if output_size not in (None, total):

@@ -34,10 +34,14 @@ def _rope(x, positions, base=10000, frequencies=None, interleaved=False):
     """As a product of complex numbers."""
     if frequencies is None:
         frequencies = base ** -(torch.arange(0, x.shape[-1], 2).double() / x.shape[-1])
-    turned, kept = x.tensor_split([2 * len(frequencies)], -1)
+    angles = positions[..., None] * frequencies
+    return _rotate(x, angles.cos(), angles.sin(), interleaved)
+
+
+def _rotate(x, cos, sin, interleaved=False):
+    turned, kept = x.tensor_split([2 * cos.shape[-1]], -1)
     pairs = turned.unflatten(-1, (-1, 2)) if interleaved else turned.unflatten(-1, (2, -1)).mT
-    turns = (1j * (positions[..., None] * frequencies)).exp()
-    pairs = torch.view_as_real(torch.complex(*pairs.unbind(-1)) * turns)
+    pairs = torch.view_as_real(torch.complex(*pairs.unbind(-1)) * torch.complex(cos, sin))
     return torch.cat([(pairs if interleaved else pairs.mT).flatten(-2), kept], -1)
 
 
@@ -85,4 +89,5 @@ ORACLES = {
     "conv_transpose2d": _conv_transpose2d,
     "attention": _attention,
     "rope": _rope,
+    "rotate": _rotate,
 }
