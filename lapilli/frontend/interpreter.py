@@ -13,12 +13,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import lapilli as lp
-from lapilli import Matrix, ops
+from lapilli import ops
+from lapilli.base.errors import LapilliError, LimitError
 from lapilli.engine.dtypes import BOOL, FLOAT32, FLOATS, INT32, Array, DType
+from lapilli.engine.engine import Engine
+from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values
 from lapilli.frontend.graph import Call, Node, Stage, Value, needed_for, split_into_stages
 from lapilli.frontend.values import INT64, cast, on_device
+from lapilli.graph import capture
 
 FOLDED_BYTES = 2**30  # of all that the host computes, beyond a few times the model's own weights
 Environment = dict[Any, Any]  # The data of each `Value`. A branch that was not taken gives None.
@@ -43,10 +46,10 @@ class Folder:
                 if is_array and not any(np.may_share_memory(result, each) for each in arrays):
                     self._spent += values.compact(result).nbytes
             if self._spent > self.allowance:
-                raise lp.LimitError(
+                raise LimitError(
                     f"the model's computed constants pass the limit of {self.allowance} bytes"
                 )
-        except lp.LapilliError as error:
+        except LapilliError as error:
             raise _naming(node, error) from None
         return results
 
@@ -95,7 +98,7 @@ class Interpreter(ABC):
     """
 
     def __init__(
-        self, engine: lp.Engine, folder: Folder, scope: str, data: Environment, awaited: Environment
+        self, engine: Engine, folder: Folder, scope: str, data: Environment, awaited: Environment
     ) -> None:
         self.engine, self.data = engine, data
         self._folder, self._scope, self._awaited = folder, scope, awaited
@@ -143,7 +146,7 @@ class Interpreter(ABC):
 
     def check_overflow(self, node: Any, operands: Sequence[Any], result: Any) -> None:
         if (wrong := self.find_overflow(node, operands, result)) is not None:
-            self.require(node, wrong, lp.LimitError, values.OVERFLOW)
+            self.require(node, wrong, LimitError, values.OVERFLOW)
 
     def find_overflow(self, node: Any, operands: Sequence[Any], result: Any) -> Matrix | None:
         """Mark the elements of an int64 result that do not fit int32, or return None if none can.
@@ -174,7 +177,7 @@ class Interpreter(ABC):
             with self.engine.scope(scope) if scope else nullcontext():
                 operands = [self._operand(node, *pair) for pair in enumerate(node.inputs)]
                 return self.record(node, operands)
-        except lp.LapilliError as error:
+        except LapilliError as error:
             raise _naming(node, error) from None
 
     def _operand(self, node: Node, slot: int, value: Value | None) -> Any:
@@ -202,7 +205,7 @@ class Program:
         nodes: Sequence[Node],
         outputs: Sequence[Value],
         interpreter: type[Interpreter],
-        engine: lp.Engine,
+        engine: Engine,
         weights: Mapping[Value, Matrix] | None = None,
         allowance: int = FOLDED_BYTES,
     ) -> None:
@@ -225,14 +228,14 @@ def _captured(stage: Stage, walker: Callable[..., Interpreter]) -> Callable[...,
         awaited = dict(zip(stage.awaited, data[len(stage.inputs) :], strict=True))
         return walker(scope, inputs, awaited).run(stage.nodes, stage.outputs)
 
-    return lp.capture(model)
+    return capture(model)
 
 
 @dataclass(eq=False)
 class Run(ABC):
     """The values of one call. Each crosses the bus when the other side first needs it."""
 
-    engine: lp.Engine
+    engine: Engine
     scope: str = ""  # It is joined to each node's scope with a dot.
     on_host: Environment = field(default_factory=dict)
     on_device: Environment = field(default_factory=dict)  # matrices, and what the walks folded

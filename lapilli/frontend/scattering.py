@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from lapilli import Matrix, ops
+from lapilli import ops
+from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values
 from lapilli.frontend.values import along, is_float
 

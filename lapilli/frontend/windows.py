@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lapilli import Matrix, ops
+from lapilli import ops
 from lapilli.base.errors import ShapeError
 from lapilli.base.integers import ceil_div
 from lapilli.engine.dtypes import FLOAT32, Array
+from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values
 from lapilli.frontend.values import Data, apply, cast
 

@@ -5,8 +5,6 @@ from lapilli.onnx.operators import (  # noqa: F401
     arithmetic,
     attention,
     block_quantized,
-    contributed,
-    contributed_attention,
     convolution,
     indexing,
     norms,
@@ -17,7 +15,6 @@ from lapilli.onnx.operators import (  # noqa: F401
     recurrent,
     reductions,
     resize,
-    sampling,
     selection,
     shapes,
 )

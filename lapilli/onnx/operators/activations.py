@@ -12,18 +12,27 @@ from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values
 from lapilli.frontend.values import Data, apply, cast
 from lapilli.graph.idioms import precise_log_softmax
-from lapilli.onnx.operators.registry import Signature, operator
+from lapilli.onnx.operators.registry import Signature, contributed, operator
 
 _TRAINING = "in training mode, where it is random"
 
 
+@contributed("Gelu")
+@contributed("BiasGelu")
 @operator("Gelu", choices={"approximate": ("none", "tanh")})
-def gelu(x: Matrix, *, approximate: str) -> Matrix:
-    return ops.gelu(x, approximate)
+def gelu(x: Matrix, bias: Matrix | None = None, *, approximate: str = "none") -> Matrix:
+    return ops.gelu(x if bias is None else x + bias, approximate)
 
 
+@contributed("FastGelu")
+def fast_gelu(x: Matrix, bias: Matrix | None = None) -> Matrix:
+    return gelu(x, bias, approximate="tanh")
+
+
+@contributed("QuickGelu")
 @operator("Swish")
-def swish(x: Matrix, *, alpha: float) -> Matrix:
+def swish(x: Matrix, *, alpha: float = 1.702) -> Matrix:
+    """The default is QuickGelu's. Swish has its own in its schema."""
     return ops.silu(x) if alpha == 1 else x * ops.sigmoid(alpha * cast(x, FLOAT32))
 
 
@@ -60,7 +69,7 @@ def celu(x: Matrix, *, alpha: float) -> Matrix:
 
 
 @operator("HardSigmoid")
-def hard_sigmoid(x: Matrix, *, alpha: float, beta: float) -> Matrix:
+def hard_sigmoid(x: Matrix, alpha: float = 0.2, beta: float = 0.5) -> Matrix:
     return ops.minimum(ops.relu(alpha * cast(x, FLOAT32) + beta), 1)
 
 
@@ -83,6 +92,18 @@ def softsign(x: Matrix) -> Matrix:
 def shrink(x: Matrix, *, bias: float, lambd: float) -> Matrix:
     x = cast(x, FLOAT32)
     return ops.where(x < -lambd, x + bias, ops.where(x > lambd, x - bias, 0))
+
+
+# ONNX Runtime's FusedGemm and FusedConv name one of these, and list its numbers.
+FUSED: dict[str, Callable[..., Matrix]] = {
+    "Relu": ops.relu,
+    "Tanh": ops.tanh,
+    "Sigmoid": ops.sigmoid,
+    "LeakyRelu": ops.leaky_relu,
+    "Clip": ops.clip,
+    "HardSigmoid": hard_sigmoid,
+    "HardSwish": lambda x, *numbers: hard_swish(x),
+}
 
 
 def _by_rows(

@@ -1,13 +1,21 @@
-"""Conv and ConvTranspose, and the attributes of a sliding window, which the pools share."""
+"""Convolutions and the STFT, and the attributes of a sliding window, which pools share."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from lapilli import ops
 from lapilli.base.errors import ArgumentError, ShapeError
 from lapilli.base.integers import ceil_div
+from lapilli.engine.dtypes import FLOAT32, Array
 from lapilli.engine.matrix import Matrix
+from lapilli.frontend import values
+from lapilli.frontend.values import cast, number
 from lapilli.frontend.windows import Window, convolve
-from lapilli.onnx.operators.registry import operator
+from lapilli.onnx.operators.activations import FUSED
+from lapilli.onnx.operators.registry import contributed, operator
 
 Sizes = Sequence[int] | None
 AUTO_PADS = {"auto_pad": ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
@@ -90,3 +98,51 @@ def conv_transpose(
             extra += max(target - full, 0)
         windows.append(window._replace(after=window.after - extra))
     return convolve(x, weight, bias, windows, group, transposed=True)
+
+
+@contributed("FusedConv", choices={"activation": FUSED, **AUTO_PADS})
+def fused_conv(
+    x: Matrix,
+    weight: Matrix,
+    bias: Matrix | None = None,
+    residual: Matrix | None = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    **geometry: Any,
+) -> Matrix:
+    y = conv(x, weight, bias, **geometry)
+    y = y if residual is None else y + residual
+    return FUSED[activation](y, *activation_params) if activation else y
+
+
+@operator("STFT", host=("frame_step", "frame_length"))
+def short_time_transform(
+    signal: Matrix,
+    frame_step: Array,
+    window: Matrix | None = None,
+    frame_length: Array | None = None,
+    *,
+    onesided: int,
+) -> Matrix:
+    """Convolve the signal with each frequency's cosine and sine."""
+    signal = signal[..., None] if signal.ndim == 2 else signal
+    if signal.ndim != 3 or signal.shape[2] not in (1, 2):
+        raise ShapeError(f"the signal {list(signal.shape)} must be [batch, length, 1 or 2]")
+    usual = signal.shape[1] if window is None else window.size
+    length = usual if frame_length is None else number(frame_length, "frame_length")
+    bins = length // 2 + 1 if onesided else length
+    basis = values.beside(signal, _waves(bins, length)[:, : signal.shape[2]])
+    basis = basis if window is None else basis * cast(window, FLOAT32)
+    sums = ops.conv1d(cast(signal, FLOAT32).mT, basis, stride=number(frame_step, "frame_step"))
+    return sums.mT.reshape(len(signal), -1, bins, 2)
+
+
+@functools.lru_cache(maxsize=2)
+def _waves(bins: int, length: int) -> Array:
+    """Return the filters `[bins * 2, 2, length]` from a complex signal to each complex bin."""
+    values.check_folded((bins, 4, length))
+    angles = 2 * np.pi / length * (np.outer(np.arange(bins), np.arange(length)) % length)
+    cos, sin = np.cos(angles).round(14), np.sin(angles).round(14)
+    waves = np.array([[cos, sin], [-sin, cos]], np.float32) + np.float32(0)
+    return waves.transpose(2, 0, 1, 3).reshape(2 * bins, 2, length)

@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
+
+from onnx import TensorProto
 
 from lapilli import ops
 from lapilli.base.errors import ShapeError
-from lapilli.engine.dtypes import FLOAT32
+from lapilli.engine.dtypes import FLOAT32, INT32
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values
 from lapilli.frontend.values import Data, apply, cast
-from lapilli.onnx.operators.registry import Signature, operator
+from lapilli.onnx.operators.registry import Signature, contributed, operator, type_of_input
 
 _STASH = ("stash_type",)
 
 
 def over_rows(parameter: Matrix | None, x: Matrix, axis: int) -> Matrix | None:
-    """A weight or a bias in the shape of x's axes from `axis` on, if all rows share it."""
+    """Broadcast a weight or a bias to x's axes from `axis` on, or return None if rows differ."""
     if parameter is None or parameter.ndim > x.ndim:
         return None
     shape = (1,) * (x.ndim - parameter.ndim) + parameter.shape
@@ -28,7 +31,7 @@ def over_rows(parameter: Matrix | None, x: Matrix, axis: int) -> Matrix | None:
 def normalize(
     x: Matrix, weight: Matrix | None, bias: Matrix | None, axis: int, eps: float, *, centred: bool
 ) -> Matrix:
-    """LayerNorm or RMSNorm. A weight or a bias that differs between rows is applied afterwards."""
+    """Apply LayerNorm or RMSNorm. A weight or a bias that differs by row is applied afterwards."""
     axis = values.axis_of(axis, x.ndim)
     row_weight = over_rows(weight, x, axis)
     weighted = weight is None or row_weight is not None
@@ -70,6 +73,17 @@ def rms_norm(x: Matrix, weight: Matrix, *, axis: int, epsilon: float) -> Matrix:
     y = normalize(x, weight, None, axis, epsilon, centred=False)
     _check_shape_kept(x, y)
     return y
+
+
+@operator("SimplifiedLayerNormalization", result_type=type_of_input(0), ignores=("stash_type",))
+def simplified_norm(
+    x: Matrix, weight: Matrix, *, outputs: Sequence[bool], axis: int = -1, epsilon: float = 1e-5
+) -> tuple[Matrix, Matrix | None]:
+    rstd = None
+    if any(outputs[1:]):
+        rstd = ops.rms_norm_with_stats(x, eps=epsilon, begin_axis=axis)[1]
+        rstd = rstd.reshape(rstd.shape + (1,) * (x.ndim - rstd.ndim))
+    return rms_norm(x, weight, axis=axis, epsilon=epsilon), rstd
 
 
 def _check_shape_kept(x: Matrix, y: Matrix) -> None:
@@ -118,12 +132,11 @@ def batch_norm(
     if not training_mode:
         return ops.batch_norm(x, mean, variance, weight, bias, eps=epsilon)
     axes, wide = (0, *range(2, x.ndim)), cast(x, FLOAT32)
-    centre = ops.mean(wide, axes, keepdims=True)
-    spread, centre = ops.mean((wide - centre) ** 2, axes), centre.reshape(-1)
+    batch_mean, batch_variance = ops.mean(wide, axes), ops.var(wide, axes)
     return (
-        ops.batch_norm(x, centre, spread, weight, bias, eps=epsilon),
-        mean * momentum + centre * (1 - momentum),
-        variance * momentum + spread * (1 - momentum),
+        ops.batch_norm(x, batch_mean, batch_variance, weight, bias, eps=epsilon),
+        mean * momentum + batch_mean * (1 - momentum),
+        variance * momentum + batch_variance * (1 - momentum),
     )
 
 
@@ -132,3 +145,76 @@ def unit_norm(x: Matrix, *, axis: int, p: int) -> Data:
     x = cast(x, FLOAT32)
     total = ops.sum(x * x if p == 2 else apply("absolute", x), axis, keepdims=True)
     return ops.where(total == 0, 0, x / (ops.sqrt(total) if p == 2 else total))
+
+
+def _skip_types(node: Signature) -> tuple[int, ...]:
+    return node.types[0], TensorProto.FLOAT, TensorProto.FLOAT, node.types[0]
+
+
+def _no_statistics(node: Signature) -> str | None:
+    return "with its statistics as outputs" if any(node.attributes["outputs"][1:3]) else None
+
+
+_SKIP: dict[str, Any] = {"result_type": _skip_types, "check": _no_statistics}
+
+
+@contributed("SkipLayerNormalization", **_SKIP)
+def skip_layer_norm(
+    x: Matrix,
+    skip: Matrix,
+    weight: Matrix,
+    shift: Matrix | None = None,
+    bias: Matrix | None = None,
+    *,
+    outputs: Sequence[bool],
+    epsilon: float = 1e-12,
+) -> tuple[Matrix | None, ...]:
+    total = (x if bias is None else x + bias) + skip
+    return ops.layer_norm(total, weight, shift, eps=epsilon), None, None, total
+
+
+@contributed("SkipSimplifiedLayerNormalization", **_SKIP)
+def skip_rms_norm(
+    x: Matrix,
+    skip: Matrix,
+    weight: Matrix,
+    bias: Matrix | None = None,
+    *,
+    outputs: Sequence[bool],
+    epsilon: float = 1e-12,
+) -> tuple[Matrix | None, ...]:
+    total = (x if bias is None else x + bias) + skip
+    return ops.rms_norm(total, weight, eps=epsilon), None, None, total
+
+
+def _embedding_types(node: Signature) -> tuple[int, ...]:
+    return node.types[2], TensorProto.INT32, node.types[2]
+
+
+@contributed("EmbedLayerNormalization", result_type=_embedding_types, ignores=("mask_index_type",))
+def embed(
+    ids: Matrix,
+    segments: Matrix | None = None,
+    words: Any = None,
+    position_table: Any = None,
+    token_types: Matrix | None = None,
+    weight: Matrix | None = None,
+    shift: Matrix | None = None,
+    mask: Matrix | None = None,
+    positions: Matrix | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> tuple[Matrix, Matrix, Matrix]:
+    if positions is None:
+        placed = position_table[: ids.shape[1]]
+    else:
+        placed = ops.embedding(positions, position_table)
+    total = cast(ops.embedding(ids, words), FLOAT32) + placed
+    if segments is not None and token_types is not None:
+        total = total + ops.embedding(segments, token_types)
+    return ops.layer_norm(total, weight, shift, eps=epsilon), mask_lengths(ids, mask), total
+
+
+def mask_lengths(ids: Matrix, mask: Matrix | None) -> Matrix:
+    lengths: Matrix = ids.engine.zeros(len(ids), INT32) if mask is None else ops.sum(mask == 1, 1)
+    return lengths

@@ -1,4 +1,4 @@
-"""Matrix products: MatMul, Gemm and Einsum."""
+"""Matrix products: MatMul, Gemm and Einsum, and ONNX Runtime's fused forms of them."""
 
 import re
 
@@ -7,7 +7,8 @@ from lapilli.base.errors import ShapeError
 from lapilli.engine.dtypes import FLOAT32, FLOATS
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values
-from lapilli.onnx.operators.registry import Signature, operator
+from lapilli.onnx.operators.activations import FUSED
+from lapilli.onnx.operators.registry import Signature, contributed, operator
 
 _TERM = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"
 _EQUATION = re.compile(rf"{_TERM}(,{_TERM})*(->{_TERM})?")
@@ -64,3 +65,41 @@ def _check_equation(node: Signature) -> str | None:
 @operator("Einsum", overflows=True, check=_check_equation)
 def einsum(*operands: Matrix, equation: str) -> Matrix:
     return ops.einsum(equation, *operands)
+
+
+@contributed("FusedMatMul")
+def fused_product(
+    a: Matrix,
+    b: Matrix,
+    *,
+    alpha: float = 1.0,
+    trans_a: int = 0,
+    trans_b: int = 0,
+    trans_batch_a: int = 0,
+    trans_batch_b: int = 0,
+) -> Matrix:
+    def arranged(x: Matrix, batch: int, last: int) -> Matrix:
+        x = values.move_axis(x, 0, -2) if batch else x
+        return x.mT if last and x.ndim > 1 else x
+
+    y = arranged(a, trans_batch_a, trans_a) @ arranged(b, trans_batch_b, trans_b)
+    return y if alpha == 1 else y * alpha
+
+
+@contributed("FusedGemm", choices={"activation": FUSED})
+def fused_gemm(
+    a: Matrix,
+    b: Matrix,
+    c: Matrix | None = None,
+    *,
+    activation: str,
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    trans_a: int = 0,
+    trans_b: int = 0,
+) -> Matrix:
+    y = gemm(a, b, c, alpha=alpha, beta=beta, trans_a=trans_a, trans_b=trans_b)
+    numbers = [n for n in (activation_alpha, activation_beta) if n is not None]
+    return FUSED[activation](y, *numbers)

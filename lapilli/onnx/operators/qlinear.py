@@ -18,7 +18,7 @@ from lapilli.frontend import values
 from lapilli.frontend.values import cast
 from lapilli.frontend.windows import fully_padded, pool
 from lapilli.onnx.narrow import COLUMNS, ROWS, TRANSPOSED, Narrow, take
-from lapilli.onnx.operators import activations, contributed, registry
+from lapilli.onnx.operators import activations, norms, registry
 from lapilli.onnx.operators.convolution import AUTO_PADS, windows_over
 from lapilli.onnx.operators.quantization import (
     dequantize,
@@ -229,4 +229,4 @@ def embed(
     if segments is not None:
         total = total + dequantize(take(token_types, segments), *for_types)
     weight, shift = dequantize(weight, *for_weight), dequantize(shift, *for_shift)
-    return ops.layer_norm(total, weight, shift, eps=epsilon), contributed.mask_lengths(ids, mask)
+    return ops.layer_norm(total, weight, shift, eps=epsilon), norms.mask_lengths(ids, mask)

@@ -69,13 +69,18 @@ def _unrolled(
     step: Callable[[Matrix, State, _Direction], State],
     operands: Sequence[Any],
     initial: Sequence[Matrix | None],
-    names: Sequence[bytes],
-    settings: tuple[str, int, float | None],
     functions: int,
+    activations: Sequence[bytes],
+    direction: str = "forward",
+    layout: int = 0,
+    clip: float | None = None,
 ) -> tuple[Matrix, ...]:
-    """Return all hidden states `[time, directions, batch, hidden]`, then the last state's parts."""
-    (x, weight, recurrent, bias, lengths), (direction, layout, clip) = operands, settings
-    count = 1 + (direction == "bidirectional")
+    """Return all hidden states `[time, directions, batch, hidden]`, then the last state's parts.
+
+    Each direction takes `functions` of the `activations`.
+    """
+    x, weight, recurrent, bias, lengths = operands
+    count = 2 if direction == "bidirectional" else 1
     if x.ndim != 3 or len(recurrent.shape) != 3 or weight.shape[0] != count:
         raise ShapeError(f"X {list(x.shape)} and W {list(weight.shape)} do not suit {direction!r}")
     x = cast(x.swapaxes(0, 1) if layout else x, FLOAT32)
@@ -86,7 +91,7 @@ def _unrolled(
     zeros, results = x.engine.zeros((x.shape[1], recurrent.shape[2])), []
     for number in range(count):
         biases = (None, None) if bias is None else ops.split(bias[number], 2)
-        chosen = (list(names) * 2)[number * functions :][:functions]
+        chosen = (list(activations) * 2)[number * functions :][:functions]
         # As in ONNX Runtime, the clip spares an LSTM's third function, which takes its cell.
         limits = (clip, clip, None)
         side = _Direction(number, biases[1], list(map(_clipped, chosen, limits)))
@@ -137,10 +142,8 @@ def rnn(
     lengths: Matrix | None = None,
     hidden: Matrix | None = None,
     *,
-    direction: str,
-    layout: int = 0,
-    clip: float | None = None,
     activations: Sequence[bytes] = (b"tanh",),
+    **options: Any,
 ) -> tuple[Matrix, ...]:
     def step(from_input: Matrix, state: State, side: _Direction) -> State:
         return (
@@ -148,7 +151,7 @@ def rnn(
         )
 
     operands = x, _Dense(weight), _Dense(recurrent), bias, lengths
-    return _unrolled(step, operands, [hidden], activations, (direction, layout, clip), 1)
+    return _unrolled(step, operands, [hidden], 1, activations, **options)
 
 
 @operator("GRU", **_TRAITS)
@@ -160,11 +163,9 @@ def gru(
     lengths: Matrix | None = None,
     hidden: Matrix | None = None,
     *,
-    direction: str,
     linear_before_reset: int,
-    layout: int = 0,
-    clip: float | None = None,
     activations: Sequence[bytes] = (b"sigmoid", b"tanh"),
+    **options: Any,
 ) -> tuple[Matrix, ...]:
     def step(from_input: Matrix, state: State, side: _Direction) -> State:
         def product(x: Matrix, rows: slice) -> Matrix:
@@ -178,7 +179,7 @@ def gru(
         return ((1 - update) * squash(carried + from_input[:, last]) + update * h,)
 
     operands = x, _Dense(weight), _Dense(recurrent), bias, lengths
-    return _unrolled(step, operands, [hidden], activations, (direction, layout, clip), 2)
+    return _unrolled(step, operands, [hidden], 2, activations, **options)
 
 
 @operator("LSTM", **_TRAITS)
@@ -192,11 +193,9 @@ def lstm(
     cell: Matrix | None = None,
     peepholes: Matrix | None = None,
     *,
-    direction: str = "forward",
     input_forget: int = 0,
-    layout: int = 0,
-    clip: float | None = None,
     activations: Sequence[bytes] = (b"sigmoid", b"tanh", b"tanh"),
+    **options: Any,
 ) -> tuple[Matrix, ...]:
     of_input, of_state = (_Dense(w) if isinstance(w, Matrix) else w for w in (weight, recurrent))
 
@@ -213,15 +212,15 @@ def lstm(
         return gated(o, 1, c) * squash_cell(c), c
 
     operands = x, of_input, of_state, bias, lengths
-    return _unrolled(step, operands, [hidden, cell], activations, (direction, layout, clip), 3)
+    return _unrolled(step, operands, [hidden, cell], 3, activations, **options)
 
 
 @contributed("DynamicQuantizeLSTM", **_TRAITS)
 def quantized_lstm(
-    x: Matrix, weight: Matrix, recurrent: Matrix, *others: Any, **geometry: Any
+    x: Matrix, weight: Matrix, recurrent: Matrix, *others: Any, **options: Any
 ) -> tuple[Matrix, ...]:
     """After the inputs of an LSTM come the scale and the zero point of each of its two weights."""
     *optional, weight_scale, weight_zero, recurrent_scale, recurrent_zero = others
     of_input = _Quantized(weight, weight_scale, weight_zero)
     of_state = _Quantized(recurrent, recurrent_scale, recurrent_zero)
-    return lstm(x, of_input, of_state, *optional, **geometry)
+    return lstm(x, of_input, of_state, *optional, **options)

@@ -10,7 +10,7 @@ input in the next arrives in the same parameter. A function that names them also
     input_elements   the same for each input
     call             the interpreter's `Call`
 
-A function with `**geometry` takes any attribute, and passes it on.
+A function with a `**` parameter takes any attribute, and passes it on.
 """
 
 import functools
@@ -60,12 +60,13 @@ class Operator(graph.Operator):
 
     def refusal(self, signature: Signature) -> str | None:
         """Say why a node cannot run, in words to follow the operator's name, or return None."""
-        takes_any = any(each.kind == each.VAR_POSITIONAL for each in self.parameters.values())
-        if not (takes_any or self.packs) and len(signature.constants) > len(self._inputs):
+        kinds = {each.kind for each in self.parameters.values()}
+        takes_any_inputs = self.packs or inspect.Parameter.VAR_POSITIONAL in kinds
+        if not takes_any_inputs and len(signature.constants) > len(self._inputs):
             return f"with {len(signature.types)} inputs"
         known = inspect.signature(self.packs).parameters if self.packs else self.parameters
         for name, value in signature.attributes.items():
-            is_known = name in known or "geometry" in known
+            is_known = name in known or inspect.Parameter.VAR_KEYWORD in kinds
             if not is_known or (name in self.choices and value not in self.choices[name]):
                 return f"with {name} {value!r}"
         return self.check(signature)

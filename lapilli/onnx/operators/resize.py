@@ -1,4 +1,4 @@
-"""Resize and Upsample, which go one axis at a time."""
+"""Resize and Upsample, which go one axis at a time, and GridSample."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lapilli import ops
-from lapilli.base.errors import ArgumentError, LimitError, ShapeError
+from lapilli.base.errors import ArgumentError, LimitError, ShapeError, UnsupportedError
 from lapilli.engine.dtypes import FLOAT32, Array
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values
@@ -22,6 +22,7 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "ceil": np.ceil,
 }
 _MAX_LENGTH = 2**24
+_FILTERS = {"linear": "bilinear", "cubic": "bicubic"}
 _CHOICES = {
     "mode": ("nearest", "linear", "cubic"),
     "nearest_mode": tuple(_ROUNDINGS),
@@ -162,3 +163,12 @@ def _coordinates(axis: _Axis, mode: str) -> Array:
     if mode == "half_pixel_symmetric":
         centres += (axis.size - axis.length / axis.scale) / 2
     return centres if mode == "tf_half_pixel_for_nn" else centres - 0.5
+
+
+@operator("GridSample", note="Images only, not volumes")
+def grid_sample(
+    x: Matrix, grid: Matrix, *, align_corners: int, mode: str, padding_mode: str
+) -> Matrix:
+    if x.ndim != 4:
+        raise UnsupportedError(f"it samples images [N, C, H, W], and {list(x.shape)} is none")
+    return ops.grid_sample(x, grid, _FILTERS.get(mode, mode), padding_mode, bool(align_corners))

@@ -1,4 +1,4 @@
-"""Operators that make, read and rearrange shapes. On the device most of them are views."""
+"""Operators that make tensors, or read or rearrange shapes. On the device most are views."""
 
 import math
 from collections.abc import Sequence
@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
+from lapilli import ops
 from lapilli.base.errors import ArgumentError, ShapeError
 from lapilli.base.integers import ceil_div
 from lapilli.engine.dtypes import FLOAT32, Array
 from lapilli.engine.layout import broadcast_shapes
 from lapilli.frontend import values
+from lapilli.frontend.graph import Call
 from lapilli.frontend.values import (
     INT64,
     Data,
@@ -51,11 +53,11 @@ def size_of(x: Data) -> Array:
     return np.array(x.size, INT64)
 
 
-def _eye_type(node: Signature) -> int:
-    return int(node.attributes.get("dtype") or node.types[0])
+def _asked_type(node: Signature) -> int:
+    return int(node.attributes.get("dtype") or (*node.types, TensorProto.FLOAT)[0])
 
 
-@operator("EyeLike", folds=True, reads_shape=True, result_type=_eye_type, ignores=("dtype",))
+@operator("EyeLike", folds=True, reads_shape=True, result_type=_asked_type, ignores=("dtype",))
 def eye_like(x: Data, *, k: int) -> Data:
     rows, columns = x.shape
     ones: Array = values.arange(rows)[:, None] + k
@@ -81,6 +83,28 @@ def range_of(start: Array, limit: Array, delta: Array) -> Array:
         raise ArgumentError("delta is zero")
     count = -((first - last) // step) if isinstance(step, int) else math.ceil((last - first) / step)
     return np.asarray(first + step * values.arange(max(count, 0)))
+
+
+def _random(
+    x: Data | None = None,
+    *,
+    call: Call,
+    shape: Sequence[int] = (),
+    seed: float | None = None,
+    **distribution: float,
+) -> Data:
+    bits = None if seed is None else int(np.float32(seed).view(np.uint32))
+    size = tuple(shape) if x is None else x.shape
+    if "mean" in distribution:
+        mean, scale = distribution["mean"], distribution["scale"]
+        return ops.random.normal(mean, scale, size, seed=bits, engine=call.engine)
+    low, high = distribution["low"], distribution["high"]
+    return ops.random.uniform(low, high, size, seed=bits, engine=call.engine)
+
+
+_RANDOM_NOTE = "Lapilli's own numbers; with a seed, the same in every run"
+for _name in ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"):
+    operator(_name, result_type=_asked_type, ignores=("dtype",), note=_RANDOM_NOTE)(_random)
 
 
 @operator("Reshape", host=("shape",), folds=True)

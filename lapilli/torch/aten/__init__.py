@@ -1,16 +1,15 @@
 """ATen's ops as public ops of ours, one family to a module. Importing a family registers it."""
 
 from lapilli.torch.aten import (  # noqa: F401
-    convolution,
     elementwise,
     indexing,
     making,
     norms,
-    pooling,
     products,
     reductions,
     resizing,
     shapes,
+    windows,
 )
 from lapilli.torch.aten.rules import RULES, rule_for
 

@@ -1,4 +1,4 @@
-"""Pools over two or three axes, and their gradients."""
+"""Convolutions and pools, and their gradients."""
 
 import functools
 import itertools
@@ -15,17 +15,84 @@ from lapilli.frontend import values
 from lapilli.frontend.graph import Call
 from lapilli.frontend.scattering import scatter_along
 from lapilli.frontend.values import cast
-from lapilli.frontend.windows import Window, max_pool_indices, pool
+from lapilli.frontend.windows import Window, convolve, max_pool_indices, pool
 from lapilli.torch.aten.rules import Sizes, each_axis, maps
+
+
+def _windows(rank: int, taps: Sizes, stride: Sizes, padding: Sizes, dilation: Any) -> list[Window]:
+    columns = (taps, stride or taps, dilation, padding, padding)
+    return list(map(Window, *(each_axis(column, rank) for column in columns)))
+
+
+@maps("convolution", floats=True, weights=[1])
+def convolution(
+    x: Matrix,
+    weight: Matrix,
+    bias: Matrix | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    output_padding: Sizes,
+    groups: int,
+) -> Matrix:
+    windows = _windows(weight.ndim - 2, weight.shape[2:], stride, padding, dilation)
+    if transposed:
+        extras = zip(windows, each_axis(output_padding, len(windows)), strict=True)
+        windows = [window._replace(after=window.after - extra) for window, extra in extras]
+    return convolve(x, weight, bias, windows, groups, transposed=transposed)
+
+
+@maps("convolution_backward", floats=True, weights=[2])
+def convolution_backward(
+    grad: Matrix,
+    x: Matrix,
+    weight: Matrix,
+    bias_shape: Sizes | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    output_padding: Sizes,
+    groups: int,
+    wanted: Sequence[bool],
+) -> tuple[Matrix | None, Matrix | None, Matrix]:
+    windows = _windows(weight.ndim - 2, weight.shape[2:], stride, padding, dilation)
+    dbias = grad.sum([0, *range(2, grad.ndim)])
+    if not x.size:
+        return x, x.engine.zeros(weight.shape), dbias
+    dx = dweight = None
+    if wanted[0] and transposed:
+        dx = _cropped(convolve(grad, weight, None, windows, groups), x.shape)
+    elif wanted[0]:
+        sizes = zip(windows, grad.shape[2:], x.shape[2:], strict=True)
+        back = [w._replace(after=w.span(count) - w.before - size) for w, count, size in sizes]
+        dx = convolve(grad, weight, None, back, groups, transposed=True)
+    if wanted[1]:
+        large, small = (grad, x) if transposed else (x, grad)
+        dweight = _cropped(_correlated(large, small, windows, groups), weight.shape)
+    return dx, dweight, dbias
+
+
+def _correlated(large: Matrix, small: Matrix, windows: Sequence[Window], groups: int) -> Matrix:
+    """Compute the weight's gradient as a convolution over the batch, with `small` as its kernel."""
+    batch, channels, *rest = large.shape
+    by_group = large.reshape(batch, groups, channels // groups, *rest).swapaxes(0, 2)
+    swapped = [
+        w._replace(taps=count, stride=w.dilation, dilation=w.stride)
+        for w, count in zip(windows, small.shape[2:], strict=True)
+    ]
+    images = by_group.reshape(channels // groups, groups * batch, *rest)
+    sums = convolve(images, small.swapaxes(0, 1), None, swapped, groups)
+    return sums.swapaxes(0, 1)
+
+
+def _cropped(x: Matrix, shape: Sizes) -> Matrix:
+    return x[tuple(map(slice, shape))]
 
 
 def _rank(call: Call) -> int:
     return 3 if "3d" in call.node.name else 2
-
-
-def _windows(call: Call, taps: Sizes, stride: Sizes, padding: Sizes, dilation: Any) -> list[Window]:
-    columns = (taps, stride or taps, dilation, padding, padding)
-    return [Window(*c) for c in zip(*(each_axis(g, _rank(call)) for g in columns), strict=True)]
 
 
 def _batched(x: Matrix, call: Call) -> Matrix:
@@ -38,7 +105,7 @@ def _unbatched(y: Matrix, x: Matrix) -> Matrix:
 
 @maps("max_pool2d_with_indices max_pool3d_with_indices", floats=True)
 def max_pool(x: Matrix, *geometry: Any, call: Call) -> tuple[Matrix, Matrix | None]:
-    windows, images = _windows(call, *geometry[:4]), _batched(x, call)
+    windows, images = _windows(_rank(call), *geometry[:4]), _batched(x, call)
     y = pool("max", images, windows, ceil_mode=geometry[4])
     if not call.uses(1):
         return _unbatched(y, x), None
@@ -58,7 +125,7 @@ def _divisors(windows: Sequence[Window], x: Matrix, y: Matrix, count_include_pad
 @maps("avg_pool2d avg_pool3d", floats=True)
 def average_pool(x: Matrix, *geometry: Any, call: Call) -> Matrix:
     taps, stride, padding, ceil_mode, count_include_pad, divisor = geometry
-    windows = _windows(call, taps, stride, padding, 1)
+    windows = _windows(_rank(call), taps, stride, padding, 1)
     y = pool(
         "avg", _batched(x, call), windows, ceil_mode=ceil_mode, count_include_pad=count_include_pad
     )
@@ -86,7 +153,7 @@ def _scatter_taps(
 
 @maps("max_pool2d_with_indices_backward max_pool3d_with_indices_backward")
 def max_pool_backward(grad: Matrix, x: Matrix, *geometry: Any, call: Call) -> Matrix:
-    windows, chosen = _windows(call, *geometry[:4]), geometry[5]
+    windows, chosen = _windows(_rank(call), *geometry[:4]), geometry[5]
     sizes, counts = x.shape[-len(windows) :], grad.shape[-len(windows) :]
 
     def gradient(tap: Sizes) -> Matrix:
@@ -101,7 +168,7 @@ def max_pool_backward(grad: Matrix, x: Matrix, *geometry: Any, call: Call) -> Ma
 @maps("avg_pool2d_backward avg_pool3d_backward")
 def average_pool_backward(grad: Matrix, x: Matrix, *geometry: Any, call: Call) -> Matrix:
     taps, stride, padding, _, count_include_pad, divisor = geometry
-    windows = _windows(call, taps, stride, padding, 1)
+    windows = _windows(_rank(call), taps, stride, padding, 1)
     gradient = grad / (divisor or _divisors(windows, x, grad, count_include_pad))
     return _scatter_taps(x, grad.shape[-len(windows) :], windows, lambda tap: gradient)
 
