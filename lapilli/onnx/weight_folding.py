@@ -9,15 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from lapilli.engine.dtypes import FLOAT32, FLOATS
+from lapilli.engine.dtypes import FLOATS
 from lapilli.engine.matrix import Matrix
-from lapilli.frontend import values
 from lapilli.frontend.graph import needed_for
 from lapilli.onnx.elements import bits_of
 from lapilli.onnx.graph import Graph, Node, Tensor
 from lapilli.onnx.narrow import ROWS, Narrow, take
 from lapilli.onnx.operators.block_quantized import BlockWeight, block_product, pack_dequantized
-from lapilli.onnx.operators.products import gemm
+from lapilli.onnx.operators.products import gemm, scale_and_add
 from lapilli.onnx.operators.quantization import dequantize
 from lapilli.onnx.operators.registry import Operator
 
@@ -113,11 +112,7 @@ def _quantized_linear(
     beta: float = 1.0,
     trans_a: int = 0,
 ) -> Matrix:
-    y = block_product(a.T if trans_a else a, packed=packed)
-    y = y if alpha == 1 else y * alpha
-    if c is None or not beta:
-        return y
-    return y + values.broadcast(c if beta == 1 else values.cast(c, FLOAT32) * beta, y.shape)
+    return scale_and_add(block_product(a.T if trans_a else a, packed=packed), c, alpha, beta)
 
 
 def _quantized_lookup(

@@ -58,6 +58,15 @@ def test_shape_arithmetic_stays_on_the_host(one_engine):
     ]
 
 
+def test_a_folded_zero_keeps_its_sign_when_the_shape_changes(one_engine):
+    model = parse("""(float[N] x) => (float[1] y) <float zero = {0}, float three = {3}> {
+        shape = Shape(x)  size = Cast<to = 1>(shape)  side = Sub(size, three)
+        signed = Mul(side, zero)  y = Reciprocal(signed)
+    }""")
+    session = InferenceSession(model, engine=one_engine)
+    assert [session.run(None, {"x": normal(n)})[0].item() for n in (2, 4)] == [-np.inf, np.inf]
+
+
 @pytest.mark.parametrize(
     ("change", "error", "words"),
     [

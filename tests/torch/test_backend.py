@@ -78,6 +78,8 @@ def test_tensors_keep_their_types(compiled, dtype):
         (lambda x: x * x, 2**20),
         (lambda x: x.expand(4).sum(), 2**30),
         (lambda x: (x * 1e6).long(), 2**20),
+        (lambda x: (x * 1e6).sum(dtype=torch.int64), 2**20),
+        (lambda x: x.expand(4).cumsum(0), 2**30),
         (lambda x: 1 << x, 40),
         (lambda x: -x, -(2**31)),
         (lambda x: x // -1, -(2**31)),

@@ -47,13 +47,15 @@ def gemm(
             # The types differ only if the session was asked for narrower weights.
             return ops.linear(a, weight, bias, round_inputs=a.dtype != weight.dtype)
         a = values.cast(a, FLOAT32)  # so that the sum is rounded once
-    product = matmul(a, weight.T)
-    product = product if alpha == 1 else product * alpha
-    if c is None:
-        return product
-    return product + values.broadcast(
-        c if beta == 1 else values.cast(c, FLOAT32) * beta, product.shape
-    )
+    return scale_and_add(matmul(a, weight.T), c, alpha, beta)
+
+
+def scale_and_add(product: Matrix, c: Matrix | None, alpha: float, beta: float) -> Matrix:
+    """Finish a Gemm: `alpha * product + beta * c`."""
+    y = product if alpha == 1 else product * alpha
+    if c is None or not beta:
+        return y
+    return y + values.broadcast(c if beta == 1 else values.cast(c, FLOAT32) * beta, y.shape)
 
 
 def _check_equation(node: Signature) -> str | None:
