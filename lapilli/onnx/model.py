@@ -119,6 +119,8 @@ class _Interpreter(Interpreter):
 
 
 def _goes_to_device(node: Node, slot: int, array: Array) -> bool:
+    if node.operator.name == "Where" and slot == 0 and not values.compact(array).any():
+        return False  # The operator skips a condition that is false throughout.
     operator = node.operator
     return not (operator.needs_on_host(slot) or (operator.takes_numbers and array.size == 1))
 

@@ -36,6 +36,13 @@ def test_a_pattern_becomes_one_op(one_engine, name):
     assert contracts(trace_of(one_engine, PATTERNS[name])) == [name]
 
 
+def test_attention_is_recognised_behind_a_guard_that_the_host_has_folded(one_engine):
+    guard = """top = ReduceMax<axes = [-1]>(mask)  zero = Sub(one, one)  lowest = Log(zero)
+        empty = Equal(top, lowest)  cleared = Where(empty, zero, p)  y = MatMul(cleared, x)"""
+    nodes = PATTERNS["attention"].replace("y = MatMul(p, x)", guard)
+    assert contracts(trace_of(one_engine, nodes)) == ["attention"]
+
+
 @pytest.mark.parametrize(
     ("name", "old", "new"),
     [

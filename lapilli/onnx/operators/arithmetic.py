@@ -8,9 +8,20 @@ import numpy as np
 
 from lapilli.base.errors import ArgumentError, LimitError
 from lapilli.engine.dtypes import FLOAT32, INT32
+from lapilli.engine.layout import broadcast_shapes
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend.graph import Call
-from lapilli.frontend.values import FLOAT64, INT64, Data, apply, cast, is_float, widened
+from lapilli.frontend.values import (
+    FLOAT64,
+    INT64,
+    Data,
+    apply,
+    broadcast,
+    cast,
+    compact,
+    is_float,
+    widened,
+)
 from lapilli.onnx.operators.registry import operator
 
 _elementwise = functools.partial(operator, folds=True, takes_numbers=True)
@@ -123,6 +134,9 @@ def is_infinite(x: Data, *, detect_negative: int, detect_positive: int) -> Data:
 
 @_elementwise("Where")
 def where(condition: Data, a: Data, b: Data) -> Data:
+    if isinstance(condition, np.ndarray) and not compact(condition).any():
+        # Exporters clear the rows that a mask empties. Without that, attention is recognised.
+        return broadcast(b, broadcast_shapes([condition.shape, a.shape, b.shape], "where"))
     return apply("where", condition, a, b)
 
 
