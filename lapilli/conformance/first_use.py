@@ -56,12 +56,17 @@ def suspect_feature(recipe: Recipe) -> str | None:
 def doubtful_dispatches(recipe: Recipe, target: Target) -> list[Dispatch]:
     """The dispatches that must not run before they have passed a probe.
 
-    Besides those with a feature, these are the ones that read a block format's tiny scales on a
-    GPU that does not promise to keep them.
+    Besides those with a feature, these are the ones that index a code book on a GPU, and those that
+    read a block format's tiny scales on a GPU that does not promise to keep them.
     """
-    may_flush = target.processor is None and "float16_denormals" not in target.features
+    is_gpu = target.processor is None
+    may_flush = is_gpu and "float16_denormals" not in target.features
     return [
-        d for d in recipe.dispatches if feature_of(d.variant) or (may_flush and _reads_blocks(d))
+        dispatch
+        for dispatch in recipe.dispatches
+        if feature_of(dispatch.variant)
+        or (is_gpu and "CODE_BOOKS" in dict(dispatch.variant.defines))
+        or (may_flush and _reads_blocks(dispatch))
     ]
 
 

@@ -221,6 +221,14 @@ def test_a_gpu_that_flushes_tiny_scales_gives_an_error_and_no_zeros(monkeypatch)
             weight.dequantize()
 
 
+def test_a_gpu_that_misreads_a_code_book_gives_an_error(monkeypatch):
+    plant(monkeypatch, "4u * i, grid[i])", "4u * i, grid[i / 2u])", unpack.KERNEL)
+    with lp.Engine("emulated:amd-rdna3") as engine:
+        weight = engine.quantized(FORMATS["iq3_s"].random_blocks(2, 256), "iq3_s", (2, 256))
+        with pytest.raises(lp.CheckError, match="unpack in dequantize failed its first-use check"):
+            weight.dequantize()
+
+
 def test_a_probe_that_loses_the_device_turns_its_feature_off(layer):
     with lp.Engine(binding="direct") as engine:
         x = engine.matrix(X)
