@@ -29,7 +29,7 @@ class ModelRequest(Fields, kw_only=True):
     """The whole body of a request."""
 
     model: str = ""
-    ignored = (
+    ignored: ClassVar[tuple[str, ...]] = (
         *("user", "metadata", "client_metadata", "safety_identifier", "service_tier", "store"),
         *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "prediction"),
         *("cache_prompt", "id_slot", "keep_alive"),  # these are llama-server's and Ollama's

@@ -7,8 +7,11 @@ from typing import Any
 
 import lapilli as lp
 from lapilli.generate.request import Request
+from lapilli.generate.text import PromptBuilder
 from lapilli.models import TextGenerator
 from lapilli.serve.errors import TOO_LONG, RequestError, explained
+
+MOST_COUNTED_TOKENS = 2**18  # unless the context is longer
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,16 @@ class Question:
                 seed = None if self.seed is None else (self.seed + choice) % 2**64
                 requests.append(request.with_seed(seed))
         return requests
+
+    def count_tokens(self, model: TextGenerator) -> int:
+        """Count the prompts' tokens, also past the context: a client asks to see if they fit."""
+        options = {keyword: value for keyword, value in self.options.items() if keyword != "stop"}
+        limit = max(model.context, MOST_COUNTED_TOKENS)
+        try:
+            builder = PromptBuilder(model.tokenizer, limit, model.vocab_size, **options)
+            return sum(len(builder.build(prompt).ids) for prompt in self.prompts)
+        except lp.LapilliError as error:
+            raise self.reworded(error) from None
 
     def reworded(self, error: Exception) -> RequestError:
         """Put a library's error, which begins with its keyword, in the protocol's words."""

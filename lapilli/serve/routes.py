@@ -99,8 +99,8 @@ class _Routes:
     async def count_tokens(self, request: Request) -> Response:
         asked = await self._off_loop(parse, request.state.body, Messages)
         model, _ = self._generator(asked.model)
-        (counted,) = await self._off_loop(lambda: asked.question().requests(model))
-        return json_response({"input_tokens": len(counted.prompt)})
+        count = await self._off_loop(lambda: asked.question().count_tokens(model))
+        return json_response({"input_tokens": count})
 
     async def tokenize(self, kind: type[Tokenize | Detokenize], request: Request) -> Response:
         asked: Tokenize | Detokenize = await self._off_loop(parse, request.state.body, kind)

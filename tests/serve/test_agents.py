@@ -1,7 +1,9 @@
 """The `openai` and `anthropic` packages, against a model that follows a script."""
 
 import json
+from contextlib import closing
 from itertools import pairwise
+from pathlib import Path
 
 import anthropic
 import openai
@@ -10,9 +12,10 @@ import pytest
 import transformers
 
 from scripts.serving import Server
-from tests.models import scripted
+from tests.models import decoders, scripted
+from tests.models.references import edit_json
 from tests.serve import loops, published
-from tests.serve.calls import KEY, call
+from tests.serve.calls import KEY, call, connect
 from tests.serve.loops import ANTHROPIC_TOOLS, CHAT_TOOLS, RESPONSES_TOOLS
 
 ASKED = [{"role": "user", "content": loops.QUESTION}]
@@ -21,6 +24,9 @@ SCRIPT = loops.script("hermes") | {
     "pumice": scripted.answer("hermes", "It floats.", '{"floats": true}'),
     "crater": scripted.answer("hermes", calls=[("maps__look_up", {"name": "Etna"})]),
 }
+
+# The last request of a loop, as real clients sent it. Their texts, schemas and ids were replaced.
+RECORDED = Path(__file__).with_name("client_requests.jsonl").read_text().splitlines()
 
 
 class Rock(pydantic.BaseModel):
@@ -79,6 +85,19 @@ def test_omitted_thinking_is_not_shown_and_still_reaches_the_next_turn(folder, c
     turns = list(loops.messages(claude, streams, thinking=thinking))
     assert {turn.reasoning for turn in turns} == {""}
     assert [turn.prompt_tokens for turn in turns] == list(prompt_lengths(folder))
+
+
+@pytest.mark.parametrize("sent", [*map(json.loads, RECORDED)], ids=lambda sent: sent["client"])
+def test_what_real_clients_send_is_answered(server, sent):
+    """Only the tool's result has the cue for this answer."""
+    path = sent["path"].partition("?")[0]
+    with closing(connect(server)) as connection:
+        connection.request("POST", sent["path"], json.dumps(sent["body"]), {"X-Api-Key": KEY})
+        response = connection.getresponse()
+        text = response.read().decode()
+    assert response.status == 200, text
+    published.check(path, response.headers["Content-Type"], text)
+    assert "Etna" in text
 
 
 def test_reasoning_comes_back_through_its_opaque_field(gpt):
@@ -242,6 +261,8 @@ def test_anthropics_client_gets_its_own_forms_of_errors_and_models(server, folde
         claude.messages.create(**asked | {"model": "another"})
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
         claude.messages.create(**asked, system="x" * scripted.CONTEXT)
+    counted = claude.messages.count_tokens(model="agent", messages=ASKED, system="x" * 9000)
+    assert counted.input_tokens > 9000 > scripted.CONTEXT
     (card,) = claude.models.with_raw_response.list().json()["data"]
     card = published.validated(anthropic.types.ModelInfo, card)
     assert (card.id, card.max_input_tokens) == (str(folder), scripted.CONTEXT)
@@ -315,3 +336,23 @@ def test_the_loops_complete_under_other_templates(start, tmp_path, form):
             loops.messages(claude, True),
         ):
             assert [turn[:3] for turn in turns] == list(loops.TURNS.values())
+
+
+@pytest.mark.thorough
+def test_a_recurrent_model_computes_only_what_follows_its_last_prompt(start, tmp_path):
+    folder = decoders.tiny_decoder(tmp_path / "agent", "qwen3.5", max_position_embeddings=2048)
+    template = scripted.template("qwen3_5_think")
+    template = template.replace("<|im_start|>", "<s>").replace("<|im_end|>", "</s>")
+    edit_json(folder / "tokenizer_config.json", chat_template=template)
+    history, usages = list(ASKED), []
+    with published.anthropic_client(start(str(folder))) as claude:
+        for name, found in loops.RESULTS.items():
+            asked = {"model": "agent", "messages": history, "tools": ANTHROPIC_TOOLS}
+            usages.append(claude.messages.create(**asked, max_tokens=3).usage)
+            thought = {"type": "thinking", "thinking": "One more.", "signature": ""}
+            use = {"type": "tool_use", "id": name, "name": "look_up", "input": {"name": name}}
+            history.append({"role": "assistant", "content": [thought, use]})
+            history += block("tool_result", tool_use_id=name, content=found)
+    for earlier, later in pairwise(usages):
+        prompt_tokens = earlier.input_tokens + earlier.cache_read_input_tokens
+        assert later.cache_read_input_tokens >= prompt_tokens - 1 > 1000

@@ -276,3 +276,4 @@ def test_the_manuals_example(server):
     names = {"SmolLM2-135M-Instruct": "tiny", "all-MiniLM-L6-v2": "encoder", "none": KEY}
     exec(example("serve.md", names | {"http://127.0.0.1:8000": server.url}), made := {})
     assert (made["answer"].object, len(made["vector"].embedding)) == ("chat.completion", 32)
+    assert made["message"].usage.output_tokens <= 20

@@ -219,7 +219,7 @@ class MessagesReply(BlocksReply):
         yield {"type": "message_start", "message": self.snapshot()}
 
     def opened(self, block: Block) -> Iterator[Json]:
-        empty = {"reasoning": {"signature": ""}, "text": {}, "call": {"input": {}}}
+        empty: dict[str, Json] = {"reasoning": {"signature": ""}, "text": {}, "call": {"input": {}}}
         content = self._content(block) | empty[block.kind]
         yield {"type": "content_block_start", "index": block.index, "content_block": content}
 

@@ -4,7 +4,7 @@ import itertools
 import time
 import uuid
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta, field
@@ -32,7 +32,7 @@ class TextPart(Fields):
 
 
 class _Item(Fields):
-    ignored = ("id", "status", "phase", "caller", "parsed_arguments")
+    ignored: ClassVar[tuple[str, ...]] = ("id", "status", "phase", "caller", "parsed_arguments")
 
 
 class Message(_Item, tag="message"):
@@ -217,8 +217,8 @@ class ResponsesReply(BlocksReply):
             for space, function in asked.functions()
             if space is not None
         }
-        repeated = ("instructions", "max_output_tokens", "temperature", "top_p", "reasoning")
-        repeated += ("tools", "tool_choice", "parallel_tool_calls")
+        repeated = ["instructions", "max_output_tokens", "temperature", "top_p", "reasoning"]
+        repeated += ["tools", "tool_choice", "parallel_tool_calls"]
         self._head = {
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
@@ -246,7 +246,7 @@ class ResponsesReply(BlocksReply):
         yield self._event("in_progress", response=self.snapshot())
 
     def opened(self, block: Block) -> Iterator[Json]:
-        empty = {"content": []} if block.call is None else {}
+        empty: Json = {"content": []} if block.call is None else {}
         item = self._item(block) | {"status": "in_progress", **empty}
         yield self._event("output_item.added", output_index=block.index, item=item)
         if block.call is None:
