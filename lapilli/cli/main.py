@@ -19,7 +19,7 @@ COMMANDS = {
     "doctor": "check the loader, driver, compiler and binding",
     "chat": "talk with a language model",
     "generate": "continue a text with a language model",
-    "serve": "serve models through OpenAI's protocol",
+    "serve": "serve models through the protocols of OpenAI and Anthropic",
     "embed": "turn texts into vectors",
     "classify": "name what is in photos",
     "run": "run an ONNX model",
