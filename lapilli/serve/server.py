@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import uvicorn
 from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 import lapilli as lp
 from lapilli.serve import connections
@@ -52,10 +53,11 @@ def serve(source: Source, settings: Settings, on_loaded: Callable[[], None]) -> 
             policy = Policy(
                 host, is_local, api_key, settings.most_bytes, settings.most_requests, origins
             )
-            guarded = Guard(application(device), policy)
+            guarded: ASGIApp = Guard(application(device), policy)
+            if origins:  # a browser's preflight has no key, so it is answered before the guard
+                guarded = CORSMiddleware(guarded, origins, ("GET", "POST"), allow_headers=("*",))
             config = uvicorn.Config(
-                # A browser's preflight has no key, so it is answered before the guard.
-                CORSMiddleware(guarded, origins, ("GET", "POST"), allow_headers=("*",)),
+                guarded,
                 http=connections.protocol(settings.client_timeout),
                 lifespan="off",
                 ws="none",

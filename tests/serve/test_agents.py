@@ -1,6 +1,7 @@
 """The `openai` and `anthropic` packages, against a model that follows a script."""
 
 import json
+import re
 from contextlib import closing
 from itertools import pairwise
 from pathlib import Path
@@ -97,7 +98,7 @@ def test_what_real_clients_send_is_answered(server, sent):
         text = response.read().decode()
     assert response.status == 200, text
     published.check(path, response.headers["Content-Type"], text)
-    assert "Etna" in text
+    assert "Etna is the busiest." in "".join(re.findall(r'"(?:content|text)": "(.*?)"', text))
 
 
 def test_reasoning_comes_back_through_its_opaque_field(gpt):
@@ -130,13 +131,14 @@ def test_reasoning_settings_reach_the_template(gpt, claude):
     assert count(thinking={"type": "enabled", "budget_tokens": 1024}) == thinking
 
 
+@pytest.mark.filterwarnings("ignore:Pydantic serializer")  # openai's own, as it sends `parsed`
 def test_a_parsed_answer_follows_its_reasoning_and_can_be_sent_back(gpt, claude):
     asked, rock = [{"role": "user", "content": "What of pumice?"}], Rock(floats=True)
     chat = gpt.chat.completions.parse(model="agent", messages=asked, response_format=Rock)
     message, usage = chat.choices[0].message, chat.usage
     assert (message.parsed, message.reasoning_content) == (rock, "It floats.")
     assert 0 < usage.completion_tokens_details.reasoning_tokens < usage.completion_tokens
-    for sent in (message, message.model_dump(warnings=False)):
+    for sent in (message, message.model_dump()):
         assert gpt.chat.completions.create(model="agent", messages=[*asked, sent, *asked]).choices
 
     response = gpt.responses.parse(model="agent", input=asked, text_format=Rock)

@@ -41,6 +41,7 @@ class Call(Fields, tag="function"):
     function: CalledFunction
     id: str | None = None
 
+    is_default_type = True
     ignored = ("index", "provider_specific_fields")
 
 
@@ -88,6 +89,8 @@ class Function(Fields):
 
 class Tool(Fields, tag="function"):
     function: Function
+
+    is_default_type = True
 
 
 class FunctionName(Fields):
