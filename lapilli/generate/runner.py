@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 import lapilli as lp
 from lapilli import Engine, Matrix, ops
 from lapilli.base.integers import power_of_two
+from lapilli.engine.engine import core_of
+from lapilli.engine.matrix import storage_of
 from lapilli.generate.cache import Cache, Stage
 from lapilli.generate.sampling import SamplerRow, greedy_settings
 from lapilli.generate.specs import CacheLayout
@@ -84,6 +86,17 @@ class _Program:
     ) -> None:
         self.engine = engine
         self._decoder, self._cache, self._layers, self._sampler = decoder, cache, layers, sampler
+        self._inputs: dict[int, Matrix] = {}  # by length
+
+    def upload(self, packed: NDArray[np.int32]) -> Matrix:
+        """Put a step's description in host memory, where the card reads it with no transfer."""
+        if (data := self._inputs.get(len(packed))) is None:
+            data = self._inputs[len(packed)] = self.engine.matrix(packed, host_memory=True)
+        else:
+            runtime = core_of(self.engine).runtime
+            with runtime.lock:
+                runtime.overwrite(storage_of(data), packed, "generate")
+        return data
 
     # These are two functions, so that the many shapes of prefill never push out those of decoding.
     @lp.capture
@@ -155,8 +168,7 @@ class Runner:
         packed = pack_step(shape, self.cache.layout, decodes, prefills, settings)
         outputs, first_not_finite = _Outputs((), None, (), None), None
         for program in self._programs:
-            # In host memory, the step's description reaches the card with the program itself.
-            data = program.engine.matrix(packed, host_memory=True)
+            data = program.upload(packed)
             activations = [x.to(program.engine) for x in outputs.activations]
             run = program.prefill if shape.prefills else program.decode
             outputs = run(data, shape, *activations)
@@ -164,7 +176,7 @@ class Runner:
                 found = np.flatnonzero(outputs.not_finite.numpy())
                 first_not_finite = outputs.layers[found[0]] if found.size else None
         if shape.decodes:
-            samples = self._samples[: shape.decodes].numpy()
+            samples = self._samples.numpy()[: shape.decodes]
         else:
             samples = None
             data[:1].numpy()  # unlike `synchronize`, this raises no fault of the caller's own work

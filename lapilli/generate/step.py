@@ -5,6 +5,7 @@ a chunk of equal length for each that is in prefill. A short chunk is padded on 
 differs between two steps of one shape is data, so one captured program serves them.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -72,6 +73,7 @@ class _Fields(NamedTuple):
             settings=(shape.decodes, SETTINGS_WORDS),
         )
 
+    @functools.lru_cache(256)  # noqa: B019
     def spans(self) -> list[slice]:
         """Each field starts at a multiple of four words, so that kernels see one alignment."""
         sizes = [math.prod(shape) for shape in self]

@@ -80,6 +80,8 @@ class Queue:
 
     def flush(self) -> None:
         self._seal()
+        if not self._ready:
+            return
         with self.guarded():
             for run in list(schedule.runs([batch.cost for batch in self._ready], self.pace.budget)):
                 count = run.stop - run.start

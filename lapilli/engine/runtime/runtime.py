@@ -122,6 +122,16 @@ class Runtime:
                 self.binding.upload(storage.region.buffer, array.reshape(-1).view(np.uint8))
         return storage
 
+    def overwrite(self, storage: Storage, array: Array, op: str) -> None:
+        """Replace the start of a storage from the host, once the device has finished its work."""
+        self.check_usable(op)
+        assert storage.region is not None
+        assert array.nbytes <= storage.nbytes
+        self.queue.wait()
+        self.note_write(storage)
+        with self.queue.guarded():
+            self.binding.upload(storage.region.buffer, array.reshape(-1).view(np.uint8))
+
     def download(self, storage: Storage, layout: Layout) -> Array:
         """A view's values, unless they rest on a fault that a kernel reported."""
         view = layout.over(self.read_span(storage, layout))
