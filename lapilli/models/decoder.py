@@ -59,7 +59,7 @@ class Decoder(nn.Module):
 
     config: DecoderConfig
     embed_tokens: nn.Embedding
-    layers: nn.ModuleList  # all that a layer reads lies in it, since it may be on another engine
+    layers: nn.ModuleList[Any]  # each holds all that it reads, since it may be on another engine
 
     def __init__(self, config: Any) -> None:
         self.config = config

@@ -9,7 +9,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import lapilli as lp
 from lapilli.engine.engine import core_of
@@ -40,8 +40,8 @@ class Share(NamedTuple):
     on_host: list[Item]
 
     @property
-    def caches_on_host(self) -> set[int | None]:
-        return {item.layer for item in self.on_host if item.kind == CACHE}
+    def caches_on_host(self) -> set[int]:
+        return {item.layer or 0 for item in self.on_host if item.kind == CACHE}
 
     def __str__(self) -> str:
         first, last = self.layers[0], self.layers[-1]
@@ -74,7 +74,7 @@ class _Room(NamedTuple):
     host: int
 
 
-def checked_engines(engine: object) -> list[lp.Engine] | None:
+def checked_engines(engine: Any) -> list[lp.Engine] | None:
     """Return `from_pretrained`'s engines as a list, or None for the default."""
     if engine is None:
         return None

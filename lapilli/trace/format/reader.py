@@ -219,7 +219,8 @@ def _reach(layout: Layout) -> int:
 
 
 def _layouts(stored: Any) -> list[Layout | None]:
-    return [view and _layout(view) for view in convert(stored, list[schema.Layout | None])]
+    views = convert(stored, list[schema.Layout | None])
+    return [None if view is None else _layout(view) for view in views]
 
 
 def _layout(stored: schema.Layout) -> Layout:
