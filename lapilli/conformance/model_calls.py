@@ -144,9 +144,10 @@ MODEL_CALLS = [
     Case("linear", Input((4096, 1024), "bfloat16"), Input((4096, 1024), "bfloat16")),
     Case("linear", Input((512, 768)), Input((3072, 768), "float16"), round_inputs=True),
     *(quantized(name, m, 4096, 4096) for name in FORMATS for m in (1, 512)),
-    *(quantized(name, 4, 4096, 4096) for name in ("q4_0", "q6_k")),
+    *(quantized(name, 4, 4096, 4096) for name in ("q4_0", "q6_k", "iq1_m", "iq3_xxs")),
     _projections(1, "q4_k", "q4_k", "q6_k"),
     _projections(4, "q8_0", "q8_0", "q8_0"),
     _projections(1, "q4_0", "q4_0"),
+    _projections(2, "iq2_xs", "iq3_s"),
     _projections(2, "", ""),
 ]
