@@ -87,7 +87,7 @@ def _of_type(dtype: str) -> Iterator[Case]:
     yield Case("topk", new(256_000), 50)
 
 
-def _paged(kv_heads: int, head_dim: int, **sinks: Input) -> Iterator[Case]:
+def _paged(kv_heads: int, head_dim: int, **sinks: Any) -> Iterator[Case]:
     elements, table = kv_heads * head_dim, Input((1, 257), "int32")
     for dtype in ("float16", "int32"):
         cache = Input((256, 16, row_length(elements, quantized=dtype == "int32")), dtype)

@@ -81,7 +81,7 @@ PAGED = [
     _paged(_half(1, 2, 70, 128), "q8_0", 1, [200]),
     _paged(_half(2, 3, 20, 24), "q8_0", 3, [130, 19], window=70),
     # Heads that share their keys are folded into queries, with and without a merge of splits.
-    _paged(Input((3, 6, 1, 16)), "float16", 2, [300, 0, 17], sinks=_sinks(6)),
+    _paged(Input((3, 16, 1, 64)), "float16", 2, [300, 0, 17], sinks=_sinks(16)),
     _paged(Input((2, 4, 1, 16)), "q8_0", 2, [200, 3], window=20, sinks=_sinks(4, "bfloat16")),
     _paged(_half(2, 2, 35, 32), "float16", 1, [280, 20], sinks=_sinks(2)),
     # These have the head width of Gemma 4's global layers.

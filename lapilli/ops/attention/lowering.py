@@ -66,8 +66,8 @@ def lower(
     operands = {"q": q.broadcast_to((*rows, head_dim)), "k": k, "v": v}
     if mask is not None:
         operands["mask"] = _four_axes(b, mask, batch).broadcast_to((*rows, keys))
-    lengths = _flat_lengths(b, key_lengths, y.shape[:-2]) if key_lengths else (None, 0)
-    attend(b, operands, y, *lengths, sinks, **options)
+    lengths, per_length = _flat_lengths(b, key_lengths, y.shape[:-2]) if key_lengths else (None, 0)
+    attend(b, operands, y, lengths, per_length, sinks, **options)
 
 
 def attend(

@@ -48,4 +48,4 @@ def grid(name: str) -> Array:
     words = np.array([int(word, 16) for word in re.findall(r"0x\w+", table)])
     shifts = np.arange(0, 8, bits)[:, None] + np.arange(0, 32, 8)
     codes = (words[:, None, None] >> shifts) & (2**bits - 1)
-    return np.array(levels, np.int8)[codes].reshape(2 * len(words), -1)
+    return np.asarray(np.take(levels, codes), np.int8).reshape(2 * len(words), -1)

@@ -108,7 +108,8 @@ class Format(NamedTuple):
 
     def _planes_of(self, words: Array, count: int) -> Iterator[tuple[slice, Array]]:
         """Yield the bytes of a block that each plane holds, and that plane of all the rows."""
-        start, fields = 0, self.struct.fields or {}
+        start, fields = 0, self.struct.fields
+        assert fields is not None
         for names in map(str.split, self.planes):
             offset, size = fields[names[0]][1], sum(self.struct[name].itemsize for name in names)
             yield (
