@@ -15,7 +15,8 @@ from lapilli.cli.status import status
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=generation.MODEL_HELP)
     about = "the text, which follows any piped input; - or nothing takes standard input alone"
-    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help=about)
+    # With nargs="?", argparse would refuse a prompt that comes after an option.
+    parser.add_argument("prompt", metavar="PROMPT", help=about).required = False
     parser.add_argument("--chat", action="store_true", help="answer it as a user's message")
     generation.add_options(parser, 256, "By default it takes the likeliest token.")
 

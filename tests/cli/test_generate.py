@@ -118,7 +118,7 @@ def test_a_tag_or_a_folders_only_gguf_file_names_the_model(saved, tmp_path, caps
     [
         (b"Zed: Oslo\r\n", ["Where?"], "Zed: Oslo\n\nWhere?"),
         ("Zo\u00eb".encode("utf-16"), [], "Zo\u00eb"),
-        (b"", ["Where?"], "Where?"),
+        (b"", ["--seed", "1", "Where?"], "Where?"),
     ],
 )
 def test_piped_input_joins_the_prompt(saved, monkeypatch, piped, words, expected):
