@@ -36,13 +36,13 @@ class Outcome:
 
 
 def request_of(engine: Engine | None, case: Case) -> Request:
-    """The call that a case's op makes, on its uploaded inputs or, with no engine, on stand-ins."""
+    """The call that a case's op makes, on its uploaded inputs or, with no engine, on tracers."""
 
     def upload(wanted: Input, array: Array) -> Matrix:
         assert engine is not None
         return _between_guards(engine, wanted.layout, array)
 
-    def stand_in(wanted: Input) -> Matrix:
+    def tracer(wanted: Input) -> Matrix:
         return Matrix(_NO_ENGINE, Storage(wanted.layout.byte_span[1]), wanted.layout)
 
     def note(request: Request) -> Matrices:
@@ -51,7 +51,7 @@ def request_of(engine: Engine | None, case: Case) -> Request:
         return (None,) * len(request.op.contract.outputs(specs, request.attributes))
 
     requests: list[Request] = []
-    arguments, keywords = case.fill(upload) if engine else case.substitute(stand_in)
+    arguments, keywords = case.fill(upload) if engine else case.substitute(tracer)
     with diverted(note):
         case.call(*arguments, **keywords)
     (request,) = requests

@@ -202,7 +202,7 @@ class Core:
 
 
 def require_values(storage: Storage, op: str) -> None:
-    if storage.is_stand_in:
+    if storage.is_tracer:
         raise CaptureError(
             f"{op}: one of its matrices was made inside a captured function and has no values; "
             "return it from that function, or keep state in place, as in `state[...] = new`"

@@ -196,7 +196,7 @@ class Engine:
     def _read(self, matrix: Matrix) -> Array:
         if diversion.handler is not None:
             raise refuse_read("numpy()")
-        if matrix._storage.is_stand_in:
+        if matrix._storage.is_tracer:
             raise CaptureError(
                 "numpy: this matrix was made inside a captured function and has no values; "
                 "return it from that function"

@@ -176,7 +176,7 @@ class Matrix(Methods):
 
     def _text(self, **options: Any) -> str | None:
         """None where there are no values to show."""
-        if self._storage.is_stand_in or not self.size or not self._engine._is_readable():
+        if self._storage.is_tracer or not self.size or not self._engine._is_readable():
             return None
         return printing.text(self._layout, lambda view: self._view(view).numpy(), **options)
 

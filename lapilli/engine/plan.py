@@ -226,7 +226,7 @@ def make_plan(
     keywords: Mapping[str, Any],
     prefer: str,
 ) -> Plan:
-    """Call the op's own function on stand-ins, so that it validates just as it always does."""
+    """Call the op's own function on tracers, so that it validates just as it always does."""
     if prefer not in PREFERENCES:
         raise ArgumentError(f"plan: prefer is {prefer!r}; expected one of {', '.join(PREFERENCES)}")
     if not callable(op):
@@ -237,9 +237,9 @@ def make_plan(
     def hollow(spec: Spec) -> Matrix:
         return Matrix(engine, Storage(spec.nbytes), Layout.dense(spec.shape, spec.dtype))
 
-    def stand_in(value: Any) -> Any:
+    def with_tracers(value: Any) -> Any:
         if isinstance(value, list | tuple):
-            return (list if isinstance(value, list) else tuple)(map(stand_in, value))
+            return (list if isinstance(value, list) else tuple)(map(with_tracers, value))
         if isinstance(value, Matrix | np.ndarray):
             raise DTypeError(f"plan: expected a Spec in the place of {type(value).__name__}")
         if not isinstance(value, Spec):
@@ -257,7 +257,9 @@ def make_plan(
 
     call_diverted(
         note,
-        lambda: op(*map(stand_in, arguments), **{k: stand_in(v) for k, v in keywords.items()}),
+        lambda: op(
+            *map(with_tracers, arguments), **{k: with_tracers(v) for k, v in keywords.items()}
+        ),
     )
     if len(requests) != 1 or requests[0].out is not None:
         raise ArgumentError(

@@ -265,7 +265,7 @@ def state_of(value: Any) -> State:
         return state_of(words_of(value))
     if kind is Matrix:
         storage = storage_of(value)
-        return "tracer" if storage.is_stand_in else "matrix", (storage.id, layout_of(value))
+        return "tracer" if storage.is_tracer else "matrix", (storage.id, layout_of(value))
     if kind in _CODE:
         return "object", _identity(value)
     if issubclass(kind, _SCALARS):

@@ -160,7 +160,7 @@ class Builder:
         written = [i for i, view in enumerate(views) if view and writes[i]]
         slots = [view.slot if view else -1 for view in views]
         for index, view in enumerate(views):
-            if view is None and writes[index]:  # a shared stand-in would be a hazard between ops
+            if view is None and writes[index]:  # a shared dummy would be a hazard between ops
                 slots[index], windows[index] = slots[written[0]], windows[written[0]]
 
         words = [0] * (max(number for number, _ in interface.constants.values()) + 1)

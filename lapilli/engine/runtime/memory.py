@@ -49,7 +49,7 @@ class MemoryUse:
 class Storage:
     """The memory behind a matrix and its views.
 
-    One without a pool has no buffer: it is empty, or a stand-in while planning or capturing.
+    One without a pool has no buffer: it is empty, or a tracer's while planning or capturing.
     """
 
     __slots__ = ("__weakref__", "id", "marks", "nbytes", "region", "repacks", "version")
@@ -65,7 +65,7 @@ class Storage:
             self.region = pool.lend(self, idle=idle)
 
     @property
-    def is_stand_in(self) -> bool:
+    def is_tracer(self) -> bool:
         return self.region is None and self.nbytes > 0
 
 

@@ -61,7 +61,7 @@ class ExactRecipes:
         ]
         kernels = self._sources(lowering) if self._runtime.device.is_emulated else {}
         recipe = Recipe(
-            op=replace(lowering.op, seed=None) if lowering.op else _stand_in(lowering),
+            op=replace(lowering.op, seed=None) if lowering.op else _unknown_op(lowering),
             inputs=lowering.inputs,
             outputs=lowering.outputs,
             attributes=lowering.attributes,
@@ -127,7 +127,7 @@ class _InvalidError(Exception):
     """A dispatch contradicts itself or its op."""
 
 
-def _stand_in(lowering: Lowering) -> Op:
+def _unknown_op(lowering: Lowering) -> Op:
     def unknown(*arguments: Any, **keywords: Any) -> NoReturn:
         raise UnsupportedError(f"the contract {lowering.contract.name} is not known here")
 

@@ -179,7 +179,7 @@ class _Recipes:
 
 
 class _Memory:
-    """The replay's stand-ins for the trace's storages. Each is dropped after its last use."""
+    """A storage of the replay's for each of the trace's. Each is dropped after its last use."""
 
     def __init__(
         self, engine: Engine, ops: Sequence[SemanticDispatch], recorded_inputs: bool
