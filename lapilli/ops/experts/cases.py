@@ -60,7 +60,7 @@ def _dense_glu(tokens: int, k: int, n: int, dtype: str, **keywords: Any) -> Case
 def _dense_down(tokens: int, k: int, n: int, dtype: str, **keywords: Any) -> Case:
     """Return a case with a bias, scores and a residual, of five experts."""
     inputs = Input((tokens, 3, k)), Input((5, n, k), dtype), indices(tokens, 3, 5), Input((5, n))
-    others = {"scores": Input((tokens, 3)), "residual": Input((tokens, n))}
+    others: dict[str, Any] = {"scores": Input((tokens, 3)), "residual": Input((tokens, n))}
     return Case("expert_linear", *inputs, **others, **keywords)
 
 
