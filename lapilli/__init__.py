@@ -30,6 +30,7 @@ from lapilli.engine.layout import Spec
 from lapilli.engine.matrix import Matrix
 from lapilli.engine.plan import Plan
 from lapilli.engine.quantized import QuantizedMatrix
+from lapilli.engine.upper_layers import op_names as _op_names
 from lapilli.graph import capture
 from lapilli.io.tensors import load, save
 from lapilli.ops import catalogue as _catalogue  # noqa: F401
@@ -91,5 +92,5 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"{__name__}.{name}")
     if name in ("engine", "trace"):
         return _spelling.Subpackage(f"{__name__}.{name}")
-    hint = "; use lp.bool_" if name == "bool" else _spelling.advice(name, __all__, ops.__all__)
+    hint = "; use lp.bool_" if name == "bool" else _spelling.advice(name, __all__, _op_names())
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}{hint}")

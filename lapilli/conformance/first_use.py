@@ -13,7 +13,7 @@ from lapilli.conformance import runner
 from lapilli.conformance.probes import Pipeline, pipeline_of, probe_for
 from lapilli.conformance.variants import is_cooperative
 from lapilli.engine.bindings.verdicts import Verdicts, digest
-from lapilli.engine.call import diverted
+from lapilli.engine.call import call_diverted
 from lapilli.engine.contract import REGISTRY
 from lapilli.engine.engine import Engine, core_of
 from lapilli.engine.lowering.kernel import SHADERS, Variant
@@ -111,8 +111,10 @@ class Verifier:
             return set()
         pipelines = frozenset(map(pipeline_of, dispatches))
         if pipelines not in self._faults:
-            with diverted(None), core_of(engine).unobserved():
-                self._faults[pipelines] = self._fault(engine, recipe, target, dispatches)
+            with core_of(engine).unobserved():
+                self._faults[pipelines] = call_diverted(
+                    None, lambda: self._fault(engine, recipe, target, dispatches)
+                )
         if (fault := self._faults[pipelines]) is None:
             return set()
         if (feature := suspect_feature(recipe)) is not None:

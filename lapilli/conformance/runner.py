@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from lapilli.base.errors import LapilliError
-from lapilli.engine.call import Matrices, Request, diverted, layouts, run
+from lapilli.engine.call import Request, layouts, requests_of, run, tracer
 from lapilli.engine.contract import Expectations, Expected, excess
 from lapilli.engine.dtypes import Array
 from lapilli.engine.engine import Engine, core_of
@@ -18,8 +18,7 @@ from lapilli.engine.lowering.recipe import Recipe
 from lapilli.engine.lowering.samples import sample_inputs
 from lapilli.engine.lowering.target import Target
 from lapilli.engine.matrix import Matrix, with_layout
-from lapilli.engine.runtime.memory import Storage
-from lapilli.ops.case import Case, Input, guarded, poisoned
+from lapilli.ops.case import Case, guarded, poisoned
 from lapilli.trace.analysis.axes import Piece, specs_of
 from lapilli.trace.analysis.precision import imprecision
 
@@ -37,24 +36,13 @@ class Outcome:
 
 def request_of(engine: Engine | None, case: Case) -> Request:
     """The call that a case's op makes, on its uploaded inputs or, with no engine, on tracers."""
-
-    def upload(wanted: Input, array: Array) -> Matrix:
-        assert engine is not None
-        return _between_guards(engine, wanted.layout, array)
-
-    def tracer(wanted: Input) -> Matrix:
-        return Matrix(_NO_ENGINE, Storage(wanted.layout.byte_span[1]), wanted.layout)
-
-    def note(request: Request) -> Matrices:
-        requests.append(request)
-        specs = [view and view.spec for view in layouts(request.inputs)]
-        return (None,) * len(request.op.contract.outputs(specs, request.attributes))
-
-    requests: list[Request] = []
-    arguments, keywords = case.fill(upload) if engine else case.substitute(tracer)
-    with diverted(note):
-        case.call(*arguments, **keywords)
-    (request,) = requests
+    if engine is None:
+        arguments, keywords = case.substitute(lambda wanted: tracer(_NO_ENGINE, wanted.layout))
+    else:
+        arguments, keywords = case.fill(
+            lambda wanted, array: _between_guards(engine, wanted.layout, array)
+        )
+    (request,) = requests_of(lambda: case.call(*arguments, **keywords))
     return request
 
 

@@ -1,8 +1,7 @@
 """Calling an op on matrices. Planning and capture divert the call; otherwise the core runs it."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from lapilli.base.errors import CaptureError, DTypeError, EngineMismatchError
@@ -36,21 +35,13 @@ class _Diversion(threading.local):
 diversion = _Diversion()
 
 
-@contextmanager
-def diverted(handler: Callable[[Request], Matrices] | None) -> Iterator[None]:
-    """Hand this thread's op calls to `handler`, which plans or captures them; None runs them."""
-    outer, diversion.handler = diversion.handler, handler
-    try:
-        yield
-    finally:
-        diversion.handler = outer
+def call_diverted(
+    handler: Callable[[Request], Matrices] | None, work: Callable[[], Result]
+) -> Result:
+    """Call `work`, and hand its op calls to `handler`, which plans or captures them.
 
-
-def call_diverted(handler: Callable[[Request], Matrices], work: Callable[[], Result]) -> Result:
-    """Call `work` as inside `diverted`, but safely under signals.
-
-    A handler's exception can come between a context manager and its block, and would then leave
-    the thread's later ops diverted.
+    With None they run. This is no context manager, because a signal's exception can come between
+    one and its block, and would then leave the thread's later ops diverted.
     """
     outer = diversion.handler
     try:
@@ -58,6 +49,27 @@ def call_diverted(handler: Callable[[Request], Matrices], work: Callable[[], Res
         return work()
     finally:
         diversion.handler = outer
+
+
+def tracer(engine: Any, layout: Layout) -> Matrix:
+    """Return a matrix that has a layout, but no values."""
+    return Matrix(engine, Storage(layout.byte_span[1]), layout)
+
+
+def requests_of(work: Callable[[], object]) -> list[Request]:
+    """Return the op calls that `work` makes. None of them runs, and their outputs are tracers."""
+    requests: list[Request] = []
+
+    def note(request: Request) -> Matrices:
+        requests.append(request)
+        specs = [view and view.spec for view in layouts(request.inputs)]
+        return tuple(
+            None if spec is None else tracer(request.engine, Layout.dense(spec.shape, spec.dtype))
+            for spec in request.op.contract.outputs(specs, request.attributes)
+        )
+
+    call_diverted(note, work)
+    return requests
 
 
 def apply(
@@ -69,10 +81,11 @@ def apply(
     out: Matrices | None = None,
     engine: Any = None,
     origin: Origin | None = None,
-) -> Any:
-    """Record an op, and give a tuple of its outputs. Attributes must be hashable and normalised.
+) -> tuple[Matrix, ...]:
+    """Record an op, and return its outputs. Attributes must be hashable and normalised.
 
-    An output whose place in `out` holds None is allocated, as all are without `out`.
+    An output whose place in `out` holds None is allocated, as all are without `out`. One that the
+    attributes mask out is None, which the type leaves unsaid for the sake of all other ops.
     """
     name = op.contract.name
     for matrix in inputs + out if out else inputs:
@@ -92,13 +105,13 @@ def apply(
     if engine is None:
         raise DTypeError(f"{name}: expected at least one Matrix among its inputs")
     if diversion.handler is not None:
-        return diversion.handler(Request(engine, op, inputs, attributes, scalars, out))
+        return diversion.handler(Request(engine, op, inputs, attributes, scalars, out))  # type: ignore[return-value]
     core: Core = engine._core
     with core.lock:
         core.runtime.check_usable(name)
         views = layouts(out) if out else None
         recipe = core.planner.recipe(op, layouts(inputs), attributes, views)
-        return run(engine, recipe, inputs, scalars, out=out, origin=origin)
+        return run(engine, recipe, inputs, scalars, out=out, origin=origin)  # type: ignore[return-value]
 
 
 def upload_advice(value: object) -> str:

@@ -109,6 +109,19 @@ def register(contract: Contract, lower: Callable[..., None], **traits: Any) -> O
     return REGISTRY[contract.name]
 
 
+def register_shared(
+    name: str,
+    infer: Callable[..., Any],
+    reference: Callable[..., Any],
+    lower: Callable[..., None],
+    bound: str = "exact",
+    **traits: Any,
+) -> Op:
+    """Register one of several ops that share their functions. Each takes the op's name first."""
+    infer, reference, lower = (functools.partial(f, name) for f in (infer, reference, lower))
+    return register(Contract(name, infer, reference, bound), lower, **traits)
+
+
 def arithmetic_text(arithmetic: Arithmetic) -> str:
     return ", ".join(f"{name}={value}" for name, value in arithmetic.items()) or "plain"
 

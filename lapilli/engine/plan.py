@@ -11,7 +11,16 @@ import numpy as np
 from lapilli.base.errors import ArgumentError, DTypeError, EngineMismatchError, ShapeError
 from lapilli.base.lru import Lru
 from lapilli.engine.bindings.device import FEATURES
-from lapilli.engine.call import Matrices, Request, apply, call_diverted, diversion, layouts, run
+from lapilli.engine.call import (
+    Matrices,
+    Request,
+    apply,
+    diversion,
+    layouts,
+    requests_of,
+    run,
+    tracer,
+)
 from lapilli.engine.contract import arithmetic_text
 from lapilli.engine.core import Core
 from lapilli.engine.dtypes import FLOAT32, FLOATS, INT32, DType
@@ -20,7 +29,6 @@ from lapilli.engine.lowering.lower import alternatives, lower
 from lapilli.engine.lowering.recipe import Recipe
 from lapilli.engine.lowering.target import Target
 from lapilli.engine.matrix import Matrix
-from lapilli.engine.runtime.memory import Storage
 
 PREFERENCES = ("fastest", "portable", "least-memory")
 _SLACK = 16  # a workspace may start at any byte, and temporaries start at multiples of 16
@@ -232,10 +240,6 @@ def make_plan(
     if not callable(op):
         raise DTypeError(f"plan: expected an op such as ops.linear, got {op!r}")
     given: list[Matrix] = []
-    requests: list[Request] = []
-
-    def hollow(spec: Spec) -> Matrix:
-        return Matrix(engine, Storage(spec.nbytes), Layout.dense(spec.shape, spec.dtype))
 
     def with_tracers(value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -244,22 +248,13 @@ def make_plan(
             raise DTypeError(f"plan: expected a Spec in the place of {type(value).__name__}")
         if not isinstance(value, Spec):
             return value
-        given.append(hollow(value))
+        given.append(tracer(engine, Layout.dense(value.shape, value.dtype)))
         return given[-1]
 
-    def note(request: Request) -> Matrices:
-        requests.append(request)
-        specs = [view and view.spec for view in layouts(request.inputs)]
-        return tuple(
-            None if spec is None else hollow(spec)
-            for spec in request.op.contract.outputs(specs, request.attributes)
-        )
-
-    call_diverted(
-        note,
+    requests = requests_of(
         lambda: op(
             *map(with_tracers, arguments), **{k: with_tracers(v) for k, v in keywords.items()}
-        ),
+        )
     )
     if len(requests) != 1 or requests[0].out is not None:
         raise ArgumentError(

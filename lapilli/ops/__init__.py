@@ -1,312 +1,194 @@
 """The ops. Each validates its arguments, records its work and returns without waiting.
 
-Names and keywords are NumPy's where it has the op, and else PyTorch's. Types are PyTorch's. Only
-the names in `__all__` are public.
+Names and keywords are NumPy's where it has the op, and else PyTorch's. Types are PyTorch's. The
+public ones are the functions that are imported here, and `random`.
 """
 
+import inspect as _inspect
 from typing import TYPE_CHECKING, Any
 
 from lapilli.base import spelling as _spelling
-from lapilli.ops import conv, index, norm, pool, random, reduce, shape
-from lapilli.ops.attention.attention import attention
-from lapilli.ops.attention.rope import rope, rotate
-from lapilli.ops.conv.convolution import conv1d, conv2d, conv_transpose2d
-from lapilli.ops.elementwise.activations import exp, gelu, log, relu, sigmoid, silu, sqrt, tanh
+from lapilli.ops import conv, index, norm, pool, random as random, reduce, shape
+from lapilli.ops.attention.attention import attention as attention
+from lapilli.ops.attention.rope import rope as rope, rotate as rotate
+from lapilli.ops.conv.convolution import (
+    conv1d as conv1d,
+    conv2d as conv2d,
+    conv_transpose2d as conv_transpose2d,
+)
+from lapilli.ops.elementwise.activations import (
+    exp as exp,
+    gelu as gelu,
+    log as log,
+    relu as relu,
+    sigmoid as sigmoid,
+    silu as silu,
+    sqrt as sqrt,
+    tanh as tanh,
+)
 from lapilli.ops.elementwise.binary import (
-    add,
-    arctan2,
-    bitwise_and,
-    bitwise_or,
-    bitwise_xor,
-    clip,
-    divide,
-    equal,
-    floor_divide,
-    fmod,
-    greater,
-    greater_equal,
-    less,
-    less_equal,
-    logical_and,
-    logical_or,
-    logical_xor,
-    maximum,
-    minimum,
-    multiply,
-    not_equal,
-    power,
-    remainder,
-    subtract,
+    add as add,
+    arctan2 as arctan2,
+    bitwise_and as bitwise_and,
+    bitwise_or as bitwise_or,
+    bitwise_xor as bitwise_xor,
+    clip as clip,
+    divide as divide,
+    equal as equal,
+    floor_divide as floor_divide,
+    fmod as fmod,
+    greater as greater,
+    greater_equal as greater_equal,
+    less as less,
+    less_equal as less_equal,
+    logical_and as logical_and,
+    logical_or as logical_or,
+    logical_xor as logical_xor,
+    maximum as maximum,
+    minimum as minimum,
+    multiply as multiply,
+    not_equal as not_equal,
+    power as power,
+    remainder as remainder,
+    subtract as subtract,
 )
-from lapilli.ops.elementwise.copies import concat, copy
-from lapilli.ops.elementwise.dropout import dropout
-from lapilli.ops.elementwise.functions import where
+from lapilli.ops.elementwise.copies import concat as concat, copy as copy
+from lapilli.ops.elementwise.dropout import dropout as dropout
+from lapilli.ops.elementwise.functions import where as where
 from lapilli.ops.elementwise.unary import (
-    abs,
-    arccos,
-    arccosh,
-    arcsin,
-    arcsinh,
-    arctan,
-    arctanh,
-    ceil,
-    cos,
-    cosh,
-    erf,
-    expm1,
-    floor,
-    invert,
-    isfinite,
-    isinf,
-    isnan,
-    leaky_relu,
-    log1p,
-    log2,
-    log10,
-    logical_not,
-    negative,
-    reciprocal,
-    round,
-    rsqrt,
-    sign,
-    sin,
-    sinh,
-    softplus,
-    square,
-    tan,
-    trunc,
+    abs as abs,
+    arccos as arccos,
+    arccosh as arccosh,
+    arcsin as arcsin,
+    arcsinh as arcsinh,
+    arctan as arctan,
+    arctanh as arctanh,
+    ceil as ceil,
+    cos as cos,
+    cosh as cosh,
+    erf as erf,
+    expm1 as expm1,
+    floor as floor,
+    invert as invert,
+    isfinite as isfinite,
+    isinf as isinf,
+    isnan as isnan,
+    leaky_relu as leaky_relu,
+    log1p as log1p,
+    log2 as log2,
+    log10 as log10,
+    logical_not as logical_not,
+    negative as negative,
+    reciprocal as reciprocal,
+    round as round,
+    rsqrt as rsqrt,
+    sign as sign,
+    sin as sin,
+    sinh as sinh,
+    softplus as softplus,
+    square as square,
+    tan as tan,
+    trunc as trunc,
 )
-from lapilli.ops.experts.products import expert_glu, expert_linear
-from lapilli.ops.experts.routing import route
-from lapilli.ops.image.grid_sample import grid_sample
-from lapilli.ops.image.interpolate import interpolate, resample
-from lapilli.ops.index.gather import embedding, one_hot, take, take_along_axis
-from lapilli.ops.index.masks import nonzero
-from lapilli.ops.linear.einsum import einsum
-from lapilli.ops.linear.products import linear, linear_backward, matmul
+from lapilli.ops.experts.products import expert_glu as expert_glu, expert_linear as expert_linear
+from lapilli.ops.experts.routing import route as route
+from lapilli.ops.image.grid_sample import grid_sample as grid_sample
+from lapilli.ops.image.interpolate import interpolate as interpolate, resample as resample
+from lapilli.ops.index.gather import (
+    embedding as embedding,
+    one_hot as one_hot,
+    take as take,
+    take_along_axis as take_along_axis,
+)
+from lapilli.ops.index.masks import nonzero as nonzero
+from lapilli.ops.linear.einsum import einsum as einsum
+from lapilli.ops.linear.products import (
+    linear as linear,
+    linear_backward as linear_backward,
+    matmul as matmul,
+)
 from lapilli.ops.make.constants import (
-    arange,
-    empty_like,
-    eye,
-    full,
-    full_like,
-    ones,
-    ones_like,
-    tril,
-    triu,
-    zeros,
-    zeros_like,
+    arange as arange,
+    empty_like as empty_like,
+    eye as eye,
+    full as full,
+    full_like as full_like,
+    ones as ones,
+    ones_like as ones_like,
+    tril as tril,
+    triu as triu,
+    zeros as zeros,
+    zeros_like as zeros_like,
 )
-from lapilli.ops.norm.batch_norm import batch_norm
+from lapilli.ops.norm.batch_norm import batch_norm as batch_norm
 from lapilli.ops.norm.gradients import (
-    group_norm_backward,
-    instance_norm_backward,
-    layer_norm_backward,
-    rms_norm_backward,
+    group_norm_backward as group_norm_backward,
+    instance_norm_backward as instance_norm_backward,
+    layer_norm_backward as layer_norm_backward,
+    rms_norm_backward as rms_norm_backward,
 )
-from lapilli.ops.norm.losses import cross_entropy
-from lapilli.ops.norm.normalize import normalize
+from lapilli.ops.norm.losses import cross_entropy as cross_entropy
+from lapilli.ops.norm.normalize import normalize as normalize
 from lapilli.ops.norm.norms import (
-    group_norm,
-    group_norm_with_stats,
-    instance_norm,
-    instance_norm_with_stats,
-    layer_norm,
-    layer_norm_with_stats,
-    rms_norm,
-    rms_norm_with_stats,
+    group_norm as group_norm,
+    group_norm_with_stats as group_norm_with_stats,
+    instance_norm as instance_norm,
+    instance_norm_with_stats as instance_norm_with_stats,
+    layer_norm as layer_norm,
+    layer_norm_with_stats as layer_norm_with_stats,
+    rms_norm as rms_norm,
+    rms_norm_with_stats as rms_norm_with_stats,
 )
-from lapilli.ops.norm.softmax import log_softmax, softmax
-from lapilli.ops.pool.pooling import avg_pool2d, max_pool2d
-from lapilli.ops.reduce.cumsum import cumsum
-from lapilli.ops.reduce.reductions import all, any, argmax, argmin, max, mean, min, prod, sum
-from lapilli.ops.reduce.statistics import logsumexp, std, var
-from lapilli.ops.shape.joins import concatenate, flatten, repeat, stack, tile
-from lapilli.ops.shape.padding import pad, roll
+from lapilli.ops.norm.softmax import log_softmax as log_softmax, softmax as softmax
+from lapilli.ops.pool.pooling import avg_pool2d as avg_pool2d, max_pool2d as max_pool2d
+from lapilli.ops.reduce.cumsum import cumsum as cumsum
+from lapilli.ops.reduce.reductions import (
+    all as all,
+    any as any,
+    argmax as argmax,
+    argmin as argmin,
+    max as max,
+    mean as mean,
+    min as min,
+    prod as prod,
+    sum as sum,
+)
+from lapilli.ops.reduce.statistics import logsumexp as logsumexp, std as std, var as var
+from lapilli.ops.shape.joins import (
+    concatenate as concatenate,
+    flatten as flatten,
+    repeat as repeat,
+    stack as stack,
+    tile as tile,
+)
+from lapilli.ops.shape.padding import pad as pad, roll as roll
 from lapilli.ops.shape.views import (
-    broadcast_to,
-    expand_dims,
-    flip,
-    moveaxis,
-    ravel,
-    reshape,
-    split,
-    squeeze,
-    swapaxes,
-    transpose,
+    broadcast_to as broadcast_to,
+    expand_dims as expand_dims,
+    flip as flip,
+    moveaxis as moveaxis,
+    ravel as ravel,
+    reshape as reshape,
+    split as split,
+    squeeze as squeeze,
+    swapaxes as swapaxes,
+    transpose as transpose,
 )
-from lapilli.ops.sort.sorting import argsort, sort, topk
+from lapilli.ops.sort.sorting import argsort as argsort, sort as sort, topk as topk
 
 absolute = abs
-
-__all__ = [
-    "abs",
-    "absolute",
-    "add",
-    "all",
-    "any",
-    "arange",
-    "arccos",
-    "arccosh",
-    "arcsin",
-    "arcsinh",
-    "arctan",
-    "arctan2",
-    "arctanh",
-    "argmax",
-    "argmin",
-    "argsort",
-    "attention",
-    "avg_pool2d",
-    "batch_norm",
-    "bitwise_and",
-    "bitwise_or",
-    "bitwise_xor",
-    "broadcast_to",
-    "ceil",
-    "clip",
-    "concat",
-    "concatenate",
-    "conv1d",
-    "conv2d",
-    "conv_transpose2d",
-    "copy",
-    "cos",
-    "cosh",
-    "cross_entropy",
-    "cumsum",
-    "divide",
-    "dropout",
-    "einsum",
-    "embedding",
-    "empty_like",
-    "equal",
-    "erf",
-    "exp",
-    "expand_dims",
-    "expert_glu",
-    "expert_linear",
-    "expm1",
-    "eye",
-    "flatten",
-    "flip",
-    "floor",
-    "floor_divide",
-    "fmod",
-    "full",
-    "full_like",
-    "gelu",
-    "greater",
-    "greater_equal",
-    "grid_sample",
-    "group_norm",
-    "group_norm_backward",
-    "group_norm_with_stats",
-    "instance_norm",
-    "instance_norm_backward",
-    "instance_norm_with_stats",
-    "interpolate",
-    "invert",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "layer_norm",
-    "layer_norm_backward",
-    "layer_norm_with_stats",
-    "leaky_relu",
-    "less",
-    "less_equal",
-    "linear",
-    "linear_backward",
-    "log",
-    "log1p",
-    "log2",
-    "log10",
-    "log_softmax",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "logsumexp",
-    "matmul",
-    "max",
-    "max_pool2d",
-    "maximum",
-    "mean",
-    "min",
-    "minimum",
-    "moveaxis",
-    "multiply",
-    "negative",
-    "nonzero",
-    "normalize",
-    "not_equal",
-    "one_hot",
-    "ones",
-    "ones_like",
-    "pad",
-    "power",
-    "prod",
-    "random",
-    "ravel",
-    "reciprocal",
-    "relu",
-    "remainder",
-    "repeat",
-    "resample",
-    "reshape",
-    "rms_norm",
-    "rms_norm_backward",
-    "rms_norm_with_stats",
-    "roll",
-    "rope",
-    "rotate",
-    "round",
-    "route",
-    "rsqrt",
-    "sigmoid",
-    "sign",
-    "silu",
-    "sin",
-    "sinh",
-    "softmax",
-    "softplus",
-    "sort",
-    "split",
-    "sqrt",
-    "square",
-    "squeeze",
-    "stack",
-    "std",
-    "subtract",
-    "sum",
-    "swapaxes",
-    "take",
-    "take_along_axis",
-    "tan",
-    "tanh",
-    "tile",
-    "topk",
-    "transpose",
-    "tril",
-    "triu",
-    "trunc",
-    "var",
-    "where",
-    "zeros",
-    "zeros_like",
-]
-
-for _name in __all__:
-    if _name != "random":
-        _op = globals()[_name] = _spelling.explained(globals()[_name], _name)
-        _op.__module__, _op.__qualname__ = __name__, _name  # where pickle looks for it
 
 # These subpackages have the names of other libraries' functions. `__getattr__` gives the advice.
 _GUESSED = ("conv", "index", "norm", "pool", "reduce", "shape")
 del conv, index, norm, pool, reduce, shape
 
-if not TYPE_CHECKING:  # a checker must still know which names there are
+if not TYPE_CHECKING:  # A checker goes by the imports, and so still finds a misspelt name.
+    _functions = {name: value for name, value in globals().items() if _inspect.isfunction(value)}
+    __all__ = sorted([*_functions, "random"])
+
+    for _name, _function in _functions.items():
+        _op = globals()[_name] = _spelling.explained(_function, _name)
+        _op.__module__, _op.__qualname__ = __name__, _name  # where pickle looks for it
 
     def __getattr__(name: str) -> Any:
         if name in _GUESSED:

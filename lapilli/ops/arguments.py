@@ -106,6 +106,14 @@ def pair(value: Any, op: str, name: str, least: int) -> tuple[int, int]:
     return integer(items[0], op, name, least), integer(items[-1], op, name, least)
 
 
+def sides(padding: Any, op: str, *, may_be_negative: bool = False) -> tuple[int, ...]:
+    """Return an image's padding as (top, left, bottom, right), from one, two or four numbers."""
+    if isinstance(padding, list | tuple) and len(padding) == 4:
+        least = None if may_be_negative else 0
+        return tuple([integer(side, op, "padding", least) for side in padding])
+    return pair(padding, op, "padding", 0) * 2
+
+
 def wanted_outputs(mask: Any, op: str, results: dict[str, bool]) -> tuple[bool, ...]:
     """A backward op's `output_mask`. `results` says which of its results can be computed."""
     if mask is None:

@@ -4,29 +4,8 @@ A trace names its ops by contract, so every op registers. A software driver's lo
 """
 
 from lapilli.ops.attention import cache_write, paged
-from lapilli.ops.elementwise import mathematics
 from lapilli.ops.fused import chains, norms, projections, writes
 from lapilli.ops.fused import products as fused_products
 from lapilli.ops.recurrent import convolution, delta_rule
 from lapilli.ops.sampling import sample
 from lapilli.ops.software import attention, products, quantized, rows, windows, winograd
-
-MODULES = (
-    cache_write,
-    paged,
-    convolution,
-    delta_rule,
-    sample,
-    mathematics,
-    chains,
-    norms,
-    projections,
-    writes,
-    fused_products,
-    attention,
-    products,
-    quantized,
-    rows,
-    windows,
-    winograd,
-)

@@ -63,8 +63,7 @@ def _draw(op: Op, numbers: Any, size: Any, dtype: Any, seed: Any, engine: Any) -
     name = op.contract.name
     attributes = {"shape": as_shape(size, name), "dtype": dtypes.resolve(dtype, name).name}
     scalars, engine = {"seed": arguments.seed(seed, name)}, engine_or_default(engine, name)
-    result: Matrix = apply(op, (), attributes | numbers, scalars, engine=engine)[0]
-    return result
+    return apply(op, (), attributes | numbers, scalars, engine=engine)[0]
 
 
 def __getattr__(name: str) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from lapilli import Engine, Matrix
 from lapilli.bench.timing import Work
 from lapilli.bench.workloads import Workload
-from lapilli.engine.call import Matrices, Request, diverted, layouts
+from lapilli.engine.call import layouts, requests_of
 from lapilli.engine.contract import excess
 from lapilli.engine.engine import core_of
 
@@ -48,15 +48,7 @@ def _keeps_contract(
     work: Callable[[], Matrix], arrays: Sequence[Any], samples: Sequence[Any]
 ) -> bool:
     """Hold the timed call itself to its contract, on the workload's samples."""
-    requests: list[Request] = []
-
-    def note(request: Request) -> Matrices:
-        requests.append(request)
-        return (None,)
-
-    with diverted(note):
-        work()
-    (engine, op, inputs, attributes, scalars, _), result = requests[0], work().numpy()
+    (engine, op, inputs, attributes, scalars, _), result = requests_of(work)[0], work().numpy()
     with core_of(engine).using("bench"):
         recipe = core_of(engine).planner.recipe(op, layouts(inputs), attributes)
     parts = [array[sample] for array, sample in zip(arrays, samples, strict=False)]

@@ -45,8 +45,7 @@ def conv2d(
     attributes["padding"] = _padding(padding, weight, attributes)
     attributes["activation"] = fused_activation(activation, "conv2d")
     attributes |= arguments.rounding(round_inputs, "conv2d")
-    result: Matrix = apply(CONV2D, (x, weight, bias), attributes)[0]
-    return result
+    return apply(CONV2D, (x, weight, bias), attributes)[0]
 
 
 def conv1d(
@@ -64,10 +63,8 @@ def conv1d(
 
     `padding` is a number, `(left, right)`, "valid" or "same".
     """
-    if (arguments.matrix(x, "conv1d").ndim, arguments.matrix(weight, "conv1d", "weight").ndim) != (
-        3,
-        3,
-    ):
+    x, weight = arguments.matrix(x, "conv1d"), arguments.matrix(weight, "conv1d", "weight")
+    if x.ndim != 3 or weight.ndim != 3:
         raise ShapeError(
             f"conv1d: x [N, C, length] and weight both need rank 3 (x {list(x.shape)}, weight "
             f"{list(weight.shape)})"
@@ -112,10 +109,7 @@ def conv_transpose2d(
     """
     op = "conv_transpose2d"
     attributes = _geometry(op, stride, dilation, groups)
-    if isinstance(padding, list | tuple) and len(padding) == 4:
-        sides = tuple(arguments.integer(side, op, "padding") for side in padding)
-    else:
-        sides = arguments.pair(padding, op, "padding", 0) * 2
+    sides = arguments.sides(padding, op, may_be_negative=True)
     more = arguments.pair(output_padding, op, "output_padding", 0)
     if any(
         n >= max(*rest)
@@ -123,8 +117,7 @@ def conv_transpose2d(
     ):
         raise ArgumentError(f"{op}: output_padding {more} must be below the stride or the dilation")
     attributes["padding"] = (*sides[:2], sides[2] - more[0], sides[3] - more[1])
-    result: Matrix = apply(CONV_TRANSPOSE2D, (x, weight, bias), attributes)[0]
-    return result
+    return apply(CONV_TRANSPOSE2D, (x, weight, bias), attributes)[0]
 
 
 def _geometry(op: str, stride: Any, dilation: Any, groups: Any) -> dict[str, Any]:
@@ -136,10 +129,8 @@ def _geometry(op: str, stride: Any, dilation: Any, groups: Any) -> dict[str, Any
 
 
 def _padding(padding: Any, weight: Matrix, geometry: dict[str, Any]) -> Sides:
-    if isinstance(padding, list | tuple) and len(padding) == 4:
-        return tuple(arguments.integer(side, "conv2d", "padding", 0) for side in padding)
     if not isinstance(padding, str):
-        return arguments.pair(padding, "conv2d", "padding", 0) * 2
+        return arguments.sides(padding, "conv2d")
     if padding not in ("same", "valid"):
         raise ArgumentError(f"conv2d: padding as text is 'same' or 'valid', not {padding!r}")
     if padding == "same" and geometry["stride"] != (1, 1):

@@ -61,8 +61,7 @@ def sqrt(x: Matrix) -> Matrix:
 
 
 def _unary(name: str, x: Matrix) -> Matrix:
-    result: Matrix = apply(FUNCTIONS[name].op, (x,))[0]
-    return result
+    return apply(FUNCTIONS[name].op, (x,))[0]
 
 
 def fused_activation(value: Any, op: str) -> str | None:

@@ -25,8 +25,7 @@ def concat(matrices: Sequence[Matrix], axis: int = 0) -> Matrix:
     """
     matrices = several(matrices, "concat")
     attributes = {"axis": arguments.integer(axis, "concat", "axis")}
-    result: Matrix = apply(CONCAT, tuple(matrices), attributes)[0]
-    return result
+    return apply(CONCAT, tuple(matrices), attributes)[0]
 
 
 def several(matrices: Any, op: str) -> tuple[Matrix, ...]:
@@ -45,8 +44,7 @@ def copy(x: Matrix) -> Matrix:
 
 def convert(x: Matrix, dtype: DType) -> Matrix:
     """A contiguous copy of `x` as `dtype`."""
-    result: Matrix = apply(COPY, (x,), {"dtype": dtype.name})[0]
-    return result
+    return apply(COPY, (x,), {"dtype": dtype.name})[0]
 
 
 def assign(target: Matrix, value: Matrix) -> None:
@@ -84,8 +82,7 @@ def to_engine(x: Matrix, engine: Any) -> Matrix:
 
 def zeros_of(engine: Engine, spec: Spec) -> Matrix:
     attributes = {"shape": spec.shape, "dtype": spec.dtype.name}
-    result: Matrix = apply(ZEROS, (), attributes, engine=engine)[0]
-    return result
+    return apply(ZEROS, (), attributes, engine=engine)[0]
 
 
 def converted(x: Array, dtype: str) -> Expected:

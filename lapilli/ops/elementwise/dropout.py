@@ -32,8 +32,7 @@ def dropout(x: Matrix, p: float, *, training: bool = True, seed: int | None = No
     seed = arguments.seed(seed, "dropout")
     if seed is None and not (training and 0 < p < 1):
         seed = 0  # there is no mask, so nothing is taken from the engine's stream
-    result: Matrix = apply(DROPOUT, (x,), attributes, {"seed": seed})[0]
-    return result
+    return apply(DROPOUT, (x,), attributes, {"seed": seed})[0]
 
 
 def _threshold(p: float) -> int:

@@ -41,8 +41,7 @@ def grid_sample(
         "padding_mode": arguments.choice(padding_mode, op, "padding_mode", _PADDINGS),
         "align_corners": arguments.flag(align_corners or False, op, "align_corners"),
     }
-    result: Matrix = apply(GRID_SAMPLE, (x, grid), attributes)[0]
-    return result
+    return apply(GRID_SAMPLE, (x, grid), attributes)[0]
 
 
 def _infer(x: Spec, grid: Spec, **attributes: Any) -> Spec:

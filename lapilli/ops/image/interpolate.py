@@ -70,8 +70,7 @@ def interpolate(
         "align_corners": arguments.flag(align_corners or False, op, "align_corners"),
         "antialias": arguments.flag(antialias, op, "antialias"),
     }
-    result: Matrix = apply(INTERPOLATE, (x,), attributes)[0]
-    return result
+    return apply(INTERPOLATE, (x,), attributes)[0]
 
 
 def resample(
@@ -105,8 +104,7 @@ def resample(
         "cubic_a": arguments.real(cubic_a, op, "cubic_a", -4, 4),
         "exclude_outside": arguments.flag(exclude_outside, op, "exclude_outside"),
     }
-    result: Matrix = apply(RESAMPLE, (x,), attributes)[0]
-    return result
+    return apply(RESAMPLE, (x,), attributes)[0]
 
 
 class _Axis(NamedTuple):

@@ -29,8 +29,7 @@ FEW_WRITES = 64  # each can afford to look at all the later ones
 
 def pick(x: Matrix, indices: Sequence[Matrix]) -> Matrix:
     """`x[*indices]`."""
-    result: Matrix = apply(INDEX, (x, *indices))[0]
-    return result
+    return apply(INDEX, (x, *indices))[0]
 
 
 def scatter(x: Matrix, value: Matrix, indices: Sequence[Matrix]) -> None:

@@ -37,8 +37,7 @@ def embedding(indices: Matrix, table: Matrix | QuantizedMatrix) -> Matrix:
         op, inputs = REGISTRY["quantized_embedding"], (indices, words_of(table))
     else:
         op, inputs, attributes = EMBEDDING, (indices, table), {}
-    result: Matrix = apply(op, inputs, attributes)[0]
-    return result
+    return apply(op, inputs, attributes)[0]
 
 
 def take(x: Matrix, indices: Matrix | ArrayLike, axis: int | None = None) -> Matrix:
@@ -64,8 +63,7 @@ def one_hot(indices: Matrix, num_classes: int, dtype: DTypeLike = "int32") -> Ma
         "classes": arguments.integer(num_classes, "one_hot", "num_classes", 1),
         "dtype": dtypes.resolve(dtype, "one_hot").name,
     }
-    result: Matrix = apply(ONE_HOT, (indices,), attributes)[0]
-    return result
+    return apply(ONE_HOT, (indices,), attributes)[0]
 
 
 def index_matrix(indices: Any, x: Matrix, axis: int, op: str) -> Matrix:
@@ -102,8 +100,7 @@ def _gathered(op: Op, name: str, x: Matrix, given: Any, axis: int | None) -> Mat
             for m in (x, indices)
             for wanted in [(*shape[:axis], m.shape[axis], *shape[axis:])]
         )
-    result: Matrix = apply(op, (x, indices), {"axis": axis})[0]
-    return result
+    return apply(op, (x, indices), {"axis": axis})[0]
 
 
 def check_indices(op: str, indices: Spec, entries: int) -> None:

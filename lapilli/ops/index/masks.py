@@ -47,8 +47,7 @@ def flat_true(mask: Matrix, count: int, *, broadcasts: bool = False) -> Matrix:
     With `broadcasts`, a lone true element is no fault, and its index is repeated.
     """
     attributes = {"count": count, "broadcasts": True} if broadcasts else {"count": count}
-    result: Matrix = apply(NONZERO, (mask,), attributes)[0]
-    return result
+    return apply(NONZERO, (mask,), attributes)[0]
 
 
 def coordinates(mask: Matrix, count: int, *, broadcasts: bool = False) -> tuple[Matrix, ...]:

@@ -102,8 +102,7 @@ def arange(
             raise LimitError(f"arange: the range from {start} to {stop:.0f} does not fit int32")
     attributes, scalars = {"shape": (count,), "dtype": target.name}, {"start": start, "step": step}
     engine = engine_or_default(engine, "arange")
-    result: Matrix = apply(ARANGE, (), attributes, scalars, engine=engine)[0]
-    return result
+    return apply(ARANGE, (), attributes, scalars, engine=engine)[0]
 
 
 def eye(
@@ -158,8 +157,7 @@ def _filled(engine: Engine, shape: Sizes, value: Any, dtype: DTypeLike | None, o
     target = dtypes.natural(array) if wanted is None else wanted
     scalars = {"value": arguments.element(array, target, op)}
     attributes = {"shape": sizes, "dtype": target.name}
-    result: Matrix = apply(FULL, (), attributes, scalars, engine=engine)[0]
-    return result
+    return apply(FULL, (), attributes, scalars, engine=engine)[0]
 
 
 def _reference_full(*, shape: Shape, dtype: str, value: float) -> Expected:

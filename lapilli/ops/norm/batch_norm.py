@@ -31,8 +31,7 @@ def batch_norm(
     >>> ops.batch_norm(x, running_mean, running_var, weight, bias)
     """
     attributes = {"eps": arguments.real(eps, "batch_norm", "eps", 0)}
-    result: Matrix = apply(BATCH_NORM, (x, running_mean, running_var, weight, bias), attributes)[0]
-    return result
+    return apply(BATCH_NORM, (x, running_mean, running_var, weight, bias), attributes)[0]
 
 
 def _infer(

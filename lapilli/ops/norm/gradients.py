@@ -1,6 +1,5 @@
 """The backward ops of the row norms."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from lapilli.base.errors import DTypeError
 from lapilli.base.integers import ceil_div
 from lapilli.engine.call import Matrices, apply
-from lapilli.engine.contract import UNIT, Contract, Expected, Op, register
+from lapilli.engine.contract import UNIT, Expected, register_shared
 from lapilli.engine.dtypes import FLOAT32, Array
 from lapilli.engine.layout import Layout, Spec
 from lapilli.engine.lowering.builder import Builder
@@ -104,10 +103,7 @@ def _call(op: str, inputs: Matrices, output_mask: Mask, **axes: int) -> Matrices
     if op != "rms_norm_backward":
         possible["dbias"] = True
     mask = arguments.wanted_outputs(output_mask, op, possible)
-    results: Matrices = apply(
-        BACKWARDS[op], inputs, {**checked_axes(op, axes), "output_mask": mask}
-    )
-    return results
+    return apply(BACKWARDS[op], inputs, {**checked_axes(op, axes), "output_mask": mask})
 
 
 def _with_mean(op: str, operands: Sequence[Any]) -> Sequence[Any]:
@@ -260,12 +256,7 @@ def _depth(b: Builder, workers: teams.Teams, grid: Layout, large: Sequence[Layou
     return options[b.choose("partitions", list(options))]
 
 
-def _define(op: str) -> Op:
-    infer, reference, lower = (functools.partial(f, op) for f in (_infer, _reference, _lower))
-    return register(Contract(op, infer, reference, f"for each sum, {bounds.SUM_BOUND}"), lower)
-
-
 BACKWARDS = {
-    f"{norm}_backward": _define(f"{norm}_backward")
-    for norm in ("layer_norm", "rms_norm", "group_norm", "instance_norm")
+    op: register_shared(op, _infer, _reference, _lower, f"for each sum, {bounds.SUM_BOUND}")
+    for op in (f"{kind}_norm_backward" for kind in ("layer", "rms", "group", "instance"))
 }

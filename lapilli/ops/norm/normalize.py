@@ -31,8 +31,7 @@ def normalize(x: Matrix, p: float = 2, axis: int = -1, eps: float = 1e-12) -> Ma
         "axis": arguments.integer(axis, "normalize", "axis"),
         "eps": arguments.real(eps, "normalize", "eps", 0),
     }
-    result: Matrix = apply(NORMALIZE, (x,), attributes)[0]
-    return result
+    return apply(NORMALIZE, (x,), attributes)[0]
 
 
 def _infer(x: Spec, *, p: int, axis: int, eps: float) -> Spec:

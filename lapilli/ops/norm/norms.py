@@ -1,12 +1,11 @@
 """LayerNorm, RMSNorm, GroupNorm and InstanceNorm: one kernel, and a contract for each."""
 
-import functools
 from typing import Any
 
 import numpy as np
 
 from lapilli.engine.call import apply
-from lapilli.engine.contract import UNIT, Contract, Expected, Op, register
+from lapilli.engine.contract import UNIT, Expected, register_shared
 from lapilli.engine.dtypes import CODES, Array
 from lapilli.engine.layout import Layout, Spec
 from lapilli.engine.lowering.builder import Builder
@@ -115,8 +114,7 @@ def _call(
     op: str, inputs: tuple[Matrix | None, ...], eps: float, **axes: int
 ) -> tuple[Matrix, ...]:
     attributes = {"eps": arguments.real(eps, op, "eps", 0), **checked_axes(op, axes)}
-    results: tuple[Matrix, ...] = apply(NORMS[op], inputs, attributes)
-    return results
+    return apply(NORMS[op], inputs, attributes)
 
 
 def _returned(op: str, rows: Rows, y: Any, mean: Any, rstd: Any) -> Any:
@@ -224,13 +222,8 @@ def _lower(op: str, b: Builder, *views: Any, **attributes: Any) -> None:
     lower_norm(b, op, *views, **attributes)
 
 
-def _define(op: str) -> Op:
-    infer, reference, lower = (functools.partial(f, op) for f in (_infer, _reference, _lower))
-    return register(Contract(op, infer, reference, _BOUND), lower)
-
-
 NORMS = {
-    norm + suffix: _define(norm + suffix)
+    norm + suffix: register_shared(norm + suffix, _infer, _reference, _lower, _BOUND)
     for norm in ("layer_norm", "rms_norm", "group_norm", "instance_norm")
     for suffix in ("", "_with_stats")
 }

@@ -1,11 +1,9 @@
 """softmax and its logarithm."""
 
-import functools
-
 import numpy as np
 
 from lapilli.engine.call import apply
-from lapilli.engine.contract import UNIT, Contract, Expected, Op, register
+from lapilli.engine.contract import UNIT, Expected, register_shared
 from lapilli.engine.dtypes import Array
 from lapilli.engine.layout import Layout, Spec, resolve_axis
 from lapilli.engine.lowering.builder import Builder
@@ -24,15 +22,13 @@ def softmax(x: Matrix, axis: int = -1) -> Matrix:
     >>> probabilities = ops.softmax(logits)
     """
     attributes = {"axis": arguments.integer(axis, "softmax", "axis")}
-    result: Matrix = apply(SOFTMAX, (x,), attributes)[0]
-    return result
+    return apply(SOFTMAX, (x,), attributes)[0]
 
 
 def log_softmax(x: Matrix, axis: int = -1) -> Matrix:
     """The logarithm of `softmax`, finite even where that rounds to zero."""
     attributes = {"axis": arguments.integer(axis, "log_softmax", "axis")}
-    result: Matrix = apply(LOG_SOFTMAX, (x,), attributes)[0]
-    return result
+    return apply(LOG_SOFTMAX, (x,), attributes)[0]
 
 
 def _infer(op: str, x: Spec, *, axis: int) -> Spec:
@@ -42,7 +38,7 @@ def _infer(op: str, x: Spec, *, axis: int) -> Spec:
     return x
 
 
-def _reference(logarithm: bool, x: Array, *, axis: int) -> Expected:
+def _reference(op: str, x: Array, *, axis: int) -> Expected:
     rows = np.atleast_1d(bounds.wide(x))
     below = rows - rows.max(axis, keepdims=True, initial=-np.inf)
     total = np.exp(below).sum(axis, keepdims=True)
@@ -52,25 +48,22 @@ def _reference(logarithm: bool, x: Array, *, axis: int) -> Expected:
     own = (16 + 6 * depth) * UNIT
     shared = np.nansum(share * own, axis, keepdims=True)
     shared += bounds.sum_error(rows.shape[axis], np.asarray(4.0))
-    if logarithm:
+    if op == "log_softmax":
         value, error = below - np.log(total), shared + UNIT * (2 * depth + 8 * np.log(total))
     else:
         value, error = share, share * (own + shared) + 2.0**-125
     return Expected(value.reshape(x.shape), np.nan_to_num(error).reshape(x.shape))
 
 
-def _lower(logarithm: bool, b: Builder, x: Layout, y: Layout, *, axis: int) -> None:
+def _lower(op: str, b: Builder, x: Layout, y: Layout, *, axis: int) -> None:
     x, y = (strided.rows_along(b, view.view(*view.shape or (1,)), axis) for view in (x, y))
     workers = teams.choose(b, x, hold=True)
-    teams.measure_and_apply(b, KERNEL, workers, {"x": x}, {"y": y}, None, {"LOGARITHM": logarithm})
-
-
-def _define(name: str, logarithm: bool, bound: str) -> Op:
-    infer, reference = functools.partial(_infer, name), functools.partial(_reference, logarithm)
-    lower = functools.partial(_lower, logarithm)
-    return register(Contract(name, infer, reference, bound), lower, in_place=True)
+    constants = {"LOGARITHM": op == "log_softmax"}
+    teams.measure_and_apply(b, KERNEL, workers, {"x": x}, {"y": y}, None, constants)
 
 
 _BOUND = "about (2 min(n, 8192) + 64 + 6 (max - x)) * 2^-24"
-SOFTMAX = _define("softmax", False, f"{_BOUND} of the result")
-LOG_SOFTMAX = _define("log_softmax", True, _BOUND)
+SOFTMAX = register_shared(
+    "softmax", _infer, _reference, _lower, f"{_BOUND} of the result", in_place=True
+)
+LOG_SOFTMAX = register_shared("log_softmax", _infer, _reference, _lower, _BOUND, in_place=True)

@@ -6,7 +6,7 @@ from typing import Any
 from lapilli.engine.call import apply
 from lapilli.engine.matrix import Matrix
 from lapilli.ops.case import Case, Input
-from lapilli.ops.pool.pooling import POOLS
+from lapilli.ops.pool.pooling import AVG_POOL, MAX_POOL
 
 
 def _any_padding(kind: str, x: Input, window: tuple[int, int], **keywords: Any) -> Case:
@@ -15,7 +15,7 @@ def _any_padding(kind: str, x: Input, window: tuple[int, int], **keywords: Any) 
     def call(x: Matrix, window: tuple[int, int], **given: Any) -> Any:
         usual = {"kernel_size": window, "stride": window, "dilation": (1, 1), "ceil_mode": False}
         counted = {"count_include_pad": True} if kind == "avg" else {}
-        return apply(POOLS[kind], (x,), usual | counted | given)[0]
+        return apply(AVG_POOL if kind == "avg" else MAX_POOL, (x,), usual | counted | given)[0]
 
     return Case(f"{kind}_pool", x, window, call=call, **keywords)
 

@@ -9,7 +9,7 @@ import numpy as np
 from lapilli.base.errors import ArgumentError, DTypeError, LimitError, ShapeError
 from lapilli.base.integers import ceil_div, power_of_two
 from lapilli.engine.call import apply
-from lapilli.engine.contract import Contract, Expected, Op, register
+from lapilli.engine.contract import Expected, register_shared
 from lapilli.engine.dtypes import BOOL, FLOAT32, INT32, Array
 from lapilli.engine.layout import Layout, Shape, Spec
 from lapilli.engine.lowering.builder import Builder
@@ -45,7 +45,7 @@ def max_pool2d(
     >>> ops.max_pool2d(x, 3, stride=2, padding=1)
     """
     attributes = _attributes("max_pool2d", kernel_size, stride, padding, dilation, ceil_mode)
-    return _pool("max", x, _within_half("max_pool2d", attributes))
+    return apply(MAX_POOL, (x,), attributes)[0]
 
 
 def avg_pool2d(
@@ -64,17 +64,19 @@ def avg_pool2d(
     overhang beyond the padding never counts.
     """
     attributes = _attributes("avg_pool2d", kernel_size, stride, padding, dilation, ceil_mode)
-    return _pool("avg", x, _within_half("avg_pool2d", attributes), count_include_pad)
+    counted = arguments.flag(count_include_pad, "avg_pool2d", "count_include_pad")
+    return apply(AVG_POOL, (x,), {**attributes, "count_include_pad": counted})[0]
 
 
 def _attributes(
     op: str, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: Any
 ) -> dict[str, Any]:
     window = arguments.pair(kernel_size, op, "kernel_size", 1)
-    if isinstance(padding, list | tuple) and len(padding) == 4:
-        sides = tuple([arguments.integer(side, op, "padding", 0) for side in padding])
-    else:
-        sides = arguments.pair(padding, op, "padding", 0) * 2
+    sides = arguments.sides(padding, op)
+    if any(side > size // 2 for side, size in zip(sides, window * 2, strict=True)):
+        raise ArgumentError(
+            f"{op}: padding {list(sides)} must be at most half of kernel_size {list(window)}"
+        )
     return {
         "kernel_size": window,
         "stride": window if stride is None else arguments.pair(stride, op, "stride", 1),
@@ -82,25 +84,6 @@ def _attributes(
         "dilation": arguments.pair(dilation, op, "dilation", 1),
         "ceil_mode": arguments.flag(ceil_mode, op, "ceil_mode"),
     }
-
-
-def _within_half(op: str, attributes: dict[str, Any]) -> dict[str, Any]:
-    padding, window = attributes["padding"], attributes["kernel_size"]
-    if any(side > size // 2 for side, size in zip(padding, window * 2, strict=True)):
-        raise ArgumentError(
-            f"{op}: padding {list(padding)} must be at most half of kernel_size {list(window)}"
-        )
-    return attributes
-
-
-def _pool(
-    kind: str, x: Matrix, attributes: dict[str, Any], count_include_pad: Any = None
-) -> Matrix:
-    if kind == "avg":
-        counted = arguments.flag(count_include_pad, "avg_pool2d", "count_include_pad")
-        attributes["count_include_pad"] = counted
-    result: Matrix = apply(POOLS[kind], (x,), attributes)[0]
-    return result
 
 
 @dataclass(frozen=True)
@@ -165,10 +148,9 @@ def _axes(
     return [axis(*column) for column in columns]
 
 
-def _infer(kind: str, x: Spec, **attributes: Any) -> Spec:
-    op = f"{kind}_pool2d"
+def _infer(op: str, x: Spec, **attributes: Any) -> Spec:
     arguments.require(op, x=x)
-    if kind == "avg":
+    if op == "avg_pool2d":
         arguments.floating(op, x=x)
     elif x.dtype == BOOL:
         raise DTypeError(f"{op}: is not defined for bool matrices; use astype")
@@ -209,14 +191,14 @@ def _slide(x: Array, axis: _Axis, combine: np.ufunc, neutral: float) -> Array:
     return result.swapaxes(-1, -2)
 
 
-def _reference(kind: str, x: Array, **attributes: Any) -> Expected:
+def _reference(op: str, x: Array, **attributes: Any) -> Expected:
     down, across = _axes(x.shape, **attributes)
 
     def pooled(values: Array, combine: np.ufunc, neutral: float) -> Array:
         return _slide(_slide(values, across, combine, neutral), down, combine, neutral)
 
     values = bounds.wide(x)
-    if kind == "max":
+    if op == "max_pool2d":
         return Expected(pooled(values, np.maximum, -(2**31) if x.dtype == INT32 else -np.inf))
     counts = [a.taps_before(a.counted[1]) - a.taps_before(a.counted[0]) for a in (down, across)]
     divisor = np.maximum(np.outer(*counts), 1)
@@ -226,20 +208,20 @@ def _reference(kind: str, x: Array, **attributes: Any) -> Expected:
     return Expected(pooled(values, np.add, 0) / divisor, np.where(overflows, np.inf, error))
 
 
-def _lower(kind: str, b: Builder, x: Layout, y: Layout, **attributes: Any) -> None:
+def _lower(op: str, b: Builder, x: Layout, y: Layout, **attributes: Any) -> None:
     down, across = _axes(x.shape, **attributes)
     planes = y.size // (down.outputs * across.outputs)
     x, y = strided.reshaped(b, x, planes, *x.shape[-2:]), y.view(planes, *y.shape[-2:])
     way = b.choose("pool", _ways(b, down, across))
     if way != "separable":
         strip = _STRIP if way == "strips" else 1
-        _dispatch(b, kind, x, y, down, across, teams.Teams(1, b.group_size(), y.shape[2], strip))
+        _dispatch(b, op, x, y, down, across, teams.Teams(1, b.group_size(), y.shape[2], strip))
         return
     halfway = b.temporary(
         (planes, down.size, across.outputs), INT32 if x.dtype == INT32 else FLOAT32
     )
-    _along_rows(b, kind, x, halfway, across)
-    _along_rows(b, kind, halfway.move_last(1), y.move_last(1), down)
+    _along_rows(b, op, x, halfway, across)
+    _along_rows(b, op, halfway.move_last(1), y.move_last(1), down)
 
 
 @Overridable
@@ -261,21 +243,21 @@ def _ways(b: Builder, down: _Axis, across: _Axis) -> list[str]:
     return ["separable", *whole] if area > 256 else [*whole, "separable"]
 
 
-def _along_rows(b: Builder, kind: str, x: Layout, y: Layout, across: _Axis) -> None:
+def _along_rows(b: Builder, op: str, x: Layout, y: Layout, across: _Axis) -> None:
     """Pool along the last axis alone. A team shares a long window."""
     size = 1
     if across.reads > longest_lone_window(b):
         size = min(power_of_two(across.reads // 8), teams.largest_team(b.target))
     workers = teams.Teams(size, max(size, 64), y.shape[2], 1)
-    _dispatch(b, kind, x, y, _Axis(x.shape[1]), across, workers)
+    _dispatch(b, op, x, y, _Axis(x.shape[1]), across, workers)
 
 
 def _dispatch(
-    b: Builder, kind: str, x: Layout, y: Layout, down: _Axis, across: _Axis, workers: teams.Teams
+    b: Builder, op: str, x: Layout, y: Layout, down: _Axis, across: _Axis, workers: teams.Teams
 ) -> None:
     side = max(down.reads, across.reads)
     constants = {
-        "MAXIMUM": kind == "max",
+        "MAXIMUM": op == "max_pool2d",
         "DILATED": max(down.dilation, across.dilation) > 1,
         "SMALL": side if side <= 3 and workers.size == 1 else 0,
     }
@@ -285,10 +267,5 @@ def _dispatch(
     teams.dispatch(b, KERNEL, workers, views, push, constants, flops=cost)
 
 
-def _define(kind: str, bound: str) -> Op:
-    infer, reference = functools.partial(_infer, kind), functools.partial(_reference, kind)
-    contract = Contract(f"{kind}_pool2d", infer, reference, bound)
-    return register(contract, functools.partial(_lower, kind))
-
-
-POOLS = {"max": _define("max", "exact"), "avg": _define("avg", f"{bounds.SUM_BOUND}, over n")}
+MAX_POOL = register_shared("max_pool2d", _infer, _reference, _lower)
+AVG_POOL = register_shared("avg_pool2d", _infer, _reference, _lower, f"{bounds.SUM_BOUND}, over n")

@@ -37,8 +37,7 @@ def cumsum(x: Matrix, axis: int | None = None, *, exclusive: bool = False) -> Ma
         "axis": arguments.integer(axis, "cumsum", "axis"),
         "exclusive": arguments.flag(exclusive, "cumsum", "exclusive"),
     }
-    result: Matrix = apply(CUMSUM, (x,), attributes)[0]
-    return result
+    return apply(CUMSUM, (x,), attributes)[0]
 
 
 def _running_sums(x: Array, axis: int, exclusive: bool) -> Array:

@@ -1,7 +1,6 @@
 """Sums, means, products, extremes and truths over any axes."""
 
 import builtins
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,7 +10,7 @@ import numpy as np
 
 from lapilli.base.errors import DTypeError, LimitError, ShapeError
 from lapilli.engine.call import apply
-from lapilli.engine.contract import UNIT, Contract, Expected, Op, register
+from lapilli.engine.contract import UNIT, Expected, register_shared
 from lapilli.engine.dtypes import BOOL, FLOAT32, FLOATS, INT32, Array
 from lapilli.engine.layout import Layout, Shape, Spec, resolve_axis
 from lapilli.engine.lowering.builder import Builder
@@ -82,8 +81,7 @@ def argmax(x: Matrix, axis: int | None = None, keepdims: bool = False) -> Matrix
 
 
 def reduce(kind: str, x: Matrix, axis: GivenAxes = None, keepdims: bool = False) -> Matrix:
-    result: Matrix = apply(REDUCTIONS[kind], (x,), reduction(kind, axis, keepdims))[0]
-    return result
+    return apply(REDUCTIONS[kind], (x,), reduction(kind, axis, keepdims))[0]
 
 
 def reduction(op: str, axis: GivenAxes, keepdims: bool) -> dict[str, Any]:
@@ -260,15 +258,16 @@ def _stretches(
         yield replace(workers, width=width), start, x.narrow(2, start, width)
 
 
-def _define(kind: str, bound: str, **traits: Any) -> Op:
-    infer, reference = functools.partial(_infer, kind), functools.partial(_reference, kind)
-    contract = Contract(kind, infer, reference, bound)
-    return register(contract, functools.partial(_lower, kind), **traits)
-
-
 REDUCTIONS = {
-    "sum": _define("sum", bounds.SUM_BOUND, fault=_sum_overflow),
-    "mean": _define("mean", f"{bounds.SUM_BOUND}, over n"),
-    "prod": _define("prod", "(n + 8) * 2^-24 of the result", fault=_product_overflow),
-    **{kind: _define(kind, "exact") for kind in ("max", "min", "argmax", "argmin", *_TRUTHS)},
+    "sum": register_shared(
+        "sum", _infer, _reference, _lower, bounds.SUM_BOUND, fault=_sum_overflow
+    ),
+    "mean": register_shared("mean", _infer, _reference, _lower, f"{bounds.SUM_BOUND}, over n"),
+    "prod": register_shared(
+        "prod", _infer, _reference, _lower, "(n + 8) * 2^-24 of the result", fault=_product_overflow
+    ),
+    **{
+        kind: register_shared(kind, _infer, _reference, _lower)
+        for kind in ("max", "min", "argmax", "argmin", *_TRUTHS)
+    },
 }

@@ -1,6 +1,5 @@
 """Reductions that carry two numbers through one pass: variance, logsumexp and cross-entropy."""
 
-import functools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 
 from lapilli.base.errors import DTypeError, ShapeError
 from lapilli.engine.call import apply
-from lapilli.engine.contract import UNIT, Contract, Expected, register
+from lapilli.engine.contract import UNIT, Contract, Expected, register, register_shared
 from lapilli.engine.dtypes import FLOAT32, FLOATS, INT32, INT32_RANGE, Array
 from lapilli.engine.layout import Layout, Spec
 from lapilli.engine.lowering.builder import Builder
@@ -44,8 +43,7 @@ def std(x: Matrix, axis: GivenAxes = None, keepdims: bool = False, *, ddof: floa
 
 def logsumexp(x: Matrix, axis: GivenAxes = None, keepdims: bool = False) -> Matrix:
     """`log(sum(exp(x)))` over an axis, several, or all, with no overflow on the way."""
-    result: Matrix = apply(LOGSUMEXP, (x,), reduction("logsumexp", axis, keepdims))[0]
-    return result
+    return apply(LOGSUMEXP, (x,), reduction("logsumexp", axis, keepdims))[0]
 
 
 def class_losses(logits: Matrix, target: Matrix, axis: int, ignore_index: int) -> Matrix:
@@ -54,14 +52,12 @@ def class_losses(logits: Matrix, target: Matrix, axis: int, ignore_index: int) -
     if ignored not in INT32_RANGE:
         raise DTypeError(f"cross_entropy: ignore_index {ignored} does not fit int32")
     attributes = {"axis": axis, "ignore_index": ignored}
-    result: Matrix = apply(CROSS_ENTROPY, (logits, target), attributes)[0]
-    return result
+    return apply(CROSS_ENTROPY, (logits, target), attributes)[0]
 
 
 def _spread(op: str, x: Matrix, axis: GivenAxes, keepdims: bool, ddof: float) -> Matrix:
     attributes = {**reduction(op, axis, keepdims), "ddof": arguments.real(ddof, op, "ddof")}
-    result: Matrix = apply(SPREADS[op], (x,), attributes)[0]
-    return result
+    return apply(SPREADS[op], (x,), attributes)[0]
 
 
 def _infer(op: str, x: Spec, *, axis: Axes, keepdims: bool, ddof: float = 0) -> Spec:
@@ -113,8 +109,8 @@ def _log_sum_exp(rows: Array, less: Array | float) -> Expected:
     return Expected(value, np.where(np.isfinite(value), error, 0))
 
 
-def _reference_logsumexp(x: Array, *, axis: Axes, keepdims: bool) -> Expected:
-    return _log_sum_exp(bounds.wide(as_rows("logsumexp", x, axis, keepdims)), 0.0)
+def _reference_logsumexp(op: str, x: Array, *, axis: Axes, keepdims: bool) -> Expected:
+    return _log_sum_exp(bounds.wide(as_rows(op, x, axis, keepdims)), 0.0)
 
 
 def _reference_losses(logits: Array, target: Array, *, axis: int, ignore_index: int) -> Expected:
@@ -164,23 +160,10 @@ def _reduce(
 _SPREAD_BOUND = "that of a sum of the squares, and what the mean's own error moves"
 _EXPONENT_BOUND = "about (2 min(n, 8192) + 64 + 2 |result|) * 2^-24"
 SPREADS = {
-    op: register(
-        Contract(
-            op,
-            functools.partial(_infer, op),
-            functools.partial(_reference_spread, op),
-            _SPREAD_BOUND,
-        ),
-        functools.partial(_lower, op),
-    )
+    op: register_shared(op, _infer, _reference_spread, _lower, _SPREAD_BOUND)
     for op in ("var", "std")
 }
-LOGSUMEXP = register(
-    Contract(
-        "logsumexp", functools.partial(_infer, "logsumexp"), _reference_logsumexp, _EXPONENT_BOUND
-    ),
-    functools.partial(_lower, "logsumexp"),
-)
+LOGSUMEXP = register_shared("logsumexp", _infer, _reference_logsumexp, _lower, _EXPONENT_BOUND)
 CROSS_ENTROPY = register(
     Contract("cross_entropy", _infer_losses, _reference_losses, _EXPONENT_BOUND), _lower_losses
 )

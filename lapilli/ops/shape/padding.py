@@ -58,8 +58,7 @@ def pad(
         "mode": arguments.choice(mode, "pad", "mode", MODES),
     }
     value = arguments.element(constant_values, x.dtype, "pad")
-    result: Matrix = apply(PAD, (x,), attributes, {"value": value})[0]
-    return result
+    return apply(PAD, (x,), attributes, {"value": value})[0]
 
 
 def roll(x: Matrix, shift: Integers, axis: Integers | None = None) -> Matrix:
@@ -73,8 +72,7 @@ def roll(x: Matrix, shift: Integers, axis: Integers | None = None) -> Matrix:
     for by, along in zip(*np.broadcast_arrays(np.array(shifts, object), axes), strict=True):
         totals[arguments.axis(along, x.ndim, "roll")] += by
     moves = tuple([total % (size or 1) for total, size in zip(totals, x.shape, strict=True)])
-    result: Matrix = apply(ROLL, (x,), {"shifts": moves})[0]
-    return result
+    return apply(ROLL, (x,), {"shifts": moves})[0]
 
 
 def _infer(op: str, x: Spec, *, widths: Widths, mode: str) -> Spec:

@@ -1,6 +1,5 @@
 """Stable sorts along an axis. NaN counts as the greatest value, and both zeros as equal."""
 
-import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from lapilli.base.errors import LimitError, ShapeError
 from lapilli.base.integers import ceil_div, power_of_two
 from lapilli.engine.call import apply
-from lapilli.engine.contract import Contract, Expected, register
+from lapilli.engine.contract import Expected, register_shared
 from lapilli.engine.dtypes import INT32, Array
 from lapilli.engine.layout import Layout, Spec, resolve_axis
 from lapilli.engine.lowering.builder import Builder
@@ -60,8 +59,7 @@ def _whole(op: str, x: Matrix, axis: int | None, descending: bool) -> Matrix:
         "axis": arguments.integer(axis, op, "axis"),
         "descending": arguments.flag(descending, op, "descending"),
     }
-    result: Matrix = apply(SORTS[op], (x,), attributes)[0]
-    return result
+    return apply(SORTS[op], (x,), attributes)[0]
 
 
 def _infer(op: str, x: Spec, *, axis: int, descending: bool, k: int | None = None) -> list[Spec]:
@@ -135,10 +133,4 @@ def _network(b: Builder, span: int, *, alone: bool) -> dict[str, int]:
     }
 
 
-SORTS = {
-    op: register(
-        Contract(op, functools.partial(_infer, op), functools.partial(_reference, op)),
-        functools.partial(_lower, op),
-    )
-    for op in _RESULTS
-}
+SORTS = {op: register_shared(op, _infer, _reference, _lower) for op in _RESULTS}

@@ -1,4 +1,4 @@
-// The functions of ops/elementwise/mathematics.py: signs, rounding, remainders, and special functions.
+// Elementwise functions beyond arithmetic: signs, rounding, remainders, and special functions.
 #include "include/functions.glsl"
 
 bvec4 is_finite(vec4 x) { return lessThan(magnitude_bits(x), uvec4(0x7F800000u)); }
