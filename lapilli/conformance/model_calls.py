@@ -13,7 +13,9 @@ from lapilli.ops.attention.paged import paged_attention
 from lapilli.ops.attention.pages import row_length
 from lapilli.ops.case import Case, Input
 from lapilli.ops.experts import cases as experts
+from lapilli.ops.fused.linears import FUSED_LINEARS
 from lapilli.ops.fused.projections import FUSED_PROJECTIONS
+from lapilli.ops.linear.gemm import VECTOR_ROWS
 from lapilli.ops.quantized.cases import linear
 from lapilli.ops.quantized.formats import FORMATS
 from lapilli.ops.recurrent import cases as recurrent
@@ -38,19 +40,20 @@ def _part(name: str, *operands: int | None, **attributes: Any) -> tuple[Any, ...
 
 def _projections(rows: int, *names: str) -> Case:
     """Three are a decoder's q, k and v, and two its gate and up."""
+    op = FUSED_LINEARS if rows > VECTOR_ROWS else FUSED_PROJECTIONS
     parts, normed = [_part("rms_norm", 0, 1, eps=1e-5, begin_axis=-1)], 2 + len(names)
     for place, name in enumerate(names, 2):
         own = {"format": name, "width": 4096} if name else {}
         kind = "quantized_linear" if name else "linear"
-        parts.append(_part(kind, normed, place, None, activation=None, **own))
+        parts.append(_part(kind, normed, place, None, activation=None, round_inputs=True, **own))
     if len(names) == 2:
         parts += [_part("silu", normed + 1), _part("multiply", normed + 3, normed + 2)]
     inputs = (Input((rows, 4096)), Input((4096,)), *(_words(name, 4096) for name in names))
 
     def call(*matrices: Matrix) -> Any:
-        return apply(FUSED_PROJECTIONS, matrices, {"parts": tuple(parts)})
+        return apply(op, matrices, {"parts": tuple(parts)})
 
-    return Case("_".join(["fused_projections", *names]), *inputs, call=call)
+    return Case("_".join([op.contract.name, *names]), *inputs, call=call)
 
 
 def _of_type(dtype: str) -> Iterator[Case]:
@@ -150,4 +153,6 @@ MODEL_CALLS = [
     _projections(1, "q4_0", "q4_0"),
     _projections(2, "iq2_xs", "iq3_s"),
     _projections(2, "", ""),
+    _projections(512, "q4_k", "q4_k", "q6_k"),
+    _projections(512, "q4_k", "q4_k"),
 ]

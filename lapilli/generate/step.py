@@ -178,8 +178,9 @@ class Step:
                 scale=scale,
                 window=spec.window,
                 sinks=sinks,
-            ).swapaxes(1, 2)
-            return (y.astype(q.dtype) if rounds else y).reshape(-1, heads * head_dim)
+            )
+            y = y.swapaxes(1, 2).reshape(-1, heads * head_dim)
+            return y.astype(q.dtype) if rounds else y  # last, so that a product can take it in
 
         (groups,) = _by_heads(len(buffers), q)
         group_sinks = [None] * len(buffers) if sinks is None else _by_heads(len(buffers), sinks)[0]

@@ -5,6 +5,7 @@ those patterns, and gives their operands the shapes that the kernels expect.
 """
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from lapilli.graph.graph import Node, Value, Values, layouts
 from lapilli.graph.rewriter import Rewriter, Rule
 from lapilli.ops.elementwise.functions import FUNCTIONS
 from lapilli.ops.elementwise.strided import OPERANDS
-from lapilli.ops.fused import chains
+from lapilli.ops.fused import chains, rope_write
 from lapilli.ops.fused.parts import Part, Pattern, Step, operand_orders
 
 _MOST_CANDIDATES = 4  # readers of one value that are tried for a step, so that a search is short
@@ -30,20 +31,28 @@ class _Member(NamedTuple):
 
 
 _Members = dict[str, _Member]  # by role
+_Form = tuple[Pattern, Sequence[Step]]
 
 
-def fusing(*patterns: Pattern, backwards: bool = False) -> Rule:
-    """Return the rule that fuses each occurrence of these patterns, no two of which begin alike."""
-    by_first_op: dict[str, Pattern] = {}
+def fusing(
+    *patterns: Pattern, forms: slice = slice(None), backwards: bool = False, needs_gpu: bool = False
+) -> Rule:
+    """Return the rule that fuses each occurrence of these patterns, in some or all their forms."""
+    by_first_op: dict[str, list[_Form]] = defaultdict(list)
     for pattern in patterns:
-        for steps in pattern.forms:
+        for steps in pattern.forms[forms]:
             required = next(index for index, step in enumerate(steps) if not step.optional)
-            by_first_op |= {op: pattern for step in steps[: required + 1] for op in step.ops}
-    return Rule(by_first_op, lambda graph, n: _fuse(by_first_op[n.name], graph, n), backwards)
+            for op in {op for step in steps[: required + 1] for op in step.ops}:
+                by_first_op[op].append((pattern, steps))
+
+    def apply(rewriter: Rewriter, start: Node) -> None:
+        _fuse(by_first_op[start.name], rewriter, start)
+
+    return Rule(by_first_op, apply, backwards, needs_gpu)
 
 
-def _fuse(pattern: Pattern, rewriter: Rewriter, start: Node) -> None:
-    for steps in pattern.forms:
+def _fuse(forms: Sequence[_Form], rewriter: Rewriter, start: Node) -> None:
+    for pattern, steps in forms:
         # A pattern that names its input may begin at any of that input's readers.
         named = dict(zip(filter(None, steps[0].reads), filter(None, start.inputs), strict=False))
         for members in _search(rewriter, start, steps, {}, named):
@@ -142,8 +151,11 @@ def _reshaped_term(term: Layout, total: Layout, shape: Shape) -> Layout | None:
 
 
 def _rearranged_producer(producer: _Member, result: Value) -> _Member | None:
-    """Rearrange the operands of an `add` or a `rope` as the view `result` arranges its result."""
+    """Rearrange the operands of an `add`, a cast or a `rope` as `result` arranges its result."""
     old, view = producer.result.layout, result.layout
+    if producer.node.name == "copy" and result.is_whole and (source := producer.inputs[0]):
+        layout = source.layout.reshape(view.shape)
+        return layout and _Member(producer.node, (Value(source.block, layout),), result)
     if producer.node.name == "add" and result.is_whole:
         terms = [
             Value(term.block, layout)
@@ -166,6 +178,69 @@ def _rearranged_producer(producer: _Member, result: Value) -> _Member | None:
     x = Value(x.block, rows.permute([*back, len(back)]))
     positions = Value(positions.block, row_positions.permute(back))
     return _Member(producer.node, (x, positions, frequencies), result)
+
+
+def fuse_rope_write(rewriter: Rewriter, keys: Node) -> None:
+    """Join a `rope` of keys with their `cache_write`, and with the queries' `rope` and its cast.
+
+    The queries have only the positions in common with the keys, so no search by steps finds them.
+    """
+    write, positions = rewriter.sole_reader(keys.result), keys.inputs[1]
+    if not (write and write.name == "cache_write" and positions and _rotates_tokens(keys)):
+        return
+    rotation = _by_token(_Member(keys, keys.inputs, keys.result))
+    if not _is_same_view(write.inputs[1], rotation.result):
+        return
+    readers = rewriter.readers(positions)
+    place = readers.index(keys)
+    for node in readers[place + 1 : place + 2] + readers[max(place - 1, 0) : place]:
+        if _rotates_tokens(node) and node.inputs[1:] == keys.inputs[1:]:
+            first = [rotation, _Member(write, write.inputs, write.result)]
+            for cast in _casts_of(rewriter, node.result):
+                rest = map(_by_token, [_Member(node, node.inputs, node.result), *cast])
+                if _merge(rewriter, rope_write.PATTERN.name, [*first, *rest], write):
+                    return
+
+
+def _is_same_view(first: Value | None, second: Value) -> bool:
+    """The stride of an axis of one element makes no difference."""
+    if first is None or first.block is not second.block:
+        return False
+    a, b = first.layout, second.layout
+    steps = zip(a.shape, a.strides, b.strides, strict=False)
+    return (a.shape, a.offset) == (b.shape, b.offset) and all(n == 1 or s == t for n, s, t in steps)
+
+
+def _rotates_tokens(node: Node) -> bool:
+    """Whether a node is a `rope` of `[heads, tokens, head_dim]`, with a position for each token."""
+    if node.name != "rope" or node.overwrites:
+        return False
+    positions, shape = node.inputs[1], node.result.layout.shape
+    return len(shape) == 3 and positions is not None and positions.layout.shape == shape[1:2]
+
+
+def _by_token(member: _Member) -> _Member:
+    """View such a `rope`, or its cast, with the tokens first, as `cache_write` has them."""
+
+    def swapped(value: Value | None) -> Value:
+        assert value is not None
+        return Value(value.block, value.layout.permute((1, 0, 2)))
+
+    x, *rest = member.inputs
+    if rest and (positions := rest[0]):
+        rest[0] = Value(positions.block, positions.layout.select((slice(None), None)))
+    return _Member(member.node, (swapped(x), *rest), swapped(member.result))
+
+
+def _casts_of(rewriter: Rewriter, value: Value) -> Iterator[list[_Member]]:
+    """Yield the cast that alone reads all of a value, in the value's shape, and then no cast."""
+    cast = rewriter.sole_reader(value)
+    if cast and cast.name == "copy" and not cast.overwrites:
+        source, result = cast.inputs[0], cast.result
+        if source and source.is_whole and result.is_whole:
+            view = Layout.dense(value.layout.shape, result.layout.dtype)
+            yield [_Member(cast, (value,), Value(result.block, view))]
+    yield []
 
 
 def fuse_elementwise(rewriter: Rewriter, last: Node) -> None:
@@ -197,12 +272,13 @@ def _merge(rewriter: Rewriter, op: str, members: Sequence[_Member], main: Node) 
     """Replace the members by a fused op, where the last of them runs or else where `main` does."""
     nodes = tuple([member.node for member in members])
     last = rewriter.in_order(nodes)[-1]
+    update = next((node for node in nodes if node.overwrites), None)
     places = [last] if last.overwrites else [last, main]
     at = next((place for place in places if rewriter.can_merge(nodes, place)), None)
     if at is None or not main.result.block.nbytes:
         return False
     inputs, parts = _describe(members)
-    if last.overwrites and any(value.block is last.result.block for value in inputs[1:]):
+    if update and any(value.block is update.result.block for value in inputs[1:]):
         return False  # the kernel would read what it is writing
     read = {operand for part in parts for operand in part.operands}
     outputs = [
@@ -212,9 +288,7 @@ def _merge(rewriter: Rewriter, op: str, members: Sequence[_Member], main: Node) 
         for value in (member.result, *member.node.outputs[1:])
     ]
     attributes, origin = {"parts": tuple(map(tuple, parts))}, (main.scope, main.source)
-    fused = Node(
-        REGISTRY[op], inputs, tuple(outputs), attributes, {}, *origin, last.overwrites, nodes
-    )
+    fused = Node(REGISTRY[op], inputs, tuple(outputs), attributes, {}, *origin, bool(update), nodes)
     return rewriter.replace(nodes, [fused], at)
 
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 from lapilli.engine.engine import core_of
 from lapilli.engine.layout import Layout
 from lapilli.graph import idioms
-from lapilli.graph.fusion import fuse_elementwise, fusing
+from lapilli.graph.fusion import fuse_elementwise, fuse_rope_write, fusing
 from lapilli.graph.graph import Block, Graph, Node, Value, Values, blocks
 from lapilli.graph.rewriter import Rewriter, Rule, rewrite
-from lapilli.ops.fused import chains, norms, products, projections, writes
+from lapilli.ops.fused import chains, linears, norms, products, projections, writes
 
 # These give a graph of public ops.
 IDIOMS = (
@@ -21,7 +21,11 @@ IDIOMS = (
 FUSIONS = (
     fusing(projections.PATTERN),
     fusing(writes.PATTERN),
-    fusing(*products.PATTERNS.values(), backwards=True),
+    Rule({"rope"}, fuse_rope_write),
+    fusing(linears.PATTERN, forms=linears.GATED_FORMS, needs_gpu=True),
+    fusing(*products.PATTERNS.values(), forms=products.WIDENED_FORMS, needs_gpu=True),
+    fusing(*products.PATTERNS.values(), forms=products.PLAIN_FORMS, backwards=True),
+    fusing(linears.PATTERN, forms=linears.PLAIN_FORMS, needs_gpu=True),
     fusing(norms.PATTERN),
     Rule(chains.OPS, fuse_elementwise, backwards=True),
 )

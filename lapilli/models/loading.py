@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -121,11 +121,12 @@ def open_decoder(
 
 
 def random_decoder(
-    config: DecoderConfig, format: str, family: type[Decoder] = Llama
+    config: DecoderConfig, format: str, family: type[Decoder] = Llama, in_q6_k: Collection[str] = ()
 ) -> DecoderSource:
     """A decoder with random weights in a block format. Those of one shape are drawn only once.
 
-    As in GGUF files, vectors, convolutions and routers are float32.
+    As in GGUF files, vectors, convolutions and routers are float32. `in_q6_k` names the layers,
+    such as "v_proj", that have that format instead.
     """
     decoder = family(config)
     slots, routers = slots_of(decoder), router_weights(decoder)
@@ -140,6 +141,8 @@ def random_decoder(
 
     def tensor(name: str, shape: tuple[int, ...]) -> StoredTensor:
         type = format if len(shape) == 2 and name not in routers else "float32"
+        if type == format and name.split(".")[-2] in in_q6_k:
+            type = "q6_k"
         return StoredTensor(name, type, shape, lambda start, end: values(type, shape)[start:end])
 
     tensors = [(name, tensor(name, s.shape)) for name, s in slots.items() if s.is_persistent]

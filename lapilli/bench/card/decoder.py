@@ -27,6 +27,9 @@ LLAMA_7B = LlamaConfig(
     head_dim=128,
     max_context=4096,
 )
+LLAMA_8B = replace(
+    LLAMA_7B, vocab_size=128256, intermediate_size=14336, num_kv_heads=8, max_context=131072
+)
 QWEN3_5_35B = Qwen35Config(
     vocab_size=248320,
     hidden_size=2048,
@@ -57,6 +60,11 @@ QWEN3_5_35B = Qwen35Config(
 FORMAT, _CONTEXT = "q4_0", 128
 _SPARE_BYTES = 2**30  # for the cache, a step's work, and the model that is checked
 _FEW_EXPERTS, _FEW_TOKENS = 16, 256
+
+
+def in_q4_k_m(config: LlamaConfig) -> DecoderSource:
+    """Mix Q4_K and Q6_K as llama.cpp's Q4_K_M does in the layers that get the most bits."""
+    return random_decoder(config, "q4_k", in_q6_k=("v_proj", "down_proj", "lm_head"))
 
 
 class Shape(NamedTuple):

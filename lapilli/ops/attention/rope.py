@@ -187,15 +187,21 @@ def turn(
 ) -> None:
     """Rotate x `[batch, heads, rows, width]` into y. `places` has each row's slot in a cache y."""
     pairs = frequencies.size if frequencies else x.shape[3] // 2
+    push = frequency_settings(base, pairs, frequencies)
+    push["places_step"] = places.strides[0] if places else 0
+    buffers = {"positions": positions, "frequencies": frequencies}
+    buffers |= {"places": places, "fault": places and b.fault()}
+    _dispatch(b, x, y, pairs, positions.strides, buffers, push, interleaved)
+
+
+def frequency_settings(base: float, pairs: int, frequencies: Layout | None) -> dict[str, float]:
+    """Return the push constants of `frequencies.glsl`."""
     step = -math.log2(base) / pairs
     digits, exponent = math.frexp(step)
     octaves = math.ldexp(round(digits * 2**11), exponent - 11)
     push = {"octaves": octaves, "more_octaves": step - octaves}
     push["frequencies_step"] = frequencies.strides[0] if frequencies else 0
-    push["places_step"] = places.strides[0] if places else 0
-    buffers = {"positions": positions, "frequencies": frequencies}
-    buffers |= {"places": places, "fault": places and b.fault()}
-    _dispatch(b, x, y, pairs, positions.strides, buffers, push, interleaved)
+    return push
 
 
 def _dispatch(

@@ -38,10 +38,17 @@ def _statistics(channels: int, dtype: str = "float32") -> tuple[Input, Input]:
     return Input((channels,), dtype), Input((channels,), dtype, low=0.2)
 
 
-def _linear(*operands: int | None, format: str = "", width: int = 96) -> tuple[Any, ...]:
+def _linear(
+    *operands: int | None, format: str = "", width: int = 96, **options: bool
+) -> tuple[Any, ...]:
     if not format:
-        return _part("linear", *operands, activation=None)
-    return _part("quantized_linear", *operands, activation=None, format=format, width=width)
+        return _part("linear", *operands, activation=None, **options)
+    blocks = {"format": format, "width": width}
+    return _part("quantized_linear", *operands, activation=None, **blocks, **options)
+
+
+def _rope(*operands: int | None, interleaved: bool = False) -> tuple[Any, ...]:
+    return _part("rope", *operands, base=1e4, interleaved=interleaved)
 
 
 def _norm(*operands: int | None) -> tuple[Any, ...]:
@@ -74,9 +81,80 @@ def _quantized_projections(formats: tuple[str, ...]) -> list[Case]:
 
 # The last group is filled up from the start, since a lone product is not fused.
 FORMAT_GROUPS = [(*FORMATS, *FORMATS)[at : at + 3] for at in range(0, len(FORMATS), 3)]
+LINEARS = [
+    *_cases(
+        "three",
+        "fused_linears",
+        [
+            _norm(0, 1),
+            _linear(6, 2, 5, format="q5_1", round_inputs=True),
+            _linear(6, 3, None, format="q8_0", round_inputs=True),
+            _linear(6, 4, None, format="q8_0", round_inputs=True),
+        ],
+        (
+            *_inputs((2, 7, 96), (96,)),
+            *(words("q5_1", 37, 96), words("q8_0", 12, 96), words("q8_0", 9, 96), Input((37,))),
+        ),
+    ),
+    *_cases(
+        "gated",
+        "fused_linears",
+        [
+            _norm(0, None),
+            *(_linear(3, weight, None, round_inputs=True) for weight in (1, 2)),
+            *(_part("silu", 4), _part("multiply", 6, 5)),
+        ],
+        (Input((11, 40), view="transposed"), *_inputs((35, 40), (35, 40), dtype="float16")),
+    ),
+]
+# A cache, k, the positions, v, the slots, q, and perhaps frequencies for a part of each head.
+_POSITIONS, _SLOTS = Input((3, 1), "int32", low=0, high=99), Input((3,), "int32", values=[5, -1, 2])
+ROPE_WRITES = [
+    *_cases(
+        "rounded",
+        "fused_rope_write",
+        [
+            *(_rope(1, 2, None), _part("cache_write", 0, 6, 3, 4), _rope(5, 2, None)),
+            _part("copy", 8, dtype="float16"),
+        ],
+        (
+            *(Input((2, 4, 64), "float16"), Input((3, 2, 16)), _POSITIONS),
+            *(Input((3, 2, 16)), _SLOTS, Input((3, 6, 16))),
+        ),
+    ),
+    *(
+        case
+        for label, interleaved in (("partial", False), ("interleaved", True))
+        for case in _cases(
+            label,
+            "fused_rope_write",
+            [
+                _rope(1, 2, 6, interleaved=interleaved),
+                _part("cache_write", 0, 7, 3, 4),
+                _rope(5, 2, 6, interleaved=interleaved),
+            ],
+            (
+                *(Input((2, 4, 56)), Input((3, 1, 28)), _POSITIONS, Input((3, 1, 28))),
+                *(_SLOTS, Input((3, 2, 28)), Input((8,), low=0, high=1)),
+            ),
+        )
+    ),
+]
 _NUMBER = (None, "float")
 CASES = [
     *PROJECTIONS,
+    *LINEARS,
+    *ROPE_WRITES,
+    *_cases(
+        "widened",
+        "fused_quantized_linear",
+        [
+            _part("copy", 0, dtype="float32"),
+            _linear(3, 1, None, format="q8_0", round_inputs=True),
+            _part("add", 4, 2),
+        ],
+        (Input((10, 96), "float16"), words("q8_0", 12, 96), Input((10, 12))),
+    ),
     *(case for formats in FORMAT_GROUPS for case in _quantized_projections(formats)),
     *_cases(
         "gated",
@@ -88,7 +166,7 @@ CASES = [
     *_cases(
         "keys",
         "fused_rope_scatter",
-        [_part("rope", 1, 2, None, base=1e4, interleaved=False), _part("scatter", 0, 4, 3)],
+        [_rope(1, 2, None), _part("scatter", 0, 4, 3)],
         (
             *(Input((7, 3, 12), "float16"), Input((2, 3, 3, 12))),
             *(Input((2, 3, 1), "int32", low=0, high=99), Input((2, 3), "int32", low=-7, high=7)),

@@ -1,6 +1,7 @@
 """A product or convolution, with the ops after it in its kernel's epilogue.
 
 Nothing is rounded to 16 bits between the parts, so the result can only be nearer the exact one.
+A linear layer that may round its input also takes in a cast that has widened it.
 """
 
 import functools
@@ -10,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from lapilli.base.errors import LimitError
 from lapilli.base.integers import aligned
 from lapilli.engine.contract import REGISTRY, UNIT, Contract, Expected, register
-from lapilli.engine.dtypes import FLOAT32, FLOATS, Array
+from lapilli.engine.dtypes import FLOAT16, FLOAT32, FLOATS, Array
 from lapilli.engine.layout import Layout
 from lapilli.engine.lowering.builder import Builder, float_bits
 from lapilli.ops import bounds
@@ -20,10 +22,12 @@ from lapilli.ops.conv.lowering import lower_conv2d
 from lapilli.ops.elementwise import strided
 from lapilli.ops.elementwise.activations import ACTIVATIONS
 from lapilli.ops.fused.parts import Match, Part, Parts, Pattern, Step, sample_parts
+from lapilli.ops.fused.projections import LINEARS
 from lapilli.ops.linear import products
 from lapilli.ops.linear.epilogue import Epilogue
 from lapilli.ops.quantized import products as quantized
 
+PLAIN_FORMS, WIDENED_FORMS = slice(1), slice(1, None)
 # weight / sqrt(variance + eps), and (the product's bias - mean) * that + BatchNorm's bias.
 FOLDED_SCALE = (
     "RESULT(op_divide(b_present ? FLOATS(b) : vec4(1),"
@@ -56,16 +60,38 @@ def _pattern(product: str) -> Pattern:
 
     def fits_kernel(match: Match, inputs: Sequence[Any]) -> bool:
         has_two_biases = "bias" in match.parts and any(match.parts["product"].pick(inputs)[2:])
-        return not has_two_biases and len(set(match.results.values())) == 1
+        results = {spec for role, spec in match.results.items() if role != "widening"}
+        return not has_two_biases and len(results) == 1
 
+    def widens(x: Any, *, dtype: str) -> bool:
+        return _is_float(x) and dtype == FLOAT32.name
+
+    widening = Step("widening", {"copy"}, (), "x", widens)
     steps = [
-        Step("product", {product}, (), "y", is_plain),
+        Step("product", {product}, ("x",), "y", is_plain),
         Step("bias", {"add"}, ("y",), "y", is_bias, optional=True),
         Step("batch_norm", {"batch_norm"}, ("y",), "y", is_foldable, optional=True),
         Step("residual", {"add"}, ("y",), "y", is_residual, optional=True),
         Step("activation", set(filter(None, ACTIVATIONS)), ("y",), "y", optional=True),
     ]
-    return Pattern(f"fused_{product}", [steps], main="product", when=fits_kernel)
+    forms = [steps, [widening, *steps]] if product in LINEARS else [steps]
+    return Pattern(f"fused_{product}", forms, main="product", when=fits_kernel)
+
+
+def _check_widening(b: Builder, x: Layout, weight: Layout, round_inputs: bool) -> None:
+    """A product may skip the widening of x only from the very type to which it would round x."""
+    narrow = weight.dtype if weight.dtype in FLOATS else FLOAT16
+    if not round_inputs or x.dtype != narrow or narrow == FLOAT32:
+        raise LimitError(f"{b.name}: it does not round its input to {x.dtype.name}")
+
+
+def _stages(product: str, inputs: Sequence[Any], parts: Parts) -> dict[str, Part]:
+    """Return the parts by role. Widening is exact, so the product reads the narrow x instead."""
+    stages = PATTERNS[product].match_arrays(inputs, parts).parts
+    if widening := stages.pop("widening", None):
+        first = stages["product"]
+        stages["product"] = first._replace(operands=(*widening.operands, *first.operands[1:]))
+    return stages
 
 
 def _is_float(term: Any) -> bool:
@@ -73,7 +99,7 @@ def _is_float(term: Any) -> bool:
 
 
 def _reference(product: str, *arrays: Array | None, parts: Parts, **arithmetic: Any) -> Expected:
-    first, *later = PATTERNS[product].match_arrays(arrays, parts).parts.values()
+    first, *later = _stages(product, arrays, parts).values()
     result = first.contract.expect(first.pick(arrays), first.keywords, arithmetic)[0]
     assert result is not None
     for part in later:
@@ -91,7 +117,7 @@ def _apply_stage(part: Part, inputs: Sequence[Array | None], y: Array) -> Expect
 
 def _lower(product: str, b: Builder, *views: Any, parts: Parts) -> None:
     *inputs, y = views
-    stages = PATTERNS[product].match_arrays(inputs, parts).parts
+    stages = _stages(product, inputs, parts)
     left, right, *own_bias = stages["product"].pick(inputs)
     bias = stages["bias"].pick(inputs)[1] if "bias" in stages else next(iter(own_bias), None)
     epilogue = Epilogue(bias and bias.view(bias.size))
@@ -103,6 +129,8 @@ def _lower(product: str, b: Builder, *views: Any, parts: Parts) -> None:
         epilogue = replace(epilogue, activation=stages["activation"].name)
     geometry = stages["product"].keywords
     geometry.pop("activation", None)
+    if len(stages) < len(parts):
+        _check_widening(b, left, right, geometry.get("round_inputs", False))
     _LOWERINGS[product](b, left, right, y, epilogue, **geometry)
 
 

@@ -3,6 +3,7 @@
 An RMS norm of the rows may come first. Nothing is rounded between the parts.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -47,30 +48,32 @@ def _linear(role: str, optional: bool = False) -> Step:
 
 
 _NORM = Step("norm", {"rms_norm"}, ("x",), "x", _has_few_rows, optional=True)
-_ACTIVATION = Step("activation", set(filter(None, ACTIVATIONS)), ("first",), "gate")
-_GATING = Step("gating", {"multiply"}, ("gate", "second"), "y", _have_one_spec)
+GATING = [
+    Step("activation", set(filter(None, ACTIVATIONS)), ("first",), "gate"),
+    Step("gating", {"multiply"}, ("gate", "second"), "y", _have_one_spec),
+]
 # A lone product is left out: each workgroup would repeat the norm, for little gain.
 PATTERN = Pattern(
     "fused_projections",
     [
-        [_NORM, _linear("first"), _linear("second"), _ACTIVATION, _GATING],
+        [_NORM, _linear("first"), _linear("second"), *GATING],
         [_NORM, _linear("first"), _linear("second"), _linear("third", optional=True)],
     ],
     main="first",
 )
 
 
-def _stages(match: Match) -> tuple[Part | None, list[Part], str | None]:
+def stages(match: Match) -> tuple[Part | None, list[Part], str | None]:
     """Return the norm, the products and the name of the gate's activation."""
     products = [part for part in match.parts.values() if part.name in LINEARS]
     activation = match.parts.get("activation")
     return match.parts.get("norm"), products, activation.name if activation else None
 
 
-def _product(part: Part, x: Expected, arrays: Sequence[Array | None]) -> Expected:
+def _product(part: Part, x: Expected, arrays: Sequence[Array | None], arithmetic: Any) -> Expected:
     """Return a product whose error includes what the error of `x` can add."""
     _, weight, bias = part.pick(arrays)
-    (own,) = part.contract.expect([x.value, weight, bias], part.keywords)
+    (own,) = part.contract.expect([x.value, weight, bias], part.keywords, arithmetic)
     assert own is not None
     if not np.any(x.error):
         return own
@@ -80,10 +83,11 @@ def _product(part: Part, x: Expected, arrays: Sequence[Array | None]) -> Expecte
     return Expected(own.value, own.error + np.concatenate(moved, -1))
 
 
-def _reference(*arrays: Any, parts: Parts) -> list[Expected]:
-    norm, products, activation = _stages(PATTERN.match_arrays(arrays, parts))
+def reference(pattern: Pattern, *arrays: Any, parts: Parts, **arithmetic: Any) -> list[Expected]:
+    """The reference of a pattern with these roles. All its products have the one arithmetic."""
+    norm, products, activation = stages(pattern.match_arrays(arrays, parts))
     x = norm.expect(arrays)[0] if norm else Expected(products[0].pick(arrays)[0])
-    results = [_product(part, x, arrays) for part in products]
+    results = [_product(part, x, arrays, arithmetic) for part in products]
     if activation is None:
         return results
     gate, up = activated(results[0], activation), results[1]
@@ -99,9 +103,9 @@ def forms(b: Builder, m: int, k: int) -> list[Tiling]:
 
 
 def _lower(b: Builder, *views: Any, parts: Parts) -> None:
-    count = len(views) - _count_outputs(parts)
+    count = len(views) - count_outputs(parts)
     inputs, outputs = views[:count], views[count:]
-    norm, products, activation = _stages(PATTERN.match_arrays(inputs, parts))
+    norm, products, activation = stages(PATTERN.match_arrays(inputs, parts))
     x = (norm or products[0]).pick(inputs)[0]
     k = x.shape[-1]
     x = quantized.in_vec4s(b, strided.reshaped(b, x, x.size // k, k))
@@ -142,7 +146,7 @@ def _lower(b: Builder, *views: Any, parts: Parts) -> None:
     )
 
 
-def _count_outputs(parts: Parts) -> int:
+def count_outputs(parts: Parts) -> int:
     return 1 if parts[-1][0] == "multiply" else sum(name in LINEARS for name, _, _ in parts)
 
 
@@ -166,7 +170,7 @@ FUSED_PROJECTIONS = register(
     Contract(
         PATTERN.name,
         PATTERN.infer,
-        _reference,
+        functools.partial(reference, PATTERN),
         "each part's, carried through the later ones",
         multiplies=True,
     ),

@@ -13,18 +13,20 @@ class Epilogue:
     """It stands for y = activation(product * scale + bias + residual), as `linear/epilogue.glsl`.
 
     `bias` and `scale` have a value for each output feature or channel; `residual` has y's shape.
+    With `gated`, y = activation(product * scale + bias) * residual instead.
     """
 
     bias: Layout | None = None
     scale: Layout | None = None
     residual: Layout | None = None
     activation: str | None = None
+    gated: bool = False
 
     def contiguous(self, b: Builder) -> "Epilogue":
         """Return the same values as contiguous vectors, copying those that are not."""
         views = (strided.flat(b, view) for view in (self.bias, self.scale, self.residual))
         bias, scale, residual = views
-        return Epilogue(bias, scale, residual, self.activation)
+        return replace(self, bias=bias, scale=scale, residual=residual)
 
     def in_memory_order_of(self, b: Builder, y: Layout) -> "Epilogue":
         """Return `contiguous`, with the residual's elements in the order of y's in memory."""
@@ -60,7 +62,8 @@ class Epilogue:
     def constants(self, by_row: bool) -> dict[str, int]:
         """Return the specialization constants. With `by_row`, the features are y's rows."""
         per_row = by_row and (self.bias or self.scale) is not None
-        return {"ACTIVATION": ACTIVATIONS.index(self.activation), "BY_ROW": per_row}
+        constants = {"ACTIVATION": ACTIVATIONS.index(self.activation), "BY_ROW": per_row}
+        return constants | ({"RESIDUAL_IS_FACTOR": True} if self.gated else {})
 
 
 PLAIN = Epilogue()

@@ -96,8 +96,9 @@ def matvec_tilings(target: Target, product: Product) -> list[Tiling]:
     most = min(256, target.limits.invocations, 128 * lanes)  # so that the sums fit 16 KiB
     best = min(max(power_of_two(product.k // per_load) // 4, 32), most)
     return [
-        Tiling(f"matvec-{size}", MATVEC, rows, 4, size, {"MOST_SUBGROUPS": ceil_div(size, lanes)})
+        Tiling(f"matvec-{size}", MATVEC, rows, 4, size, constants, terms_per_addition=size)
         for size in dict.fromkeys((best, min(2 * best, most)))
+        for constants in [{"MOST_SUBGROUPS": ceil_div(size, lanes)}]
     ]
 
 
@@ -138,7 +139,7 @@ def _ranked(b: Builder, tilings: list[Tiling], product: Product) -> list[Tiling]
 
     def cost(tiling: Tiling) -> float:
         per_tile = tiling.rows * tiling.columns + 32 * (tiling.rows + tiling.columns)
-        count = tiling.count(product)
+        count = tiling.busy(product)
         if _needs_split_k(target, count, product.k):  # the merge costs a quarter more
             return 1.25 * max(count, target.saturation * _SHORTEST_SPLIT / product.k) * per_tile
         return max(count, target.saturation) * per_tile
@@ -154,9 +155,10 @@ def _needs_split_k(target: Target, tiles: int, k: int) -> bool:
 
 def _count_splits(b: Builder, key: str, product: Product, tiling: Tiling) -> int:
     """Choose how often to split k: enough to bound the sum's error, or to fill the device too."""
-    target, k, tiles = b.target, product.k, tiling.count(product)
+    target, k, tiles = b.target, product.k, tiling.busy(product)
     room = target.limits.storage_range // (4 * product.y.size)
-    needed = max(min(ceil_div(k, LONGEST_CHAIN), room), ceil_div(k, 2 * target.loop_cap))
+    longest = LONGEST_CHAIN * tiling.terms_per_addition
+    needed = max(min(ceil_div(k, longest), room), ceil_div(k, 2 * target.loop_cap))
     useful = min(2 * target.saturation // tiles, k // _SHORTEST_SPLIT, room, 64)
     if useful <= needed:
         return needed

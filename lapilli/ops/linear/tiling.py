@@ -42,6 +42,7 @@ class Product:
     round_inputs: bool = False  # a float32 operand may be rounded to the other's 16-bit type
     is_grouped: bool = False  # only kernels that can follow a `tile_table` may be offered
     tile_table: Layout | None = None  # which rows meet which q of right; see linear/operands.glsl
+    peer_columns: int = 0  # of the products of the same rows that run at the same time as this
 
     @property
     def batches(self) -> int:
@@ -120,6 +121,9 @@ class Tiling:
     defines: Mapping[str, str] = field(default_factory=dict)
     subgroup_size: int = 0  # unless this is 0, the kernel needs full subgroups of that size
     split_at: int = 32  # split-K may cut the sum at multiples of this
+    # One rounded addition to an accumulator stands for so many of the sum's terms, since a team
+    # shares them out or they are first summed exactly. A sum may be that much longer unsplit.
+    terms_per_addition: int = 1
     # This returns the left operand as the kernel reads it, and declares any rounding of it.
     convert_left: Callable[[Builder, "Tiling", Product], Layout] = _unconverted
     # This makes the dispatches, given the sizes, the splits and y's strides as push constants.
@@ -131,3 +135,8 @@ class Tiling:
         if product.tile_table:
             tiles_m = product.tile_table.shape[0]
         return tiles_m * ceil_div(product.n, self.columns)
+
+    def busy(self, product: Product) -> int:
+        """Return the number of tiles that the device works on together, with those of any peers."""
+        own, joint = (ceil_div(product.n + n, self.columns) for n in (0, product.peer_columns))
+        return self.count(product) // own * joint

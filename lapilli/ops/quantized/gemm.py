@@ -6,6 +6,7 @@ it stages it, or else integer dot products with rows that have been rounded to 8
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from lapilli.base.integers import ceil_div, power_of_two
 from lapilli.engine.dtypes import FLOAT16, INT32
@@ -24,6 +25,11 @@ MATVEC = Kernel("quantized/matvec")
 TO_BYTES, INTEGER_DOTS = Kernel("quantized/to_bytes"), Kernel("quantized/integer_dots")
 _MOST_ROWS = 2  # of x, that an invocation's registers hold beside four of the weight
 _GROUP_WORDS = 12  # of a group that `to_bytes.comp` has rounded
+
+
+class RmsNorm(NamedTuple):
+    weight: Layout | None
+    eps: float
 
 
 @Overridable
@@ -54,7 +60,8 @@ def matvec_tilings(b: Builder, m: int, k: int) -> list[Tiling]:
         team = min(max(power_of_two(k // (8 * words)) // 4, 32), b.group_size())
         constants = {"ROWS": rows, "TEAM": team, "RUN_WORDS": words}
         form = (MATVEC, rows, 4, team, constants, defines)
-        tilings.append(Tiling(f"matvec-{8 * words}", *form, convert_left=left_in_vec4s))
+        name = f"matvec-{8 * words}"
+        tilings.append(Tiling(name, *form, terms_per_addition=team, convert_left=left_in_vec4s))
     return tilings
 
 
@@ -78,6 +85,8 @@ def _dequantizing_tilings(
         constants = {**tiling.constants, "RUN_WORDS": 2 if is_cooperative else 1}  # one fragment
         quantized = replace(tiling, constants=constants, defines={"QUANTIZED": "1"})
         if is_cooperative:
+            # The bound on rounding the operands to 16 bits covers a sum that is twice as long.
+            quantized = replace(quantized, terms_per_addition=2)
             on_matrices.append(replace(quantized, convert_left=_to_float16, run=_run_cooperative))
         else:
             plain.append(quantized)
@@ -99,15 +108,22 @@ def _integer_tilings(b: Builder, product: Product) -> list[Tiling]:
     is_offered = "integer_dot" in b.target.features and b.target.limits.invocations >= 256
     if not (is_offered and product.round_inputs):
         return []
-    return [Tiling("integer-64x64", INTEGER_DOTS, 64, 64, 256, convert_left=_to_bytes)]
+    form = (INTEGER_DOTS, 64, 64, 256)
+    return [Tiling("integer-64x64", *form, terms_per_addition=16, convert_left=_left_in_bytes)]
 
 
-def _to_bytes(b: Builder, tiling: Tiling, product: Product) -> Layout:
-    """Round the left operand to 8 bits in groups of 32, much as ggml does to Q8_1."""
+def _left_in_bytes(b: Builder, tiling: Tiling, product: Product) -> Layout:
+    return to_bytes(b, product.left)
+
+
+def to_bytes(b: Builder, x: Layout, norm: RmsNorm | None = None) -> Layout:
+    """Round x `[1, 1, rows, k]`, or its norm, to 8 bits in groups of 32, much as ggml's Q8_1."""
     b.declare(integer_dots=8)
-    x, groups, size = product.left, product.k // GROUP, b.group_size(64)
-    rounded = b.temporary((1, 1, x.shape[2], _GROUP_WORDS * groups), INT32)
-    count = x.shape[2] * groups
-    push = {"count": count, "groups": groups, "x_row": x.strides[2], "x_step": x.strides[3]}
-    b.dispatch(TO_BYTES, ceil_div(count, size), {"x": x, "y": rounded}, push, {"GROUP_SIZE": size})
+    rows, groups, size = x.shape[2], x.shape[3] // GROUP, b.group_size(64)
+    rounded = b.temporary((1, 1, rows, _GROUP_WORDS * groups), INT32)
+    push: dict[str, float] = {"count": rows * groups, "groups": groups}
+    push |= {"x_row": x.strides[2], "x_step": x.strides[3], "eps": norm.eps if norm else 0.0}
+    buffers = {"x": x, "y": rounded, "weight": strided.flat(b, norm.weight) if norm else None}
+    workgroups = rows if norm else ceil_div(rows * groups, size)
+    b.dispatch(TO_BYTES, workgroups, buffers, push, {"GROUP_SIZE": size, "NORMED": bool(norm)})
     return rounded

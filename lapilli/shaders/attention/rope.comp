@@ -29,15 +29,7 @@ INPUT(6, cos_table)
 INPUT(7, sin_table)
 #include "index/places.glsl"
 #include "index/writes.glsl"
-
-// A far position multiplies a frequency's error, and Vulkan's exp2 may have ten times that of this.
-vec4 frequencies_of(uvec4 pair) {
-    PRECISE vec4 exact = pin(vec4(pair) * push.octaves), whole = floor(exact + vec4(pair) * push.more_octaves + 0.5);
-    PRECISE vec4 z = (pin(exact - whole) + vec4(pair) * push.more_octaves) * 0.69314718;
-    vec4 series = vec4(1);
-    UNROLL for (int n = 8; n > 0; n--) series = 1.0 + series * z * (1.0 / float(n));
-    return series * intBitsToFloat(ivec4(whole) + 127 << 23);
-}
+#include "attention/frequencies.glsl"
 
 void main() {
     uint quads = ceil_div(push.pairs, 4u), rest = INVOCATION / quads, pair = (INVOCATION - rest * quads) * 4u;
@@ -52,9 +44,7 @@ void main() {
         sine = sin_table_load4(angle + pair, 1u, push.pairs - pair);
         cosine = cos_table_load4(angle + pair, 1u, push.pairs - pair);
     } else {
-        vec4 rates = frequencies_present ? frequencies_load4(pair * push.frequencies_step, push.frequencies_step, push.pairs - pair)
-                                         : frequencies_of(pair + uvec4(0, 1, 2, 3));
-        vec4 angles = op_multiply(vec4(positions_load(angle)), rates);
+        vec4 angles = angles_of(positions_load(angle), pair);
         sine = op_sin(angles);
         cosine = op_cos(angles);
     }

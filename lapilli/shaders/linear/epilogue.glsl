@@ -4,13 +4,16 @@
 
 layout(constant_id = 9) const uint ACTIVATION = 0;
 layout(constant_id = 10) const bool BY_ROW = false;  // scale and bias go by y's rows, not its columns
+layout(constant_id = 39) const bool RESIDUAL_IS_FACTOR = false;  // it multiplies the activation, as in SwiGLU
 
 // Stores the first n of four results, `step` apart from `offset` on. The residual lies as y does.
 void store_with_epilogue(vec4 v, uint offset, uint step, uint n, vec4 scales, vec4 biases) {
     if (scale_present) v *= scales;
     if (bias_present) v += biases;
-    if (residual_present) v += residual_load4(offset, step, n);
-    y_store4(offset, step, n, activate(v, ACTIVATION));
+    if (residual_present && !RESIDUAL_IS_FACTOR) v += residual_load4(offset, step, n);
+    v = activate(v, ACTIVATION);
+    if (RESIDUAL_IS_FACTOR) v *= residual_load4(offset, step, n);
+    y_store4(offset, step, n, v);
 }
 
 // This form loads the scales and biases itself, for the results at y[row, column] and after it.

@@ -9,7 +9,7 @@ import torch.nn.functional as functional
 
 from lapilli.ops.fused.cases import FORMAT_GROUPS
 from lapilli.ops.quantized.formats import FORMATS
-from tests.ops.oracles import gather, products
+from tests.ops.oracles import gather, generation, products
 
 
 def dequantized(blocks, format):
@@ -48,7 +48,31 @@ def _keys(cache, x, positions, slots):
     return gather.ORACLES["scatter"](cache, products.ORACLES["rope"](x, positions), [slots])
 
 
+def _three_linears(x, norm, first, second, third, bias):
+    x = functional.rms_norm(x, norm.shape, norm, 1e-5)
+    return _linear("q5_1", x, first, bias), _linear("q8_0", x, second), _linear("q8_0", x, third)
+
+
+def _gated_linears(x, gate, up):
+    x = functional.rms_norm(x, x.shape[-1:], None, 1e-5)
+    return functional.silu(x @ gate.T) * (x @ up.T)
+
+
+def _rope_write(cache, k, positions, v, slots, q, frequencies=None, interleaved=False):
+    k, q = (
+        products.ORACLES["rope"](x, positions, frequencies=frequencies, interleaved=interleaved)
+        for x in (k, q)
+    )
+    return generation.ORACLES["cache_write"](cache, k, v, slots), q
+
+
 ORACLES = {
+    "fused_linears_three": _three_linears,
+    "fused_linears_gated": _gated_linears,
+    "fused_quantized_linear_widened": lambda x, words, term: _linear("q8_0", x, words) + term,
+    "fused_rope_write_rounded": _rope_write,
+    "fused_rope_write_partial": _rope_write,
+    "fused_rope_write_interleaved": functools.partial(_rope_write, interleaved=True),
     "dequantize": _unpacked,
     "quantized_embedding": lambda format, at, words, width: _unpacked(format, words, width)[at],
     "quantized_linear": _linear,
