@@ -257,3 +257,11 @@ def test_an_answer_can_continue_the_last_message(form):
 def test_a_bad_option_is_named(options, words):
     with pytest.raises(lp.ArgumentError, match=f"^{words}"):
         answers.build(answers.tokenizer("hermes"), **options)
+
+
+def test_a_result_that_is_no_text_and_a_python_function_are_named():
+    tokenizer = answers.tokenizer("hermes")
+    with pytest.raises(lp.DTypeError, match=r"messages\[1\] must be .*22\.0.*json.dumps"):
+        answers.build(tokenizer, [*answers.QUESTION, {"role": "tool", "content": 22.0}])
+    with pytest.raises(lp.ArgumentError, match=r"tools\[0\] is a Python function"):
+        answers.build(tokenizer, tools=[len])

@@ -110,19 +110,42 @@ def test_an_answer_that_max_tokens_cuts_has_only_its_whole_calls(form):
 
 
 @each_form
-def test_a_malformed_call_is_text_without_the_markers(form):
+def test_a_malformed_call_is_text_as_written_but_for_special_tokens(form):
     written = scripted.answer(form, calls=[PARIS])
-    unknown = written.replace("get_weather", "delete_all")
     broken = (
         written.replace("</function>", "") if form == "qwen_xml" else written.replace("3", "3 4")
     )
     tokenizer = answers.tokenizer(form)
     prompt = answers.build(tokenizer, tools=TOOLS)
-    for wrong in (unknown, broken, written.partition("is")[0] + "is"):
+    for wrong in (broken, written.partition("is")[0] + "is"):
         parsed, reason = answers.parse_tokens(tokenizer, prompt, tokenizer.encode(wrong))
         assert (parsed.calls, reason) == ([], "stop")
-        assert "Paris" in parsed.text
-        assert not any(marker in parsed.text for marker in prompt.answer_format.format.markers)
+        call = wrong.rpartition("<|message|>")[2].rpartition("</think>")[2]
+        assert parsed.text == re.sub(any_of(prompt.answer_format.special), "", call).lstrip()
+
+
+@each_form
+def test_a_call_of_a_tool_that_was_not_offered_is_passed_on(form):
+    call = ("delete_all", {"city": "Oslo"})
+    written = scripted.answer(form, calls=[call])
+    assert parse(form, written) == Parsed(calls=[call])
+    assert parse(form, written, tool_choice="none").calls == []
+
+
+def test_json_with_only_a_name_is_text():
+    assert parse("llama3", '{"name": "Ann"}') == Parsed(text='{"name": "Ann"}')
+
+
+@pytest.mark.parametrize("form", ["hermes", "qwen_xml"])
+def test_prose_about_the_markers_stays_whole(form):
+    prose = f"Write `<function=NAME>`, `<parameter=x>` and </function> in {OPEN}'s tags {CLOSE}."
+    assert parse(form, scripted.answer(form, text=prose)) == Parsed(text=prose)
+
+
+@pytest.mark.parametrize("form", ["hermes", "qwen_xml"])
+def test_a_repeated_or_empty_marker_is_no_text(form):
+    written = scripted.answer(form, calls=[PARIS]).replace(OPEN, f"{OPEN}\n{OPEN}")
+    assert parse(form, f"{written}\n{CLOSE}\n{OPEN}") == Parsed(calls=[PARIS])
 
 
 @pytest.mark.parametrize(
@@ -141,7 +164,7 @@ def test_a_malformed_call_is_text_without_the_markers(form):
 )
 def test_a_call_that_is_unfit_to_run_does_not_spoil_the_next(body):
     parsed = parse("hermes", f"{OPEN}{body}{CLOSE}" + scripted.answer("hermes", calls=[PARIS]))
-    assert parsed == Parsed("", body, [PARIS])
+    assert parsed == Parsed("", f"{OPEN}{body}{CLOSE}", [PARIS])
 
 
 @pytest.mark.parametrize(
@@ -161,14 +184,14 @@ def test_a_call_that_is_unfit_to_run_does_not_spoil_the_next(body):
         ("gemma4", '<|tool_call>call:get_weather{"city": "Paris", days: 3}<tool_call|>'),
     ],
 )
-def test_a_whole_call_is_taken_in_a_lax_spelling(form, written):
+def test_a_whole_call_is_taken_in_a_careless_spelling(form, written):
     assert parse(form, written) == Parsed(calls=[PARIS])
 
 
 def test_prose_that_mentions_a_marker_keeps_streaming():
     found = answers.build(answers.tokenizer("hermes"), tools=TOOLS).answer_format
     parsed = answers.parse_pieces(found, f"The {OPEN} tag opens a call, and", is_cut=True)
-    assert parsed == Parsed(text="The  tag opens a call, and")
+    assert parsed == Parsed(text=f"The {OPEN} tag opens a call, and")
 
 
 def test_a_python_string_may_hold_line_breaks_and_stray_backslashes():
@@ -177,8 +200,8 @@ def test_a_python_string_may_hold_line_breaks_and_stray_backslashes():
 
 
 def test_a_python_call_is_never_run():
-    written = "[get_weather(city=__import__('os').getcwd())]"
-    assert parse("lfm2", f"<|tool_call_start|>{written}<|tool_call_end|>") == Parsed(text=written)
+    written = "<|tool_call_start|>[get_weather(city=__import__('os').getcwd())]<|tool_call_end|>"
+    assert parse("lfm2", written) == Parsed(text=written)
 
 
 @pytest.mark.parametrize(
@@ -196,6 +219,12 @@ def test_a_python_call_is_never_run():
         ({"$ref": "#/$defs/loop"}, "[1]", "[1]"),
         ({"type": "object"}, "{'a': true}", {"a": True}),
         ({}, "12", 12),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"type": ["string", "null"]}, "None # of them", "None # of them"),
+        ({"type": ["integer", "null"]}, "None # of them", "None # of them"),
+        *(({"type": ["string", "integer"]}, t, t) for t in ("1_000", "0x10", "1e3", "(1)", " 1")),
+        ({"type": ["string", "array"]}, "1, 2", "1, 2"),
+        ({"type": ["string", "array"]}, "['a']", ["a"]),
     ],
 )
 def test_a_bare_value_takes_its_type_from_the_schema(schema, text, value):
@@ -253,12 +282,20 @@ def test_without_parallel_calls_the_first_is_the_only_one(form):
     assert parse(form, written, parallel_tool_calls=False) == Parsed(calls=[PARIS])
 
 
-def test_a_stop_string_in_a_call_makes_no_call():
+@each_form
+def test_a_stop_string_in_a_call_drops_it(form):
+    tokenizer = answers.tokenizer(form)
+    tokens = tokenizer.encode(scripted.answer(form, calls=[PARIS]))
+    prompt = answers.build(tokenizer, tools=TOOLS)
+    for stop in ("weather", "ris", "days"):
+        assert answers.parse_tokens(tokenizer, prompt, tokens, stop=[stop]) == (Parsed(), "stop")
+
+
+def test_a_stop_string_at_the_closer_keeps_a_call_unless_that_is_a_thought():
     tokenizer = answers.tokenizer("qwen_xml")
     tokens = tokenizer.encode(scripted.answer("qwen_xml", calls=[PARIS]))
     prompt = answers.build(tokenizer, tools=TOOLS)
-    parsed, reason = answers.parse_tokens(tokenizer, prompt, tokens, stop=["ris"])
-    assert (parsed.calls, reason) == ([], "stop")
+    assert answers.parse_tokens(tokenizer, prompt, tokens, stop=[CLOSE])[0] == Parsed(calls=[PARIS])
     thought = scripted.answer("qwen_xml", calls=[PARIS]).removeprefix("\n</think>") + " But no."
     parsed, _ = answers.parse_tokens(tokenizer, prompt, tokenizer.encode(thought), stop=["But"])
     assert parsed.calls == []

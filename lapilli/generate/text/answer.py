@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from lapilli.generate.text.reader import MalformedError
-from lapilli.generate.text.tools import Tool, ToolCall, plain_json
+from lapilli.generate.text.tools import TOOL_NAME, Tool, ToolCall, plain_json
 
 _SEPARATOR = re.compile(r"\s*\n|\s*")  # it leaves the indentation of a first line
 
@@ -32,8 +32,8 @@ class AnswerRules:
     """What one request's answer may hold, after its prompt."""
 
     thinking: tuple[Thinking, ...] = ()  # the kinds of block that the model knows
-    opened: Thinking | None = None  # the one that the prompt ends in
-    closed: bool = False  # whether the prompt ends with a block's closer
+    starts_in_block: Thinking | None = None  # the block that the prompt leaves open
+    starts_after_block: bool = False  # whether the prompt ends with a block's closer
     continues: bool = False  # whether it ends in the middle of the answer's text
     finds_calls: bool = False  # without this, a call's markers are text like any other
     tools: Mapping[str, Tool] = field(default_factory=dict)  # those that may be called
@@ -43,7 +43,7 @@ class AnswerRules:
 
     @property
     def constrains_calls(self) -> bool:
-        """Whether a grammar holds the calls to their schemas."""
+        """Whether a grammar constrains the calls to their schemas."""
         is_strict = any(tool.strict for tool in self.tools.values())
         return bool(self.tools) and (self.required or is_strict or self.schema is not None)
 
@@ -53,12 +53,13 @@ class Answer:
 
     def __init__(self, rules: AnswerRules) -> None:
         self.rules = rules
-        self.is_reasoning = rules.opened is not None
+        self.is_reasoning = rules.starts_in_block is not None
         self.call_count = 0
         self._delta = Delta()
         self._has_reasoning, self._has_text = False, rules.continues
-        self._follows_block = rules.closed
+        self._follows_block = rules.starts_after_block
         self._reasoning_space = self._text_space = ""  # withheld until more follows
+        self.undecided_reasoning: list[str] = []  # this may yet turn out to be calls
 
     @property
     def is_complete(self) -> bool:
@@ -72,8 +73,14 @@ class Answer:
         self._delta = self._delta._replace(reasoning=self._delta.reasoning + certain)
 
     def end_reasoning(self) -> None:
+        self._add_undecided_reasoning()
         self.is_reasoning, self._follows_block = False, True
         self._reasoning_space = self._reasoning_space or "\n"  # should another block follow
+
+    def _add_undecided_reasoning(self) -> None:
+        if self.undecided_reasoning:
+            self.add_reasoning("".join(self.undecided_reasoning))
+            self.undecided_reasoning.clear()
 
     def add_text(self, text: str) -> None:
         if self.is_complete:
@@ -87,15 +94,21 @@ class Answer:
         self._has_text |= bool(certain)
         self._delta = self._delta._replace(text=self._delta.text + certain)
 
-    def add_calls(self, calls: Iterable[tuple[Any, Any]]) -> None:
-        """Add these names and arguments as calls, or none of them if one is not fit to run."""
-        checked = []
+    def add_calls(self, calls: Iterable[tuple[Any, Any]], *, has_opener: bool = True) -> None:
+        """Add these names and arguments as calls, or none of them if one is malformed.
+
+        A call of a tool that was not offered counts, so that the client can answer it with an
+        error. With neither an opener nor arguments it does not, since `{"name": "Ann"}` is text.
+        """
+        checked, tools = [], self.rules.tools
+        may_invent = bool(tools) and not self.rules.constrains_calls
         for name, arguments in calls:
-            if not isinstance(name, str) or name not in self.rules.tools:
+            if not isinstance(name, str) or not isinstance(arguments, dict):
                 raise MalformedError
-            if not isinstance(arguments, dict):
+            is_invented = may_invent and TOOL_NAME.fullmatch(name) and (has_opener or arguments)
+            if name not in tools and not is_invented:
                 raise MalformedError
-            typed = self.rules.tools[name].converted(arguments)
+            typed = tools[name].converted(arguments) if name in tools else arguments
             checked.append(ToolCall(name, plain_json(typed, "arguments")))
         if not checked:
             raise MalformedError
@@ -106,6 +119,7 @@ class Answer:
         self._delta = self._delta._replace(tool_calls=(*self._delta.tool_calls, *checked))
 
     def end(self) -> None:
+        self._add_undecided_reasoning()
         if not self.call_count and (self._has_text or not self._follows_block):
             self._delta = self._delta._replace(text=self._delta.text + self._text_space)
 

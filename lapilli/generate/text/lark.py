@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from lapilli.base.errors import ArgumentError, UnsupportedError
+from lapilli.base.extras import needs
 from lapilli.generate.text.schemas import json_rule
+from lapilli.generate.text.string_patterns import string_patterns
 from lapilli.generate.text.tools import Schema, Tool
 from lapilli.generate.text.vocabulary import any_of
 
@@ -15,7 +17,7 @@ _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "re
 _ANNOTATIONS |= {"writeOnly", "$schema", "$id", "$comment", "$defs", "definitions"}
 _ANY_TEXT = "/(?s:.*)/"
 OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
-_STRING_KEYWORDS = {"type", "minLength", "maxLength"}
+STRING_KEYWORDS = {"type", "minLength", "maxLength", "pattern", "format"}
 # With a least length, llguidance's lexer gives up on bare text whose bounds are far beyond these.
 _MOST_MIN_LENGTH, _MOST_MAX_LENGTH = 200, 2000
 
@@ -66,11 +68,14 @@ class Lark:
         return self.terminal(self._free_text(_ANY_TEXT, not_first))
 
     def through(
-        self, closer: str, *, lengths: Schema | None = None, not_first: Sequence[str] = ()
+        self, closer: str, *, string: Schema | None = None, not_first: Sequence[str] = ()
     ) -> str:
-        """Match a text and the first `closer`. `lengths` may have a minLength and a maxLength."""
-        least, most = counts(lengths or {}, "Length")
+        """Match a text and the first `closer`. `string` is a schema for which `is_bare_string`."""
+        least, most = counts(string or {}, "Length")
         pattern = f"/(?s:.{{{least},{'' if most is None else most}}})/"
+        if patterns := string_patterns(string or {}):
+            without_closer = f"~({_ANY_TEXT} {quoted(closer.rstrip())} {_ANY_TEXT})"
+            pattern = " & ".join([pattern, *map(_regex, patterns), without_closer])
         text = self.terminal(self._free_text(pattern, not_first))
         if closer in self._special:
             return f"{text} {self.markup(closer)}"
@@ -107,8 +112,8 @@ class Lark:
         schema = tool.resolved(tool.parameters)
         if beyond := keywords(schema) - OBJECT_KEYWORDS:
             raise UnsupportedError(
-                f"tools: in this model's format, the parameters of {tool.name!r} cannot be held to "
-                f"{min(beyond)!r} at their top level"
+                f"tools: in this model's format, the parameters of {tool.name!r} cannot be "
+                f"constrained by {min(beyond)!r} at their top level"
             )
         named = members(tool, schema)
         items = [(argument(quoted(key), value), required) for key, value, required in named]
@@ -136,6 +141,13 @@ class Lark:
 
 def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def _regex(pattern: str) -> str:
+    """Return a regular expression as a literal. As in a schema, `\\d` and `\\w` are ASCII."""
+    with needs("models"):
+        from llguidance import regex_to_lark
+    return f"/{regex_to_lark(pattern, 'dw')}/"
 
 
 def arguments_schema(tool: Tool) -> Schema:
@@ -200,10 +212,10 @@ def string_choices(schema: Any) -> list[str]:
     return list(values or ()) if is_listed and all(type(v) is str for v in values or ()) else []
 
 
-def is_free_string(schema: Any) -> bool:
+def is_bare_string(schema: Any) -> bool:
     """Whether a schema asks for a string, with no limits that need it written as JSON."""
     is_string = isinstance(schema, Mapping) and schema.get("type") == "string"
-    if not is_string or not keywords(schema) <= _STRING_KEYWORDS:
+    if not is_string or not keywords(schema) <= STRING_KEYWORDS or string_patterns(schema) is None:
         return False
     least, most = counts(schema, "Length")
     return least == 0 or (least <= _MOST_MIN_LENGTH and (most or 0) <= _MOST_MAX_LENGTH)

@@ -30,10 +30,13 @@ class AnswerParser:
         self._reader.append(text, is_special=is_special)
         next(self._reading, None)
 
-    def finish(self, *, is_cut: bool) -> None:
-        """End the answer. If it was cut short, a call or a marker that has begun is dropped."""
+    def finish(self, *, is_cut: bool, is_stopped: bool = False) -> None:
+        """End the answer. If it was cut short, a call or a marker that has begun is dropped.
+
+        After a stop string, a call that lacks only its closer still counts.
+        """
         if not is_cut:
-            self._reader.ended = True
+            self._reader.ended, self._reader.is_stopped = True, is_stopped
             next(self._reading, None)
         self._reading.close()
         self.answer.end()

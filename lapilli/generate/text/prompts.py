@@ -1,4 +1,4 @@
-"""From a conversation and its options to a prompt, and to how the answer is parsed and held."""
+"""From a conversation and its options to a prompt, and to its answer's parser and grammar."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -60,8 +60,8 @@ class PromptBuilder:
         )
         if self._rules.continues and (schema is not None or self._rules.required):
             raise ArgumentError(
-                "continue_final_message cannot go with a schema or a required call, which hold an "
-                "answer from its start"
+                "continue_final_message cannot go with a schema or a required call, which "
+                "constrain an answer from its start"
             )
         self._grammars: dict[Any, Grammar | None] = {}
 
@@ -84,7 +84,7 @@ class PromptBuilder:
         rules = self._after(ids, answer_format)
         if not answer_format.name and not rules.thinking:
             return Prompt(ids, self._schema_grammar())
-        key = (rules.opened, rules.closed)
+        key = (rules.starts_in_block, rules.starts_after_block)
         if key not in self._grammars:
             self._grammars[key] = self._grammar(answer_format, rules)
         opener = tokenizer.added_tokens.get(answer_format.opener)
@@ -120,8 +120,8 @@ class PromptBuilder:
         return replace(
             self._rules,
             thinking=blocks,
-            opened=next(opened, None),
-            closed=any(tail.endswith(block.closer) for block in blocks),
+            starts_in_block=next(opened, None),
+            starts_after_block=any(tail.endswith(block.closer) for block in blocks),
             finds_calls=self._rules.finds_calls and bool(answer_format.name),
         )
 

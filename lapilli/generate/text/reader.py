@@ -25,6 +25,7 @@ class Reader:
 
     def __init__(self, special: Collection[str] = ()) -> None:
         self.text, self.position, self.ended = "", 0, False
+        self.is_stopped = False  # whether it was a stop string that ended the text
         self.special = special
         self._tokens: dict[int, int] = {}  # where each special token starts and ends
 
@@ -42,7 +43,13 @@ class Reader:
         return "".join([*pieces, self.text[place:end]])
 
     def give_up(self, start: int) -> str:
-        """Return the text that a parser has passed since `start`, up to the end of a token."""
+        """Return the text that a parser has passed since `start`, up to the end of a token.
+
+        What a stop string broke off is dropped, as is what `max_tokens` cuts.
+        """
+        if self.is_stopped:
+            self.position = len(self.text)
+            return ""
         ends = (end for place, end in self._tokens.items() if place < self.position < end)
         self.position = next(ends, min(self.position, len(self.text)))
         return self.shown(start, self.position)
@@ -115,7 +122,9 @@ class Reader:
         return self.text[start : self.position]
 
     def json(self) -> Reading[Any]:
-        """Pass a JSON value, and return it. Models often leave a string's newlines unescaped."""
+        """Pass a JSON object or array, and return it. Its strings may hold unescaped newlines."""
+        if (yield from self.peek()) not in ("{", "["):
+            raise MalformedError
         return json.loads((yield from self.literal()), strict=False)
 
     def _rest_of_string(self, quote: str) -> Reading[None]:

@@ -1,4 +1,4 @@
-"""Holding an answer to a JSON schema, through llguidance.
+"""Constraining an answer to a JSON schema, through llguidance.
 
 llguidance is native code, and a schema is a program for it: a small one can overflow its stack,
 or keep it busy for minutes. So a schema must pass fixed limits, and then compile in a process of
@@ -47,7 +47,7 @@ class Constraint(Protocol):
 
 
 class Grammar(Protocol):
-    """What all the answers to one request are held to."""
+    """What all the answers to one request are constrained by."""
 
     def start(self) -> Constraint: ...
 

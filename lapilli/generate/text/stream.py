@@ -93,8 +93,9 @@ class TextStream:
         if answer.is_complete:
             self.finish_reason = "stop"
         if self.finish_reason:
-            stops_reasoning = self.stop_string is not None and answer.is_reasoning
-            parser.finish(is_cut=self.finish_reason == "length" or stops_reasoning)
+            is_stopped = self.stop_string is not None
+            is_cut = self.finish_reason == "length" or (is_stopped and answer.is_reasoning)
+            parser.finish(is_cut=is_cut, is_stopped=is_stopped)
         if self.finish_reason == "stop" and answer.call_count:
             self.finish_reason = "tool_calls"
         return answer.take_delta()

@@ -76,6 +76,12 @@ class Tokenizer:
             ids = list(map(int, prompt))
         elif is_conversation(prompt):
             ids = self.encode_chat(prompt, context, **chat_options)
+        elif is_list and isinstance(prompt[0], Mapping):
+            index = next(index for index, item in enumerate(prompt) if not _is_message(item))
+            raise DTypeError(
+                f'messages[{index}] must be {{"role": text, "content": text}}, not '
+                f"{prompt[index]!r:.120}; json.dumps makes a text of a tool's result"
+            )
         else:
             raise DTypeError(
                 'a prompt is a text, a list of ids, or a list of {"role": text, "content": text}, '

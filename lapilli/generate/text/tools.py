@@ -4,7 +4,7 @@ import ast
 import json
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ from lapilli.base.errors import ArgumentError, LimitError
 
 Schema = Mapping[str, Any]
 MOST_DEPTH = 100  # of objects and arrays inside one another
-_NAME = re.compile(r"[\w.:/-]{1,128}")
+TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 _STRING = re.compile(r"""(?s)"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""")
 _ESCAPE = re.compile(r"""(\\[\\'"abfnrtvxuUN0-7])|[\\\n\r]""")
 _JSON_WORDS = {"true": True, "false": False, "null": None}
@@ -23,7 +23,7 @@ ALL_TYPES = frozenset(_TYPES.values())
 
 @dataclass(frozen=True)
 class ToolCall:
-    """A whole call of one of the request's tools. Its result names it by `id`."""
+    """A whole call of a tool, which the model may have made up. Its result names it by `id`."""
 
     name: str
     arguments: dict[str, Any]
@@ -100,18 +100,36 @@ class Tool:
 
     def typed(self, key: str, text: str) -> Any:
         """Return an argument that was written as bare text, in the type that its schema asks."""
-        types = self.types(self.schema_of(key))
-        if types == {"string"}:
+        return bare_value(text, self.types(self.schema_of(key)))
+
+
+def bare_value(text: str, types: Collection[str]) -> Any:
+    """Return the value that a text spells, if it has one of these JSON types, or else the text."""
+    if set(types) == {"string"}:
+        return text
+    try:
+        value = literal_value(text)
+    except ValueError:
+        return text
+    if "string" in types:
+        if not _is_exact_spelling(text, value):
             return text
-        try:
-            value = literal_value(text)
-        except ValueError:
-            return text
-        if isinstance(value, float) and value.is_integer() and "number" not in types:
-            value = int(value)
-        kind = _TYPES.get(type(value))
-        fits = kind in types or (kind == "integer" and "number" in types)
-        return value if fits and kind != "string" else text
+    elif "#" in text and not isinstance(value, list | dict):  # Python took words for a comment
+        return text
+    elif isinstance(value, float) and value.is_integer() and "number" not in types:
+        value = int(value)
+    kind = _TYPES.get(type(value))
+    fits = kind in types or (kind == "integer" and "number" in types)
+    return value if fits and kind != "string" else text
+
+
+def _is_exact_spelling(text: str, value: Any) -> bool:
+    """Whether a text is JSON, or just what Python prints for the value, as some templates do."""
+    try:
+        json.loads(text, strict=False)
+    except ValueError:
+        return text == repr(value)
+    return text == text.strip()
 
 
 def literal_value(source: str) -> Any:
@@ -164,6 +182,12 @@ def checked_tools(tools: Any) -> tuple[list[dict[str, Any]], dict[str, Tool]]:
     """Check the argument `tools`. Return it as a template takes it, and each tool by its name."""
     if tools is not None and not isinstance(tools, list | tuple):
         raise ArgumentError(f"tools must be a list, not {tools!r:.80}")
+    for index, entry in enumerate(tools or []):
+        if callable(entry):
+            raise ArgumentError(
+                f"tools[{index}] is a Python function, but a tool is its description in JSON, "
+                "which transformers.utils.get_json_schema(function) can make"
+            )
     listed, by_name = [], {}
     for index, entry in enumerate(plain_json(tools or [], "tools")):
         function = entry.get("function") if isinstance(entry, dict) else None
@@ -175,7 +199,7 @@ def checked_tools(tools: Any) -> tuple[list[dict[str, Any]], dict[str, Tool]]:
         function = {key: value for key, value in function.items() if value is not None}
         name = function.get("name")
         parameters = function.setdefault("parameters", {"type": "object", "properties": {}})
-        if not isinstance(name, str) or not _NAME.fullmatch(name):
+        if not isinstance(name, str) or not TOOL_NAME.fullmatch(name):
             raise ArgumentError(
                 f"tools[{index}]: a name is 1 to 128 letters, digits and _ . : / -, "
                 f"not {name!r:.80}"

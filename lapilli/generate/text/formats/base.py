@@ -1,7 +1,6 @@
 """`Format`: how a family of models writes an answer. Most differ only in how they write a call."""
 
 import json
-import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -10,7 +9,6 @@ from lapilli.generate.text.answer import Answer, AnswerRules, Thinking
 from lapilli.generate.text.lark import Lark, quoted
 from lapilli.generate.text.reader import MalformedError, Reader, Reading
 from lapilli.generate.text.tools import Tool
-from lapilli.generate.text.vocabulary import any_of
 
 Call = tuple[Any, Any]  # a name and arguments, as the model wrote them
 Message = dict[str, Any]
@@ -29,7 +27,9 @@ class Format:
     opener = closer = ""  # round a call, or a list of calls
     other_openers: tuple[str, ...] = ()
     inner_markers: tuple[str, ...] = ()
-    lax_openers: tuple[str, ...] = ()  # inner markers, with which a careless model begins a call
+    bare_openers: tuple[
+        str, ...
+    ] = ()  # inner markers that begin a call if the model omits the opener
     separator = ""  # between one call's closer and the next one's opener
     thinking: tuple[Thinking, ...] = (THINK,)
     text_wrappers: tuple[str, ...] = ()  # round the text that follows reasoning
@@ -78,28 +78,26 @@ class Format:
         """Parse a whole answer. If that is cut short, the generator is closed where it waits."""
         rules = answer.rules
         blocks = {block.opener: block for block in rules.thinking}
-        block = rules.opened or blocks.get((yield from reader.accept_after_space(*blocks)))
+        block = rules.starts_in_block or blocks.get((yield from reader.accept_after_space(*blocks)))
         wrappers = self.text_wrappers if block else ()
         if block:
             yield from self._read_reasoning(reader, answer, block)
         if rules.finds_calls:
             yield from self.read_first_calls(reader, answer)
         if rules.schema is not None:  # a string in the JSON may hold anything
-            while rules.finds_calls and (yield from reader.accept_after_space(*self.openers)):
-                yield from self._read_calls(reader, answer)
+            openers = self._recognised_openers(rules)
+            while openers and (opener := (yield from reader.accept_after_space(*openers))):
+                yield from self._read_calls(reader, answer, opener)
             yield from reader.until(sink=answer.add_text)
             return
-        openers = self._recognised_openers(rules)
         # Prose may speak of a marker such as <think>, but a special token is never prose.
         late_openers = [opener for opener in blocks if opener in reader.special]
-        markers = (*(self.call_markers if openers else ()), *late_openers, *wrappers)
+        markers = (*self._recognised_openers(rules), *late_openers, *wrappers)
         while marker := (yield from reader.until(*markers, sink=answer.add_text))[1]:
             if marker in blocks:
                 yield from self._read_reasoning(reader, answer, blocks[marker])
-            elif marker in openers:
-                if marker in self.lax_openers:
-                    reader.position -= len(marker)
-                yield from self._read_calls(reader, answer)
+            elif marker not in wrappers:
+                yield from self._read_calls(reader, answer, marker)
 
     def read_first_calls(self, reader: Reader, answer: Answer) -> Reading[None]:
         """Read the calls that need no opener, because they begin the answer."""
@@ -108,7 +106,7 @@ class Format:
     def _recognised_openers(self, rules: AnswerRules) -> tuple[str, ...]:
         if not rules.finds_calls:
             return ()
-        return self.openers if rules.constrains_calls else (*self.openers, *self.lax_openers)
+        return self.openers if rules.constrains_calls else (*self.openers, *self.bare_openers)
 
     def _read_reasoning(self, reader: Reader, answer: Answer, block: Thinking) -> Reading[None]:
         """A call in the reasoning is only a thought, unless the model never closes the block."""
@@ -116,31 +114,40 @@ class Format:
         if reader.position:  # otherwise the prompt has the label
             yield from reader.accept(block.label)
         may_call = answer.rules.finds_calls and not answer.rules.constrains_calls
-        opener = self.opener if may_call else ""
-        _, marker = yield from reader.until(block.closer, opener, sink=answer.add_reasoning)
-        if marker and marker == opener:
-            start, pieces = reader.position - len(opener), list[str]()
-            try:
-                _, marker = yield from reader.until(block.closer, sink=pieces.append)
-            finally:
-                if marker:
-                    answer.add_reasoning(reader.shown(start, start + len(opener)) + "".join(pieces))
-            if not marker:
-                reader.position = start
+        ends = (block.closer, self.opener) if may_call else (block.closer,)
+        _, marker = yield from reader.until(*ends, sink=answer.add_reasoning)
+        if marker and marker != block.closer:
+            call_start = reader.position = reader.position - len(marker)
+            _, closer = yield from reader.until(
+                block.closer, sink=answer.undecided_reasoning.append
+            )
+            if not closer:  # the rest is read again, as calls
+                answer.undecided_reasoning.clear()
+                reader.position = call_start
         answer.end_reasoning()
 
-    def _read_calls(self, reader: Reader, answer: Answer) -> Reading[None]:
-        """Read on from an opener. What turns out to be no call is text, without the markers."""
-        start = reader.position
+    def _read_calls(self, reader: Reader, answer: Answer, opener: str) -> Reading[None]:
+        """Read on from an opener. What turns out to be no call is text, as the model wrote it."""
+        start, is_bare = reader.position - len(opener), opener in self.bare_openers
+        if is_bare:
+            reader.position = start
+        else:
+            while (yield from reader.accept_after_space(opener)):  # the model repeated it
+                pass
+            if not (yield from reader.peek()):
+                return
         try:
             calls = yield from self.read_calls(reader, answer.rules)
             is_closed = not self.closer or (yield from reader.accept_after_space(self.closer))
             if not is_closed and (yield from reader.peek()):
                 raise MalformedError
-            answer.add_calls(calls)
+            answer.add_calls(calls, has_opener=not is_bare)
         except CALL_ERRORS:
             # A string in the call may hold markers, so the search goes on from where it failed.
-            answer.add_text(re.sub(any_of(self.call_markers), "", reader.give_up(start)))
+            answer.add_text(reader.give_up(start))
+        else:
+            while self.closer and (yield from reader.accept_after_space(self.closer)):  # repeated
+                pass
 
     def grammar(self, lark: Lark, rules: AnswerRules) -> str:
         """Return the expression for a whole answer, whose reasoning is free."""
@@ -156,11 +163,11 @@ class Format:
         body = lark.one_of(bodies)
         is_free = rules.schema is None and not rules.required
         after_block = body if is_free else f"{lark.space()} {body}"
-        if rules.opened:
-            return f"{lark.through(rules.opened.closer)} {after_block}"
+        if rules.starts_in_block:
+            return f"{lark.through(rules.starts_in_block.closer)} {after_block}"
         blocks = [
             f"{lark.markup(block.opener)} {lark.through(block.closer)} {after_block}"
-            for block in (() if rules.closed else rules.thinking)
+            for block in (() if rules.starts_after_block else rules.thinking)
         ]
         return lark.one_of([body, *blocks])
 

@@ -79,8 +79,8 @@ def _branch(lark: Lark, tool: Tool, schema: Any) -> str:
     """What cannot be said in Gemma's notation is left to JSON, which the parser reads too."""
     quote, keywords = lark.markup(_QUOTE), grammars.keywords(schema)
     kind = schema.get("type") if isinstance(schema, Mapping) else None
-    if grammars.is_free_string(schema):
-        return f"{quote} {lark.through(_QUOTE, lengths=schema)}"
+    if grammars.is_bare_string(schema):
+        return f"{quote} {lark.through(_QUOTE, string=schema)}"
     if choices := grammars.string_choices(schema):
         return f"{quote} {lark.one_of(map(quoted, choices))} {quote}"
     if schema is True or (schema is not False and not keywords):

@@ -36,6 +36,8 @@ class Harmony(base.Format):
             yield from reader.until(_END, sink=answer.add_text)
         while (yield from reader.peek()):
             header, marker = yield from reader.until(_MESSAGE, _END)
+            if not marker and reader.is_stopped:
+                return
             if marker != _MESSAGE:  # the model ran its words into the header
                 self._sink(header, answer)(re.sub(r"<\|\w+\|>", "", _HEADER_WORDS.sub("", header)))
                 continue
@@ -54,15 +56,14 @@ class Harmony(base.Format):
 
     def _read_call(self, reader: Reader, answer: Answer, recipient: str) -> Reading[None]:
         start, name = reader.position, recipient.removeprefix("functions.")
+        if name == recipient and name not in answer.rules.tools:
+            yield from reader.until(_END)  # it is a tool of OpenAI's, such as its browser
+            return
         try:
             answer.add_calls([(name, (yield from reader.json()))])
         except base.CALL_ERRORS:
-            # Any other recipient is a tool of OpenAI's, such as its browser, which is not here.
-            is_ours = name != recipient or name in answer.rules.tools
-            written = reader.give_up(start)
-            if is_ours:
-                answer.add_text(written)
-            yield from reader.until(_END, sink=answer.add_text if is_ours else None)
+            answer.add_text(reader.give_up(start))
+            yield from reader.until(_END, sink=answer.add_text)
         else:
             yield from reader.until(_END, _START)
 

@@ -28,10 +28,13 @@ class Llama3(base.Format):
         if brace and (yield from reader.accept_after_space(*_FIRST_KEYS)):
             reader.position = start
             try:
-                answer.add_calls((yield from self.read_calls(reader, answer.rules)))
+                calls = yield from self.read_calls(reader, answer.rules)
+                answer.add_calls(calls, has_opener=False)
                 return
             except base.CALL_ERRORS:
-                pass
+                if reader.is_stopped:
+                    reader.give_up(start)
+                    return
         reader.position = start
 
     def read_calls(self, reader: Reader, rules: AnswerRules) -> Reading[list[base.Call]]:

@@ -11,32 +11,37 @@ Paris
 
 import json
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 from lapilli.generate.text.answer import AnswerRules
 from lapilli.generate.text.formats import base
 from lapilli.generate.text.lark import (
+    STRING_KEYWORDS,
     Lark,
     branches,
-    is_free_string,
+    counts,
+    is_bare_string,
     keywords,
     quoted,
     string_choices,
 )
 from lapilli.generate.text.reader import MalformedError, Reader, Reading
-from lapilli.generate.text.tools import Tool
+from lapilli.generate.text.tools import Tool, bare_value, literal_value
 
 _FUNCTION, _END_FUNCTION = "<function=", "</function>"
 _PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
-_HELD_END = f"\n{_END_PARAMETER}\n"  # the only end of a value under a grammar
+_CONSTRAINED_END = f"\n{_END_PARAMETER}\n"  # the only end of a value under a grammar
 _VALUE_ENDS = (_END_PARAMETER, f"\n{_PARAMETER}", f"\n{_END_FUNCTION}")
+# The templates write these values as Python does, and the models also as JSON does.
+_WORDS = {"null": ["null", "None"], "boolean": ["true", "false", "True", "False"]}
 
 
 class QwenXml(base.Format):
     name = "Qwen's XML"
     opener, closer, separator = "<tool_call>", "</tool_call>", "\n"
     inner_markers = (_FUNCTION, _END_FUNCTION, _PARAMETER, _END_PARAMETER)
-    lax_openers = (_FUNCTION,)
+    bare_openers = (_FUNCTION,)
 
     def matches(self, added_tokens: Collection[str]) -> bool:
         return all(marker in self.template for marker in (self.opener, _FUNCTION, _PARAMETER))
@@ -46,11 +51,11 @@ class QwenXml(base.Format):
         while (yield from reader.accept_after_space(_FUNCTION)):
             name = yield from _read_name(reader)
             tool, arguments = rules.tools.get(name, Tool(name, {})), {}
-            is_held = rules.constrains_calls and (rules.required or tool.strict)
+            is_constrained = rules.constrains_calls and (rules.required or tool.strict)
             while (yield from reader.expect(_PARAMETER, _END_FUNCTION)) == _PARAMETER:
                 key = yield from _read_name(reader)
-                if is_held:
-                    arguments[key] = yield from _read_held_value(reader, tool, key)
+                if is_constrained:
+                    arguments[key] = yield from _read_constrained_value(reader, tool, key)
                 else:
                     unread = tool.properties.keys() - {key, *arguments}
                     arguments[key] = tool.typed(key, (yield from self._read_value(reader, unread)))
@@ -76,15 +81,17 @@ class QwenXml(base.Format):
         raise MalformedError
 
     def call_grammar(self, lark: Lark, tool: Tool) -> str:
-        def value(schema: Any) -> str:
-            if is_free_string(schema):
-                return lark.through(_HELD_END, lengths=schema)
-            if choices := string_choices(schema):
-                return " | ".join(quoted(choice + _HELD_END) for choice in choices)
-            return f"{lark.json_part(tool, schema)} {quoted(_HELD_END)}"
+        def other_value(schema: Any) -> str:
+            words = _WORDS.get(str(schema["type"])) if _is_any_of_its_type(schema) else None
+            if choices := words or string_choices(schema):
+                return " | ".join(quoted(choice + _CONSTRAINED_END) for choice in choices)
+            return f"{lark.json_part(tool, schema)} {quoted(_CONSTRAINED_END)}"
 
         def argument(key: str, schema: Any) -> str:
-            values = [*map(value, _writable_branches(tool, schema))]
+            strings, others = _split_branches(tool, schema)
+            values = [lark.through(_CONSTRAINED_END, string=each) for each in strings]
+            if not any(keywords(each) == {"type"} for each in strings):  # that takes any value
+                values += map(other_value, others)
             return rf'{quoted(_PARAMETER)} {key} ">\n" {lark.one_of(values)}'
 
         arguments = lark.keyword_arguments(tool, argument, "/[a-zA-Z0-9_.-]+/")
@@ -99,24 +106,47 @@ def _read_name(reader: Reader) -> Reading[str]:
     return name.strip()
 
 
-def _writable_branches(tool: Tool, schema: Any) -> list[Any]:
-    """Return the alternatives for a value. Where one is any text, that covers all the others."""
+def _split_branches(tool: Tool, schema: Any) -> tuple[list[Any], list[Any]]:
+    """Return a value's alternatives: the strings that are written bare, and all the others."""
     if schema is not False and not keywords(schema):
-        return [{"type": "string"}]
+        return [{"type": "string"}], [{"type": ["number", "boolean", "null", "array", "object"]}]
     options = branches(tool, schema)
-    texts = [each for each in options if is_free_string(each)]
-    return texts[:1] or options
+    strings = [each for each in options if is_bare_string(each)]
+    if any(_is_limited_json(each) for each in options if each not in strings):
+        # The parser could not tell whether a text such as 123 came from the pattern or as JSON.
+        strings = [each for each in strings if "pattern" not in each]
+    return strings, [each for each in options if each not in strings]
 
 
-def _read_held_value(reader: Reader, tool: Tool, key: str) -> Reading[Any]:
-    """Read a value as the grammar wrote it. A string with a pattern or a format is in JSON."""
+def _is_any_of_its_type(schema: Any) -> bool:
+    """Whether a schema takes every value of its type, which is not a string."""
+    limits = keywords(schema)
+    return "type" in limits and limits <= STRING_KEYWORDS and schema["type"] != "string"
+
+
+def _is_limited_json(schema: Any) -> bool:
+    return not _is_any_of_its_type(schema) and not string_choices(schema)
+
+
+def _takes_any_text_of(length: int, schema: Any) -> bool:
+    least, most = counts(schema, "Length")
+    has_pattern = "pattern" in schema or "format" in schema
+    return not has_pattern and least <= length and (most is None or length <= most)
+
+
+def _read_constrained_value(reader: Reader, tool: Tool, key: str) -> Reading[Any]:
+    """Read a value that the grammar allowed, as an alternative of its schema that it fits."""
     yield from reader.accept("\n")
-    text, _ = yield from reader.until(_HELD_END)
-    options = _writable_branches(tool, tool.schema_of(key))
-    if any(text in string_choices(each) for each in options):
+    text, _ = yield from reader.until(_CONSTRAINED_END)
+    strings, others = _split_branches(tool, tool.schema_of(key))
+    if any(text in string_choices(each) for each in others):
         return text
-    if not is_free_string(options[0]):
-        return json.loads(text)
-    others = [each for each in branches(tool, tool.schema_of(key)) if not is_free_string(each)]
-    # The grammar took any text, so that may pass for another type only if that has no limits.
-    return tool.typed(key, text) if all(keywords(each) <= {"type"} for each in others) else text
+    if not strings:
+        return literal_value(text)
+    unlimited = [tool.types(each) for each in others if _is_any_of_its_type(each)]
+    value = bare_value(text, {"string"}.union(*unlimited))
+    is_string = any(_takes_any_text_of(len(text), each) for each in strings)
+    if isinstance(value, str) and not is_string and any(map(_is_limited_json, others)):
+        with suppress(ValueError):  # it is a string with a format
+            return json.loads(text)
+    return value

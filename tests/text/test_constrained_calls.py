@@ -106,6 +106,43 @@ def test_the_closer_of_a_string_never_counts_toward_its_least_length(form):
         assert accepts(tokenizer, prompt, written) == fits
 
 
+def string(**keywords):
+    return {"type": "string", **keywords}
+
+
+# Each has a schema, values that fit it, and values that do not.
+LIMITED_STRINGS = [
+    (string(format="date"), ["2026-01-02", "2024-02-29"], ["2026-02-29", "soon"]),
+    (string(format="date-time"), ["2026-01-02T03:04:05.6+01:00"], ["2026-01-02T24:00:00Z"]),
+    (string(format="time"), ["03:04:05Z"], ["03:04"]),
+    (string(format="duration"), ["P1DT2H", "PT5M"], ["P"]),
+    (string(format="email"), ["a.b+c@1x.example"], ["a@"]),
+    (string(format="ipv4"), ["10.0.0.255"], ["10.0.0.256"]),
+    (string(format="ipv6"), ["::1", "1:2:3:4:5:6:7:8"], ["1::2::3"]),
+    (string(format="uri"), ["https://a.example/b?c=%20#d"], ["a b"]),
+    (string(format="uuid"), ["123e4567-e89b-12d3-a456-426614174000"], ["123"]),
+    (string(pattern=r"^\d{3}$|^a/|z", maxLength=4), ["123", "a/b", "1z1"], ["1234", "zzzzz"]),
+    ({"type": ["string", "null"], "pattern": "x"}, ['a "x"', None], ["a"]),
+    ({"anyOf": [string(maxLength=1), string(minLength=4)]}, ["a", "abcd"], ["ab"]),
+    ({"anyOf": [string(maxLength=2), {"type": "integer", "minimum": 500}]}, ["12", 501], [499]),
+]
+
+
+@pytest.mark.parametrize("form", ["qwen_xml", pytest.param("gemma4", marks=pytest.mark.thorough)])
+def test_a_string_with_limits_is_written_as_any_other_string_is(form):
+    tools = [tool("f", {f"k{n}": schema for n, (schema, _, _) in enumerate(LIMITED_STRINGS)})]
+    tokenizer = answers.tokenizer(form)
+    prompt = answers.build(tokenizer, tools=tools, tool_choice="required")
+    for number, (_, fitting, unfit) in enumerate(LIMITED_STRINGS):
+        for value in [*fitting, *unfit]:
+            calls = [("f", {f"k{number}": value})]
+            written = scripted.answer(form, calls=calls)
+            assert accepts(tokenizer, prompt, written) == (value in fitting), written
+            if value in fitting:
+                parsed, _ = answers.parse_tokens(tokenizer, prompt, tokenizer.encode(written))
+                assert parsed.calls == calls
+
+
 @pytest.mark.parametrize("form", ["hermes", "lfm2"])
 def test_a_named_tool_is_called_once(form):
     made = check_random_calls(answers.tokenizer(form), TOOLS, 5, tool_choice=named("get_time"))
@@ -134,7 +171,7 @@ def test_it_does_not_matter_which_markers_the_files_call_special(form):
         ("[TOOL_CALLS][CALL_ID][ARGS]", "[TOOL_CALLS]get_time[CALL_ID]abcDEF123[ARGS]{}"),
     ],
 )
-def test_an_older_mistral_is_held_to_its_own_spelling(source, written):
+def test_an_older_mistral_is_constrained_to_its_own_spelling(source, written):
     tokenizer = answers.tokenizer("mistral", source="{{ tools | tojson }}" + source)
     assert accepts(
         tokenizer, answers.build(tokenizer, tools=TOOLS, tool_choice="required"), written
@@ -142,7 +179,7 @@ def test_an_older_mistral_is_held_to_its_own_spelling(source, written):
     check_random_calls(tokenizer, TOOLS, 5, tool_choice="required")
 
 
-def test_granite_is_held_after_either_of_its_openers():
+def test_granite_is_constrained_after_either_of_its_openers():
     tokenizer = answers.tokenizer(
         answers.GRANITE, source="<|start_of_role|><|tool_call|>{{ tools }}"
     )
@@ -168,7 +205,7 @@ def test_a_required_call_may_be_written_as_the_model_learnt_it(form):
 
 
 @each_form
-def test_a_strict_tool_is_held_while_the_text_is_free(form):
+def test_a_strict_tool_is_constrained_while_the_text_is_free(form):
     strict = answers.WEATHER | {"function": answers.WEATHER["function"] | {"strict": True}}
     tokenizer = answers.tokenizer(form)
     prompt = answers.build(tokenizer, tools=[strict, answers.CLOCK], reasoning_effort="high")
@@ -184,7 +221,7 @@ def test_a_strict_tool_is_held_while_the_text_is_free(form):
 
 
 @each_form
-def test_a_schema_holds_the_text_after_the_reasoning(form):
+def test_a_schema_constrains_the_text_after_the_reasoning(form):
     tokenizer, draw = answers.tokenizer(form), random.Random(0)
     prompt = answers.build(tokenizer, schema=SCHEMA, reasoning_effort="high")
     assert accepts(tokenizer, prompt, scripted.answer(form, "Not JSON.", '{"name": "b"}'))
@@ -218,7 +255,11 @@ def test_a_schema_leaves_no_room_for_reasoning_that_is_turned_off():
     [
         ("hermes", tool("f", {"a": {"type": "array", "uniqueItems": True}}), "uniqueItems"),
         ("gemma4", tool("f", {"a": {"$ref": "#/nowhere"}}), "nowhere"),
-        ("qwen_xml", tool("f", {}, minProperties=1), "'f' cannot be held to 'minProperties'"),
+        (
+            "qwen_xml",
+            tool("f", {}, minProperties=1),
+            "'f' cannot be constrained by 'minProperties'",
+        ),
         ("qwen_xml", tool("f", {"a": {"type": "string", "maxLength": "3"}}), "must be counts"),
     ],
 )
