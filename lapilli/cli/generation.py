@@ -16,7 +16,7 @@ from lapilli.cli.status import status
 from lapilli.generate.specs import CACHE_DTYPES
 from lapilli.io.config import read_json
 from lapilli.models import TextGenerator
-from lapilli.models.loading import DTYPES, QUANTIZED_BITS
+from lapilli.models.placement import DTYPES, QUANTIZED_BITS
 
 MODEL_HELP = "a GGUF file, a folder, or OWNER/NAME or OWNER/NAME:Q4_K_M on the Hugging Face Hub"
 

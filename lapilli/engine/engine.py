@@ -225,9 +225,13 @@ def default_engine() -> Engine:
         return _default
 
 
-def engine_or_default(engine: Engine | None, op: str) -> Engine:
+def check_engine(engine: object, op: str) -> None:
     if engine is not None and not isinstance(engine, Engine):
         raise DTypeError(f"{op}: engine must be an Engine or None, not {engine!r}")
+
+
+def engine_or_default(engine: Engine | None, op: str) -> Engine:
+    check_engine(engine, op)
     return engine or default_engine()
 
 

@@ -21,8 +21,8 @@ _MODULES = {
     "block_bytes": "ops.quantized.formats",
     "dequantize": "ops.quantized.unpack",
     "from_blocks": "ops.quantized.weights",
-    "observers": "trace.recording",
-    "record": "trace.recording",
+    "observers": "trace.trace",
+    "record": "trace.trace",
     "Verifier": "conformance.first_use",
 }
 

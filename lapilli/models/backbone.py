@@ -13,8 +13,8 @@ from lapilli.models.adapters import PEFT_CONFIG
 from lapilli.models.batching import Batch, batches, halving, overlapped
 from lapilli.models.encoder import Encoder, EncoderConfig
 from lapilli.models.files import REFUSED_KEYS, ModelFiles
-from lapilli.models.placement import Precision, check_engine, fill, storage_type, without_unused
-from lapilli.models.sentence_settings import encoder_settings
+from lapilli.models.placement import Precision, fill, storage_type, without_unused
+from lapilli.models.sentence_modules import encoder_settings
 from lapilli.models.tokenizer import Tokenizer, Tokens
 
 Item = TypeVar("Item")
@@ -33,7 +33,6 @@ class Backbone:
         *,
         classifies: bool = False,
     ) -> None:
-        check_engine(engine)
         self.precision, saved = Precision(storage_type(dtype)), files.config(f"{folder}config.json")
         _read_config(saved)  # another kind of model is refused before anything else is asked
         settings = encoder_settings(files, folder)

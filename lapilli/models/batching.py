@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lapilli import CheckError, Matrix, OutOfMemoryError, ops
+from lapilli.base.integers import power_of_two
 
 Label = TypeVar("Label")
 Inputs = TypeVar("Inputs")
@@ -25,14 +26,10 @@ class Batch:
 
 def padded_length(length: int, max_length: int) -> int:
     """The next of 16, 32, 48, 64, 96, 128, 192, 256, ..."""
-    size = max(_SHORTEST, next_power_of_two(length))
+    size = max(_SHORTEST, power_of_two(length))
     if size >= 4 * _SHORTEST and length <= size * 3 // 4:
         size = size * 3 // 4
     return min(size, max_length)
-
-
-def next_power_of_two(count: int) -> int:
-    return 1 << max(count - 1, 0).bit_length()
 
 
 def batches(
@@ -44,9 +41,9 @@ def batches(
     start = 0
     while start < len(order):
         length = sizes[start]
-        most = min(_MOST_ROWS, next_power_of_two(_MOST_TOKENS // length + 1) // 2 or 1)
+        most = min(_MOST_ROWS, power_of_two(_MOST_TOKENS // length + 1) // 2 or 1)
         most = most_rows or most
-        rows = min(next_power_of_two(sizes[start : start + most].count(length)), most)
+        rows = min(power_of_two(sizes[start : start + most].count(length)), most)
         yield Batch(order[start : start + rows], rows, length)
         start += rows
 

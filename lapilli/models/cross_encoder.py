@@ -1,6 +1,5 @@
 """`CrossEncoder`: pairs of texts to scores, as sentence-transformers' reranks them."""
 
-import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,38 +12,24 @@ from lapilli.io.config import Config, read_json
 from lapilli.models.backbone import Backbone, check_count, checked_texts, count_labels
 from lapilli.models.batching import check_finite
 from lapilli.models.files import ModelFiles
+from lapilli.models.pretrained import Pretrained
 from lapilli.models.progress import progress_bar
-from lapilli.models.sentence_settings import model_settings
+from lapilli.models.sentence_modules import model_settings
 
 Step = Callable[[Matrix], Matrix]
 _SCORINGS: dict[str, Step] = {"Identity": lambda x: x, "Sigmoid": ops.sigmoid, "Tanh": ops.tanh}
 
 
-class CrossEncoder:
+class CrossEncoder(Pretrained):
     """A model that reads a query and a document together, and scores how well they fit.
 
     model = CrossEncoder.from_pretrained("cross-encoder/ms-marco-MiniLM-L6-v2")
     best, *others = model.rank("What is lava?", ["Molten rock.", "A kind of lamp."])
     """
 
-    engine: lp.Engine
     max_length: int
 
-    @classmethod
-    def from_pretrained(
-        cls,
-        name_or_folder: str | os.PathLike[str],
-        engine: lp.Engine | None = None,
-        dtype: DTypeLike = "float32",
-        *,
-        revision: str | None = None,
-    ) -> "CrossEncoder":
-        """Load a model from a folder or the Hugging Face Hub. `dtype` is the storage's type."""
-        return cls(ModelFiles(name_or_folder, revision), engine, dtype)
-
-    def __init__(self, files: ModelFiles, engine: lp.Engine | None, dtype: DTypeLike) -> None:
-        if not isinstance(files, ModelFiles):
-            raise lp.DTypeError("CrossEncoder: load one with CrossEncoder.from_pretrained(...)")
+    def _load(self, files: ModelFiles, engine: lp.Engine | None, dtype: DTypeLike) -> None:
         settings = model_settings(files)
         _check_kind(files, settings)
         backbone = self._backbone = Backbone(files, "", engine, dtype, classifies=True)

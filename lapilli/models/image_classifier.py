@@ -11,11 +11,13 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 import lapilli as lp
 from lapilli import ops
+from lapilli.base.integers import power_of_two
 from lapilli.models import registry
-from lapilli.models.batching import Label, check_finite, halving, next_power_of_two, overlapped
+from lapilli.models.batching import Label, check_finite, halving, overlapped
 from lapilli.models.files import ModelFiles
-from lapilli.models.placement import DTYPES, Precision, check_engine, fill, storage_type
+from lapilli.models.placement import DTYPES, Precision, fill, storage_type
 from lapilli.models.preprocessing import read_preprocessing
+from lapilli.models.pretrained import Pretrained
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -31,33 +33,14 @@ class Prediction(NamedTuple):
     class_id: int
 
 
-class ImageClassifier:
+class ImageClassifier(Pretrained):
     """A ResNet with its own preprocessing and class names.
 
     net = ImageClassifier.from_pretrained("timm/resnet18.a1_in1k")
     [best] = net.classify(["cat.jpg"], top=1)
     """
 
-    engine: lp.Engine
-
-    @classmethod
-    def from_pretrained(
-        cls,
-        name_or_folder: str | os.PathLike[str],
-        engine: lp.Engine | None = None,
-        dtype: DTypeLike = "float32",
-        *,
-        revision: str | None = None,
-    ) -> "ImageClassifier":
-        """Load a model from a folder or the Hugging Face Hub. `dtype` is the storage's type."""
-        return cls(ModelFiles(name_or_folder, revision), engine, dtype)
-
-    def __init__(self, files: ModelFiles, engine: lp.Engine | None, dtype: DTypeLike) -> None:
-        if not isinstance(files, ModelFiles):
-            raise lp.DTypeError(
-                "ImageClassifier: load one with ImageClassifier.from_pretrained(...)"
-            )
-        check_engine(engine)
+    def _load(self, files: ModelFiles, engine: lp.Engine | None, dtype: DTypeLike) -> None:
         precision = Precision(storage_type(dtype))
         self._config = files.config("config.json")
         family = registry.image_classifier_for(self._config)
@@ -133,7 +116,7 @@ def ranked(
     """From batches of pixels, with a label for each image."""
 
     def launch(pixels: NDArray[np.float32]) -> lp.Matrix:
-        missing = next_power_of_two(len(pixels)) - len(pixels)
+        missing = power_of_two(len(pixels)) - len(pixels)
         return ops.softmax(halving(net, [np.pad(pixels, [(0, missing), (0, 0), (0, 0), (0, 0)])]))
 
     for labels, probabilities in overlapped(prepared, launch):

@@ -24,10 +24,7 @@ from lapilli.models.families.llama import Llama
 from lapilli.models.files import REFUSED_KEYS, ModelFiles
 from lapilli.models.gguf_choice import only_file, split_tag, tagged_file
 from lapilli.models.gguf_config import GgufConfig
-from lapilli.models.placement import DTYPES as DTYPES
-from lapilli.models.placement import QUANTIZED_BITS as QUANTIZED_BITS
-from lapilli.models.placement import Precision, check_tensors, fill, storage_type
-from lapilli.models.placement import check_engine as check_engine
+from lapilli.models.placement import QUANTIZED_BITS, Precision, check_tensors, fill, storage_type
 from lapilli.models.progress import progress_bar
 from lapilli.nn.module import slots_of
 

@@ -1,7 +1,7 @@
 """Filling a tree of modules from a checkpoint: which tensors it needs, and their device types."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -53,11 +53,6 @@ def storage_type(dtype: DTypeLike) -> str:
             f"from_pretrained: dtype is {dtype!r}; expected one of {', '.join(DTYPES)}"
         )
     return name
-
-
-def check_engine(engine: Any) -> None:
-    if engine is not None and not isinstance(engine, lp.Engine):
-        raise lp.DTypeError(f"from_pretrained: engine must be an Engine or None, not {engine!r}")
 
 
 def without_unused(tensors: Checkpoint, module: nn.Module, unused: Iterable[str]) -> Checkpoint:

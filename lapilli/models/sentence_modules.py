@@ -1,4 +1,8 @@
-"""What a sentence-transformers model does after its encoder: pooling, dense layers, a norm."""
+"""sentence-transformers' files: its settings, and the modules that follow the encoder.
+
+Those are a pooling, and any dense layers and norms. Each key of the files is honoured, known to be
+harmless, or refused.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +16,14 @@ from lapilli.models.encoder import EncoderConfig
 from lapilli.models.files import ModelFiles
 from lapilli.models.placement import Precision, fill
 
+_FORMER_NAMES = ("roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+_ARGUMENTS = "model_args model_kwargs tokenizer_args processor_kwargs config_args config_kwargs"
+# These choose how PyTorch loads and runs a model, and not what it computes.
+_LOADING = "attn_implementation torch_dtype dtype trust_remote_code device_map add_pooling_layer"
+_USUAL_OUTPUTS = {
+    "feature-extraction": ("last_hidden_state", "token_embeddings"),
+    "sequence-classification": ("logits", "scores"),
+}
 # Each pooling mode's flag in the older files, in the order in which their results are joined.
 _MODE_FLAGS = {
     "cls": "pooling_mode_cls_token",
@@ -28,6 +40,31 @@ _DENSE_ACTIVATIONS: dict[str, Callable[[Matrix], Matrix]] = {
     "ReLU": ops.relu,
     "GELU": ops.gelu,
 }
+
+
+def encoder_settings(files: ModelFiles, folder: str) -> Config:
+    name = f"{folder}sentence_bert_config.json"
+    if files.find("modules.json") and not files.find(name):
+        former = (f"{folder}sentence_{kind}_config.json" for kind in _FORMER_NAMES)
+        name = next(filter(files.find, former), name)
+    settings = files.optional_config(name)
+    task = settings.get("transformer_task", str, "feature-extraction")
+    method, output = _USUAL_OUTPUTS.get(task, (None, None))
+    usual = {"transformer_task": output and task, "module_output_name": output}
+    text = {"modality_config": {"text": {"method": "forward", "method_output_name": method}}}
+    settings.refuse_unknown(f"max_seq_length do_lower_case unpad_inputs {_ARGUMENTS}", usual | text)
+    for key in ("model_args", "model_kwargs"):
+        settings.section(key).refuse_unknown(_LOADING)
+    return settings
+
+
+def model_settings(files: ModelFiles) -> Config:
+    settings = files.optional_config("config_sentence_transformers.json")
+    settings.refuse_unknown(
+        "__version__ model_type prompts default_prompt_name similarity_fn_name truncate_dim "
+        "activation_fn keep_in_fp32_modules"
+    )
+    return settings
 
 
 @dataclass(frozen=True)
@@ -102,7 +139,7 @@ class Head:
             else:
                 if files.is_folder:
                     files.optional_config(f"{folder}config.json").refuse_unknown("", _ON_SENTENCES)
-                self._steps.append(normalize)
+                self._steps.append(ops.normalize)
 
     def __call__(self, tokens: Matrix, mask: Matrix, skipped: int = 0) -> Matrix:
         """The first `skipped` tokens are a prompt's, and are left out."""
@@ -144,9 +181,3 @@ class Head:
         self._steps += [dense, _DENSE_ACTIVATIONS[activation]]
         self.dimension = outputs
         return dense
-
-
-def normalize(x: Matrix) -> Matrix:
-    """To unit length, which is a root mean square of 1 / sqrt(width). Zeros stay zeros."""
-    width = x.shape[-1]
-    return ops.rms_norm(x, eps=1e-24 / width) * float(width**-0.5)

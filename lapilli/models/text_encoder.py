@@ -1,7 +1,6 @@
 """`TextEncoder`: texts to vectors, with a sentence-transformers model."""
 
 import functools
-import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -13,9 +12,9 @@ import lapilli as lp
 from lapilli.models.backbone import Backbone, check_count, checked_texts
 from lapilli.models.batching import check_finite
 from lapilli.models.files import ModelFiles
+from lapilli.models.pretrained import Pretrained
 from lapilli.models.progress import progress_bar
-from lapilli.models.sentence_modules import Head, Modules, normalize, read_modules
-from lapilli.models.sentence_settings import model_settings
+from lapilli.models.sentence_modules import Head, Modules, model_settings, read_modules
 
 Vectors = NDArray[np.float32]
 
@@ -28,32 +27,17 @@ class _Form(NamedTuple):
     skipped: int = 0  # tokens that are not pooled
 
 
-class TextEncoder:
+class TextEncoder(Pretrained):
     """A BERT-family model with its own tokenizer, pooling, normalisation and maximum length.
 
     encoder = TextEncoder.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
     vectors = encoder.encode(["A cat sleeps.", "Markets fell."])
     """
 
-    engine: lp.Engine
     dimension: int
     max_length: int
 
-    @classmethod
-    def from_pretrained(
-        cls,
-        name_or_folder: str | os.PathLike[str],
-        engine: lp.Engine | None = None,
-        dtype: DTypeLike = "float32",
-        *,
-        revision: str | None = None,
-    ) -> "TextEncoder":
-        """Load a model from a folder or the Hugging Face Hub. `dtype` is the storage's type."""
-        return cls(ModelFiles(name_or_folder, revision), engine, dtype)
-
-    def __init__(self, files: ModelFiles, engine: lp.Engine | None, dtype: DTypeLike) -> None:
-        if not isinstance(files, ModelFiles):
-            raise lp.DTypeError("TextEncoder: load one with TextEncoder.from_pretrained(...)")
+    def _load(self, files: ModelFiles, engine: lp.Engine | None, dtype: DTypeLike) -> None:
         settings = model_settings(files)
         reranks = settings.raw("model_type") == "CrossEncoder"
         modules = Modules() if reranks else read_modules(files)
@@ -64,7 +48,7 @@ class TextEncoder:
             warnings.warn(
                 f"{files.name} is trained to score texts, not to embed them, so its vectors mean "
                 "little; to rerank with it, use CrossEncoder",
-                stacklevel=3,
+                stacklevel=4,
             )
         self.engine, self.max_length = backbone.engine, backbone.tokenize.max_length
         network = backbone.network
@@ -81,7 +65,7 @@ class TextEncoder:
             form: _Form, ids: lp.Matrix, mask: lp.Matrix, positions: lp.Matrix | None
         ) -> lp.Matrix:
             vectors = head(network(ids, mask, positions), mask, form.skipped)[:, : form.dimension]
-            return normalize(vectors) if form.normalized else vectors
+            return lp.ops.normalize(vectors) if form.normalized else vectors
 
         self._embed: Callable[..., lp.Matrix] = lp.capture(embed)
 

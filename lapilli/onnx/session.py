@@ -13,7 +13,7 @@ from lapilli.base.errors import ArgumentError, DTypeError, UnsupportedError
 from lapilli.base.lru import Lru
 from lapilli.engine import dtypes
 from lapilli.engine.dtypes import Array
-from lapilli.engine.engine import Engine, default_engine
+from lapilli.engine.engine import Engine, check_engine, default_engine
 from lapilli.frontend.graph import Refusals, needed_for
 from lapilli.frontend.values import Data
 from lapilli.onnx import options, weight_folding
@@ -60,10 +60,7 @@ class InferenceSession:
         engine: Engine | None = None,
         dtype: DTypeLike = "float32",
     ) -> None:
-        if engine is not None and not isinstance(engine, Engine):
-            raise DTypeError(
-                f"InferenceSession: engine must be an Engine or None, not {type(engine).__name__}"
-            )
+        check_engine(engine, "InferenceSession")
         options.check_session_options(sess_options)
         device = options.chosen_device(providers, provider_options)
         self._dtype = dtypes.resolve(dtype, "InferenceSession")

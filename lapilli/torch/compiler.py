@@ -13,6 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 import lapilli as lp
 from lapilli.engine import dtypes
 from lapilli.engine.dtypes import FLOATS
+from lapilli.engine.engine import check_engine
 from lapilli.torch import origins, whole
 from lapilli.torch.decompositions import decompositions
 from lapilli.torch.graph import Graph, base_of
@@ -31,8 +32,7 @@ def _read_options(options: Mapping[str, Any], mode: str | None) -> Options:
         )
     engine, dtype = options.get("engine"), options.get("dtype")
     flags = {name: options.get(name, False) for name in ("fallback", "frozen")}
-    if engine is not None and not isinstance(engine, lp.Engine):
-        raise lp.DTypeError(f"torch.compile: engine must be an Engine or None, not {engine!r}")
+    check_engine(engine, "torch.compile")
     for name, flag in flags.items():
         if not isinstance(flag, bool):
             raise lp.DTypeError(f"torch.compile: {name} must be True or False, not {flag!r}")

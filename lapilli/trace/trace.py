@@ -1,31 +1,38 @@
-"""`Trace`: the ops of a run, and the debugger's verbs."""
+"""`Trace`: the ops of a run and the debugger's verbs, and how an engine comes to record."""
 
 import io
 import json
 import operator
 import os
 import weakref
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from lapilli.base import settings
 from lapilli.base.errors import ArgumentError, DTypeError, LapilliError, OutOfRangeError
 from lapilli.base.files import replacing
-from lapilli.engine.engine import Engine, core_of, default_engine
+from lapilli.engine.core import Observer
+from lapilli.engine.engine import Engine, check_engine, core_of, default_engine
 from lapilli.trace import viewer
 from lapilli.trace.analysis import export, show
 from lapilli.trace.analysis.check import CheckReport, check
 from lapilli.trace.analysis.diff import DiffReport, diff
 from lapilli.trace.analysis.drift import DriftReport, drift
+from lapilli.trace.analysis.live import Checker
 from lapilli.trace.analysis.reduce import reduce
-from lapilli.trace.analysis.replay import lacks_inputs, needs_replay, replay, unwatched
-from lapilli.trace.analysis.script import script
-from lapilli.trace.analysis.strip import strip
+from lapilli.trace.analysis.replay import lacks_inputs, needs_replay, replay, replaying, unwatched
+from lapilli.trace.analysis.sharing import script, strip
 from lapilli.trace.format import reader, writer
 from lapilli.trace.format.container import Container
 from lapilli.trace.format.records import Log, Machine, SemanticDispatch
-from lapilli.trace.record.recorder import check_values
+from lapilli.trace.record.recorder import check_values, recorded
+from lapilli.trace.record.stream import StreamRecorder, stream_to
+
+_UNCHECKED = ("0", "false", "off")
+
 
 if TYPE_CHECKING:
     from lapilli.trace.analysis.blame import BlameReport
@@ -89,7 +96,7 @@ class Trace:
 
     def check(self, engine: Engine | None = None) -> CheckReport:
         """Hold each op to its contract. A trace without outputs is replayed on `engine` first."""
-        _check_engine(engine, "check")
+        check_engine(engine, "check")
         if needs_replay(self.log):
             return check(replay(replace(self.log, in_flight=[]), engine or default_engine()))
         return check(self.log)
@@ -103,7 +110,7 @@ class Trace:
         them. `exact` runs the recorded dispatches themselves, and so the trace's own SPIR-V: use
         it only on a file that you trust.
         """
-        _check_engine(engine, "replay")
+        check_engine(engine, "replay")
         engine = engine or default_engine()
         return Trace(replay(self.log, engine, same_kernels=same_kernels, exact=exact), engine)
 
@@ -130,7 +137,7 @@ class Trace:
         Smaller cases are run again on `engine`, or else on the device that recorded the op if it
         is here. Where the fault does not show, the recorded values are sliced; `notes` says which.
         """
-        _check_engine(engine, "reduce")
+        check_engine(engine, "reduce")
         op = self._op(index)
         if op.index >= len(self.ops):
             return Trace(reduce(op, lambda: None, in_flight=True))
@@ -198,11 +205,6 @@ def _open_like(machine: Machine, opened: ExitStack) -> Engine | None:
     return None
 
 
-def _check_engine(engine: object, verb: str) -> None:
-    if engine is not None and not isinstance(engine, Engine):
-        raise DTypeError(f"{verb}: expected an Engine or None, got {engine!r}")
-
-
 def _path(path: PathLike, verb: str) -> Path:
     try:
         return Path(path)
@@ -214,3 +216,29 @@ def _write(path: PathLike, verb: str, contents: str) -> None:
     Container.let_go_of(_path(path, verb))
     with replacing(_path(path, verb)) as file:
         file.write(contents.encode(errors="backslashreplace"))
+
+
+def record(engine: Engine, values: str) -> AbstractContextManager[Trace]:
+    check_values(values, "record")
+    return _recording(engine, values)
+
+
+def observers(engine: Engine) -> Sequence[Observer]:
+    """Return the observers that LAPILLI_TRACE and LAPILLI_CHECK ask for.
+
+    The stream comes first, so that the op at which the checker raises is in the file.
+    """
+    found: list[Observer] = []
+    check = settings.choice("CHECK", (*_UNCHECKED, "1", "true", "on", "finite"))
+    path = settings.text("TRACE")
+    if path and not replaying.active:
+        found.append(StreamRecorder(stream_to(path), core_of(engine).runtime))
+    if check not in _UNCHECKED:
+        found.append(Checker(core_of(engine).runtime, finite=check == "finite"))
+    return found
+
+
+@contextmanager
+def _recording(engine: Engine, values: str) -> Iterator[Trace]:
+    with recorded(engine, values) as log:
+        yield Trace(log, engine)

@@ -26,8 +26,8 @@ import lapilli as lp
 from lapilli.generate.text import Tokenizer, from_gguf
 from lapilli.generate.text.chat import ChatTemplate
 from lapilli.generate.text.conversation import Conversation
+from lapilli.generate.text.gguf_models import PRE_TOKENIZERS
 from lapilli.generate.text.guard import ControlGuard
-from lapilli.generate.text.pre_tokenizers import PRE_TOKENIZERS
 from lapilli.generate.text.vocabulary import any_of
 from lapilli.io.gguf import read_header
 

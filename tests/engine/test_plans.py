@@ -14,8 +14,13 @@ OPTIONAL = {"SUBGROUP_ARITHMETIC", "SUBGROUP_SHUFFLE", "STORAGE16", "WIDE_ACCESS
 LONG = 300_000  # every device splits a sum of this length, and so needs a workspace
 
 
-# A plan's outputs are its own, so an op that updates a matrix has none.
-PLANNED = [case for case in all_cases() if not runner.request_of(None, case).op.updates]
+# A plan's outputs are its own, so an op that updates a matrix has none. With `num_experts`, an op
+# first reshapes its weights, and a plan takes no view.
+PLANNED = [
+    case
+    for case in all_cases()
+    if not runner.request_of(None, case).op.updates and "num_experts" not in case.keywords
+]
 
 
 def planned(engine, case, **options):

@@ -7,7 +7,7 @@ from lapilli import ops
 from lapilli.conformance import runner
 from lapilli.conformance.table import all_cases
 from lapilli.engine.layout import Spec
-from lapilli.trace.analysis import axes, judge, pieces
+from lapilli.trace.analysis import axes, judge
 from tests.trace.faults import broken, dropped_tail
 from tests.trace.programs import random
 
@@ -34,7 +34,7 @@ def spec_of(matrix):
 def assert_cuts_are_sound(whole):
     known, signature, count = whole.expect(), whole.signature, 0
     for axis in signature.independent():
-        if pieces._may_cut(signature, axis):
+        if axes._may_cut(signature, axis):
             count += 1
             for window in ((0, axis.size // 3 + 1), (axis.size // 2, axis.size)):
                 assert axes.confirmed_cut(whole, known, axis, *window), (whole.contract.name, axis)
@@ -71,8 +71,8 @@ def test_pieces_find_what_the_whole_finds(one_engine, monkeypatch):
     with one_engine.record() as trace, broken(one_engine, dropped_tail, contract="multiply"):
         x * x
     whole = judge.judge(trace.ops[0])
-    monkeypatch.setattr(pieces, "MOST_ELEMENTS", 2000)
-    sizes = [piece.size for piece in pieces.pieces(judge.piece_of(trace.ops[0]))]
+    monkeypatch.setattr(axes, "MOST_ELEMENTS", 2000)
+    sizes = [piece.size for piece in axes.pieces(judge.piece_of(trace.ops[0]))]
     assert (max(sizes) <= 2000, sum(sizes)) == (True, 3 * values.size)
     cut = judge.judge(trace.ops[0])
     assert (cut.worst.ratio, cut.worst.broken) == (whole.worst.ratio, whole.worst.broken)

@@ -12,7 +12,7 @@ from lapilli.base.errors import FormatError, UnsupportedError
 from lapilli.generate.text import end_tokens, gguf_models
 from lapilli.generate.text.chat import ChatTemplate
 from lapilli.generate.text.generation_config import GenerationConfig, from_gguf_metadata
-from lapilli.generate.text.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from lapilli.generate.text.gguf_models import PRE_TOKENIZERS, PreTokenizer
 from lapilli.generate.text.tokenizer import Tokenizer
 from lapilli.generate.text.vocabulary import (
     LITERAL,

@@ -5,9 +5,10 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from lapilli.trace.analysis import judge, spread, text
+from lapilli.trace.analysis import judge, text
 from lapilli.trace.analysis.axes import Arrays, UnjudgedError
 from lapilli.trace.analysis.judge import Verdict, Worst
+from lapilli.trace.analysis.nonfinite import Held, Origin, Spread, paragraphs
 from lapilli.trace.analysis.precision import Imprecision
 from lapilli.trace.analysis.report import Report
 from lapilli.trace.format.container import Ending
@@ -20,8 +21,8 @@ Visitor = Callable[[SemanticDispatch, Verdict, Arrays], None]
 class CheckReport(Report):
     worst: dict[int, Worst]  # by the index of each op that was judged and has elements
     imprecise: dict[int, Imprecision]  # by the index of each that is less precise than it declares
-    origins: list[spread.Origin]
-    held: list[spread.Held]
+    origins: list[Origin]
+    held: list[Held]
     replayed: bool
     stopped: bool  # the recording ended before its program did
     remarks: list[str]
@@ -49,7 +50,7 @@ class CheckReport(Report):
             details = [*text.identify(op), ("overall", self.imprecise.get(op.index))]
             details += [("worst", self.worst[op.index]), ("bound", op.contract.bound)]
             parts.append(text.block(f"First failure: {op.title}", details))
-        parts += self._later_failures() + spread.paragraphs(self.origins, self.held, self.failures)
+        parts += self._later_failures() + paragraphs(self.origins, self.held, self.failures)
         return "\n\n".join(parts + self._unchecked() + self.remarks)
 
     def document(self) -> dict[str, Any]:
@@ -84,7 +85,7 @@ def check(log: Log, visit: Visitor | None = None) -> CheckReport:
     reasons: dict[int, str] = {}
     worst: dict[int, Worst] = {}
     imprecise: dict[int, Imprecision] = {}
-    followed = spread.Spread(log.ops)
+    followed = Spread(log.ops)
     for place, op in enumerate(log.ops):
         try:
             verdict = judge.judge(op)
@@ -112,7 +113,7 @@ def _follow(
     op: SemanticDispatch,
     place: int,
     verdict: Verdict,
-    followed: spread.Spread,
+    followed: Spread,
     visit: Visitor | None,
 ) -> None:
     outputs = judge.arrays_of(op.outputs)

@@ -1,13 +1,19 @@
 """`drift`: how far apart two runs are that are meant to differ, and which op adds the most to that.
 
+The runs' casts, fusions and weights' types may differ, so their results are paired first. Results
+are alike if they come from the same kind of op, in the same scope, and have as many elements. Among
+several such, the one that is computed from the paired results wins.
+
 What an op inherits is how far its reference moves when it is given the other run's inputs. The
 rest of the difference at its output it has added.
 """
 
 import math
 import re
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -17,12 +23,65 @@ from lapilli.base.tables import table
 from lapilli.engine.dtypes import FLOAT32, FLOATS, Array
 from lapilli.trace.analysis import judge, text
 from lapilli.trace.analysis.axes import UnjudgedError
-from lapilli.trace.analysis.flow import Source
-from lapilli.trace.analysis.matching import DEEPEST, Run, matched
+from lapilli.trace.analysis.flow import Source, producers
 from lapilli.trace.format.records import Log, Operand, SemanticDispatch
 
+_DEEPEST = 8  # ops without a partner, between two that have one
+_CANDIDATES = 16
+_CASTS = ("copy", "dequantize")
+Key = tuple[str, str, int]
 _LISTED = 10
 _NUMBERED = re.compile(r".*?\d+(?=[./]|$)")
+
+
+class Run:
+    def __init__(self, ops: Sequence[SemanticDispatch]) -> None:
+        self.ops, self.producers = ops, producers(ops)
+
+    def results(self) -> Iterator[tuple[Source, Key]]:
+        for place, op in enumerate(self.ops):
+            for slot, output in enumerate(op.outputs):
+                maker = self.maker(Source(place, slot))
+                name = maker.attributes.get("activation") or maker.contract.name
+                if output and output.value and output.dtype in FLOATS and name not in _CASTS:
+                    kind = str(name).removeprefix("quantized_")
+                    yield Source(place, slot), (maker.scope, kind, output.layout.size)
+
+    def maker(self, source: Source) -> SemanticDispatch:
+        """The op, or the part of a fused one, that gives a result."""
+        op = self.ops[source.op]
+        parts = [part for part in op.parts if part.contract.name not in _CASTS] or [op]
+        side_by_side = op.contract.name == "fused_projections" and len(parts) >= len(op.outputs)
+        return parts[source.output - len(op.outputs) if side_by_side else -1]
+
+    def ancestors(self, place: int, among: Collection[Source]) -> set[Source]:
+        """The nearest results of those given that an op is computed from."""
+        found, level = set(), {place}
+        for _ in range(_DEEPEST):
+            sources = {s for op in level for each in self.producers[op] for s in each}
+            found |= {source for source in sources if source in among}
+            level = {source.op for source in sources if source not in among}
+        return found
+
+
+def matched(a: Run, b: Run) -> dict[Source, Source]:
+    """For each result of `a` that has a partner, that one."""
+    waiting: dict[Key, deque[Source]] = defaultdict(deque)
+    for source, key in b.results():
+        waiting[key].append(source)
+    pairs: dict[Source, Source] = {}
+    taken: set[Source] = set()
+    for source, key in a.results():
+        if not waiting[key]:
+            continue
+        wanted = {pairs[earlier] for earlier in a.ancestors(source.op, pairs)}
+        misfits = {
+            c: len(b.ancestors(c.op, taken) ^ wanted) for c in islice(waiting[key], _CANDIDATES)
+        }
+        pairs[source] = partner = min(misfits, key=misfits.__getitem__)
+        waiting[key].remove(partner)
+        taken.add(partner)
+    return pairs
 
 
 def layer_of(scope: str) -> str:
@@ -134,7 +193,7 @@ class _Comparison:
         scale = _norm(x) or _norm(y) or 1.0
         error = math.inf if parted.any() else _norm(y - x) / scale
         try:
-            inherited = self._inherited(source, DEEPEST) if error else np.zeros_like(ours)
+            inherited = self._inherited(source, _DEEPEST) if error else np.zeros_like(ours)
             explained = np.isfinite(inherited)
             left = _norm((theirs - ours - inherited)[finite & explained]) / scale
             added = math.inf if (parted & explained).any() else left
@@ -151,9 +210,9 @@ class _Comparison:
 
     def _inherited(self, source: Source, depth: int) -> Array:
         """How far A's reference for a result moves, when all that it comes from is B's."""
-        op, producers = self._a.ops[source.op], self._a.producers[source.op]
+        op, writers = self._a.ops[source.op], self._a.producers[source.op]
         piece, inputs = judge.piece_of(op), []
-        for operand, array, sources in zip(op.inputs, piece.inputs, producers, strict=True):
+        for operand, array, sources in zip(op.inputs, piece.inputs, writers, strict=True):
             given = operand and array is not None and operand.dtype in FLOATS and sources and depth
             inputs.append(
                 self._as_in_b(operand, sources, depth - 1) if operand and given else array

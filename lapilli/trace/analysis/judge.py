@@ -8,8 +8,7 @@ import numpy as np
 from lapilli.engine.contract import Contract, Expected, allowance, excess
 from lapilli.engine.dtypes import Array
 from lapilli.trace.analysis import nonfinite
-from lapilli.trace.analysis.axes import Piece, UnjudgedError, specs_of
-from lapilli.trace.analysis.pieces import pieces
+from lapilli.trace.analysis.axes import Piece, UnjudgedError, pieces, specs_of
 from lapilli.trace.analysis.precision import Imprecision, imprecision
 from lapilli.trace.format.records import Operand, SemanticDispatch
 

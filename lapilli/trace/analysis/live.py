@@ -8,9 +8,8 @@ from lapilli.engine.dtypes import Array
 from lapilli.engine.runtime.runtime import Runtime
 from lapilli.trace.analysis import judge, text
 from lapilli.trace.analysis.axes import Piece, UnjudgedError
-from lapilli.trace.analysis.nonfinite import Census, census
+from lapilli.trace.analysis.nonfinite import Census, census, part_details
 from lapilli.trace.analysis.replay import replaying
-from lapilli.trace.analysis.spread import part_details
 from lapilli.trace.record import describe
 from lapilli.trace.record.recorder import record_of
 

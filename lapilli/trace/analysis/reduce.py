@@ -28,7 +28,7 @@ from lapilli.trace.analysis.axes import (
     specs_of,
 )
 from lapilli.trace.analysis.replay import replay
-from lapilli.trace.analysis.strip import without_folders
+from lapilli.trace.analysis.sharing import without_folders
 from lapilli.trace.format.container import Container
 from lapilli.trace.format.records import ARRAY, Log, Operand, SemanticDispatch, StoredArray
 from lapilli.trace.record.recorder import as_bytes

@@ -11,7 +11,7 @@ from lapilli.base.tables import table
 from lapilli.trace.analysis import text
 from lapilli.trace.format import schema
 from lapilli.trace.format.records import ComputeDispatch, Log, Operand, SemanticDispatch
-from lapilli.trace.record.narrowing import in_scope
+from lapilli.trace.record.stream import in_scope
 
 Ops = Sequence[SemanticDispatch]
 DEEPEST_SCOPE = 64

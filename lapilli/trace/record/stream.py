@@ -5,7 +5,10 @@ whenever the process dies the file names the op that was running.
 """
 
 import atexit
+import fnmatch
+import itertools
 import os
+import re
 import sys
 import threading
 import warnings
@@ -23,13 +26,36 @@ from lapilli.trace.format.container import MAGIC, Container, Ending, Frame, Full
 from lapilli.trace.format.records import ARRAY
 from lapilli.trace.format.writer import Writer
 from lapilli.trace.record import describe
-from lapilli.trace.record.narrowing import Narrowing
 from lapilli.trace.record.recorder import ArrayStore, Operands, record_of
 
 DEFAULT_LIMIT = 4096 * 2**20
 _ROOM_FOR_NOTE = 1024
 _streams: dict[tuple[int, str], "Stream"] = {}
 _streams_lock = threading.Lock()
+
+
+def in_scope(scope: str, pattern: str) -> bool:
+    """A pattern is the shell's, and also takes in the scopes inside those that it matches."""
+    return any(fnmatch.fnmatchcase(scope, each) for each in (pattern, f"{pattern}[/.]*"))
+
+
+class Narrowing:
+    """Which ops are recorded. They are numbered as a trace of them all would number them."""
+
+    def __init__(self) -> None:
+        self._scope, self._numbers = settings.text("TRACE_SCOPE"), itertools.count()
+        given = settings.text("TRACE_OPS")
+        found = re.fullmatch(r"(\d*):(\d*)", given or ":", re.ASCII)
+        self._ops = range(int(found[1] or 0), int(found[2] or sys.maxsize)) if found else range(0)
+        if not self._ops:
+            raise ArgumentError(
+                f"LAPILLI_TRACE_OPS is {given!r}; expected START:STOP, such as 100:200 or 100:"
+            )
+        limits = [f"ops {given}"] * bool(given) + [f"the scope {self._scope}"] * bool(self._scope)
+        self.note = f"The recording was narrowed to {' and '.join(limits)}." if limits else None
+
+    def takes_next(self, scope: str) -> bool:
+        return next(self._numbers) in self._ops and in_scope(scope, self._scope or "*")
 
 
 class Stream:

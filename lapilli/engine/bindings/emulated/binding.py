@@ -19,7 +19,6 @@ from lapilli.base.errors import (
 )
 from lapilli.engine.bindings.device import Device
 from lapilli.engine.bindings.emulated import cards
-from lapilli.engine.bindings.emulated.errors import DispatchRefusedError
 from lapilli.engine.bindings.emulated.hazards import Hazard, error_for, hazard_of, listing
 from lapilli.engine.bindings.emulated.lanes import Finding, Site
 from lapilli.engine.bindings.emulated.memory import SPARE_BYTES
@@ -28,7 +27,7 @@ from lapilli.engine.bindings.emulated.poison import DEFAULT_POISON
 from lapilli.engine.bindings.emulated.sources import SourceMap
 from lapilli.engine.bindings.emulated.spirv import UnknownInstructionError
 from lapilli.engine.bindings.emulated.traffic import Traffic
-from lapilli.engine.bindings.emulated.watchdog import check_operations
+from lapilli.engine.bindings.emulated.watchdog import DispatchRefusedError, check_operations
 from lapilli.engine.bindings.protocol import (
     Binding,
     BoundDispatch,

@@ -11,7 +11,6 @@ import numpy as np
 from lapilli.engine.bindings.device import Device
 from lapilli.engine.bindings.emulated import module as storage
 from lapilli.engine.bindings.emulated.cooperative import CooperativeMatrices
-from lapilli.engine.bindings.emulated.errors import DispatchRefusedError
 from lapilli.engine.bindings.emulated.lanes import Finding, Lanes
 from lapilli.engine.bindings.emulated.machine import Machine
 from lapilli.engine.bindings.emulated.memory import MemoryPointer
@@ -23,7 +22,7 @@ from lapilli.engine.bindings.emulated.subgroups import ballot_of
 from lapilli.engine.bindings.emulated.traffic import Traffic
 from lapilli.engine.bindings.emulated.values import Array, Operation, from_bytes
 from lapilli.engine.bindings.emulated.variables import Variable
-from lapilli.engine.bindings.emulated.watchdog import Watchdog
+from lapilli.engine.bindings.emulated.watchdog import DispatchRefusedError, Watchdog
 from lapilli.engine.bindings.protocol import (
     ADDRESS_CAPABILITY,
     ADDRESSES_AT,

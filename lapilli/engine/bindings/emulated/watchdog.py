@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 
-from lapilli.engine.bindings.emulated.errors import DispatchRefusedError
 from lapilli.engine.bindings.emulated.lanes import Site
 
 MOST_OPERATIONS = 2e11  # of one kernel in one op; a multiply-add counts as two
@@ -11,6 +10,18 @@ MOST_INSTRUCTIONS = 4_000_000  # on the way of one batch of workgroups through t
 MOST_SECONDS = 600  # of processor time
 SLOW_SECONDS = 20  # the user is told of a kernel that will take longer
 _SETTLING_SECONDS = 1.0  # a shorter run says too little about the whole
+
+
+class DispatchRefusedError(Exception):
+    """A dispatch needs what the card lacks, or more time than the interpreter allows.
+
+    The binding turns it into a `LimitError`. Its reason continues a sentence that starts with the
+    kernel's name, and its site is that of the loop at fault, if there is one.
+    """
+
+    def __init__(self, reason: str, site: Site = ()) -> None:
+        super().__init__(reason)
+        self.site = site
 
 
 def check_operations(operations: float) -> None:
