@@ -26,8 +26,7 @@ _NEIGHBOURS = [4, 5, 6, 7, 8, 9, 10, 11, 1, 2, 3, 0]
 
 def multiply_add(x: Matrix, groups: int, rounds: int) -> Matrix:
     """Run rounds of multiply-adds, with each lane's factor from x `[LANES]`."""
-    result: Matrix = apply(_MULTIPLY_ADD, (x,), {"groups": groups, "rounds": rounds})[0]
-    return result
+    return apply(_MULTIPLY_ADD, (x,), {"groups": groups, "rounds": rounds})[0]
 
 
 def multiply_add_flops(groups: int, rounds: int) -> float:
@@ -38,8 +37,7 @@ def matrix_products(x: Matrix, groups: int, rounds: int) -> Matrix:
     """Run rounds of products on matrix hardware, from x: four first sums, and the two factors."""
     depth = matrix_constants(core_of(x.engine).runtime.target)["MATRIX_K"]
     attributes = {"groups": groups, "terms": rounds * depth}
-    result: Matrix = apply(_MATRIX_PRODUCTS, (x,), attributes)[0]
-    return result
+    return apply(_MATRIX_PRODUCTS, (x,), attributes)[0]
 
 
 def matrix_products_flops(target: Target, groups: int, rounds: int) -> float:
@@ -50,8 +48,7 @@ def matrix_products_flops(target: Target, groups: int, rounds: int) -> float:
 
 def plain_linear(x: Matrix, weight: Matrix) -> Matrix:
     """`x @ weight.T` with one invocation per output."""
-    result: Matrix = apply(_PLAIN_LINEAR, (x, weight))[0]
-    return result
+    return apply(_PLAIN_LINEAR, (x, weight))[0]
 
 
 def _reference_rounds(x: Array, *, groups: int, rounds: int) -> Expected:

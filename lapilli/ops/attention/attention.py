@@ -61,8 +61,7 @@ def attention(
     optional = [None if key_lengths is None else _uploaded(key_lengths, k), sinks]
     while optional and optional[-1] is None:
         optional.pop()
-    result: Matrix = apply(ATTENTION, (q, k, v, mask, *optional), attributes)[0]
-    return result
+    return apply(ATTENTION, (q, k, v, mask, *optional), attributes)[0]
 
 
 def _uploaded(lengths: Any, k: Matrix) -> Matrix:

@@ -42,8 +42,7 @@ def paged_attention(
         else min(arguments.integer(window, _NAME, "window", 1), 2**30),
     }
     inputs = (q, cache, page_table) if sinks is None else (q, cache, page_table, sinks)
-    result: Matrix = apply(PAGED_ATTENTION, inputs, attributes)[0]
-    return result
+    return apply(PAGED_ATTENTION, inputs, attributes)[0]
 
 
 def _infer(

@@ -50,8 +50,7 @@ def rope(
         "base": arguments.real(base, "rope", "base", 1, 1e30),
         "interleaved": arguments.flag(interleaved, "rope", "interleaved"),
     }
-    result: Matrix = apply(ROPE, (x, *given), attributes)[0]
-    return result
+    return apply(ROPE, (x, *given), attributes)[0]
 
 
 def rotate(x: Matrix, cos: Matrix, sin: Matrix, *, interleaved: bool = False) -> Matrix:
@@ -63,8 +62,7 @@ def rotate(x: Matrix, cos: Matrix, sin: Matrix, *, interleaved: bool = False) ->
     >>> ops.rotate(q, cos_cache[positions], sin_cache[positions])
     """
     attributes = {"interleaved": arguments.flag(interleaved, "rotate", "interleaved")}
-    result: Matrix = apply(ROTATE, (x, cos, sin), attributes)[0]
-    return result
+    return apply(ROTATE, (x, cos, sin), attributes)[0]
 
 
 def _infer_rotate(x: Spec, cos: Spec, sin: Spec, *, interleaved: bool) -> Spec:

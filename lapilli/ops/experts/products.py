@@ -60,8 +60,7 @@ def expert_linear(
         "sigmoid_scores": arguments.flag(sigmoid_scores, op, "sigmoid_scores"),
         **arguments.rounding(round_inputs, op),
     }
-    result: Matrix = apply(LINEAR, (x, stack, indices, bias, scores, residual), attributes)[0]
-    return result
+    return apply(LINEAR, (x, stack, indices, bias, scores, residual), attributes)[0]
 
 
 def expert_glu(
@@ -97,8 +96,7 @@ def expert_glu(
         attributes["limit"] = abs(arguments.real(limit, op, "limit", 0))  # -0.0 becomes 0.0
         attributes["alpha"] = arguments.real(alpha, op, "alpha")
     inputs = (x, gate_stack, up_stack, indices, gate_bias, up_bias)
-    result: Matrix = apply(GLU, inputs, attributes)[0]
-    return result
+    return apply(GLU, inputs, attributes)[0]
 
 
 def _stacked(

@@ -49,8 +49,7 @@ def linear(
     if isinstance(weight, QuantizedMatrix):  # its family builds on this one
         attributes |= {"format": weight.format, "width": weight.shape[1]}
         op, weight = REGISTRY["quantized_linear"], words_of(weight)
-    result: Matrix = apply(op, (x, weight, bias), attributes)[0]
-    return result
+    return apply(op, (x, weight, bias), attributes)[0]
 
 
 def linear_backward(
@@ -73,8 +72,7 @@ def matmul(a: Matrix | Array, b: Matrix | Array, *, round_inputs: bool = False) 
     `round_inputs` is as for `linear`.
     """
     operands = arguments.on_device("matmul", a, b)
-    result: Matrix = apply(MATMUL, operands, arguments.rounding(round_inputs, "matmul"))[0]
-    return result
+    return apply(MATMUL, operands, arguments.rounding(round_inputs, "matmul"))[0]
 
 
 def _linear_shape(op: str, x: Spec, weight: Spec) -> Shape:

@@ -28,8 +28,7 @@ KERNEL = Kernel("quantized/unpack")
 def dequantize(weight: QuantizedMatrix, dtype: DTypeLike) -> Matrix:
     attributes = {"format": weight.format, "width": weight.shape[1]}
     attributes["dtype"] = dtypes.resolve(dtype, "dequantize").name
-    result: Matrix = apply(DEQUANTIZE, (words_of(weight),), attributes)[0]
-    return result
+    return apply(DEQUANTIZE, (words_of(weight),), attributes)[0]
 
 
 def weight_spec(op: str, words: Spec, format: str, width: int) -> Spec:

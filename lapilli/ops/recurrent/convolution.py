@@ -40,8 +40,7 @@ def causal_conv(
     updated in place, as `slots.py` describes. The result is float32, in x's shape.
     """
     inputs = (states, x, weight, bias, slots)
-    result: Matrix = apply(CAUSAL_CONV, inputs, {"activation": activation}, out=(states, None))[1]
-    return result
+    return apply(CAUSAL_CONV, inputs, {"activation": activation}, out=(states, None))[1]
 
 
 def check_taps(taps: int) -> None:

@@ -43,8 +43,7 @@ def gated_delta_rule(
         y = S @ q / sqrt(dk)
     """
     inputs = (states, qkv, a, b, a_log, dt_bias, slots)
-    result: Matrix = apply(GATED_DELTA_RULE, inputs, out=(states, None))[1]
-    return result
+    return apply(GATED_DELTA_RULE, inputs, out=(states, None))[1]
 
 
 def check_key_dim(key_dim: int) -> None:

@@ -51,8 +51,7 @@ def sample_tokens(logits: Matrix, settings: Matrix, edits: Matrix) -> Matrix:
     one, and then the likeliest. Those are the logits' own, before any edit or temperature. What
     was not asked for is zero. If a row has NaN or +inf, its token is `NOT_FINITE`.
     """
-    result: Matrix = apply(SAMPLE_TOKENS, (logits, settings, edits))[0]
-    return result
+    return apply(SAMPLE_TOKENS, (logits, settings, edits))[0]
 
 
 def edits_length(vocabulary: int) -> int:
