@@ -236,9 +236,11 @@ def engine_or_default(engine: Engine | None, op: str) -> Engine:
 
 
 @explained
-def matrix(array: ArrayLike, dtype: DTypeLike | None = None) -> Matrix:
+def matrix(
+    array: ArrayLike, dtype: DTypeLike | None = None, *, host_memory: bool = False
+) -> Matrix:
     """A copy of an array, a nested list, a number or a PyTorch tensor, on the default engine."""
-    return default_engine().matrix(array, dtype)
+    return default_engine().matrix(array, dtype, host_memory=host_memory)
 
 
 def from_dlpack(tensor: Any, *, engine: Engine | None = None) -> Matrix:

@@ -6,6 +6,7 @@ embedding, the head and the sampler. Nothing here reads a weight.
 
 import functools
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from lapilli.engine.engine import core_of
 from lapilli.generate.memory import ROUNDING, MemoryNeeds, choose_layout, mebibytes
 from lapilli.generate.specs import CacheLayout, SharedKeysAndValues
 
-_SPILLED_CONTEXT = 8192  # the default where each byte of cache moves a weight off the card
+_USABLE_CONTEXT = 4096  # by default, weights leave a card rather than the context go below this
 # What goes to host memory first. A token reads few experts, and one row of a table.
 EXPERTS, TABLES, DENSE, CACHE = "experts", "embedding tables", "other weights", "cache"
 _SPILL_ORDER = (EXPERTS, TABLES, DENSE, CACHE)
@@ -26,7 +27,7 @@ class Item(NamedTuple):
     """A weight, or one layer's cache."""
 
     name: str  # a weight's is its name in the state dict
-    layer: int | None
+    layer: int  # what belongs to no layer counts as layer 0's, which is on the first engine
     kind: str  # one of `_SPILL_ORDER`
     nbytes: int
 
@@ -41,7 +42,7 @@ class Share(NamedTuple):
 
     @property
     def caches_on_host(self) -> set[int]:
-        return {item.layer or 0 for item in self.on_host if item.kind == CACHE}
+        return {item.layer for item in self.on_host if item.kind == CACHE}
 
     def __str__(self) -> str:
         first, last = self.layers[0], self.layers[-1]
@@ -94,31 +95,65 @@ def distribute(
 ) -> Distribution:
     """Choose the cache's size and the place of everything, or refuse the model with advice."""
     rooms, cuts = _rooms(engines), _possible_cuts(origin, needs, len(engines))
+    work, host = needs.work_bytes(needs.least_context()), sum(room.host for room in rooms)
+    for room in rooms:
+        if room.device < work and (host or len(rooms) > 1):
+            raise lp.OutOfMemoryError(
+                f"{origin} does not fit {room.engine.device.name}: its work takes "
+                f"{mebibytes(work)} there, wherever the weights lie, but {mebibytes(room.device)} "
+                "are free"
+            )
     # The cache is sized as if for one device that has all the memory. Whole layers do not fill the
-    # engines evenly, so what is left without a place is taken off that memory for another try.
-    unusable = (len(rooms) - 1) * needs.work_bytes(needs.least_context())
+    # engines evenly, so each further try counts on less. In the end `choose_layout` would refuse.
+    unusable = (len(rooms) - 1) * work
     while True:
         free = sum(room.device for room in rooms) - unusable
-        spills = not needs.fits(free) and any(room.host for room in rooms)
-        host = sum(room.host for room in rooms) if spills else 0
-        layout = (
-            _spilled_layout(origin, needs, free, host)
-            if spills
-            else choose_layout(origin, needs, free)
+        layout, may_spill = _choose_layout(origin, needs, free, host)
+        shares, excess = _place(
+            [*weights, *_caches(layout)],
+            [room.device - needs.work_bytes(layout.context) for room in rooms],
+            [room if may_spill else room._replace(host=0) for room in rooms],
+            cuts,
         )
-        items, work = [*weights, *_caches(layout)], needs.work_bytes(layout.context)
-        capacities = [max(room.device - work, 0) / ROUNDING for room in rooms]
-        hosts = [room.host / ROUNDING if spills else 0 for room in rooms]
-        totals = [device + more for device, more in zip(capacities, hosts, strict=True)]
-        shares, homeless = [], 0.0
-        runs = _balanced_runs(items, cuts, totals)
-        for room, layers, device, more in zip(rooms, runs, capacities, hosts, strict=True):
-            own = [item for item in items if (item.layer or 0) in layers]
-            shares.append(_share(room.engine, layers, own, device))
-            homeless += max(_total(shares[-1].on_host) - more, work - room.device, 0)
-        if not homeless:
+        if not excess:
             return Distribution(layout, shares)
-        unusable += max(int(homeless), unusable // 2, 1)
+        unusable += max(excess, unusable // 2)
+
+
+def _choose_layout(
+    origin: str, needs: MemoryNeeds, free: int, host: int
+) -> tuple[CacheLayout, bool]:
+    """Lay out the cache, and say whether the model needs host memory with it."""
+    usable = needs.context or min(needs.sizes.default_context, _USABLE_CONTEXT)
+    if needs.fits(free) or not host:
+        layout = choose_layout(origin, needs, free)
+        if layout.context >= usable or not host:
+            return layout, False
+    if not needs.fits(free + host):  # then this refuses
+        return choose_layout(origin, replace(needs, host_bytes=host), free + host), True
+    context = needs.longest_context(free + host, usable)
+    needed = needs.needed_bytes(context)
+    # Recurrent states take a part of the spare memory, and would push weights off the card.
+    room = free if needed <= free else min(needed + max(free, 0) // 4, free + host)
+    return choose_layout(origin, replace(needs, context=context), room), needed > free
+
+
+def _place(
+    items: Sequence[Item], available: Sequence[int], rooms: Sequence[_Room], cuts: Sequence[int]
+) -> tuple[list[Share], int]:
+    """Return each engine's share of the items, and the bytes for which there was no room.
+
+    `available` is what each engine's own memory has left for them.
+    """
+    capacities = [max(nbytes, 0) / ROUNDING for nbytes in available]
+    totals = [own + room.host / ROUNDING for own, room in zip(capacities, rooms, strict=True)]
+    shares, excess = [], sum(max(-nbytes, 0) for nbytes in available)
+    runs = _balanced_runs(items, cuts, totals)
+    for room, layers, capacity in zip(rooms, runs, capacities, strict=True):
+        own = [item for item in items if item.layer in layers]
+        shares.append(_share(room.engine, layers, own, capacity))
+        excess += max(math.ceil(_total(shares[-1].on_host) - room.host / ROUNDING), 0)
+    return shares, excess
 
 
 def _rooms(engines: Sequence[lp.Engine]) -> list[_Room]:
@@ -137,20 +172,6 @@ def _rooms(engines: Sequence[lp.Engine]) -> list[_Room]:
     return [room._replace(host=room.host * room.device // cards) for room in rooms]
 
 
-def _spilled_layout(origin: str, needs: MemoryNeeds, free: int, host: int) -> CacheLayout:
-    """Lay out a modest cache: by default it takes at most a quarter of the cards' memory."""
-    if not needs.fits(free + host):
-        return choose_layout(origin, replace(needs, host_bytes=host), free + host)  # it refuses
-    context = needs.context
-    if context is None:
-        context = needs.longest_context(free + host, _SPILLED_CONTEXT)
-        context = min(context, needs.sizes.default_context)
-        while context > needs.least_context() and needs.layout(context).nbytes > free // 4:
-            context = max(context // 2, needs.least_context())
-    room = min(needs.needed_bytes(context) + max(free, 0) // 4, free + host)
-    return choose_layout(origin, replace(needs, context=context), room)
-
-
 def _caches(layout: CacheLayout) -> Iterator[Item]:
     for layer, spec in enumerate(layout.specs):
         yield Item(f"cache {layer}", layer, CACHE, replace(layout, specs=[spec]).nbytes)
@@ -163,9 +184,10 @@ def _possible_cuts(origin: str, needs: MemoryNeeds, engines: int) -> list[int]:
         if isinstance(spec, SharedKeysAndValues):
             cuts -= set(range(spec.layer + 1, layer + 1))
     if engines >= len(cuts):
+        reason = ", since layers that share keys stay together" * (len(cuts) <= len(needs.specs))
         raise lp.ArgumentError(
-            f"the {len(needs.specs)} layers of {origin} can be split over at most "
-            f"{len(cuts) - 1} engines, not {engines}"
+            f"the {len(needs.specs)} layers of {origin} cannot be split over {engines} engines, "
+            f"but over at most {len(cuts) - 1}{reason}"
         )
     return sorted(cuts)
 
@@ -176,7 +198,7 @@ def _balanced_runs(
     """Give each engine at least one layer, so that the fullest is as empty as it can be."""
     sizes = Counter[int]()
     for item in items:
-        sizes[item.layer or 0] += item.nbytes
+        sizes[item.layer] += item.nbytes
     before = [0, *itertools.accumulate(sizes[layer] for layer in range(cuts[-1]))]
 
     @functools.cache
@@ -195,13 +217,15 @@ def _balanced_runs(
 
 
 def _share(engine: lp.Engine, layers: range, items: list[Item], capacity: float) -> Share:
-    """Move items to the host, by kind and from the last layer on, until the rest fits."""
-    items = sorted(items, key=lambda i: (_SPILL_ORDER.index(i.kind), -(i.layer or 0), -i.nbytes))
-    count, remaining = 0, _total(items)
-    while remaining > capacity:
-        remaining -= items[count].nbytes
-        count += 1
-    return Share(engine, layers, items[count:], items[:count])
+    """Fill the device with what needs it most. An item that is too large lets smaller ones in."""
+    share = Share(engine, layers, [], [])
+    for item in sorted(items, key=lambda item: (-_SPILL_ORDER.index(item.kind), item.layer)):
+        if item.nbytes <= capacity:
+            share.on_device.append(item)
+            capacity -= item.nbytes
+        else:
+            share.on_host.append(item)
+    return share
 
 
 def _total(items: Sequence[Item]) -> int:

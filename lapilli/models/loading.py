@@ -65,7 +65,7 @@ class DecoderSource:
         items: dict[StoredTensor, Item] = {}
         for name, tensor in self.tensors.items():
             path = name.split(".")
-            layer = int(path[1]) if path[0] == "layers" else None
+            layer = int(path[1]) if path[0] == "layers" else 0
             kind = EXPERTS if name in experts else DENSE
             if isinstance(modules.get(name.rpartition(".")[0]), nn.Embedding):
                 kind = TABLES

@@ -39,7 +39,7 @@ def card(monkeypatch):
 
 def planned(engines, *, dense=100, experts=0, specs=None, context=None):
     """Distribute a model of 32 layers, each with so many MiB of weights."""
-    weights = [Item("embedding", None, TABLES, 100 * MIB), Item("head", None, DENSE, 100 * MIB)]
+    weights = [Item("embedding", 0, TABLES, 100 * MIB), Item("head", 0, DENSE, 100 * MIB)]
     for layer in range(LAYERS):
         weights.append(Item(f"dense {layer}", layer, DENSE, dense * MIB))
         weights += [Item(f"experts {layer}", layer, EXPERTS, experts * MIB)] * (experts > 0)
@@ -78,17 +78,28 @@ def test_any_cards_get_no_more_than_they_hold(card, seed):
 def test_a_layer_stays_with_the_keys_that_it_shares(card):
     specs = [KeysAndValues(8, 128)] * 6 + [SharedKeysAndValues(5)] * 26
     assert planned([card(8192), card(8192)], specs=specs).shares[1].layers == range(5, 32)
-    with pytest.raises(lp.ArgumentError, match="at most 6 engines, not 7"):
+    with pytest.raises(
+        lp.ArgumentError, match="7 engines, but over at most 6, since layers that share"
+    ):
         planned([card(8192) for _ in range(7)], specs=specs)
 
 
 def test_experts_leave_the_card_first_and_the_cache_last(card):
     result = planned([card(8192)], experts=400)
     assert spilled_kinds(result) == {EXPERTS}
-    assert result.layout.context == 8192
+    assert result.layout.context == 4096
     assert sum(item.nbytes for item in result.shares[0].on_device) > 7 * GIB
     assert spilled_kinds(planned([card(2048)], experts=400)) == {EXPERTS, TABLES, DENSE}
     assert spilled_kinds(planned([card(2048)], context=32768)) == {TABLES, DENSE, CACHE}
+
+
+def test_a_larger_card_never_gets_a_shorter_context(card):
+    results = [planned([card(size)]) for size in range(3000, 6000, 200)]
+    contexts = [result.layout.context for result in results]
+    assert contexts == sorted(contexts)
+    assert contexts[0] == 4096 < contexts[-1]
+    assert spilled_kinds(results[0])
+    assert not spilled_kinds(results[-1])
 
 
 def test_a_model_is_refused_only_if_it_fits_nowhere(card):
@@ -96,6 +107,8 @@ def test_a_model_is_refused_only_if_it_fits_nowhere(card):
         planned([card(8192)], experts=1200)
     with pytest.raises(lp.OutOfMemoryError, match="does not fit"):
         planned([card(2048, "amd-apu")])
+    with pytest.raises(lp.OutOfMemoryError, match=r"its work takes .* but 20\.0 MiB are free"):
+        planned([card(20)])
 
 
 @pytest.mark.parametrize("engines", [[], ["cpu"], 0])

@@ -334,12 +334,11 @@ class Gemma4(Gemma):
 
 
 def _key_sources(config: LlamaConfig, settings: Config, key: str) -> dict[int, int]:
-    """Each of the last layers reads the latest keys of a layer with the same window, or none."""
+    """Map each of the last layers, which keep no keys, to the latest of its kind that does."""
     first = config.num_layers - settings.get(key, int, 0)
     latest = {config.window_of(layer): layer for layer in range(min(first, config.num_layers))}
-    if first > config.num_layers or set(map(config.window_of, range(config.num_layers))) - {
-        *latest
-    }:
+    windows = {config.window_of(layer) for layer in range(config.num_layers)}
+    if first > config.num_layers or not windows <= latest.keys():
         raise lp.FormatError(
             f"{settings.origin}: {key!r} is {settings.raw(key)}, which leaves some of its "
             f"{config.num_layers} layers no earlier one of their kind to share keys with"
@@ -428,7 +427,7 @@ def _assembled(
     settings: Config,
     shapes: list[LayerShape],
     key_sources: Mapping[int, int],
-    per_layer_width: int,
+    hidden_size_per_layer_input: int,
     per_layer_rows: int,
     experts: ExpertsConfig | None,
 ) -> Gemma4Config:
@@ -441,10 +440,12 @@ def _assembled(
                 f"and {config.num_heads} heads of {shape.head_dim} over {shape.num_kv_heads} key "
                 f"heads of {source.head_dim}"
             )
-    if per_layer_width < 0 or (per_layer_width and per_layer_rows < config.vocab_size):
+    if hidden_size_per_layer_input < 0 or (
+        hidden_size_per_layer_input and per_layer_rows < config.vocab_size
+    ):
         raise lp.FormatError(
             f"{settings.origin}: the per-layer embeddings are {per_layer_rows} of width "
-            f"{per_layer_width}, but each of the {config.vocab_size} tokens needs one"
+            f"{hidden_size_per_layer_input}, but each of the {config.vocab_size} tokens needs one"
         )
     config = replace(
         config,
@@ -458,7 +459,7 @@ def _assembled(
         final_logit_softcapping=softcapping(settings),
         shapes=tuple(shapes),
         key_sources=key_sources,
-        hidden_size_per_layer_input=per_layer_width,
+        hidden_size_per_layer_input=hidden_size_per_layer_input,
         vocab_size_per_layer_input=per_layer_rows,
         experts=experts,
     )

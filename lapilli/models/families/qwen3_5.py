@@ -304,7 +304,10 @@ class Qwen35Moe(Qwen35):
 
 
 def with_experts(config: Qwen35Config, experts: ExpertsConfig) -> Qwen35Config:
-    """`intermediate_size` becomes the width of all the experts that a token goes through."""
+    """`intermediate_size` becomes the width of all the experts that a token goes through.
+
+    No tensor has that width. It is for the estimate of a step's memory, which reads this field.
+    """
     width = experts.top_k * experts.intermediate_size + experts.shared_intermediate_size
     return replace(config, experts=experts, intermediate_size=width)
 

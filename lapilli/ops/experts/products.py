@@ -27,6 +27,7 @@ from lapilli.ops.quantized.unpack import sample_weight, weight_spec
 
 Stack = Matrix | QuantizedMatrix
 Formats = tuple[str, ...]
+_GPT_OSS_ALPHA = 1.702
 
 
 def expert_linear(
@@ -73,7 +74,7 @@ def expert_glu(
     *,
     activation: str = "silu",
     limit: float | None = None,
-    alpha: float = 1.702,
+    alpha: float = _GPT_OSS_ALPHA,
     num_experts: int | None = None,
     round_inputs: bool = False,
 ) -> Matrix:
@@ -95,6 +96,10 @@ def expert_glu(
     if limit is not None:
         attributes["limit"] = abs(arguments.real(limit, op, "limit", 0))  # -0.0 becomes 0.0
         attributes["alpha"] = arguments.real(alpha, op, "alpha")
+        if activation != "silu":
+            raise ArgumentError(f"{op}: a limit has its own activation, not {activation!r}")
+    elif alpha != _GPT_OSS_ALPHA:
+        raise ArgumentError(f"{op}: alpha is {alpha!r}, but it applies only with a limit")
     inputs = (x, gate_stack, up_stack, indices, gate_bias, up_bias)
     return apply(GLU, inputs, attributes)[0]
 

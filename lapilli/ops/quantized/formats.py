@@ -377,6 +377,8 @@ def checked(name: str, shape: tuple[int, ...], op: str) -> Format:
         raise ShapeError(
             f"{op}: a weight in {name} is [out, in], where in is a multiple of "
             f"{FORMATS[name].weights}; got {list(shape)}"
+            + "; reshape a stack of experts to [experts * out, in]"
+            * (len(shape) == 3)
         )
     return FORMATS[name]
 

@@ -22,7 +22,8 @@ _GROUPS_AT_ONCE = 2**13
 def from_blocks(
     engine: Engine, blocks: Any, name: Any, shape: Sequence[int], host_memory: bool = False
 ) -> QuantizedMatrix:
-    sizes, name = as_shape(shape, "quantized"), str(name).lower()
+    """`name` may also be a member of the `gguf` package's `GGMLQuantizationType`."""
+    sizes, name = as_shape(shape, "quantized"), str(getattr(name, "name", name)).lower()
     layout, needed = formats.checked(name, sizes, "quantized"), formats.block_bytes(name, sizes)
     raw = isinstance(blocks, bytes | bytearray | memoryview)
     data = np.frombuffer(blocks, np.uint8) if raw else dtypes.as_array(blocks, "quantized")

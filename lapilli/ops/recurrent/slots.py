@@ -8,7 +8,7 @@ The states of all sequences are the rows of one float32 matrix. A call's inputs 
 - the number of its tokens. They come last, after padding that is not read and whose result is zero.
 
 No row may be written twice in a call, or be both read and written. So a call can be repeated, and
-any number of sequences may go on from one state.
+any number of sequences may go on from one state. The scheduler keeps this rule; no op checks it.
 """
 
 from collections.abc import Iterator

@@ -30,7 +30,7 @@ void main() {
     barrier();
     for (uint expert = LANE; expert < EXPERTS; expert += GROUP_SIZE) {
         int key = keys[expert];
-        uint rank = 0u;
+        uint rank = 0u;  // An earlier expert wins a tie. No key is the least int, so key - 1 cannot wrap.
         for (uint other = 0u; other < EXPERTS; other++) rank += uint(keys[other] > key - int(other < expert));
         ranking[rank] = expert;
     }
