@@ -19,9 +19,10 @@ _COMMANDS = {
 }
 _KEYS = (
     "Ctrl-C stops an answer. Alt-Enter begins a new line, and a pasted block is one message.\n"
-    "Up and Ctrl-R find earlier messages. To send a message that begins with /, put a space first."
+    "Up and Ctrl-R find earlier messages. To send a command as a message, put a space first."
 )
-_COMMAND = re.compile(r"(/[a-z?]+)(?:\s+(.*))?", re.DOTALL)
+_COMMAND = re.compile(r"(/[a-z?]+)(?:\s+(.*))?", re.DOTALL | re.IGNORECASE)
+_OTHER_NAMES = {"/?": "/help", "/quit": "/exit", "/bye": "/exit"}
 _EFFORTS = {"on": "medium", "off": "none", "low": "low", "medium": "medium", "high": "high"}
 _RETRY_TEMPERATURE = 0.7
 
@@ -41,8 +42,9 @@ def run(arguments: argparse.Namespace) -> int:
         conversation.empty_prompt()  # it refuses now what it would later, such as no chat template
         chat = _Chat(conversation)
         common.say("/help lists the commands. Ctrl-C stops an answer, and Ctrl-D ends the chat.")
-        for text in editor.messages(_COMMANDS, keeps_history=not arguments.no_history):
-            if text in ("/exit", "/quit", "/bye"):
+        keeps_history, encoding = not arguments.no_history, arguments.encoding
+        for text in editor.messages(_COMMANDS, keeps_history=keeps_history, encoding=encoding):
+            if _command(text) == ("/exit", ""):
                 break
             try:
                 chat.take(text)
@@ -53,16 +55,25 @@ def run(arguments: argparse.Namespace) -> int:
     return common.FINE
 
 
+def _command(text: str) -> tuple[str, str] | None:
+    """Return a command's name and the rest, or None for a message such as "/tmp is full"."""
+    if not (match := _COMMAND.fullmatch(text)):
+        return None
+    name, rest = match[1].lower(), match[2] or ""
+    name = _OTHER_NAMES.get(name, name)
+    return (name, rest) if name in _COMMANDS or not rest else None
+
+
 class _Chat:
     """What each message and command does to a conversation."""
 
     def __init__(self, conversation: Conversation) -> None:
         self._conversation = conversation
         self._answers = 0
+        self._has_kernels = False  # an answer that was stopped early may not have built them
 
     def take(self, text: str) -> None:
-        found = _COMMAND.fullmatch(text)
-        match found and (found[1], found[2] or ""):
+        match _command(text):
             case None:
                 self._answer(text.removeprefix(" ") if text.startswith(" /") else text)
             case ("/clear", ""):
@@ -74,7 +85,7 @@ class _Chat:
                 self._set_effort(effort)
             case ("/retry", ""):
                 self._retry()
-            case ("/help" | "/?", _):
+            case ("/help", _):
                 lines = [f"{name:8} {meaning}" for name, meaning in _COMMANDS.items()]
                 common.say("\n".join([*lines, _KEYS]))
             case (name, _):
@@ -84,7 +95,10 @@ class _Chat:
     def _answer(self, text: str, **changes: Any) -> None:
         with self._conversation.answering(text, **changes) as stream:
             self._answers += 1
-            answers.show(stream, is_first=self._answers == 1)
+            try:
+                answers.show(stream, is_first=not self._has_kernels)
+            finally:
+                self._has_kernels |= bool(stream.tokens)
         if cut := answers.why_cut(stream, self._conversation.model.context):
             common.say(f"({cut})")
 

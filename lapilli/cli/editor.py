@@ -14,10 +14,19 @@ def history_path() -> Path:
     return platformdirs.user_state_path("lapilli", appauthor=False) / "chat_history"
 
 
-def messages(commands: Iterable[str], *, keeps_history: bool) -> Iterator[str]:
+def messages(
+    commands: Iterable[str], *, keeps_history: bool, encoding: str | None = None
+) -> Iterator[str]:
     """Yield each message that is not blank, until the input ends."""
-    texts = _typed(commands, keeps_history) if sys.stdin.isatty() else iter(sys.stdin.readline, "")
+    texts = _typed(commands, keeps_history) if sys.stdin.isatty() else _piped(encoding)
     return (text.rstrip() for text in texts if text.strip())
+
+
+def _piped(encoding: str | None) -> Iterator[str]:
+    from lapilli.io.lines import read_lines
+
+    lines = read_lines(sys.stdin.buffer, "standard input", encoding, is_interactive=True)
+    return (line.text for line in lines)
 
 
 def _typed(commands: Iterable[str], keeps_history: bool) -> Iterator[str]:

@@ -15,6 +15,7 @@ from lapilli.cli.status import status
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=generation.MODEL_HELP)
     about = "the text, which follows any piped input; - or nothing takes standard input alone"
+    about += ", and - drops its last newline"
     # With nargs="?", argparse would refuse a prompt that comes after an option.
     parser.add_argument("prompt", metavar="PROMPT", help=about).required = False
     parser.add_argument("--chat", action="store_true", help="answer it as a user's message")
@@ -23,8 +24,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     options = generation.options(arguments)
-    prompt: Any = _prompt(arguments.prompt)
-    if arguments.chat or arguments.system is not None:
+    is_message = arguments.chat or arguments.system is not None
+    prompt: Any = _prompt(arguments.prompt, arguments.encoding, is_message=is_message)
+    if is_message:
         system = (
             [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
         )
@@ -40,15 +42,21 @@ def run(arguments: argparse.Namespace) -> int:
     return common.FINE
 
 
-def _prompt(argument: str | None) -> str:
-    """Join piped input and the argument, with a blank line between them."""
+def _prompt(argument: str | None, encoding: str | None, *, is_message: bool) -> str:
+    """Join piped input and the argument, with a blank line between them.
+
+    Input that is continued as it stands keeps its last newline, which changes what comes next.
+    """
     if _is_piped():
         with status("waiting for standard input to end; if there is none, add </dev/null"):
-            piped = _standard_input()
+            piped = _standard_input(encoding)
     else:
-        piped = _standard_input() if argument == "-" else ""
+        piped = _standard_input(encoding) if argument == "-" else ""
     if argument is None and not piped:
         raise ArgumentError("generate: give a PROMPT, or pipe one in")
+    if argument is None and not is_message:
+        return piped
+    piped = piped.removesuffix("\n")
     if argument is None or argument == "-":
         return piped
     return f"{piped}\n\n{argument}" if piped.strip() and argument else argument or piped
@@ -63,7 +71,8 @@ def _is_piped() -> bool:
     return True
 
 
-def _standard_input() -> str:
+def _standard_input(encoding: str | None) -> str:
     from lapilli.io.lines import read_lines
 
-    return "\n".join(line.text for line in read_lines(sys.stdin.buffer, "standard input", None))
+    lines = read_lines(sys.stdin.buffer, "standard input", encoding, keeps_ends=True)
+    return "".join(line.text for line in lines)

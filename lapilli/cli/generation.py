@@ -40,6 +40,7 @@ def add_options(parser: argparse.ArgumentParser, max_tokens: int, sampling_help:
     add(
         "--max-tokens", type=int, default=max_tokens, metavar="N", help="of an answer (%(default)s)"
     )
+    add("--encoding", help="of piped input; by default it is detected")
     add("--stop", action="append", default=[], metavar="TEXT", help="end before this text")
     add("--schema", type=Path, metavar="FILE", help="a JSON schema that the answer must fit")
     about = "how much a model that reasons should do so"
@@ -80,7 +81,7 @@ def open_engines(arguments: argparse.Namespace) -> list[Engine]:
 def loaded(arguments: argparse.Namespace) -> Iterator[TextGenerator]:
     """Load the model, and close its engines when the block ends."""
     with ExitStack() as stack:
-        with status(f"loading {arguments.model}"):
+        with status(f"loading {arguments.model}", since=arguments.started):
             engines = [stack.enter_context(engine) for engine in open_engines(arguments)]
             if arguments.command == "chat":
                 devices = " and ".join(engine.device.name for engine in engines)

@@ -8,11 +8,14 @@ import argparse
 import importlib
 import os
 import sys
+import time
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from lapilli import CheckError, LapilliError, __version__
 from lapilli.cli.common import BAD_INPUT, FAULT, FINE, say
+from lapilli.cli.status import status
 
 COMMANDS = {
     "devices": "list the Vulkan devices",
@@ -30,7 +33,9 @@ COMMANDS = {
 _INTERRUPTED = 130
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, *, started: float | None = None) -> int:
+    """Run a command. `started` is when its user began to wait, by `time.monotonic`."""
+    started = time.monotonic() if started is None else started
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
         prog="lapilli", description="Neural-network inference on any Vulkan GPU."
@@ -41,15 +46,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         name: commands.add_parser(name, help=summary, description=summary)
         for name, summary in COMMANDS.items()
     }
-    status: int = FINE
+    parser.set_defaults(started=started)
+    exit_status: int = FINE
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: say(f"lapilli: warning: {message}")
         try:
             if not words or words[0] not in COMMANDS:
                 parser.parse_args(words)
-            module = importlib.import_module(f"lapilli.cli.{words[0]}")
+            with status("starting", since=started) if os.isatty(2) else nullcontext():
+                module = importlib.import_module(f"lapilli.cli.{words[0]}")
             module.configure(parsers[words[0]])
-            status = module.run(parser.parse_args(words))
+            exit_status = module.run(parser.parse_args(words))
             sys.stdout.flush()
         except BrokenPipeError:  # the reader, such as `head`, has had enough
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -62,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         except KeyboardInterrupt:
             say("lapilli: interrupted")
             return _INTERRUPTED
-    return status
+    return exit_status
 
 
 def _describe(error: Exception) -> str:

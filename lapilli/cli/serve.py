@@ -69,7 +69,8 @@ def run(arguments: argparse.Namespace) -> int:
         client_timeout=arguments.client_timeout,
         origins=tuple(arguments.allow_origin),
     )
-    with generation.errors_with_flags(arguments), status("loading the models") as line:
+    loading = status("loading the models", since=arguments.started)
+    with generation.errors_with_flags(arguments), loading as line:
         logging.basicConfig(format="lapilli: %(message)s")
         logging.getLogger("lapilli").setLevel(logging.INFO)
         serve(Source(open_engines, *encoders, arguments.model, options), listening, line.end)

@@ -19,11 +19,11 @@ class Status:
     A terminal gets one line that is rewritten, and a log gets a line after each silence.
     """
 
-    def __init__(self, stream: TextIO, task: str | Callable[[], str]) -> None:
+    def __init__(self, stream: TextIO, task: str | Callable[[], str], since: float) -> None:
         self.task = task
         self._stream, self._on_terminal = stream, stream.isatty()
         self._lock, self._ended = threading.RLock(), threading.Event()
-        self._start = self._last_write = time.monotonic()
+        self._start = self._last_write = since
         self._shown = ""  # the text on the terminal's last line, if it is ours
 
     def __getattr__(self, name: str) -> Any:
@@ -67,9 +67,12 @@ class Status:
 
 
 @contextmanager
-def status(task: str | Callable[[], str]) -> Iterator[Status]:
-    """Show `task`, or what it returns, whenever the block has been silent for a while."""
-    line = Status(sys.stderr, task)
+def status(task: str | Callable[[], str], *, since: float | None = None) -> Iterator[Status]:
+    """Show `task`, or what it returns, whenever the block has been silent for a while.
+
+    `since` is when the silence began, by `time.monotonic`, if that was before the block.
+    """
+    line = Status(sys.stderr, task, time.monotonic() if since is None else since)
     threading.Thread(target=line.watch, name="lapilli-status", daemon=True).start()
     try:
         with redirect_stderr(cast(TextIO, line)):

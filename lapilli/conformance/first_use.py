@@ -77,7 +77,7 @@ def _reads_blocks(dispatch: Dispatch) -> bool:
 
 @contextmanager
 def risking(engine: Engine, recipe: Recipe, subject: str) -> Iterator[None]:
-    """A block that runs a recipe. If that kills the process or the device, `subject` is fatal."""
+    """A block that runs a recipe. Losing the device, or process after process, is fatal."""
     runtime, device = core_of(engine).runtime, engine.device
     verdicts, trial = Verdicts(device.name, device.driver), f"a check of {_describe(recipe)}"
     # Neither earlier work nor the wait for glslang may be blamed on this recipe.
@@ -85,13 +85,18 @@ def risking(engine: Engine, recipe: Recipe, subject: str) -> Iterator[None]:
         runtime.wait()
         runtime.compile_ahead([recipe])
     try:
-        with verdicts.risking(subject, trial):
+        with verdicts.risking(subject, trial, _key(engine, recipe.dispatches)):
             yield
     except DeviceError as error:
         if runtime.is_usable:
             raise
         verdicts.condemn(subject, f"the device was lost during {trial}")
         raise DeviceError(f"{error}, which will not try {_describe(recipe)} again") from error
+
+
+def _key(engine: Engine, dispatches: Sequence[Dispatch]) -> str:
+    sources = {(source_key(d.variant), d.constants, d.subgroup_size) for d in dispatches}
+    return digest(engine.binding, sorted(sources))
 
 
 class Verifier:
@@ -128,8 +133,7 @@ class Verifier:
         self, engine: Engine, recipe: Recipe, target: Target, dispatches: Sequence[Dispatch]
     ) -> str | None:
         """The stored verdict on these dispatches, or else a new one."""
-        sources = {(source_key(d.variant), d.constants, d.subgroup_size) for d in dispatches}
-        key, feature = digest(engine.binding, sorted(sources)), suspect_feature(recipe)
+        key, feature = _key(engine, dispatches), suspect_feature(recipe)
         if self._stored.has_passed(key):
             return None
         if known := self._stored.fault(key) or self._stored.fatal(feature or key):

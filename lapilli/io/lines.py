@@ -4,7 +4,7 @@ import codecs
 import io
 import warnings
 from collections.abc import Iterator
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, cast
 
 from lapilli.base.errors import ArgumentError, FormatError, LimitError
 from lapilli.base.extras import needs
@@ -23,6 +23,8 @@ _ENCODINGS = (
 )
 _LEAST_CONFIDENCE = 0.15  # two lines of English with curly quotes, as Excel saves them, score 0.18
 _TIED = 0.9  # chardet cannot tell its best answer from one with this share of its confidence
+_LINE_ENDS = (b"\n", b"\n\0", b"\n\0\0\0")  # the last two are UTF-16's and UTF-32's
+_CUT_REASONS = ("unexpected end of data", "truncated data", "incomplete multibyte sequence")
 _OTHER_KINDS = {
     b"PK\x03\x04": "a workbook, document or zip archive; save it as CSV or text",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file; save it as CSV or text",
@@ -35,11 +37,26 @@ _OTHER_KINDS = {
 
 class Line(NamedTuple):
     number: int
-    text: str  # without its end
+    text: str  # without its end, unless that was asked for
 
 
-def read_lines(stream: BinaryIO, name: str, encoding: str | None) -> Iterator[Line]:
-    block = stream.read(_BLOCK_BYTES)
+def read_lines(
+    stream: BinaryIO,
+    name: str,
+    encoding: str | None,
+    *,
+    keeps_ends: bool = False,
+    is_interactive: bool = False,
+) -> Iterator[Line]:
+    """Yield a stream's lines. Its first block decides the encoding, unless that is given.
+
+    The writer of an interactive stream waits for answers, so a block is the lines that have come.
+    """
+
+    def read() -> bytes:
+        return _arrived_lines(stream) if is_interactive else stream.read(_BLOCK_BYTES)
+
+    block = read()
     for signature, kind in _OTHER_KINDS.items():
         if block.startswith(signature):
             raise FormatError(f"{name} is {kind}")
@@ -49,17 +66,28 @@ def read_lines(stream: BinaryIO, name: str, encoding: str | None) -> Iterator[Li
     decoder = io.IncrementalNewlineDecoder(_decoder(codec), translate=True)
     number, rest, is_last = 0, "", False
     while not is_last:
-        is_last = len(block) < _BLOCK_BYTES  # reading on, a terminal would want a second Ctrl-D
+        # If we read on after a short block, a terminal would want a second Ctrl-D.
+        is_last = not block if is_interactive else len(block) < _BLOCK_BYTES
         try:
             *whole, rest = (rest + decoder.decode(block, final=is_last)).split("\n")
         except UnicodeError as error:
             raise _undecodable(error, name, codec, number) from None
+        lines = [(line, "\n" if keeps_ends else "") for line in whole]
         if (is_last and rest) or len(rest) > MOST_CHARACTERS:
-            whole.append(rest)
-        for line in whole:
+            lines.append((rest, ""))
+        for line, end in lines:
             number += 1
-            yield Line(number, _checked(line, f"{name}, line {number}", codec))
-        block = b"" if is_last else stream.read(_BLOCK_BYTES)
+            yield Line(number, _checked(line, f"{name}, line {number}", codec) + end)
+        block = b"" if is_last else read()
+
+
+def _arrived_lines(stream: BinaryIO) -> bytes:
+    block = b""
+    while len(block) < _BLOCK_BYTES and not block.endswith(_LINE_ENDS):
+        if not (more := cast(io.BufferedIOBase, stream).read1(_BLOCK_BYTES)):
+            break
+        block += more
+    return block
 
 
 def _detected(sample: bytes, name: str) -> str:
@@ -100,6 +128,11 @@ def _undecodable(error: UnicodeError, name: str, codec: str, lines_before: int) 
     """The error for a block that follows `lines_before` whole lines."""
     if isinstance(error, UnicodeDecodeError):
         lines_before += error.object[: error.start].count(b"\n")
+        if error.reason in _CUT_REASONS:
+            return FormatError(
+                f"{name}, line {lines_before + 1}: cut in the middle of a {codec} character, as "
+                "by `head -c`; cut it at a line's end or, if it is whole, name its --encoding"
+            )
     return FormatError(
         f"{name}, line {lines_before + 1}: cut, or not valid {codec}; save the file as UTF-8, or "
         "name its --encoding, such as cp1252 for Windows in western Europe and the Americas"

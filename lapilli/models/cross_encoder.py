@@ -28,6 +28,7 @@ class CrossEncoder(Pretrained):
     """
 
     max_length: int
+    activation: str  # what makes a score of a logit: "Identity", "Sigmoid" or "Tanh"
 
     def _load(self, files: ModelFiles, engine: lp.Engine | None, dtype: DTypeLike) -> None:
         settings = model_settings(files)
@@ -35,7 +36,8 @@ class CrossEncoder(Pretrained):
         backbone = self._backbone = Backbone(files, "", engine, dtype, classifies=True)
         network, self._labels = backbone.network, count_labels(backbone.config)
         self.engine, self.max_length = backbone.engine, backbone.tokenize.max_length
-        scoring = _scoring(settings, backbone.config, self._labels)
+        self.activation = _activation(settings, backbone.config, self._labels)
+        scoring = _SCORINGS[self.activation]
 
         def score(ids: Matrix, mask: Matrix, *others: Matrix | None) -> Matrix:
             return scoring(network.classify(network(ids, mask, *others), mask))
@@ -112,7 +114,7 @@ def _check_kind(files: ModelFiles, settings: Config) -> None:
         raise lp.UnsupportedError(f"{settings.origin}: CrossEncoder has no default_prompt_name")
 
 
-def _scoring(settings: Config, config: Config, labels: int) -> Step:
+def _activation(settings: Config, config: Config, labels: int) -> str:
     """Each release of sentence-transformers has had its own place for it."""
     named = (
         settings.raw("activation_fn")
@@ -122,4 +124,4 @@ def _scoring(settings: Config, config: Config, labels: int) -> Step:
     name = str(named).rpartition(".")[2] if named else "Sigmoid" if labels == 1 else "Identity"
     if name not in _SCORINGS:
         raise lp.UnsupportedError(f"{config.origin}: the activation {named!r} is not supported")
-    return _SCORINGS[name]
+    return name

@@ -11,6 +11,7 @@ from lapilli.io.checkpoint import MissingFileError
 from lapilli.models.files import ModelFiles
 from lapilli.models.hub import DownloadError
 
+_DEFAULT_TAG = "Q4_K_M"
 _TAGGED = re.compile(r"(?P<name>..+):(?P<tag>[\w.-]+)")
 _HUB_PREFIX = re.compile(r"^(https://)?(hf|huggingface)\.co/")  # as Ollama spells a hub's name
 _PART = re.compile(r"-\d{5}(?=-of-\d{5}\.gguf$)")
@@ -50,8 +51,11 @@ def tagged_file(files: ModelFiles, tag: str) -> str:
     return matches[0]
 
 
-def only_file(files: ModelFiles) -> str | None:
-    """Return the GGUF file of a repository that has no other weights. If it has several, raise."""
+def only_file(files: ModelFiles, *, takes_default: bool = False) -> str | None:
+    """Return the GGUF file of a repository that has no other weights.
+
+    If it has several, this raises, unless `takes_default` is set and one has the default tag.
+    """
     sizes = files.cached_sizes()
     with suppress(DownloadError, MissingFileError):
         sizes = files.sizes()
@@ -60,8 +64,10 @@ def only_file(files: ModelFiles) -> str | None:
         return None
     if len(models) == 1:
         return next(iter(models))
+    if takes_default and len(defaults := _matching(models, _DEFAULT_TAG)) == 1:
+        return defaults[0]
     tags = [found[0] for name in models if (found := _FORMAT.search(name))]
-    example = "Q4_K_M" if "Q4_K_M" in map(str.upper, tags) else next(iter(tags), None)
+    example = _DEFAULT_TAG if _DEFAULT_TAG in map(str.upper, tags) else next(iter(tags), None)
     how = f"name one as in {files.name}:{example}, or by" if example else "choose one by"
     raise ArgumentError(
         f"{files.name} has {len(models)} GGUF files; {how} its filename:{_listing(models)}"

@@ -150,6 +150,8 @@ def _find(
     name: Name, filename: str | None, revision: str | None, precision: Precision
 ) -> DecoderSource:
     name, tag = split_tag(name) if isinstance(name, str) else (name, None)
+    is_latest = tag == "latest"  # Ollama's word for no tag in particular
+    tag = None if is_latest else tag
     if tag and filename:
         raise lp.ArgumentError(f"{name}:{tag} names a file already, so it takes no filename")
     if (path := _as_file(name, may_be_missing=not (filename or tag))) is not None:
@@ -162,7 +164,7 @@ def _find(
         try:
             return _from_transformers(files, precision)
         except (MissingFileError, lp.UnsupportedError):  # GGUF files may come with a config.json
-            if (filename := only_file(files)) is None:
+            if (filename := only_file(files, takes_default=is_latest)) is None:
                 raise
     return _from_gguf(open_gguf(str(filename), files.find_newest), precision)
 

@@ -1,5 +1,6 @@
 """The `map_batches` classes. Each loads its model once, and adds columns to NumPy batches."""
 
+import inspect
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -72,6 +73,13 @@ class GenerateTexts:
         binding: str | None = None,
         **options: Any,
     ) -> None:
+        loading = inspect.signature(TextGenerator.from_pretrained).parameters
+        known = [*Options.__annotations__, *(loading.keys() - {"name_or_path", "engine"})]
+        if unknown := options.keys() - set(known):
+            raise lp.DTypeError(
+                f"GenerateTexts: has no argument {min(unknown)}; its options are "
+                f"{', '.join(sorted(known))}"
+            )
         self._options = {key: options.pop(key) for key in Options.__annotations__ if key in options}
         self.engine = _open_engine(device, binding or settings.text("BINDING") or "direct")
         self._model = TextGenerator.from_pretrained(model, self.engine, **options)
@@ -99,6 +107,8 @@ class GenerateTexts:
         try:
             return self._model.request(prompt, **self._options)
         except lp.LapilliError as error:
+            if isinstance(prompt, str) and str(error).endswith("must be a list of messages"):
+                return lp.ArgumentError(f"{error}; chat=True makes a text a user's message")
             return error
 
 

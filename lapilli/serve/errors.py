@@ -17,10 +17,17 @@ TOO_LONG = "context_length_exceeded"
 
 class RequestError(Exception):
     def __init__(
-        self, status: int, message: str, param: str | None = None, code: str | None = None
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        *,
+        details: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
+        self.details = details  # only Anthropic's form has these
 
     def openai_body(self) -> dict[str, Any]:
         usual = "server_error" if self.status >= 500 else "invalid_request_error"
@@ -32,7 +39,8 @@ class RequestError(Exception):
         usual = "api_error" if self.status >= 500 else "invalid_request_error"
         message = f"prompt is too long: {self}" if self.code == TOO_LONG else str(self)
         error = {"type": _ANTHROPIC_TYPES.get(self.status, usual), "message": message}
-        return {"type": "error", "error": error}
+        details = {"details": self.details} if self.details else {}
+        return {"type": "error", "error": error | details}
 
     def response(self, request: Request) -> Response:
         body = self.anthropic_body() if speaks_anthropic(request) else self.openai_body()

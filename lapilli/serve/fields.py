@@ -21,7 +21,8 @@ class Fields(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     """A JSON object of a request. A null in it stands for the field's default."""
 
     ignored: ClassVar[tuple[str, ...]] = ()  # fields that change no answer
-    lacking: ClassVar[dict[str, list[Any]]] = {}  # what we lack, and the values that ask for none
+    # These fields are unsupported, and accepted only with one of the values that ask for nothing.
+    neutral_values: ClassVar[dict[str, list[Any]]] = {}
     is_default_type: ClassVar[bool] = False  # whether an object with no `type` is of this class
 
 
@@ -29,6 +30,7 @@ class ModelRequest(Fields, kw_only=True):
     """The whole body of a request."""
 
     model: str = ""
+    tool_form: ClassVar[str] = ""  # for a client that sends the tools of another protocol
     ignored: ClassVar[tuple[str, ...]] = (
         *("user", "metadata", "client_metadata", "safety_identifier", "service_tier", "store"),
         *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "prediction"),
@@ -46,18 +48,20 @@ def parse(body: bytes, kind: type[Kind]) -> Kind:
         given = json.loads(text, parse_constant=_no_number)
         return msgspec.convert(_pruned(given, _type_info(kind)), kind, str_keys=True)
     except msgspec.ValidationError as error:
-        raise _refusal(str(error)) from None
+        raise _refusal(str(error), kind.tool_form) from None
     except (ValueError, RecursionError) as error:
         raise RequestError(400, f"the body is not JSON: {error}") from None
 
 
-def _refusal(message: str) -> RequestError:
+def _refusal(message: str, tool_form: str) -> RequestError:
     """Reword one of msgspec's messages, and find the path of the field that it faults."""
     message = message.replace("Object contains unknown field", "this server lacks the field")
     message = re.sub(r"^Invalid (enum )?value", "this server does not take the value", message)
     place = re.search(r"`\$\.([^`]+)`$", message)
     field = re.search(r"(?:^|field )`(.+?)`", message)
     path = ".".join(match[1] for match in (place, field) if match)
+    if tool_form and re.match(r"tools\[\d+\]", path):
+        message += f"; at this path, a function tool is {tool_form}"
     return RequestError(400, message.replace("`$.", "`"), path or None)
 
 
@@ -104,5 +108,5 @@ def _pruned_object(given: Json, expected: inspect.StructType, kind: type[Fields]
         for name, value in given.items()
         if value is not None
         and name not in (*kind.ignored, *_CACHE_HINTS)
-        and value not in kind.lacking.get(name, ())
+        and value not in kind.neutral_values.get(name, ())
     }

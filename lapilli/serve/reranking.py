@@ -1,5 +1,6 @@
 """`/v1/rerank`, in the form that Jina, Cohere, vLLM and llama-server share."""
 
+import math
 import uuid
 from typing import Annotated
 
@@ -31,7 +32,14 @@ class Reranking(ModelRequest, kw_only=True):
     def compute(self, models: Models, texts: list[str]) -> list[float]:
         assert models.reranker is not None
         scores = models.reranker.predict([(self.query, text) for text in texts], progress=False)
-        return [float(score) for score in scores]
+        return [_relevance(float(score), models.reranker.activation) for score in scores]
+
+
+def _relevance(score: float, activation: str) -> float:
+    """Clients expect 0 to 1, whichever function the model's files put after its logit."""
+    if activation == "Identity":
+        return (1 + math.tanh(score / 2)) / 2  # the sigmoid, in a form that cannot overflow
+    return (1 + score) / 2 if activation == "Tanh" else score
 
 
 def count_tokens(asked: Reranking, reranker: CrossEncoder) -> int:

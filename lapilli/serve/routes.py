@@ -41,7 +41,7 @@ def application(device: DeviceThread) -> Starlette:
         "/v1/messages": functools.partial(routes.generate, Messages),
         "/v1/messages/count_tokens": routes.count_tokens,
         "/v1/embeddings": routes.embed,
-        "/v1/rerank": routes.rerank,
+        **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), routes.rerank),
         "/tokenize": functools.partial(routes.tokenize, Tokenize),
         "/detokenize": functools.partial(routes.tokenize, Detokenize),
     }

@@ -19,7 +19,7 @@ class Tokenize(ModelRequest, kw_only=True):
     prompt: Text | None = None  # vLLM's, which gets one unless it declines
     add_special_tokens: bool | None = None
 
-    lacking = {"parse_special": [True], "return_token_strs": [False]}
+    neutral_values = {"parse_special": [True], "return_token_strs": [False]}
 
     def __post_init__(self) -> None:
         if (self.content is None) == (self.prompt is None):

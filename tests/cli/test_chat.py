@@ -3,17 +3,22 @@
 import io
 import itertools
 import os
+import signal
+import subprocess
 import sys
 import threading
+import time
 
 import pytest
 from prompt_toolkit.application import create_app_session
 from prompt_toolkit.input import create_pipe_input
 from prompt_toolkit.output import DummyOutput
 
-from lapilli.cli import editor, status
+from lapilli.cli import answers, editor, status
 from lapilli.cli.main import main
+from lapilli.generate.stream import Stream
 from lapilli.models import TextGenerator
+from tests.manual import ROOT
 from tests.models import scripted
 
 
@@ -40,7 +45,7 @@ def chat(folder, monkeypatch):
         return stream(model, messages, **options)
 
     def run(*lines, options=()):
-        monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("\n".join(lines).encode())))
         assert main(["chat", folder, *options]) == 0
         return calls
 
@@ -56,10 +61,10 @@ def test_the_commands_change_the_conversation(chat, capsys):
         "/think",
         "snow",
         "/retry",
-        "/clear",
-        "/tmp snow",
+        "/Clear",
+        "/tmp",
     ]
-    calls = chat(*lines, " /tmp snow", "/help", "/exit", "lava")
+    calls = chat(*lines, "/tmp snow", "/help", "/Exit", "lava")
     system = ("system", "Be brief")
     second = [system, ("user", "lava"), ("assistant", "Hot."), ("user", "snow")]
     expected = [[("user", "lava")], second, second, [system, ("user", "/tmp snow")]]
@@ -111,3 +116,49 @@ def test_a_silence_is_broken_and_others_lines_stay_whole(monkeypatch, stream):
     assert "s] working" in before
     assert before.endswith("\r" if stream is Terminal else "\n")
     assert sys.stderr is written
+
+
+def test_a_silence_before_the_block_counts(monkeypatch):
+    monkeypatch.setattr("sys.stderr", io.StringIO())
+    monkeypatch.setattr(status, "_QUIET_SECONDS", 1000)
+    asked = threading.Event()
+    with status.status(lambda: asked.set() or "loading", since=time.monotonic() - 1000):
+        assert asked.wait(30)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_piped_line_is_decoded_as_it_arrives(monkeypatch, encoding):
+    reading, writing = os.pipe()
+    with open(reading) as stdin, open(writing, "w", encoding=encoding, newline="") as pipe:
+        monkeypatch.setattr("sys.stdin", stdin)
+        messages = editor.messages([], keeps_history=False, encoding=None)
+        pipe.buffer.write(b"\xff\xfe" if encoding == "utf-16" else b"")  # a pipe gets no mark
+        for line in ("Zoë", "/clear", "日本"):
+            print(line, end="\r\n", file=pipe, flush=True)
+            assert next(messages) == line
+
+
+def test_kernels_are_awaited_until_an_answer_has_begun(chat, monkeypatch):
+    waits, show, events = [], answers.show, Stream.events
+
+    def interrupted(stream):
+        if len(waits) == 1:
+            raise KeyboardInterrupt
+        return events(stream)
+
+    monkeypatch.setattr(Stream, "events", interrupted)
+    monkeypatch.setattr(answers, "show", lambda s, **k: waits.append(k["is_first"]) or show(s, **k))
+    chat("snow", "snow", "snow")
+    assert waits == [True, True, False]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows reports no signal")
+def test_ctrl_c_during_the_first_import_prints_nothing():
+    script = (
+        "import signal, sys; from _lapilli_launcher import launch; "
+        "signal.signal(signal.SIGINT, signal.default_int_handler); "
+        "sys.addaudithook(lambda event, given: event == 'import' and given[0] == 'numpy' "
+        "and signal.raise_signal(signal.SIGINT)); launch()"
+    )
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, cwd=ROOT)
+    assert (run.returncode, run.stderr) == (-signal.SIGINT, b"")

@@ -51,7 +51,7 @@ def test_chat_keeps_the_conversation_and_outlives_ctrl_c(saved, capsys, monkeypa
 
     monkeypatch.setattr(Stream, "_next_event", interrupted)
     lines = ["one", "", "x" * 300, "two", "y" * 200, "z" * 200]
-    monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("\n".join(lines).encode())))
     assert main(["chat", saved, "--max-tokens", "3", "--system", "be brief"]) == 0
     said = capsys.readouterr().err
     assert re.search(r"\(stopped\).*the context holds 256.*cut at --max-tokens", said, re.DOTALL)
@@ -78,7 +78,7 @@ def test_chat_samples_as_the_files_recommend_and_generate_does_not(
         ("chat", "--temperature", "0"): greedy,
         ("generate", "a", "--chat"): greedy,
     }.items():
-        monkeypatch.setattr("sys.stdin", io.StringIO("a\n"))
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"a\n")))
         assert main([command[0], str(folder), *command[1:], "--max-tokens=8", "--seed=1"]) == 0
         assert capsys.readouterr().out == expected + "\n"
 
@@ -107,10 +107,13 @@ def test_advice_is_respelled_and_a_path_is_not():
 def test_a_tag_or_a_folders_only_gguf_file_names_the_model(saved, tmp_path, capsys):
     shutil.copy(saved, tmp_path / "tiny-Q8_0.gguf")
     (tmp_path / "config.json").write_text('{"model_type": "unheard_of"}')
-    for name in (saved, str(tmp_path), f"{tmp_path}:q8_0"):
+    for name in (saved, str(tmp_path), f"{tmp_path}:q8_0", f"{tmp_path}:latest"):
         assert main(["generate", name, "ab", "--max-tokens", "5"]) == 0
+    (tmp_path / "tiny-Q8_0.gguf").rename(tmp_path / "tiny-Q4_K_M.gguf")
+    (tmp_path / "tiny-F16.gguf").touch()
+    assert main(["generate", f"{tmp_path}:latest", "ab", "--max-tokens", "5"]) == 0
     printed = capsys.readouterr().out
-    assert printed == printed[: len(printed) // 3] * 3
+    assert printed == printed[: len(printed) // 5] * 5
 
 
 @pytest.mark.parametrize(
@@ -118,6 +121,9 @@ def test_a_tag_or_a_folders_only_gguf_file_names_the_model(saved, tmp_path, caps
     [
         (b"Zed: Oslo\r\n", ["Where?"], "Zed: Oslo\n\nWhere?"),
         ("Zo\u00eb".encode("utf-16"), [], "Zo\u00eb"),
+        (b"def f():\n", [], "def f():\n"),
+        (b"def f():\n", ["-"], "def f():"),
+        (b"caf\xe9", ["--encoding", "cp1252"], "caf\u00e9"),
         (b"", ["--seed", "1", "Where?"], "Where?"),
     ],
 )
@@ -131,3 +137,9 @@ def test_piped_input_joins_the_prompt(saved, monkeypatch, piped, words, expected
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped)))
     assert main(["generate", saved, *words, "--max-tokens", "1"]) == 0
     assert prompts == [expected]
+
+
+def test_input_that_is_cut_inside_a_character_is_called_so(capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("Всё хорошо".encode()[:-1])))
+    assert main(["generate", "unused.gguf"]) == 2
+    assert "cut in the middle of a utf-8 character" in capsys.readouterr().err

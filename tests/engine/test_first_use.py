@@ -260,7 +260,7 @@ def test_earlier_work_that_loses_the_device_is_not_held_against_a_probe(layer):
         assert "subgroup_arithmetic" in engine.device.features
 
 
-def test_a_probe_that_kills_the_process_is_not_tried_at_the_next_start():
+def test_a_probe_that_kills_three_processes_is_not_tried_again():
     script = """
         import os, sys, lapilli as lp
         from lapilli.engine.bindings.direct import DirectBinding
@@ -279,11 +279,30 @@ def test_a_probe_that_kills_the_process_is_not_tried_at_the_next_start():
         command = [sys.executable, "-c", textwrap.dedent(script), op]
         return subprocess.run(command, capture_output=True, text=True)
 
-    assert start("softmax").returncode == 99
+    assert [start("softmax").returncode for _ in range(3)] == [99] * 3
     second = start("sum")  # another kernel with that feature must not be tried either
     assert (second.returncode, second.stdout) == (0, "1800\n")
     assert "subgroup_arithmetic stays off" in second.stderr
-    assert "an earlier process died during a check of the kernel softmax" in second.stderr
+    assert "3 processes in a row died during a check of the kernel softmax" in second.stderr
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGKILL")
+def test_a_kill_now_and_then_is_not_taken_for_a_crash():
+    script = """
+        import os, signal
+        from lapilli.engine.bindings.verdicts import Verdicts
+
+        stored = Verdicts("card", "driver")
+        for stop in (signal.SIGTERM, signal.SIGKILL, None, signal.SIGTERM, signal.SIGTERM):
+            if os.fork() == 0:
+                with stored.risking("float16", "a trial"):
+                    if stop:
+                        signal.raise_signal(stop)
+                os._exit(0)
+            print(os.waitstatus_to_exitcode(os.wait()[1]), stored.fatal("float16"), end=" ")
+    """
+    printed = subprocess.check_output([sys.executable, "-uc", textwrap.dedent(script)], text=True)
+    assert printed == "-15 None -9 None 0 None -15 None -15 None "
 
 
 def test_a_probe_that_is_still_running_or_was_interrupted_is_not_taken_for_a_crash():

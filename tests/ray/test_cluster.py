@@ -181,3 +181,10 @@ def test_a_bad_prompt_gets_its_error_and_the_job_goes_on(cluster, one_engine, tm
     assert actor(batch)["generated_text"][0] == rows[3]["generated_text"]
     with pytest.raises(lp.ArgumentError, match="top_p"):
         GenerateTexts(folder, top_p=2)
+
+
+def test_generate_texts_names_a_wrong_option_and_suggests_chat(tmp_path):
+    with pytest.raises(lp.DTypeError, match=r"GenerateTexts: .* max_new_tokens; .*max_tokens"):
+        GenerateTexts("unused", max_new_tokens=3)
+    actor = GenerateTexts(decoders.tiny_decoder(tmp_path, "mistral"), reasoning_effort="low")
+    assert "chat=True" in actor({"prompt": np.array(["a"])})["error"][0]

@@ -24,6 +24,9 @@ def encoder(tmp_path_factory):
 def reranker(tmp_path_factory):
     folder = tmp_path_factory.mktemp("served") / "reranker"
     bare(folder, "bert", transformers.AutoModelForSequenceClassification, num_labels=1)
+    references.edit_json(
+        folder / "config.json", sbert_ce_default_activation_function="torch.nn.Identity"
+    )
     return str(folder)
 
 

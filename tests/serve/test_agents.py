@@ -23,6 +23,8 @@ ASKED = [{"role": "user", "content": loops.QUESTION}]
 FINAL = [{"role": "user", "content": "Is it dormant?"}]
 SCRIPT = loops.script("hermes") | {
     "pumice": scripted.answer("hermes", "It floats.", '{"floats": true}'),
+    "obsidian": scripted.answer("hermes", "Ask.", "So:", [("weigh", {"rock": "glass"})]),
+    "heavy": scripted.answer("hermes", text="Done."),
     "crater": scripted.answer("hermes", calls=[("maps__look_up", {"name": "Etna"})]),
 }
 
@@ -358,3 +360,21 @@ def test_a_recurrent_model_computes_only_what_follows_its_last_prompt(start, tmp
     for earlier, later in pairwise(usages):
         prompt_tokens = earlier.input_tokens + earlier.cache_read_input_tokens
         assert later.cache_read_input_tokens >= prompt_tokens - 1 > 1000
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_anthropics_tool_runner_works_at_its_defaults(server, stream):
+    weighed = []
+
+    @anthropic.beta_tool
+    def weigh(rock: str) -> str:
+        """Weigh a rock."""
+        weighed.append(rock)
+        return "heavy"
+
+    asked = [{"role": "user", "content": "What of obsidian?"}]
+    with anthropic.Anthropic(base_url=server.url, api_key=KEY) as client:
+        runner = client.beta.messages.tool_runner(
+            model="agent", max_tokens=200, tools=[weigh], messages=asked, stream=stream
+        )
+        assert (runner.until_done().content[-1].text, weighed) == ("Done.", ["glass"])

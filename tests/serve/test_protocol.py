@@ -131,9 +131,10 @@ def test_tokenizing_takes_both_dialects_and_is_undone(server):
     )
 
 
-def test_reranking_is_sentence_transformers(server, reranker):
+def test_reranking_is_the_sigmoid_of_sentence_transformers_logits(server, reranker):
     texts = ["a cat", "", *(f"{c} {d}" for c in "abcdef" for d in "uvwxyz")]
-    expected = CrossEncoder(reranker, device="cpu").predict([("a dog", text) for text in texts])
+    logits = CrossEncoder(reranker, device="cpu").predict([("a dog", text) for text in texts])
+    expected = 1 / (1 + np.exp(-logits))
     asked = {"query": "a dog", "documents": [{"text": texts[0]}, *texts[1:]]}
     results = call(server, "/v1/rerank", asked)[1]["results"]
     order, scores = ([each[key] for each in results] for key in ("index", "relevance_score"))
@@ -142,6 +143,8 @@ def test_reranking_is_sentence_transformers(server, reranker):
     np.testing.assert_allclose(scores, expected[order], atol=1e-5)
     best = call(server, "/v1/rerank", asked | {"top_n": 1, "return_documents": False})[1]
     assert best["results"] == [{"index": order[0], "relevance_score": scores[0]}]
+    for path in ("/rerank", "/v2/rerank"):
+        assert call(server, path, asked)[1]["results"] == results
 
 
 def test_a_stop_string_ends_the_answer_and_is_never_streamed(server):
@@ -227,6 +230,8 @@ BAD_SCHEMA, CHAIN = (
     [
         ("chat/completions", {"messages": HELLO, "tools": [TOOL]}, "tools: the chat template"),
         ("chat/completions", {"messages": HELLO, "mirostat": 2}, "lacks the field `mirostat`"),
+        ("chat/completions", {"messages": HELLO, "tools": [{"name": "f"}]}, '"function": {"name"'),
+        ("responses", {"input": "a", "tools": [TOOL]}, 'tool is {"type": "function", "name"'),
         ("chat/completions", {"messages": [IMAGE]}, "image_url"),
         ("chat/completions", {"messages": []}, "messages"),
         ("chat/completions", {"messages": HELLO, "temperature": -1}, "temperature"),

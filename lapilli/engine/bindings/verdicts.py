@@ -3,6 +3,9 @@
 A trial may kill the process. So a mark is written before it and removed after it, under a file
 lock. The system frees a dead process's lock, so a mark that is found under the lock is of a trial
 that never ended, and not of one that another process is running.
+
+Nothing tells a later process whether the driver crashed or somebody killed the process. But a crash
+repeats and a kill seldom does, so a trial is fatal only after several deaths in a row.
 """
 
 import hashlib
@@ -16,6 +19,7 @@ from lapilli.base.files import BlobCache, replacing
 from lapilli.base.version import __version__
 
 _PASSED = b"passed"
+FATAL_DEATHS = 3
 _said: set[str] = set()
 
 
@@ -51,18 +55,25 @@ class Verdicts:
         return reason and f"{reason}; to try it again, delete {mark}"
 
     @contextmanager
-    def risking(self, subject: str, trial: str) -> Iterator[None]:
-        """A block after which `subject` is fatal, should the process die inside it."""
-        mark = self._mark(subject)
+    def risking(self, subject: str, trial: str, key: str = "") -> Iterator[None]:
+        """A block that makes `subject` fatal if `FATAL_DEATHS` processes in a row die inside it.
+
+        `trial` describes it for the user, and `key` tells apart those with one description.
+        """
+        mark, tally = self._mark(subject), self.folder / f"{digest(subject, trial, key)}.deaths"
         with self._locked(subject):
-            earlier = _read(mark)
+            deaths = (_read(tally) or "") + "x"  # a character for each, should this one die too
+            written = [tally]
             try:
-                _write(mark, earlier or f"an earlier process died during {trial}")
+                _write(tally, deaths)
+                if len(deaths) >= FATAL_DEATHS and _read(mark) is None:
+                    written.append(mark)
+                    _write(mark, f"{len(deaths)} processes in a row died during {trial}")
                 yield
             finally:
-                if earlier is None:
+                for path in written:
                     with suppress(OSError):
-                        mark.unlink()
+                        path.unlink()
 
     def condemn(self, subject: str, reason: str) -> None:
         """Make a feature or a kernel fatal, as if a process had died of it."""

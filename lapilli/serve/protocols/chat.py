@@ -60,7 +60,7 @@ class Message(Fields):
         *("parsed", "annotations", "id", "provider_specific_fields"),
         *("reasoning_details", "thinking_blocks"),
     )
-    lacking = {"images": [[]]}
+    neutral_values = {"images": [[]]}
 
     def __post_init__(self) -> None:
         if self.content is None and self.role != "assistant":
@@ -113,7 +113,8 @@ class Chat(ChoicesRequest, kw_only=True):
     reasoning_effort: Effort | None = None
     chat_template_kwargs: Json | None = None
 
-    lacking = {
+    tool_form = '{"type": "function", "function": {"name": ..., "parameters": ...}}'
+    neutral_values = {
         "functions": [[]],
         "function_call": ["none", "auto"],
         "modalities": [["text"]],

@@ -27,7 +27,7 @@ class Completion(ChoicesRequest, kw_only=True):
     logprobs: Alternatives | None = None
     echo: bool = False
 
-    lacking = {"suffix": [""], "best_of": [1]}
+    neutral_values = {"suffix": [""], "best_of": [1]}
 
     def __post_init__(self) -> None:
         if len(self.prompts) * self.n > MOST_CHOICES:

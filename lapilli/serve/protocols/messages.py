@@ -61,7 +61,7 @@ class ToolResult(Fields, tag="tool_result"):
     content: str | list[Text | ToolReference] = ""
     is_error: bool = False
 
-    lacking = {"status": ["completed"]}
+    neutral_values = {"status": ["completed"]}
 
 
 class Message(Fields):
@@ -95,7 +95,7 @@ class Tool(Fields, tag="custom"):
 
     is_default_type = True
     ignored = ("eager_input_streaming",)
-    lacking = {"allowed_callers": [["direct"]], "input_examples": [[]]}
+    neutral_values = {"allowed_callers": [["direct"]], "input_examples": [[]]}
 
 
 class ToolChoice(Fields):
@@ -141,15 +141,24 @@ class Messages(Generating, kw_only=True):
     output_config: OutputConfig = field(default_factory=OutputConfig)
     max_tokens: Count | None = None
     stop_sequences: Stops = []
+    thread: Json | None = None
 
+    tool_form = '{"name": ..., "input_schema": ...}'
     ignored = (*Generating.ignored, "inference_geo", "speed")
-    lacking = {
+    neutral_values = {
         "context_management": [
             {"edits": []},
             {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
         ],
         "mcp_servers": [[]],
     }
+
+    def __post_init__(self) -> None:
+        if self.thread is not None:
+            # At this code, the `anthropic` package's tool runner goes on without a thread.
+            details = {"error_code": "thread_unsupported_request"}
+            message = "`thread` needs stored state; send all earlier turns in `messages`"
+            raise RequestError(400, message, "thread", details=details)
 
     def question(self) -> Question:
         referenced = {name for message in self.messages for name in message.referenced_tools()}

@@ -76,7 +76,7 @@ class Function(Fields, tag="function"):
     strict: bool | None = None
 
     ignored = ("output_schema",)
-    lacking = {"defer_loading": [False], "async": [False], "allowed_callers": [["direct"]]}
+    neutral_values = {"defer_loading": [False], "async": [False], "allowed_callers": [["direct"]]}
 
 
 class Namespace(Fields, tag="namespace"):
@@ -103,7 +103,7 @@ class ReasoningConfig(Fields):
     effort: Effort | None = None
 
     ignored = ("summary", "generate_summary")  # the whole reasoning is given
-    lacking = {"context": ["auto"], "mode": ["standard"]}
+    neutral_values = {"context": ["auto"], "mode": ["standard"]}
 
 
 class TextFormat(Fields):
@@ -120,7 +120,7 @@ class TextFormat(Fields):
 class TextConfig(Fields):
     format: TextFormat = field(default_factory=TextFormat)
 
-    lacking = {"verbosity": ["medium"]}
+    neutral_values = {"verbosity": ["medium"]}
 
 
 class Responses(Generating, kw_only=True):
@@ -138,7 +138,8 @@ class Responses(Generating, kw_only=True):
     conversation: Any = None
 
     ignored = (*Generating.ignored, "stream_options", "max_tool_calls")  # that is of hosted tools
-    lacking = {
+    tool_form = '{"type": "function", "name": ..., "parameters": ...}'
+    neutral_values = {
         "background": [False],
         "truncation": ["disabled"],
         "top_logprobs": [0],
