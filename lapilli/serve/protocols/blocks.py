@@ -41,13 +41,13 @@ class BlocksReply(Reply):
         self._open: Block | None = None
 
     @abstractmethod
-    def opened(self, block: Block) -> Iterator[Json]: ...
+    def block_started(self, block: Block) -> Iterator[Json]: ...
 
     @abstractmethod
-    def grew(self, block: Block, piece: str) -> Iterator[Json]: ...
+    def block_grew(self, block: Block, piece: str) -> Iterator[Json]: ...
 
     @abstractmethod
-    def closed(self, block: Block) -> Iterator[Json]: ...
+    def block_ended(self, block: Block) -> Iterator[Json]: ...
 
     @abstractmethod
     def snapshot(self) -> Json:
@@ -78,15 +78,15 @@ class BlocksReply(Reply):
             yield from self._close(is_whole=True)
             self._open = Block(kind, len(self.blocks), call)
             self.blocks.append(self._open)
-            yield from self.opened(self._open)
+            yield from self.block_started(self._open)
         self._open.pieces.append(piece)
-        yield from self.grew(self._open, piece)
+        yield from self.block_grew(self._open, piece)
 
     def _close(self, *, is_whole: bool) -> Iterator[Json]:
         if self._open is not None:
             block, self._open = self._open, None
             block.is_whole = is_whole
-            yield from self.closed(block)
+            yield from self.block_ended(block)
 
 
 def packed(reasoning: str) -> str:

@@ -227,12 +227,12 @@ class MessagesReply(BlocksReply):
     def first_chunks(self) -> Iterator[Json]:
         yield {"type": "message_start", "message": self.snapshot()}
 
-    def opened(self, block: Block) -> Iterator[Json]:
+    def block_started(self, block: Block) -> Iterator[Json]:
         empty: dict[str, Json] = {"reasoning": {"signature": ""}, "text": {}, "call": {"input": {}}}
         content = self._content(block) | empty[block.kind]
         yield {"type": "content_block_start", "index": block.index, "content_block": content}
 
-    def grew(self, block: Block, piece: str) -> Iterator[Json]:
+    def block_grew(self, block: Block, piece: str) -> Iterator[Json]:
         if block.kind == "text":
             yield _delta(block, "text_delta", text=piece)
         elif block.kind == "call":
@@ -240,7 +240,7 @@ class MessagesReply(BlocksReply):
         elif not self._hides_thinking:
             yield _delta(block, "thinking_delta", thinking=piece)
 
-    def closed(self, block: Block) -> Iterator[Json]:
+    def block_ended(self, block: Block) -> Iterator[Json]:
         if block.kind == "reasoning":
             yield _delta(block, "signature_delta", signature=self._content(block)["signature"])
         yield {"type": "content_block_stop", "index": block.index}

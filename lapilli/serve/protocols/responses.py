@@ -246,17 +246,17 @@ class ResponsesReply(BlocksReply):
         yield self._event("created", response=self.snapshot())
         yield self._event("in_progress", response=self.snapshot())
 
-    def opened(self, block: Block) -> Iterator[Json]:
+    def block_started(self, block: Block) -> Iterator[Json]:
         empty: Json = {"content": []} if block.call is None else {}
         item = self._item(block) | {"status": "in_progress", **empty}
         yield self._event("output_item.added", output_index=block.index, item=item)
         if block.call is None:
             yield self._event("content_part.added", **_place(block), part=_part(block))
 
-    def grew(self, block: Block, piece: str) -> Iterator[Json]:
+    def block_grew(self, block: Block, piece: str) -> Iterator[Json]:
         yield self._text_event(block, "delta", delta=piece)
 
-    def closed(self, block: Block) -> Iterator[Json]:
+    def block_ended(self, block: Block) -> Iterator[Json]:
         if block.call is None:
             yield self._text_event(block, "done", text=block.text)
             yield self._event("content_part.done", **_place(block), part=_part(block))
