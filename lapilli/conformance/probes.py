@@ -128,12 +128,17 @@ def _with_fewer_heads(call: Signature) -> Iterator[Specs]:
 
 
 def _with_fewer_pages(call: Signature) -> Iterator[Specs]:
-    """Paged attention has as many keys as a row of its page table can name."""
+    """Paged attention has as many keys as a row of its page table can name.
+
+    The widest heads cost so much that they get only one tile of keys and a ragged part.
+    """
     if call.contract is PAGED_ATTENTION.contract:
         q, cache, table, *sinks = call.inputs
+        assert q is not None
         assert table is not None
         sequences, length = table.shape
-        for pages in (count for count in (17, 33, 65, 129) if count < length - 1):
+        fewest = 9 if q.shape[-1] > _WIDEST_HEAD else 17
+        for pages in (count for count in (9, 17, 33, 65, 129) if fewest <= count < length - 1):
             yield [q, cache, Spec((sequences, 1 + pages), table.dtype), *sinks]
 
 
