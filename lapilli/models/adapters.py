@@ -105,6 +105,11 @@ def refuse_lone_adapter(files: ModelFiles) -> None:
 def from_peft(files: ModelFiles, family: type[Decoder], config: DecoderConfig) -> Adapter:
     settings = files.config(PEFT_CONFIG)
     settings.choice("peft_type", ("LORA",), "the kind of adapter")
+    if parameters := settings.raw("target_parameters"):  # PEFT's "all-linear" may add this itself
+        raise lp.UnsupportedError(
+            f"{settings.origin} adapts routed experts or other bare parameters (target_parameters "
+            f"= {parameters!r:.120}); merge it into the weights with PEFT's merge_and_unload()"
+        )
     Config({k: v for k, v in settings.items() if v is not False}, settings.origin).refuse_unknown(
         _PEFT_KEYS
     )
