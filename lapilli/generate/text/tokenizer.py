@@ -78,9 +78,11 @@ class Tokenizer:
             ids = self.encode_chat(prompt, context, **chat_options)
         elif is_list and isinstance(prompt[0], Mapping):
             index = next(index for index, item in enumerate(prompt) if not _is_message(item))
+            is_result = isinstance(prompt[index], Mapping) and prompt[index].get("role") == "tool"
+            advice = "; json.dumps makes a text of a tool's result" if is_result else ""
             raise DTypeError(
                 f'messages[{index}] must be {{"role": text, "content": text}}, not '
-                f"{prompt[index]!r:.120}; json.dumps makes a text of a tool's result"
+                f"{prompt[index]!r:.120}{advice}"
             )
         else:
             raise DTypeError(
