@@ -2,9 +2,14 @@
 
 Each round runs both trees in turn, in processes of their own, on the same model and driver. The
 workloads use only the public API. A ratio above 1 means that this tree is faster.
+
+With --start it compares the seconds from a process's launch to its first token instead, where a
+lower ratio is better. A cold start has empty caches, both Lapilli's and the driver's, and the warm
+one that follows has what the cold one left. The model's files are in the system's cache for both.
 """
 
 import argparse
+import compileall
 import json
 import os
 import statistics
@@ -18,18 +23,30 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, CONTEXT = 64, 512
+CACHES = ("LAPILLI_CACHE_DIR", "MESA_SHADER_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH")
 
 
-def measure(arguments):
-    """Print the tokens a second of each workload, in whichever tree is on the path."""
+def load(arguments):
     import lapilli as lp
     from lapilli.models import TextGenerator
 
     engine = lp.Engine(binding=arguments.binding)
     quantize = None if arguments.quantize == "none" else arguments.quantize
-    model = TextGenerator.from_pretrained(
+    return TextGenerator.from_pretrained(
         arguments.model, engine, quantize=quantize, context=CONTEXT
     )
+
+
+def first_token(arguments):
+    """Print the clocks at the first token, in whichever tree is on the path."""
+    model = load(arguments)
+    model.generate("The capital of France is", max_tokens=1)
+    print(json.dumps({"time": time.time(), "cpu": sum(os.times()[:4])}))
+
+
+def measure(arguments):
+    """Print the tokens a second of each workload, in whichever tree is on the path."""
+    model = load(arguments)
 
     def prompt(first):
         model.generate(list(range(first, first + PROMPT)), max_tokens=1)
@@ -54,10 +71,21 @@ def measure(arguments):
     print(json.dumps(rates))
 
 
-def rates_of(tree):
+def measured_in(tree, **environment):
     command = [sys.executable, __file__, *sys.argv[1:], "--measure"]
-    output = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(tree)})
-    return json.loads(output.splitlines()[-1])
+    environment = os.environ | environment | {"PYTHONPATH": str(tree)}
+    return json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
+
+
+def starts_of(tree):
+    seconds = {}
+    with tempfile.TemporaryDirectory() as folder:
+        caches = {name: str(Path(folder, name)) for name in CACHES}
+        for kind in ("cold", "warm"):
+            launched = time.time()
+            clocks = measured_in(tree, **caches)
+            seconds |= {kind: clocks["time"] - launched, f"{kind}, CPU time": clocks["cpu"]}
+    return seconds
 
 
 def compare(arguments):
@@ -69,7 +97,9 @@ def compare(arguments):
         subprocess.run(command, cwd=ROOT, check=True)
         with tarfile.open(archive) as files:
             files.extractall(earlier, filter="data")
-        rounds = [(rates_of(earlier), rates_of(ROOT)) for _ in range(arguments.rounds)]
+        compileall.compile_dir(earlier, quiet=1)  # as an installation does
+        figures_of = starts_of if arguments.start else measured_in
+        rounds = [(figures_of(earlier), figures_of(ROOT)) for _ in range(arguments.rounds)]
     rows = [
         (
             name,
@@ -80,6 +110,7 @@ def compare(arguments):
         for name in rounds[0][0]
     ]
     unit = "tokens a CPU second" if arguments.cpu_time else "tokens a second"
+    unit = "seconds to the first token" if arguments.start else unit
     print(table((unit, arguments.commit, "this tree", "ratio"), rows, right=range(1, 4)))
 
 
@@ -92,9 +123,13 @@ def main():
     parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
+    parser.add_argument("--start", action="store_true", help="time a cold and a warm start")
     parser.add_argument("--measure", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    (measure if arguments.measure else compare)(arguments)
+    if arguments.measure:
+        (first_token if arguments.start else measure)(arguments)
+    else:
+        compare(arguments)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """The first-use check: a pipeline that rests on an optional feature must first pass a probe."""
 
 import functools
+import itertools
 import re
 import warnings
 import weakref
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -94,11 +96,6 @@ def risking(engine: Engine, recipe: Recipe, subject: str) -> Iterator[None]:
         raise DeviceError(f"{error}, which will not try {_describe(recipe)} again") from error
 
 
-def _key(engine: Engine, dispatches: Sequence[Dispatch]) -> str:
-    sources = {(source_key(d.variant), d.constants, d.subgroup_size) for d in dispatches}
-    return digest(engine.binding, sorted(sources))
-
-
 class Verifier:
     """An engine's `FirstUseCheck`. Verdicts are kept by device, driver, binding and pipeline."""
 
@@ -129,6 +126,32 @@ class Verifier:
             "Try another driver, and please report this with the output of `lapilli doctor --full`"
         )
 
+    def build_ahead(self, drafts: Sequence[Recipe]) -> None:
+        """Build in parallel the pipelines of recipes that are about to be checked.
+
+        Those with no verdict yet go one feature at a time, so that if the driver's compiler kills
+        the process, the right one is blamed. Those that are known to be faulty are left out.
+        """
+        engine = self._engine()
+        assert engine is not None
+        runtime, target = core_of(engine).runtime, core_of(engine).planner.target
+        trusted: list[Recipe] = []
+        untried: dict[str, list[Recipe]] = defaultdict(list)
+        for recipe in dict.fromkeys(drafts):
+            dispatches, feature = doubtful_dispatches(recipe, target), suspect_feature(recipe)
+            key = _key(engine, dispatches)
+            if not dispatches or self._stored.has_passed(key):
+                trusted.append(recipe)
+            elif feature and not (self._stored.fault(key) or self._stored.fatal(feature)):
+                untried[feature].append(recipe)
+        runtime.compile_ahead(itertools.chain(trusted, *untried.values()))
+        runtime.build_ahead(trusted)
+        for feature, recipes in untried.items():
+            runtime.wait()  # earlier work may not be blamed on this feature
+            kernels = " or ".join(dict.fromkeys(map(_describe, recipes)))
+            with self._stored.risking(feature, f"a check of {kernels}"):
+                runtime.build_ahead(recipes)
+
     def _fault(
         self, engine: Engine, recipe: Recipe, target: Target, dispatches: Sequence[Dispatch]
     ) -> str | None:
@@ -157,6 +180,12 @@ class Verifier:
                 stacklevel=1,
             )
         return said
+
+
+def _key(engine: Engine, dispatches: Sequence[Dispatch]) -> str:
+    """Name the verdict on these dispatches."""
+    sources = {(source_key(d.variant), d.constants, d.subgroup_size) for d in dispatches}
+    return digest(engine.binding, sorted(sources))
 
 
 def _run(engine: Engine, probe: Recipe, subject: str, *, has_fallback: bool) -> str | None:

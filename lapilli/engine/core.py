@@ -4,7 +4,7 @@ import os
 import random
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -81,6 +81,8 @@ class Core:
         except BaseException:
             self.runtime.close()
             raise
+        # The first-use check takes this over, so that it builds no kernel that it has condemned.
+        self.build_ahead: Callable[[Sequence[Recipe]], None] = self.runtime.build_ahead
         self.global_observers: tuple[Observer, ...] = ()  # they watch every thread
         self._thread = _PerThread()
         self._seeds = random.Random()

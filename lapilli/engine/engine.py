@@ -48,7 +48,8 @@ class Engine:
             self._core.planner.pose(self._runtime.target)
         # On an emulated card the check would only hide a faulty kernel behind another one.
         if settings.flag("VERIFY", default=not found.is_emulated):
-            self._core.planner.faulty_features = upper_layers.Verifier(self)
+            verifier = self._core.planner.faulty_features = upper_layers.Verifier(self)
+            self._core.build_ahead = verifier.build_ahead
         _engines.add(self)
         # Registered anew so as to run before the exit handlers of the libraries just loaded.
         atexit.unregister(_close_all)

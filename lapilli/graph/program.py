@@ -161,14 +161,15 @@ class Program:
         return results
 
     def _lowered(self, nodes: Sequence[Node]) -> tuple[list[Recipe], list[Executable]]:
-        recipes, executables = [], []
+        drafts, recipes, executables = [], [], []
+        for node in nodes:
+            with _blaming(node):
+                drafts.append(node.draft(self.engine))
+        self._core.build_ahead(drafts)
         for node in nodes:
             with _blaming(node):
                 recipes.append(node.recipe(self.engine))
-        self._runtime.compile_ahead(recipes)
-        for node, recipe in zip(nodes, recipes, strict=True):
-            with _blaming(node):
-                executables.append(self._runtime.executable(recipe))
+                executables.append(self._runtime.executable(recipes[-1]))
         return recipes, executables
 
     def _plan_memory(self, *, keep_repacks: bool) -> None:

@@ -109,7 +109,7 @@ class Rewriter:
         """Put `new` in the place of `at` and remove `old`, unless the device cannot run `new`."""
         compiler = core_of(self.engine).runtime.compiler
         try:
-            dispatches = [each for node in new for each in node.recipe(self.engine).dispatches]
+            dispatches = [each for node in new for each in node.draft(self.engine).dispatches]
         except _REFUSALS:
             return False
         if not all(compiler.can_build(dispatch.variant) for dispatch in dispatches):

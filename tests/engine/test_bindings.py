@@ -1,6 +1,7 @@
 """Barriers, transfers, windows, timestamps and the pipeline cache."""
 
 import os
+import threading
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import lapilli as lp
 from lapilli import ops
 from lapilli.engine.bindings.direct.memory import Slab
+from lapilli.engine.bindings.direct.pipelines import Pipelines
 from lapilli.engine.call import layouts
 from lapilli.engine.runtime import schedule
 from lapilli.ops.elementwise.functions import FUNCTIONS
@@ -135,6 +137,26 @@ def test_without_timestamps_work_still_runs(monkeypatch):
         x = engine.matrix([1.0])
         assert [timing.start for timing in timings_of(engine, x)] == [None, None]
         assert x.numpy() == 4
+
+
+def test_a_programs_pipelines_are_built_by_other_threads_and_stored_before_the_engine_closes(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("LAPILLI_CACHE_DIR", str(tmp_path))
+    builders, build = [], Pipelines.build
+
+    def noting(self, source):
+        builders.append(threading.current_thread())
+        return build(self, source)
+
+    with lp.Engine(binding="direct") as engine:
+        x = engine.matrix([[1.0, -2.0]])
+        monkeypatch.setattr(Pipelines, "build", noting)
+        y = lp.capture(lambda x: lp.ops.softmax(x * 0).cumsum(1))(x)
+        assert y.numpy().tolist() == [[0.5, 1.0]]
+        assert len(builders) >= 3
+        assert threading.current_thread() not in builders[:3]
+        assert len(list((tmp_path / "pipelines").iterdir())) == 1
 
 
 def test_the_pipeline_cache_is_stored_reused_and_not_trusted(layer, tmp_path, monkeypatch):

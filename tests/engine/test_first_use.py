@@ -260,23 +260,26 @@ def test_earlier_work_that_loses_the_device_is_not_held_against_a_probe(layer):
         assert "subgroup_arithmetic" in engine.device.features
 
 
-def test_a_probe_that_kills_three_processes_is_not_tried_again():
+@pytest.mark.parametrize("way", ["eager", pytest.param("captured", marks=pytest.mark.thorough)])
+def test_a_probe_that_kills_three_processes_is_not_tried_again(way):
     script = """
         import os, sys, lapilli as lp
-        from lapilli.engine.bindings.direct import DirectBinding
+        from lapilli.engine.bindings.direct.pipelines import Pipelines
 
-        build = DirectBinding.pipeline
+        build = Pipelines.build
         def crashing(self, source):  # as a driver's compiler that cannot take a subgroup's sum
             if (2 << 16 | 17).to_bytes(4, "little") + (63).to_bytes(4, "little") in source.spirv:
                 os._exit(99)
             return build(self, source)
-        DirectBinding.pipeline = crashing
+        Pipelines.build = crashing
         x = lp.Engine(binding="direct").ones((6, 300))
-        print(round(float(getattr(lp.ops, sys.argv[1])(x, axis=1).numpy().sum())))
+        run = lambda x: getattr(lp.ops, sys.argv[1])(x, axis=1)
+        run = lp.capture(run) if sys.argv[2] == "captured" else run
+        print(round(float(run(x).numpy().sum())))
     """
 
     def start(op):
-        command = [sys.executable, "-c", textwrap.dedent(script), op]
+        command = [sys.executable, "-c", textwrap.dedent(script), op, way]
         return subprocess.run(command, capture_output=True, text=True)
 
     assert [start("softmax").returncode for _ in range(3)] == [99] * 3

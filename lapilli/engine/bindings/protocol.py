@@ -104,6 +104,9 @@ class Binding(Protocol):
     def pipeline(self, source: PipelineSource) -> Any:
         """A pipeline for `BoundDispatch`s. It is destroyed when nothing refers to it."""
 
+    def pipelines(self, sources: Sequence[PipelineSource]) -> Mapping[PipelineSource, Any]:
+        """Build these on all cores, where that gains. Any that is left out is for `pipeline`."""
+
     def prepare(self, stages: Stages) -> Any:
         """A batch that can be submitted any number of times."""
 

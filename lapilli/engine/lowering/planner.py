@@ -26,6 +26,7 @@ class Planner:
     def __init__(self, runner: tuner.Runner, tuning: TuningFile) -> None:
         self._runner = runner
         self._recipes: Lru[tuple[Any, ...], Recipe] = Lru(4096)
+        self._drafts: Lru[tuple[Any, ...], Recipe] = Lru(4096)
         self._mode = settings.choice("TUNE", ("cached", "off", "on"))
         self.target = runner.target
         self.tuning = tuning
@@ -39,14 +40,26 @@ class Planner:
         if recipe is None:
 
             def build(target: Target) -> Recipe:
-                lowered = functools.partial(lower, op, target, inputs, attributes, outputs=outputs)
-                default = lowered()
+                if target is self.target:
+                    return self.draft(op, inputs, attributes, outputs)
                 # The tuner would run the very kernels that a smaller target is there to avoid.
-                choices = self.tuned(default) if target is self.target else {}
-                return lowered(choices=choices) if choices else default
+                return lower(op, target, inputs, attributes, outputs=outputs)
 
             recipe = self._recipes.put(key, self.sound(build, self.target)[0])
         return recipe
+
+    def draft(
+        self, op: Op, inputs: Layouts, attributes: Mapping[str, Any], outputs: Layouts | None = None
+    ) -> Recipe:
+        """The recipe that a call gets if it passes its first-use check. It must not run before."""
+        key = (op, inputs, outputs, *attributes.items())
+        draft = self._drafts.get(key)
+        if draft is None:
+            lowered = functools.partial(lower, op, self.target, inputs, attributes, outputs=outputs)
+            default = lowered()
+            choices = self.tuned(default)
+            draft = self._drafts.put(key, lowered(choices=choices) if choices else default)
+        return draft
 
     def sound(self, build: Callable[[Target], Recipe], target: Target) -> tuple[Recipe, Target]:
         """The best recipe that passes its first-use check, and the target that gave it."""
@@ -75,12 +88,14 @@ class Planner:
         """Time a call's lowerings whatever is stored, and use the winner from here on."""
         winner = self._stored(default)
         self._recipes.clear()
+        self._drafts.clear()
         return winner
 
     def pose(self, target: Target) -> None:
         """From here on, give each op the default lowering of another target."""
         self.target, self._mode = target, "off"
         self._recipes.clear()
+        self._drafts.clear()
 
     def _stored(self, default: Recipe) -> tuner.Winner:
         def passes_first_use(recipe: Recipe) -> bool:

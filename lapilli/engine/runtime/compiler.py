@@ -9,13 +9,12 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 from lapilli.base import settings
 from lapilli.base.errors import CompileError
 from lapilli.base.files import BlobCache
+from lapilli.base.parallel import on_all_cores
 from lapilli.engine.lowering.kernel import SHADERS, Kernel, Variant
 
 PREBUILT = SHADERS / "spirv"
@@ -125,11 +124,7 @@ class Compiler:
 
     def several(self, variants: Sequence[Variant]) -> dict[Variant, bytes]:
         """The modules of those that compile, with a glslang on each core."""
-        jobs = {}
-        # An interpreter that is shutting down, or out of threads, leaves them to `spirv`.
-        with suppress(RuntimeError), ThreadPoolExecutor(os.cpu_count()) as pool:
-            jobs = {variant: pool.submit(self.spirv, variant) for variant in variants}
-        return {variant: job.result() for variant, job in jobs.items() if not job.exception()}
+        return on_all_cores(self.spirv, variants)
 
     def compile(self, variant: Variant) -> bytes:
         """Run glslang, whatever the caches hold."""

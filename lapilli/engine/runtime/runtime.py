@@ -186,6 +186,16 @@ class Runtime:
         for variant, spirv in self.compiler.several(missing).items():
             self._modules.put(variant, spirv)
 
+    def build_ahead(self, recipes: Iterable[Recipe]) -> None:
+        """Build these recipes' pipelines on all cores. Any error is left for `executable`."""
+        new = [recipe for recipe in recipes if recipe not in self._executables]
+        self.compile_ahead(new)
+        dispatches = (d for recipe in new for d in recipe.dispatches)
+        sources = dict.fromkeys(self.source(d) for d in dispatches if self._modules.get(d.variant))
+        if missing := [source for source in sources if self._pipelines.get(source) is None]:
+            for source, pipeline in self.binding.pipelines(missing).items():
+                self._unused.add(id(self._pipelines.put(source, pipeline)))
+
     def executable(self, recipe: Recipe) -> Executable:
         executable = self._executables.get(recipe)
         if executable is None:

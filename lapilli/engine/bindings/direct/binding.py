@@ -8,6 +8,7 @@ import numpy as np
 
 from lapilli.base.integers import aligned
 from lapilli.base.interrupts import Uninterrupted
+from lapilli.base.parallel import on_all_cores
 from lapilli.engine.bindings.device import Device
 from lapilli.engine.bindings.direct.batches import Batch, BatchWriter
 from lapilli.engine.bindings.direct.context import Context
@@ -110,6 +111,12 @@ class DirectBinding:
     def pipeline(self, source: PipelineSource) -> Pipeline:
         with Uninterrupted():  # the driver's compiler takes long enough for a signal to land here
             return self._pipelines.build(source)
+
+    def pipelines(self, sources: Sequence[PipelineSource]) -> dict[PipelineSource, Pipeline]:
+        built = on_all_cores(self._pipelines.build, sources)
+        with Uninterrupted():
+            self._pipelines.save()  # a server or a notebook is often killed, and never closes
+        return built
 
     def prepare(self, stages: Stages) -> Batch:
         return self._writer.dispatches(stages)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,9 +33,12 @@ def _capabilities(spirv: bytes) -> set[int]:
 
 
 class Pipelines:
+    """Several threads may call `build` at once. Vulkan synchronises their use of the cache."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._layouts: dict[tuple[int, int], tuple[Any, Any]] = {}
+        self._layouts_lock = threading.Lock()
         self._disk = BlobCache(settings.cache_dir() / "pipelines", capacity=16)
         properties = context.properties
         self._key = (
@@ -52,7 +56,8 @@ class Pipelines:
         context, vk, ffi = self._context, self._context.vk, self._context.ffi
         addresses = context.addresses and ADDRESS_CAPABILITY in _capabilities(source.spirv)
         push_bytes = max(source.push_bytes, ADDRESSES_END if addresses else 0)
-        layout, set_layout = self._layout(source.bindings, push_bytes)
+        with self._layouts_lock:
+            layout, set_layout = self._layout(source.bindings, push_bytes)
         code = ffi.from_buffer("uint32_t[]", source.spirv)
         module = context.create("ShaderModule", codeSize=len(source.spirv), pCode=code)
         count = len(source.constants)
@@ -113,6 +118,7 @@ class Pipelines:
         if read(size, data) == 0:
             fits = size[0] <= _LARGEST_CACHE
             self._disk.put(self._key, bytes(ffi.buffer(data, size[0])) if fits else b"")
+            self._stored_bytes = size[0]
 
     def _layout(self, bindings: int, push_bytes: int) -> tuple[Any, Any]:
         if (bindings, push_bytes) not in self._layouts:

@@ -153,6 +153,10 @@ class EmulatedBinding:
     def pipeline(self, source: PipelineSource) -> Pipeline:
         return Pipeline(source, self.device, cards.driver_subgroup_size(self.device), self.poison)
 
+    def pipelines(self, sources: Sequence[PipelineSource]) -> dict[PipelineSource, Pipeline]:
+        """Threads would gain nothing in Python."""
+        return {}
+
     def prepare(self, stages: Stages) -> list[BoundDispatch]:
         """A stage runs backwards, so that a conflict that the scheduler missed spoils values."""
         return [dispatch for stage in stages for dispatch in reversed(stage)]

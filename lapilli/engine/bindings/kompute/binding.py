@@ -139,6 +139,10 @@ class KomputeBinding:
     def pipeline(self, source: PipelineSource) -> Pipeline:
         return Pipeline(source)
 
+    def pipelines(self, sources: Sequence[PipelineSource]) -> dict[PipelineSource, Pipeline]:
+        """Kompute builds a pipeline only when it has the buffers."""
+        return {}
+
     def prepare(self, stages: Stages) -> list[_Submission]:
         batch = []
         for stage in stages:
