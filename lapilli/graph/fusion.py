@@ -34,9 +34,7 @@ _Members = dict[str, _Member]  # by role
 _Form = tuple[Pattern, Sequence[Step]]
 
 
-def fusing(
-    *patterns: Pattern, forms: slice = slice(None), backwards: bool = False, needs_gpu: bool = False
-) -> Rule:
+def fusing(*patterns: Pattern, forms: slice = slice(None), backwards: bool = False) -> Rule:
     """Return the rule that fuses each occurrence of these patterns, in some or all their forms."""
     by_first_op: dict[str, list[_Form]] = defaultdict(list)
     for pattern in patterns:
@@ -48,7 +46,7 @@ def fusing(
     def apply(rewriter: Rewriter, start: Node) -> None:
         _fuse(by_first_op[start.name], rewriter, start)
 
-    return Rule(by_first_op, apply, backwards, needs_gpu)
+    return Rule(by_first_op, apply, backwards)
 
 
 def _fuse(forms: Sequence[_Form], rewriter: Rewriter, start: Node) -> None:

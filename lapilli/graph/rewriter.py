@@ -26,16 +26,12 @@ class Rule(NamedTuple):
     ops: Collection[str]
     apply: Callable[["Rewriter", Node], None]
     backwards: bool = False
-    needs_gpu: bool = False  # a software driver's kernels would gain nothing by it
 
 
 def rewrite(graph: Graph, rules: Iterable[Rule]) -> Graph:
     """Apply the rules, each to the whole graph in turn. The caller holds the engine's lock."""
     rewriter = Rewriter(without_dead_nodes(graph))
-    is_gpu = core_of(graph.engine).planner.target.processor is None
     for rule in rules:
-        if rule.needs_gpu and not is_gpu:
-            continue
         nodes = rewriter.in_order(node for node in rewriter.position if node.name in rule.ops)
         for node in reversed(nodes) if rule.backwards else nodes:
             if node in rewriter.position and not node.overwrites:

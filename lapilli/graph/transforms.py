@@ -17,15 +17,16 @@ IDIOMS = (
     Rule({"subtract"}, idioms.log_softmax),
     Rule({"matmul"}, idioms.attention),
 )
-# A node that several of these could take goes to the earliest.
+# A node that several of these could take goes to the earliest. No rule asks what the device is,
+# so that `diff` finds the same ops in the traces of two machines.
 FUSIONS = (
     fusing(projections.PATTERN),
     fusing(writes.PATTERN),
     Rule({"rope"}, fuse_rope_write),
-    fusing(linears.PATTERN, forms=linears.GATED_FORMS, needs_gpu=True),
-    fusing(*products.PATTERNS.values(), forms=products.WIDENED_FORMS, needs_gpu=True),
+    fusing(linears.GATED),
+    fusing(*products.PATTERNS.values(), forms=products.WIDENED_FORMS),
     fusing(*products.PATTERNS.values(), forms=products.PLAIN_FORMS, backwards=True),
-    fusing(linears.PATTERN, forms=linears.PLAIN_FORMS, needs_gpu=True),
+    fusing(linears.SIDE_BY_SIDE),
     fusing(norms.PATTERN),
     Rule(chains.OPS, fuse_elementwise, backwards=True),
 )

@@ -1,4 +1,4 @@
-"""The fusions that only a GPU gets, on emulated cards. The results are PyTorch's."""
+"""The fusions that save a GPU its conversions, on an emulated card. The results are PyTorch's."""
 
 import numpy as np
 import pytest

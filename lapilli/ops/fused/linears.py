@@ -6,7 +6,7 @@ narrow one is not split. The gate multiplies by the up projection in its epilogu
 """
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -43,21 +43,28 @@ def _is_gemm(x: Any, weight: Any, *bias: Any, activation: Any = None, **attribut
     return _has_many_rows(x) and is_wide and not activation
 
 
-def _steps(op: str, *, gated: bool) -> list[Step]:
-    def linear(role: str, optional: bool = False) -> Step:
-        return Step(role, {op}, ("x",), role, _is_gemm, optional)
-
-    norm = Step("norm", {"rms_norm"}, ("x",), "x", _is_row_norm, optional=True)
-    rest = GATING if gated else [linear("third", optional=True), linear("fourth", optional=True)]
-    return [norm, linear("first"), linear("second"), *rest]
+def _is_narrow_gemm(x: Any, *operands: Any, **attributes: Any) -> bool:
+    """Whether a product's rows have 16 bits or may be rounded, which makes large tiles the best."""
+    is_narrow = x.dtype != FLOAT32 or bool(attributes.get("round_inputs"))
+    return is_narrow and _is_gemm(x, *operands, **attributes)
 
 
-PATTERN = Pattern(
-    "fused_linears",
-    [_steps(op, gated=gated) for gated in (True, False) for op in LINEARS],
-    main="first",
-)
-GATED_FORMS, PLAIN_FORMS = slice(len(LINEARS)), slice(len(LINEARS), None)
+def _forms(when: Callable[..., bool], *, gated: bool) -> list[list[Step]]:
+    def steps(op: str) -> list[Step]:
+        def linear(role: str, optional: bool = False) -> Step:
+            return Step(role, {op}, ("x",), role, when, optional)
+
+        norm = Step("norm", {"rms_norm"}, ("x",), "x", _is_row_norm, optional=True)
+        more = [linear(role, optional=True) for role in ("third", "fourth")]
+        return [norm, linear("first"), linear("second"), *(GATING if gated else more)]
+
+    return list(map(steps, LINEARS))
+
+
+# The rewriter searches for the first two. The contract takes products of any type.
+GATED = Pattern("fused_linears", _forms(_is_gemm, gated=True), main="first")
+SIDE_BY_SIDE = GATED._replace(forms=_forms(_is_narrow_gemm, gated=False))
+PATTERN = GATED._replace(forms=[*GATED.forms, *_forms(_is_gemm, gated=False)])
 
 
 class _SharedRows:
