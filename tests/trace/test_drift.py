@@ -102,7 +102,23 @@ def test_a_quantised_decoder_adds_its_error_in_its_products(one_engine, tmp_path
         "lm_head",
     ]
     for row in report.rows:
-        assert (row.added > 0.01) == ("quantized" in row.other.contract.name), row.op
+        names = [part.contract.name for part in row.other.parts or [row.other]]
+        assert (row.added > 0.01) == any("quantized" in name for name in names), row.op
+        assert row.cosine > 0.8, row.op
+
+
+def test_rotated_queries_are_paired_whether_or_not_their_cache_write_is_fused(one_engine, tmp_path):
+    folder, traces = decoders.tiny_decoder(tmp_path), []
+    for dtype in ("float32", "q8_0"):
+        model = TextGenerator.from_pretrained(folder, one_engine, cache_dtype=dtype, context=32)
+        with one_engine.record() as trace:
+            model.logits(list(range(3, 19)))
+        traces.append(trace)
+    for a, b in (traces, traces[::-1]):
+        rows = a.drift(b).rows
+        names = [{row.op.contract.name, row.other.contract.name} for row in rows]
+        assert names.count({"rope", "fused_rope_write"}) == 2
+        assert max(row.error for row in rows) < 0.05
 
 
 def test_diff_points_to_drift_which_prints_both_tables(one_engine, tmp_path, capsys):

@@ -29,6 +29,8 @@ from lapilli.trace.format.records import Log, Operand, SemanticDispatch
 _DEEPEST = 8  # ops without a partner, between two that have one
 _CANDIDATES = 16
 _CASTS = ("copy", "dequantize")
+# Each output of these fused ops comes from another of their last parts.
+_SIDE_BY_SIDE = ("fused_projections", "fused_linears", "fused_rope_write")
 Key = tuple[str, str, int]
 _LISTED = 10
 _NUMBERED = re.compile(r".*?\d+(?=[./]|$)")
@@ -51,8 +53,14 @@ class Run:
         """The op, or the part of a fused one, that gives a result."""
         op = self.ops[source.op]
         parts = [part for part in op.parts if part.contract.name not in _CASTS] or [op]
-        side_by_side = op.contract.name == "fused_projections" and len(parts) >= len(op.outputs)
+        side_by_side = op.contract.name in _SIDE_BY_SIDE and len(parts) >= len(op.outputs)
         return parts[source.output - len(op.outputs) if side_by_side else -1]
+
+    def axes(self, source: Source) -> list[int]:
+        """A result's axes in its maker's order, which a fused write changes for its queries."""
+        if (self.ops[source.op].contract.name, source.output) == ("fused_rope_write", 1):
+            return [1, 0, 2]
+        return list(range(len(_output(self, source).shape)))
 
     def ancestors(self, place: int, among: Collection[Source]) -> set[Source]:
         """The nearest results of those given that an op is computed from."""
@@ -205,8 +213,10 @@ class _Comparison:
         return Row(*ops, self._a.maker(source).scope, error, cosine, added)
 
     def _theirs(self, source: Source) -> Array:
-        values = _output(self._b, self._pairs[source]).view()
-        return values.astype(np.float64).reshape(_output(self._a, source).shape)
+        partner, axes = self._pairs[source], self._a.axes(source)
+        values = _output(self._b, partner).view().transpose(self._b.axes(partner))
+        shape = [_output(self._a, source).shape[axis] for axis in axes]
+        return values.astype(np.float64).reshape(shape).transpose(axes)
 
     def _inherited(self, source: Source, depth: int) -> Array:
         """How far A's reference for a result moves, when all that it comes from is B's."""
