@@ -47,6 +47,9 @@ def first_token(arguments):
 def measure(arguments):
     """Print the tokens a second of each workload, in whichever tree is on the path."""
     model = load(arguments)
+    # An earlier commit may have no speculation to turn off.
+    speculates = hasattr(model.generate([1], max_tokens=0), "accepted_tokens")
+    plain = {"speculate": False} if speculates else {}
 
     def prompt(first):
         model.generate(list(range(first, first + PROMPT)), max_tokens=1)
@@ -54,7 +57,7 @@ def measure(arguments):
 
     def generation(first, rows=1, **options):
         prompts = [[first + row] for row in range(rows)]
-        results = model.generate_batch(prompts, max_tokens=arguments.tokens, **options)
+        results = model.generate_batch(prompts, max_tokens=arguments.tokens, **plain, **options)
         return sum(len(r.tokens) + (r.finish_reason == "stop") for r in results)
 
     workloads = {

@@ -80,7 +80,7 @@ def rates(server, arguments):
     with ThreadPoolExecutor(4) as pool:
         runs = {
             "TextGenerator": lambda: len(
-                model.generate(PROMPTS[0], max_tokens=ANSWER_TOKENS).tokens
+                model.generate(PROMPTS[0], max_tokens=ANSWER_TOKENS, speculate=False).tokens
             ),
             "one client": lambda: served(PROMPTS[0]),
             "four clients": lambda: sum(pool.map(served, PROMPTS)),
@@ -117,7 +117,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
     narrow = ["--quantize", arguments.quantize] if arguments.quantize else []
-    with Server(arguments.model, "--context", "512", *narrow) as server:
+    with Server(arguments.model, "--context", "512", "--no-speculate", *narrow) as server:
         {"rates": rates, "memory": memory}[arguments.what](server, arguments)
 
 

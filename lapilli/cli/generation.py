@@ -31,6 +31,10 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     about = "the type of the cached keys and values; q8_0 takes half the memory of float16"
     add("--cache-dtype", choices=CACHE_DTYPES, help=about)
     add("--adapter", metavar="PATH", help="a LoRA adapter, in PEFT's form or as GGUF")
+    about = "a small model with the same vocabulary, which guesses the next tokens"
+    add("--draft", metavar="MODEL", help=about)
+    about = "guess no tokens, from the text so far or with --draft; the answer is the same"
+    add("--no-speculate", dest="speculate", action="store_false", help=about)
 
 
 def add_options(parser: argparse.ArgumentParser, max_tokens: int, sampling_help: str) -> None:
@@ -93,7 +97,7 @@ def loaded(arguments: argparse.Namespace) -> Iterator[TextGenerator]:
 
 def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
     keys = ("dtype", "quantize", "filename", "context", "revision", "cache_dtype", "adapter")
-    return {key: getattr(arguments, key) for key in keys}
+    return {key: getattr(arguments, key) for key in (*keys, "draft")}
 
 
 def options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -103,6 +107,8 @@ def options(arguments: argparse.Namespace) -> dict[str, Any]:
     given = {key: getattr(arguments, key) for key in keys if getattr(arguments, key) is not None}
     if given.get("top_k") == 0:
         given["top_k"] = sys.maxsize  # which overrules one that the model recommends
+    if not arguments.speculate:
+        given["speculate"] = False
     if arguments.schema:
         given["schema"] = json.dumps(read_json(arguments.schema), ensure_ascii=False)
     return given

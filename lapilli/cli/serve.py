@@ -73,5 +73,6 @@ def run(arguments: argparse.Namespace) -> int:
     with generation.errors_with_flags(arguments), loading as line:
         logging.basicConfig(format="lapilli: %(message)s")
         logging.getLogger("lapilli").setLevel(logging.INFO)
-        serve(Source(open_engines, *encoders, arguments.model, options), listening, line.end)
+        source = Source(open_engines, *encoders, arguments.model, options, arguments.speculate)
+        serve(source, listening, line.end)
     return common.FINE

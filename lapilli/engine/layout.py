@@ -149,9 +149,13 @@ class Layout(NamedTuple):
         """The lowest element that the view reaches, and one past the highest."""
         if 0 in self.shape:
             return 0, 0
-        reaches = [(size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)]
-        low = self.offset + sum(reach for reach in reaches if reach < 0)
-        return low, self.offset + sum(reach for reach in reaches if reach > 0) + 1
+        low = high = self.offset
+        for size, step in zip(self.shape, self.strides, strict=True):
+            if step < 0:
+                low += (size - 1) * step
+            else:
+                high += (size - 1) * step
+        return low, high + 1
 
     @property
     def byte_span(self) -> tuple[int, int]:

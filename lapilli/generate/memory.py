@@ -65,6 +65,7 @@ class MemoryNeeds:
     quantize: str | None = None
     host_bytes: int = 0  # how much of the free memory is the host's, for a refusal to say
     state_rows: int = FEWEST_STATES
+    draft: "MemoryNeeds | None" = None  # a draft model, which lies whole on the first device
 
     def layout(self, context: int) -> CacheLayout:
         largest = min(min(d.limits.storage_range, d.largest_buffer) for d in self.devices)
@@ -90,7 +91,20 @@ class MemoryNeeds:
 
     def needed_bytes(self, context: int) -> int:
         held = self.weight_bytes(self.quantize) + self.layout(context).nbytes
-        return math.ceil(held * ROUNDING) + self.work_bytes(context)
+        return math.ceil(held * ROUNDING) + self.work_bytes(context) + self.draft_bytes(context)
+
+    def draft_layout(self, context: int) -> CacheLayout | None:
+        """A draft holds the model's context, as far as its own default and its buffers allow."""
+        if (draft := self.draft) is None:
+            return None
+        context = min(context, draft.sizes.default_context)
+        while not draft.layout(context).fits_buffers:
+            context //= 2
+        return draft.layout(context)
+
+    def draft_bytes(self, context: int) -> int:
+        layout = self.draft_layout(context)
+        return self.draft.needed_bytes(layout.context) if self.draft and layout else 0
 
     def longest_context(self, free: int, limit: int) -> int:
         """The longest context up to `limit` that fits, or 0."""
@@ -120,6 +134,7 @@ def choose_layout(origin: str, needs: MemoryNeeds, free: int) -> CacheLayout:
         return needs.layout(needs.context)
     own = needs.sizes.default_context
     spare = free - needs.weight_bytes(None) - needs.work_bytes(needs.least_context())
+    spare -= needs.draft_bytes(needs.least_context())
     context = needs.longest_context(free - spare // 2, own)
     if context < own:
         context = max(context // _CONTEXT_STEP * _CONTEXT_STEP, needs.least_context())
@@ -140,6 +155,7 @@ def _state_rows(needs: MemoryNeeds, free: int) -> int:
     cheap = min(_CHEAP_STATE_BYTES // row_bytes, rows_for(DEFAULT_PARALLEL))
     wanted = max(rows_for(needs.parallel or _RECURRENT_PARALLEL), cheap)
     taken = (needs.weight_bytes(None) + layout.nbytes) * ROUNDING + needs.work_bytes(context)
+    taken += needs.draft_bytes(context)
     affordable = FEWEST_STATES + int(free - taken) // 4 // row_bytes
     in_one_buffer = layout.largest_buffer // max(layout.state_sizes)
     return max(min(wanted, affordable, in_one_buffer), FEWEST_STATES)
@@ -156,12 +172,16 @@ def _refusal(origin: str, needs: MemoryNeeds, free: int) -> lp.OutOfMemoryError:
         )
         if needs.host_bytes:
             cause += f", {mebibytes(needs.host_bytes)} of them in host memory"
+        if needs.draft is not None:
+            cause += f", and its draft model takes {mebibytes(needs.draft_bytes(context))} more"
     else:
         cause = (
             f"at a context of {context}, one head's keys and values pass the "
             f"{mebibytes(layout.largest_buffer)} that a buffer may have"
         )
     ways = _ways_to_fit(needs, free)
+    if needs.draft is not None and replace(needs, draft=None).fits(free):
+        ways.append("no draft model")
     advice = f"it would fit with {' or '.join(ways)}" if ways else "take a smaller model"
     devices = " and ".join(device.name for device in needs.devices)
     return lp.OutOfMemoryError(f"{origin} does not fit {devices}: {cause}; {advice}")

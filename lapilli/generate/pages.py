@@ -170,7 +170,7 @@ class PageAllocator:
         """Keep the entry of a sequence that has ended, for later ones that begin like it."""
         del self._open[entry]
         if entry in self._uncommitted:
-            self._roll_back(entry)
+            self.roll_back(entry)
         if not entry.tokens:
             return
         for other in list(self._finished):
@@ -238,11 +238,14 @@ class PageAllocator:
                 elif pages.pool.free:
                     pages.pages.append(pages.pool.take())
         if not count:
-            self._roll_back(entry)
+            self.roll_back(entry)
         return count
 
     def commit(self, entry: Entry, tokens: list[int]) -> None:
-        """Note that a step has computed these tokens, for which `extend` made room."""
+        """Note that a step has computed these tokens, for which `extend` made room.
+
+        In a model with recurrent layers, they must be all that the step computed.
+        """
         self._uncommitted.remove(entry)
         if entry.states is not None:
             entry.states.advance(len(entry.tokens), len(entry.tokens) + len(tokens))
@@ -252,7 +255,7 @@ class PageAllocator:
     def forget_uncommitted(self) -> None:
         """Take back the room that was made for a step that failed."""
         for entry in list(self._uncommitted):
-            self._roll_back(entry)
+            self.roll_back(entry)
 
     def truncate(self, entry: Entry, length: int) -> None:
         """Keep as many of an entry's first `length` tokens as a sequence could go on from."""
@@ -263,7 +266,8 @@ class PageAllocator:
         if entry.states is not None:
             entry.states.cut(length)
 
-    def _roll_back(self, entry: Entry) -> None:
+    def roll_back(self, entry: Entry) -> None:
+        """Take back the room that `extend` made."""
         self._uncommitted.remove(entry)
         if entry.states is not None:
             entry.states.drop_target()

@@ -21,6 +21,7 @@ class Request:
     grammar: Grammar | None = None
     scores_prompt: bool = False  # whether the prompt's own log-probabilities are wanted
     answer_format: AnswerFormat | None = None  # without one, all of the answer is text
+    speculate: bool = False  # whether a step may verify guesses of the next tokens
 
     def with_seed(self, seed: int | None) -> "Request":
         return replace(self, sampling=replace(self.sampling, seed=seed))
@@ -35,7 +36,7 @@ class TokenLogprob(NamedTuple):
 
 
 class Event(NamedTuple):
-    """One step of one sequence. An event with a `finish_reason` or an `error` is its last.
+    """One token of one sequence. An event with a `finish_reason` or an `error` is its last.
 
     It adds `reasoning`, `text` and `tool_calls` to the answer, in that order, and any may be empty.
     """
@@ -53,6 +54,7 @@ class Event(NamedTuple):
     tool_calls: tuple[ToolCall, ...] = ()  # each comes once, and whole
     is_reasoning: bool = False  # whether `token` belongs to the reasoning or its markers
     stop_string: str | None = None  # the one that ended the answer
+    accepted_tokens: int = 0  # the guesses that the answer has taken so far
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,8 @@ class Generation:
     """An answer. `tokens` are the new ones, without an end token.
 
     `finish_reason` is "stop", "length" or "tool_calls". `logprobs` has an item for each token, if
-    it was asked for. `cached_tokens` counts the prompt's tokens that did not have to be computed.
+    it was asked for. `cached_tokens` counts the prompt's tokens that did not have to be computed,
+    and `accepted_tokens` the answer's tokens that were guessed, and so took no step of their own.
     """
 
     text: str
@@ -71,6 +74,7 @@ class Generation:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     reasoning_tokens: int = 0
+    accepted_tokens: int = field(default=0, compare=False)
 
     @property
     def message(self) -> dict[str, Any]:

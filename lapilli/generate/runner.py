@@ -2,6 +2,9 @@
 
 A decoder that is split has a program for each engine's layers, and one more for its head, which
 lies on the first engine. Activations pass between them through the host.
+
+On a card, a step of decoding can be queued before the one ahead of it has finished. It then takes
+its tokens from that step's samples on the device. The two use different buffers in host memory.
 """
 
 from collections.abc import Sequence
@@ -15,16 +18,21 @@ from lapilli import Engine, Matrix, ops
 from lapilli.base.integers import power_of_two
 from lapilli.engine.engine import core_of
 from lapilli.engine.matrix import storage_of
+from lapilli.engine.runtime.runtime import Milestone
 from lapilli.generate.cache import Cache, Stage
 from lapilli.generate.sampling import SamplerRow, greedy_settings
 from lapilli.generate.specs import CacheLayout
-from lapilli.generate.step import Step, StepShape, Work, pack_step
+from lapilli.generate.speculation import MOST_ROWS
+from lapilli.generate.step import PENDING, Step, StepShape, Work, pack_step
 from lapilli.ops.sampling import sample
 
 FEWEST_MIXED_DECODES = 4  # beside a chunk, padding costs little and saves programs
 _FEWEST_EDITED_ROWS, _FEWEST_EDIT_WORDS = 4, 2**16
 # What passes from layer to layer. The first is the hidden state `[tokens, hidden_size]`.
 Activations = tuple[Matrix, ...]
+Rows = Sequence[Sequence[SamplerRow]]  # for each decoding sequence, those of its last tokens
+_SAMPLE_SHAPE = (1 + sample.MOST_ALTERNATIVES, 2)
+_EDITS_WORD = sample.SETTINGS.fields["edits"][1] // 4  # type: ignore[index]
 
 
 class Model(Protocol):
@@ -60,6 +68,14 @@ class StepResult(NamedTuple):
     prompt_scores: PromptScores | None = None
 
 
+class Ticket(NamedTuple):
+    """A step of decoding that has been queued."""
+
+    side: int  # which of the two sets of buffers it uses
+    samples: Matrix
+    milestone: Milestone
+
+
 class _Outputs(NamedTuple):
     activations: Activations  # for the next program, if there is one
     logits: Matrix | None
@@ -70,6 +86,12 @@ class _Outputs(NamedTuple):
 class _Sampler(NamedTuple):
     edits: Matrix
     samples: Matrix  # in host memory, where reading it takes no submission
+
+
+def gains_from_running_ahead(engine: Engine) -> bool:
+    """A software driver shares the host's cores, and Kompute runs nothing in the background."""
+    binding, device = core_of(engine).runtime.binding, engine.device
+    return binding.name == "direct" and not (device.is_software or device.is_emulated)
 
 
 def edits_capacity(vocab_size: int, rows: int) -> int:
@@ -86,30 +108,40 @@ class _Program:
     ) -> None:
         self.engine = engine
         self._decoder, self._cache, self._layers, self._sampler = decoder, cache, layers, sampler
-        self._inputs: dict[int, Matrix] = {}  # by length
+        self._inputs: dict[tuple[int, int], Matrix] = {}  # by length and side
 
-    def upload(self, packed: NDArray[np.int32]) -> Matrix:
+    def upload(self, packed: NDArray[np.int32], side: int = 0, *, waits: bool = True) -> Matrix:
         """Put a step's description in host memory, where the card reads it with no transfer."""
-        if (data := self._inputs.get(len(packed))) is None:
-            data = self._inputs[len(packed)] = self.engine.matrix(packed, host_memory=True)
+        if (data := self._inputs.get((len(packed), side))) is None:
+            data = self._inputs[len(packed), side] = self.engine.matrix(packed, host_memory=True)
         else:
             runtime = core_of(self.engine).runtime
             with runtime.lock:
-                runtime.overwrite(storage_of(data), packed, "generate")
+                runtime.overwrite(storage_of(data), packed, "generate", waits=waits)
         return data
 
     # These are two functions, so that the many shapes of prefill never push out those of decoding.
     @lp.capture
     def decode(self, data: Matrix, shape: StepShape, *activations: Matrix) -> _Outputs:
-        return self._step(data, shape, activations)
+        return self._compute(Step(data, shape, self._cache), shape, activations)
 
     @lp.capture
     def prefill(self, data: Matrix, shape: StepShape, *activations: Matrix) -> _Outputs:
-        return self._step(data, shape, activations)
+        return self._compute(Step(data, shape, self._cache), shape, activations)
 
-    def _step(self, data: Matrix, shape: StepShape, activations: Activations) -> _Outputs:
-        """If only the cache is wanted, capture drops all that comes after its last write."""
+    @lp.capture
+    def decode_ahead(self, data: Matrix, samples: Matrix, run: int) -> None:
+        """Decode with tokens that may be `PENDING`, and leave a copy of the result in `samples`."""
+        assert self._sampler is not None
+        shape, latest = StepShape(len(samples), run=run), self._sampler.samples[: len(samples)]
         step = Step(data, shape, self._cache)
+        sampled = ops.maximum(latest[:, 0, 0], 0).astype(lp.int32)  # an error's code is negative
+        step.tokens = ops.where(step.tokens == PENDING, sampled, step.tokens)
+        self._compute(step, shape, ())
+        samples.assign(latest)
+
+    def _compute(self, step: Step, shape: StepShape, activations: Activations) -> _Outputs:
+        """If only the cache is wanted, capture drops all that comes after its last write."""
         activations = self._decoder(step, self._layers, activations)
         layers = tuple(step.watched)
         not_finite = ops.stack(list(step.watched.values())) if layers else None
@@ -125,7 +157,7 @@ class _Program:
 
 
 class Runner:
-    """Nothing but the cache lasts from one step to the next."""
+    """Nothing but the cache and the latest samples lasts from one step to the next."""
 
     def __init__(
         self,
@@ -140,8 +172,12 @@ class Runner:
         self.vocab_size, self.cache = vocab_size, Cache(stages, layout)
         self.edits_capacity = edits_capacity(vocab_size, rows)
         self._edits = engine.matrix(np.zeros(self.edits_capacity, np.int32))
-        shape = (max(power_of_two(rows), FEWEST_MIXED_DECODES), 1 + sample.MOST_ALTERNATIVES, 2)
+        self._uploaded_edits: list[NDArray[np.int32]] = []
+        shape = (max(power_of_two(rows), MOST_ROWS), *_SAMPLE_SHAPE)
         self._samples = engine.matrix(np.zeros(shape, np.float32), host_memory=True)
+        self._sample_copies: dict[tuple[int, int], Matrix] = {}  # by rows and side
+        # A split model's activations pass through the host, which must wait for them.
+        self._runs_ahead = len(stages) == 1 and gains_from_running_ahead(engine)
         parts = [(stage.engine, stage.layers) for stage in stages]
         if len(stages) > 1:
             parts.append((engine, range(0)))
@@ -152,26 +188,57 @@ class Runner:
             _Program(engine, decoder, self.cache, last_layers, sampler),
         ]
 
+    @property
+    def can_run_ahead(self) -> bool:
+        """Whether `start` may be called. A trace is to hold no step that turns out needless."""
+        return self._runs_ahead and not core_of(self.engine).observers
+
+    def start(
+        self, shape: StepShape, decodes: Sequence[Work], rows: Rows, after: Ticket | None
+    ) -> Ticket:
+        """Queue a step of decoding. Its `PENDING` tokens come from the same rows of `after`.
+
+        That must be the step that was started last, and any before it must have been read.
+        """
+        (program,), side = self._programs, 0 if after is None else 1 - after.side
+        data = program.upload(self._pack(shape, decodes, (), rows), side, waits=after is None)
+        if (samples := self._sample_copies.get((shape.decodes, side))) is None:
+            zeros = np.zeros((shape.decodes, *_SAMPLE_SHAPE), np.float32)
+            samples = self.engine.matrix(zeros, host_memory=True)
+            self._sample_copies[shape.decodes, side] = samples
+        program.decode_ahead(data, samples, self._program_shape(shape).run)
+        runtime = core_of(self.engine).runtime
+        with runtime.lock:
+            return Ticket(side, samples, runtime.milestone())
+
+    def samples(self, ticket: Ticket) -> NDArray[np.float32]:
+        """Wait for a step that was started, and for no later one. This can be repeated."""
+        runtime = core_of(self.engine).runtime
+        with runtime.lock:
+            data = runtime.download_at(storage_of(ticket.samples), ticket.milestone, "generate")
+        return data.view(np.float32).reshape(ticket.samples.shape)
+
     def run(
         self,
         shape: StepShape,
         decodes: Sequence[Work],
         prefills: Sequence[Work],
-        rows: Sequence[SamplerRow],
+        rows: Rows,
         targets: Targets | None = None,
     ) -> StepResult:
-        """Compute a step, and wait for it. `rows` has one for each of `decodes`.
+        """Compute a step, and wait for it.
 
         With `targets`, the chunk's logits stay on the device, and only their scores come back.
         """
-        settings = self._upload_edits(rows, shape.decodes)
-        packed = pack_step(shape, self.cache.layout, decodes, prefills, settings)
+        if not shape.prefills and self.can_run_ahead:  # so that a shape has only one program
+            return StepResult(self.samples(self.start(shape, decodes, rows, None)), None, None)
+        packed = self._pack(shape, decodes, prefills, rows)
         outputs, first_not_finite = _Outputs((), None, (), None), None
         for program in self._programs:
             data = program.upload(packed)
             activations = [x.to(program.engine) for x in outputs.activations]
             run = program.prefill if shape.prefills else program.decode
-            outputs = run(data, shape, *activations)
+            outputs = run(data, self._program_shape(shape), *activations)
             if first_not_finite is None and outputs.not_finite is not None:
                 found = np.flatnonzero(outputs.not_finite.numpy())
                 first_not_finite = outputs.layers[found[0]] if found.size else None
@@ -198,16 +265,26 @@ class Runner:
             logprobs = likeliest[:, 0, 1] + (scores - logits.max(axis=1))
         return PromptScores(logprobs.numpy()[real], likeliest.numpy()[real])
 
-    def _upload_edits(self, rows: Sequence[SamplerRow], count: int) -> NDArray[np.int32]:
-        """Put the rows' edits on the device, and return the settings that point to them."""
-        settings, edits, end = greedy_settings(count), [], 0
-        for index, row in enumerate(rows):
-            settings[index] = row.settings[0]
-            if row.edits is not None:
-                settings["edits"][index] = end
-                edits.append(row.edits)
-                end += len(row.edits)
-        if edits:
+    def _program_shape(self, shape: StepShape) -> StepShape:
+        """Only recurrent layers need to know which rows belong to one sequence."""
+        return shape if shape.run == 1 or self.cache.layout.is_recurrent else shape._replace(run=1)
+
+    def _pack(
+        self, shape: StepShape, decodes: Sequence[Work], prefills: Sequence[Work], rows: Rows
+    ) -> NDArray[np.int32]:
+        """Put the rows' edits on the device, and describe the step with settings that find them."""
+        settings, edits, end = {}, [], 0
+        for index, own in enumerate(rows):
+            for place, row in enumerate(own, (index + 1) * shape.run - len(own)):
+                settings[place] = row.settings
+                if row.edits is not None:
+                    settings[place] = row.settings.copy()
+                    settings[place][_EDITS_WORD] = end
+                    edits.append(row.edits)
+                    end += len(row.edits)
+        if edits and list(map(id, edits)) != list(map(id, self._uploaded_edits)):
             length = min(power_of_two(end), self.edits_capacity)  # few lengths make few recipes
+            self._uploaded_edits = []
             self._edits[:length] = np.concatenate([*edits, np.zeros(length - end, np.int32)])
-        return settings.view(np.int32).reshape(count, sample.SETTINGS_WORDS)
+            self._uploaded_edits = edits
+        return pack_step(shape, self.cache.layout, decodes, prefills, settings)

@@ -1,5 +1,6 @@
 """How a sequence's tokens are to be chosen, and those settings as the sampler's data."""
 
+import functools
 import math
 import numbers
 from collections.abc import Mapping, Sequence
@@ -86,7 +87,7 @@ def checked_logit_bias(logit_bias: Any, vocab_size: int) -> dict[int, float]:
 class SamplerRow(NamedTuple):
     """What the sampler needs for one token of one sequence."""
 
-    settings: NDArray[np.void]  # one `sample.SETTINGS`, but for the place of the edits
+    settings: NDArray[np.int32]  # the words of a `sample.SETTINGS`, but for the place of the edits
     edits: NDArray[np.int32] | None
 
 
@@ -104,17 +105,34 @@ class SamplerState:
         penalty = sampling.repetition_penalty or 1
         settings["negative_factor"], settings["positive_factor"] = penalty, 1 / penalty
         settings["logprobs"] = -1 if sampling.logprobs is None else sampling.logprobs
+        self._words = settings.view(np.int32)
 
     def row(
         self, tokens: Sequence[int], prompt_length: int, mask: NDArray[np.int32] | None
     ) -> SamplerRow:
         """The row for the token after `tokens`. `mask` has a bit for each token that may come."""
-        settings = self._settings.copy()
-        settings["seed"] = (self._seed + _SEED_STEP * (len(tokens) - prompt_length)) % 2**64
-        sampling, size = self._sampling, self._vocab_size
-        if mask is None and not sampling.penalises and not sampling.logit_bias:
-            return SamplerRow(settings, None)
+        position = len(tokens) - prompt_length
+        if mask is None and not self._sampling.penalises:
+            return self.biased_row(position)
+        return SamplerRow(self.settings(position), self._edits(tokens, prompt_length, mask))
 
+    def biased_row(self, position: int) -> SamplerRow:
+        """The row for a position in the answer, without what the tokens before it would change."""
+        return SamplerRow(self.settings(position), self._biases)
+
+    def settings(self, position: int) -> NDArray[np.int32]:
+        """Each position in the answer has its own seed, whichever step draws its token."""
+        self._settings["seed"] = (self._seed + _SEED_STEP * position) % 2**64
+        return self._words.copy()
+
+    @functools.cached_property
+    def _biases(self) -> NDArray[np.int32] | None:
+        return self._edits((), 0, None) if self._sampling.logit_bias else None
+
+    def _edits(
+        self, tokens: Sequence[int], prompt_length: int, mask: NDArray[np.int32] | None
+    ) -> NDArray[np.int32]:
+        sampling, size = self._sampling, self._vocab_size
         shifts, repeated = np.zeros(size, np.float32), np.zeros(size, bool)
         shifts[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
         allowed = shifts > -np.inf
@@ -131,7 +149,7 @@ class SamplerState:
             frequency, presence = sampling.frequency_penalty or 0, sampling.presence_penalty or 0
             shifts[answered] -= float(frequency) * counts + float(presence)
         shifts[~allowed] = 0
-        return SamplerRow(settings, sample.pack_edits(allowed, repeated, shifts))
+        return sample.pack_edits(allowed, repeated, shifts)
 
 
 def greedy_settings(rows: int) -> NDArray[np.void]:

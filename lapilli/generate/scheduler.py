@@ -3,97 +3,64 @@
 The scheduler has no thread of its own. Whichever client is waiting runs the next step, for all of
 them. The host's records change only before and after the device's work, with signals held back.
 That work can be repeated, so a step that raises leaves every sequence able to go on.
+
+On a card, the next step is queued before the host waits for this one, if it can do without this
+one's tokens. Such a step is never repeated: the wait for it is. If an answer ends, the step that
+was queued behind its last is dropped, and what that wrote lies beyond the entry's end.
 """
 
-import itertools
-import queue
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 import lapilli as lp
-from lapilli.base.integers import power_of_two
 from lapilli.base.interrupts import Uninterrupted
-from lapilli.engine.call import diversion
 from lapilli.engine.engine import core_of
-from lapilli.generate.pages import Entry, PageAllocator, common_length
+from lapilli.generate.draft import Drafter
+from lapilli.generate.pages import PageAllocator
+from lapilli.generate.planner import Decode, Plan, Planner
 from lapilli.generate.request import Event, Request
-from lapilli.generate.runner import FEWEST_MIXED_DECODES, PromptScores, Runner, StepResult, Targets
-from lapilli.generate.sampling import SamplerRow
+from lapilli.generate.runner import PromptScores, Runner, StepResult, Ticket
 from lapilli.generate.sequence import Generating, Group, Scoring, Sequence
-from lapilli.generate.specs import PAGE_SIZE
-from lapilli.generate.step import StepShape, Work
 from lapilli.generate.text import Tokenizer
+from lapilli.generate.turns import Turns
 from lapilli.ops.sampling.sample import NOT_FINITE
-
-SHORTEST_CHUNK = 16
-_MOST_LOGITS = 2**24  # of a chunk, which keeps them within any device's buffer
-_SECONDS_ASLEEP = 0.1  # only a signal in the stepping thread can leave a waiter unwoken
 
 
 @dataclass
-class _Plan:
-    decodes: dict[Generating, Work] = field(default_factory=dict)
-    rows: list[SamplerRow] = field(default_factory=list)
-    prefills: dict[Sequence, Work] = field(default_factory=dict)
+class _Flight:
+    """A step that is queued on the device, and whose tokens the host has not taken yet."""
 
-    @property
-    def shape(self) -> StepShape:
-        """Sizes are rounded up, so that few programs serve all steps."""
-        decodes = len(self.decodes)
-        if not self.prefills:
-            rounded = power_of_two(decodes)
-            return StepShape(rounded * 3 // 4 if decodes <= rounded * 3 // 4 else rounded)
-        first = next(iter(self.prefills))
-        return StepShape(
-            decodes and max(power_of_two(decodes), FEWEST_MIXED_DECODES),
-            power_of_two(len(self.prefills)),
-            _chunk_for(max(len(work.tokens) for work in self.prefills.values())),
-            scores=first.wants_logits,
-            watches=first.searching,
-        )
-
-    @property
-    def targets(self) -> Targets | None:
-        """The tokens to score, if the step's chunk is of a prompt whose scores are wanted."""
-        for sequence, work in self.prefills.items():
-            if isinstance(sequence, Generating) and sequence.wants_logits:
-                following = sequence.tokens[sequence.cached + 1 :][: len(work.tokens)]
-                return Targets(following, sequence.request.sampling.logprobs or 0)
-        return None
-
-
-def _chunk_for(tokens: int) -> int:
-    return max(power_of_two(tokens), SHORTEST_CHUNK)
-
-
-def _goes_alone(sequence: Sequence) -> bool:
-    """Whether its chunks need a program with more outputs, which they do not share."""
-    return sequence.searching or sequence.wants_logits
+    plan: Plan
+    ticket: Ticket
+    is_cached: bool = False  # whether its entries count it already, so that another could follow
 
 
 class Scheduler:
     """Advances up to `parallel` sequences in a step, with up to `chunk` tokens of prefill."""
 
-    def __init__(self, runner: Runner, tokenizer: Tokenizer, parallel: int, chunk: int) -> None:
-        self._runner, self._tokenizer = runner, tokenizer
+    def __init__(
+        self,
+        runner: Runner,
+        tokenizer: Tokenizer,
+        parallel: int,
+        chunk: int,
+        drafter: Drafter | None = None,
+    ) -> None:
+        self._runner, self._tokenizer, self._drafter = runner, tokenizer, drafter
         layout = runner.cache.layout
         self._pages = PageAllocator(layout, runner.cache.copy_page, tokenizer.end_tokens)
-        self._full_size = min(parallel, layout.most_sequences or parallel), chunk
-        self._parallel, self._chunk = self._full_size  # less while memory is short
+        self._planner = Planner(runner, self._pages, parallel, chunk)
+        self._turns = Turns()
         self._groups: list[Group] = []  # other threads only append to it
-        self._running: list[Sequence] = []
-        self._steps = 0
-        self._lock = threading.RLock()
-        self._stepping_thread: int | None = None
-        self._turnstile = threading.Lock()  # a recording thread holds it while it waits for a step
-        self._sleepers: deque[queue.SimpleQueue[None]] = deque()
+        self._flights: deque[_Flight] = deque()  # at most two, of the same sequences
         self._callback_errors: deque[BaseException] = deque()  # for `step` to raise
+        self.steps_by_rows = Counter[int]()  # the steps that have decoded, by their padded rows
 
     def submit(
         self,
@@ -138,7 +105,7 @@ class Scheduler:
 
     def counts(self) -> tuple[int, int]:
         """The sequences that the last step had room for, and those that wait."""
-        running = [s for s in self._running if not s.group.cancelled and _is_live(s)]
+        running = [s for s in self._planner.running if not s.group.cancelled and s.is_live]
         live = sum(len(group.sequences) for group in self._groups.copy() if not group.cancelled)
         return len(running), max(live - len(running), 0)
 
@@ -153,178 +120,109 @@ class Scheduler:
         group.thread = threading.get_ident() if records else None
         while not is_ready():
             group.paused = False
-            woken: queue.SimpleQueue[None] = queue.SimpleQueue()
-            self._sleepers.append(woken)
-            if not self._take_turn(is_ready, waits=records):
-                with suppress(queue.Empty):
-                    woken.get(timeout=_SECONDS_ASLEEP)
+            self._turns.take_or_sleep(self._step, is_ready, goes_first=records)
 
     def step(self) -> None:
         """Run one step. If it raises, another may follow.
 
         It also raises what a group's `on_event` has raised, and only that group has then ended.
         """
-        self._take_turn(lambda: False, waits=True)
-        with self._lock:
+        self._turns.take(self._step, lambda: False, waits=True)
+        with self._turns.lock:
             if self._callback_errors:
                 raise self._callback_errors.popleft()
 
     def fail_begun(self, error: Exception) -> None:
         """End each group that a step has worked on, with this error for each of its sequences."""
-        with self._lock, Uninterrupted():
+        with self._turns.lock, Uninterrupted():
             for group in self._groups.copy():
                 for sequence in list(group.sequences.values()) if group.begun else ():
                     self._end(sequence, Event(sequence.index, error=error))
             self._drop_ended_groups()
 
-    def _take_turn(self, is_ready: Callable[[], bool], *, waits: bool) -> bool:
-        """Run a step if it is still needed. Return False if another thread has the turn."""
-        if diversion.handler is not None:
-            raise lp.CaptureError("a captured function cannot generate text, which reads values")
-        if self._stepping_thread == threading.get_ident():
-            raise lp.UnsupportedError(
-                "a model cannot be called from inside its own step, as by a signal's handler"
-            )
-        try:
-            if waits:
-                with self._turnstile:
-                    self._lock.acquire()
-            elif self._turnstile.locked() or not self._lock.acquire(blocking=False):
-                return False
-            if not is_ready():
-                self._marked_step()
-        finally:
-            # A signal's handler may raise at any call, so nothing may come before the release, and
-            # only the lock itself knows whether it was taken.
-            try:
-                self._lock.release()
-            except RuntimeError:
-                pass
-            else:
-                self._wake_sleepers()
-        return True
-
-    def _wake_sleepers(self) -> None:
-        with suppress(IndexError):  # the next thread to step may be waking them too
-            for _ in range(len(self._sleepers)):
-                self._sleepers.popleft().put(None)
-
-    def _marked_step(self) -> None:
-        try:
-            self._stepping_thread = threading.get_ident()
-            self._step()
-        finally:
-            self._stepping_thread = None
-
     def _step(self) -> None:
+        if self._flights and not any(map(_is_wanted, self._flights[0].plan.decodes)):
+            with Uninterrupted():
+                self._drop_ended_groups()
+        if not self._flights:
+            self._begin()
+        if self._flights:
+            self._land()
+
+    def _begin(self) -> None:
+        """Plan a step. Run it, or only queue it if another can follow before it has finished."""
+        drafts = self._drafts()
         with Uninterrupted():
-            plan = self._plan()
+            self._drop_ended_groups()
+            plan = self._planner.plan(self._groups, drafts, self._end)
+            may_be_followed = self._can_follow(plan)
         if not (plan.decodes or plan.prefills):
             return
-        decodes, prefills = list(plan.decodes.values()), list(plan.prefills.values())
+        runner, shape, prefills = self._runner, plan.shape, list(plan.prefills.values())
         try:
-            result = self._runner.run(plan.shape, decodes, prefills, plan.rows, plan.targets)
+            if may_be_followed:
+                self._flights.append(
+                    _Flight(plan, runner.start(shape, plan.works, plan.rows, None))
+                )
+                return
+            result = runner.run(shape, plan.works, prefills, plan.rows, plan.targets)
         except lp.OutOfMemoryError:
-            if self._shrink(plan.shape):
+            if self._planner.shrink(shape):
                 return
             raise
         with Uninterrupted():
             self._commit(plan, result)
 
-    def _shrink(self, shape: StepShape) -> bool:
-        """Halve the larger part of a step that did not fit. Return False if it was the smallest."""
-        prefill = shape.prefills * shape.chunk
-        if prefill > SHORTEST_CHUNK and (prefill >= shape.decodes or len(self._running) == 1):
-            self._chunk = prefill // 2
-        elif len(self._running) > 1:
-            self._parallel = len(self._running) // 2
-        else:
+    def _drafts(self) -> dict[Generating, list[int]]:
+        if self._drafter is None:
+            return {}
+        with Uninterrupted():
+            wanted = self._planner.wanted_drafts(self._groups)
+        try:
+            return self._drafter.guess(wanted) if wanted else {}
+        except lp.OutOfMemoryError:  # the answers need no guesses
+            for sequence in wanted:
+                sequence.draft_pace.note(len(sequence.tokens), 0, wanted[sequence])
+            return {}
+
+    def _can_follow(self, plan: Plan) -> bool:
+        if not self._runner.can_run_ahead or not self._planner.can_follow(plan, self._groups):
             return False
-        return True
+        return self._drafter is None or not any(
+            s.request.speculate and s.draft_pace.count(len(s.tokens) + 1) for s in plan.decodes
+        )
 
-    def _plan(self) -> _Plan:
-        self._steps += 1
-        self._drop_ended_groups()
-        self._pages.forget_uncommitted()
-        running = self._admit()
-        self._running = list(running)
-        plan = _Plan()
-        self._plan_decodes(plan, running)
-        self._plan_prefills(plan, running)
-        return plan
+    def _land(self) -> None:
+        """Queue another step behind the first one in flight, if one can follow. Then read that."""
+        flight, following = self._flights[0], None
+        with Uninterrupted():
+            if not flight.is_cached and self._can_follow(flight.plan):
+                for sequence, decode in flight.plan.decodes.items():
+                    self._pages.commit(decode.work.entry, sequence.tokens[-1:])
+                flight.is_cached, following = True, self._planner.follow(flight.plan)
+        if following is not None:
+            with suppress(lp.OutOfMemoryError):  # it is planned again when this one has landed
+                shape, works, rows = following.shape, following.works, following.rows
+                ticket = self._runner.start(shape, works, rows, flight.ticket)
+                self._flights.append(_Flight(following, ticket))
+        samples = self._runner.samples(flight.ticket)
+        with Uninterrupted():
+            self._flights.popleft()
+            self._commit(flight.plan, StepResult(samples, None, None), is_cached=flight.is_cached)
 
-    def _admit(self) -> dict[Sequence, Entry]:
-        """Choose the sequences that may run: each group's first, then each one's second, and so on.
-
-        One for which the cache has no room beside those before it waits, and its pages may go.
-        """
-        threads = (None, threading.get_ident())
-        groups = [g for g in self._groups.copy() if not g.paused and g.thread in threads]
-        ranks = itertools.zip_longest(*(group.sequences.values() for group in groups))
-        in_turn = filter(None, itertools.chain.from_iterable(ranks))
-        budget, running = self._pages.budget(), {}
-        for sequence in list(itertools.islice(in_turn, self._parallel)):
-            is_empty = isinstance(sequence, Generating) and not sequence.request.max_tokens
-            if is_empty and not _goes_alone(sequence):
-                assert isinstance(sequence, Generating)
-                self._end(sequence, sequence.empty_answer())
-                continue
-            entry = sequence.entry = sequence.entry or self._pages.open()
-            if sequence.cached < sequence.reusable:
-                self._pages.reuse(entry, sequence.tokens, sequence.reusable)
-            if budget.admit(entry, len(sequence.tokens)):
-                running[sequence] = entry
-                sequence.group.begun = True
-        return running
-
-    def _plan_decodes(self, plan: _Plan, running: dict[Sequence, Entry]) -> None:
-        room, entries = self._runner.edits_capacity, set(running.values())
-        for sequence, entry in running.items():
-            if not isinstance(sequence, Generating) or sequence.cached < sequence.prefill_end:
-                continue
-            try:
-                row = sequence.sampler_row()
-            except Exception as error:  # a schema's failure is that sequence's alone
-                self._end(sequence, Event(sequence.index, error=error))
-                continue
-            words = 0 if row.edits is None else len(row.edits)
-            if words <= room and self._pages.extend(entry, 1, entries):
-                plan.decodes[sequence] = Work(entry, sequence.tokens[-1:])
-                plan.rows.append(row)
-                room -= words
-
-    def _plan_prefills(self, plan: _Plan, running: dict[Sequence, Entry]) -> None:
-        """Give chunks to the sequences that have gone longest without one."""
-        entries = set(running.values())
-        pending = [s for s in running if _is_live(s) and s.cached < s.prefill_end]
-        chunk = 0
-        for sequence in sorted(pending, key=lambda sequence: sequence.last_prefill):
-            if plan.prefills and _goes_alone(sequence):
-                continue
-            if any(_leads(earlier, sequence) for earlier in pending[: pending.index(sequence)]):
-                continue
-            start = sequence.cached
-            wanted = min(sequence.prefill_end - start, chunk or self._chunk)
-            if sequence.wants_logits:
-                wanted = min(wanted, power_of_two(_MOST_LOGITS // self._runner.vocab_size + 1) // 2)
-            count = self._pages.extend(running[sequence], wanted, entries)
-            if not count:
-                continue
-            plan.prefills[sequence] = Work(
-                running[sequence], sequence.tokens[start : start + count]
-            )
-            sequence.last_prefill = self._steps
-            chunk = chunk or _chunk_for(count)
-            if _goes_alone(sequence) or (len(plan.prefills) + 1) * chunk > self._chunk:
-                break
-
-    def _commit(self, plan: _Plan, result: StepResult) -> None:
-        for sequence, work in (*plan.decodes.items(), *plan.prefills.items()):
+    def _commit(self, plan: Plan, result: StepResult, *, is_cached: bool = False) -> None:
+        for sequence, work in plan.prefills.items():
             self._pages.commit(work.entry, work.tokens)
             sequence.computed += len(work.tokens)
-        for index, generating in enumerate(plan.decodes):
+        shape = plan.shape
+        run = shape.run
+        if shape.decodes:
+            self.steps_by_rows[shape.decodes] += 1
+        for index, (generating, decode) in enumerate(plan.decodes.items(), 1):
             assert result.samples is not None
-            self._take_sample(generating, result.samples[index])
+            if generating.is_live and not generating.searching:  # as of the step before
+                samples = result.samples[index * run - len(decode.rows) : index * run]
+                self._take_samples(generating, decode, samples, run, is_cached=is_cached)
         for sequence, work in plan.prefills.items():
             if sequence.searching:
                 self._take_search(sequence, result.first_not_finite)
@@ -335,18 +233,55 @@ class Scheduler:
                 self._take_prompt_scores(sequence, result.prompt_scores)
         self._drop_ended_groups()
 
-    def _take_sample(self, sequence: Generating, sample: NDArray[np.float32]) -> None:
-        if sample[0, 0] == NOT_FINITE:
+    def _take_samples(
+        self,
+        sequence: Generating,
+        decode: Decode,
+        samples: NDArray[np.float32],
+        run: int,
+        *,
+        is_cached: bool,
+    ) -> None:
+        """Take a sequence's new tokens, up to the first that was not guessed."""
+        length, events = len(sequence.tokens), list[Event]()
+        sequence.computed += len(decode.work.tokens) - len(decode.guesses)
+        accepted, is_finite = 0, True
+        for sample, guess in zip(samples, [*decode.guesses, None], strict=True):
+            token = int(sample[0, 0])
+            if not (is_finite := token != NOT_FINITE):
+                break
+            sequence.accepted_tokens += token == guess
+            try:
+                events.append(sequence.take(sample))
+            except Exception as error:
+                events.append(Event(sequence.index, error=error))
+            if token != guess or events[-1].finish_reason or events[-1].error:
+                break
+            accepted += 1
+        if not is_cached:
+            self._cache_decode(sequence, decode, length + accepted)
+        if decode.is_drafted:
+            sequence.draft_pace.note(len(sequence.tokens), accepted, len(decode.guesses))
+        elif decode.guesses:
+            sequence.ngrams.note(accepted, run - 1 - accepted)
+        for event in events:
+            if event.finish_reason or event.error:
+                self._end(sequence, event)
+            else:
+                self._deliver(sequence.group, event)
+        if not is_finite:
             self._start_search(sequence)
-            return
-        try:
-            event = sequence.take(sample)
-        except Exception as error:
-            event = Event(sequence.index, error=error)
-        if event.finish_reason or event.error:
-            self._end(sequence, event)
+
+    def _cache_decode(self, sequence: Generating, decode: Decode, length: int) -> None:
+        """Keep what a step has computed of the sequence's first `length` tokens."""
+        entry = decode.work.entry
+        kept = sequence.tokens[len(entry.tokens) : length]
+        if entry.states is not None and len(kept) < len(decode.work.tokens):
+            self._pages.roll_back(entry)
+            sequence.replays_from = len(entry.tokens)
         else:
-            self._deliver(sequence.group, event)
+            self._pages.commit(entry, kept)
+            sequence.replays_from = None
 
     def _take_logits(self, sequence: Scoring, logits: NDArray[np.float32]) -> None:
         sequence.logits[sequence.cached - len(logits) : sequence.cached] = logits
@@ -383,6 +318,8 @@ class Scheduler:
         del sequence.group.sequences[sequence.index]
         if sequence.entry is not None:
             self._pages.finish(sequence.entry)
+        if self._drafter is not None:
+            self._drafter.finish(sequence)
         if event is not None:
             self._deliver(sequence.group, event)
 
@@ -402,17 +339,11 @@ class Scheduler:
                 self._end(sequence, None)
             if not group.sequences:
                 self._groups.remove(group)
+        if self._flights and not any(s.is_live for s in self._flights[0].plan.decodes):
+            self._flights.clear()
         if not self._groups:
-            self._running = []
-            self._parallel, self._chunk = self._full_size
+            self._planner.reset()
 
 
-def _is_live(sequence: Sequence) -> bool:
-    return sequence.index in sequence.group.sequences
-
-
-def _leads(first: Sequence, second: Sequence) -> bool:
-    """Whether the second does better to wait, and share what the first is about to compute."""
-    shared = min(common_length(first.tokens, second.tokens), second.reusable)
-    gain = shared - second.cached
-    return first.cached < shared and gain >= min(PAGE_SIZE, second.prefill_end - second.cached)
+def _is_wanted(sequence: Sequence) -> bool:
+    return not sequence.group.cancelled

@@ -1,6 +1,7 @@
 """The sequences that the scheduler advances, and the groups in which clients submit them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
@@ -11,6 +12,7 @@ from lapilli.generate.pages import Entry
 from lapilli.generate.request import Event, Request, TokenLogprob
 from lapilli.generate.runner import PromptScores
 from lapilli.generate.sampling import SamplerRow, SamplerState
+from lapilli.generate.speculation import DraftPace, NgramGuesser
 from lapilli.generate.text import TextStream, Tokenizer
 from lapilli.ops.sampling import sample
 
@@ -53,6 +55,10 @@ class Sequence:
         return len(self.entry.tokens) if self.entry else 0
 
     @property
+    def is_live(self) -> bool:
+        return self.index in self.group.sequences
+
+    @property
     def prefill_end(self) -> int:
         """How many of its tokens go through prefill."""
         return len(self.tokens)
@@ -81,7 +87,7 @@ class Scoring(Sequence):
 
 
 class Generating(Sequence):
-    """A sequence that grows by a sampled token at each step, after its prefill."""
+    """A sequence that grows at each step after its prefill, by a sampled token or several."""
 
     def __init__(
         self, group: Group, index: int, request: Request, tokenizer: Tokenizer, vocab_size: int
@@ -90,7 +96,25 @@ class Generating(Sequence):
         self.request = request
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         self._cached_tokens = 0
+        self._mask: NDArray[np.int32] | None = None  # of the tokens that may come next
         self.prompt_logprobs: list[TokenLogprob] = []  # from the prompt's second token on
+        self.accepted_tokens = 0
+        # A recurrent state cannot be cut back to the guesses that were accepted. After a miss, the
+        # next step computes those again, from the state that had seen so many tokens.
+        self.replays_from: int | None = None
+        self.draft_pace = DraftPace()
+
+    @property
+    def tokens_left(self) -> int:
+        return len(self.request.prompt) + self.request.max_tokens - len(self.tokens)
+
+    @property
+    def may_run_ahead(self) -> bool:
+        """Whether the step after the one that samples its next token can do without that token."""
+        request = self.request
+        if request.grammar or request.sampling.penalises or self.searching or self.tokens_left < 2:
+            return False
+        return not (request.speculate and self.ngrams.may_guess_next())
 
     @property
     def prefill_end(self) -> int:
@@ -102,6 +126,8 @@ class Generating(Sequence):
         """The cache holds no logits, so a token that is still to be scored is computed again."""
         if self.searching:
             return 0
+        if self.replays_from is not None:
+            return self.replays_from
         return len(self.prompt_logprobs) if self.wants_logits else self.prefill_end
 
     @property
@@ -131,7 +157,34 @@ class Generating(Sequence):
     def sampler_row(self) -> SamplerRow:
         constraint = self._text.constraint
         mask = None if constraint is None else constraint.allowed()
+        self._mask = mask
         return self._sampler.row(self.tokens, len(self.request.prompt), mask)
+
+    def rows_after(self, guesses: list[int]) -> Iterator[SamplerRow]:
+        """Yield the row that follows each guess, up to one that cannot come or ends the answer.
+
+        `sampler_row` has been called for the position of the first guess.
+        """
+        tokens, mask, constraint = self.tokens.copy(), self._mask, self._text.constraint
+        constraint = constraint and constraint.copy()
+        with suppress(lp.LimitError):  # a schema must not fail for tokens that may never come
+            for guess in guesses:
+                if guess in self._tokenizer.end_tokens or guess >= self._vocab_size:
+                    return
+                if constraint is not None and mask is not None:
+                    if not (mask[guess // 32] >> (guess % 32)) & 1 or constraint.take(guess):
+                        return
+                    mask = constraint.allowed()
+                tokens.append(guess)
+                yield self._sampler.row(tokens, len(self.request.prompt), mask)
+
+    def row_ahead(self) -> SamplerRow:
+        """The row for the token after the next one, if `may_run_ahead`."""
+        return self._sampler.biased_row(len(self.tokens) + 1 - len(self.request.prompt))
+
+    def unedited_row(self, length: int) -> SamplerRow:
+        """The row for the token after `length` others, with no penalty, bias or schema."""
+        return SamplerRow(self._sampler.settings(length - len(self.request.prompt)), None)
 
     def take(self, result: NDArray[np.float32]) -> Event:
         """Append the token from a row of `sample_tokens`."""
@@ -141,11 +194,12 @@ class Generating(Sequence):
                 "no token can come next: logit_bias, the schema or the model's generation config "
                 "bans every one"
             )
-        if len(self.tokens) == prompt_length:
+        if is_first := len(self.tokens) == prompt_length:
             self._cached_tokens = max(prompt_length - self.computed, 0)
         self.tokens.append(token)
         delta = self._text.take(token)
-        event = Event(
+        is_end = prompt_length + len(self._text.tokens) < len(self.tokens)
+        return Event(
             self.index,
             delta.text,
             finish_reason=self._text.finish_reason,
@@ -153,18 +207,13 @@ class Generating(Sequence):
             reasoning=delta.reasoning,
             tool_calls=delta.tool_calls,
             stop_string=self._text.stop_string,
-        )
-        if len(self.tokens) == prompt_length + 1:
-            event = event._replace(prompt_logprobs=tuple(self.prompt_logprobs))
-        if prompt_length + len(self._text.tokens) < len(self.tokens):  # it is an end token
+            accepted_tokens=self.accepted_tokens,
+            token=None if is_end else token,
             # A harness cuts one entry off the scores of an echo, whichever token the answer was.
-            return (
-                event._replace(logprob=self._logprob(result))
-                if self.request.scores_prompt
-                else event
-            )
-        logprob, is_reasoning = self._logprob(result), self._text.is_reasoning
-        return event._replace(token=token, logprob=logprob, is_reasoning=is_reasoning)
+            logprob=self._logprob(result) if self.request.scores_prompt or not is_end else None,
+            is_reasoning=self._text.is_reasoning and not is_end,
+            prompt_logprobs=tuple(self.prompt_logprobs) if is_first else (),
+        )
 
     def _logprob(self, result: NDArray[np.float32]) -> TokenLogprob | None:
         if (count := self.request.sampling.logprobs) is None:
@@ -173,7 +222,11 @@ class Generating(Sequence):
         chosen, *alternatives = ((int(token), logprob) for token, logprob in rows)
         return TokenLogprob(*chosen, tuple(alternatives))
 
-    # These two are made at the first token, since many sequences may wait at once.
+    # These are made at the first token, since many sequences may wait at once.
+    @cached_property
+    def ngrams(self) -> NgramGuesser:
+        return NgramGuesser(self.tokens)
+
     @cached_property
     def _text(self) -> TextStream:
         request = self.request

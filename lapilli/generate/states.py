@@ -42,6 +42,7 @@ class Checkpoints:
         self._message_ends: set[int] = set()
         self._forks: set[int] = set()  # where other prompts part from this one
         self._is_superseded = False
+        self._keeps_each_until = 0
 
     def latest(self, length: int) -> int:
         """The most tokens, up to `length`, from which a sequence could go on."""
@@ -89,8 +90,18 @@ class Checkpoints:
         """Note that the target holds the state after `length` tokens."""
         assert self.target is not None
         self.rows[length], self.target = self.target, None
-        if old_length > self.prompt_length and old_length % _ANSWER_STRIDE:
+        passes_stride = (old_length - 1) // _ANSWER_STRIDE != (length - 1) // _ANSWER_STRIDE
+        if old_length > max(self.prompt_length, self._keeps_each_until) and not passes_stride:
             self.drop(old_length)
+
+    def keep_each_until(self, length: int, end: int) -> None:
+        """Keep each state from `length` to `end`, since a draft may be cut back to any of them.
+
+        Those that an earlier call kept are dropped.
+        """
+        for seen in [seen for seen in self.rows if self.prompt_length < seen < length]:
+            self.drop(seen)
+        self._keeps_each_until = end
 
     def drop_target(self) -> None:
         if self.target is not None:

@@ -3,22 +3,26 @@
 A step is one flat list of tokens. First comes a token for each sequence that is decoding, and then
 a chunk of equal length for each that is in prefill. A short chunk is padded on the left. All that
 differs between two steps of one shape is data, so one captured program serves them.
+
+In a step that verifies guesses, each decoding sequence has a run of rows, also padded on the left.
+Attention treats each row as a sequence of its own, so it runs the programs of a batch of that size.
 """
 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 import lapilli as lp
 from lapilli import Matrix, ops
-from lapilli.base.integers import aligned
+from lapilli.base.integers import aligned, power_of_two
 from lapilli.generate.cache import Cache
 from lapilli.generate.pages import NO_PAGE, Entry
+from lapilli.generate.sampling import greedy_settings
 from lapilli.generate.specs import PAGE_SIZE, CacheLayout, KeysAndValues, SharedKeysAndValues
 from lapilli.ops.attention.cache_write import cache_write
 from lapilli.ops.attention.paged import paged_attention
@@ -27,15 +31,24 @@ from lapilli.ops.recurrent.delta_rule import gated_delta_rule
 from lapilli.ops.recurrent.slots import NO_ROW, SLOT_WORDS
 from lapilli.ops.sampling.sample import SETTINGS_WORDS
 
+_Vector = TypeVar("_Vector", Matrix, NDArray[np.int32])
+SHORTEST_CHUNK = 16
+PENDING = -1  # stands for the token that the step before samples, which the host has not read
+
+
+def chunk_for(tokens: int) -> int:
+    return max(power_of_two(tokens), SHORTEST_CHUNK)
+
 
 class StepShape(NamedTuple):
     """What selects a step's program."""
 
-    decodes: int  # sequences with one token, for each of which the next is sampled
+    decodes: int  # rows with one token, for each of which the next is sampled
     prefills: int = 0  # sequences with a chunk
     chunk: int = 0
     scores: bool = False  # whether the chunks' logits are wanted
     watches: bool = False  # whether the chunks' activations are searched for NaN
+    run: int = 1  # the rows of each decoding sequence
 
     @property
     def tokens(self) -> int:
@@ -56,19 +69,22 @@ class _Fields(NamedTuple):
     positions: tuple[int, ...]
     is_token: tuple[int, ...]  # 0 for padding
     slots: tuple[int, ...]  # for each pool, where each token's keys go
-    page_tables: tuple[int, ...]  # for each pool and sequence, its length and then its pages
+    page_tables: tuple[
+        int, ...
+    ]  # for each pool, and each row or chunk, its length and then its pages
     state_slots: tuple[int, ...]  # for each sequence; see ops/recurrent/slots.py
     settings: tuple[int, ...]  # the sampler's
 
     @staticmethod
-    def of(shape: StepShape, layout: CacheLayout) -> "_Fields":
-        tokens, sequences, pools = shape.tokens, shape.decodes + shape.prefills, len(layout.pools)
+    @functools.lru_cache(256)
+    def of(shape: StepShape, pools: int, table_length: int) -> "_Fields":
+        tokens, sequences = shape.tokens, shape.decodes + shape.prefills
         return _Fields(
             tokens=(tokens,),
             positions=(tokens,),
             is_token=(tokens,),
             slots=(pools, tokens),
-            page_tables=(pools, sequences, 1 + layout.table_length),
+            page_tables=(pools, sequences, 1 + table_length),
             state_slots=(sequences, SLOT_WORDS),
             settings=(shape.decodes, SETTINGS_WORDS),
         )
@@ -80,26 +96,49 @@ class _Fields(NamedTuple):
         starts = itertools.accumulate((aligned(size, 4) for size in sizes), initial=0)
         return [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
 
+    def views(self, data: _Vector) -> list[_Vector]:
+        return [data[span].reshape(shape) for span, shape in zip(self.spans(), self, strict=True)]
+
+
+@functools.lru_cache(16)
+def _blank(fields: _Fields) -> NDArray[np.int32]:
+    """A step in which everything is padding."""
+    data = np.zeros(fields.spans()[-1].stop, np.int32)
+    *_, slots, _, state_slots, settings = fields.views(data)
+    slots[...], state_slots[:, :2] = NO_PAGE, NO_ROW
+    settings[...] = greedy_settings(1).view(np.int32)
+    return data
+
 
 def pack_step(
     shape: StepShape,
     layout: CacheLayout,
     decodes: Sequence[Work],
     prefills: Sequence[Work],
-    settings: NDArray[np.int32],
+    settings: Mapping[int, NDArray[np.int32]],
 ) -> NDArray[np.int32]:
-    """The vector from which `Step` reads a step. The shape may have room for more sequences."""
-    fields = _Fields.of(shape, layout)
-    spans = fields.spans()
-    data = np.zeros(spans[-1].stop, np.int32)
-    tokens, positions, is_token, slots, page_tables, state_slots, rows = (
-        data[span].reshape(field) for span, field in zip(spans, fields, strict=True)
-    )
-    slots[...], state_slots[:, :2], rows[...] = NO_PAGE, NO_ROW, settings
-    placed = [(row, row + 1, work) for row, work in enumerate(decodes)]
-    for index, work in enumerate(prefills):
-        placed.append((shape.decodes + index, shape.decodes + (index + 1) * shape.chunk, work))
-    for sequence, end, (entry, new) in placed:
+    """The vector from which `Step` reads a step. The shape may have room for more sequences.
+
+    `settings` has the sampler's words for each row whose token is wanted.
+    """
+    fields = _Fields.of(shape, len(layout.pools), layout.table_length)
+    data = _blank(fields).copy()
+    tokens, positions, is_token, slots, page_tables, state_slots, rows = fields.views(data)
+    for row, words in settings.items():
+        rows[row] = words
+    for index, (entry, new) in enumerate(decodes):
+        cached, first = len(entry.tokens), (index + 1) * shape.run - len(new)
+        if (states := entry.states) is not None:
+            state_slots[index] = states.rows.get(cached, NO_ROW), states.target, len(new)
+        for offset, token in enumerate(new):
+            row, position = first + offset, cached + offset
+            tokens[row], positions[row], is_token[row] = token, position, 1
+            for pool, pages in enumerate(entry.lists):
+                page_tables[pool, row, : 1 + len(pages.pages)] = position + 1, *pages.pages
+                page = pages.pages[position // PAGE_SIZE]
+                slots[pool, row] = page * PAGE_SIZE + position % PAGE_SIZE
+    for index, (entry, new) in enumerate(prefills):
+        sequence, end = shape.decodes + index, shape.decodes + (index + 1) * shape.chunk
         span, cached = slice(end - len(new), end), len(entry.tokens)
         tokens[span], is_token[span] = new, 1
         positions[span] = np.arange(cached, cached + len(new))
@@ -125,10 +164,7 @@ class Step:
     """A decoder's layers get their positions from this, and reach the cache through it."""
 
     def __init__(self, data: Matrix, shape: StepShape, cache: Cache) -> None:
-        fields = _Fields.of(shape, cache.layout)
-        views = [
-            data[span].reshape(field) for span, field in zip(fields.spans(), fields, strict=True)
-        ]
+        views = _Fields.of(shape, len(cache.layout.pools), cache.layout.table_length).views(data)
         self.tokens, self.positions, self._is_token, self._slots = views[:4]
         self._page_tables, self._state_slots, self.settings = views[4:]
         self.watched: dict[str, Matrix] = {}  # by layer, whether its output is not finite
@@ -139,6 +175,10 @@ class Step:
             _Part(rest, rest, (shape.prefills, shape.chunk)),
         ]
         self._parts = [part for part in parts if part.shape[0]]
+        self._recurrent_parts = self._parts.copy()
+        if shape.run > 1:
+            runs = shape.decodes // shape.run
+            self._recurrent_parts[0] = _Part(slice(runs), decodes, (runs, shape.run))
 
     def attention(
         self,
@@ -220,7 +260,7 @@ class Step:
     def _by_sequence(self, run: Callable[..., Matrix], *inputs: Matrix) -> Matrix:
         """Call a recurrent op on each part's inputs, as `[sequences, length, ...]`, and slots."""
         outputs = []
-        for part in self._parts:
+        for part in self._recurrent_parts:
             shaped = (x[part.tokens].reshape(*part.shape, *x.shape[1:]) for x in inputs)
             y = run(*shaped, self._state_slots[part.sequences])
             outputs.append(y.reshape(-1, *y.shape[2:]))

@@ -69,6 +69,7 @@ def _joined(request: Request, events: list[Event]) -> Generation:
         "".join(event.reasoning for event in events),
         [call for event in events for call in event.tool_calls],
         sum(event.is_reasoning for event in events),
+        events[-1].accepted_tokens,
     )
 
 
@@ -98,7 +99,7 @@ class Stream(Iterator[str]):
         self.tokens: list[int] = []
         self.logprobs: list[TokenLogprob] | None = None if request.sampling.logprobs is None else []
         self.finish_reason: str | None = None
-        self.cached_tokens = self.reasoning_tokens = 0
+        self.cached_tokens = self.reasoning_tokens = self.accepted_tokens = 0
         self._scheduler = scheduler
         self._inbox = _Inbox(scheduler, request)
         weakref.finalize(self, self._inbox.group.cancel).atexit = False
@@ -146,6 +147,7 @@ class Stream(Iterator[str]):
         if event.logprob and self.logprobs is not None:
             self.logprobs.append(event.logprob)
         self.finish_reason, self.cached_tokens = event.finish_reason, event.cached_tokens
+        self.accepted_tokens = event.accepted_tokens
         self.text += event.text
         self.reasoning += event.reasoning
         self.tool_calls += event.tool_calls

@@ -9,12 +9,14 @@ import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
+from lapilli.base.lru import Lru
 from lapilli.engine.matrix import Matrix, layout_of, storage_of
 from lapilli.engine.runtime.memory import Storage
 from lapilli.engine.runtime.reports import Extent, Report, distinct, mark, reports_of
 from lapilli.graph.graph import Block, Graph, Node, Value
 
 _MOST_REPORTS = 4  # for one replay, since the host has to read each
+_KEPT_GROUPINGS = 4
 _Write = tuple[Storage, Extent, int]  # with the sources of what is written
 # Successive writes of the same extent that depend on the same reports, which are given by number.
 _WriteGroup = tuple[Extent, list[int], list[Storage]]
@@ -45,23 +47,27 @@ class Dependencies:
         self._report_bits = [0] * len(set(self.report_of.values()))
         for node, number in self.report_of.items():
             self._report_bits[number] |= faults[node]
-        self._outside_groups = _grouped(self._outside_writes, self._report_bits)
+        self._reads = [(*read, bit) for read, bit in self._outside_reads.items()]
+        self._outside_groups: Lru[tuple[int, ...], list[_WriteGroup]] = Lru(_KEPT_GROUPINGS)
 
     @property
     def report_count(self) -> int:
         return len(self._report_bits)
 
     def inherited(self, arguments: Sequence[Matrix]) -> list[tuple[int, Report]]:
-        """Return the reports that a replay's inputs depend on, each with its source."""
-        reads = [(*read, bit) for read, bit in self._outside_reads.items() if read[0].marks]
+        """Return the reports that a replay's inputs depend on, each once, with its sources."""
+        reads = [read for read in self._reads if read[0].marks]
         for matrix, bit in zip(arguments, self._arguments, strict=True):
             if storage_of(matrix).marks:
                 reads.append((storage_of(matrix), Extent.of(layout_of(matrix)), bit))
-        return [
-            (bit, report)
-            for storage, extent, bit in reads
-            for report in reports_of(storage, extent)
-        ]
+        sources: dict[Report, int] = defaultdict(int)
+        last: object = None
+        for storage, extent, bit in reads:
+            if (storage.marks, extent) != last:  # a decoder's caches all share one list of marks
+                last, reports = (storage.marks, extent), reports_of(storage, extent)
+            for report in reports:
+                sources[report] |= bit
+        return [(bits, report) for report, bits in sources.items()]
 
     def mark_outputs(
         self,
@@ -71,17 +77,18 @@ class Dependencies:
     ) -> None:
         """Mark all that a replay writes. `copied_out` has the written arguments and the results."""
         reports = [*own, *(report for _, report in inherited)]
-        bits = self._report_bits + [bit for bit, _ in inherited]
+        bits = (*self._report_bits, *(bit for bit, _ in inherited))
         copies = [
             (storage_of(matrix), Extent.of(layout_of(matrix)), sources)
             for matrix, sources in zip(copied_out, self._copied_out, strict=True)
         ]
-        outside = _grouped(self._outside_writes, bits) if inherited else self._outside_groups
+        if (outside := self._outside_groups.get(bits)) is None:
+            outside = self._outside_groups.put(bits, _grouped(self._outside_writes, bits))
         for extent, numbers, storages in outside + _grouped(copies, bits):
             causes = distinct(reports[number] for number in numbers)
             old: object = None
             for storage in storages:  # a decoder's caches all share one list of marks
-                if storage.marks is not old:
+                if storage.marks != old:
                     old = storage.marks
                     mark(storage, extent, causes)
                     new = storage.marks

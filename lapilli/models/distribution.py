@@ -103,15 +103,23 @@ def distribute(
                 f"{mebibytes(work)} there, wherever the weights lie, but {mebibytes(room.device)} "
                 "are free"
             )
+    draft = needs.draft_bytes(needs.least_context())
+    if rooms[0].device < work + draft and (host or len(rooms) > 1):
+        raise lp.OutOfMemoryError(
+            f"draft: it must lie whole on {rooms[0].engine.device.name}, where it takes "
+            f"{mebibytes(draft)}, but {mebibytes(rooms[0].device - work)} are free"
+        )
     # The cache is sized as if for one device that has all the memory. Whole layers do not fill the
     # engines evenly, so each further try counts on less. In the end `choose_layout` would refuse.
     unusable = (len(rooms) - 1) * work
     while True:
         free = sum(room.device for room in rooms) - unusable
         layout, may_spill = _choose_layout(origin, needs, free, host)
+        available = [room.device - needs.work_bytes(layout.context) for room in rooms]
+        available[0] -= needs.draft_bytes(layout.context)
         shares, excess = _place(
             [*weights, *_caches(layout)],
-            [room.device - needs.work_bytes(layout.context) for room in rooms],
+            available,
             [room if may_spill else room._replace(host=0) for room in rooms],
             cuts,
         )

@@ -22,6 +22,7 @@ from lapilli.generate.scheduler import Scheduler
 from lapilli.generate.specs import checked_cache_dtype
 from lapilli.generate.stream import Stream, generate_all
 from lapilli.models.distribution import Distribution, checked_engines, distribute
+from lapilli.models.draft import check_vocabulary, draft_needs, load_drafter
 from lapilli.models.loading import DecoderSource, open_decoder
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -56,6 +57,7 @@ class Options(TypedDict, total=False):
     reasoning_effort: str | None
     template_kwargs: Mapping[str, Any] | None
     continue_final_message: bool | None
+    speculate: bool
 
 
 class TextGenerator:
@@ -87,6 +89,7 @@ class TextGenerator:
         adapter: str | os.PathLike[str] | None = None,
         cache_dtype: DTypeLike | None = None,
         parallel: int | None = None,
+        draft: str | os.PathLike[str] | None = None,
     ) -> "TextGenerator":
         """Load a model from the Hugging Face Hub, a folder or a GGUF file.
 
@@ -94,12 +97,15 @@ class TextGenerator:
         `filename` picks a GGUF file on the hub or in the folder, and `adapter` a LoRA adapter.
         `cache_dtype` is "float32", "float16" or "q8_0". `parallel` is the most sequences in a step.
         A list of engines splits the layers. What a discrete card cannot hold stays in host memory.
+        `draft` names a small model with the same vocabulary, which guesses the next tokens.
         """
         checked_engines(engine)
         if context is not None:
             check_number(context, "context", 2, _LONGEST_CONTEXT, whole=True)
         if parallel is not None:
             check_number(parallel, "parallel", 1, _MOST_PARALLEL, whole=True)
+        if not isinstance(draft, str | os.PathLike | None):
+            raise lp.DTypeError(f"draft must be a name or a path, not {draft!r:.60}")
         source = open_decoder(
             name_or_path,
             dtype=dtype,
@@ -114,6 +120,7 @@ class TextGenerator:
             context=context and int(context),
             cache_dtype=cache_dtype,
             parallel=parallel and int(parallel),
+            draft=None if draft is None else open_decoder(draft),
         )
 
     def __init__(
@@ -124,6 +131,7 @@ class TextGenerator:
         context: int | None = None,
         cache_dtype: DTypeLike | None = None,
         parallel: int | None = None,
+        draft: DecoderSource | None = None,
     ) -> None:
         engines = checked_engines(engine) or [lp.default_engine()]
         config, specs = source.config, source.decoder.cache_specs()
@@ -143,6 +151,10 @@ class TextGenerator:
             parallel,
             context,
         )
+        self.tokenizer, self.generation_config = _text_side(source)
+        if draft is not None:
+            check_vocabulary(source, self.tokenizer, draft, _text_side(draft)[0])
+            needs = replace(needs, draft=draft_needs(draft, needs))
         self.distribution = distribute(source.origin, needs, source.weights(), engines)
         layout, shares = self.distribution.layout, self.distribution.shares
         if not self.distribution.is_on_one_device:
@@ -150,11 +162,13 @@ class TextGenerator:
                 "%s, with a context of %d:\n%s", source.origin, layout.context, self.distribution
             )
         self.engine, self.context, self.vocab_size = engines[0], layout.context, config.vocab_size
-        self.tokenizer, self.generation_config = _text_side(source)
         rows = parallel or DEFAULT_PARALLEL
         stages = [Stage(share.engine, share.layers, share.caches_on_host) for share in shares]
         runner = Runner(stages, source.load(shares, self.context), layout, self.vocab_size, rows)
-        self.scheduler = Scheduler(runner, self.tokenizer, rows, longest_chunk(config))
+        drafter, draft_layout = None, needs.draft_layout(self.context)
+        if draft is not None and draft_layout is not None:
+            drafter = load_drafter(draft, self.engine, draft_layout)
+        self.scheduler = Scheduler(runner, self.tokenizer, rows, longest_chunk(config), drafter)
 
     def tokenize(self, text: str) -> list[int]:
         """A text's ids, after the model's start token if it has one."""
@@ -175,6 +189,9 @@ class TextGenerator:
 
         A conversation may come with `tools` and a `tool_choice`, in OpenAI's form. Its answer has
         `reasoning` and `tool_calls` apart from its `text`.
+
+        A step may verify guesses of the next tokens, which changes none of them, unless
+        `speculate` is False.
         """
         return self.generate_batch([prompt], **options)[0]
 
@@ -204,12 +221,15 @@ class TextGenerator:
         max_tokens: int = 256,
         stop: Any = (),
         logit_bias: Any = None,
+        speculate: Any = True,
         **settings: Any,
     ) -> list[Request]:
         if unknown := settings.keys() - Options.__annotations__:
             known = ", ".join(Options.__annotations__)
             raise lp.DTypeError(f"generate: has no argument {min(unknown)}; it takes {known}")
         check_number(max_tokens, "max_tokens", 0, math.inf, whole=True)
+        if not isinstance(speculate, bool | np.bool_):
+            raise lp.DTypeError(f"speculate must be True or False, not {speculate!r:.60}")
         config, size = self.generation_config, self.vocab_size
         banned = {token: -math.inf for token in config.banned if token < size}
         prompt_options = {key: settings.pop(key, None) for key in _PROMPT_OPTIONS}
@@ -224,6 +244,7 @@ class TextGenerator:
                 stop,
                 config.restrict(prompt.grammar, prompt.ids, size),
                 answer_format=prompt.answer_format,
+                speculate=bool(speculate),
             )
             for prompt in map(builder.build, prompts)
         ]

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections import deque
+from dataclasses import replace
 from typing import TypeVar
 
 import lapilli as lp
@@ -68,8 +69,9 @@ class DeviceThread:
             return False
         scheduler = self.models.generator.scheduler
         for job in _drained(self._arrived):
+            requests = [replace(each, speculate=self.source.speculate) for each in job.requests]
             try:
-                self._groups[job] = scheduler.submit(job.requests, job.mailbox.post)
+                self._groups[job] = scheduler.submit(requests, job.mailbox.post)
             except lp.LimitError as error:
                 message = f"the model was loaded again, with a shorter context: {error}"
                 job.mailbox.post(RequestError(503, message))

@@ -17,6 +17,7 @@ class Source:
     reranker: str | None
     generator: str | None
     options: Mapping[str, Any]  # the keywords of `TextGenerator.from_pretrained`
+    speculate: bool = True
 
     def load(self) -> "Models":
         engines = self.open_engines()

@@ -39,6 +39,7 @@ class Usage:
     def __init__(self, prepared: Prepared) -> None:
         self._choices = prepared.question.choices
         self._cached = [0] * len(prepared.requests)
+        self._accepted = [0] * len(prepared.requests)
         self.prompt = sum(len(request.prompt) for request in prepared.requests[:: self._choices])
         self.completion = self.reasoning = 0
 
@@ -46,6 +47,11 @@ class Usage:
         self.completion += event.token is not None
         self.reasoning += event.token is not None and event.is_reasoning
         self._cached[event.index] = event.cached_tokens
+        self._accepted[event.index] = event.accepted_tokens
+
+    @property
+    def accepted(self) -> int:
+        return sum(self._accepted)
 
     @property
     def cached(self) -> int:

@@ -115,7 +115,7 @@ def measure_rates(path: Path, tokens: int, clock: Callable[[], float]) -> dict[s
         model.generate(list(range(first, first + PROMPT)), max_tokens=1)
     found["prompt"], start = PROMPT / (clock() - start), clock()
     model.tokenizer.end_tokens = frozenset()  # llama-bench does not stop early either
-    made = model.generate([504], max_tokens=tokens).tokens
+    made = model.generate([504], max_tokens=tokens, speculate=False).tokens
     found["generation"] = len(made) / (clock() - start)
     config = open_decoder(path).config
     cache = 2 * config.num_layers * CONTEXT * config.num_kv_heads * config.head_dim * 2

@@ -10,7 +10,7 @@ import transformers
 
 from lapilli.generate.sampling import SamplerState, Sampling
 from lapilli.graph.program import footprints
-from lapilli.ops.sampling.sample import sample_tokens
+from lapilli.ops.sampling.sample import SETTINGS, sample_tokens
 from tests.models import decoders
 
 TOP_K, TOP_P, MIN_P = (
@@ -37,7 +37,7 @@ def test_tokens_are_drawn_in_transformers_proportions(one_engine, options, steps
     count, logits, seen = 600, np.float32([[0.5, 2, -1, 1.5, 0, -0.3, 1]]), [1, 2]
     state = SamplerState(Sampling(0.8, seed=0, **options), 7)
     rows = [state.row(seen + [1] * made, len(seen), None) for made in range(count)]
-    settings, edits = np.concatenate([row.settings for row in rows]), rows[0].edits
+    settings, edits = np.concatenate([row.settings for row in rows]).view(SETTINGS), rows[0].edits
     settings["edits"] = -1 if edits is None else 0
     inputs = logits.repeat(count, 0), settings.view(np.int32).reshape(count, -1)
     result = sample_tokens(*map(one_engine.matrix, (*inputs, [0] if edits is None else edits)))

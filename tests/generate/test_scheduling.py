@@ -9,10 +9,12 @@ import pytest
 
 import lapilli as lp
 from lapilli.generate import text
+from lapilli.generate.draft import Drafter
 from lapilli.generate.request import Request
 from lapilli.generate.runner import StepResult
 from lapilli.generate.scheduler import Scheduler
 from lapilli.generate.specs import PAGE_SIZE, CacheLayout, KeysAndValues, RecurrentState
+from lapilli.generate.step import PENDING, Work
 
 FULL, WINDOWED = KeysAndValues(1, 8), KeysAndValues(1, 8, window=40)
 HYBRID = (FULL, RecurrentState(((1,),)))
@@ -27,32 +29,64 @@ def digests(tokens):
     return found[1:]
 
 
+def next_token(tokens):
+    return digests(tokens)[-1] % 4
+
+
 def answer(prompt, count):
     tokens = list(prompt)
     for _ in range(count):
-        tokens.append(digests(tokens)[-1] % 4)
+        tokens.append(next_token(tokens))
     return tokens[len(prompt) :]
 
 
 class HostRunner:
-    """A slot holds its token's digest. The next token follows from the last digest."""
+    """A slot holds its token's digest, and `sample` makes a row's result from what the row sees."""
 
     vocab_size, edits_capacity, engines = 256, 2**16, ()
 
-    def __init__(self, layout):
+    def __init__(self, layout, can_run_ahead=False):
         self.cache = SimpleNamespace(layout=layout, copy_page=self.copy_page)
+        self.can_run_ahead = can_run_ahead
         self.slots = {w: np.zeros((size, PAGE_SIZE), np.int64) for w, size in layout.pools.items()}
         self.states = {}
         self.steps = []  # the tokens of each sequence in each
+        self.shapes, self.log = [], []
         self.fails = lambda shape: None
+        self.sample = lambda tokens, keys, row: keys[-1] % 4
+        self.latest, self.sides = None, [None, None]
 
     def copy_page(self, window, source, target):
         self.slots[window][target] = self.slots[window][source]
 
-    def run(self, shape, decodes, prefills, rows, targets):
-        assert len(decodes) <= shape.decodes
+    def start(self, shape, decodes, rows, after):
+        """As on a card, a step's samples last until the second step after it."""
+        if after is not None:
+            assert after.samples is self.latest
+            assert all(work.tokens == [PENDING] for work in decodes)
+            sampled = self.latest[:, 0, 0].clip(0).astype(int).tolist()
+            decodes = [Work(work.entry, [t]) for work, t in zip(decodes, sampled, strict=False)]
+        side = 0 if after is None else 1 - after.side
+        self.log.append("start")
+        self.sides[side] = None
+        self.sides[side] = samples = self.run(shape, decodes, [], rows).samples
+        return SimpleNamespace(side=side, samples=samples, shape=shape)
+
+    def samples(self, ticket):
+        self.fails(ticket.shape)
+        self.log.append("read")
+        return self.sides[ticket.side]
+
+    def run(self, shape, decodes, prefills, rows, targets=None):
+        assert len(decodes) * shape.run <= shape.decodes
+        assert all(len(work.tokens) <= shape.run for work in decodes)
         assert all(len(work.tokens) <= shape.chunk for work in prefills)
+        assert (
+            sum(len(r.edits) for own in rows for r in own if r.edits is not None)
+            <= self.edits_capacity
+        )
         works = [(*work, digests(work.entry.tokens + work.tokens)) for work in decodes + prefills]
+        self.latest = None
         for entry, _, keys in works:
             cached = len(entry.tokens)
             for pages, slots in zip(entry.lists, self.slots.values(), strict=True):
@@ -71,20 +105,36 @@ class HostRunner:
                 assert min(pages.pages[first // PAGE_SIZE :]) >= 0
                 assert slots[pages.pages].ravel()[first : len(keys)].tolist() == keys[first:]
         self.steps.append([len(tokens) for _, tokens, _ in works])
-        samples = np.zeros((shape.decodes, 21, 2), np.float32)
-        samples[: len(decodes), 0, 0] = [keys[-1] % 4 for *_, keys in works[: len(decodes)]]
+        self.shapes.append(shape)
+        samples = self.latest = np.zeros((shape.decodes, 21, 2), np.float32)
+        for index, (own, (entry, new, keys)) in enumerate(zip(rows, works, strict=False), 1):
+            for back, row in enumerate(reversed(own)):
+                seen = (entry.tokens + new)[: len(keys) - back], keys[: len(keys) - back]
+                samples[index * shape.run - 1 - back, 0] = self.sample(*seen, row)
         return StepResult(samples, None, None)
 
 
 class Host:
     def __init__(
-        self, specs=(FULL,), context=2048, parallel=4, chunk=64, long_sequences=1, states=16
+        self,
+        specs=(FULL,),
+        context=2048,
+        parallel=4,
+        chunk=64,
+        long_sequences=1,
+        states=16,
+        *,
+        runs_ahead=False,
+        draft=None,
+        tokenizer=None,
     ):
         layout = CacheLayout(specs, context, "float16", long_sequences, 2**30, states)
-        tokenizer = text.ids_only("host")[0]
-        tokenizer.end_tokens = frozenset({END})
-        self.runner = HostRunner(layout)
-        self.scheduler = Scheduler(self.runner, tokenizer, parallel, chunk)
+        if tokenizer is None:
+            tokenizer = text.ids_only("host")[0]
+            tokenizer.end_tokens = frozenset({END})
+        self.runner = HostRunner(layout, runs_ahead)
+        drafter = draft and Drafter(draft, chunk)
+        self.scheduler = Scheduler(self.runner, tokenizer, parallel, chunk, drafter)
 
     def submit(self, prompts, count):
         events = []
@@ -223,7 +273,7 @@ def test_any_mix_of_calls_pauses_and_failures_gives_every_answer(seed):
     specs = kinds[seed % len(kinds)]
     context = draws.choice([700, 1000]) if WINDOWED in specs else draws.choice([40, 100, 300])
     sizes = draws.choice([2, 5, 16]), 128, draws.choice([1, 3]), draws.choice([4, 6, 16])
-    host = Host(specs, context, *sizes)
+    host = Host(specs, context, *sizes, runs_ahead=seed >= 12)
     calls, texts = [], [[END if token < 6 else token for token in prompt_of(context, seed)]]
 
     def fails(shape):

@@ -124,7 +124,7 @@ def decoder_trial(shape: Shape) -> Trial:
 def _stepper(shape: Shape, engine: Engine) -> Callable[[], None]:
     """Make a function that generates one token, and starts again when the context is full."""
     model = TextGenerator(shape.source(), engine, context=_CONTEXT, parallel=1)
-    request, scheduler = model.request([1], max_tokens=_CONTEXT), model.scheduler
+    request, scheduler = model.request([1], max_tokens=_CONTEXT, speculate=False), model.scheduler
 
     def check(event: Event) -> None:
         if event.error:
@@ -143,6 +143,7 @@ def _prepare(shape: Shape, engine: Engine) -> Ready:
         step = _stepper(shape.smallest(), engine)
         step()
         with engine.record() as trace:
+            step()  # on a card, this one was queued before the trace began
             step()
         return bool(trace.check().ok)
 

@@ -98,8 +98,12 @@ class Binding(Protocol):
     def upload(self, buffer: Buffer, data: Bytes) -> None:
         """Fill the start of a buffer that no unfinished work uses."""
 
-    def download(self, buffer: Buffer, offset: int, size: int) -> Bytes:
-        """A fresh copy of some of a buffer, as all submitted work leaves it."""
+    def download(self, buffer: Buffer, offset: int, size: int, after: int | None = None) -> Bytes:
+        """A fresh copy of some of a buffer, as all submitted work leaves it.
+
+        `after` is an earlier value of `submissions`, since which no work writes these bytes. The
+        binding may then leave the later work running.
+        """
 
     def pipeline(self, source: PipelineSource) -> Any:
         """A pipeline for `BoundDispatch`s. It is destroyed when nothing refers to it."""

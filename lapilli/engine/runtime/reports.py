@@ -163,6 +163,15 @@ class Reports:
                 self._read(self.pending[-1])
                 heapq.heappush(self._free, self.pending.pop().lease)
 
+    def collect_early(self, reports: Collection[Report], after: int) -> None:
+        """Read some reports, whose work ended within the binding's first `after` submissions."""
+        with Uninterrupted():
+            for report in reports:
+                if report.pending:
+                    self._read(report, after)
+                    self.pending.remove(report)
+                    heapq.heappush(self._free, report.lease)
+
     def raise_own(self) -> None:
         """Raise a fault of this thread's work that no read has raised."""
         raise_first([report for report in self._thread.launched if not report.raised])
@@ -175,8 +184,8 @@ class Reports:
         """Keep `raise_own` from raising these, whose work this thread has thrown away."""
         self._thread.launched = [r for r in self._thread.launched if r not in reports]
 
-    def _read(self, report: Report) -> None:
-        words = self._binding.download(report.region.buffer, 0, 12)
+    def _read(self, report: Report, after: int | None = None) -> None:
+        words = self._binding.download(report.region.buffer, 0, 12, after)
         code, _, second = words.view(np.uint32).tolist()
         if code:
             report.error = _error(code, int(words.view(np.int32)[1]), second)

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,6 +44,13 @@ from lapilli.engine.runtime.reports import (
 
 TRANSFER = Kernel("transfer")
 _open: weakref.WeakSet["Runtime"] = weakref.WeakSet()
+
+
+class Milestone(NamedTuple):
+    """A point in the queue. The work before it can be read while later work runs."""
+
+    submissions: int
+    reports: list[Report]  # those that were pending
 
 
 class Runtime:
@@ -122,12 +129,16 @@ class Runtime:
                 self.binding.upload(storage.region.buffer, array.reshape(-1).view(np.uint8))
         return storage
 
-    def overwrite(self, storage: Storage, array: Array, op: str) -> None:
-        """Replace the start of a storage from the host, once the device has finished its work."""
+    def overwrite(self, storage: Storage, array: Array, op: str, *, waits: bool = True) -> None:
+        """Replace the start of a storage from the host, once the device has finished its work.
+
+        A caller that knows that no unfinished work uses the storage need not wait.
+        """
         self.check_usable(op)
         assert storage.region is not None
         assert array.nbytes <= storage.nbytes
-        self.queue.wait()
+        if waits:
+            self.queue.wait()
         self.note_write(storage)
         with self.queue.guarded():
             self.binding.upload(storage.region.buffer, array.reshape(-1).view(np.uint8))
@@ -139,6 +150,23 @@ class Runtime:
         if storage.marks:
             raise_first(reports_of(storage, Extent.of(layout)))
         return view if view.flags.c_contiguous and view.flags.aligned else view.copy()
+
+    def milestone(self) -> Milestone:
+        """Submit all queued work, and mark its end."""
+        self.queue.flush()
+        return Milestone(self.binding.submissions, self.reports.pending.copy())
+
+    def download_at(self, storage: Storage, milestone: Milestone, op: str) -> Array:
+        """The bytes of a storage in host memory that no work after the milestone writes."""
+        self.check_usable(op)
+        assert storage.region is not None
+        buffer, offset, _ = storage.region
+        with self.queue.guarded(), self.queue.pace.blocked():
+            data = self.binding.download(buffer, offset, storage.nbytes, milestone.submissions)
+            self.reports.collect_early(milestone.reports, milestone.submissions)
+        if storage.marks:
+            raise_first(reports_of(storage, Extent(0, storage.nbytes, is_dense=True)))
+        return data
 
     def read_span(self, storage: Storage, layout: Layout) -> Array:
         """The stretch of a storage that a view reaches. This raises no reported fault."""

@@ -172,19 +172,19 @@ class _Restricted:
     vocab_size: int
 
     def start(self) -> Constraint:
-        return _Bans(self)
+        return _Bans(self, self.grammar.start() if self.grammar else None, self.prompt)
 
 
 class _Bans:
     """Keeps out the tokens that transformers' logits processors would, for one answer."""
 
-    def __init__(self, rules: _Restricted) -> None:
-        self._rules, self._config = rules, rules.config
-        self._inner = rules.grammar.start() if rules.grammar else None
-        self._tokens: list[int] = []
+    def __init__(self, rules: _Restricted, inner: Constraint | None, tokens: list[int]) -> None:
+        self._rules, self._config, self._inner = rules, rules.config, inner
+        self._tokens = list(tokens)
         self._followers: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
-        for token in rules.prompt:
-            self._append(token)
+        if size := rules.config.no_repeat_ngram_size:
+            for end in range(size - 1, len(tokens)):
+                self._followers[tuple(tokens[end - size + 1 : end])].add(tokens[end])
 
     def allowed(self) -> Mask:
         config, tokens = self._config, self._tokens
@@ -205,6 +205,9 @@ class _Bans:
     def take(self, token: int) -> bool:
         self._append(token)
         return self._inner is not None and self._inner.take(token)
+
+    def copy(self) -> Constraint:
+        return _Bans(self._rules, self._inner and self._inner.copy(), self._tokens)
 
     def _last(self, count: int) -> tuple[int, ...]:
         return tuple(self._tokens[-count:]) if count else ()

@@ -45,6 +45,9 @@ class Constraint(Protocol):
     def take(self, token: int) -> bool:
         """Note the token that came, and return whether the answer is now whole."""
 
+    def copy(self) -> "Constraint":
+        """Return one in the same state, which can take guessed tokens and be thrown away."""
+
 
 class Grammar(Protocol):
     """What all the answers to one request are constrained by."""
@@ -152,6 +155,9 @@ class _SchemaConstraint:
         self._matcher.consume_token(token)
         _check(self._matcher)
         return bool(self._matcher.is_stopped())
+
+    def copy(self) -> Constraint:
+        return _SchemaConstraint(self._grammar, self._matcher.deep_copy())
 
 
 def _check(matcher: Any) -> None:

@@ -109,7 +109,10 @@ class ChoicesReply(Reply):
             "completion_tokens": usage.completion,
             "total_tokens": usage.prompt + usage.completion,
             "prompt_tokens_details": {"cached_tokens": usage.cached},
-            "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+            "completion_tokens_details": {
+                "reasoning_tokens": usage.reasoning,
+                "accepted_prediction_tokens": usage.accepted,
+            },
         }
 
 

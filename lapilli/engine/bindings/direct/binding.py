@@ -93,10 +93,13 @@ class DirectBinding:
                 self.submit([self._writer.copy(ring, place, buffer, start, piece.size)])
             self._retire(keep=16 * _IN_FLIGHT)
 
-    def download(self, buffer: Buffer, offset: int, size: int) -> Bytes:
+    def download(self, buffer: Buffer, offset: int, size: int, after: int | None = None) -> Bytes:
         data = np.empty(size, np.uint8)
         if is_mapped(buffer):
-            self.wait()
+            if after is None:
+                self.wait()
+            else:
+                self._retire(keep=self.submissions - after)
             read(self._context, buffer, offset, data)
             return data
         for start in range(0, size, _PIECE_BYTES):

@@ -145,7 +145,7 @@ class EmulatedBinding:
     def upload(self, buffer: Buffer, data: Bytes) -> None:
         buffer.native[: len(data)] = data
 
-    def download(self, buffer: Buffer, offset: int, size: int) -> Bytes:
+    def download(self, buffer: Buffer, offset: int, size: int, after: int | None = None) -> Bytes:
         self.wait()
         data: Bytes = buffer.native[offset : offset + size].copy()
         return data

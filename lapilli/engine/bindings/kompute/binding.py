@@ -122,7 +122,7 @@ class KomputeBinding:
             _host_bytes(staging)[: piece.size] = piece
             self._move(staging, 0, buffer, start, piece.size)
 
-    def download(self, buffer: Buffer, offset: int, size: int) -> Bytes:
+    def download(self, buffer: Buffer, offset: int, size: int, after: int | None = None) -> Bytes:
         self.wait()
         if self._buffers[buffer]:
             return _host_bytes(buffer)[offset : offset + size].copy()
