@@ -12,9 +12,9 @@ from lapilli.models import TextGenerator
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROSE = (
     "The ferry left the harbour at seven, carrying two lorries, a dozen cars and the morning post. "
-    "Fog lay over the sound until noon, so the captain kept close to the northern shore and sounded "
-    "the horn every other minute. When the island finally appeared, the passengers crowded the rail "
-    "to look for the lighthouse, which had been painted red during the winter."
+    "Fog lay over the sound until noon, so the captain kept close to the northern shore and "
+    "sounded the horn every other minute. When the island finally appeared, the passengers "
+    "crowded the rail to look for the lighthouse, which had been painted red during the winter."
 )
 CODE = """def read_scores(path):
     scores = {}

@@ -199,7 +199,8 @@ class Scheduler:
             if not flight.is_cached and self._can_follow(flight.plan):
                 for sequence, decode in flight.plan.decodes.items():
                     self._pages.commit(decode.work.entry, sequence.tokens[-1:])
-                flight.is_cached, following = True, self._planner.follow(flight.plan)
+                flight.is_cached = True
+                following = self._planner.follow(flight.plan)
         if following is not None:
             with suppress(lp.OutOfMemoryError):  # it is planned again when this one has landed
                 shape, works, rows = following.shape, following.works, following.rows

@@ -34,6 +34,20 @@ def test_generate_takes_a_schema_file_and_standard_input(saved, tmp_path, capsys
     assert json.loads(capsys.readouterr().out) == "ash"
 
 
+def test_generate_takes_a_draft_and_can_do_without_guesses(saved, capsys, monkeypatch):
+    streams, stream = [], TextGenerator.stream
+
+    def noted(*arguments, **options):
+        streams.append(stream(*arguments, **options))
+        return streams[-1]
+
+    monkeypatch.setattr(TextGenerator, "stream", noted)
+    for more in ([], ["--no-speculate"]):
+        assert main(["generate", saved, "ab", "--max-tokens", "4", "--draft", saved, *more]) == 0
+    assert [each.accepted_tokens for each in streams] == [3, 0]
+    assert streams[0].tokens == streams[1].tokens
+
+
 def test_a_missing_file_is_named(capsys):
     assert main(["generate", "gone.gguf", "a"]) == 2
     assert "gone.gguf is missing" in capsys.readouterr().err

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from dataclasses import replace
 
 import pytest
@@ -111,9 +110,7 @@ def test_a_draft_counts_when_memory_is_planned(tmp_path, monkeypatch):
 
     assert 256 < context(16, draft=folder) < context(16) / 2
     assert context(3)
-    with pytest.raises(
-        lp.OutOfMemoryError, match=re.compile("draft model takes .* no draft model")
-    ):
+    with pytest.raises(lp.OutOfMemoryError, match=r"draft model takes .* no draft model"):
         context(3, draft=folder)
 
 
@@ -132,7 +129,8 @@ def test_steps_that_run_ahead_as_on_a_card_give_the_same_tokens(engines, folder,
     expected, binding = plain.generate([9], **options).tokens, engine._runtime.binding
     stream, before = model.stream([9], **options), binding.submissions
     next(stream.events())
-    assert binding.submissions - before >= 2 and binding._running  # the second is not waited for
+    assert binding.submissions - before >= 2
+    assert binding._running  # the second is not waited for
     list(stream)
     assert stream.tokens == expected
     for _ in interruptions(lambda: model.generate([9], **options), 8):

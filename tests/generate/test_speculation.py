@@ -205,11 +205,14 @@ def test_a_draft_that_agrees_is_followed_and_one_that_does_not_is_rested(specs):
         return result.accepted_tokens, drafted
 
     accepted, drafted = counts(lambda tokens, keys, row: keys[-1] % 250)
-    assert accepted > 170 and drafted < 200
+    assert accepted > 170
+    assert drafted < 200
     accepted, drafted = counts(lambda tokens, keys, row: keys[-1] % (250 if len(keys) % 5 else 7))
-    assert accepted > 110 and drafted < 400  # a miss costs the draft only its later guesses
+    assert accepted > 110
+    assert drafted < 400  # a miss costs the draft only its later guesses
     accepted, drafted = counts(lambda tokens, keys, row: 251)
-    assert accepted == 0 and drafted < 220
+    assert accepted == 0
+    assert drafted < 220
 
 
 def test_verifying_stops_when_its_step_does_not_fit_the_memory():

@@ -52,6 +52,11 @@ def test_a_chat_is_the_same_whole_streamed_and_in_parts(server, decoder):
     assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (len(ids), 12)
 
 
+def test_usage_counts_the_guesses_that_were_taken(server):
+    usage = complete(server, [9] * 20, max_tokens=8, logit_bias={"9": 100}).usage
+    assert usage.completion_tokens_details.accepted_prediction_tokens == 7
+
+
 def test_usage_counts_the_prompts_cached_tokens(server):
     prompt = list(range(200, 100, -1))
     first, again = (complete(server, prompt, n=2, max_tokens=1).usage for _ in range(2))
