@@ -14,7 +14,7 @@ from lapilli.base.integers import power_of_two
 FEW_ROWS, MOST_ROWS = 4, 8
 MOST_SEQUENCES = MOST_ROWS // 2  # with more in a step, none has a row to spare
 _KEY_LENGTH = 3  # tokens, by which an earlier occurrence is looked up
-_SHORTEST_MATCH, _LONGEST_MATCH = 6, 48  # the bounds on the match that a guess needs
+_SHORTEST_MATCH, _LONGEST_MATCH = 5, 48  # the bounds on the match that a guess needs
 # Rejected rows are a debt. Each token pays off a little of it, and an accepted guess much more.
 _PAID_BY_A_TOKEN, _PAID_BY_A_GUESS = 0.02, 0.5
 _MATCH_PER_DEBT = 3  # tokens more that a match needs for each row of debt

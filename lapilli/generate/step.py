@@ -144,11 +144,11 @@ def pack_step(
         positions[span] = np.arange(cached, cached + len(new))
         if (states := entry.states) is not None:
             state_slots[sequence] = states.rows.get(cached, NO_ROW), states.target, len(new)
-        page_index, offset = np.divmod(positions[span], PAGE_SIZE)
+        page_index, offsets = np.divmod(positions[span], PAGE_SIZE)
         for pool, pages in enumerate(entry.lists):
             table = page_tables[pool, sequence]
             table[0], table[1 : 1 + len(pages.pages)] = cached + len(new), pages.pages
-            slots[pool, span] = table[1 + page_index] * PAGE_SIZE + offset
+            slots[pool, span] = table[1 + page_index] * PAGE_SIZE + offsets
     return data
 
 
