@@ -15,6 +15,7 @@ from lapilli.engine.engine import core_of
 from lapilli.engine.matrix import Matrix, layout_of
 from lapilli.graph import trees
 from lapilli.graph.guards import Guard
+from lapilli.graph.names import History
 from lapilli.graph.program import Program
 from lapilli.graph.recorder import Recorder, ResultIndex
 from lapilli.graph.transforms import optimized
@@ -56,6 +57,7 @@ class _Programs:
     def __init__(self, name: str) -> None:
         self._name = name
         self._entries: Lru[Hashable, _Entry] = Lru(KEPT_PROGRAMS)
+        self._history = History()
         self._lock = threading.RLock()
         self._recording = threading.RLock()  # so that threads that start together record once
 
@@ -117,7 +119,7 @@ class _Programs:
         arguments: Arguments,
         is_repeat: bool,
     ) -> _Entry:
-        guard = Guard()
+        guard = Guard(self._history)
         try:
             returned = guard.record(
                 (function, arguments), lambda: recorder.run(function, arguments)

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from lapilli.base.errors import CaptureError
-from lapilli.graph.names import Guarded, Names, Roots, State, state_of, storage_ids
+from lapilli.graph.names import Guarded, History, Names, Roots, State, state_of, storage_ids
 
 __all__ = ["Dependents", "Guard", "Guarded"]
 _MUTABLE = (list, dict, set, collections.deque)
@@ -27,9 +27,9 @@ Result = TypeVar("Result")
 class Guard:
     """What one recording depended on. Once it has ended, a guard keeps none of that alive."""
 
-    def __init__(self) -> None:
+    def __init__(self, history: History) -> None:
         self.is_stale = False  # a module has changed
-        self.names = Names()
+        self.names = Names(history)
         self.weights: set[int] = set()  # the storage ids of the modules' parameters and buffers
         # The modules that the recording has met. One that it made itself has no snapshot.
         self.modules: dict[Dependents, _Snapshot | None] = {}

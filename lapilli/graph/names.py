@@ -6,13 +6,16 @@ meets on the way adds its own names. It has no limit on size, and runs none of t
 """
 
 import collections
+import dataclasses
 import dis
 import enum
 import functools
 import itertools
 import marshal
+import math
 import numbers
 import operator
+import os
 import pickle
 import sysconfig
 import types
@@ -38,7 +41,11 @@ _SCALARS = (
 )
 _CODE = frozenset({type, types.FunctionType, types.ModuleType})  # most of what a search meets
 _MAPPINGS = (dict, types.MappingProxyType)
-_CONTAINERS = (list, tuple, set, frozenset, collections.deque, bytearray, *_MAPPINGS)
+_DICT_ITEMS: type = type({}.items())
+_CONTAINERS: tuple[type, ...] = (
+    *(list, tuple, set, frozenset, collections.deque, bytearray, *_MAPPINGS),
+    *(type({}.keys()), type({}.values()), _DICT_ITEMS),
+)
 # A library's own container, such as a UserDict, names in these methods where it keeps its items.
 _ACCESSORS = ("__getitem__", "__iter__", "__getattr__")
 # These often read every attribute, so that a mere count of steps would cause a new recording.
@@ -90,23 +97,67 @@ class _Items(list[Any]):
     """The items of a container, listed so that a step can take one by its position."""
 
 
+@dataclasses.dataclass
+class _OwnChange:
+    """A value that the function itself changes, as its latest recording left it."""
+
+    left: State
+
+
+class History:
+    """What all the recordings of one function share: their steps' numbers, and their own changes.
+
+    A value that the function sets, such as a cache or a counter, must stay as the function's latest
+    recording left it. So a change from outside is seen, but recording for a second shape, which
+    raises the counter again, does not outdate the first program.
+    """
+
+    def __init__(self) -> None:
+        self.numbers: dict[_Step, int] = {}
+        self._changes: dict[int, _OwnChange] = {}
+
+    def note_change(self, number: int, before: State | None, after: State) -> _OwnChange | None:
+        """Return what replays must find at this step, or None if they are to ignore it."""
+        last = self._changes.get(number)
+        if last is not None and before == last.left:
+            last.left = after
+            return last
+        if last is not None and _count(last.left) < _count(before) < _count(after):
+            return None  # Other code raises this counter too, so a guard would fail at every call.
+        self._changes[number] = _OwnChange(after)
+        return self._changes[number]
+
+
+def _count(state: State | None) -> float:
+    """Return a number's value or a container's length, and NaN for anything else."""
+    match state:
+        case "data", (type() as kind, number) if issubclass(kind, int | np.integer):
+            return int(number)
+        case "data", (kind, text) if kind is float:
+            return float(text)
+        case "object", (_, _, int() as length):
+            return length
+    return math.nan
+
+
 class Names:
     """The steps from a function to the values that its recording depends on, and their states."""
 
-    def __init__(self) -> None:
+    def __init__(self, history: History) -> None:
+        self._history = history
         self.storages: set[int] = set()  # the ids of those that the function could reach afterwards
-        self._steps: list[tuple[int, _Step, State | None]] = []
+        self._steps: list[tuple[int, _Step, State | _OwnChange | None]] = []
 
     def around(self, roots: Roots, work: Callable[[], Result]) -> Result:
         """Search before and after `work` runs the function, and decide what calls must find."""
-        numbers: dict[_Step, int] = {}
+        numbers = self._history.numbers
         before = _Search(roots, numbers).states
         result = work()
         after = _Search(roots, numbers).states
         self.storages = storage_ids(after.values())
         needed = set()
         for step, number in reversed(numbers.items()):
-            expected = _expected_state(before.get(number), after.get(number))
+            expected = self._expected(number, before.get(number), after.get(number))
             if expected is not None or number in needed:
                 needed.add(step[0])
                 self._steps.append((number, step, expected))
@@ -118,26 +169,28 @@ class Names:
         for number, (source, read, key), expected in self._steps:
             try:
                 values[number] = value = read(values[source], key)
-            except (AttributeError, LookupError, TypeError, ValueError):
+            except (AttributeError, LookupError, ReferenceError, TypeError, ValueError):
                 return False
-            if expected is not None and state_of(value) != expected:
+            state = expected.left if type(expected) is _OwnChange else expected
+            if state is not None and state_of(value) != state:
                 return False
         return True
 
+    def _expected(
+        self, number: int, before: State | None, after: State | None
+    ) -> State | _OwnChange | None:
+        """Return what a replay needs of a value, from its states before and after the recording.
 
-def _expected_state(before: State | None, after: State | None) -> State | None:
-    """Return what a replay needs of a value, from its states before and after the recording.
-
-    If the function has stored a tracer, as by `total = total + x`, the old state is expected. That
-    check fails, so the next call records again, and raises if it reads the tracer.
-    """
-    if after is None:
-        return None
-    if after[0] == "tracer":
-        return None if before is None or before[0] == "tracer" else before
-    if after[0] in ("matrix", "table") or after == before:
-        return after
-    return None  # The function changes this value itself, as it would a count of its calls.
+        If the function has stored a tracer, as by `total = total + x`, the old state is expected.
+        That check fails, so the next call records again, and raises if it reads the tracer.
+        """
+        if after is None:
+            return None
+        if after[0] == "tracer":
+            return None if before is None or before[0] == "tracer" else before
+        if after[0] in ("matrix", "table") or after == before:
+            return after
+        return self._history.note_change(number, before, after)
 
 
 class _Search:
@@ -170,7 +223,7 @@ class _Search:
             for read, key in self._steps_from(holder):
                 try:
                     value = read(holder, key)
-                except (AttributeError, ValueError):  # an empty slot or cell
+                except (AttributeError, ReferenceError, ValueError):  # an empty slot, cell or proxy
                     continue
                 number, state = self._number(source, read, key), state_of(value)
                 if state != _ITEMS:
@@ -191,6 +244,13 @@ class _Search:
             yield from self._steps_from_function(holder)
         elif kind is types.MethodType:
             yield from ((getattr, "__func__"), (getattr, "__self__"))
+        elif kind in (types.BuiltinMethodType, types.MethodWrapperType):  # such as `table.get`
+            yield getattr, "__self__"
+        elif issubclass(kind, (weakref.ref, *weakref.ProxyTypes)):
+            yield _referent, None
+        elif holder is os:
+            if not self._attributes.isdisjoint(("environ", "getenv")):
+                yield getattr, "environ"
         elif kind is functools.partial:
             yield from ((getattr, "func"), (getattr, "args"), (getattr, "keywords"))
         elif kind is property:
@@ -212,6 +272,8 @@ class _Search:
 
     def _steps_from_class(self, kind: type) -> Iterator[tuple[Reader, Hashable]]:
         """Python calls special methods without naming them, and `super()` reaches every base."""
+        if "__match_args__" in self._attributes:
+            self._attributes |= _texts(vars(kind).get("__match_args__"))
         for name, value in list(vars(kind).items()):
             is_function = type(value) is types.FunctionType
             if is_function and name in _ACCESSORS:
@@ -231,6 +293,8 @@ class _Search:
     def _steps_from_function(self, function: Any) -> Iterator[tuple[Reader, Hashable]]:
         if "__wrapped__" in vars(function):
             yield _attribute, "__wrapped__"
+        if function is os.getenv:
+            yield _global, "environ"
         if not self._is_users(function):
             return
         names = _loads(function.__code__)
@@ -275,7 +339,16 @@ def state_of(value: Any) -> State:
         return "object", (id(value), kind, len(value))
     if hasattr(kind, "tolist") and hasattr(kind, "shape"):  # NumPy's, PyTorch's or another's array
         return "data", _digest(value)
-    return "object", _identity(value)
+    return "object", (_identity(value), _buffer_digest(value))
+
+
+def _buffer_digest(value: Any) -> bytes | None:
+    """Hash the bytes of an `array.array`, an `mmap` or any other buffer. Return None for others."""
+    try:
+        with memoryview(value) as view:
+            return xxhash.xxh3_128_digest(view if view.c_contiguous else view.tobytes())
+    except (BufferError, TypeError, ValueError):
+        return None
 
 
 def _digest(array: Any) -> Hashable:
@@ -304,14 +377,21 @@ def _loads(code: types.CodeType) -> _Loads:
             loaded_globals.add(instruction.argval)
         elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
             attributes.add(instruction.argval)
+        elif instruction.opname == "MATCH_CLASS":
+            attributes.add("__match_args__")
     for constant in code.co_consts:
-        if isinstance(constant, str):
-            attributes.add(constant)
-        elif isinstance(constant, types.CodeType):
+        attributes |= _texts(constant)
+        if isinstance(constant, types.CodeType):
             inner = _loads(constant)
             loaded_globals |= inner.globals
             attributes |= inner.attributes
     return _Loads(frozenset(loaded_globals), frozenset(attributes))
+
+
+def _texts(constant: Any) -> set[str]:
+    """Return a text, or those in a tuple, which is how `case Point(x=a)` names its attributes."""
+    items = constant if isinstance(constant, tuple) else (constant,)
+    return {item for item in items if isinstance(item, str)}
 
 
 def _package_of(function: Any) -> str:
@@ -336,7 +416,15 @@ def _opaque_arguments(roots: Roots, _: None) -> list[Any]:
 def _items(container: Any, _: None) -> _Items:
     if isinstance(container, _MAPPINGS):
         return _Items(itertools.chain.from_iterable(container.items()))
+    if isinstance(container, _DICT_ITEMS):  # its pairs are made anew each time
+        return _Items(itertools.chain.from_iterable(container))  # type: ignore[call-overload]
     return _Items(container)
+
+
+def _referent(reference: Any, _: None) -> Any:
+    if type(reference) in weakref.ProxyTypes:  # a proxy hands out its object's bound methods
+        return reference.__repr__.__self__
+    return weakref.ref.__call__(reference)
 
 
 def _class(holder: Any, _: None) -> type:

@@ -1,10 +1,13 @@
 """A captured function gives what the plain one would, after the names that it uses are rebound."""
 
+import array
 import collections
+import ctypes
 import functools
 import gc
 import math
 import operator
+import os
 import types
 import weakref
 
@@ -145,6 +148,113 @@ def test_a_change_is_seen_however_the_value_is_held(one_engine, case):
     assert len(recordings) == 1
     held = change(held) or held
     assert before != captured(x).tolist() == read(x, held).tolist()
+
+
+class Point:
+    __match_args__ = ("across",)
+
+    def __init__(self):
+        self.across = 1.0
+
+
+def by_keyword(point):
+    match point:
+        case Point(across=found):
+            return found
+
+
+def by_position(point):
+    match point:
+        case Point(found):
+            return found
+
+
+def move(point):
+    point.across = 2.0
+
+
+# Each case has a value, the handle on it that the function gets, its reading, and a change.
+INDIRECT = {
+    "array": (lambda: array.array("f", [1]), lambda v: v, lambda h: h[0], put(0)),
+    "ctypes": (lambda: (ctypes.c_float * 1)(1), lambda v: v, lambda h: h[0], put(0)),
+    "values": (lambda: {0: 1.0}, dict.values, sum, put(0)),
+    "items": (lambda: {0: 1.0}, dict.items, lambda h: dict(h)[0], put(0)),
+    "get": (lambda: {0: 1.0}, lambda v: v.get, lambda h: h(0), put(0)),
+    "slot": (lambda: [1.0], lambda v: v.__iter__, lambda h: next(h()), put(0)),
+    "keyword pattern": (Point, lambda v: v, by_keyword, move),
+    "positional pattern": (Point, lambda v: v, by_position, move),
+    "weak reference": (Point, weakref.ref, lambda h: h().across, move),
+    "proxy": (Point, weakref.proxy, lambda h: h.across, move),
+}
+
+
+@pytest.mark.parametrize("case", INDIRECT)
+def test_a_change_is_seen_through_any_handle(one_engine, case):
+    make, handle_of, read, change = INDIRECT[case]
+    value, x, recordings = make(), one_engine.ones(1), []
+    handle = handle_of(value)
+    captured = lp.capture(lambda x: recordings.append(1) or x * read(handle))
+    assert (captured(x).item(), captured(x).item(), len(recordings)) == (1, 1, 1)
+    change(value)
+    assert captured(x).item() == 2
+
+
+@pytest.mark.parametrize("read", [lambda: os.environ["GAIN"], lambda: os.getenv("GAIN")])
+def test_a_change_to_the_environment_is_seen(one_engine, monkeypatch, read):
+    captured, x = lp.capture(lambda x: x * int(read())), one_engine.ones(1)
+    for gain in (1, 2):
+        monkeypatch.setenv("GAIN", str(gain))
+        assert captured(x).item() == gain
+
+
+class Lazy:
+    def __init__(self):
+        self.table, self.number, self.array, self.calls = {}, None, None, 0
+
+    @functools.cached_property
+    def cached(self):
+        return 1.0
+
+    def forward(self, x):
+        self.calls += 1
+        if self.number is None:
+            self.number = 1.0
+        if self.array is None:
+            self.array = np.ones(1)
+        return x * (self.table.setdefault("s", 1.0) * self.number * self.cached * self.array[0])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda lazy, value: lazy.table.update(s=value),
+        lambda lazy, value: setattr(lazy, "number", value),
+        lambda lazy, value: setattr(lazy, "cached", value),
+        lambda lazy, value: lazy.array.fill(value),
+    ],
+)
+def test_a_cache_that_the_function_fills_is_guarded(one_engine, change):
+    lazy, x = Lazy(), one_engine.ones(1)
+    captured = lp.capture(lazy.forward)
+    for value in (5.0, 6.0, 7.0):
+        lazy.__init__()
+        vars(lazy).pop("cached", None)
+        assert (captured(x).item(), captured(x).item(), lazy.calls) == (1, 1, 1)
+        change(lazy, value)
+        assert captured(x).item() == value
+
+
+def test_a_counter_causes_no_recording_at_every_call(one_engine):
+    lazy, inputs = Lazy(), [one_engine.ones(1), one_engine.ones(2)]
+    lazy.forward(inputs[0])
+    captured = lp.capture(lazy.forward)
+    for x in inputs * 3:
+        captured(x)
+    assert lazy.calls == 1 + 2
+    for x in inputs * 4:  # the plain function raises it too, which costs each shape one recording
+        lazy.forward(x)
+        captured(x)
+    assert lazy.calls == 3 + 8 + 2
 
 
 def test_a_weight_that_a_training_loop_rebinds_is_not_stale(one_engine):
