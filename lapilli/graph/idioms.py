@@ -1,12 +1,15 @@
 """Rules that recognise norms, activations and attention where they are spelled out in smaller ops.
 
 Each rule starts at the last op of its formula and looks back. Constants count only as Python
-numbers, since a matrix may have other values at the next replay.
+numbers, since a matrix may have other values at the next replay. A mask's fill may also be a matrix
+that the graph itself fills with one number.
 """
 
 import math
 from collections import Counter
 from typing import NamedTuple
+
+import numpy as np
 
 from lapilli import ops
 from lapilli.engine.call import apply
@@ -15,12 +18,11 @@ from lapilli.engine.layout import Shape
 from lapilli.engine.matrix import Matrix
 from lapilli.graph.graph import Node, Value
 from lapilli.graph.rewriter import Rewriter
-from lapilli.ops.attention.attention import ATTENTION
+from lapilli.ops.attention.attention import ATTENTION, HIGHEST_FILL
 from lapilli.ops.elementwise.strided import OPERANDS
 from lapilli.ops.reduce.reductions import reduced_axes, reduced_shape
 
 _MOST_STEPS = 8  # back from any one node, so that matching takes linear time
-_ABSORBING = -1e30  # a score is lost in rounding when it is added to this
 Operand = Value | float | None  # None, which stands for no match, passes through every function
 _NONE = (None, None, None)
 Axes = tuple[int, ...]
@@ -35,12 +37,14 @@ def norm(graph: Rewriter, node: Node) -> None:
         squares, axes = _reduced(graph, spread, "mean")
         if axes:
             coefficient, powers = _product(graph, squares)
-            base = next(iter(powers)) if (coefficient, [*powers.values()]) == (1, [2]) else None
+            factors = list(Counter(powers).elements())
+            is_square = coefficient == 1 and len(factors) == sum(powers.values()) == 2
+            base = factors[0] if is_square and _is_same(graph, *factors) else None
             x = _less_reduction(graph, base, "mean", axes)
         else:
             base, (x, axes) = None, _reduced(graph, spread, "var")
-        centred = x is not None and x == _less_reduction(graph, d, "mean", axes)
-        if centred or d == base:
+        centred = _is_same(graph, x, _less_reduction(graph, d, "mean", axes))
+        if centred or _is_same(graph, d, base):
             _recompute_norm(graph, node, x if centred else d, axes, eps, centred=centred)
             return
 
@@ -104,11 +108,15 @@ def log_softmax(graph: Rewriter, node: Node) -> None:
     if len(axes) == 1 and _operands(graph, exponentials, "exp")[0] == d:
         x = _less_reduction(graph, d, "max", axes)
         if x and _is_like(x, node.result):
-            graph.recompute(node, lambda x: precise_log_softmax(x, axes[0]), x)
+            graph.recompute(node, lambda x: log_softmax_with_relative_error(x, axes[0]), x)
 
 
-def precise_log_softmax(x: Matrix, axis: int) -> Matrix:
-    """The log of a probability near 1 is lost in rounding, so it comes from the other ones."""
+def log_softmax_with_relative_error(x: Matrix, axis: int) -> Matrix:
+    """Compute `log_softmax` so that results near 0 have a small relative error too.
+
+    The op's error is absolute, which swamps the logarithm of a probability near 1. That one is
+    computed again as `log1p(-s)`, where s is the sum of the other probabilities.
+    """
     y = ops.log_softmax(x if x.dtype == FLOAT32 else x.astype(FLOAT32), axis)
     dominant = y > math.log(0.75)
     others = ops.sum(ops.where(dominant, 0, ops.exp(y)), axis, keepdims=True)
@@ -136,6 +144,17 @@ def activation(graph: Rewriter, node: Node) -> None:
         if _is_like(x, node.result):
             graph.recompute(node, function, x)
         return
+
+
+def silu_quotient(graph: Rewriter, node: Node) -> None:
+    """Find SiLU as `x / (1 + exp(-x))`."""
+    x, denominator = _operands_of(node)
+    exponential, shift = _plus_number(graph, denominator)
+    exponent = _operands(graph, exponential, "exp")[0]
+    if isinstance(x, Value) and shift == 1 and _is_like(x, node.result):
+        is_negated = _operands(graph, exponent, "negative")[0] == x
+        if is_negated or _product(graph, exponent) == (-1, {x: 1}):
+            graph.recompute(node, ops.silu, x)
 
 
 def _gelu_tanh(x: Matrix) -> Matrix:
@@ -166,17 +185,54 @@ def _is_close(number: float, exact: float, x: Value) -> bool:
 
 
 def attention(graph: Rewriter, node: Node) -> None:
-    """Find `softmax(where(condition, q @ k.T * scale, fill) + added) @ v`. Masks are optional."""
+    """Find `softmax(where(condition, q @ k.T * scale, fill) + added) @ v`. Masks are optional.
+
+    Exporters often follow the softmax by `where(is_empty, 0, weights)`, which gives zeros and not
+    NaN to a query that sees no key. That is recognised too.
+    """
     weights, v = _uncast(graph, node.inputs[0]), node.inputs[1]
-    is_empty, zero, cleared = (*_operands_of(_whole_producer(graph, weights, "where")), *_NONE)[:3]
+    is_empty, zero, uncleared = (*_operands_of(_whole_producer(graph, weights, "where")), *_NONE)[
+        :3
+    ]
     clears_rows = zero == 0
-    softmax = _whole_producer(graph, _uncast(graph, cleared) if clears_rows else weights, "softmax")
+    probabilities = _uncast(graph, uncleared) if clears_rows else weights
+    softmax = _whole_producer(graph, probabilities, "softmax")
     if not (softmax and weights and v and graph.sole_reader(weights)):
         return  # where the weights are needed anyway, the fused kernel would save nothing
-    shape, scores = softmax.result.layout.shape, _uncast(graph, softmax.inputs[0])
+    shape = softmax.result.layout.shape
     along_keys = softmax.attributes["axis"] in (-1, len(shape) - 1)
     if not (along_keys and _has_rows(weights, shape) and 1 < v.layout.ndim <= weights.layout.ndim):
         return
+    scores = _parsed_scores(graph, softmax.inputs[0], shape)
+    if scores is None:
+        return
+    if clears_rows and (
+        scores.condition
+        or _shape(uncleared) != shape
+        or not _finds_empty_rows(graph, is_empty, uncleared, scores.added)
+    ):
+        return  # this `where` does more than the op, which clears only the rows that see no key
+    formula = _Attention(shape, scores.scale, scores.fills, clears_rows)
+    graph.recompute(node, formula.compute, scores.q, scores.k_t, v, scores.condition, scores.added)
+
+
+class _Scores(NamedTuple):
+    """The parts of `where(condition, q @ k_t * scale, fill) + added`."""
+
+    q: Value | None
+    k_t: Value | None
+    scale: float
+    condition: Value | None
+    fills: tuple[float, float]  # the mask's elements where the condition is true, and false
+    added: Value | None
+
+
+def _parsed_scores(graph: Rewriter, value: Operand, shape: Shape) -> _Scores | None:
+    """Take apart the input of a softmax, from the outside in: casts, the masks, then the scales."""
+    *casts, scores = _cast_chain(graph, value)
+    # The fused op would not round its mask, though -1e30 becomes -inf in float16.
+    rounds = any(cast.layout.dtype not in (FLOAT32, scores.layout.dtype) for cast in casts)
+    # There may be no added mask, or it may be either operand of a sum.
     for masked, added in [(scores, None), *_either_way(_producer(graph, scores, "add"))]:
         if added is not None and not (isinstance(added, Value) and added.layout.dtype in FLOATS):
             continue
@@ -184,16 +240,12 @@ def attention(graph: Rewriter, node: Node) -> None:
         scaled, scale = _unscaled(graph, unmasked)
         product = _whole_producer(graph, scaled, "matmul")
         if not (product and _has_rows(product.result, shape) and _shape(unmasked) == shape):
-            continue
-        if clears_rows and (condition or not _finds_empty_rows(graph, is_empty, cleared, added)):
-            continue
-        (q, q_scale), (k, k_scale) = (_unscaled(graph, each) for each in product.inputs)
-        if min(len(_shape(q)), len(_shape(k))) > 1 and (
-            not clears_rows or _shape(cleared) == shape
-        ):
-            formula = _Attention(shape, scale * q_scale * k_scale, fills, clears_rows)
-            graph.recompute(node, formula.compute, q, k, v, condition, added)
-        return
+            continue  # it is no product, or a mask broadcasts it to more scores
+        (q, q_scale), (k_t, k_scale) = (_unscaled(graph, each) for each in product.inputs)
+        if min(len(_shape(q)), len(_shape(k_t))) < 2 or (rounds and (condition or added)):
+            return None
+        return _Scores(q, k_t, scale * q_scale * k_scale, condition, fills, added)
+    return None
 
 
 class _Attention(NamedTuple):
@@ -201,18 +253,20 @@ class _Attention(NamedTuple):
 
     scores_shape: Shape
     scale: float
-    fills: tuple[float, float]  # what the condition adds to a score where it is true, and false
+    fills: tuple[float, float]  # as in `_Scores`
     clears_rows: bool  # whether the formula itself gives zeros to a query that sees no key
 
     def compute(
         self, q: Matrix, k_t: Matrix, v: Matrix, condition: Matrix | None, added: Matrix | None
     ) -> Matrix:
         mask = added
-        if condition is not None:  # a fill absorbs any score, so it may as well be added to it
+        if condition is not None:
             filled = ops.where(condition, *self.fills)
             mask = filled if added is None else filled + added
         k = k_t.transpose(*range(k_t.ndim - 2), -1, -2)
         attributes = {"causal": False, "scale": self.scale}
+        if condition is not None and math.isfinite(min(self.fills)):
+            attributes["mask_fills"] = True
         if mask is not None and not self.clears_rows:
             attributes["empty_is_nan"] = True
         y: Matrix = apply(ATTENTION, (*map(self._batched, (q, k, v)), mask), attributes)[0]
@@ -242,12 +296,27 @@ def _finds_empty_rows(graph: Rewriter, test: Operand, weights: Operand, mask: Op
 def _before_fill(
     graph: Rewriter, scores: Operand
 ) -> tuple[Value | None, tuple[float, float], Operand]:
-    """Return the condition of a `where` that hides scores, what it adds, and the scores before."""
+    """Return the condition of a `where` that hides scores, its `fills`, and the scores before."""
     condition, if_true, if_false = _operands(graph, scores, "where")
-    for fill, unmasked in ((if_true, if_false), (if_false, if_true)):
-        if isinstance(fill, float) and fill <= _ABSORBING and isinstance(condition, Value):
-            return condition, (fill, 0.0) if fill is if_true else (0.0, fill), unmasked
+    if isinstance(condition, Value) and isinstance(scores, Value):
+        if (fill := _fill(graph, if_true, scores)) is not None:
+            return condition, (fill, 0.0), if_false
+        if (fill := _fill(graph, if_false, scores)) is not None:
+            return condition, (0.0, fill), if_true
     return None, (0.0, 0.0), scores
+
+
+def _fill(graph: Rewriter, operand: Operand, scores: Value) -> float | None:
+    """Return the number that an operand of `where` puts among the scores, if it hides a key."""
+    types = [scores.layout.dtype]
+    if isinstance(operand, Value) and (full := graph.producer(operand, "full")):
+        types.append(operand.layout.dtype)
+        operand = full.scalars["value"]
+    if not (isinstance(operand, float) and operand <= HIGHEST_FILL):
+        return None
+    with np.errstate(over="ignore"):
+        overflows = any(np.isinf(np.array(operand).astype(dtype)) for dtype in types)
+    return -math.inf if overflows else operand
 
 
 def _unscaled(graph: Rewriter, value: Operand) -> tuple[Value | None, float]:
@@ -268,19 +337,28 @@ def _unscaled(graph: Rewriter, value: Operand) -> tuple[Value | None, float]:
 
 def _uncast(graph: Rewriter, value: Operand) -> Value | None:
     """Return a value as it was before copies and casts between floats, which can only round it."""
-    if not isinstance(value, Value):
-        return None
+    return _cast_chain(graph, value)[-1] if isinstance(value, Value) else None
+
+
+def _cast_chain(graph: Rewriter, value: Operand) -> list[Value]:
+    """List a value, and then what it was before each copy or cast between floats."""
+    assert isinstance(value, Value)
+    chain = [value]
     for _ in range(_MOST_STEPS):
         node = graph.producer(value, "copy")
         source = _same_view(node, value) if node else None
         if source is None or source.layout.dtype not in FLOATS or value.layout.dtype not in FLOATS:
             break
-        value = source
-    return value
+        chain.append(value := source)
+    return chain
 
 
 def _same_view(node: Node, view: Value) -> Value | None:
-    """Return the view of an elementwise node's one matrix that matches this view of its result."""
+    """Move a view from the result of an elementwise node to the node's one matrix operand.
+
+    For `(x * 2).T` this gives `x.T`. A whole x is laid out as the result is, so the view's strides
+    apply to it as they are. Of any other x, only a reshape can be taken, and else this gives None.
+    """
     source = next(filter(None, node.inputs))
     if source.is_whole:
         return Value(source.block, view.layout._replace(dtype=source.layout.dtype))
@@ -343,7 +421,15 @@ def _less_reduction(graph: Rewriter, value: Operand, op: str, axes: Axes) -> Val
     """Return x if the value is `x - op(x, axes, keepdims=True)`."""
     minuend, subtrahend = _operands(graph, value, "subtract")[:2]
     x, its_axes = _reduced(graph, subtrahend, op)
-    return x if (x, its_axes) == (minuend, axes) and _is_like(x, value) else None
+    return x if its_axes == axes and _is_same(graph, x, minuend) and _is_like(x, value) else None
+
+
+def _is_same(graph: Rewriter, a: Operand, b: Operand) -> bool:
+    """Whether both are one matrix, or the same cast of one, as with `x.float()` written twice."""
+    if not (isinstance(a, Value) and isinstance(b, Value) and a.layout == b.layout):
+        return False
+    first, second = graph.producer(a, "copy"), graph.producer(b, "copy")
+    return a == b or bool(first and second and first.inputs == second.inputs)
 
 
 def _product(graph: Rewriter, value: Operand) -> tuple[float, dict[Value, int]]:

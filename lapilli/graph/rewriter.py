@@ -86,7 +86,9 @@ class Rewriter:
     def can_merge(self, nodes: Collection[Node], at: Node) -> bool:
         """Whether these nodes can run as one in the place of `at`.
 
-        A result that one of them reads is then never stored, so no other node may need it.
+        A result that one of them reads is then never stored, so no other node may need it. Each
+        node also moves to `at`, and must not pass one that it conflicts with: a writer of its
+        inputs, or a reader or writer of its stored results.
         """
         for node in nodes:
             low, high = sorted((self.position[node], self.position[at]))
@@ -94,9 +96,10 @@ class Rewriter:
             for value in filter(None, node.outputs):
                 readers = self._readers[value.block]
                 if node.overwrites or not any(reader in nodes for reader in readers):
+                    # This result is still stored, though earlier or later than before.
                     conflicts += readers + self._writers[value.block]
                 elif not self.is_private(value) or any(reader not in nodes for reader in readers):
-                    return False
+                    return False  # This result is no longer stored, yet something else needs it.
             if any(low < self.position[other] < high and other not in nodes for other in conflicts):
                 return False
         return True

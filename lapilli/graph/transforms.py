@@ -14,6 +14,7 @@ from lapilli.ops.fused import chains, linears, norms, products, projections, wri
 IDIOMS = (
     Rule({"multiply", "divide"}, idioms.norm),
     Rule({"multiply", "divide"}, idioms.activation),
+    Rule({"divide"}, idioms.silu_quotient),
     Rule({"subtract"}, idioms.log_softmax),
     Rule({"matmul"}, idioms.attention),
 )

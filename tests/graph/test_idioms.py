@@ -52,6 +52,7 @@ FORMULAS = {
         ["gelu_tanh"],
     ),
     "silu": (lambda f, x: f.sigmoid(x) * x, ["silu"]),
+    "silu as a quotient": (lambda f, x: x / (1 + f.exp(-x)), ["silu"]),
     "attention": (lambda f, x: f.softmax(scores(x) + f.mask, -1) @ x, ["attention"]),
     "scaled queries": (
         lambda f, x: f.softmax((x * 0.3) @ x.swapaxes(-1, -2), -1) @ x,
@@ -145,6 +146,64 @@ def test_a_value_that_something_else_reads_is_kept(one_engine, tmp_path, source)
     assert [op for op in contracts(trace) if op in FUSED] == ["rms_norm"]
 
 
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda s, keep: s.masked_fill(~keep, -math.inf),
+        lambda s, keep: s.masked_fill(~keep, torch.finfo().min),
+        lambda s, keep: torch.where(keep, s, -1e30),
+    ],
+)
+def test_pytorchs_fills_are_recognised(one_engine, hide):
+    trace = through_torch(one_engine, lambda f, x: hide(scores(x), f.keep).softmax(-1) @ x, None)
+    assert [op for op in contracts(trace) if op in FUSED] == ["attention"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "softmax_type", "fill", "queries", "is_fused"),
+    [
+        ("float32", "float32", -1e30, 2, True),
+        ("float32", "float32", -1e30, 20, True),
+        ("float32", "float32", -math.inf, 2, True),
+        ("float16", "float32", -1e30, 2, True),
+        ("bfloat16", "bfloat16", float(np.finfo(np.float32).min), 2, True),
+        ("float32", "float16", -1e30, 2, False),
+    ],
+)
+def test_a_fill_hides_a_nan_key_and_overflows_as_it_does_uncaptured(
+    one_engine, dtype, softmax_type, fill, queries, is_fused
+):
+    def attend(q, k, v, keep):
+        return ops.softmax(ops.where(keep, q @ k.T, fill).astype(softmax_type)).astype(dtype) @ v
+
+    q, k, v = np.random.default_rng(0).normal(size=(3, 20, 16)) / 2
+    k[-1], k[-2, 0] = np.nan, np.inf
+    keep = np.tri(queries, 20, -1, bool) & (np.arange(20) < 18)  # the first query sees no key
+    arguments = [
+        *(one_engine.matrix(a, dtype) for a in (q[:queries], k, v)),
+        one_engine.matrix(keep),
+    ]
+    with one_engine.record() as trace:
+        result = lp.capture(attend)(*arguments).numpy().astype(float)
+    assert ("attention" in contracts(trace)) == is_fused
+    assert trace.check().ok
+    assert np.isfinite(result[1:]).all()
+    expected = attend(*arguments).numpy().astype(float)
+    np.testing.assert_allclose(result, expected, atol=1e-5 if dtype == "float32" else 1e-2)
+
+
+def widened_twice(x, mask):
+    x = x.astype("float16")
+    return x.astype("float32") * ops.rsqrt(mean(x.astype("float32") ** 2) + 1e-6)
+
+
+def widened_around_a_write(x, mask):
+    x = x.astype("float16")
+    first = x.astype("float32")
+    x[0] = 3
+    return first * ops.rsqrt(mean(x.astype("float32") ** 2) + 1e-6)
+
+
 def cleared_attention(x, mask):
     weights = ops.softmax(scores(x) + mask)
     return ops.where(ops.isnan(weights), 0, weights) @ x
@@ -170,6 +229,8 @@ def written_in_between(x, mask):
         (lambda x, _: (x - mean(x)) / ops.sqrt(ops.var(x, -1, True) + 1e-5), ["layer_norm"]),
         (lambda x, _: (x - mean(x)) / ops.sqrt(ops.var(x, -1, True, ddof=1) + 1e-5), []),
         (written_in_between, []),
+        (widened_twice, ["rms_norm"]),
+        (widened_around_a_write, []),
     ],
 )
 def test_captured_code_gives_what_it_gives_uncaptured(one_engine, function, expected):

@@ -11,7 +11,7 @@ from lapilli.engine.dtypes import BOOL, FLOAT32, Array
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values
 from lapilli.frontend.values import Data, apply, cast
-from lapilli.graph.idioms import precise_log_softmax
+from lapilli.graph.idioms import log_softmax_with_relative_error
 from lapilli.onnx.operators.registry import Signature, contributed, operator
 
 _TRAINING = "in training mode, where it is random"
@@ -125,7 +125,7 @@ def softmax(x: Matrix, *, axis: int, version: int) -> Matrix:
 
 @operator("LogSoftmax")
 def log_softmax(x: Matrix, *, axis: int, version: int) -> Matrix:
-    return _by_rows(precise_log_softmax, x, axis, version)
+    return _by_rows(log_softmax_with_relative_error, x, axis, version)
 
 
 @operator("Hardmax")

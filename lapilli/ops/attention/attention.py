@@ -17,6 +17,7 @@ from lapilli.ops.attention import lowering
 from lapilli.ops.attention.lowering import heads_of
 
 WIDEST_HEAD = 2**16
+HIGHEST_FILL = -1e30  # a score is lost in rounding when it is added to this; see softmax.glsl
 _SCORES_AT_ONCE = 2**22  # in the reference
 
 
@@ -150,12 +151,14 @@ def reference(
     scale: float | None,
     window: int | None = None,
     empty_is_nan: bool = False,
+    mask_fills: bool = False,
     matrix_units: str = "",
     key_rounding: float = 0.0,
 ) -> Expected:
     """Compute attention in float64. Each key and value may be off by `key_rounding` of itself.
 
-    With `empty_is_nan`, a query that sees no key gives NaN, as a spelled-out softmax does.
+    With `empty_is_nan`, a query that sees no key gives NaN, as a spelled-out softmax does. With
+    `mask_fills`, a mask's element of `HIGHEST_FILL` or less replaces its score, as a `where` does.
     """
     if lengths is not None:  # a cache is mostly empty
         used = slice(int(lengths.max(initial=0)))
@@ -184,7 +187,7 @@ def reference(
         visible = (np.arange(keys) < ends) & (distance >= 0 if causal else True)
         bias = np.where(visible & (np.abs(distance) < (window or np.inf)), bias, -np.inf)
         value[rows], error[rows] = _attend(
-            q[rows], k, bounds.wide(v), bias, sinks, matrix_units, key_rounding
+            q[rows], k, bounds.wide(v), bias, sinks, mask_fills, matrix_units, key_rounding
         )
         if empty_is_nan:
             value[rows] = np.where(np.isneginf(bias).all(-1, keepdims=True), np.nan, value[rows])
@@ -197,13 +200,15 @@ def _attend(
     v: Array,
     bias: Array,
     sinks: Array | None,
+    mask_fills: bool,
     matrix_units: str,
     key_rounding: float,
 ) -> Expected:
     """Return `softmax(q @ k.T + bias) @ v` and its error bound, for queries that are scaled."""
     products = bounds.product(q, k.swapaxes(-1, -2), matrix_units)
-    scores = np.where(np.isneginf(bias), -np.inf, products.value + bias)
-    score_errors = products.error
+    replaces = bias <= (HIGHEST_FILL if mask_fills else -np.inf)
+    scores = np.where(replaces, bias, products.value + bias)
+    score_errors: Array | float = np.where(replaces, 0, products.error)
     if key_rounding:
         key_errors = key_rounding * (np.abs(q) @ np.abs(k).swapaxes(-1, -2))
         score_errors = score_errors + key_errors

@@ -83,6 +83,7 @@ def attend(
     window: int = 0,
     pages: Pages | None = None,
     empty_is_nan: bool = False,
+    mask_fills: bool = False,
 ) -> None:
     """Choose a kernel and dispatch it. `sinks` has one for each head, or for each query."""
     q, k, v = (operands[name] for name in "qkv")
@@ -111,6 +112,7 @@ def attend(
     constants = {
         "GROUP_SIZE": tiling.invocations,
         "CAUSAL": causal,
+        "MASK_FILLS": mask_fills,
         "HEADS_PER_KEY": heads // k.shape[1],
         "HEADS_PER_VALUE": heads // v.shape[1],
         "TILE_QUERIES": tiling.queries,

@@ -39,7 +39,7 @@ float masked_score(float product, uint row, uint key, inout float running_sum) {
         uint bits = mask_bits(start + min(key, key_end - 1u) * push.mask_step);
         vec4 bias = mask_type == BOOL ? vec4(0) : as_floats(uvec4(bits), mask_type);
         visible = visible && (mask_type == BOOL ? bits != 0u : !is_minus_infinity(bias).x);
-        score += bias;
+        score = with_bias(score, bias);
     }
     return finite_scores(score, bvec4(visible && !is_minus_infinity(score).x), running_sum).x;
 }

@@ -151,7 +151,7 @@ bvec4 scale_and_mask(inout vec4 scores, uint query, uint key) {
         } else {
             vec4 bias = as_floats(bits, mask_type);
             visible = both(visible, not(is_minus_infinity(bias)));
-            scores += bias;
+            scores = with_bias(scores, bias);
         }
     }
     visible = both(visible, not(is_minus_infinity(scores)));

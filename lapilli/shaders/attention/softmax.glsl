@@ -4,6 +4,12 @@
 #include "include/activations.glsl"
 
 layout(constant_id = 48) const bool EMPTY_IS_NAN = false;
+layout(constant_id = 49) const bool MASK_FILLS = false;
+
+// Adds a mask's elements to scores. With MASK_FILLS, one of -1e30 or less replaces its score, even a NaN.
+vec4 with_bias(vec4 scores, vec4 bias) {
+    return MASK_FILLS ? mix(scores + bias, bias, lessThanEqual(bias, vec4(-1e30))) : scores + bias;
+}
 
 // Returns exp(score - maximum), for scores no higher than that. It is exact about NaN and infinity.
 vec4 exp_below(vec4 scores, float maximum) { return keep_nan(scores - maximum, decay(scores - maximum)); }
