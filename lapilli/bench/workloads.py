@@ -16,6 +16,7 @@ from lapilli.engine.call import layouts
 from lapilli.engine.dtypes import Array
 from lapilli.engine.layout import Shape
 from lapilli.ops.case import Case, Input
+from lapilli.ops.linear.gemm import VECTOR_ROWS
 
 _ALL = np.s_[:]
 
@@ -133,6 +134,7 @@ def for_counting() -> list[Workload]:
         replace(linear("float32", 2048, 128, 4096), name="float32 linear 2048x128x4096"),
         Workload("float16 matvec 4096x4096", matvec),
         *(quantized(format, 1, 4096, 4096) for format in ("q4_0", "q4_k", "q6_k", "q8_0")),
+        quantized("q4_k", 8, 4096, 4096),
         *(quantized(format, 512, 4096, 4096) for format in ("q4_0", "q4_k")),
         *(
             Workload(f"q4_k experts' {part}, {tokens}x8 of 128", case)
@@ -154,7 +156,9 @@ def linear(dtype: str, m: int, k: int, n: int) -> Workload:
 
 
 def quantized(format: str, m: int, k: int, n: int) -> Workload:
-    name = f"matvec {_label(n, k)}" if m == 1 else f"prefill {_label(m, k, n)}"
+    name = f"{'prefill' if m > VECTOR_ROWS else 'matvec'} {_label(m, k, n)}"
+    if m == 1:
+        name = f"matvec {_label(n, k)}"
     return Workload(f"{format} {name}", model_calls.quantized(format, m, k, n), 2.0 * m * k * n)
 
 

@@ -74,8 +74,13 @@ def _matrix_features(variant: Variant) -> set[str]:
 
 
 def _is_possible(variant: Variant) -> bool:
-    """A kernel that also takes plain weights needs code books only for quantised ones."""
+    """A kernel that also takes plain weights needs code books only for quantised ones.
+
+    A kernel's form with integer dot products has its own reduction.
+    """
     defined = dict(variant.defines)
+    if "INTEGER_DOTS" in defined and "SUBGROUP_ARITHMETIC" in defined:
+        return False
     is_plain = "QUANTIZED" in _switches(variant.kernel) and "QUANTIZED" not in defined
     return not (is_plain and "CODE_BOOKS" in defined)
 

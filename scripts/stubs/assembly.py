@@ -14,6 +14,7 @@ _INSTRUCTION = re.compile(r"; [0-9a-f]{8}|\{ align1 |// delay=")
 _TARGET = re.compile(r"(?:branch\w* |JIP: +|jmpi\S* +|bra \S+ )(BB\d+|LABEL\d+|L\d+)")
 _NO_FALL = re.compile(r"^\s*(s_branch|s_endpgm|bra pT|exit|else)\b")
 MATRIX = re.compile(r"\bv_wmma|\bdpas\.|\bhmma\.")
+_DOTS = re.compile(r"\bdp4a\((\d+)\)|\bv_dot4|\bidp4")
 
 
 class Loop(NamedTuple):
@@ -21,7 +22,7 @@ class Loop(NamedTuple):
 
     lanes: int
     instructions: int
-    multiply_adds: int  # of all lanes; where there are matrix instructions, theirs alone
+    multiply_adds: int  # of all lanes; those of matrix or integer-dot instructions alone, if any
 
     @property
     def cost(self) -> float:
@@ -43,12 +44,13 @@ def hot_loop(dump: str) -> Loop:
 
 
 def _loops(text: str) -> Iterator[Loop]:
-    blocks, matrices = _blocks(text), bool(MATRIX.search(text))
+    blocks = _blocks(text)
+    # Beside these instructions, the float multiply-adds only scale the products.
+    counted = next((kind for kind in (MATRIX, _DOTS) if kind.search(text)), _INSTRUCTION)
     simd = re.search(r"SIMD(\d+) shader", text)
     lanes = int(simd[1]) if simd else 32 if re.search(r"exec_lo|delay=", text) else 64
     work = [
-        sum(_multiply_adds(line, lanes) for line in b.lines if MATRIX.search(line) or not matrices)
-        for b in blocks
+        sum(_multiply_adds(line, lanes) for line in b.lines if counted.search(line)) for b in blocks
     ]
     graph = _graph(blocks)
     dominator = networkx.immediate_dominators(graph, 0)
@@ -113,7 +115,7 @@ def _multiply_adds(line: str, lanes: int) -> int:
         return 2 * depth * rows * columns
     if intel := re.search(r"\bmad\((\d+)\) +\S+F ", line):
         return int(intel[1])
-    if dots := re.search(r"\bdp4a\((\d+)\)|\bv_dot4|\bidp4", line):
+    if dots := _DOTS.search(line):
         return 4 * int(dots[1] or lanes)
     single = re.findall(r"\bv_(?:dual_)?(?:fma|fmac|mad|mac)_(?:mix_)?f32|\bffma", line)
     return lanes * (len(single) + 2 * len(re.findall(r"\bv_dot2|\bv_pk_fma|\bhfma2", line)))

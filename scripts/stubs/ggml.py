@@ -9,7 +9,7 @@ from scripts.stubs.drivers import CACHE
 VERSION = 9222
 HOME = CACHE / f"llama-{VERSION}"
 _FLOAT32, _FLOAT16 = 0, 1
-_BLOCKS = {"q4_0": 2, "q8_0": 8, "q4_k": 12}
+_BLOCKS = {"q4_0": 2, "q8_0": 8, "q4_k": 12, "q6_k": 14, "mxfp4": 39}
 _FLOAT32_SUMS = 10  # GGML_PREC_F32
 
 

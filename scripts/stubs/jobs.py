@@ -67,9 +67,11 @@ def their_kernel(name: str) -> None:
     graph = ggml.Graph()
     if name == "attention":
         graph.attention(*targets.ATTENTION)
+    elif name in targets.QUANTIZED:
+        blocks, m, k, n = targets.QUANTIZED[name]
+        graph.product(m, k, n, blocks)
     else:
-        kind, _, blocks = name.partition(" ")
-        graph.product(*targets.PRODUCT if kind == "product" else targets.MATRIX_VECTOR, blocks)
+        graph.product(*targets.PRODUCT if name == "product" else targets.MATRIX_VECTOR)
 
 
 def require(condition: bool, otherwise: str) -> None:

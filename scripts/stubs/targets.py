@@ -12,15 +12,22 @@ from scripts.stubs.pipelines import figures
 
 ONE_OF_EACH = ("amd-rdna3", "nvidia-ampere", "intel-arc-b")
 PRODUCT, MATRIX_VECTOR, ATTENTION = (512, 4096, 4096), (1, 4096, 4096), (9, 2048, 64)
-
+# Each has a format, and m, k and n.
+QUANTIZED = {
+    **{f"product {name}": (name, *PRODUCT) for name in ("q4_0", "q4_k")},
+    **{
+        f"{kind} {name}": (name, rows, *MATRIX_VECTOR[1:])
+        for kind, rows in (("matrix-vector", 1), ("8 rows", 8))
+        for name in ("q4_0", "q4_k", "q6_k", "q8_0", "mxfp4")
+    },
+}
 
 # These are the workloads that ggml can be given too.
 CASES = {
     "product": linear("float16", *PRODUCT).case,
     "attention": attention("float16", *[(1, *ATTENTION)] * 2).case,
     "matrix-vector": linear("float16", *MATRIX_VECTOR).case,
-    **{f"product {name}": quantized(name, *PRODUCT).case for name in ("q4_0", "q4_k")},
-    **{f"matrix-vector {name}": quantized(name, *MATRIX_VECTOR).case for name in ("q4_0", "q4_k")},
+    **{name: quantized(*call).case for name, call in QUANTIZED.items()},
 }
 CONVOLUTION = conv2d("float16", (32, 128, 28, 28), 128, 3).case
 # Both engines print a driver's statistics so. ggml also builds kernels that only convert or merge.
@@ -32,6 +39,7 @@ _STATISTICS = re.compile(
 class Compiled(NamedTuple):
     figures: dict[str, int]
     dump: str
+    name: str  # of the kernel that the engine picked
 
     @property
     def uses_matrix_hardware(self) -> bool:
@@ -51,7 +59,8 @@ def compiled(card: str, engine: str, kernel: str) -> Compiled:
     if done.returncode or found is None:
         sys.exit(f"cards: {engine} did not build its {kernel} on {card}:\n{said[-3000:]}")
     pairs = re.findall(r"^\w+: {3}(.+): (\d+)$", found[1], re.MULTILINE)
-    return Compiled(figures({name: int(value) for name, value in pairs}), said)
+    picked = found[1].split()[0].rstrip(":")
+    return Compiled(figures({name: int(value) for name, value in pairs}), said, picked)
 
 
 def comparison(card: str, engines: tuple[str, ...]) -> str:
@@ -62,9 +71,8 @@ def comparison(card: str, engines: tuple[str, ...]) -> str:
             loop, known = assembly.hot_loop(built.dump), built.figures
             sizes = (known[name] for name in ("registers", "spills", "occupancy"))
             matrix = "yes" if built.uses_matrix_hardware else "no"
-            rows.append(
-                (kernel, engine, matrix, loop.lanes, *sizes, loop.instructions, f"{loop.cost:.3g}")
-            )
+            counts = (loop.lanes, *sizes, loop.instructions, f"{loop.cost:.3g}")
+            rows.append((kernel, engine, matrix, *counts, built.name))
     header = (
         card,
         "",
@@ -75,5 +83,6 @@ def comparison(card: str, engines: tuple[str, ...]) -> str:
         "occupancy",
         "hot loop",
         "per multiply-add",
+        "kernel",
     )
     return table(header, rows, right=range(3, 9))

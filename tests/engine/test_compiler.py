@@ -208,9 +208,11 @@ def test_a_wheel_has_every_matrix_kernel_that_its_users_compiler_cannot_build(po
         for recipe in runner.recipes(runner.request_of(None, case), target)
         for dispatch in recipe.dispatches
         if variants.is_cooperative(dispatch.variant)
-        or "integer_dots" in dispatch.variant.kernel.file
+        or "#define INTEGER_DOTS" in dispatch.variant.text
     }
     files = {"linear/cooperative.comp", "attention/cooperative.comp", "quantized/integer_dots.comp"}
+    files |= {"quantized/matvec.comp", "quantized/projections.comp", "quantized/round_rows.comp"}
+    files |= {"experts/glu.comp", "experts/linear.comp"}
     assert {file for file, _ in needed} == files
     assert any(("BFLOAT16_OPERANDS", "1") in defines for _, defines in needed)
     assert needed <= carried

@@ -212,6 +212,19 @@ def test_a_fault_of_one_tile_head_width_or_format_is_found_on_a_large_card(monke
             faulty(engine)
 
 
+def test_a_gpu_with_wrong_integer_dots_multiplies_a_row_in_floats(monkeypatch):
+    plant(monkeypatch, "dot4(u.w, v.w, 0)", "dot4(u.w, v.z, 0)", quantized_gemm.MATVEC)
+    monkeypatch.setattr(runner, "save_reduced", lambda *given: None)
+    with lp.Engine("emulated:amd-rdna3") as engine:
+        if "integer_dot" not in engine.device.features:
+            pytest.skip("this glslang predates integer dot products")
+        weight = engine.quantized(FORMATS["q4_k"].random_blocks(9, 256), "q4_k", (9, 256))
+        x = engine.matrix(np.linspace(-1, 1, 256)[None])
+        with pytest.warns(UserWarning, match="Such calls run without integer_dot"):
+            y = ops.linear(x, weight, round_inputs=True)
+        np.testing.assert_array_equal(y.numpy(), ops.linear(x, weight).numpy())
+
+
 def test_a_gpu_that_flushes_tiny_scales_gives_an_error_and_no_zeros(monkeypatch):
     flushing = "#define unpackHalf2x16(w) (unpackHalf2x16(w) * step(6e-5, abs(unpackHalf2x16(w))))"
     plant(monkeypatch, "#define HALF(", f"{flushing}\n#define HALF(", unpack.KERNEL)

@@ -24,6 +24,7 @@ from lapilli.ops.linear import gemm as dense
 from lapilli.ops.linear.tiling import Product, Tiling
 from lapilli.ops.overrides import Overridable
 from lapilli.ops.quantized import gemm as quantized
+from lapilli.ops.quantized import integer_matvec
 from lapilli.ops.quantized.formats import GROUP
 
 GLU, LINEAR = Kernel("experts/glu"), Kernel("experts/linear")
@@ -138,8 +139,9 @@ def _lower(b: Builder, call: _Call) -> None:
     )
     # Until there are more pairs than experts, few tokens share one, and grouping saves little.
     if is_readable and (tokens <= dense.VECTOR_ROWS or call.pairs <= call.experts):
-        length = call.k * (top_k if call.scores else 1)
-        forms = {tiling.name: tiling for tiling in matvec_forms(b, length)}
+        segments = top_k if call.scores else 1
+        tilings = [*_integer_forms(b, call, segments), *matvec_forms(b, segments * call.k)]
+        forms = {tiling.name: tiling for tiling in tilings}
         name = b.choose("experts", [*forms, "grouped"])
         if name in forms:
             _by_pairs(b, call, forms[name])
@@ -158,12 +160,22 @@ def matvec_forms(b: Builder, length: int) -> list[Tiling]:
     return quantized.matvec_tilings(b, 1, length)
 
 
+def _integer_forms(b: Builder, call: _Call, segments: int) -> list[Tiling]:
+    """Return the forms with integer dot products. Their workgroups always round x themselves."""
+    if not call.round_inputs:
+        return []
+    formats, sizes = [stack.format for stack in call.stacks], {"k": call.k, "n": call.y.size}
+    tilings = integer_matvec.tilings(b, LINEAR, formats, m=1, **sizes, segments=segments)
+    return [tiling for tiling in tilings if not integer_matvec.is_prerounded(tiling)]
+
+
 def _by_pairs(b: Builder, call: _Call, tiling: Tiling) -> None:
     x, is_gated = quantized.in_vec4s(b, call.x), len(call.stacks) == 2
     buffers: dict[str, Layout | None] = {"x": x, "indices": call.indices}
     buffers |= {"y": call.y, "fault": call.fault}
     push: dict[str, float] = {"n": call.n, "k": call.k, "fault_code": fault_code(b.name)}
     push |= {"x_row": x.strides[0], "x_slot": x.strides[1] if x.ndim == 3 else 0}
+    integer_matvec.declare(b, tiling)
     tiling = quantized.for_formats(b, tiling, *(stack.format for stack in call.stacks))
     constants = {"GROUP_SIZE": tiling.invocations, **tiling.constants, **call.constants}
     names = (("weight", "bias"), ("up", "up_bias"))
@@ -176,12 +188,13 @@ def _by_pairs(b: Builder, call: _Call, tiling: Tiling) -> None:
         buffers |= {"scores": call.scores, "residual": call.residual}
     b.dispatch(
         GLU if is_gated else LINEAR,
-        call.y.size // call.n * ceil_div(call.n, 4),
+        call.y.size // call.n * ceil_div(call.n, tiling.columns),
         buffers,
         {**push, **call.pair_push()},
         constants,
         defines=tiling.defines,
         flops=2.0 * len(call.stacks) * call.pairs * call.n * call.k,
+        subgroup_size=tiling.subgroup_size,
     )
 
 

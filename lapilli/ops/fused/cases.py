@@ -70,6 +70,33 @@ PROJECTIONS = _cases(
         *_inputs((37,), (6,)),
     ),
 )
+ROUNDED_PROJECTIONS = [
+    *_cases(
+        "three_rounded",
+        "fused_projections",
+        [
+            _norm(0, 1),
+            _linear(6, 2, 5, format="q4_k", width=512, round_inputs=True),
+            _linear(6, 3, None, format="q5_0", width=512, round_inputs=True),
+            _linear(6, 4, None, format="q6_k", width=512, round_inputs=True),
+        ],
+        (
+            *_inputs((3, 512), (512,)),
+            *(words("q4_k", 37, 512), words("q5_0", 8, 512), words("q6_k", 6, 512), Input((37,))),
+        ),
+    ),
+    *_cases(
+        "gated_rounded",
+        "fused_projections",
+        [
+            _norm(0, 1),
+            *(_linear(4, at, None, format="q4_0", width=4160, round_inputs=True) for at in (2, 3)),
+            _part("silu", 5),
+            _part("multiply", 7, 6),
+        ],
+        (*_inputs((1, 4160), (4160,)), *[words("q4_0", 10, 4160, deviation=0.02)] * 2),
+    ),
+]
 
 
 def _quantized_projections(formats: tuple[str, ...]) -> list[Case]:
@@ -143,6 +170,7 @@ ROPE_WRITES = [
 _NUMBER = (None, "float")
 CASES = [
     *PROJECTIONS,
+    *ROUNDED_PROJECTIONS,
     *LINEARS,
     *ROPE_WRITES,
     *_cases(

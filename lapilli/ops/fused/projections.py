@@ -1,6 +1,7 @@
 """Products of the same few rows as one kernel: a decoder's q, k and v, or its gate and up.
 
-An RMS norm of the rows may come first. Nothing is rounded between the parts.
+An RMS norm of the rows may come first. Nothing is rounded between the parts, unless all the
+products have `round_inputs` and the device has integer dot products.
 """
 
 import functools
@@ -24,6 +25,7 @@ from lapilli.ops.linear.gemm import VECTOR_ROWS
 from lapilli.ops.linear.tiling import Tiling
 from lapilli.ops.overrides import Overridable
 from lapilli.ops.quantized import gemm as quantized
+from lapilli.ops.quantized import integer_matvec
 from lapilli.ops.quantized.formats import FORMATS, GROUP
 
 KERNEL = Kernel("quantized/projections")
@@ -102,6 +104,17 @@ def forms(b: Builder, m: int, k: int) -> list[Tiling]:
     return [replace(tiling, kernel=KERNEL) for tiling in quantized.matvec_tilings(b, m, k)]
 
 
+def _choose_tiling(b: Builder, products: Sequence[Part], x: Layout, n: int) -> Tiling:
+    (m, k), formats = x.shape, [part.keywords.get("format", "") for part in products]
+    tilings = forms(b, m, k)
+    if all(part.keywords.get("round_inputs") for part in products):
+        tilings = [*integer_matvec.tilings(b, KERNEL, formats, m=m, k=k, n=n), *tilings]
+    by_name = {tiling.name: tiling for tiling in tilings}
+    tiling = by_name[b.choose("projections", list(by_name))]
+    integer_matvec.declare(b, tiling)
+    return quantized.for_formats(b, tiling, *(formats * MOST_PRODUCTS)[:MOST_PRODUCTS])
+
+
 def _lower(b: Builder, *views: Any, parts: Parts) -> None:
     count = len(views) - count_outputs(parts)
     inputs, outputs = views[:count], views[count:]
@@ -111,11 +124,13 @@ def _lower(b: Builder, *views: Any, parts: Parts) -> None:
     x = quantized.in_vec4s(b, strided.reshaped(b, x, x.size // k, k))
     operands = [part.pick(inputs) for part in products]
     norm_weight = norm.pick(inputs)[1] if norm else None
+    tiling = _choose_tiling(b, products, x, sum(y.shape[-1] for y in outputs))
+    if integer_matvec.is_prerounded(tiling):
+        norm_weight, _ = _vectors(b, [norm_weight])
+        eps = norm.keywords["eps"] if norm else None
+        x = integer_matvec.preround(b, tiling, x, norm_weight, eps)
+        norm, norm_weight = None, None
     vectors, starts = _vectors(b, [norm_weight, *(bias for _, _, bias in operands)])
-    candidates = {tiling.name: tiling for tiling in forms(b, x.shape[0], k)}
-    tiling = candidates[b.choose("projections", list(candidates))]
-    formats = [part.keywords.get("format", "") for part in products]
-    tiling = quantized.for_formats(b, tiling, *(formats * MOST_PRODUCTS)[:MOST_PRODUCTS])
 
     buffers: dict[str, Layout | None] = {"x": x, "vectors": vectors}
     push: dict[str, float] = {"m": x.shape[0], "k": k, "x_row": x.strides[0]}
@@ -126,13 +141,13 @@ def _lower(b: Builder, *views: Any, parts: Parts) -> None:
     constants |= {"NORMED": bool(norm), "NORM_WEIGHT": bool(norm_weight)}
     constants["BIASED"] = sum(bool(bias) << i for i, (_, _, bias) in enumerate(operands))
     for i, (_, weight, _) in enumerate(operands):
-        if not moves_in(4 if formats[i] else 8, weight):
+        if not moves_in(4 if "format" in products[i].keywords else 8, weight):
             weight = strided.padded(b, weight, weight.shape[-1], weight.dtype)
         buffers[f"w{i}"] = weight
         push |= {f"n{i}": weight.shape[0], f"row{i}": weight.strides[0], f"bias{i}": starts[i + 1]}
     buffers |= {f"y{i}": y.view(x.shape[0], y.shape[-1]) for i, y in enumerate(outputs)}
     across = sum(ceil_div(y.shape[-1], tiling.columns) for y in outputs)
-    flops = 2.0 * x.size * sum(weight.shape[0] for _, weight, _ in operands)
+    flops = 2.0 * x.shape[0] * k * sum(weight.shape[0] for _, weight, _ in operands)
     groups = across * ceil_div(x.shape[0], tiling.rows)
     b.dispatch(
         tiling.kernel,
@@ -172,6 +187,7 @@ FUSED_PROJECTIONS = register(
         PATTERN.infer,
         functools.partial(reference, PATTERN),
         "each part's, carried through the later ones",
+        arithmetics=("integer_dots",),
         multiplies=True,
     ),
     _lower,

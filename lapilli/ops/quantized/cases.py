@@ -46,8 +46,11 @@ CASES = [
     _product("q6_k", 3, 512, 10, "float16", activation="silu"),
     _product("q4_k", 70, 512, 72, round_inputs=True),
     linear("q8_0", Input((9, 96), "float16", "transposed"), words("q8_0", 5, 96)),
-    # Each format meets the matrix-vector kernel, and then the three kernels for prefill.
-    *(_product(name, 1, 768, 9) for name in FORMATS),
+    _product("q4_k", 8, 4096, 18, round_inputs=True),  # too much for a workgroup to round
+    _product("q6_k", 3, 512, 37, "float16", round_inputs=True),
+    _product("q8_0", 2, 4192, 21, round_inputs=True),
+    # Each format meets both forms of the matrix-vector kernel, and the three kernels for prefill.
+    *(_product(name, 1, 768, 9, round_inputs=True) for name in FORMATS),
     *(_product(name, 19, 512, 21, round_inputs=True) for name in FORMATS),
     _product("q5_k", 4, 4096, 7),
     *(
@@ -60,5 +63,6 @@ CASES = [
     ),
     Case("dequantize", "q6_k", SUBNORMAL_Q6_K, 512, call=_dequantize),
     linear("q6_k", Input((1, 512)), SUBNORMAL_Q6_K),
+    linear("q6_k", Input((1, 512)), SUBNORMAL_Q6_K, round_inputs=True),
     linear("q6_k", Input((19, 512)), SUBNORMAL_Q6_K, round_inputs=True),
 ]

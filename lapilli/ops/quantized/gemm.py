@@ -18,12 +18,12 @@ from lapilli.ops.linear import cooperative
 from lapilli.ops.linear.gemm import has_few_rows, shared_memory_tilings
 from lapilli.ops.linear.tiling import Product, Tiling, dispatch_tiles
 from lapilli.ops.overrides import Overridable
+from lapilli.ops.quantized import integer_matvec
 from lapilli.ops.quantized.code_books import shared_bytes
 from lapilli.ops.quantized.formats import GROUP, kernel_settings
 
 MATVEC = Kernel("quantized/matvec")
 TO_BYTES, INTEGER_DOTS = Kernel("quantized/to_bytes"), Kernel("quantized/integer_dots")
-_MOST_ROWS = 2  # of x, that an invocation's registers hold beside four of the weight
 _GROUP_WORDS = 12  # of a group that `to_bytes.comp` has rounded
 
 
@@ -37,7 +37,12 @@ def candidates(b: Builder, product: Product, format: str) -> list[Tiling]:
     """Return the tilings for a weight in this format, the default first."""
     on_matrices, plain = _dequantizing_tilings(b, product, format)
     if has_few_rows(product):
-        tilings = [*matvec_tilings(b, product.m, product.k), [*on_matrices, *plain][-1]]
+        floats = matvec_tilings(b, product.m, product.k)
+        tilings = [
+            *_integer_matvec_tilings(b, product, format),
+            *floats,
+            [*on_matrices, *plain][-1],
+        ]
     else:
         tilings = [*on_matrices, *_integer_tilings(b, product), *plain]
     return [for_formats(b, tiling, format) for tiling in tilings]
@@ -53,16 +58,33 @@ def for_formats(b: Builder, tiling: Tiling, *formats: str) -> Tiling:
 
 @Overridable
 def matvec_tilings(b: Builder, m: int, k: int) -> list[Tiling]:
-    """Return a matrix-vector tiling for each length of run. Its loop has about four iterations."""
+    """Return the matrix-vector tilings that keep x in floats, one for each length of run.
+
+    An invocation's registers hold a run of each row of x, so more rows take shorter runs.
+    """
     defines = {"SUBGROUP_ARITHMETIC": "1"} if "subgroup_arithmetic" in b.target.features else {}
-    rows, tilings = min(m, _MOST_ROWS), []
-    for words in (2, 4):
-        team = min(max(power_of_two(k // (8 * words)) // 4, 32), b.group_size())
+    rows, tilings = min(power_of_two(m), 8 if b.target.registers > 128 else 4), []  # or it spills
+    runs, largest_team = ((2, 4), 256) if rows <= 2 else ((1,), 64)  # the sums take 8 KiB at most
+    for words in runs:
+        team = min(max(power_of_two(k // (8 * words)) // 4, 32), b.group_size(largest_team))
         constants = {"ROWS": rows, "TEAM": team, "RUN_WORDS": words}
         form = (MATVEC, rows, 4, team, constants, defines)
         name = f"matvec-{8 * words}"
         tilings.append(Tiling(name, *form, terms_per_addition=team, convert_left=left_in_vec4s))
     return tilings
+
+
+def _integer_matvec_tilings(b: Builder, product: Product, format: str) -> list[Tiling]:
+    if product.is_grouped or not product.round_inputs:
+        return []
+    tilings = integer_matvec.tilings(b, MATVEC, [format], m=product.m, k=product.k, n=product.n)
+    return [replace(tiling, convert_left=_left_for_integer_matvec) for tiling in tilings]
+
+
+def _left_for_integer_matvec(b: Builder, tiling: Tiling, product: Product) -> Layout:
+    integer_matvec.declare(b, tiling)
+    x = in_vec4s(b, product.left)
+    return integer_matvec.preround(b, tiling, x) if integer_matvec.is_prerounded(tiling) else x
 
 
 def in_vec4s(b: Builder, x: Layout) -> Layout:

@@ -12,7 +12,7 @@ from lapilli.ops.fused import projections
 from lapilli.ops.linear.gemm import VECTOR_ROWS, gemm
 from lapilli.ops.linear.tiling import Product, Tiling
 from lapilli.ops.quantized import gemm as quantized
-from lapilli.ops.quantized import unpack
+from lapilli.ops.quantized import integer_matvec, unpack
 from lapilli.ops.software.lanes import address_lanes, shuffle_lanes
 
 MATVEC = Kernel("quantized/addressed", "software/quantized_matvec.comp")
@@ -40,7 +40,7 @@ def _matvec_tilings(b: Builder, m: int, k: int) -> list[Tiling]:
         constants,
         convert_left=quantized.left_in_vec4s,
     )
-    found = [alone, *quantized.matvec_tilings.usual(b, m, k)]
+    found = [alone, *quantized.matvec_tilings.usual(b, min(m, 2), k)]
     if address_lanes(b.target) != _LANES:
         return found
     # Only the experts of a prompt bring more rows. There the loads of x cost more than the spills.
@@ -48,6 +48,12 @@ def _matvec_tilings(b: Builder, m: int, k: int) -> list[Tiling]:
     constants = {"ROWS": rows, "COLUMNS": columns, "RUN_WORDS": 1}
     addressed = Tiling("matvec-addressed", MATVEC, rows, columns, _LANES, constants, {}, _LANES)
     return [replace(addressed, convert_left=quantized.left_in_vec4s), *found]
+
+
+@integer_matvec.tilings.on_processors
+def _integer_matvec_tilings(b: Builder, *operands: object, **sizes: int) -> list[Tiling]:
+    """A software driver gains nothing by integer dot products."""
+    return []
 
 
 @projections.forms.on_processors

@@ -1,5 +1,5 @@
 // expert_glu for a few tokens, in one dispatch. A workgroup takes one pair of a token and an expert,
-// and four rows of that expert's gate and up weights. It reads no other expert.
+// and each of its teams four rows of that expert's gate and up weights. It reads no other expert.
 #version 450
 #include "include/common.glsl"
 
@@ -38,18 +38,24 @@ mat2x4 load_dense8(Row row, uint i, uint within) {
 
 uint x_start;
 vec4 load_x4(Row row, uint i, uint k, uint within) { return READ_VEC4(0, x, row, x_start + k, within); }
+uvec4 load_prerounded(uint i, uint index) { return uvec4(0); }  // x never is
 
 void main() {
     load_code_books();
-    uint across = ceil_div(push.n, 4u), pair = GROUP / across, column = GROUP % across * 4u;
+    const uint TILE_N = 4u * GROUP_SIZE / TEAM;
+    uint across = ceil_div(push.n, TILE_N), pair = GROUP / across, column = GROUP % across * TILE_N + 4u * TEAM_INDEX;
     uint expert = checked_expert_of(pair), groups = push.k / 32u;
     x_start = pair / push.top_k * push.x_row + pair % push.top_k * push.x_slot;
+#ifdef INTEGER_DOTS
+    round_x(push.k);
+#endif
 
     vec4 gates[SUMS], ups[SUMS];
     dot_products(gates, Row(0u, FORMAT, 0u, groups), WeightRows(expert * push.weight_expert, push.weight_row, column, push.n), 0u, groups);
     dot_products(ups, Row(1u, FORMAT1, 0u, groups), WeightRows(expert * push.up_expert, push.up_row, column, push.n), 0u, groups);
-    vec4 gate = team_sum(gates[0]), up = team_sum(ups[0]);
-    if (LANE == 0u) {
+    uint s;
+    vec4 gate = reduce_for_store(gates, 0u, s), up = reduce_for_store(ups, 0u, s);
+    if (s == 0u && column < push.n) {
         uint feature = expert * push.n + column, count = push.n - column;
         if (bias_present) gate += bias_load4(feature, 1u, count);
         if (up_bias_present) up += up_bias_load4(feature, 1u, count);

@@ -1,4 +1,4 @@
-// expert_linear for a few tokens, in one dispatch. A workgroup computes four columns of a row of y,
+// expert_linear for a few tokens, in one dispatch. A team computes four columns of a row of y,
 // and reads only the experts that this row needs. With `scores` those are all of a token's: their
 // rows are short, so the invocations share them as if they were one long row.
 #version 450
@@ -25,32 +25,65 @@ INOUT(7, fault)
 WEIGHT_WORDS(weight)
 mat2x4 load_dense8(Row row, uint i, uint within) { return READ_VEC8(1, weight, row, i, within); }
 
+uint y_row, slots;  // y's row is a sum over so many of the token's experts
+
+uint x_row_start(uint slot) {
+    uint pair = y_row * slots + slot;
+    return pair / push.top_k * push.x_row + pair % push.top_k * push.x_slot;
+}
+
+// A step of the loop takes a group of 32 weights, or with floats a part of one.
+#ifdef INTEGER_DOTS
+const uint LANES_PER_GROUP = 1;
+uvec4 load_prerounded(uint i, uint index) { return uvec4(0); }  // x never is
+
+vec4 load_x4(Row row, uint i, uint k, uint within) {
+    return READ_VEC4(0, x, row, x_row_start(k / push.k) + k % push.k, within);
+}
+
+void accumulate_step(inout vec4 sums[SUMS], Row row, WeightRows rows, uint slot, uint group) {
+    accumulate_pair(sums, row, rows, group, slot * row.groups + group);
+}
+#else
+#define MEMBER LANE
 uint x_start;
 vec4 load_x4(Row row, uint i, uint k, uint within) { return READ_VEC4(0, x, row, x_start + k, within); }
 
+void accumulate_step(inout vec4 sums[SUMS], Row row, WeightRows rows, uint slot, uint group) {
+    uint within = LANE % LANES_PER_GROUP * 4u * RUN_WORDS;
+    x_start = x_row_start(slot);
+    accumulate_run(sums, row, rows, group, within);
+    accumulate_run(sums, row, rows, group, within + 16u);
+}
+#endif
+
 void main() {
     load_code_books();
-    uint across = ceil_div(push.n, 4u), y_row = GROUP / across;
-    uint column = GROUP % across * 4u, count = push.n - column;
-    uint slots = scores_present ? push.top_k : 1u, groups = push.k / 32u;
-    uint within = LANE % LANES_PER_GROUP * 4u * RUN_WORDS;
-    Row row = Row(0u, FORMAT, 0u, groups);
+    const uint TILE_N = 4u * GROUP_SIZE / TEAM;
+    uint across = ceil_div(push.n, TILE_N), groups = push.k / 32u;
+    uint column = GROUP % across * TILE_N + 4u * TEAM_INDEX, count = left(push.n, column);
+    y_row = GROUP / across;
+    slots = scores_present ? push.top_k : 1u;
+#ifdef INTEGER_DOTS
+    round_x(slots * push.k);
+#endif
 
-    vec4 sum = vec4(0);
-    [[dont_unroll]] for (uint item = LANE / LANES_PER_GROUP; item < slots * groups; item += TEAM / LANES_PER_GROUP) {
+    vec4 sums[SUMS];
+    sums[0] = vec4(0);
+    [[dont_unroll]] for (uint item = MEMBER / LANES_PER_GROUP; item < slots * groups; item += TEAM / LANES_PER_GROUP) {
         uint slot = item / groups, group = item - slot * groups, pair = y_row * slots + slot;
         uint expert = checked_expert_of(pair);
-        x_start = pair / push.top_k * push.x_row + pair % push.top_k * push.x_slot;
         WeightRows rows = WeightRows(expert * push.weight_expert, push.weight_row, column, push.n);
         vec4 part[SUMS];
         part[0] = vec4(0);
-        if (bias_present && group == 0u && within == 0u) part[0] = bias_load4(expert * push.n + column, 1u, count);
-        accumulate_run(part, row, rows, group, within);
-        accumulate_run(part, row, rows, group, within + 16u);
-        sum += scores_present ? as_factor(scores_load(pair)) * part[0] : part[0];
+        bool adds_bias = bias_present && group == 0u && MEMBER % LANES_PER_GROUP == 0u;
+        if (adds_bias) part[0] = bias_load4(expert * push.n + column, 1u, count);
+        accumulate_step(part, Row(0u, FORMAT, 0u, groups), rows, slot, group);
+        sums[0] += scores_present ? as_factor(scores_load(pair)) * part[0] : part[0];
     }
-    sum = team_sum(sum);
-    if (LANE == 0u) {
+    uint s;
+    vec4 sum = reduce_for_store(sums, 0u, s);
+    if (s == 0u) {
         if (residual_present) sum += residual_load4(y_row * push.n + column, 1u, count);
         y_store4(y_row * push.n + column, 1u, count, sum);
     }

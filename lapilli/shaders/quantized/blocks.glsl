@@ -21,8 +21,8 @@ layout(constant_id = 41) const uint RUN_WORDS = 4;  // 1, 2 or 4
 #define IS(code) (USES(code) && row.format == code)
 
 // Whether each half of a group has a scale of its own.
-const bool TWO_SCALES = FORMAT == Q2_K || FORMAT == Q3_K || FORMAT == Q6_K
-                     || FORMAT == IQ1_M || FORMAT == IQ2_XS || FORMAT == IQ2_S;
+#define HAS_TWO_SCALES(code) (code == Q2_K || code == Q3_K || code == Q6_K || code == IQ1_M || code == IQ2_XS || code == IQ2_S)
+const bool TWO_SCALES = HAS_TWO_SCALES(FORMAT);
 
 // These formats' quants are signed bytes, and they have no offset.
 bool has_signed_quants(uint format) {

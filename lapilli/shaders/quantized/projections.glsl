@@ -24,6 +24,33 @@ vec4 load_x4(Row row, uint i, uint k, uint within) {
     return NORM_WEIGHT ? v * READ_VEC4(1, vectors, row, k, within) : v;
 }
 
+#if defined(INTEGER_DOTS)
+uvec4 load_prerounded(uint i, uint index) { return x_bits4(min(first_row + i, push.m - 1u) * push.x_row + 4u * index, 1u, 4u); }
+
+// Here x is read once by the whole workgroup, and not by each team.
+shared float subgroup_squares[ROWS * SUBGROUPS];
+
+void round_x_and_share_squares() {
+    UNROLL for (uint i = 0; i < ROWS; i++) squares[i] = 0.0;
+    round_x(push.k);
+    if (!NORMED) return;
+    UNROLL for (uint i = 0; i < ROWS; i++) {
+        float sum = subgroupAdd(squares[i]);
+        if (subgroupElect()) subgroup_squares[i * SUBGROUPS + gl_SubgroupID] = sum;
+    }
+    barrier();
+}
+
+// Returns the sum of the squares of the row of x that belongs to sum s.
+vec4 row_squares(vec4 square_sums[SUMS], uint round, uint s) {
+    float sum = 0.0;
+    for (uint other = 0; other < SUBGROUPS; other++) sum += subgroup_squares[s % ROWS * SUBGROUPS + other];
+    return vec4(sum);
+}
+#else
+vec4 row_squares(vec4 square_sums[SUMS], uint round, uint s) { return reduce_for_store(square_sums, round, s); }
+#endif
+
 uint sum_numbers[STORE_ROUNDS];  // for each round, the s that reduce_for_store() gave this invocation
 
 // Computes this team's columns of one product, with the norm and the bias. The weight has n rows that
@@ -36,7 +63,7 @@ void project(out vec4 results[STORE_ROUNDS], uint weight, uint format, uint colu
     UNROLL for (uint round = 0; round < STORE_ROUNDS; round++) {
         uint s;
         vec4 sum = reduce_for_store(sums, round, s);
-        if (NORMED) sum = op_divide(sum, op_sqrt(reduce_for_store(square_sums, round, s) / float(push.k) + push.eps));
+        if (NORMED) sum = op_divide(sum, op_sqrt(row_squares(square_sums, round, s) / float(push.k) + push.eps));
         uint j = column + min(s, SUMS - 1u) / ROWS * 4u;
         bool has_bias = ((BIASED >> weight) & 1u) != 0u;
         results[round] = has_bias ? sum + vectors_load4(bias + j, 1u, left(n, j)) : sum;
@@ -62,6 +89,9 @@ void main() {
     uint start1 = ceil_div(push.n0, TILE_N), start2 = start1 + ceil_div(push.n1, TILE_N);  // w1's first tile, and w2's
     uint column = (tile - (tile < start1 ? 0u : tile < start2 ? start1 : start2)) * TILE_N + TEAM_INDEX * COLUMNS;
     first_row = GROUP % tiles_m * ROWS;
+#if defined(INTEGER_DOTS)
+    round_x_and_share_squares();
+#endif
     vec4 results[STORE_ROUNDS], ups[STORE_ROUNDS];
     if (!y1_present || tile < start1) {
         project(results, 0u, FORMAT, column, push.n0, push.row0, push.bias0);

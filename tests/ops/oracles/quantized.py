@@ -40,6 +40,16 @@ def _three(x, norm, first, second, third, first_bias, third_bias):
     )
 
 
+def _three_rounded(x, norm, first, second, third, bias):
+    x = functional.rms_norm(x, norm.shape, norm, 1e-5)
+    return _linear("q4_k", x, first, bias), _linear("q5_0", x, second), _linear("q6_k", x, third)
+
+
+def _gated_rounded(x, norm, gate, up):
+    x = functional.rms_norm(x, norm.shape, norm, 1e-5)
+    return functional.silu(_linear("q4_0", x, gate)) * _linear("q4_0", x, up)
+
+
 def _projections(formats, x, *weights):
     return [_linear(format, x, words) for format, words in zip(formats, weights, strict=True)]
 
@@ -77,6 +87,8 @@ ORACLES = {
     "quantized_embedding": lambda format, at, words, width: _unpacked(format, words, width)[at],
     "quantized_linear": _linear,
     "fused_projections_three": _three,
+    "fused_projections_three_rounded": _three_rounded,
+    "fused_projections_gated_rounded": _gated_rounded,
     "fused_projections_gated": lambda x, gate, up: functional.silu(x @ gate.T) * (x @ up.T),
     **{
         "_".join(["fused_projections", *formats]): functools.partial(_projections, formats)
