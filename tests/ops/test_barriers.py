@@ -50,11 +50,14 @@ def barriers_of(kernel):
     return places
 
 
+# No card runs a software driver's kernels. They have only the barriers of shared includes.
 KERNELS = {
     kernel.file: kernel
     for path in sorted(SHADERS.rglob("*.comp"))
     for kernel in [Kernel(path.stem, path.relative_to(SHADERS).as_posix())]
-    if barriers_of(kernel) and kernel.file not in WITHOUT_BARRIERS
+    if barriers_of(kernel)
+    and kernel.file not in WITHOUT_BARRIERS
+    and path.parent.name != "software"
 }
 PLACES = sorted({place for kernel in KERNELS.values() for place in barriers_of(kernel)})
 
