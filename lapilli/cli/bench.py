@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from lapilli import ArgumentError
@@ -22,6 +23,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="real sizes and whole models, checked, in five minutes at most",
     )
     kinds.add_argument("--memory", action="store_true", help="memory-bound ops, beside a copy")
+    parser.add_argument(
+        "--gguf",
+        type=Path,
+        metavar="FILE",
+        help="with --card: time this model first, beside llama-bench if that is on the PATH",
+    )
     parser.add_argument("--rounds", type=int, default=9, help="samples for each median (9)")
     parser.add_argument(
         "--gpu-defaults", action="store_true", help="use a GPU's kernels on any device"
@@ -33,6 +40,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.rounds < 1:
         raise ArgumentError(f"bench: --rounds must be at least 1, not {arguments.rounds}")
+    if arguments.gguf and not arguments.card:
+        raise ArgumentError("bench: --gguf needs --card")
     with common.open_engine_to_time(arguments) as engine:
         if arguments.gpu_defaults:
             report.pose_as_gpu(engine)

@@ -31,7 +31,7 @@ TIMED = ("Q8_0", "Q4_0")
 PROMPT, TOKENS, CONTEXT = 64, 32, 512
 _ON_THE_DEVICE = ("-ngl", "99", "-dev", "Vulkan0")
 _ENVIRONMENT = {"GGML_VK_VISIBLE_DEVICES": "0"}
-_STUB_TOKENS = 400
+_STUB_TOKENS, _STUB_PROMPTS = 400, 51
 _MIXED = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s")
 # The repository of each Q8_0 file, and llama.cpp's name for its pre-tokenizer.
 PUBLISHED = {
@@ -105,15 +105,23 @@ def published_file(name: str) -> Path:
     return path
 
 
+def _prompts_for(tokens: int) -> int:
+    """A stub card takes a millisecond for a prompt, so there both sides give a median of many."""
+    return _STUB_PROMPTS if tokens == _STUB_TOKENS else 1
+
+
 def measure_rates(path: Path, tokens: int, clock: Callable[[], float]) -> dict[str, float]:
     start = clock()
     model = TextGenerator.from_pretrained(path, context=CONTEXT)
     model.generate("The capital of France is", max_tokens=1)
     found = {"first": clock() - start}
-    for first in (100, 101):  # the first round records the program
+    seconds = []
+    for first in range(100, 101 + _prompts_for(tokens)):
         start = clock()
         model.generate(list(range(first, first + PROMPT)), max_tokens=1)
-    found["prompt"], start = PROMPT / (clock() - start), clock()
+        seconds.append(clock() - start)
+    found["prompt"] = PROMPT / statistics.median(seconds[1:])  # the first records the program
+    start = clock()
     model.tokenizer.end_tokens = frozenset()  # llama-bench does not stop early either
     made = model.generate([504], max_tokens=tokens, speculate=False).tokens
     found["generation"] = len(made) / (clock() - start)
@@ -133,10 +141,15 @@ def our_rates(
 
 
 def their_rates(path: Path, tokens: int, card: str | None) -> dict[str, float]:
-    options = ("-p", PROMPT, "-n", tokens, "-r", 1, "-o", "jsonl", *_ON_THE_DEVICE)
-    lines = llama("bench", "-m", path, *options, card=card).splitlines()
-    prompt, generation = (json.loads(line)["avg_ts"] for line in lines if line.startswith("{"))
-    return {"their prompt": prompt, "their generation": generation}
+    def rate(*test: object) -> float:
+        lines = llama("bench", "-m", path, *test, "-o", "jsonl", *_ON_THE_DEVICE, card=card)
+        (line,) = (line for line in lines.splitlines() if line.startswith("{"))
+        return statistics.median(json.loads(line)["samples_ts"])
+
+    return {
+        "their prompt": rate("-p", PROMPT, "-n", 0, "-r", _prompts_for(tokens)),
+        "their generation": rate("-p", 0, "-n", tokens, "-r", 1),
+    }
 
 
 def rates(path: Path, tokens: int, card: str | None) -> dict[str, float]:

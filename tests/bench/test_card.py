@@ -1,5 +1,7 @@
 import json
 import math
+import os
+import sys
 import time
 from dataclasses import replace
 from types import SimpleNamespace
@@ -8,7 +10,7 @@ import numpy as np
 import pytest
 
 from lapilli.bench import baselines, workloads
-from lapilli.bench.card import decoder, networks, run, trials
+from lapilli.bench.card import decoder, llama_cpp, loads, networks, run, trials
 from lapilli.bench.card.peer import Peer
 from lapilli.cli.main import main
 from lapilli.models.families import bert, resnet
@@ -92,6 +94,78 @@ def test_a_mixture_of_experts_is_cut_to_the_card_and_counts_its_active_weights(g
     if layers == 40:  # the model's name gives its weights: 35 billion, of which 3 are active
         assert round(sum(math.prod(t.shape) for t in source.tensors.values()) / 1e9) == 35
         assert trial.flops / 2 == pytest.approx(3e9, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    "load", [loads.Load("", 20, is_prompt=True), loads.BATCH, loads.Load("", 40)], ids=str
+)
+def test_a_load_does_the_rows_that_it_counts_at_every_call(one_engine, load):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 99, "head_dim": 16}
+    config = replace(decoder.LLAMA_7B, num_layers=2, num_heads=2, num_kv_heads=1, **sizes)
+    work = load.work(decoder.Shape("small", config).source(), one_engine)
+    work()
+    with one_engine.record("none") as trace:
+        work(), work()
+    rows = [op.outputs[0].shape[0] for op in trace.ops if op.contract.name == "quantized_embedding"]
+    assert rows == ([32, 1] if load.is_prompt else [load.rows]) * 2  # a chunk is padded
+
+
+def test_a_card_gets_as_many_layers_of_llama_8b_as_it_can_fill_in_time():
+    card = SimpleNamespace(
+        device=SimpleNamespace(is_software=False),
+        memory=lambda: SimpleNamespace(budget_bytes=12 * 2**30),
+    )
+    prompt, batch, long = decoder.llama_8b_trials(card, 30e12)
+    assert prompt.flops == pytest.approx(2 * 512 * 31 * 218.1e6, rel=0.01)
+    assert batch.flops == pytest.approx(2 * 8 * 7.505e9, rel=0.01)
+    assert long.nbytes - batch.nbytes == (4096 - 8) * 128 * 2**10  # the cache, in float16
+    assert decoder.llama_8b_trials(card, 2e12)[2].name.endswith("4,096, 4 of its layers")
+
+
+def test_a_long_context_is_not_filled_without_the_time(one_engine):
+    (result,) = measured(one_engine, [replace(SMALL[0], setup_flops=1e12)], seconds=300)
+    assert result["verdict"] == "skipped: no time left"
+
+
+# It prints the fields that we read as llama.cpp 9222 does, and goes wrong on a long context.
+LLAMA_BENCH = """#!{python}
+import json, sys, time
+if "-d" in sys.argv:
+    {trouble}
+row = dict(build_number=9222, backends="Vulkan", gpu_info="A card", cpu_info="A processor")
+print(json.dumps(row | dict(n_gen=int(sys.argv[sys.argv.index("-n") + 1]), samples_ns=[64e6])))
+"""
+
+
+@pytest.mark.skipif(os.name == "nt", reason="the program is a script with a shebang")
+@pytest.mark.parametrize(
+    ("trouble", "seconds", "said"),
+    [
+        ("sys.exit('no memory')", 60, "failed on a token after 4,096 with status 1: no memory"),
+        ("print('a table'); sys.exit()", 60, "gave no result for a token after 4,096"),
+        pytest.param("time.sleep(60)", 5, "did not finish", marks=pytest.mark.thorough),
+    ],
+)
+def test_llama_bench_keeps_its_results_when_a_later_test_goes_wrong(
+    tmp_path, monkeypatch, trouble, seconds, said
+):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    every = [loads.TOKEN, loads.PROMPT, loads.BATCH, loads.LONG]
+    assert llama_cpp.measure(tmp_path, every) == ({}, "llama-bench was not found on the PATH")
+    program = tmp_path / "llama-bench"
+    program.write_text(LLAMA_BENCH.format(python=sys.executable, trouble=trouble))
+    program.chmod(0o755)
+    theirs = llama_cpp.measure(tmp_path, every, seconds)
+    assert theirs.seconds == pytest.approx({loads.TOKEN: 0.002, loads.PROMPT: 0.064})
+    assert theirs.said.startswith(f"llama.cpp 9222 (Vulkan) on A card; it {said}")
+
+
+def test_a_gguf_file_must_exist_and_needs_the_card_option(tmp_path, capsys):
+    path = str(tmp_path / "absent.gguf")
+    assert main(["bench", "--gguf", path]) == main(["bench", "--card", "--gguf", path]) == 2
+    first, *_, second = capsys.readouterr().err.splitlines()
+    assert "--gguf needs --card" in first
+    assert f"there is no file {path}" in second
 
 
 def test_no_trial_starts_without_the_time_to_end(one_engine):

@@ -1,17 +1,14 @@
-"""One token of models of Llama-2-7B's and Qwen3.5-35B-A3B's shapes, with random Q4_0 weights."""
+"""Decoders with random weights, in the shapes of Llama-2-7B, Qwen3.5-35B-A3B and Llama-3.1-8B."""
 
-import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lapilli import Engine
+from lapilli.base.integers import ceil_div
+from lapilli.bench.card.loads import BATCH, LONG, PROMPT, TOKEN, Load
 from lapilli.bench.card.trials import Ready, Trial
-from lapilli.generate.request import Event
-from lapilli.generate.specs import RecurrentState
-from lapilli.models import TextGenerator
-from lapilli.models.experts import ExpertsConfig, expert_weights
+from lapilli.models.experts import ExpertsConfig
 from lapilli.models.families.llama import Llama, LlamaConfig
 from lapilli.models.families.qwen3_5 import DeltaNetConfig, Qwen35Config, Qwen35Moe
 from lapilli.models.loading import DecoderSource, random_decoder
@@ -57,9 +54,11 @@ QWEN3_5_35B = Qwen35Config(
         shared_intermediate_size=512,
     ),
 )
-FORMAT, _CONTEXT = "q4_0", 128
+FORMAT, MIXED = "q4_0", "q4_k_m"
 _SPARE_BYTES = 2**30  # for the cache, a step's work, and the model that is checked
 _FEW_EXPERTS, _FEW_TOKENS = 16, 256
+_LOADS = (PROMPT, BATCH, LONG)
+_PREFILL_SECONDS = 4.0  # that a long context may take to fill, at the card's float32 limit
 
 
 def in_q4_k_m(config: LlamaConfig) -> DecoderSource:
@@ -70,15 +69,27 @@ def in_q4_k_m(config: LlamaConfig) -> DecoderSource:
 class Shape(NamedTuple):
     name: str
     config: LlamaConfig
+    format: str = FORMAT
 
     def source(self) -> DecoderSource:
+        if self.format == MIXED:
+            return in_q4_k_m(self.config)
         family = Qwen35Moe if isinstance(self.config, Qwen35Config) else Llama
-        return random_decoder(self.config, FORMAT, family)
+        return random_decoder(self.config, self.format, family)
 
     def with_layers(self, count: int) -> "Shape":
         if count >= self.config.num_layers:
             return self
-        return Shape(f"{self.name}, {count} of its layers", replace(self.config, num_layers=count))
+        config = replace(self.config, num_layers=count)
+        return Shape(f"{self.name}, {count} of its layers", config, self.format)
+
+    def narrowed(self) -> "Shape":
+        """Two layers of a quarter of the width, whose prompt has a quick float64 reference."""
+        config = self.config
+        sizes = ("hidden_size", "intermediate_size", "num_heads", "num_kv_heads")
+        quarters: dict[str, Any] = {name: ceil_div(getattr(config, name), 4) for name in sizes}
+        config = replace(config, num_layers=2, vocab_size=_FEW_TOKENS, **quarters)
+        return Shape(f"{self.name}, 2 layers of a quarter of its width", config, self.format)
 
     def smallest(self) -> "Shape":
         """A model with the same kernels: a layer of each kind, few experts and few tokens."""
@@ -100,51 +111,38 @@ def decoder_trials(engine: Engine) -> list[Trial]:
     return [decoder_trial(shape.with_layers(_layers_in(room, shape))) for shape in (LLAMA, QWEN)]
 
 
+def llama_8b_trials(engine: Engine, float32_limit: float) -> list[Trial]:
+    """These are cut to the layers that fit, and whose long context the card fills in good time."""
+    shapes = {load: Shape(f"Llama-3.1-8B, {load.name}", LLAMA_8B, MIXED) for load in _LOADS}
+    if engine.device.is_software:
+        return [decoder_trial(shape.narrowed(), load) for load, shape in shapes.items()]
+    for_a_layer = LONG.setup_flops(shapes[LONG].with_layers(2).source())
+    quick = int(_PREFILL_SECONDS * float32_limit / for_a_layer)
+    layers = min(quick, _layers_in(engine.memory().budget_bytes - _SPARE_BYTES, shapes[LONG]))
+    return [decoder_trial(s.with_layers(max(layers, 2)), load) for load, s in shapes.items()]
+
+
 def _layers_in(room: int, shape: Shape) -> int:
     """The pool may round each weight up by a 64th, and a recurrent layer also keeps states."""
     one, two = (shape.with_layers(count).source().weight_bytes() for count in (1, 2))
     return max(1 + int((room / 1.05 - one) // (two - one)), 1)
 
 
-def decoder_trial(shape: Shape) -> Trial:
-    """A token reads its chosen experts and the other weights, and reads and writes each state."""
-    source, experts = shape.source(), getattr(shape.config, "experts", None)
-    shares = {name: 1.0 for name in source.tensors if "embed" not in name}
-    if experts is not None:
-        shares |= dict.fromkeys(expert_weights(source.decoder), experts.top_k / experts.num_experts)
-    read = [(source.tensors[name], share) for name, share in shares.items()]
-    flops = sum(2.0 * share * math.prod(tensor.shape) for tensor, share in read)
-    nbytes = sum(int(share * tensor.nbytes) for tensor, share in read)
-    for spec in source.decoder.cache_specs():
-        if isinstance(spec, RecurrentState):
-            nbytes += 2 * 4 * sum(map(math.prod, spec.shapes))
-    return Trial(shape.name, FORMAT, flops, nbytes, partial(_prepare, shape))
+def decoder_trial(shape: Shape, load: Load = TOKEN) -> Trial:
+    source, prepare = shape.source(), partial(_prepare, shape, load)
+    return Trial(shape.name, shape.format, *load.cost(source), prepare, load.setup_flops(source))
 
 
-def _stepper(shape: Shape, engine: Engine) -> Callable[[], None]:
-    """Make a function that generates one token, and starts again when the context is full."""
-    model = TextGenerator(shape.source(), engine, context=_CONTEXT, parallel=1)
-    request, scheduler = model.request([1], max_tokens=_CONTEXT, speculate=False), model.scheduler
-
-    def check(event: Event) -> None:
-        if event.error:
-            raise event.error
-
-    def step() -> None:
-        if not scheduler.has_work:
-            scheduler.submit([request], check)
-        scheduler.step()
-
-    return step
-
-
-def _prepare(shape: Shape, engine: Engine) -> Ready:
+def _prepare(shape: Shape, load: Load, engine: Engine) -> Ready:
     def is_right() -> bool:
-        step = _stepper(shape.smallest(), engine)
-        step()
+        is_narrow = shape.config.vocab_size <= _FEW_TOKENS
+        small = shape.smallest() if load == TOKEN else shape if is_narrow else shape.narrowed()
+        work = load.work(small.source(), engine)
+        work()
         with engine.record() as trace:
-            step()  # on a card, this one was queued before the trace began
-            step()
+            # On a card, the next step of generation was queued before the trace began.
+            for _ in range(1 if load.is_prompt else 2):
+                work()
         return bool(trace.check().ok)
 
-    return Ready(_stepper(shape, engine), is_right, None)
+    return Ready(load.work(shape.source(), engine), is_right, None)

@@ -7,7 +7,7 @@ from typing import Any
 
 from lapilli import Engine, LimitError, OutOfMemoryError
 from lapilli.bench import baselines, rows, timing, workloads
-from lapilli.bench.card.decoder import decoder_trials
+from lapilli.bench.card.decoder import decoder_trials, llama_8b_trials
 from lapilli.bench.card.networks import network_trials
 from lapilli.bench.card.peer import Peer
 from lapilli.bench.card.trials import Ready, Trial, op_trial
@@ -17,6 +17,7 @@ from lapilli.ops.linear.cooperative import matrix_constants
 SECONDS = 240.0  # no trial starts that might end after this
 _MATRIX = "matrix limit"
 _TRIAL_SECONDS = 20.0  # for a trial's data, pipelines and check, which no rate tells
+_DISK_BYTES_PER_SECOND = 2e8
 _PESSIMISM = 10  # a kernel may reach only a tenth of its limit
 _FLOPS_FOR_EACH_SAMPLE = 2e11  # of the card's rate, for each sample in a batch
 Limits = Mapping[str, float | None]
@@ -45,7 +46,8 @@ def trials_for(engine: Engine, limits: Limits) -> list[Trial]:
     most = min(by_speed, engine.device.limits.memory_bytes / 2**27)
     batch = next((size for size in (32, 8) if size <= most), 1)
     ops = [op_trial(workload) for workload in workloads.for_a_card(batch)]
-    return [*ops[:5], *decoder_trials(engine), *network_trials(batch), *ops[5:]]
+    decoders = [*decoder_trials(engine), *llama_8b_trials(engine, limits["float32"] or 0)]
+    return [*ops[:5], *decoders, *network_trials(batch), *ops[5:]]
 
 
 def measure_trials(
@@ -67,8 +69,12 @@ def measure_trials(
             "bytes": trial.nbytes,
             "bound": bound,
         }
+        if trial.llama_cpp_seconds is not None:
+            result["llama_cpp_seconds"] = trial.llama_cpp_seconds
         run_seconds = _PESSIMISM * max(least, trial.flops / (limits["float32"] or 1))
-        affordable = int((deadline - time.monotonic() - _TRIAL_SECONDS) / run_seconds) - 5
+        setup_seconds = _TRIAL_SECONDS + trial.setup_bytes / _DISK_BYTES_PER_SECOND
+        setup_seconds += _PESSIMISM * trial.setup_flops / (limits["float32"] or 1)
+        affordable = int((deadline - time.monotonic() - setup_seconds) / run_seconds) - 5
         if affordable < 1:
             yield result | {"verdict": "skipped: no time left"}
             continue
@@ -76,7 +82,9 @@ def measure_trials(
             ready, repeats = trial.prepare(engine), min(rounds, affordable)
             seconds = timing.interleaved(engine, {"": ready.work}, repeats)[""]
             result |= {"seconds": seconds, "share_of_limit": least / seconds}
-            result["verdict"] = "right" if ready.is_right() else "WRONG"
+            result["verdict"] = "not checked"
+            if ready.is_right is not None:
+                result["verdict"] = "right" if ready.is_right() else "WRONG"
             result |= _in_pytorch(peer, ready, repeats) if peer else {}
             del ready  # its matrices make room for the next
         except (LimitError, OutOfMemoryError) as error:

@@ -19,7 +19,7 @@ class Ready(NamedTuple):
     """A trial with its data on the device."""
 
     work: Work
-    is_right: Callable[[], bool]
+    is_right: Callable[[], bool] | None  # None if it cannot be checked in the time
     in_pytorch: Callable[[Any], Work] | None  # given a `Peer`
 
 
@@ -30,6 +30,9 @@ class Trial:
     flops: float
     nbytes: int  # the least that must move: each input and output once
     prepare: Callable[[Engine], Ready]
+    setup_flops: float = 0.0  # of what `prepare` computes, such as a long context
+    setup_bytes: int = 0  # that `prepare` reads from a file
+    llama_cpp_seconds: float | None = None
 
 
 def op_trial(workload: Workload) -> Trial:

@@ -72,7 +72,7 @@ class Tokenizer:
             ids = self.encode(prompt, context)
         elif is_list and len(prompt) > context and not isinstance(prompt[0], Mapping):
             raise _too_long(f"{len(prompt)} tokens", context)
-        elif is_list and all(isinstance(item, numbers.Integral) for item in prompt):
+        elif is_list and all(issubclass(kind, numbers.Integral) for kind in set(map(type, prompt))):
             ids = list(map(int, prompt))
         elif is_conversation(prompt):
             ids = self.encode_chat(prompt, context, **chat_options)

@@ -189,7 +189,7 @@ def checked_tools(tools: Any) -> tuple[list[dict[str, Any]], dict[str, Tool]]:
                 "which transformers.utils.get_json_schema(function) can make"
             )
     listed, by_name = [], {}
-    for index, entry in enumerate(plain_json(tools or [], "tools")):
+    for index, entry in enumerate(plain_json(tools, "tools") if tools else ()):
         function = entry.get("function") if isinstance(entry, dict) else None
         if not isinstance(function, dict) or entry.get("type", "function") != "function":
             raise ArgumentError(
