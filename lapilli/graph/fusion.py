@@ -191,13 +191,14 @@ def fuse_rope_write(rewriter: Rewriter, keys: Node) -> None:
         return
     readers = rewriter.readers(positions)
     place = readers.index(keys)
+    first = [rotation, _Member(write, write.inputs, write.result)]
     for node in readers[place + 1 : place + 2] + readers[max(place - 1, 0) : place]:
         if _rotates_tokens(node) and node.inputs[1:] == keys.inputs[1:]:
-            first = [rotation, _Member(write, write.inputs, write.result)]
             for cast in _casts_of(rewriter, node.result):
                 rest = map(_by_token, [_Member(node, node.inputs, node.result), *cast])
                 if _merge(rewriter, rope_write.PATTERN.name, [*first, *rest], write):
                     return
+    _merge(rewriter, rope_write.PATTERN.name, first, write)
 
 
 def _is_same_view(first: Value | None, second: Value) -> bool:

@@ -138,6 +138,12 @@ LINEARS = [
 _POSITIONS, _SLOTS = Input((3, 1), "int32", low=0, high=99), Input((3,), "int32", values=[5, -1, 2])
 ROPE_WRITES = [
     *_cases(
+        "keys",
+        "fused_rope_write",
+        [_rope(1, 2, None), _part("cache_write", 0, 5, 3, 4)],
+        (Input((2, 4, 64), "float16"), Input((3, 2, 16)), _POSITIONS, Input((3, 2, 16)), _SLOTS),
+    ),
+    *_cases(
         "rounded",
         "fused_rope_write",
         [

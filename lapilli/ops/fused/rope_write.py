@@ -27,7 +27,8 @@ def _fits_kernel(match: Match, inputs: Sequence[Any]) -> bool:
 
     A cache in q8_0 is left out, since its blocks of 32 cut across the pairs.
     """
-    keys, write, queries = (match.parts[role] for role in ("keys", "write", "queries"))
+    keys, write = match.parts["keys"], match.parts["write"]
+    queries = match.parts.get("queries", keys)
     if write.operands[0] != 0 or 0 in (*keys.operands, *queries.operands, *write.operands[1:]):
         return False
     (k, positions, frequencies), q = keys.pick(inputs), queries.pick(inputs)[0]
@@ -43,38 +44,36 @@ def _fits_kernel(match: Match, inputs: Sequence[Any]) -> bool:
     )
 
 
-PATTERN = Pattern(
-    "fused_rope_write",
-    [
-        [
-            Step("keys", {"rope"}, (), "keys"),
-            Step("write", {"cache_write"}, (None, "keys"), "cache"),
-            Step("queries", {"rope"}, (), "queries"),
-            Step("cast", {"copy"}, ("queries",), "queries", optional=True),
-        ]
-    ],
-    main="write",
-    when=_fits_kernel,
-)
+_WRITE = [
+    Step("keys", {"rope"}, (), "keys"),
+    Step("write", {"cache_write"}, (None, "keys"), "cache"),
+]
+_QUERIES = [
+    Step("queries", {"rope"}, (), "queries"),
+    Step("cast", {"copy"}, ("queries",), "queries", optional=True),
+]
+# A prompt's last layer has no queries, since only its cache is needed.
+PATTERN = Pattern("fused_rope_write", [_WRITE + _QUERIES, _WRITE], main="write", when=_fits_kernel)
 
 
 def _reference(*arrays: Any, parts: Parts) -> list[Expected]:
-    keys, write, queries = (Part(*part) for part in parts[:3])
+    keys, write, *queries = (Part(*part) for part in parts[:3])
     value, error = keys.expect(arrays)[0]
     cache, _, v, slots = write.pick(arrays)
     errors = write.contract.expect([np.zeros_like(cache), error, np.zeros_like(v), slots], {})[0]
     assert errors is not None
     stored = Expected(write.expect([*arrays, value])[0].value, errors.value)
-    return [stored, queries.expect(arrays)[0]]
+    return [stored, *(part.expect(arrays)[0] for part in queries)]
 
 
 def _lower(b: Builder, *views: Any, parts: Parts) -> None:
-    *inputs, cache, y = views
-    keys, write, queries = (Part(*part) for part in parts[:3])
-    (k, positions, frequencies), q = keys.pick(inputs), queries.pick(inputs)[0]
-    v, slots = write.pick(inputs)[2:]
-    (tokens, kv_heads, head_dim), heads = k.shape, q.shape[1]
-    operands = {"q": q, "k": k, "v": v, "y": y}
+    keys, write, *queries = (Part(*part) for part in parts[:3])
+    (k, positions, frequencies), (v, slots) = keys.pick(views), write.pick(views)[2:]
+    cache, operands, heads = views[-1 - len(queries)], {"k": k, "v": v}, 0
+    if queries:
+        operands |= {"q": queries[0].pick(views)[0], "y": views[-1]}
+        heads = operands["q"].shape[1]
+    tokens, kv_heads, head_dim = k.shape
     if not cache.is_contiguous or any(view.strides[2] != 1 for view in operands.values()):
         raise LimitError(f"{b.name}: its cache and each head must be contiguous")
 

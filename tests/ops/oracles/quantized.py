@@ -80,6 +80,7 @@ ORACLES = {
     "fused_linears_three": _three_linears,
     "fused_linears_gated": _gated_linears,
     "fused_quantized_linear_widened": lambda x, words, term: _linear("q8_0", x, words) + term,
+    "fused_rope_write_keys": lambda cache, k, *rest: _rope_write(cache, k, *rest, k)[0],
     "fused_rope_write_rounded": _rope_write,
     "fused_rope_write_partial": _rope_write,
     "fused_rope_write_interleaved": functools.partial(_rope_write, interleaved=True),
