@@ -74,19 +74,24 @@ def measure(arguments):
     print(json.dumps(rates))
 
 
-def measured_in(tree, **environment):
+def measured_in(tree, card, **settings):
     command = [sys.executable, __file__, *sys.argv[1:], "--measure"]
-    environment = os.environ | environment | {"PYTHONPATH": str(tree)}
+    environment = dict(os.environ)
+    if card:
+        from scripts.stubs import drivers
+
+        command, environment = drivers.command(card, command)
+    environment |= settings | {"PYTHONPATH": str(tree)}
     return json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
 
 
-def starts_of(tree):
+def starts_of(tree, card):
     seconds = {}
     with tempfile.TemporaryDirectory() as folder:
         caches = {name: str(Path(folder, name)) for name in CACHES}
         for kind in ("cold", "warm"):
             launched = time.time()
-            clocks = measured_in(tree, **caches)
+            clocks = measured_in(tree, card, **caches)
             seconds |= {kind: clocks["time"] - launched, f"{kind}, CPU time": clocks["cpu"]}
     return seconds
 
@@ -102,7 +107,8 @@ def compare(arguments):
             files.extractall(earlier, filter="data")
         compileall.compile_dir(earlier, quiet=1)  # as an installation does
         figures_of = starts_of if arguments.start else measured_in
-        rounds = [(figures_of(earlier), figures_of(ROOT)) for _ in range(arguments.rounds)]
+        trees = (earlier, ROOT)
+        rounds = [[figures_of(t, arguments.card) for t in trees] for _ in range(arguments.rounds)]
     rows = [
         (
             name,
@@ -127,6 +133,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
     parser.add_argument("--start", action="store_true", help="time a cold and a warm start")
+    parser.add_argument("--card", help="a stub card; run this as -m scripts.generation_rates")
     parser.add_argument("--measure", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.measure:

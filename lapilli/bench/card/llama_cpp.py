@@ -14,7 +14,7 @@ from lapilli.bench.card.loads import BATCH, LONG, PROMPT, TOKEN, Load
 from lapilli.bench.card.trials import Ready, Trial
 from lapilli.models.loading import DecoderSource
 
-PROGRAM = "llama-bench"
+PROGRAM, TYPE = "llama-bench", "GGUF"
 SECONDS = 80.0  # for all of its runs
 _TOKENS = 32
 # All layers go on one card, with flash attention. It has no test of several rows.
@@ -77,4 +77,4 @@ def file_trial(path: Path, source: DecoderSource, load: Load) -> Trial:
         return Ready(load.work(source, engine), None, None)
 
     name, setup = f"{path.name}, {load.name}", (load.setup_flops(source), source.weight_bytes())
-    return Trial(name, "GGUF", *load.cost(source), prepare, *setup)
+    return Trial(name, TYPE, *load.cost(source), prepare, *setup)

@@ -7,7 +7,8 @@ from typing import Any
 
 from lapilli import Engine, LimitError, OutOfMemoryError
 from lapilli.bench import baselines, rows, timing, workloads
-from lapilli.bench.card.decoder import decoder_trials, llama_8b_trials
+from lapilli.bench.card import llama_cpp
+from lapilli.bench.card.decoder import MIXED, decoder_trials, llama_8b_trials
 from lapilli.bench.card.networks import network_trials
 from lapilli.bench.card.peer import Peer
 from lapilli.bench.card.trials import Ready, Trial, op_trial
@@ -60,6 +61,7 @@ def measure_trials(
 ) -> Iterator[dict[str, Any]]:
     """A result for each trial. `deadline` is by `time.monotonic`."""
     narrow = ["float16", *["bfloat16"] * ("cooperative_bfloat16" in engine.device.features)]
+    narrow += [MIXED, llama_cpp.TYPE]  # a quantised decoder rounds a prompt's rows
     for trial in trials:
         bound, least = _bound(trial, limits, narrow)
         result = {
