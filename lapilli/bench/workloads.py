@@ -15,6 +15,8 @@ from lapilli.conformance.runner import request_of
 from lapilli.engine.call import layouts
 from lapilli.engine.dtypes import Array
 from lapilli.engine.layout import Shape
+from lapilli.ops.attention.paged import paged_attention
+from lapilli.ops.attention.pages import row_length
 from lapilli.ops.case import Case, Input
 from lapilli.ops.linear.gemm import VECTOR_ROWS
 
@@ -144,6 +146,11 @@ def for_counting() -> list[Workload]:
         ),
         _cached_attention("prefill", half, 512, 512),
         _cached_attention("decode", "float32", 1, 4096),
+        *(
+            paged(cache, queries, keys, 4096)
+            for cache in (half, "q8_0")
+            for queries, keys in ((512, 512), (1, 4096), (1, 200), (8, 4096))
+        ),
         rowwise("rms_norm", "float32", (512, 4096)),
     ]
 
@@ -187,6 +194,18 @@ def rowwise(op: str, dtype: str, x: Shape) -> Workload:
     case = Case(op, Input(x, dtype), *[Input(x[1:], dtype)] * vectors)
     rows = np.s_[:: 1 + x[0] // 61]
     return Workload(f"{op} {_label(*x)}", case, 0, None, [rows, *[_ALL] * vectors, rows], dtype)
+
+
+def paged(cache_type: str, queries: int, keys: int, capacity: int) -> Workload:
+    """Llama 8B's attention to one sequence, whose pages lie in the cache from last to first."""
+    pages, is_q8_0 = capacity // 16, cache_type == "q8_0"
+    shape = (pages, 16, row_length(8 * 128, quantized=is_q8_0))
+    cache = Input(shape, "int32" if is_q8_0 else cache_type)
+    table = Input((1, 1 + pages), "int32", values=[keys, *reversed(range(pages))])
+    phase, dtype = ("prefill", "float16") if queries > 8 else ("decode", "float32")
+    q = Input((1, 32, queries, 128), dtype)
+    case = Case("paged_attention", q, cache, table, call=paged_attention)
+    return Workload(f"{cache_type} paged {phase} attention, {queries} of {keys} keys", case)
 
 
 def copy(x: Input) -> Workload:

@@ -84,6 +84,9 @@ PAGED = [
     _paged(Input((3, 16, 1, 64)), "float16", 2, [300, 0, 17], sinks=_sinks(16)),
     _paged(Input((2, 4, 1, 16)), "q8_0", 2, [200, 3], window=20, sinks=_sinks(4, "bfloat16")),
     _paged(_half(2, 2, 35, 32), "float16", 1, [280, 20], sinks=_sinks(2)),
+    # A few queries of one sequence, as when guessed tokens are verified.
+    _paged(Input((1, 4, 8, 128)), "float16", 2, [135], sinks=_sinks(4)),
+    _paged(Input((1, 4, 3, 72)), "q8_0", 1, [200], window=70),
     # These have the head width of Gemma 4's global layers.
     _paged(Input((1, 8, 1, 512)), "float16", 1, [150]),
     _paged(_half(1, 1, 70, 512), "q8_0", 1, [90]),
@@ -123,6 +126,8 @@ CASES = [
     ),
     _case(*[_half(2, 1, 200, 16)] * 3, key_lengths=_lengths(200, 77), causal=True, window=70),
     _case(Input((3, 4, 2, 8)), *[_half(3, 2, 400, 8)] * 2, key_lengths=_lengths(300, 0, 1)),
+    # The merge takes 8 splits at once. These sequences use nine, three and one.
+    _case(Input((3, 2, 1, 8)), *[_half(3, 1, 1152, 8)] * 2, key_lengths=_lengths(1152, 130, 0)),
     _case(Input((2, 40, 8)), *[Input((2, 130, 8))] * 2, Input((130,), "bool"), window=9),
     _case(_half(2, 4, 37, 16), *[_half(2, 2, 30, 16)] * 2, causal=True, sinks=_sinks(4, "float16")),
     _case(

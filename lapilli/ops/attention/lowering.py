@@ -1,7 +1,8 @@
 """Lowers attention to flash attention: tiles of queries that go through the keys once.
 
 Few queries cannot fill a device, so their keys are split among workgroups and a second dispatch
-merges the results, as in flash decoding. `tiles.py` chooses the kernel and its sizes.
+merges the results, as in flash decoding. Only the kernels know how many keys a cache holds, so they
+decide how many of the splits to use. `tiles.py` chooses the kernel and its sizes.
 """
 
 import math
@@ -19,6 +20,7 @@ from lapilli.ops.elementwise import strided
 MASK_SUMMARY = Kernel("attention/blocks", "attention/mask_summary.comp")
 MERGE = Kernel("attention/merge")
 _FEWEST_KEYS_IN_SPLIT, _MOST_SPLITS = 128, 64
+_MERGED_AT_ONCE = 8
 
 
 class Pages(NamedTuple):
@@ -26,6 +28,14 @@ class Pages(NamedTuple):
 
     cache: Layout  # [pages, page size, a token's keys and values]
     keys: int  # the most that a row of the table can name
+
+
+class Splits(NamedTuple):
+    """How the keys of a tile are shared among workgroups."""
+
+    most: int  # for as many keys as there can be
+    filling: int  # that fill the device, and so are used for fewer keys too
+    longest: int  # the keys in a split beyond which more are used
 
 
 def heads_of(operand: Spec | Layout | Array) -> int:
@@ -99,13 +109,13 @@ def attend(
     groups = tiling.count(operands)
     visible = min(keys, 2 * window + tiling.queries + tiling.keys) if window else keys
     rows, partial_length = batch * heads * queries, aligned(value_dim, 4) + 4  # see softmax.glsl
-    splits = ceil_div(visible, _keys_per_split(b, tiling, groups, visible, rows * partial_length))
+    splits, filling, longest = _splits(b, tiling, groups, visible, rows * partial_length)
     partial = y if splits == 1 else b.temporary((rows, splits, partial_length))
     sinks = strided.flat(b, sinks)
     sink_per_query = sinks is not None and sinks.size > heads
 
-    push: dict[str, float] = {"heads": heads, "queries": queries, "keys": keys, "splits": splits}
-    push |= {"head_dim": head_dim, "value_dim": value_dim}
+    push: dict[str, float] = {"heads": heads, "queries": queries, "keys": keys}
+    push |= {"head_dim": head_dim, "value_dim": value_dim, "split_counts": (splits << 8) | filling}
     push["scale"] = head_dim**-0.5 if scale is None else scale
     for name, view in operands.items():
         push |= _strides(name, view)
@@ -124,6 +134,7 @@ def attend(
         "WINDOW": window,
         "HEADS_PER_LENGTH": heads_per_length,
         "SPLIT": splits > 1,
+        "LONGEST_SPLIT": longest,
         "SINK_PER_QUERY": sink_per_query,
         "EMPTY_IS_NAN": empty_is_nan and splits == 1,  # one split may see no key, and others some
     }
@@ -145,12 +156,13 @@ def attend(
         subgroup_size=tiling.subgroup_size,
     )
     if splits > 1:
-        vec4s, size = rows * ceil_div(value_dim, 4), b.group_size()
+        vec4s, size = rows * ceil_div(value_dim, 4), b.group_size(64)
         buffers = {"partial": partial, "sinks": sinks, "y": y}
         push = {"vec4s": vec4s, "value_dim": value_dim, "splits": splits}
         if sinks:
             push |= {"sinks_count": sinks.size, "sinks_rows": 1 if sink_per_query else queries}
         constants = {"GROUP_SIZE": size, "EMPTY_IS_NAN": empty_is_nan}
+        constants["SPLITS_AT_ONCE"] = _MERGED_AT_ONCE if filling >= _MERGED_AT_ONCE else 1
         b.dispatch(MERGE, ceil_div(vec4s, size), buffers, push, constants)
 
 
@@ -175,18 +187,20 @@ def _mask_summary(b: Builder, tiling: Tiling, operands: Operands) -> Layout | No
     return summary
 
 
-def _keys_per_split(b: Builder, tiling: Tiling, groups: int, keys: int, outputs: int) -> int:
-    """Return how many keys a workgroup takes.
+def _splits(b: Builder, tiling: Tiling, groups: int, keys: int, outputs: int) -> Splits:
+    """Decide how to split at most so many keys.
 
     Very many keys must be split, for a driver's cap on loops and for the accuracy of the sums.
     Where the workgroups would not fill the device, further splits are a choice.
     """
     storable = b.target.limits.storage_range // (8 * outputs)
-    longest = max(tiling.keys, int(0.75 * b.target.loop_cap / tiling.iterations_per_key))
-    splits = max(ceil_div(keys, longest), min(ceil_div(keys, 2 * bounds.LONGEST_CHAIN), storable))
-    useful = min(
-        b.target.saturation // groups, keys // _FEWEST_KEYS_IN_SPLIT, storable, _MOST_SPLITS
-    )
-    if useful > splits and b.choose("attention-splits", ["many", "few"]) == "many":
-        splits = useful
-    return aligned(ceil_div(keys, splits), tiling.keys)
+    blocks = int(0.75 * b.target.loop_cap / (tiling.iterations_per_key * tiling.keys))
+    runnable = max(1, blocks) * tiling.keys
+    accurate = 2 * bounds.LONGEST_CHAIN
+    needed = max(ceil_div(keys, runnable), min(ceil_div(keys, accurate), storable))
+    wanted = tiling.oversubscription * b.target.saturation // groups
+    filling = max(1, min(wanted, keys // _FEWEST_KEYS_IN_SPLIT, storable, _MOST_SPLITS))
+    if filling > needed and b.choose("attention-splits", ["many", "few"]) == "few":
+        filling = 1
+    split_keys = aligned(ceil_div(keys, max(needed, filling)), tiling.keys)
+    return Splits(ceil_div(keys, split_keys), filling, min(runnable, accurate))

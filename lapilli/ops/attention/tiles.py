@@ -19,7 +19,7 @@ COOPERATIVE = Kernel("attention/cooperative")
 DECODE = Kernel("attention/decode")
 _INVOCATIONS = 128
 _LARGEST_COOPERATIVE_HEAD, _LARGEST_DECODED_HEAD = 256, 512
-_MOST_DECODED_ROWS = 8
+_MOST_DECODED_ROWS, _DECODED_KEYS = 8, 64
 _MOST_TILED_BYTES = 36 * 1024  # of shared memory
 # q, k, v and any mask, each [batch, heads, length, head_dim]. Keys and values in q8_0 have the type
 # int32 and the shape of their elements, which is enough to choose a kernel.
@@ -44,6 +44,7 @@ class Tiling(NamedTuple):
     skips_blocks: bool = False  # that a mask hides
     heads: int = 1  # in a workgroup's tile
     reads_all_keys: bool = False  # and so cannot honour `key_lengths`
+    oversubscription: int = 1  # how many times the target's `saturation` its splits aim for
 
     def count(self, operands: Operands) -> int:
         """Return the number of workgroups for each split of the keys."""
@@ -98,32 +99,36 @@ def _decode(target: Target, operands: Operands) -> dict[str, Tiling]:
     """Return the tiling for few queries, in which heads that share their keys share a workgroup."""
     q, k, v = (operands[name] for name in "qkv")
     _, heads, queries, head_dim = q.shape
-    # In shared memory a row has its query and a block's probabilities, and an invocation 20 bytes.
-    row_bytes = 4 * (aligned(head_dim, 16) + _INVOCATIONS + 1)
-    rows = min(_MOST_DECODED_ROWS, (target.limits.shared_bytes - 20 * _INVOCATIONS) // row_bytes)
-    fits = queries <= rows and head_dim <= _LARGEST_DECODED_HEAD
-    if not fits or "subgroup_arithmetic" not in target.features:
+    if queries > _MOST_DECODED_ROWS or head_dim > _LARGEST_DECODED_HEAD:
         return {}
+    key_vec4s = aligned(head_dim, 64) // 4
+    # In shared memory a row has its query, 9 vec4s for each 8 invocations, and a block's softmax.
+    row_bytes = 16 * (key_vec4s + 9 * _INVOCATIONS // 8) + 5 * _DECODED_KEYS + 16
+    rows = min(_MOST_DECODED_ROWS, (target.limits.shared_bytes - 4 * _DECODED_KEYS) // row_bytes)
+    if target.registers <= 128 and target.lanes < 32:  # as on Intel, where more rows spill
+        rows = min(rows, 4)
+    tile_queries = ceil_div(queries, ceil_div(queries, rows))
     heads_per_key = math.gcd(heads // k.shape[1], heads // v.shape[1])
-    tile_heads = max(n for n in range(1, rows // queries + 1) if heads_per_key % n == 0)
-    value_vec4s = min(max(power_of_two(ceil_div(v.shape[-1], 4)), 4), _INVOCATIONS)
+    tile_heads = max(n for n in range(1, rows // tile_queries + 1) if heads_per_key % n == 0)
+    value_vec4s = min(max(power_of_two(ceil_div(v.shape[-1], 4)), 16), _INVOCATIONS)
     mask = operands.get("mask")
 
     def prepare(b: Builder, tiling: Tiling, operands: Operands) -> dict[str, int]:
-        return {"KEYS_IN_VEC8S": moves_in(VEC8, k) and head_dim % 16 == 0}
+        return {"KEYS_IN_VEC8S": _is_q8_0(k) or (k.dtype.itemsize == 2 and moves_in(VEC8, k))}
 
     tiling = Tiling(
         DECODE,
         _INVOCATIONS,
-        rows=tile_heads * queries,
-        queries=queries,
-        key_vec4s=aligned(head_dim, 16) // 4,
+        rows=tile_heads * tile_queries,
+        queries=tile_queries,
+        key_vec4s=key_vec4s,
         value_vec4s=value_vec4s,
-        iterations_per_key=max(head_dim, 4 * value_vec4s, 256) / 512,
+        iterations_per_key=1,
         prepare=prepare,
-        keys=_INVOCATIONS,
+        keys=_DECODED_KEYS,
         skips_blocks=tile_heads == 1 or not (mask and mask.strides[1]),
         heads=tile_heads,
+        oversubscription=2,  # its workgroups are small, and mostly wait for memory
     )
     return {"decode": tiling}
 
@@ -146,7 +151,7 @@ def _cooperative(target: Target, operands: Operands) -> dict[str, Tiling]:
         # Other queries stay in registers, so a large head leaves fewer for the accumulator.
         for most in (64,) if staged_queries or head_dim > 128 else (128, 64):
             strip = aligned(ceil_div(value_dim, ceil_div(value_dim, most)), 16)
-            shared_bytes = (32 + staged_queries) * (2 * head_dim + 16) + 80 * strip + 84 * tile + 16
+            shared_bytes = (32 + staged_queries) * (2 * head_dim + 16) + 84 * strip + 84 * tile + 16
             if shared_bytes <= limits.shared_bytes and invocations <= limits.invocations:
                 sizes = (2 * height // lanes, tile, head_dim // 4, strip // 4, 1, lanes)
                 tilings[f"cooperative-{tile}"] = Tiling(

@@ -4,6 +4,9 @@
 // know which lane has which element, so for each block of 32 keys the scores pass through shared memory
 // to the lanes, and go back as float16 probabilities. Two lanes share each query: of every 16 columns,
 // one takes the first 8 and the other the last. A lane does that for ROWS queries.
+//
+// The next block's keys and values are fetched into registers while this one is computed. Both are staged
+// only in the next iteration, since AMD's compiler moves a load down to a use in the same one.
 #version 450
 #define SUBGROUP_SHUFFLE
 #include "include/matrices.glsl"
@@ -20,7 +23,10 @@ const float BOOST_EXPONENT = 15.0, UNBOOST = 1.0 / 32768.0;
 // Odd pitches, counted in 16 bytes, put the rows that are read together in different banks.
 const uint KEY_PITCH = KEY_VEC8S + 1u, PITCH = 5;
 shared uvec4 keys[BLOCK * KEY_PITCH];
-shared uint values[4u * VALUE_VEC4S * 4u * PITCH];  // transposed: a word has two keys' elements
+// So many neighbouring lanes fetch from one value, and the padding keeps their chunks in different banks.
+const uint VALUE_LANES = VALUE_VEC8S % 8u == 0u ? 8u : VALUE_VEC8S % 4u == 0u ? 4u : 2u;
+const uint COLUMN_WORDS = 4u * PITCH, CHUNK_WORDS = CHUNK * COLUMN_WORDS + 32u / VALUE_LANES;
+shared uint values[VALUE_VEC8S / 2u * CHUNK_WORDS];  // transposed: a word has two keys' elements
 shared uvec4 exchanged[TILE_QUERIES * PITCH];       // queries, scores, probabilities or outputs
 shared uvec4 staged_queries[FEW_REGISTERS ? TILE_QUERIES * KEY_PITCH : 1u];
 shared float rescales[TILE_QUERIES];
@@ -30,24 +36,22 @@ ACCUMULATOR products[CHUNK / MATRIX_N], accumulator[OUTPUT_MATRICES];
 uint first_row, lane_half;  // the subgroup's first query in the tile, and which 8 columns of a chunk are this lane's
 
 // Returns the place in the tile of this lane's query r.
-uint row_of(uint r) { return first_row + gl_SubgroupInvocationID / 2u + r * (LANES / 2u); }
+uint row_of(uint r) { return first_row + gl_SubgroupInvocationID % (LANES / 2u) + r * (LANES / 2u); }
 
 uvec4 zero_unless(bool condition, uvec4 bits) { return mix(uvec4(0), bits, bvec4(condition)); }
 uvec4 packed(mat2x4 floats) { return uvec4(halves(floats[0]), halves(floats[1])); }
 
-// These return 8 elements from d on, as float16.
-uvec4 load_key_vec8(uint key, uint d) {
-    Slot slot = slot_of(key);
-    uint element = k_base + (d < push.head_dim ? d : 0u);
-    uvec4 bits = QUANTIZED ? packed(load_q8_vec8(slot.row, KEYS, element)) : VEC8_BITS(k, slot.row * push.k_row + element);
-    return zero_unless(d < push.head_dim && (slot.stored || !PAGED), bits);  // a key past the end is masked later
-}
+// Eight elements of a key or a value, as they lie in memory. Nothing waits for them until they are staged.
+struct Fetched { uvec4 bits; bool is_present; };
+// An invocation fetches so many of a block's keys, and so many pairs of its values.
+const uint KEY_FETCHES = (BLOCK * KEY_VEC8S + GROUP_SIZE - 1u) / GROUP_SIZE;
+const uint VALUE_FETCHES = (BLOCK / 2u * VALUE_VEC8S + GROUP_SIZE - 1u) / GROUP_SIZE;
+// More than these would not fit the registers beside the queries and the accumulator.
+const bool KEYS_AHEAD = !FEW_REGISTERS && KEY_FETCHES <= 4u, VALUES_AHEAD = !FEW_REGISTERS && VALUE_FETCHES <= 2u;
+Fetched fetched_keys[KEY_FETCHES], fetched_values[2u * VALUE_FETCHES];
 
-uvec4 load_value_vec8(uint key, uint d) {
-    Slot slot = slot_of(key);
-    uint element = v_base + (d < push.value_dim ? d : 0u);
-    uvec4 bits = QUANTIZED ? packed(load_q8_vec8(slot.row, VALUES, element)) : VEC8_BITS(v, slot.row * push.v_row + element);
-    return zero_unless(slot.stored, bits);
+uvec4 as_float16(Fetched fetched, uint part) {
+    return zero_unless(fetched.is_present, QUANTIZED ? packed(dequantized(fetched.bits, part)) : fetched.bits);
 }
 
 void load_queries() {
@@ -68,20 +72,60 @@ void load_queries() {
     }
 }
 
-void stage_keys_and_values(uint key) {
-    UNROLL for (uint s = 0; s < BLOCK * KEY_VEC8S; s += GROUP_SIZE) {
-        uint i = s + LANE, row = i / KEY_VEC8S, d = i % KEY_VEC8S * 8u;
-        if (BLOCK * KEY_VEC8S % GROUP_SIZE != 0u && row >= BLOCK) break;
-        keys[row * KEY_PITCH + d / 8u] = load_key_vec8(key + row, d);
+// These return which key of a block, or which pair of values, an invocation's fetch f is of, and which
+// vec8 of it. Where the workgroup does not divide the block, the last fetch may lie outside and go unused.
+uvec2 key_coordinates(uint f) {
+    uint i = f * GROUP_SIZE + LANE;
+    return uvec2(i / KEY_VEC8S, i % KEY_VEC8S);
+}
+
+uvec2 value_coordinates(uint f) {
+    uint i = f * GROUP_SIZE + LANE, pair = i / VALUE_LANES;
+    return uvec2(pair % (BLOCK / 2u), pair / (BLOCK / 2u) * VALUE_LANES + i % VALUE_LANES);
+}
+
+Fetched fetch_key(uint first_key, uint f) {
+    Slot slot = slot_of(first_key + key_coordinates(f).x);
+    uint d = 8u * key_coordinates(f).y, element = k_base + (d < push.head_dim ? d : 0u);
+    uvec4 bits = QUANTIZED ? fetch_q8_vec8(slot.row, KEYS, element) : VEC8_BITS(k, slot.row * push.k_row + element);
+    return Fetched(bits, d < push.head_dim && (slot.stored || !PAGED));  // a key past the end is masked later
+}
+
+// Fetches 2 f and 2 f + 1 are the even and the odd key of a pair.
+Fetched fetch_value(uint first_key, uint f) {
+    uvec2 at = value_coordinates(f / 2u);
+    Slot slot = slot_of(first_key + 2u * at.x + f % 2u);
+    uint d = first_column + 8u * at.y, element = v_base + (d < push.value_dim ? d : 0u);
+    uvec4 bits = QUANTIZED ? fetch_q8_vec8(slot.row, VALUES, element) : VEC8_BITS(v, slot.row * push.v_row + element);
+    return Fetched(bits, slot.stored);
+}
+
+void fetch_ahead(uint key) {
+    if (KEYS_AHEAD) UNROLL for (uint f = 0; f < KEY_FETCHES; f++) fetched_keys[f] = fetch_key(key, f);
+    if (VALUES_AHEAD) UNROLL for (uint f = 0; f < 2u * VALUE_FETCHES; f++) fetched_values[f] = fetch_value(key, f);
+}
+
+void stage_keys(uint key) {
+    UNROLL for (uint f = 0; f < KEY_FETCHES; f++) {
+        uvec2 at = key_coordinates(f);
+        if (BLOCK * KEY_VEC8S % GROUP_SIZE != 0u && at.x >= BLOCK) break;
+        keys[at.x * KEY_PITCH + at.y] = as_float16(KEYS_AHEAD ? fetched_keys[f] : fetch_key(key, f), KEYS);
     }
-    UNROLL for (uint s = 0; s < BLOCK / 2u * VALUE_VEC8S; s += GROUP_SIZE) {
-        uint i = s + LANE, pair = i % (BLOCK / 2u), d = i / (BLOCK / 2u) * 8u;
-        if (BLOCK / 2u * VALUE_VEC8S % GROUP_SIZE != 0u && d >= 8u * VALUE_VEC8S) break;
-        uvec4 even = load_value_vec8(key + 2u * pair, first_column + d);
-        uvec4 odd = load_value_vec8(key + 2u * pair + 1u, first_column + d);
+}
+
+// A chunk's columns are staged in the order 0-3, 8-11, 4-7, 12-15, since columns 8 apart would share
+// their banks. The accumulator has them in that order too.
+void stage_values(uint key) {
+    UNROLL for (uint f = 0; f < VALUE_FETCHES; f++) {
+        uvec2 at = value_coordinates(f);
+        if (BLOCK / 2u * VALUE_VEC8S % GROUP_SIZE != 0u && at.y >= VALUE_VEC8S) break;
+        uvec4 even = as_float16(VALUES_AHEAD ? fetched_values[2u * f] : fetch_value(key, 2u * f), VALUES);
+        uvec4 odd = as_float16(VALUES_AHEAD ? fetched_values[2u * f + 1u] : fetch_value(key, 2u * f + 1u), VALUES);
+        uint start = at.y / 2u * CHUNK_WORDS + at.y % 2u * 4u * COLUMN_WORDS + at.x;
         UNROLL for (uint j = 0; j < 4u; j++) {
-            values[(d + 2u * j) * 4u * PITCH + pair] = (even[j] & 0xFFFFu) | (odd[j] << 16);
-            values[(d + 2u * j + 1u) * 4u * PITCH + pair] = (even[j] >> 16) | (odd[j] & 0xFFFF0000u);
+            uint column = j / 2u * 8u + j % 2u * 2u;
+            values[start + column * COLUMN_WORDS] = (even[j] & 0xFFFFu) | (odd[j] << 16);
+            values[start + (column + 1u) * COLUMN_WORDS] = (even[j] >> 16) | (odd[j] & 0xFFFF0000u);
         }
     }
 }
@@ -127,10 +171,11 @@ void accumulate() {
         coopMatLoad(probabilities[i / MATRIX_K], exchanged, first_row * PITCH + i / 8u, PITCH, BY_ROWS);
     }
     UNROLL for (uint j = 0; j < OUTPUT_MATRICES; j++) {
+        uint start = j * MATRIX_N / CHUNK * CHUNK_WORDS + j * MATRIX_N % CHUNK * COLUMN_WORDS;
         accumulator[j] = accumulator[j] * rescale;
         UNROLL for (uint i = 0; i < BLOCK; i += MATRIX_K) {
             MATRIX_B value_matrix;
-            coopMatLoad(value_matrix, values, j * MATRIX_N * 4u * PITCH + i / 2u, 4u * PITCH, BY_COLUMNS);
+            coopMatLoad(value_matrix, values, start + i / 2u, COLUMN_WORDS, BY_COLUMNS);
             accumulator[j] = coopMatMulAdd(probabilities[i / MATRIX_K], value_matrix, accumulator[j]);
         }
     }
@@ -145,17 +190,22 @@ uint next_visible_block(uint key) {
 
 void main() {
     locate_tile();
+    if (split >= used_splits) return;
     first_row = gl_SubgroupID * MATRIX_M;
-    lane_half = gl_SubgroupInvocationID % 2u;
+    lane_half = gl_SubgroupInvocationID / (LANES / 2u);
+    uint key = next_visible_block(key_begin);
+    if (key < key_end) fetch_ahead(key);
     load_queries();
     float running_max[ROWS], running_sum[ROWS];  // until the end, the sum is over this lane's keys only
     UNROLL for (uint r = 0; r < ROWS; r++) { running_max[r] = LEAST_SCORE; running_sum[r] = 0.0; }
     UNROLL for (uint j = 0; j < OUTPUT_MATRICES; j++) accumulator[j] = ZERO_ACCUMULATOR;
 
-    for (uint key = next_visible_block(key_begin); key < key_end; key = next_visible_block(key + BLOCK)) {
-        uint flags = mask_flags(key, BLOCK);
+    while (key < key_end) {
+        uint flags = mask_flags(key, BLOCK), next_key = next_visible_block(key + BLOCK);
         barrier();
-        stage_keys_and_values(key);
+        stage_keys(key);
+        stage_values(key);
+        fetch_ahead(next_key < key_end ? next_key : key);
         barrier();
 
         vec4 scores[SCORE_VEC4S];
@@ -172,7 +222,7 @@ void main() {
                 s[i] = masked_scores(s[i], first_query + row, key + i / 2u * CHUNK + 8u * lane_half + i % 2u * 4u, running_sum[r]);
             }
             float old_max = running_max[r], lane_max = max_of(max(max(s[0], s[1]), max(s[2], s[3])));
-            running_max[r] = max(old_max, max(lane_max, subgroupShuffleXor(lane_max, 1u)));
+            running_max[r] = max(old_max, max(lane_max, subgroupShuffleXor(lane_max, LANES / 2u)));
             float rescale = fast_exp_below(old_max, running_max[r]);
             if (lane_half == 0u) rescales[row] = rescale;
             mat4 p;
@@ -183,9 +233,10 @@ void main() {
         }
         subgroup_barrier();
         accumulate();
+        key = next_key;
     }
 
-    UNROLL for (uint r = 0; r < ROWS; r++) running_sum[r] += subgroupShuffleXor(running_sum[r], 1u);
+    UNROLL for (uint r = 0; r < ROWS; r++) running_sum[r] += subgroupShuffleXor(running_sum[r], LANES / 2u);
     [[dont_unroll]] for (uint d = 0; d < 4u * VALUE_VEC4S; d += CHUNK) {
         subgroup_barrier();
         // Indexed by d, the accumulator would live in memory.
@@ -196,9 +247,9 @@ void main() {
         }
         subgroup_barrier();
         UNROLL for (uint r = 0; r < ROWS; r++) UNROLL for (uint j = 0; j < 2u; j++) {
-            uint row = row_of(r), i = 2u * lane_half + j;
-            vec4 accumulated = uintBitsToFloat(exchanged[row * PITCH + i]) * UNBOOST;
-            store_output(first_query + row, first_column + d + 4u * i, accumulated, running_max[r], running_sum[r] * UNBOOST);
+            uint row = row_of(r), column = first_column + d + 8u * j + 4u * lane_half;
+            vec4 accumulated = uintBitsToFloat(exchanged[row * PITCH + 2u * lane_half + j]) * UNBOOST;
+            store_output(first_query + row, column, accumulated, running_max[r], running_sum[r] * UNBOOST);
         }
     }
 }

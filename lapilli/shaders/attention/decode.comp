@@ -1,141 +1,161 @@
 // Flash decoding: attention for a few queries, which is bound by reading the keys and values once.
 //
-// A workgroup's ROWS are the TILE_QUERIES queries of TILE_HEADS heads that share their keys. A block has
-// GROUP_SIZE keys. An invocation first scores one of them for all rows. Then it takes four columns of the
-// values, for every KEY_SLICES-th key of the block. The slices' accumulators are added at the end.
+// A workgroup's ROWS are the TILE_QUERIES queries of TILE_HEADS heads that share their keys. It takes
+// blocks of 64 keys, as 16 runs of four, and divides each of the three steps among its invocations anew:
+//   S = Q K^T       A team of 8 takes a run. Its members load neighbouring elements of each key.
+//   P = exp(S - m)  An invocation takes one run for one row, and adds up the team's partial products.
+//   O += P V        An invocation takes four columns of the values, in every SLICES-th run.
+// The steps meet in shared memory, so the kernel needs no subgroup operation or size.
 #version 450
-#define SUBGROUP_ARITHMETIC
 #include "include/common.glsl"
 #include "attention/operands.glsl"
 #include "include/vec8.glsl"
 
-layout(constant_id = 16) const bool KEYS_IN_VEC8S = false;  // the keys allow aligned loads of 8 elements
-const uint KEY_SLICES = GROUP_SIZE / VALUE_VEC4S;
-// So many values are loaded together. With their slots, four would spill on Intel beside many rows.
-const uint LOADS = PAGED && ROWS > 6u ? 2u : 4u;
-shared vec4 queries[KEY_VEC4S * ROWS];
-shared float probabilities[GROUP_SIZE * ROWS];  // not normalised
-shared int max_ranks[ROWS];                     // the running maxima as integers, which an atomic can compare
-shared vec4 slice_accumulators[GROUP_SIZE];
-// Each key's slot passes from the invocation that scores it to those that add its value.
+layout(constant_id = 16) const bool KEYS_IN_VEC8S = false;  // a member loads 8 elements at once, not 4
+const uint TEAM = 8, RUNS = GROUP_SIZE / TEAM, SLICES = GROUP_SIZE / VALUE_VEC4S;
+const uint LOAD_VEC4S = KEYS_IN_VEC8S ? 2u : 1u;
+const uint CHUNK_VEC4S = LOAD_VEC4S * TEAM;     // of a key, that a team loads at once
+const uint RUNS_AT_ONCE = 2;                    // whose values an invocation loads together
+const uint RUN_PITCH = TEAM + 1u;               // odd, to keep neighbouring runs in different banks
 const uint NOT_STORED = 0x80000000u;
-shared uint slots[PAGED ? GROUP_SIZE : 1u];
 
-Slot shared_slot(uint index) {
-    uint word = slots[index];
-    return Slot(word & ~NOT_STORED, word < NOT_STORED);
-}
+shared vec4 queries[ROWS * KEY_VEC4S];          // a chunk has its members' first vec4s, and then their second
+shared vec4 partials[ROWS * RUNS * RUN_PITCH];  // each invocation's products, and in the end its accumulator
+shared vec4 probabilities[ROWS * RUNS];         // not normalised
+shared float statistics[ROWS * RUNS];           // each run's highest score, and in the end its running sum
+shared float rescales[ROWS], row_maxima[ROWS];
+shared uvec4 run_slots[PAGED ? RUNS : 1u];
 
-// Undoes rank_of.
-float from_rank(int rank) { return intBitsToFloat(rank < 0 ? -rank | int(0x80000000) : rank); }
+uint partial_index(uint row, uint run, uint member) { return (row * RUNS + run) * RUN_PITCH + member; }
 
-// Does for one key what masked_scores does for four.
-float masked_score(float product, uint row, uint key, inout float running_sum) {
-    uint query = row % TILE_QUERIES;
-    bool visible = key < min(key_end, visible_end(query)) && key >= visible_begin(query);
-    vec4 score = vec4(product * push.scale);
-    if (mask_present) {
-        uint start = mask_base + row / TILE_QUERIES * push.mask_head + query * push.mask_row;
-        uint bits = mask_bits(start + min(key, key_end - 1u) * push.mask_step);
-        vec4 bias = mask_type == BOOL ? vec4(0) : as_floats(uvec4(bits), mask_type);
-        visible = visible && (mask_type == BOOL ? bits != 0u : !is_minus_infinity(bias).x);
-        score = with_bias(score, bias);
+// Returns the slots of the four keys from `key` on, each as one word.
+uvec4 slots_from(uint key) {
+    uvec4 words;
+    UNROLL for (uint i = 0; i < 4u; i++) {
+        Slot slot = slot_of(key + i);
+        words[i] = slot.row | (slot.stored ? 0u : NOT_STORED);
     }
-    return finite_scores(score, bvec4(visible && !is_minus_infinity(score).x), running_sum).x;
+    return words;
 }
 
-// Computes the dot products of one key with all rows' queries, 16 elements at a time.
-void dot_products(out float products[ROWS], Slot slot) {
-    uint start = k_base + slot.row * push.k_row;
-    UNROLL for (uint r = 0; r < ROWS; r++) products[r] = 0.0;
-    [[dont_unroll]] for (uint part = 0; part < KEY_VEC4S; part += 4u) {
-        mat2x4 key[2];
-        UNROLL for (uint i = 0; i < 4u; i += 2u) {
-            uint d = 4u * (part + i);
-            if (QUANTIZED) {  // past the head's end the queries are zero, so any elements will do
-                key[i / 2u] = load_q8_vec8(slot.row, KEYS, k_base + (d < push.head_dim ? d : 0u));
-            } else if (KEYS_IN_VEC8S) {
-                key[i / 2u] = VEC8_FLOATS(k, start + d);
-            } else UNROLL for (uint j = 0; j < 2u; j++, d += 4u) {
-                key[i / 2u][j] = k_load4(start + d * push.k_step, push.k_step, left(push.head_dim, d));
-            }
+void stage_queries() {
+    for (uint i = LANE; i < ROWS * KEY_VEC4S; i += GROUP_SIZE) {
+        uint row = i / KEY_VEC4S, part = i % KEY_VEC4S, within = part % CHUNK_VEC4S;
+        uint d = 4u * (part - within + within % TEAM * LOAD_VEC4S + within / TEAM);
+        uint query = min(first_query + row % TILE_QUERIES, push.queries - 1u);
+        uint start = q_base + row / TILE_QUERIES * push.q_head + query * push.q_row;
+        queries[i] = q_load4(start + d * push.q_step, push.q_step, left(push.head_dim, d));
+    }
+}
+
+// Loads LOAD_VEC4S vec4s of a key, from element d on.
+mat2x4 load_key_part(uint slot_row, uint d) {
+    if (!KEYS_IN_VEC8S) return mat2x4(load_key(Slot(slot_row, true), d), vec4(0));
+    if (QUANTIZED) return dequantized(fetch_q8_vec8(slot_row, KEYS, k_base + d), KEYS);
+    return widened(VEC8_BITS(k, k_base + slot_row * push.k_row + d), k_type);
+}
+
+// Leaves in `partials` this member's share of the dot products of a run's keys with each row's query.
+void multiply_keys(uvec4 slots, uint run, uint member) {
+    vec4 products[ROWS];
+    UNROLL for (uint r = 0; r < ROWS; r++) products[r] = vec4(0);
+    [[dont_unroll]] for (uint chunk = 0; 4u * (chunk + member * LOAD_VEC4S) < push.head_dim; chunk += CHUNK_VEC4S) {
+        mat2x4 keys[4];
+        UNROLL for (uint i = 0; i < 4u; i++) keys[i] = load_key_part(slots[i] & ~NOT_STORED, 4u * (chunk + member * LOAD_VEC4S));
+        UNROLL for (uint j = 0; j < LOAD_VEC4S; j++) UNROLL for (uint r = 0; r < ROWS; r++) {
+            vec4 query = queries[r * KEY_VEC4S + chunk + j * TEAM + member];
+            UNROLL for (uint e = 0; e < 4u; e++) products[r] += query[e] * vec4(keys[0][j][e], keys[1][j][e], keys[2][j][e], keys[3][j][e]);
         }
-        UNROLL for (uint i = 0; i < 4u; i++) {
-            UNROLL for (uint r = 0; r < ROWS; r++) products[r] += dot(key[i / 2u][i % 2u], queries[(part + i) * ROWS + r]);
+    }
+    bvec4 has_no_page = PAGED ? greaterThanEqual(slots, uvec4(NOT_STORED)) : bvec4(false);
+    UNROLL for (uint r = 0; r < ROWS; r++) partials[partial_index(r, run, member)] = mix(products[r], vec4(0), has_no_page);
+}
+
+// Loads four columns of a run's values. Those of a key that is not stored are zeros.
+mat4 load_values(uvec4 slots, uint column) {
+    mat4 values;
+    UNROLL for (uint i = 0; i < 4u; i++) {
+        uint row = slots[i] & ~NOT_STORED, count = v_pattern == QUADS ? 4u : push.value_dim - column;
+        vec4 value = QUANTIZED ? load_q8_vec4(row, VALUES, v_base + column)
+                               : v_load4(v_base + row * push.v_row + column * push.v_step, push.v_step, count);
+        values[i] = mix(vec4(0), value, bvec4(slots[i] < NOT_STORED));
+    }
+    return values;
+}
+
+// Adds P V for this invocation's slice of the block that begins at `key`.
+void accumulate(inout vec4 accumulator[ROWS], uint key) {
+    uint column = first_column + LANE % VALUE_VEC4S * 4u, runs = min(RUNS, ceil_div(key_end - key, 4u));
+    if (column >= push.value_dim) return;
+    UNROLL for (uint r = 0; r < ROWS; r++) accumulator[r] *= rescales[r];
+    [[dont_unroll]] for (uint first_run = LANE / VALUE_VEC4S; first_run < runs; first_run += RUNS_AT_ONCE * SLICES) {
+        mat4 values[RUNS_AT_ONCE];
+        UNROLL for (uint i = 0; i < RUNS_AT_ONCE; i++) {
+            uint run = first_run + i * SLICES;
+            values[i] = load_values(PAGED ? run_slots[run] : slots_from(key + 4u * run), column);
         }
+        UNROLL for (uint i = 0; i < RUNS_AT_ONCE; i++) UNROLL for (uint r = 0; r < ROWS; r++) {
+            vec4 p = probabilities[r * RUNS + first_run + i * SLICES];
+            UNROLL for (uint j = 0; j < 4u; j++) accumulator[r] += p[j] * values[i][j];
+        }
+    }
+}
+
+// Adds up the slices' accumulators and the runs' sums, and stores the result.
+void store_rows() {
+    uint first_head = flat_head;
+    for (uint i = LANE; i < ROWS * VALUE_VEC4S; i += GROUP_SIZE) {
+        uint row = i / VALUE_VEC4S, part = i % VALUE_VEC4S;
+        float sum = 0.0;
+        vec4 accumulated = vec4(0);
+        UNROLL for (uint run = 0; run < RUNS; run++) sum += statistics[row * RUNS + run];
+        UNROLL for (uint slice = 0; slice < SLICES; slice++) accumulated += partials[row * GROUP_SIZE + slice * VALUE_VEC4S + part];
+        flat_head = first_head + row / TILE_QUERIES;
+        store_output(first_query + row % TILE_QUERIES, first_column + 4u * part, accumulated, row_maxima[row], sum);
     }
 }
 
 void main() {
     locate_tile();
-    for (uint i = LANE; i < KEY_VEC4S * ROWS; i += GROUP_SIZE) {
-        uint row = i % ROWS, d = i / ROWS * 4u;
-        uint start = q_base + row / TILE_QUERIES * push.q_head + row % TILE_QUERIES * push.q_row;
-        queries[i] = q_load4(start + d * push.q_step, push.q_step, left(push.head_dim, d));
-    }
-    if (LANE < ROWS) max_ranks[LANE] = rank_of(LEAST_SCORE);
+    if (split >= used_splits) return;
+    stage_queries();
     barrier();
-    uint value_vec4 = LANE % VALUE_VEC4S, slice = LANE / VALUE_VEC4S;
-    uint column = first_column + 4u * value_vec4 < push.value_dim ? first_column + 4u * value_vec4 : 0u;
-    float running_max[ROWS], running_sum[ROWS];  // until the end, the sum is over this invocation's keys only
+    uint row = LANE / RUNS, run = LANE % RUNS;  // of this invocation's part in the softmax
+    mask_base += row / TILE_QUERIES * push.mask_head;
+    float running_max = LEAST_SCORE, running_sum = 0.0;  // the sum is over this run's keys only
     vec4 accumulator[ROWS];
-    UNROLL for (uint r = 0; r < ROWS; r++) { running_max[r] = LEAST_SCORE; running_sum[r] = 0.0; accumulator[r] = vec4(0); }
+    UNROLL for (uint r = 0; r < ROWS; r++) accumulator[r] = vec4(0);
 
-    for (uint key = key_begin; key < key_end; key += GROUP_SIZE) {
-        if ((mask_flags(key, GROUP_SIZE) & ANY_VISIBLE) == 0u) continue;
-        Slot slot = slot_of(key + LANE);
-        float scores[ROWS];
-        dot_products(scores, slot);
-        UNROLL for (uint r = 0; r < ROWS; r++) {
-            scores[r] = masked_score(slot.stored || !PAGED ? scores[r] : 0.0, r, key + LANE, running_sum[r]);
-            int highest = subgroupMax(rank_of(scores[r]));
-            if (subgroupElect()) atomicMax(max_ranks[r], highest);
+    for (uint key = key_begin; key < key_end; key += BLOCK_KEYS) {
+        if ((mask_flags(key, BLOCK_KEYS) & ANY_VISIBLE) == 0u) continue;
+        uvec4 slots = slots_from(key + LANE / TEAM * 4u);
+        multiply_keys(slots, LANE / TEAM, LANE % TEAM);
+        barrier();
+
+        if (PAGED && LANE % TEAM == 0u) run_slots[LANE / TEAM] = slots;
+        vec4 scores = vec4(0);
+        if (row < ROWS) {
+            UNROLL for (uint member = 0; member < TEAM; member++) scores += partials[partial_index(row, run, member)];
+            scores = masked_scores(scores, first_query + row % TILE_QUERIES, key + 4u * run, running_sum);
+            statistics[LANE] = max_of(scores);
         }
         barrier();
-        if (PAGED) slots[LANE] = slot.row | (slot.stored ? 0u : NOT_STORED);
-        UNROLL for (uint r = 0; r < ROWS; r++) {
-            float old_max = running_max[r];
-            running_max[r] = from_rank(max_ranks[r]);
-            float rescale = fast_exp_below(old_max, running_max[r]), p = fast_exp_below(scores[r], running_max[r]);
-            probabilities[LANE * ROWS + r] = p;
-            running_sum[r] = running_sum[r] * rescale + p;
-            accumulator[r] *= rescale;
+        if (row < ROWS) {
+            float old_max = running_max;
+            UNROLL for (uint other = 0; other < RUNS; other++) running_max = max(running_max, statistics[row * RUNS + other]);
+            float rescale = fast_exp_below(old_max, running_max);
+            vec4 p = fast_exp_below(scores, running_max, 0.0);
+            running_sum = running_sum * rescale + total(p);
+            probabilities[LANE] = p;
+            if (run == 0u) rescales[row] = rescale;
         }
         barrier();
-        [[dont_unroll]] for (uint j = slice; j < min(GROUP_SIZE, key_end - key); j += LOADS * KEY_SLICES) {
-            mat4 values;
-            UNROLL for (uint i = 0; i < LOADS; i++) {
-                Slot from = PAGED ? shared_slot(j + i * KEY_SLICES) : slot_of(key + j + i * KEY_SLICES);
-                uint index = v_base + from.row * push.v_row + column * push.v_step;
-                vec4 value = QUANTIZED ? load_q8_vec4(from.row, VALUES, v_base + column)
-                                       : v_load4(index, push.v_step, v_pattern == QUADS ? 4u : push.value_dim - column);
-                values[i] = mix(vec4(0), value, bvec4(from.stored));
-            }
-            UNROLL for (uint i = 0; i < LOADS; i++) {
-                UNROLL for (uint r = 0; r < ROWS; r++) accumulator[r] += values[i] * probabilities[(j + i * KEY_SLICES) * ROWS + r];
-            }
-        }
+        accumulate(accumulator, key);
     }
 
-    // The subgroups' running sums take the place of the probabilities.
+    UNROLL for (uint r = 0; r < ROWS; r++) partials[r * GROUP_SIZE + LANE] = accumulator[r];
+    if (row < ROWS) statistics[LANE] = running_sum;
+    if (row < ROWS && run == 0u) row_maxima[row] = running_max;
     barrier();
-    UNROLL for (uint r = 0; r < ROWS; r++) {
-        float sum = subgroupAdd(running_sum[r]);
-        if (subgroupElect()) probabilities[gl_SubgroupID * ROWS + r] = sum;
-    }
-    uint first_head = flat_head;
-    for (uint r = 0; r < ROWS; r++) {
-        // Mesa unrolls no loop that holds another, and `accumulator` indexed by r would live in memory.
-        UNROLL for (uint known = 0; known < ROWS; known++) if (known == r) slice_accumulators[LANE] = accumulator[known];
-        barrier();
-        if (slice == 0u) {
-            float sum = 0.0;
-            vec4 accumulated = vec4(0);
-            for (uint s = 0; s < gl_NumSubgroups; s++) sum += probabilities[s * ROWS + r];
-            for (uint s = 0; s < KEY_SLICES; s++) accumulated += slice_accumulators[s * VALUE_VEC4S + value_vec4];
-            flat_head = first_head + r / TILE_QUERIES;
-            store_output(r % TILE_QUERIES, first_column + 4u * value_vec4, accumulated, from_rank(max_ranks[r]), sum);
-        }
-        barrier();
-    }
+    store_rows();
 }

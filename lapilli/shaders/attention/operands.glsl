@@ -3,11 +3,12 @@
 // A workgroup takes a tile of queries through the keys, one block after another, with the online softmax
 // of softmax.glsl. It computes a strip of the output's columns, which is usually all of them. The keys may
 // be split among several workgroups, as in flash decoding, and merge.comp then joins their results.
+// A dispatch has splits for all the keys that a cache could hold, and uses those that its keys need.
 //
 // With a PAGE_SIZE, k and v lie in the pages of a cache, and `lengths` is its page table: for each
 // sequence, its length and then its pages. ops/attention/pages.py describes the cache.
 layout(push_constant) uniform Push {
-    uint first_group, heads, queries, keys, head_dim, value_dim, splits;
+    uint first_group, heads, queries, keys, head_dim, value_dim, split_counts;
     float scale;
     uint q_offset, q_batch, q_head, q_row, q_step;
     uint k_offset, k_batch, k_head, k_row, k_step;
@@ -30,6 +31,8 @@ layout(constant_id = 32) const uint HEADS_PER_LENGTH = 0;    // flat heads that 
 layout(constant_id = 33) const uint PAGE_SIZE = 0;           // 0 is no pages
 layout(constant_id = 35) const bool SPLIT = false;           // y holds partial results, for merge.comp
 layout(constant_id = 36) const bool SINK_PER_QUERY = false;  // a head's queries stand for several heads
+layout(constant_id = 37) const uint LONGEST_SPLIT = 4096;    // in keys, if the dispatch has splits enough
+const uint SHORTEST_SPLIT = LONGEST_SPLIT < 64u ? LONGEST_SPLIT : 64u;
 
 #include "include/elements.glsl"
 #include "attention/softmax.glsl"
@@ -46,12 +49,16 @@ const bool PAGED = PAGE_SIZE > 0u, QUANTIZED = k_type == INT32;
 const uint PAGE = PAGED ? PAGE_SIZE : 1u;
 // The push constants are full. A paged call has no mask, so this takes the place of a mask's stride.
 uint page_count() { return push.mask_batch; }
+// For the same reason these share a word: the dispatch's splits, and how many of them fill the device.
+uint split_count() { return SPLIT ? push.split_counts >> 8 : 1u; }
+uint filling_splits() { return push.split_counts & 0xFFu; }
 
 // locate_tile() sets these for the workgroup.
 uint flat_head;                  // batch * heads + head
 uint first_query, first_column;  // of its tile of the output
 uint key_count;                  // of its sequence
 uint split, key_begin, key_end;  // its part of those keys
+uint used_splits;                // by its tile; a workgroup of a later split may return at once
 uint q_base, k_base, v_base, mask_base, table_base;
 
 // These bound the keys that a query may see by its position alone. The last query is at the last key.
@@ -67,8 +74,8 @@ void locate_tile() {
     uint strips = ceil_div(push.value_dim, 4u * VALUE_VEC4S), rest = GROUP / tiles;
     first_query = GROUP % tiles * TILE_QUERIES;
     first_column = rest % strips * 4u * VALUE_VEC4S;
-    split = rest / strips % push.splits;
-    flat_head = rest / strips / push.splits * TILE_HEADS;
+    split = rest / strips % split_count();
+    flat_head = rest / strips / split_count() * TILE_HEADS;
 
     key_count = push.keys;
     table_base = HEADS_PER_LENGTH > 0u ? flat_head / HEADS_PER_LENGTH : 0u;
@@ -77,11 +84,14 @@ void locate_tile() {
 
     uint begin = visible_begin(first_query) / BLOCK_KEYS * BLOCK_KEYS;
     uint end = min(key_count, visible_end(first_query + TILE_QUERIES - 1u));
-    uint split_keys = ceil_div(left(WINDOW > 0u ? end : key_count, begin), push.splits * BLOCK_KEYS) * BLOCK_KEYS;
+    uint tile_keys = max(left(end, begin), 1u);
+    uint splits = min(max(filling_splits(), ceil_div(tile_keys, LONGEST_SPLIT)), split_count());
+    uint split_keys = ceil_div(max(ceil_div(tile_keys, splits), SHORTEST_SPLIT), BLOCK_KEYS) * BLOCK_KEYS;
+    used_splits = SPLIT ? ceil_div(tile_keys, split_keys) : 1u;
     key_begin = begin + split * split_keys;
     key_end = min(key_begin + split_keys, end);
     // A kernel may make one pass even over no keys, and that must stay inside them.
-    if (WINDOW > 0u && key_begin >= key_end) key_begin = key_end = 0u;
+    if ((WINDOW > 0u || SPLIT) && key_begin >= key_end) key_begin = key_end = 0u;
 
     uint batch = flat_head / push.heads, head = flat_head % push.heads;
     q_base = batch * push.q_batch + head * push.q_head;
@@ -105,18 +115,20 @@ Slot slot_of(uint key) {
 const uint KEYS = 0, VALUES = 1;
 uint q8_part_words() { return push.heads / HEADS_PER_KEY * push.head_dim / 4u; }
 uint q8_word(uint row, uint part, uint element) { return row * push.k_row + part * q8_part_words() + element / 4u; }
-float q8_scale(uint row, uint part, uint element) {
-    return unpackHalf2x16(k_bits(row * push.k_row + 2u * q8_part_words() + element / 32u))[part];
-}
+uint q8_scales(uint row, uint element) { return k_bits(row * push.k_row + 2u * q8_part_words() + element / 32u); }
 vec4 signed_bytes(uint word) { return vec4((ivec4(word) << ivec4(24, 16, 8, 0)) >> 24); }
 
 vec4 load_q8_vec4(uint row, uint part, uint element) {
-    return signed_bytes(k_bits(q8_word(row, part, element))) * q8_scale(row, part, element);
+    return signed_bytes(k_bits(q8_word(row, part, element))) * unpackHalf2x16(q8_scales(row, element))[part];
 }
 
-mat2x4 load_q8_vec8(uint row, uint part, uint element) {
-    uvec2 words = words_of(k_pairs[(push.k_offset + q8_word(row, part, element)) >> 1]);
-    return mat2x4(signed_bytes(words.x), signed_bytes(words.y)) * q8_scale(row, part, element);
+// Returns 8 bytes in .xy, and their word of scales in .z.
+uvec4 fetch_q8_vec8(uint row, uint part, uint element) {
+    return uvec4(words_of(k_pairs[(push.k_offset + q8_word(row, part, element)) >> 1]), q8_scales(row, element), 0);
+}
+
+mat2x4 dequantized(uvec4 fetched, uint part) {
+    return mat2x4(signed_bytes(fetched.x), signed_bytes(fetched.y)) * unpackHalf2x16(fetched.z)[part];
 }
 
 // These load four elements from d on. They give zeros past the end of a head, and for a key that is not stored.
@@ -183,12 +195,12 @@ bool is_unmasked(uint flags, uint query, uint key) {
 // Stores four columns of a query's output from d on, or of this split's partial result.
 void store_output(uint query, uint d, vec4 accumulator, float running_max, float running_sum) {
     if (query >= push.queries) return;
-    uint row = (flat_head * push.queries + query) * push.splits + split;
+    uint row = (flat_head * push.queries + query) * split_count() + split;
     uint start = row * (SPLIT ? partial_length(push.value_dim) : push.value_dim);
     if (sinks_present) {
         uint head = flat_head % push.heads;
         add_sink(accumulator, running_max, running_sum, sinks_load(SINK_PER_QUERY ? head * push.queries + query : head));
     }
     y_store4(start + d, 1u, left(push.value_dim, d), normalized(accumulator, running_sum));
-    if (SPLIT && d == 0u) y_store4(start + statistics_start(push.value_dim), 1u, 4u, vec4(running_max, running_sum, 0, 0));
+    if (SPLIT && d == 0u) y_store4(start + statistics_start(push.value_dim), 1u, 4u, vec4(running_max, running_sum, used_splits, 0));
 }

@@ -45,7 +45,7 @@ vec4 normalized(vec4 accumulator, float running_sum) {
 }
 
 // Where the keys are split among workgroups, each leaves a row of whole vec4s for each query: its
-// normalised output, and then its running maximum and sum.
+// normalised output, and then its running maximum, its running sum, and the number of splits in use.
 uint statistics_start(uint value_dim) { return 4u * ceil_div(value_dim, 4u); }
 uint partial_length(uint value_dim) { return statistics_start(value_dim) + 4u; }
 

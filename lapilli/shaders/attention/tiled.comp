@@ -88,6 +88,7 @@ void stage_values(uint key) {
 
 void main() {
     locate_tile();
+    if (split >= used_splits) return;
     uint member = PLACE % TEAM, team = PLACE / TEAM;  // the team's row r is the tile's query r * TEAMS + team
     float running_max[ROWS], running_sum[ROWS];       // until the end, the sum is over this member's keys only
     vec4 accumulator[ROWS * MEMBER_VEC4S];
