@@ -37,7 +37,7 @@ class Operator:
     name: str
     lower: Callable[..., Any]
     reads_shape: bool = False  # It looks only at the shapes of its inputs.
-    moves: bool = False  # It only rearranges elements, so its result keeps the stored type.
+    rearranges: bool = False  # It only rearranges elements, so its result keeps the stored type.
     overflows: bool = False  # An integer result can leave its type's range.
     converts: bool = False  # It returns its input, so only the conversion can overflow.
     indices: Collection[int] = ()  # These arguments are indices, and take no part in arithmetic.
@@ -70,7 +70,8 @@ class Call(NamedTuple):
         return any(value for number, value in enumerate(self.node.outputs) if number in results)
 
 
-Guard = tuple[tuple[Value, bool], ...]
+# For each `If` around a node: its condition, and the truth that selects the node's branch.
+Conditions = tuple[tuple[Value, bool], ...]
 
 
 @dataclass(eq=False)
@@ -82,21 +83,21 @@ class Node:
     inputs: tuple[Value | None, ...]
     outputs: tuple[Value | None, ...]
     attributes: dict[str, Any] = field(default_factory=dict)
-    guard: Guard = ()  # It runs only if each of these conditions has the given truth.
+    conditions: Conditions = ()  # It runs only if each of these conditions has the given truth.
     scope: str = ""  # what a trace calls its ops
     on_host: bool = False  # The host computes it during the walk, which folds it into the program.
-    waits: bool = False  # It reads values to learn its result's size, so it cannot be captured.
-    external: bool = False  # The model's own framework computes it, on the host, between stages.
+    has_dynamic_size: bool = False  # Values decide its result's size, so it cannot be captured.
+    external: bool = False  # The model's own framework computes it, on the host, between segments.
     has_effect: bool = False  # It must run even if nothing reads its outputs, as an assertion must.
 
     @property
     def reads(self) -> list[Any]:
-        return [*filter(None, self.inputs), *(condition for condition, _ in self.guard)]
+        return [*filter(None, self.inputs), *(condition for condition, _ in self.conditions)]
 
     @property
-    def awaited(self) -> list[Value]:
+    def downloads(self) -> list[Value]:
         """The values that the device computes, but that the host must know to run this node."""
-        conditions = (condition for condition, _ in self.guard)
+        conditions = (condition for condition, _ in self.conditions)
         return [value for value in (*self.operands(on_host=True), *conditions) if not value.on_host]
 
     def operands(self, *, on_host: bool) -> list[Any]:
@@ -127,41 +128,46 @@ def needed_for(outputs: Iterable[Value], nodes: Sequence[AnyNode]) -> list[AnyNo
 
 
 @dataclass(eq=False)
-class Stage:
+class Segment:
     """The nodes of one captured program, and the nodes that then run one at a time."""
 
     number: int
     nodes: list[Node] = field(default_factory=list)
-    waiting: list[Node] = field(default_factory=list)
-    inputs: list[Value] = field(default_factory=list)  # from the caller and from earlier stages
-    awaited: list[Value] = field(default_factory=list)  # likewise, but downloaded first
+    uncaptured: list[Node] = field(default_factory=list)
+    inputs: list[Value] = field(default_factory=list)  # from the caller and from earlier segments
+    downloads: list[Value] = field(default_factory=list)  # likewise, but downloaded first
     outputs: list[Value] = field(default_factory=list)
 
 
-def split_into_stages(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Stage]:
+def split_into_segments(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Segment]:
     """Cut the graph wherever the host must wait for the device before it can go on.
 
-    Each node goes into the earliest stage that it can, so that there are few stages.
+    Each node goes into the earliest segment that it can, so that there are few segments.
     """
-    ready: dict[Value, int] = {}  # the first stage that can read each result
-    stages = [Stage(0)]
+    ready: dict[Value, int] = {}  # the first segment that can read each result
+    segments = [Segment(0)]
     for node in nodes:
         after_reads = (ready.get(value, 0) for value in node.reads)
-        after_downloads = (ready.get(value, 0) + 1 for value in node.awaited)
+        after_downloads = (ready.get(value, 0) + 1 for value in node.downloads)
         number = max([0, *after_reads, *after_downloads])
-        stages += map(Stage, range(len(stages), number + 1))
-        (stages[number].waiting if node.waits else stages[number].nodes).append(node)
-        ready |= dict.fromkeys(filter(None, node.outputs), number + node.waits)
+        segments += map(Segment, range(len(segments), number + 1))
+        segment = segments[number]
+        (segment.uncaptured if node.has_dynamic_size else segment.nodes).append(node)
+        ready |= dict.fromkeys(filter(None, node.outputs), number + node.has_dynamic_size)
     live = set(outputs)
-    for stage in reversed(stages):
-        live.update(value for node in stage.waiting for value in node.reads)
-        computed = dict.fromkeys(value for node in stage.nodes for value in node.outputs if value)
-        read = dict.fromkeys(value for node in stage.nodes for value in node.reads)
-        stage.outputs = [value for value in computed if value in live]
-        stage.inputs = [value for value in read if value not in computed and value.constant is None]
-        stage.awaited = list(dict.fromkeys(value for node in stage.nodes for value in node.awaited))
-        live.update(stage.inputs)
-    return stages
+    for segment in reversed(segments):
+        live.update(value for node in segment.uncaptured for value in node.reads)
+        computed = dict.fromkeys(value for node in segment.nodes for value in node.outputs if value)
+        read = dict.fromkeys(value for node in segment.nodes for value in node.reads)
+        segment.outputs = [value for value in computed if value in live]
+        segment.inputs = [
+            value for value in read if value not in computed and value.constant is None
+        ]
+        segment.downloads = list(
+            dict.fromkeys(value for node in segment.nodes for value in node.downloads)
+        )
+        live.update(segment.inputs)
+    return segments
 
 
 class Refusals:

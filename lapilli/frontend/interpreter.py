@@ -1,8 +1,8 @@
 """Running a front end's graph.
 
-A `Program` cuts the graph into stages and captures each. Whenever a stage meets new shapes, an
+A `Program` cuts the graph into segments and captures each. Whenever a segment meets new shapes, an
 `Interpreter` walks its nodes once: it folds the host's nodes, and records the ops of the others.
-A `Run` holds the values of one call, and takes them through the stages.
+A `Run` holds the values of one call, and takes them through the segments.
 """
 
 from abc import ABC, abstractmethod
@@ -19,7 +19,7 @@ from lapilli.engine.dtypes import BOOL, FLOAT32, FLOATS, INT32, Array, DType
 from lapilli.engine.engine import Engine
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values
-from lapilli.frontend.graph import Call, Node, Stage, Value, needed_for, split_into_stages
+from lapilli.frontend.graph import Call, Node, Segment, Value, needed_for, split_into_segments
 from lapilli.frontend.values import INT64, cast, on_device
 from lapilli.graph import capture
 
@@ -27,7 +27,7 @@ FOLDED_BYTES = 2**30  # of all that the host computes, beyond a few times the mo
 Environment = dict[Any, Any]  # The data of each `Value`. A branch that was not taken gives None.
 
 
-class Folder:
+class ConstantFolder:
     """Computes nodes on the host, within one allowance of memory for all their results.
 
     `cache` has each node's last operands and results. Most do not depend on the size that changes.
@@ -63,6 +63,8 @@ class Folder:
             return list(old_results)
         results = self.fold(node, operands)
         if node.operator.reads_shape:
+            # Its operand may be a tracer, which must not outlive the walk. With none stored,
+            # the node is folded each time, and only its results are compared.
             operands = ()
         if all(map(_is_small, (*results, *operands))):
             if old_results and [*map(_as_argument, old_results)] == [*map(_as_argument, results)]:
@@ -78,7 +80,7 @@ class _Check:
 
 
 class Results(NamedTuple):
-    """What a stage returns. It is only queued on the device: nothing of it has been read."""
+    """What a segment returns. It is only queued on the device: nothing of it has been read."""
 
     outputs: Sequence[Any] = ()
     checks: Sequence[_Check] = ()
@@ -94,25 +96,31 @@ class Results(NamedTuple):
 class Interpreter(ABC):
     """One walk over some nodes. A front end's subclass says how its data become operands.
 
-    `data` has the values that the nodes read, and `awaited` the host's copies of some of them.
+    `data` has the values that the nodes read. `downloads` has the host's copies of those that the
+    device computed, but that decide a shape or a branch here.
     """
 
     def __init__(
-        self, engine: Engine, folder: Folder, scope: str, data: Environment, awaited: Environment
+        self,
+        engine: Engine,
+        constants: ConstantFolder,
+        scope: str,
+        data: Environment,
+        downloads: Environment,
     ) -> None:
         self.engine, self.data = engine, data
-        self._folder, self._scope, self._awaited = folder, scope, awaited
+        self._constants, self._scope, self._downloads = constants, scope, downloads
         self.uploads: dict[Value, Matrix] = {}  # of host data, each made once in a walk
         self._checks: list[_Check] = []
         self._flags: list[Matrix] = []
 
     def run(self, nodes: Sequence[Any], outputs: Sequence[Any]) -> Results:
         for node in nodes:
-            if node.guard and not all(self._truth(node, c) == taken for c, taken in node.guard):
+            if any(self._truth(node, condition) != taken for condition, taken in node.conditions):
                 continue
             if node.on_host:
                 operands = [self._host_data(value) for value in node.inputs]
-                results = self._folder.fold_cached(node, operands)
+                results = self._constants.fold_cached(node, operands)
             else:
                 results = self.record_in_scope(node)
             self.data.update(zip(node.outputs, results, strict=True))
@@ -188,14 +196,15 @@ class Interpreter(ABC):
     def _host_data(self, value: Value | None) -> Any:
         if value is None:
             return None
-        return (self._awaited if value in self._awaited else self.data).get(value, value.constant)
+        source = self._downloads if value in self._downloads else self.data
+        return source.get(value, value.constant)
 
     def _truth(self, node: Node, condition: Value) -> bool:
         return bool(values.number(self._host_data(condition), f"{node}: the condition of its If"))
 
 
 class Program:
-    """The stages that compute `outputs`. Each keeps a captured program for its recent shapes.
+    """The segments that compute `outputs`. Each keeps a captured program for its recent shapes.
 
     The programs close over the matrices in `weights`, where other inputs are their arguments.
     """
@@ -211,22 +220,24 @@ class Program:
     ) -> None:
         closed_over, cache = dict(weights or {}), dict[Node, Any]()
 
-        def walker(scope: str, data: Environment, awaited: Environment) -> Interpreter:
-            return interpreter(engine, Folder(allowance, cache), scope, closed_over | data, awaited)
+        def walker(scope: str, data: Environment, downloads: Environment) -> Interpreter:
+            return interpreter(
+                engine, ConstantFolder(allowance, cache), scope, closed_over | data, downloads
+            )
 
         self.walker = walker
-        self.stages = split_into_stages(needed_for(outputs, nodes), outputs)
-        for stage in self.stages:
-            stage.inputs = [value for value in stage.inputs if value not in closed_over]
-        self.replays = [_captured(stage, walker) for stage in self.stages]
+        self.segments = split_into_segments(needed_for(outputs, nodes), outputs)
+        for segment in self.segments:
+            segment.inputs = [value for value in segment.inputs if value not in closed_over]
+        self.replays = [_captured(segment, walker) for segment in self.segments]
 
 
-def _captured(stage: Stage, walker: Callable[..., Interpreter]) -> Callable[..., Results]:
+def _captured(segment: Segment, walker: Callable[..., Interpreter]) -> Callable[..., Results]:
     def model(scope: str, arguments: Sequence[Any]) -> Results:
         data = [each.array if isinstance(each, _ArrayKey) else each for each in arguments]
-        inputs = dict(zip(stage.inputs, data, strict=False))
-        awaited = dict(zip(stage.awaited, data[len(stage.inputs) :], strict=True))
-        return walker(scope, inputs, awaited).run(stage.nodes, stage.outputs)
+        inputs = dict(zip(segment.inputs, data, strict=False))
+        downloads = dict(zip(segment.downloads, data[len(segment.inputs) :], strict=True))
+        return walker(scope, inputs, downloads).run(segment.nodes, segment.outputs)
 
     return capture(model)
 
@@ -258,27 +269,27 @@ class Run(ABC):
         return self.on_host[value]
 
     def execute(self, program: Program, first: Results | None = None) -> None:
-        """Run all the stages. `first` has the first one's results, if it is queued already."""
-        for stage in program.stages:
-            results = first if first and not stage.number else self.queue(program, stage)
-            self._accept(stage.outputs, results)
-            for node in stage.waiting:
+        """Run all the segments. `first` has the first one's results, if it is queued already."""
+        for segment in program.segments:
+            results = first if first and not segment.number else self.queue(program, segment)
+            self._accept(segment.outputs, results)
+            for node in segment.uncaptured:
                 self.run_alone(program, node)
 
-    def queue(self, program: Program, stage: Stage) -> Results:
-        """Replay a stage's captured program. That has no effect until its results are accepted."""
-        if not stage.nodes:
+    def queue(self, program: Program, segment: Segment) -> Results:
+        """Replay a segment's captured program. It has no effect until its results are accepted."""
+        if not segment.nodes:
             return Results()
-        data = [*map(self.device_data, stage.inputs), *map(self.host_data, stage.awaited)]
-        return program.replays[stage.number](self.scope, [*map(_as_argument, data)])
+        data = [*map(self.device_data, segment.inputs), *map(self.host_data, segment.downloads)]
+        return program.replays[segment.number](self.scope, [*map(_as_argument, data)])
 
     def run_alone(self, program: Program, node: Node) -> None:
         if node.external:
             return self.run_external(node)
         data = {value: self.device_data(value) for value in node.reads if value.constant is None}
-        awaited = {value: self.host_data(value) for value in node.awaited}
+        downloads = {value: self.host_data(value) for value in node.downloads}
         outputs = list(filter(None, node.outputs))
-        self._accept(outputs, program.walker(self.scope, data, awaited).run([node], outputs))
+        self._accept(outputs, program.walker(self.scope, data, downloads).run([node], outputs))
 
     def run_external(self, node: Node) -> None:
         results = node.apply([self.host_data(value) for value in node.reads], None)
@@ -294,7 +305,7 @@ class _ArrayKey:
 
     def __init__(self, array: Array) -> None:
         self.array = array
-        self._key = array.shape, array.strides, values.compact(array).tobytes()
+        self._key = array.dtype, array.shape, array.strides, values.compact(array).tobytes()
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -320,7 +331,7 @@ def _with_type(node: Node, result: Any, output: Value | None) -> Any:
     if output is None or result is None:
         return None
     dtype: DType | None = output.dtype
-    if dtype is None or node.operator.moves:
+    if dtype is None or node.operator.rearranges:
         return result
     if not isinstance(result, Matrix):
         array = np.asarray(result)

@@ -97,7 +97,13 @@ def _search(
 def _join(
     step: Step, new: _Member, members: _Members, named: Mapping[str, Value]
 ) -> Iterator[_Members]:
-    """Add a member that reads the values which its step names, though perhaps through a view."""
+    """Yield each way of adding `new` to the members, so that it reads what its step names.
+
+    Inside a fused op, a part must read an earlier part's result in exactly that result's shape. In
+    the graph a reshape or transpose may lie between the two, and then one of them is restated in
+    the other's shape: an elementwise reader if there is one, and else a lone producer.
+    """
+    # By operand: `wanted` is the view that the pattern names, and `seen` the one that `new` reads.
     wanted = {slot: named[name] for slot, name in enumerate(step.reads) if name and name in named}
     seen = {slot: view for slot in wanted if (view := new.inputs[slot])}
     if any(slot not in seen or seen[slot].block is not wanted[slot].block for slot in wanted):
@@ -114,16 +120,20 @@ def _join(
 
 
 def _reshaped_readers(reader: _Member, results: Mapping[int, Value]) -> Iterator[_Member]:
-    """Yield the ways to compute a reader in the shape of the `results` that it reads, by slot."""
+    """Yield the ways to compute an elementwise reader in the shape of the `results` that it reads.
+
+    So `y.reshape(s) + b` becomes `(y + b2).reshape(s)`, where b2 is a view of b. `results` has the
+    earlier parts' results, by the number of the reader's operand.
+    """
     y, old = results[0].layout, reader.result.layout
     if (old.size, old.dtype) != (y.size, y.dtype):
         return
     inputs = tuple([results.get(slot, value) for slot, value in enumerate(reader.inputs)])
     reshaped = _Member(reader.node, inputs, Value(reader.result.block, y))
     if reader.node.name == "batch_norm":
-        if old.shape[:2] == y.shape[:2]:
+        if old.shape[:2] == y.shape[:2]:  # each element stays in its channel
             yield reshaped
-    elif len(results) == len(inputs):
+    elif len(results) == len(inputs):  # there is no other operand to reshape
         yield reshaped
     elif term := inputs[1]:
         for view in _term_views(term.layout, old, y.shape):
@@ -132,11 +142,17 @@ def _reshaped_readers(reader: _Member, results: Mapping[int, Value]) -> Iterator
 
 @functools.lru_cache(maxsize=256)  # a model's layers repeat their shapes
 def _term_views(term: Layout, total: Layout, shape: Shape) -> list[Layout]:
-    """Return a term without its repeats in each rank that broadcasts alike, and then in full."""
+    """List the views of an operand with which an op's result `total` can be computed in `shape`.
+
+    They all broadcast to the same values, but a pattern accepts only some: a bias must be `[n]`,
+    and a residual must have the full shape. For a bias and a shape `[m, n]` the list is `[1, n]`
+    and `[n]`. The full shape comes last, and only for an operand that does not repeat.
+    """
     full = _reshaped_term(term, total, shape)
     if full is None:
         return []
     once = full.select(tuple([slice(None if stride else 1) for stride in full.strides]))
+    # `once` has length 1 along each axis that only repeats. Leading axes of length 1 can go.
     views = [once.view(*once.shape[a:]) for a in range(once.ndim) if set(once.shape[:a]) <= {1}]
     return list(dict.fromkeys([*views, full] if term.size == full.size else views))
 
@@ -163,6 +179,9 @@ def _rearranged_producer(producer: _Member, result: Value) -> _Member | None:
         return _Member(producer.node, tuple(terms), result) if len(terms) == 2 else None
     if producer.node.name != "rope" or view.shape[-1:] != old.shape[-1:]:
         return None
+    # A rope turns each row by itself, so it may take its rows in any arrangement. The reader's view
+    # must be a reshape of the result (`stored`) and then a transpose of the leading axes (`back`).
+    # Sorting the axes by stride undoes that transpose. x and the positions get the same steps.
     x, positions, frequencies = producer.inputs
     order = sorted(range(view.ndim - 1), key=lambda axis: -view.strides[axis])
     stored = view.permute([*order, view.ndim - 1])

@@ -416,8 +416,8 @@ def _opaque_arguments(roots: Roots, _: None) -> list[Any]:
 def _items(container: Any, _: None) -> _Items:
     if isinstance(container, _MAPPINGS):
         return _Items(itertools.chain.from_iterable(container.items()))
-    if isinstance(container, _DICT_ITEMS):  # its pairs are made anew each time
-        return _Items(itertools.chain.from_iterable(container))  # type: ignore[call-overload]
+    if issubclass(type(container), _DICT_ITEMS):  # its pairs are made anew each time
+        return _Items(itertools.chain.from_iterable(container))
     return _Items(container)
 
 

@@ -20,8 +20,8 @@ from onnx import (
 )
 
 from lapilli.base.errors import FormatError, LapilliError, ShapeError
-from lapilli.frontend.graph import Guard, Refusals
-from lapilli.frontend.interpreter import Folder
+from lapilli.frontend.graph import Conditions, Refusals
+from lapilli.frontend.interpreter import ConstantFolder
 from lapilli.onnx import schemas, structure
 from lapilli.onnx.elements import NUMPY_TYPES, QUANTIZED_ONLY, type_name
 from lapilli.onnx.graph import Graph, Node, Tensor
@@ -50,7 +50,7 @@ class _Frame:
     tensors: ChainMap[str, Tensor | None] = field(default_factory=ChainMap)
     attributes: Attributes = field(default_factory=dict)  # of the call, in a function
     prefix: str = ""
-    guard: Guard = ()
+    conditions: Conditions = ()
     depth: int = 0
     standard: "_StoredNode | None" = None  # the node that ONNX's own function stands for
     module: str = ""  # of the call, in a function
@@ -100,7 +100,7 @@ class Importer:
         self._functions = {(f.domain, f.name, f.overload): f for f in file.model.functions}
         self._nodes: list[Node] = []
         self._visited = 0
-        self.folder = Folder()
+        self.constant_folder = ConstantFolder()
 
     def graph(self) -> Graph:
         graph, model = self._file.model.graph, self._file.name
@@ -139,7 +139,7 @@ class Importer:
         if not self._check_type(proto.data_type, name):
             return Tensor(name, proto.data_type)
         array = self._file.array(proto)
-        self.folder.allowance += _ROOM_PER_WEIGHT * array.nbytes
+        self.constant_folder.allowance += _ROOM_PER_WEIGHT * array.nbytes
         return Tensor(name, proto.data_type, constant=array, on_host=True)
 
     def _body(self, graph: GraphProto, frame: _Frame) -> list[Tensor]:
@@ -262,12 +262,14 @@ class Importer:
         condition = use.inputs[0]
         assert condition is not None
 
-        def results(taken: bool, guard: Guard) -> list[Tensor]:
+        def results(taken: bool, conditions: Conditions) -> list[Tensor]:
             graph = use.attributes["then_branch" if taken else "else_branch"].g
             if len(graph.output) != len(use.proto.output):
                 raise self._invalid(use, "it and its branches differ in their number of outputs")
             prefix = f"{use.name}/{'then' if taken else 'else'}/"
-            return self._body(graph, replace(_inner(use, prefix), guard=use.frame.guard + guard))
+            return self._body(
+                graph, replace(_inner(use, prefix), conditions=use.frame.conditions + conditions)
+            )
 
         if condition.constant is not None:
             if condition.constant.size != 1:
@@ -280,7 +282,7 @@ class Importer:
                 raise self._invalid(use, f"its branches give {name!r} different types")
             outputs.append(Tensor(name, first.element))
             inputs = (condition, first, second)
-            node = Node(use.name, OPERATORS["If"], inputs, (outputs[-1],), {}, use.frame.guard)
+            node = Node(use.name, OPERATORS["If"], inputs, (outputs[-1],), {}, use.frame.conditions)
             self._nodes.append(node)
         return outputs
 
@@ -347,8 +349,10 @@ class Importer:
                     use, f"its weight does not fit its attributes: {error}"
                 ) from None
             inputs = inputs[:1]
-        node = Node(use.name, operator, inputs, outputs, attributes, use.frame.guard, use.module)
-        node.waits = operator.waits
+        node = Node(
+            use.name, operator, inputs, outputs, attributes, use.frame.conditions, use.module
+        )
+        node.has_dynamic_size = operator.has_dynamic_size
         self._fold_or_append(node)
         return outputs
 
@@ -361,9 +365,11 @@ class Importer:
     def _fold_or_append(self, node: Node) -> None:
         if node.operator.folds and all(t.constant is not None for t in filter(None, node.inputs)):
             try:
-                results = self.folder.fold(node, [t.constant if t else None for t in node.inputs])
+                results = self.constant_folder.fold(
+                    node, [t.constant if t else None for t in node.inputs]
+                )
             except LapilliError as error:
-                if not node.guard or not isinstance(error, ShapeError | IndexError):
+                if not node.conditions or not isinstance(error, ShapeError | IndexError):
                     raise  # in a branch, it matters only if the branch is taken
             else:
                 for tensor, result in zip(node.outputs, results, strict=True):

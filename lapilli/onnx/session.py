@@ -231,7 +231,7 @@ def load(file: ModelFile, fed: Collection[str] = ()) -> tuple[Graph, int]:
     if refusals:
         raise UnsupportedError(str(refusals))
     weight_folding.fold_weights(graph)
-    return graph, importer.folder.allowance
+    return graph, importer.constant_folder.allowance
 
 
 def _on_device(model: Model, name: str, value: Data) -> OrtValue:

@@ -25,7 +25,7 @@ _DEQUANTIZERS = ("DequantizeLinear", "com.microsoft.DequantizeLinear")
 
 def fold_weights(graph: Graph) -> None:
     """Replace the products and lookups of a placed graph that read a constant."""
-    folder, nodes = _Folder(graph), []
+    folder, nodes = _WeightFolder(graph), []
     for node in graph.nodes:
         result, name = node.outputs[0], node.operator.name
         if result is not None and not node.on_host and result.dtype in FLOATS:
@@ -49,7 +49,7 @@ def _dense_product(node: Node) -> Node | None:
     )
 
 
-class _Folder:
+class _WeightFolder:
     def __init__(self, graph: Graph) -> None:
         self._producers = {
             output: node for node in graph.nodes for output in node.outputs if output

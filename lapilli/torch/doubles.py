@@ -57,7 +57,7 @@ class Shadows:
     ) -> Iterator[Matrix]:
         """Repeat a node on the shadows, and yield masks of the results that cannot be trusted."""
         name = node.name.partition(".")[2]
-        rounds = not node.operator.moves and name not in _WITHOUT_ROUNDING
+        rounds = not node.operator.rearranges and name not in _WITHOUT_ROUNDING
         sums = rounds and not node.has_tag(torch.Tag.pointwise)  # It rounds at its operands' size.
         variants = self._vary(node.bind(node.inputs)[0], arguments, sums)
         matrices = [each for each in arguments if isinstance(each, Matrix)]
@@ -80,7 +80,7 @@ class Shadows:
                 yield _overflowed(name, matrices, result)
 
     def judge(self, value: Value, result: Any) -> list[Matrix]:
-        """Return the masks for a double that goes on to a later stage, where it has no shadows."""
+        """Return the masks for a double that reaches a later segment, where it has no shadows."""
         return [_differs(result, shadow) for shadow in self._shadows.get(value, ())]
 
     def _vary(self, template: Any, operand: Any, sums: bool) -> Sequence[Any]:

@@ -164,8 +164,10 @@ class Graph:
         if rule is None or refusal is not None:
             return replace(self._external(call), refusal=refusal)
         node = self._node(call, rule)
-        node.waits = rule.waits(call)
-        node.has_shadows = node.touches_double and not (self.backward or rule.draws or node.waits)
+        node.has_dynamic_size = rule.has_dynamic_size(call)
+        node.has_shadows = node.touches_double and not (
+            self.backward or rule.draws or node.has_dynamic_size
+        )
         if isinstance(result := _traced(call), Tensor) and _is_empty(result):
             node.operator, node.has_shadows = _EMPTY, False
         elif rule.overflows and all(t.dtype == torch.bool for t in _tensors_in(operands[1:])):
@@ -173,7 +175,7 @@ class Graph:
         return node
 
     def _external(self, call: fx.Node) -> Node:
-        return replace(self._node(call, None), external=True, waits=True)
+        return replace(self._node(call, None), external=True, has_dynamic_size=True)
 
     def _node(self, call: fx.Node, rule: Rule | None) -> Node:
         """Make a node that calls a rule, or without one the FX node's own function."""
@@ -234,7 +236,7 @@ class Graph:
             is_weight_view = not any(v in returned or v in not_weights for v in outputs)
             for value, position in zip(node.inputs, node.positions, strict=True):
                 value.readers.append(node)
-                if not (is_weight_view if rule.moves else position in rule.weights):
+                if not (is_weight_view if rule.rearranges else position in rule.weights):
                     not_weights.add(value)
         return set(self.inputs) - not_weights
 
@@ -299,7 +301,7 @@ def _empty_result(*arguments: Any, call: Call, **keywords: Any) -> Any:
     return call.engine.zeros(tuple(call.node.outputs[0].traced.shape), call.dtype)
 
 
-_EMPTY = Rule("an empty result", _empty_result, reads_shape=True, moves=True)
+_EMPTY = Rule("an empty result", _empty_result, reads_shape=True, rearranges=True)
 
 
 def _with_rank(result: Any, output: Value | None) -> Any:

@@ -16,7 +16,7 @@ import lapilli as lp
 from lapilli import Matrix, ops
 from lapilli.engine.dtypes import FLOAT32, FLOATS, DType
 from lapilli.engine.engine import core_of
-from lapilli.frontend.graph import Stage
+from lapilli.frontend.graph import Segment
 from lapilli.frontend.interpreter import Interpreter, Program, Results, Run, with_types
 from lapilli.frontend.values import OVERFLOW, cast
 from lapilli.torch import doubles, origins, tensors
@@ -68,10 +68,10 @@ class CompiledGraph:
         ]
 
     def _start(self, run: "_Run", engine: lp.Engine) -> tuple[Program, Results]:
-        """Queue the first stage, on the weights as they now are.
+        """Queue the first segment, on the weights as they now are.
 
         Weights that are likely to be unchanged are checked while the device already works. A
-        stage has no side effects until it is read, so if one has changed, it is queued again.
+        segment has no side effects until it is read, so if one has changed, it is queued again.
         """
         sources = self._weight_sources(run.on_host)
         parameters = [v for v, (t, _) in sources.items() if isinstance(t, torch.nn.Parameter)]
@@ -80,7 +80,7 @@ class CompiledGraph:
         def queue() -> tuple[Program, Results]:
             run.on_device |= weights.matrices
             program = self._programs.get(engine, weights.residents, parameters)
-            return program, run.queue(program, program.stages[0])
+            return program, run.queue(program, program.segments[0])
 
         if self._options.frozen:
             return queue()
@@ -140,12 +140,12 @@ class _Run(Run):
         for node in graph.folded:
             self.run_external(node)
 
-    def queue(self, program: Program, stage: Stage) -> Results:
-        """Each stage has a seed of its own, so one that is queued twice draws the same numbers."""
+    def queue(self, program: Program, segment: Segment) -> Results:
+        """Each segment has its own seed, so one that is queued twice draws the same numbers."""
         if self._seed is None:
-            return super().queue(program, stage)
-        with core_of(self.engine).seeded(self._seed + stage.number):
-            return super().queue(program, stage)
+            return super().queue(program, segment)
+        with core_of(self.engine).seeded(self._seed + segment.number):
+            return super().queue(program, segment)
 
     def upload(self, value: Value, data: Any) -> Any:
         if not isinstance(data, Tensor):
@@ -192,8 +192,8 @@ class _Interpreter(Interpreter):
         self._overflowed: dict[Value, tuple[Matrix, Node]] = {}
 
     def run(self, nodes: Sequence[Node], outputs: Sequence[Value]) -> Results:
-        stage = set(nodes)
-        self._leaving = {value for value in outputs if not stage.issuperset(value.readers)}
+        segment = set(nodes)
+        self._leaving = {value for value in outputs if not segment.issuperset(value.readers)}
         return super().run(nodes, outputs)
 
     def operand(self, node: Node, slot: int, data: Any) -> Any:
@@ -204,7 +204,7 @@ class _Interpreter(Interpreter):
             data = self.uploads[value]
         if not isinstance(data, Matrix):
             return data
-        if not rule.moves and node.positions[slot] not in rule.weights:
+        if not rule.rearranges and node.positions[slot] not in rule.weights:
             data = cast(data, value.dtype)  # It may be a weight that is stored in 16 bits.
         return data[None] if rule.along and not data.ndim else data
 

@@ -39,7 +39,7 @@ class Operator(graph.Operator):
     host: Collection[str] = ()  # These inputs decide shapes, and so arrive as arrays.
     folds: bool = False  # It also computes on the host, if every input is there.
     takes_numbers: bool = False  # A constant of one element need not be uploaded for it.
-    waits: bool = False  # It reads values to learn its result's size.
+    has_dynamic_size: bool = False  # It reads values to learn its result's size.
     operands: int | None = None  # how many inputs it reads, if not all
     ignores: Collection[str] = ()  # These attributes change nothing for the types that we have.
     choices: Mapping[str, Collection[Any]] = field(default_factory=dict)  # for each attribute

@@ -20,12 +20,12 @@ def top(x: Matrix, k: Array | int, *, axis: int, largest: int = 1) -> tuple[Matr
     return ops.topk(x, number(k, "K"), axis, bool(largest))
 
 
-@operator("NonZero", waits=True, note=_WAITS)
+@operator("NonZero", has_dynamic_size=True, note=_WAITS)
 def non_zero(x: Matrix) -> Matrix:
     return ops.stack(ops.nonzero(x if x.ndim else x.reshape(1)))
 
 
-@operator("Compress", waits=True, note=_WAITS)
+@operator("Compress", has_dynamic_size=True, note=_WAITS)
 def compress(x: Matrix, condition: Matrix, *, axis: int | None = None) -> Matrix:
     return ops.take(x, ops.nonzero(condition.reshape(-1))[0], axis)
 
@@ -33,7 +33,7 @@ def compress(x: Matrix, condition: Matrix, *, axis: int | None = None) -> Matrix
 @operator(
     "NonMaxSuppression",
     host=("max_boxes", "iou_threshold", "score_threshold"),
-    waits=True,
+    has_dynamic_size=True,
     note=_WAITS,
 )
 def suppress(

@@ -83,6 +83,9 @@ uvec4 iq4_levels(uvec4 indices) {
     const uint LEVELS[16] = {0x81, 0x98, 0xAD, 0xBF, 0xCF, 0xDD, 0xEA, 0xF6, 1, 13, 25, 38, 53, 69, 89, 113};
     uvec4 candidates[16];
     UNROLL for (uint i = 0; i < 16u; i++) candidates[i] = uvec4(EACH_BYTE * LEVELS[i]);
+    // These are four rounds of 8, 4, 2 and 1 selections, as one loop. Round `bit` starts at
+    // i = 16 - (16 >> bit), and halves the candidates: by that bit, it keeps one of each `pair`.
+    // `set` is 0 or 1 in each byte, and 255 times that is a mask of whole bytes.
     UNROLL for (uint i = 0; i < 15u; i++) {
         uint bit = i < 8u ? 0u : i < 12u ? 1u : i < 14u ? 2u : 3u, pair = i - (16u - (16u >> bit));
         uvec4 set = (indices >> bit) & EACH_BYTE, takes_odd = (set << 8) - set;
@@ -125,6 +128,7 @@ vec2 q2_k_scale(Row row, uint block, uint sixteen) {
 }
 
 // Q3_K has the planes {hmask, qs}, scales and d. Two words of scales hold low nibbles, and one the high bits.
+// The first plane ends where the scales begin, so Q3_K_SCALES is also its words for each block.
 const uint Q3_K_QS = 8, Q3_K_SCALES = 24, Q3_K_D = 27;
 
 uvec4 q3_k_quants(Row row, uint block, uint part, uint word) {
@@ -160,6 +164,7 @@ vec2 q4_k_scale(Row row, uint start, uint part) {
 }
 
 // Q6_K has the planes {ql, qh, scales} and d.
+// The first plane ends where d begins, so Q6_K_D is also its words for each block.
 const uint Q6_K_QH = 32, Q6_K_SCALES = 48, Q6_K_D = 52;
 
 uvec4 q6_k_quants(Row row, uint block, uint part, uint word) {

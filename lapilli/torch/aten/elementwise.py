@@ -196,7 +196,7 @@ def assert_true(condition: bool, message: str) -> None:
 
 @maps(
     "_assert_tensor_metadata sym_constrain_range sym_constrain_range_for_size",
-    moves=True,
+    rearranges=True,
     reads_shape=True,
 )
 def held_by_tracing(*_: Any, **__: Any) -> None:

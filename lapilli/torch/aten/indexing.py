@@ -57,14 +57,14 @@ def _key(indices: Indices) -> tuple[Any, ...]:
     return tuple(slice(None) if index is None else index for index in indices)
 
 
-@maps("index.Tensor _unsafe_index", waits=_has_mask, refuses=_has_bytes)
+@maps("index.Tensor _unsafe_index", has_dynamic_size=_has_mask, refuses=_has_bytes)
 def index(x: Matrix, indices: Indices) -> Matrix:
     return x[_key(indices)]
 
 
 @maps(
     "index_put _unsafe_index_put",
-    waits=lambda node: _has_mask(node) and any(node.args[3:]),
+    has_dynamic_size=lambda node: _has_mask(node) and any(node.args[3:]),
     refuses=_has_bytes,
     overflows=True,
     indices=[1],
@@ -163,14 +163,14 @@ def bucketize(x: Any, ends: Matrix, **options: Any) -> Matrix:
     return search(ends, x, **options)
 
 
-@maps("nonzero", waits=lambda node: True)
+@maps("nonzero", has_dynamic_size=lambda node: True)
 def nonzero(x: Matrix) -> Matrix:
     if not x.ndim:
         return x.engine.zeros((int(bool(x)), 0), INT32)  # type: ignore[no-any-return]
     return ops.stack(ops.nonzero(x), 1)
 
 
-@maps("masked_select", waits=lambda node: True)
+@maps("masked_select", has_dynamic_size=lambda node: True)
 def masked_select(x: Matrix, mask: Matrix) -> Matrix:
     shape = (x * mask).shape
     return ops.broadcast_to(x, shape)[ops.broadcast_to(mask, shape)]

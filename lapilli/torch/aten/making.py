@@ -13,7 +13,7 @@ def _shape(like: Matrix | Sizes) -> Sizes:
 
 
 @maps("full")
-@maps("full_like fill.Scalar", moves=True, reads_shape=True)
+@maps("full_like fill.Scalar", rearranges=True, reads_shape=True)
 def full(like: Matrix | Sizes, value: float, *, call: Call) -> Matrix:
     return ops.broadcast_to(call.engine.full((), value, call.dtype), _shape(like))
 
@@ -28,7 +28,7 @@ def empty(shape: Sizes, *_: Any, call: Call) -> Matrix:
     return full(shape, 0, call=call)
 
 
-@maps("new_empty_strided", moves=True, reads_shape=True)
+@maps("new_empty_strided", rearranges=True, reads_shape=True)
 def new_empty(x: Matrix, shape: Sizes, strides: Sizes, *, call: Call) -> Matrix:
     return full(shape, 0, call=call)
 
@@ -43,7 +43,7 @@ def iota(length: int, *, start: int, step: int, call: Call, **_: Any) -> Matrix:
     return arange(start, start + length * step, step, call=call)
 
 
-_RANDOM: dict[str, Any] = {"draws": True, "moves": True, "reads_shape": True}
+_RANDOM: dict[str, Any] = {"draws": True, "rearranges": True, "reads_shape": True}
 
 
 @maps("rand.default rand_like.default uniform.default", **_RANDOM)

@@ -47,7 +47,7 @@ def _has_other_groups(node: Node) -> str | None:
 @maps(
     "_grouped_mm transformers::grouped_mm_fallback",
     weights=[1],
-    waits=lambda node: True,
+    has_dynamic_size=lambda node: True,
     refuses=_has_other_groups,
 )
 def grouped_matmul(a: Matrix, b: Matrix, offsets: Matrix, *_: Any) -> Matrix:
@@ -64,7 +64,7 @@ def grouped_matmul(a: Matrix, b: Matrix, offsets: Matrix, *_: Any) -> Matrix:
     return result
 
 
-@maps("transformers::grouped_mm_fallback_backward", weights=[1], waits=lambda node: True)
+@maps("transformers::grouped_mm_fallback_backward", weights=[1], has_dynamic_size=lambda node: True)
 def grouped_matmul_backward(x: Matrix, weight: Matrix, offsets: Matrix, grad: Matrix) -> Any:
     return grouped_matmul(grad, weight.mT, offsets), grouped_matmul(x.T, grad, offsets)
 

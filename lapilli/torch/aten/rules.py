@@ -25,7 +25,7 @@ class Rule(Operator):
     along: bool = False  # It takes an axis, which PyTorch lets a tensor of rank 0 have too.
     floats: bool = False  # Its first argument must be floating.
     draws: bool = False  # It draws random numbers.
-    waits: Callable[[Node], bool] = lambda node: False  # It reads values to learn a result's size.
+    has_dynamic_size: Callable[[Node], bool] = lambda node: False  # Values decide a result's size.
     refuses: Callable[[Node], str | None] = lambda node: None
 
     @property

@@ -18,71 +18,73 @@ from lapilli.torch import tensors
 from lapilli.torch.aten.indexing import search
 from lapilli.torch.aten.rules import Sizes, maps
 
-maps("view.default _unsafe_view reshape _reshape_copy view_copy.default", moves=True)(ops.reshape)
-maps("permute permute_copy", moves=True)(ops.transpose)
-maps("transpose.int", moves=True, along=True)(ops.swapaxes)
-maps("unsqueeze", moves=True)(ops.expand_dims)
-maps("t", moves=True)(ops.transpose)
+maps("view.default _unsafe_view reshape _reshape_copy view_copy.default", rearranges=True)(
+    ops.reshape
+)
+maps("permute permute_copy", rearranges=True)(ops.transpose)
+maps("transpose.int", rearranges=True, along=True)(ops.swapaxes)
+maps("unsqueeze", rearranges=True)(ops.expand_dims)
+maps("t", rearranges=True)(ops.transpose)
 maps("repeat")(ops.tile)
 maps("tril")(ops.tril)
 maps("triu")(ops.triu)
-maps("sym_size.int", moves=True, reads_shape=True)(lambda x, axis: x.shape[axis])
-maps("sym_numel", moves=True, reads_shape=True)(lambda x: x.size)
+maps("sym_size.int", rearranges=True, reads_shape=True)(lambda x, axis: x.shape[axis])
+maps("sym_numel", rearranges=True, reads_shape=True)(lambda x: x.size)
 
 
-@maps("alias detach clone lift_fresh lift_fresh_copy", moves=True)
+@maps("alias detach clone lift_fresh lift_fresh_copy", rearranges=True)
 def same(x: Matrix) -> Matrix:
     return x
 
 
-@maps("expand", moves=True)
+@maps("expand", rearranges=True)
 def expand(x: Matrix, shape: Sizes, *, implicit: bool = False) -> Matrix:
     padded = (1,) * (len(shape) - x.ndim) + x.shape
     return ops.broadcast_to(x, [m if n == -1 else n for n, m in zip(shape, padded, strict=True)])
 
 
-@maps("prims::broadcast_in_dim", moves=True)
+@maps("prims::broadcast_in_dim", rearranges=True)
 def broadcast_in(x: Matrix, shape: Sizes, axes: Sizes) -> Matrix:
     return ops.broadcast_to(
         ops.expand_dims(x, [a for a in range(len(shape)) if a not in axes]), shape
     )
 
 
-@maps("squeeze", moves=True, along=True)
+@maps("squeeze", rearranges=True, along=True)
 def squeeze(x: Matrix, axes: Sizes | int | None = None) -> Matrix:
     named = range(x.ndim) if axes is None else np.ravel(axes) % x.ndim
     return x.reshape([n for axis, n in enumerate(x.shape) if n != 1 or axis not in named])
 
 
-@maps("flip prims::rev", moves=True, along=True)
+@maps("flip prims::rev", rearranges=True, along=True)
 def flip(x: Matrix, axes: Sizes) -> Matrix:
     return ops.flip(x, axes) if axes else x
 
 
-@maps("select.int", moves=True)
+@maps("select.int", rearranges=True)
 def select(x: Matrix, axis: int, index: int) -> Matrix:
     return along(x, axis, index)
 
 
-@maps("slice.Tensor", moves=True)
+@maps("slice.Tensor", rearranges=True)
 def slice_of(x: Matrix, axis: int, start: int | None, end: int | None, step: int) -> Matrix:
     return along(x, axis, slice(start, end, step))
 
 
-@maps("split_with_sizes", moves=True)
+@maps("split_with_sizes", rearranges=True)
 def split(x: Matrix, lengths: Sizes, axis: int) -> list[Matrix]:
     ends = itertools.pairwise([0, *itertools.accumulate(lengths)])
     return [along(x, axis, slice(*pair)) for pair in ends]
 
 
-@maps("diagonal.default", moves=True)
+@maps("diagonal.default", rearranges=True)
 def diagonal(x: Matrix, offset: int, first: int, second: int) -> Matrix:
     square = ops.moveaxis(x, (first, second), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
     side = min(square.shape[-2:])
     return square[..., :side, :side].reshape(*square.shape[:-2], side * side)[..., :: side + 1]
 
 
-@maps("unfold", moves=True, along=True)
+@maps("unfold", rearranges=True, along=True)
 def unfold(x: Matrix, axis: int, size: int, step: int, *, call: Call) -> Matrix:
     if not call.node.inputs[0].traced.ndim:
         return x[:size]
@@ -131,12 +133,12 @@ def _reaches_outside(node: Node) -> str | None:
     return _has_gaps(node)
 
 
-@maps("sym_stride.int", moves=True, refuses=_has_gaps)
+@maps("sym_stride.int", rearranges=True, refuses=_has_gaps)
 def stride(x: Matrix, axis: int, *, call: Call) -> int:
     return tensors.strides_for(x.shape, tensors.memory_order(call.node.inputs[0].traced))[axis]
 
 
-@maps("as_strided", moves=True, refuses=_reaches_outside)
+@maps("as_strided", rearranges=True, refuses=_reaches_outside)
 def as_strided(x: Matrix, shape: Sizes, strides: Sizes, offset: Any, *, call: Call) -> Matrix:
     like = call.node.inputs[0].traced
     if offset is not None and not isinstance(like.storage_offset(), int):
@@ -158,12 +160,12 @@ def concatenate(parts: Sequence[Matrix], axis: int) -> Matrix:
     return ops.concat([part for part in parts if part.shape != (0,)] or parts, axis)
 
 
-@maps("roll", moves=True)
+@maps("roll", rearranges=True)
 def roll(x: Matrix, shifts: Sizes, axes: Sizes) -> Matrix:
     return ops.roll(x, shifts, axes) if axes else ops.roll(x, shifts[0])
 
 
-@maps("repeat_interleave.Tensor", waits=lambda node: True)
+@maps("repeat_interleave.Tensor", has_dynamic_size=lambda node: True)
 def repeat_indices(counts: Matrix, *, output_size: int | None = None, call: Call) -> Matrix:
     """Return each index as many times as its count says."""
     call.require(counts < 0, lp.ArgumentError, "a count is negative")
