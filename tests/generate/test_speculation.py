@@ -182,9 +182,9 @@ def test_a_copy_takes_a_step_for_every_eight_tokens_and_stays_in_the_cache(specs
 
 
 def test_guesses_that_keep_missing_add_few_rows():
-    """The text repeats runs of seven tokens, and never goes on as it did before."""
+    """The text repeats a run that is just long enough for a guess, and then never goes on alike."""
     host, draws = host_of(), random.Random(0)
-    script = [token for _ in range(60) for token in (*TEXT[:7], *draws.sample(range(99, 250), 3))]
+    script = [token for _ in range(60) for token in (*TEXT[:5], *draws.sample(range(99, 250), 5))]
     host.runner.sample = lambda tokens, keys, row: script[len(tokens)]
     (result,) = generate_all(host.scheduler, [Request(script[:1], 599, speculate=True)])
     assert result.tokens == script[1:]
