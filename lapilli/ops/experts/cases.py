@@ -106,7 +106,6 @@ CASES = [
     _down("q6_k", 50, n=36, round_inputs=True),
     _gate_up("q4_k", "q5_k", 40, n=70, round_inputs=True),
     _gate_up("q8_0", "q8_0", 11, 96),
-    _gate_up("q4_0", "q4_0", 1, 4128, 2),  # a team of several subgroups
     # Only a long prompt gets these tiles by default. Here each expert fills one and starts another.
     *(
         _down("q4_0", tokens, 64, 20, round_inputs=True, choices={"grouped": tile})

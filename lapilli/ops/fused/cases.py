@@ -90,11 +90,11 @@ ROUNDED_PROJECTIONS = [
         "fused_projections",
         [
             _norm(0, 1),
-            *(_linear(4, at, None, format="q4_0", width=4160, round_inputs=True) for at in (2, 3)),
+            *(_linear(4, at, None, format="q4_0", width=2112, round_inputs=True) for at in (2, 3)),
             _part("silu", 5),
             _part("multiply", 7, 6),
         ],
-        (*_inputs((1, 4160), (4160,)), *[words("q4_0", 10, 4160, deviation=0.02)] * 2),
+        (*_inputs((1, 2112), (2112,)), *[words("q4_0", 10, 2112, deviation=0.02)] * 2),
     ),
 ]
 

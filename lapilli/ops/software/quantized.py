@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from lapilli.base.integers import power_of_two
 from lapilli.engine.lowering.builder import Builder
@@ -51,7 +52,7 @@ def _matvec_tilings(b: Builder, m: int, k: int) -> list[Tiling]:
 
 
 @integer_matvec.tilings.on_processors
-def _integer_matvec_tilings(b: Builder, *operands: object, **sizes: int) -> list[Tiling]:
+def _integer_matvec_tilings(b: Builder, /, *operands: Any, **sizes: Any) -> list[Tiling]:
     """A software driver gains nothing by integer dot products."""
     return []
 
