@@ -82,7 +82,8 @@ ROUNDED_PROJECTIONS = [
         ],
         (
             *_inputs((3, 512), (512,)),
-            *(words("q4_k", 37, 512), words("q5_0", 8, 512), words("q6_k", 6, 512), Input((37,))),
+            words("q4_k", 37, 512, deviation=0.01),
+            *(words("q5_0", 8, 512), words("q6_k", 6, 512), Input((37,))),
         ),
     ),
     *_cases(
@@ -90,11 +91,11 @@ ROUNDED_PROJECTIONS = [
         "fused_projections",
         [
             _norm(0, 1),
-            *(_linear(4, at, None, format="q4_0", width=2112, round_inputs=True) for at in (2, 3)),
+            *(_linear(4, at, None, format="q4_0", width=320, round_inputs=True) for at in (2, 3)),
             _part("silu", 5),
             _part("multiply", 7, 6),
         ],
-        (*_inputs((1, 2112), (2112,)), *[words("q4_0", 10, 2112, deviation=0.02)] * 2),
+        (*_inputs((1, 320), (320,)), *[words("q4_0", 10, 320, deviation=0.04)] * 2),
     ),
 ]
 
