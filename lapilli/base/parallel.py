@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable, Hashable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from queue import SimpleQueue
 from typing import TypeVar
 
 from lapilli.base.interrupts import Uninterrupted
@@ -18,12 +19,17 @@ def on_all_cores(function: Callable[[Item], Result], items: Iterable[Item]) -> d
     Ctrl-C drops the calls that have not begun, and no call outlasts this one.
     """
     jobs: dict[Item, Future[Result]] = {}
+    # A signal's exception inside `concurrent.futures.wait` could leave a future's lock held.
+    finished: SimpleQueue[Future[Result]] = SimpleQueue()
     pool = ThreadPoolExecutor(os.cpu_count())
     try:
         # An interpreter that is shutting down, or out of threads, starts none.
         with suppress(RuntimeError), Uninterrupted():
-            jobs = {item: pool.submit(function, item) for item in items}
-        wait(jobs.values())
+            for item in items:
+                jobs[item] = pool.submit(function, item)
+                jobs[item].add_done_callback(finished.put)
+        for _ in jobs:
+            finished.get()
     finally:
         with Uninterrupted():
             pool.shutdown(cancel_futures=True)
