@@ -140,7 +140,7 @@ def for_counting() -> list[Workload]:
         *(quantized(format, 512, 4096, 4096) for format in ("q4_0", "q4_k")),
         *(
             Workload(f"q4_k experts' {part}, {tokens}x8 of 128", case)
-            for tokens in (1, 512)
+            for tokens in (1, 256, 512)
             for calls in [model_calls.expert_calls("q4_k", tokens, 128, 2048, 768)]
             for part, case in zip(("gate and up", "down"), calls, strict=True)
         ),

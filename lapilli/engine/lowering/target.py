@@ -21,6 +21,7 @@ from lapilli.engine.bindings.protocol import ADDRESSES_END
 LEAST_LIMITS = Limits()
 # These are values of VkDriverId.
 _AMD_OWN, _NVIDIA_OWN, _SWIFTSHADER, _LAVAPIPE, _MOLTENVK = (1, 2), 4, 10, 13, 14
+_RADV, _ANV = 3, 6
 _REQUIRED_BUFFERS = 8
 _FIRST_SOUND_MOLTENVK = (1, 3, 0)
 # By the device's type: compute units where the driver does not tell, and the operations that a
@@ -147,6 +148,7 @@ class Target:
     loop_cap: int  # iterations of all its loops together, after which a shader is cut short
     submission_budget: float  # floating-point operations, until the queue has measured the device
     slow_precise: bool  # MoltenVK turns each `precise` operation into a call that is not optimised
+    sinks_loads: bool  # the compiler would undo a fetch ahead; see `include/ordered_loads.glsl`
     processor: Processor | None
 
     @staticmethod
@@ -171,6 +173,7 @@ class Target:
             loop_cap=2**16 if _is_lavapipe(device) else 2**32,
             submission_budget=budget,
             slow_precise=device.hardware.driver_id == _MOLTENVK,
+            sinks_loads=device.hardware.driver_id in (_RADV, _ANV),
             processor=Processor(few_vector_registers(), device.mesa >= 26) if software else None,
         )
 

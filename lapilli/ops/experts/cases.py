@@ -109,6 +109,10 @@ CASES = [
     # Only a long prompt gets these tiles by default. Here each expert fills one and starts another.
     *(
         _down("q4_0", tokens, 64, 20, round_inputs=True, choices={"grouped": tile})
-        for tokens, tile in ((210, "cooperative-128x64"), (110, "tiled-64x64"))
+        for tokens, tile in (
+            (210, "cooperative-128x64"),
+            (110, "tiled-64x64"),
+            (55, "integer-32x64"),
+        )
     ),
 ]

@@ -25,7 +25,17 @@ def matrix_constants(target: Target) -> dict[str, int]:
     if not shapes or "cooperative_matrix" not in target.features:
         return {}
     names = ("MATRIX_M", "MATRIX_N", "MATRIX_K", "LANES", "FEW_REGISTERS")
-    return dict(zip(names, (*shapes[0], target.lanes, target.subgroup_sums < 2048), strict=True))
+    return dict(zip(names, (*shapes[0], target.lanes, has_few_registers(target)), strict=True))
+
+
+def has_few_registers(target: Target) -> bool:
+    """Whether a subgroup's registers are as few as on Intel, where more of them would spill."""
+    return target.subgroup_sums < 2048
+
+
+def prefetch_defines(target: Target) -> dict[str, str]:
+    """Return the defines of `ordered_loads.glsl`, for a kernel that fetches ahead."""
+    return {"ORDERED_LOADS": "1"} if target.sinks_loads else {}
 
 
 def operand_type(target: Target, left: Layout, right: Layout, round_inputs: bool) -> DType | None:
@@ -44,14 +54,16 @@ def tilings(target: Target, product: Product) -> list[Tiling]:
         return []
     matrix, limits, result = matrix_constants(target), target.limits, []
     defines = {"BFLOAT16_OPERANDS": "1"} if dtype == BFLOAT16 else {}
+    if not has_few_registers(target):
+        defines |= prefetch_defines(target)
     for name, rows, columns, sums in _shapes(target, bool(matrix["FEW_REGISTERS"])):
         subgroup_n, subgroups = {256: 16, 4096: 64}.get(sums, 32), rows * columns // sums
         invocations = subgroups * target.lanes
         # These count 16-byte fragments of shared memory, as the kernel does.
         operands = (_TILE_K // VEC8 + 1) * (rows + columns)
         results = subgroups * matrix["MATRIX_M"] * (subgroup_n // 4 + 1)
-        if invocations > min(limits.invocations, columns * _TILE_K // VEC8):
-            continue  # each invocation must have a fragment to fetch
+        if not 32 <= invocations <= min(limits.invocations, columns * _TILE_K // VEC8):
+            continue  # a workgroup stages at least 8 rows at once, and a fragment for each lane
         if 16 * max(operands, results) <= limits.shared_bytes:
             constants = {**matrix, "SUBGROUP_M": sums // subgroup_n, "SUBGROUP_N": subgroup_n}
             form = (COOPERATIVE, rows, columns, invocations, constants, defines, target.lanes)
@@ -78,7 +90,7 @@ def has_room(target: Target, view: Layout) -> bool:
 
 
 def _convert_left(b: Builder, tiling: Tiling, product: Product) -> Layout:
-    dtype = BFLOAT16 if tiling.defines else FLOAT16
+    dtype = BFLOAT16 if "BFLOAT16_OPERANDS" in tiling.defines else FLOAT16
     b.declare(matrix_units=dtype.name)
     if {product.left.dtype, product.right.dtype} != {dtype}:
         b.declare(rounded=dtype.name)

@@ -81,7 +81,7 @@ def shared_memory_tilings(b: Builder, product: Product, reserved: int = 0) -> li
     limits = replace(b.target.limits, shared_bytes=b.target.limits.shared_bytes - reserved)
     target = replace(b.target, limits=limits)
     kinds = cooperative.tilings(target, product), _tiled_tilings(target, product)
-    return [tiling for kind in kinds for tiling in _ranked(b, kind, product)]
+    return [tiling for kind in kinds for tiling in rank_tilings(b, kind, product)]
 
 
 def matvec_tilings(target: Target, product: Product) -> list[Tiling]:
@@ -130,7 +130,7 @@ def _tiled_tilings(target: Target, product: Product) -> list[Tiling]:
     return tilings
 
 
-def _ranked(b: Builder, tilings: list[Tiling], product: Product) -> list[Tiling]:
+def rank_tilings(b: Builder, tilings: list[Tiling], product: Product) -> list[Tiling]:
     """Sort tilings by estimated cost, and drop the hopeless ones unless they are asked for.
 
     Large tiles reuse operands best, but pad more and may leave compute units idle.

@@ -61,6 +61,17 @@ CASES = [
             ("q4_0", "tiled-128x64"),
         )
     ),
+    # Each integer tile has a ragged neighbour both ways. A k of 96 ends in half a step.
+    *(
+        _product(name, m, k, 69, round_inputs=True, choices={"quantized": f"integer-{tile}"})
+        for name, m, k, tile in (
+            ("q5_0", 131, 96, "128x64"),
+            ("q6_k", 67, 256, "64x64"),
+            ("q4_k", 35, 256, "32x64"),
+            ("q8_0", 19, 96, "16x64"),
+            ("q4_1", 19, 96, "16x32"),
+        )
+    ),
     Case("dequantize", "q6_k", SUBNORMAL_Q6_K, 512, call=_dequantize),
     linear("q6_k", Input((1, 512)), SUBNORMAL_Q6_K),
     linear("q6_k", Input((1, 512)), SUBNORMAL_Q6_K, round_inputs=True),

@@ -15,7 +15,7 @@ from lapilli.engine.lowering.builder import Builder, moves_in, moves_in_quads
 from lapilli.engine.lowering.kernel import Kernel
 from lapilli.ops.elementwise import strided
 from lapilli.ops.linear import cooperative
-from lapilli.ops.linear.gemm import has_few_rows, shared_memory_tilings
+from lapilli.ops.linear.gemm import has_few_rows, rank_tilings, shared_memory_tilings
 from lapilli.ops.linear.tiling import Product, Tiling, dispatch_tiles
 from lapilli.ops.overrides import Overridable
 from lapilli.ops.quantized import integer_matvec
@@ -25,6 +25,11 @@ from lapilli.ops.quantized.formats import GROUP, kernel_settings
 MATVEC = Kernel("quantized/matvec")
 TO_BYTES, INTEGER_DOTS = Kernel("quantized/to_bytes"), Kernel("quantized/integer_dots")
 _GROUP_WORDS = 12  # of a group that `to_bytes.comp` has rounded
+# Each has a tile's rows and columns, and its invocations, which keep up to 8 x 4 sums.
+_INTEGER_SHAPES = ((128, 64, 256), (64, 64, 256), (32, 64, 128), (16, 64, 64))
+# On Intel the other three spill, and 32 x 32 takes more instructions than half of 64 x 64.
+_INTEGER_SHAPES_IN_FEW_REGISTERS = ((64, 64, 256), (16, 32, 64))
+_INTEGER_STEP = 64  # TILE_K in `integer_dots.comp`
 
 
 class RmsNorm(NamedTuple):
@@ -44,7 +49,10 @@ def candidates(b: Builder, product: Product, format: str) -> list[Tiling]:
             [*on_matrices, *plain][-1],
         ]
     else:
-        tilings = [*on_matrices, *_integer_tilings(b, product), *plain]
+        integers = _integer_tilings(b, product, format)
+        if on_matrices:  # the best tile tells the tuner whether integers can win at all
+            integers = [t for t in integers if t is integers[0] or b.is_asked_for(t.name)]
+        tilings = [*on_matrices, *integers, *plain]
     return [for_formats(b, tiling, format) for tiling in tilings]
 
 
@@ -104,8 +112,12 @@ def _dequantizing_tilings(
     on_matrices, plain = [], []
     for tiling in shared_memory_tilings(b, replace(product, right=dense), shared_bytes(format)):
         is_cooperative = tiling.kernel is cooperative.COOPERATIVE
-        constants = {**tiling.constants, "RUN_WORDS": 2 if is_cooperative else 1}  # one fragment
-        quantized = replace(tiling, constants=constants, defines={"QUANTIZED": "1"})
+        run_words = 1
+        if is_cooperative:  # a run is 16 weights, unless a step has only 8 for each invocation
+            run_words = min(4, tiling.columns * GROUP // tiling.invocations // 4)
+        constants = {**tiling.constants, "RUN_WORDS": run_words}
+        defines = {**tiling.defines, "QUANTIZED": "1"}
+        quantized = replace(tiling, constants=constants, defines=defines)
         if is_cooperative:
             # The bound on rounding the operands to 16 bits covers a sum that is twice as long.
             quantized = replace(quantized, terms_per_addition=2)
@@ -126,12 +138,22 @@ def _run_cooperative(b: Builder, tiling: Tiling, product: Product, push: Mapping
     dispatch_tiles(b, replace(tiling, constants=constants), product, push)
 
 
-def _integer_tilings(b: Builder, product: Product) -> list[Tiling]:
-    is_offered = "integer_dot" in b.target.features and b.target.limits.invocations >= 256
-    if not (is_offered and product.round_inputs):
+def _integer_tilings(b: Builder, product: Product, format: str) -> list[Tiling]:
+    """Return the tilings of `integer_dots.comp` that fit the device, the best first."""
+    if "integer_dot" not in b.target.features or not product.round_inputs:
         return []
-    form = (INTEGER_DOTS, 64, 64, 256)
-    return [Tiling("integer-64x64", *form, terms_per_addition=16, convert_left=_left_in_bytes)]
+    limits, tilings = b.target.limits, []
+    few_registers = cooperative.has_few_registers(b.target)
+    defines = cooperative.prefetch_defines(b.target)
+    shapes = _INTEGER_SHAPES_IN_FEW_REGISTERS if few_registers else _INTEGER_SHAPES
+    for rows, columns, invocations in shapes:
+        staged_bytes = 96 * (rows + columns + 4)  # a row has four runs, each with two factors
+        fits = staged_bytes + shared_bytes(format) <= limits.shared_bytes
+        if fits and invocations <= limits.invocations:
+            tiling = Tiling(f"integer-{rows}x{columns}", INTEGER_DOTS, rows, columns, invocations)
+            tiling = replace(tiling, defines=defines, split_at=_INTEGER_STEP, terms_per_addition=16)
+            tilings.append(replace(tiling, convert_left=_left_in_bytes))
+    return rank_tilings(b, tilings, product)
 
 
 def _left_in_bytes(b: Builder, tiling: Tiling, product: Product) -> Layout:

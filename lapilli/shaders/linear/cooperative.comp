@@ -1,10 +1,11 @@
 // A GEMM of 16-bit operands on cooperative matrices, accumulated in float32.
 // Each subgroup owns SUBGROUP_M x SUBGROUP_N of the tile, as a grid of accumulators. Operands move in
 // fragments of 16 bytes and keep their layout in shared memory, so one that is not along k stays
-// transposed. With QUANTIZED, b is dequantised to float16 as it is fetched.
+// transposed. With QUANTIZED, b is fetched as it is stored, and dequantised to float16 as it is staged.
 #version 450
 #include "include/matrices.glsl"
 #include "include/common.glsl"
+#include "include/ordered_loads.glsl"
 #include "linear/operands.glsl"
 #include "include/vec8.glsl"
 
@@ -12,24 +13,24 @@ layout(constant_id = 32) const uint SUBGROUP_M = 2;
 layout(constant_id = 33) const uint SUBGROUP_N = 2;
 const uint TILE_K = 32, FRAGMENT = 8;
 #define Fragment uvec4
-uvec2 transposed_coordinates(uint index, uint rows) {
-    return uvec2(index % (rows / FRAGMENT) * FRAGMENT, index / (rows / FRAGMENT));
-}
+
+// Eight neighbouring invocations move their fragments through the banks together. Where a row has four
+// fragments, and so a pitch of five, they must take rows that are four apart: 0, 4, 1, 5, 2, 6, 3, 7.
+uint staged_row(uint i) { return (i & ~7u) | ((i & 1u) << 2) | ((i >> 1) & 3u); }
+
+// Returns the row and the place in it of the i-th fragment, among rows of `length` fragments.
+uvec2 row_and_place(uint i, uint length) { return uvec2(length == 4u ? staged_row(i / 4u) : i / length, i % length); }
+
+uvec2 transposed_coordinates(uint index, uint rows) { return row_and_place(index, rows / FRAGMENT).yx * uvec2(FRAGMENT, 1); }
 uvec4 load_a_fragment(uint start, uint k);
-uvec4 load_b_fragment(uint start, uint k);
 uvec4 load_image_fragment(uint offset) { return VEC8_BITS(a, offset); }
+#ifdef QUANTIZED
+#define A_ONLY
+#else
+uvec4 load_b_fragment(uint start, uint k);
+#endif
 #include "linear/staging.glsl"
 uvec4 load_a_fragment(uint start, uint k) { return VEC8_BITS(a, start + (A_ALONG_K ? k : k * push.a_step)); }
-#ifdef QUANTIZED
-#include "quantized/blocks.glsl"
-WEIGHT_WORDS(b)
-uvec4 load_b_fragment(uint start, uint k) {
-    mat4 run = dequantize_run(Row(0u, FORMAT, start, push.k / 32u), k);
-    return uvec4(halves(run[0]), halves(run[1]));
-}
-#else
-uvec4 load_b_fragment(uint start, uint k) { return VEC8_BITS(b, start + (B_ALONG_K ? k : k * push.b_step)); }
-#endif
 
 const uint MATRICES_M = SUBGROUP_M / MATRIX_M, MATRICES_N = SUBGROUP_N / MATRIX_N;  // of a subgroup
 // Odd pitches, counted in fragments, put the rows that are read together in different banks.
@@ -40,9 +41,53 @@ const uint RESULTS_SIZE = GROUP_SIZE / LANES * MATRIX_M * RESULT_PITCH;
 // This holds a's tile and b's. At the end the results pass through it.
 shared uvec4 tiles[OPERANDS_SIZE > RESULTS_SIZE ? OPERANDS_SIZE : RESULTS_SIZE];
 
+// An invocation's fragments lie so far apart in `tiles`.
+const uint A_APART = GROUP_SIZE / (A_PITCH - 1u) * A_PITCH, B_APART = GROUP_SIZE / (B_PITCH - 1u) * B_PITCH;
+
 // These return the index in `tiles` of the fragment at (row, k).
 uint a_index(uvec2 at) { return A_ALONG_K ? at.x * A_PITCH + at.y / FRAGMENT : at.y * A_PITCH + at.x / FRAGMENT; }
 uint b_index(uvec2 at) { return B_START + (B_ALONG_K ? at.x * B_PITCH + at.y / FRAGMENT : at.y * B_PITCH + at.x / FRAGMENT); }
+
+#ifdef QUANTIZED
+#define VECTOR_HEADERS
+#include "quantized/blocks.glsl"
+// A run of b is one fragment or two. A step is one group, so a row has four runs in it or two.
+const uint RUN_FRAGMENTS = RUN_WORDS / 2u, ROW_RUNS = TILE_K / FRAGMENT / RUN_FRAGMENTS;
+const uint B_RUNS = B_FRAGMENTS / RUN_FRAGMENTS;
+#include "quantized/prefetch.glsl"
+
+// Returns the (row, k) within the tile of this invocation's run f. Where two invocations share a row,
+// the order that avoids bank conflicts is 0, 1, 4, 5, 2, 3, 6, 7.
+uvec2 run_coordinates(uint f) {
+    uint i = LANE / ROW_RUNS, row = ROW_RUNS == 4u ? staged_row(i) : (i & ~6u) | ((i & 2u) << 1) | ((i >> 1) & 2u);
+    return uvec2(f * (GROUP_SIZE / ROW_RUNS) + row, LANE % ROW_RUNS * RUN_FRAGMENTS * FRAGMENT);
+}
+
+void fetch_step(uint k) {
+    UNROLL for (uint f = 0; f < B_RUNS; f++) {
+        uvec2 at = run_coordinates(f);
+        fetch_run(f, b_row_start(tile_column + at.x).x, min(k, k_end - TILE_K) / 32u, at.y);
+    }
+    fetch(k);
+}
+
+void stage_b(uint k) {
+    UNROLL for (uint f = 0; f < B_RUNS; f++) {
+        uvec2 at = run_coordinates(f);
+        Run run = decode_run(f, k / 32u, at.y);
+        mat4 weights = dequantize(run.quants, run.scale_and_offset, FORMAT);
+        tiles[b_index(at)] = uvec4(halves(weights[0]), halves(weights[1]));
+        if (RUN_FRAGMENTS == 2u) tiles[b_index(at) + 1u] = uvec4(halves(weights[2]), halves(weights[3]));
+    }
+}
+#else
+uvec4 load_b_fragment(uint start, uint k) { return VEC8_BITS(b, start + (B_ALONG_K ? k : k * push.b_step)); }
+void fetch_step(uint k) { fetch(k); }
+
+void stage_b(uint k) {
+    UNROLL for (uint f = 0; f < B_FRAGMENTS; f++) tiles[b_index(b_coordinates(0u)) + f * B_APART] = b_fragment(f);
+}
+#endif
 
 uint subgroup_a, subgroup_b;  // how far into each staged tile this subgroup's rows start
 ACCUMULATOR sums[MATRICES_M * MATRICES_N];
@@ -74,21 +119,22 @@ void main() {
     locate_fragments(A_ALONG_K ? 1u : FRAGMENT, B_ALONG_K ? 1u : FRAGMENT);
     uint first_row = gl_SubgroupID / (TILE_N / SUBGROUP_N) * SUBGROUP_M;
     uint first_column = gl_SubgroupID % (TILE_N / SUBGROUP_N) * SUBGROUP_N;
+    uint staged_a = a_index(a_coordinates(0u));
     subgroup_a = a_index(uvec2(first_row, 0));
     subgroup_b = b_index(uvec2(first_column, 0)) - B_START;
     UNROLL for (uint i = 0; i < MATRICES_M * MATRICES_N; i++) sums[i] = ZERO_ACCUMULATOR;
 
-    if (!FEW_REGISTERS) fetch(k_begin);
+    if (!FEW_REGISTERS) fetch_step(k_begin);
     uint k = k_begin;
     do {
-        if (FEW_REGISTERS) fetch(k);
-        UNROLL for (uint f = 0; f < A_FRAGMENTS; f++) tiles[a_index(a_coordinates(f))] = a_fragment(f);
-        UNROLL for (uint f = 0; f < B_FRAGMENTS; f++) tiles[b_index(b_coordinates(f))] = b_fragment(f);
+        if (FEW_REGISTERS) fetch_step(k);
+        UNROLL for (uint f = 0; f < A_FRAGMENTS; f++) tiles[staged_a + f * A_APART] = a_fragment(f);
+        stage_b(k);
         barrier();
         if (FEW_REGISTERS) {
             [[dont_unroll]] for (uint d = 0; d < TILE_K; d += MATRIX_K) multiply(d);
         } else {
-            fetch(k + TILE_K);
+            fetch_step(k + TILE_K);
             UNROLL for (uint d = 0; d < TILE_K; d += MATRIX_K) multiply(d);
         }
         barrier();
@@ -105,7 +151,7 @@ void main() {
         subgroup_barrier();
         [[dont_unroll]] for (uint e = gl_SubgroupInvocationID; e < MATRIX_M * RESULT_VEC4S; e += LANES) {
             // Neighbouring lanes go along whichever axis of y is contiguous.
-            uvec2 at = push.y_step == 1u ? uvec2(e / RESULT_VEC4S, e % RESULT_VEC4S) : uvec2(e % MATRIX_M, e / MATRIX_M);
+            uvec2 at = push.y_step == 1u ? row_and_place(e, RESULT_VEC4S) : uvec2(e % MATRIX_M, e / MATRIX_M);
             vec4 result = uintBitsToFloat(tiles[results + at.x * RESULT_PITCH + at.y]);
             store_result(tile_row + first_row + i * MATRIX_M + at.x, tile_column + first_column + 4u * at.y, result);
         }

@@ -4,8 +4,10 @@
 // No load is behind a branch: one past the edge repeats an earlier one, and is later made zero.
 //
 // The kernel defines TILE_K, FRAGMENT, the type Fragment, and these functions:
+//   staged_row(i)                             the row of the i-th few invocations, where k is contiguous
 //   transposed_coordinates(index, rows)       the row and k of a fragment, where k is not contiguous
 //   load_a_fragment(row start, k), load_b_fragment(row start, k), load_image_fragment(offset)
+// A kernel that fetches b by itself defines A_ONLY, and no load_b_fragment.
 layout(constant_id = 23) const bool A_ALONG_K = true;  // whether a's contiguous axis is k
 layout(constant_id = 24) const bool B_ALONG_K = true;
 layout(constant_id = 31) const bool PARTIAL_K_TILE = true;  // k is no multiple of TILE_K
@@ -57,7 +59,7 @@ bool a_in_range[A_FRAGMENTS], b_in_range[B_FRAGMENTS];
 // Returns the (row, k) within the tile of this invocation's fragment f.
 uvec2 coordinates(uint f, uint rows, bool along_k) {
     const uint PER_ROW = TILE_K / FRAGMENT;
-    if (along_k) return uvec2(f * (GROUP_SIZE / PER_ROW) + LANE / PER_ROW, LANE % PER_ROW * FRAGMENT);
+    if (along_k) return uvec2(f * (GROUP_SIZE / PER_ROW) + staged_row(LANE / PER_ROW), LANE % PER_ROW * FRAGMENT);
     return transposed_coordinates(f * GROUP_SIZE + LANE, rows);
 }
 uvec2 a_coordinates(uint f) { return coordinates(f, TILE_M, A_ALONG_K); }
@@ -94,11 +96,13 @@ void fetch(uint k) {
             a_fetched[f] = load_a_fragment(a_starts[f], a_in_range[f] ? own_k : k_begin);
         }
     }
+#if !defined(A_ONLY)
     UNROLL for (uint f = 0; f < B_FRAGMENTS; f++) {
         uint own_k = k + b_coordinates(f).y;
         b_in_range[f] = !PARTIAL_K_TILE || own_k < k_end;
         b_fetched[f] = load_b_fragment(b_starts[f], b_in_range[f] ? own_k : k_begin);
     }
+#endif
     if (A_WINDOW > 0u) advance_tap();
 }
 

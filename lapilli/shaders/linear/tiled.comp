@@ -11,6 +11,7 @@ layout(constant_id = 25) const uint ROWS = 4;
 layout(constant_id = 26) const uint COLUMN_VEC4S = 1;
 const uint TILE_K = 16, FRAGMENT = 4, K_VEC4S = TILE_K / FRAGMENT;
 #define Fragment vec4
+uint staged_row(uint i) { return i; }
 uvec2 transposed_coordinates(uint index, uint rows) { return uvec2(index % rows, index / rows * FRAGMENT); }
 vec4 load_a_fragment(uint start, uint k) { return load_a4(start, k); }
 #ifdef QUANTIZED

@@ -52,6 +52,7 @@ const uint EACH_BYTE = 0x01010101u;
 
 // These read from `row`: word i, and an element of the bytes or the float16s that start there.
 #define WORD(i) weight_word(row.weight, row.start + (i))
+#define FOUR_WORDS(i) uvec4(WORD(i), WORD((i) + 1u), WORD((i) + 2u), WORD((i) + 3u))
 #define BYTE(i, index) ((WORD((i) + (index) / 4u) >> ((index) % 4u * 8u)) & 0xFFu)
 #define HALF(i, index) unpackHalf2x16(WORD((i) + (index) / 2u) >> ((index) % 2u * 16u)).x
 // This takes `count` bits, from bit `shift` on, of each byte of the run at i + word.
@@ -156,8 +157,13 @@ uvec4 q5_k_quants(Row row, uint block, uint part, uint word) {
 // Each group has a scale and a minimum of 6 bits. The first four groups' are the low bits of two words.
 // The others' take their low nibbles from the third word, and their high bits from the first two.
 vec2 q4_k_scale(Row row, uint start, uint part) {
-    uint d_and_dmin = WORD(start);
-    uvec3 scales = uvec3(WORD(start + 1u), WORD(start + 2u), WORD(start + 3u)) >> (part % 4u * 8u);
+#if defined(VECTOR_HEADERS)  // not every compiler merges the four loads
+    uvec4 header = RUN_WORDS == 4u ? weight_run(row.weight, row.start + start, 0u) : FOUR_WORDS(start);
+#else
+    uvec4 header = FOUR_WORDS(start);
+#endif
+    uint d_and_dmin = header.x;
+    uvec3 scales = header.yzw >> (part % 4u * 8u);
     uvec2 later = (uvec2(scales.z, scales.z >> 4) & 15u) | ((scales.xy >> 2) & 48u);
     uvec2 scale_and_minimum = mix(later, scales.xy & 63u, bvec2(part < 4u));
     return unpackHalf2x16(d_and_dmin) * vec2(scale_and_minimum) * vec2(1, -1);
@@ -240,13 +246,17 @@ vec4 quants_as_floats(uint word, uint format) {
     return vec4((uvec4(word) >> uvec4(0, 8, 16, 24)) & 0xFFu);
 }
 
-// Returns the run of weights from k on, four in each of the first RUN_WORDS columns.
-mat4 dequantize_run(Row row, uint k) {
-    uvec4 quants = load_quants(row, k / 32u, k % 32u);
-    vec2 scale_and_offset = load_scale_and_offset(row, k / 32u, k % 32u);
+// Returns a run's weights, four in each of the first RUN_WORDS columns.
+mat4 dequantize(uvec4 quants, vec2 scale_and_offset, uint format) {
     mat4 run;
     UNROLL for (uint i = 0; i < 4u; i++) {
-        run[i] = quants_as_floats(quants[i], row.format) * scale_and_offset.x + scale_and_offset.y;
+        run[i] = quants_as_floats(quants[i], format) * scale_and_offset.x + scale_and_offset.y;
     }
     return run;
+}
+
+// Loads and dequantises the run from k on.
+mat4 dequantize_run(Row row, uint k) {
+    uvec4 quants = load_quants(row, k / 32u, k % 32u);
+    return dequantize(quants, load_scale_and_offset(row, k / 32u, k % 32u), row.format);
 }

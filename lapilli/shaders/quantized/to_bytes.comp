@@ -1,5 +1,5 @@
 // Rounds each group of 32 elements of x to 8 bits, for integer_dots.comp. A group of y is 12 words:
-// the bytes, then as floats the scale, and the sum of each half's rounded elements.
+// the bytes, then as floats the scale, the sum of the rounded elements, and that of each half.
 // This is the job of ggml's Q8_1. An invocation takes one group. With NORMED, a workgroup takes a
 // row instead, and rounds its RMS norm.
 #version 450
@@ -52,7 +52,7 @@ void round_group(uint row, uint group, float factor) {
     }
     y_put4(place, 1u, 4u, words[0]);
     y_put4(place + 4u, 1u, 4u, words[1]);
-    y_put4(place + 8u, 1u, 4u, floatBitsToUint(vec4(1, sums, 0) * scale));
+    y_put4(place + 8u, 1u, 4u, floatBitsToUint(vec4(1, sums.x + sums.y, sums) * scale));
 }
 
 void main() {
