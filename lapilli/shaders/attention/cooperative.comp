@@ -5,8 +5,9 @@
 // to the lanes, and go back as float16 probabilities. Two lanes share each query: of every 16 columns,
 // one takes the first 8 and the other the last. A lane does that for ROWS queries.
 //
-// The next block's keys and values are fetched into registers while this one is computed. Both are staged
-// only in the next iteration, since AMD's compiler moves a load down to a use in the same one.
+// The next block's keys and values are fetched into registers while this one is computed. RADV moves these
+// loads down to just before the exponentials and P V. ordered_loads.glsl would be worse here: each lookup
+// in the page table would then wait for the fetch before it.
 #version 450
 #define SUBGROUP_SHUFFLE
 #include "include/matrices.glsl"
