@@ -7,7 +7,6 @@ from lapilli.base.integers import ceil_div
 from lapilli.engine.call import apply
 from lapilli.engine.contract import UNIT, Contract, Expected, Op
 from lapilli.engine.dtypes import Array
-from lapilli.engine.engine import core_of
 from lapilli.engine.layout import Layout
 from lapilli.engine.lowering.builder import Builder
 from lapilli.engine.lowering.kernel import Kernel
@@ -35,7 +34,7 @@ def multiply_add_flops(groups: int, rounds: int) -> float:
 
 def matrix_products(x: Matrix, groups: int, rounds: int) -> Matrix:
     """Run rounds of products on matrix hardware, from x: four first sums, and the two factors."""
-    depth = matrix_constants(core_of(x.engine).runtime.target)["MATRIX_K"]
+    depth = matrix_constants(x.engine.core.runtime.target)["MATRIX_K"]
     attributes = {"groups": groups, "terms": rounds * depth}
     return apply(_MATRIX_PRODUCTS, (x,), attributes)[0]
 

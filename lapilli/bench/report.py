@@ -12,7 +12,6 @@ from lapilli.bench import rows, timing
 from lapilli.bench.card.trials import Trial
 from lapilli.bench.rows import Row
 from lapilli.engine.bindings.device import as_json
-from lapilli.engine.engine import core_of
 
 Figure = dict[str, Any]
 Named = TypeVar("Named", Row, Trial)
@@ -20,7 +19,7 @@ Named = TypeVar("Named", Row, Trial)
 
 def pose_as_gpu(engine: Engine) -> None:
     """Give every op the lowering that a discrete GPU would get by default."""
-    core = core_of(engine)
+    core = engine.core
     core.planner.pose(core.runtime.target_for(dataclasses.replace(engine.device, type="discrete")))
 
 

@@ -12,7 +12,6 @@ from lapilli import Engine
 from lapilli.bench import rows
 from lapilli.bench.timing import Work
 from lapilli.engine.core import Call
-from lapilli.engine.engine import core_of
 from lapilli.engine.lowering import tuner
 from lapilli.engine.lowering.lower import lower
 from lapilli.engine.lowering.recipe import Recipe
@@ -53,7 +52,7 @@ class _Collector:
 
 
 def find_classes(engine: Engine, works: Sequence[Work]) -> list[CallClass]:
-    core, collector = core_of(engine), _Collector()
+    core, collector = engine.core, _Collector()
     with core.observed_by(collector):
         for work in works:
             work()
@@ -75,7 +74,7 @@ def tune_classes(
     engine: Engine, classes: Sequence[CallClass], budget: float
 ) -> Iterator[tuple[CallClass, tuner.Winner]]:
     """Tune until the seconds are spent. Each winner is stored at once, so stopping loses none."""
-    core, deadline = core_of(engine), time.monotonic() + budget
+    core, deadline = engine.core, time.monotonic() + budget
     for calls in classes:
         if time.monotonic() >= deadline:
             return

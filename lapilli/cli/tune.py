@@ -8,7 +8,6 @@ from lapilli import ArgumentError
 from lapilli.base.tables import table
 from lapilli.bench.tuning import find_classes, tune_classes, works_of
 from lapilli.cli import common
-from lapilli.engine.engine import core_of
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
                 )
                 common.say(f"[{len(results)}/{len(classes)}] {calls}")
         finally:  # after Ctrl-C too, since what was tuned is kept
-            _print(results, len(classes), str(core_of(engine).planner.tuning.path), arguments.json)
+            _print(results, len(classes), str(engine.core.planner.tuning.path), arguments.json)
     return common.FINE
 
 

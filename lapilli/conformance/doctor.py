@@ -23,7 +23,7 @@ from lapilli.engine.bindings.emulated import cards
 from lapilli.engine.bindings.verdicts import Verdicts
 from lapilli.engine.call import Request, layouts
 from lapilli.engine.contract import Expectations
-from lapilli.engine.engine import Engine, core_of
+from lapilli.engine.engine import Engine
 from lapilli.engine.lowering.lower import lower
 from lapilli.engine.lowering.recipe import Recipe
 from lapilli.engine.lowering.target import check_supported, withheld
@@ -145,7 +145,7 @@ def _why_off(name: str, device: Device, engine: Engine, disabled: frozenset[str]
         return "it needs a feature that has crashed here"
     if name not in device.features:
         return "the device does not offer it"
-    if reason := withheld(device).get(name) or core_of(engine).runtime.compiler.lacking().get(name):
+    if reason := withheld(device).get(name) or engine.core.runtime.compiler.lacking().get(name):
         return reason
     if name not in device.without(withheld(device)).features:
         return "it needs a feature that this driver cannot be trusted with"
@@ -172,7 +172,7 @@ def _cases(device: Device, binding: str, failures: list[Failure], progress: Prog
         for number, (lowerings_of, case) in enumerate(checks):
             progress(number, len(checks))
             lowerings += _run_case(engine, case, lowerings_of(engine, case), failures)
-            if not core_of(engine).runtime.is_usable:
+            if not engine.core.runtime.is_usable:
                 engine.close()
                 engine = Engine(device, binding)
     finally:
@@ -185,13 +185,13 @@ def _cases(device: Device, binding: str, failures: list[Failure], progress: Prog
 def _table_lowerings(engine: Engine, case: Case) -> Iterator[Trial]:
     request = runner.request_of(engine, case)
     expected = runner.expectation(request)
-    for recipe in runner.recipes(request, core_of(engine).runtime.target, case.choices):
+    for recipe in runner.recipes(request, engine.core.runtime.target, case.choices):
         yield request, recipe, expected
 
 
 def _model_probe(engine: Engine, case: Case) -> Iterator[Trial]:
     """The lowering that a call of a model's size gets here, tuned or not, cut down to a probe."""
-    call, planner = runner.request_of(None, case), core_of(engine).planner
+    call, planner = runner.request_of(None, case), engine.core.planner
     build = functools.partial(lower, call.op, planner.target, layouts(call.inputs), call.attributes)
     try:
         recipe = build(choices=planner.stored_choices(build()))

@@ -17,7 +17,7 @@ from lapilli.conformance.variants import is_cooperative
 from lapilli.engine.bindings.verdicts import Verdicts, digest
 from lapilli.engine.call import call_diverted
 from lapilli.engine.contract import REGISTRY
-from lapilli.engine.engine import Engine, core_of
+from lapilli.engine.engine import Engine
 from lapilli.engine.lowering.kernel import SHADERS, Variant
 from lapilli.engine.lowering.recipe import Dispatch, Recipe
 from lapilli.engine.lowering.target import Target
@@ -80,10 +80,10 @@ def _reads_blocks(dispatch: Dispatch) -> bool:
 @contextmanager
 def risking(engine: Engine, recipe: Recipe, subject: str) -> Iterator[None]:
     """A block that runs a recipe. Losing the device, or process after process, is fatal."""
-    runtime, device = core_of(engine).runtime, engine.device
+    runtime, device = engine.core.runtime, engine.device
     verdicts, trial = Verdicts(device.name, device.driver), f"a check of {_describe(recipe)}"
     # Neither earlier work nor the wait for glslang may be blamed on this recipe.
-    with core_of(engine).using("check"):
+    with engine.core.using("check"):
         runtime.wait()
         runtime.compile_ahead([recipe])
     try:
@@ -113,7 +113,7 @@ class Verifier:
             return set()
         pipelines = frozenset(map(pipeline_of, dispatches))
         if pipelines not in self._faults:
-            with core_of(engine).unobserved():
+            with engine.core.unobserved():
                 self._faults[pipelines] = call_diverted(
                     None, lambda: self._fault(engine, recipe, target, dispatches)
                 )
@@ -134,7 +134,7 @@ class Verifier:
         """
         engine = self._engine()
         assert engine is not None
-        runtime, target = core_of(engine).runtime, core_of(engine).planner.target
+        runtime, target = engine.core.runtime, engine.core.planner.target
         trusted: list[Recipe] = []
         untried: dict[str, list[Recipe]] = defaultdict(list)
         for recipe in dict.fromkeys(drafts):
@@ -195,7 +195,7 @@ def _run(engine: Engine, probe: Recipe, subject: str, *, has_fallback: bool) -> 
     expected.under(probe.arithmetic)  # before the risk, so that a process is seldom killed in it
     with risking(engine, probe, subject):
         try:
-            core_of(engine).runtime.executable(probe)
+            engine.core.runtime.executable(probe)
         except OutOfMemoryError:  # which says nothing of the kernel
             raise
         except (CompileError, DeviceError) as error:

@@ -11,13 +11,13 @@ from lapilli.base.errors import LapilliError
 from lapilli.engine.call import Request, layouts, requests_of, run, tracer
 from lapilli.engine.contract import Expectations, Expected, excess
 from lapilli.engine.dtypes import Array
-from lapilli.engine.engine import Engine, core_of
+from lapilli.engine.engine import Engine
 from lapilli.engine.layout import Layout
 from lapilli.engine.lowering.lower import alternatives, lower
 from lapilli.engine.lowering.recipe import Recipe
 from lapilli.engine.lowering.samples import sample_inputs
 from lapilli.engine.lowering.target import Target
-from lapilli.engine.matrix import Matrix, with_layout
+from lapilli.engine.matrix import Matrix
 from lapilli.ops.case import Case, guarded, poisoned
 from lapilli.trace.analysis.axes import Piece, specs_of
 from lapilli.trace.analysis.precision import imprecision
@@ -60,7 +60,7 @@ def sample_request(engine: Engine, recipe: Recipe) -> Request:
 def _between_guards(engine: Engine, layout: Layout, array: Array) -> Matrix:
     memory = poisoned(layout)
     layout.over(memory[layout.span[0] :])[...] = array
-    return with_layout(engine.matrix(memory), layout)
+    return engine.matrix(memory).with_layout(layout)
 
 
 def recipes(
@@ -87,10 +87,10 @@ def attempt(request: Request, recipe: Recipe, expectations: Expectations) -> Out
     engine, expected = request.engine, expectations.under(recipe.arithmetic)
     memories = [None if view is None else engine.matrix(poisoned(view)) for view in recipe.outputs]
     out = tuple(
-        None if memory is None or view is None else with_layout(memory, view)
+        None if memory is None or view is None else memory.with_layout(view)
         for memory, view in zip(memories, recipe.outputs, strict=True)
     )
-    with core_of(engine).lock:
+    with engine.core.lock:
         run(engine, recipe, request.inputs, request.scalars, out=out)
     outputs = [None if matrix is None else matrix.numpy() for matrix in out]
     faults = [

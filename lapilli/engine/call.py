@@ -96,17 +96,17 @@ def apply(
                 f"{name}: expected a Matrix, got {type(matrix).__name__}; " + upload_advice(matrix)
             )
         if engine is None:
-            engine = matrix._engine
-        elif matrix._engine is not engine:
+            engine = matrix.engine
+        elif matrix.engine is not engine:
             raise EngineMismatchError(
                 f"{name}: its matrices belong to different engines ({engine!r} and "
-                f"{matrix._engine!r}); move one with x.to(engine)"
+                f"{matrix.engine!r}); move one with x.to(engine)"
             )
     if engine is None:
         raise DTypeError(f"{name}: expected at least one Matrix among its inputs")
     if diversion.handler is not None:
         return diversion.handler(Request(engine, op, inputs, attributes, scalars, out))  # type: ignore[return-value]
-    core: Core = engine._core
+    core: Core = engine.core
     with core.lock:
         core.runtime.check_usable(name)
         views = layouts(out) if out else None
@@ -121,11 +121,11 @@ def upload_advice(value: object) -> str:
 
 
 def layouts(matrices: Sequence[Matrix | None]) -> tuple[Layout | None, ...]:
-    return tuple([None if matrix is None else matrix._layout for matrix in matrices])
+    return tuple([None if matrix is None else matrix.layout for matrix in matrices])
 
 
 def storages(matrices: Sequence[Matrix | None]) -> list[Storage | None]:
-    return [None if matrix is None else matrix._storage for matrix in matrices]
+    return [None if matrix is None else matrix.storage for matrix in matrices]
 
 
 def run(
@@ -142,7 +142,7 @@ def run(
     if recipe.op.updates:
         first, *others = out or [None] * len(recipe.outputs)
         out = (_to_update(engine, recipe, inputs[0], first), *others)
-    made = engine._core.run(
+    made = engine.core.run(
         recipe, storages(inputs), scalars, out and storages(out), workspace, origin
     )
     results = [
@@ -160,10 +160,10 @@ def _to_update(engine: Any, recipe: Recipe, old: Matrix | None, out: Matrix | No
     assert old is not None
     assert view is not None
     if out is None:
-        storage = engine._core.runtime.allocate(view.byte_span[1], recipe.op.contract.name)
+        storage = engine.core.runtime.allocate(view.byte_span[1], recipe.op.contract.name)
         out = Matrix(engine, storage, view)
-    if (out._storage, view) != (old._storage, old._layout):
-        with engine._core.unobserved():
+    if (out.storage, view) != (old.storage, old.layout):
+        with engine.core.unobserved():
             out.assign(old)
     return out
 

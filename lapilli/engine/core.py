@@ -1,4 +1,4 @@
-"""The inside of an engine, which capture, traces and tools build on. `core_of(engine)` gives it."""
+"""The inside of an engine, which capture, traces and tools build on. It is `engine.core`."""
 
 import os
 import random

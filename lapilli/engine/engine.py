@@ -40,16 +40,16 @@ class Engine:
         self, device: int | str | Device | None = None, binding: str | None = None
     ) -> None:
         found = discovery.find(settings.text("DEVICE") if device is None else device)
-        self._core = Core(found, bindings.choose(found, binding).name)
-        self._runtime = self._core.runtime
+        self.core = Core(found, bindings.choose(found, binding).name)
+        self._runtime = self.core.runtime
         weakref.finalize(self, self._runtime.close).atexit = False
-        self._core.global_observers = tuple(upper_layers.observers(self))
+        self.core.global_observers = tuple(upper_layers.observers(self))
         if found.is_emulated:  # its times mean nothing, so no tuning applies
-            self._core.planner.pose(self._runtime.target)
+            self.core.planner.pose(self._runtime.target)
         # On an emulated card the check would only hide a faulty kernel behind another one.
         if settings.flag("VERIFY", default=not found.is_emulated):
-            verifier = self._core.planner.faulty_features = upper_layers.Verifier(self)
-            self._core.build_ahead = verifier.build_ahead
+            verifier = self.core.planner.faulty_features = upper_layers.Verifier(self)
+            self.core.build_ahead = verifier.build_ahead
         _engines.add(self)
         # Registered anew so as to run before the exit handlers of the libraries just loaded.
         atexit.unregister(_close_all)
@@ -73,7 +73,7 @@ class Engine:
         target = None if dtype is None else dtypes.resolve(dtype, "matrix")
         if isinstance(array, Matrix) and array.engine is self and not host_memory:
             return array.astype(array.dtype if target is None else target)
-        return self._upload(array, target, "matrix", host=host_memory)
+        return self.upload(array, target, "matrix", host=host_memory)
 
     def quantized(
         self, blocks: ArrayLike, format: str, shape: Sequence[int], *, host_memory: bool = False
@@ -120,14 +120,14 @@ class Engine:
         if diversion.handler is not None:  # a captured function needs a new one on each replay
             return self.zeros(shape, dtype)
         spec = self._spec(shape, dtype, "empty")
-        with self._core.lock:
+        with self.core.lock:
             self._runtime.check_usable("empty")
             storage = self._runtime.allocate(spec.nbytes, "empty")
         return Matrix(self, storage, Layout.dense(spec.shape, spec.dtype))
 
     def synchronize(self) -> None:
         """Wait for all recorded work. Raises a fault in this thread's work that no read has."""
-        with self._core.lock:
+        with self.core.lock:
             self._runtime.check_usable("synchronize")
             self._runtime.wait()
             self._runtime.reports.raise_own()
@@ -157,12 +157,12 @@ class Engine:
         """Name the ops that this thread records inside the block. Nested names join with "/"."""
         if not isinstance(name, str):
             raise DTypeError(f"scope: the name must be text, not {name!r}")
-        with self._core.scoped(name):
+        with self.core.scoped(name):
             yield
 
     def close(self) -> None:
         """Release the device. Its matrices are gone; arrays read from them stay valid."""
-        self._core.close()
+        self.core.close()
 
     def __enter__(self) -> "Engine":
         return self
@@ -179,37 +179,32 @@ class Engine:
         self._runtime.target.check_buffer(spec.nbytes, op, str(spec))
         return spec
 
-    def _upload(
+    def upload(
         self, value: ArrayLike, dtype: DType | None, op: str, *, host: bool = False
     ) -> Matrix:
         array = dtypes.as_array(value, op)
         spec = self._spec(array.shape, dtypes.natural(array) if dtype is None else dtype, op)
         converted = dtypes.convert(array, spec.dtype, op)
         dtypes.check_finite_stays(array, converted, op)
-        with self._core.lock:
+        with self.core.lock:
             self._runtime.check_usable(op)
             storage = self._runtime.upload(converted, op, host=host)
         return Matrix(self, storage, Layout.dense(spec.shape, spec.dtype))
 
-    def _is_readable(self) -> bool:
+    def is_readable(self) -> bool:
         return diversion.handler is None and self._runtime.is_usable
 
-    def _read(self, matrix: Matrix) -> Array:
+    def download(self, matrix: Matrix) -> Array:
         if diversion.handler is not None:
             raise refuse_read("numpy()")
-        if matrix._storage.is_tracer:
+        if matrix.storage.is_tracer:
             raise CaptureError(
                 "numpy: this matrix was made inside a captured function and has no values; "
                 "return it from that function"
             )
-        with self._core.lock:
+        with self.core.lock:
             self._runtime.check_usable("numpy")
-            return self._runtime.download(matrix._storage, matrix._layout)
-
-
-def core_of(engine: Engine) -> Core:
-    """The inner API. As a function, it adds no public name to an Engine."""
-    return engine._core
+            return self._runtime.download(matrix.storage, matrix.layout)
 
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
@@ -221,7 +216,7 @@ def default_engine() -> Engine:
     """The engine that `engine=None` stands for: made on first use, and again if it was closed."""
     global _default
     with _default_lock:
-        if _default is None or not _default._runtime.is_usable:
+        if _default is None or not _default.core.runtime.is_usable:
             _default = Engine()
         return _default
 

@@ -26,34 +26,29 @@ from lapilli.engine.runtime.memory import Storage
 class Matrix(Methods):
     """A view of device memory. Make one with `lp.matrix` or `Engine.matrix`, or with an op."""
 
-    __slots__ = ("__weakref__", "_engine", "_layout", "_storage")
+    __slots__ = ("__weakref__", "engine", "layout", "storage")
     __array_ufunc__ = None  # `array + matrix` must not compute on the host in silence
 
     def __init__(self, engine: Any, storage: Storage, layout: Layout) -> None:
-        self._engine = engine
-        self._storage = storage
-        self._layout = layout
-
-    @property
-    def engine(self) -> Any:
-        """The `Engine` that holds it."""
-        return self._engine
+        self.engine = engine  # the `Engine` that holds it
+        self.storage = storage
+        self.layout = layout
 
     @property
     def shape(self) -> Shape:
-        return self._layout.shape
+        return self.layout.shape
 
     @property
     def dtype(self) -> DType:
-        return self._layout.dtype
+        return self.layout.dtype
 
     @property
     def ndim(self) -> int:
-        return self._layout.ndim
+        return self.layout.ndim
 
     @property
     def size(self) -> int:
-        return self._layout.size
+        return self.layout.size
 
     @property
     def nbytes(self) -> int:
@@ -61,7 +56,7 @@ class Matrix(Methods):
 
     def numpy(self) -> Array:
         """Wait for the device, and give the values as a fresh array."""
-        values: Array = self._engine._read(self)
+        values: Array = self.engine.download(self)
         return values
 
     def item(self) -> Any:
@@ -73,7 +68,7 @@ class Matrix(Methods):
 
     def to(self, engine: Any) -> "Matrix":
         """This matrix if `engine` holds it, else a copy there, made through the host."""
-        if engine is self._engine:
+        if engine is self.engine:
             return self
         moved: Matrix = upper_layers.to_engine(self, engine)
         return moved
@@ -97,15 +92,15 @@ class Matrix(Methods):
             )
         if not self.size:
             Spec(target, self.dtype).check_u32("reshape", "the shape")
-        layout = self._layout.reshape(as_shape(target, "reshape"))
+        layout = self.layout.reshape(as_shape(target, "reshape"))
         if layout is None:
             return self.astype(self.dtype).reshape(target)
-        return self._view(layout)
+        return self.with_layout(layout)
 
     def transpose(self, *axes: int | Sequence[int] | None) -> "Matrix":
         """A view with its axes in the given order, as in NumPy; reversed if none is given."""
         if axes in ((), (None,)):
-            return self._view(self._layout.permute(range(self.ndim - 1, -1, -1)))
+            return self.with_layout(self.layout.permute(range(self.ndim - 1, -1, -1)))
         given = as_integers(axes[0] if len(axes) == 1 else axes, "transpose", "the axes")
         order = [resolve_axis(axis, self.ndim, "transpose") for axis in given]
         if sorted(order) != list(range(self.ndim)):
@@ -113,7 +108,7 @@ class Matrix(Methods):
                 f"transpose: the axes {list(given)} must name each axis of {list(self.shape)} "
                 "once; swapaxes exchanges two"
             )
-        return self._view(self._layout.permute(order))
+        return self.with_layout(self.layout.permute(order))
 
     @property
     def T(self) -> "Matrix":  # noqa: N802
@@ -124,7 +119,7 @@ class Matrix(Methods):
         """A view with the last two axes exchanged."""
         if self.ndim < 2:
             raise ShapeError(f"mT: needs rank 2 or more, but the shape is {list(self.shape)}")
-        return self._view(self._layout.move_last(-2))
+        return self.with_layout(self.layout.move_last(-2))
 
     def assign(self, value: "Matrix | ArrayLike") -> None:
         """Write values that broadcast to this view. Ops recorded earlier see the old ones."""
@@ -133,10 +128,11 @@ class Matrix(Methods):
     def _to_assign(self, value: "Matrix | ArrayLike") -> Any:
         if isinstance(value, Matrix):
             return value
-        return self._engine._upload(value, self.dtype, "assign")
+        return self.engine.upload(value, self.dtype, "assign")
 
-    def _view(self, layout: Layout) -> "Matrix":
-        return Matrix(self._engine, self._storage, layout)
+    def with_layout(self, layout: Layout) -> "Matrix":
+        """Return another view of the same storage."""
+        return Matrix(self.engine, self.storage, layout)
 
     def _item(self, purpose: str) -> Any:
         if self.size != 1:
@@ -145,7 +141,7 @@ class Matrix(Methods):
 
     def __getitem__(self, key: Any) -> "Matrix":
         if is_basic(key):
-            return self._view(self._layout.select(key))
+            return self.with_layout(self.layout.select(key))
         picked: Matrix = upper_layers.get_item(self, key)
         return picked
 
@@ -176,14 +172,14 @@ class Matrix(Methods):
 
     def _text(self, **options: Any) -> str | None:
         """None where there are no values to show."""
-        if self._storage.is_tracer or not self.size or not self._engine._is_readable():
+        if self.storage.is_tracer or not self.size or not self.engine.is_readable():
             return None
-        return printing.text(self._layout, lambda view: self._view(view).numpy(), **options)
+        return printing.text(self.layout, lambda view: self.with_layout(view).numpy(), **options)
 
     def __repr__(self) -> str:
         values = self._text(separator=", ", prefix="Matrix(")
         if values is None:
-            return f"Matrix({self._layout.spec})"
+            return f"Matrix({self.layout.spec})"
         shape = f", shape={self.shape}" if "..." in values else ""
         return f"Matrix({values}{shape}, dtype={self.dtype.name})"
 
@@ -224,18 +220,3 @@ class Matrix(Methods):
 
 
 _NAMES = dir(Matrix)
-
-# The inner API. These are functions so that a Matrix has no public name besides the documented.
-
-
-def storage_of(matrix: Matrix) -> Storage:
-    return matrix._storage
-
-
-def layout_of(matrix: Matrix) -> Layout:
-    return matrix._layout
-
-
-def with_layout(matrix: Matrix, layout: Layout) -> Matrix:
-    """Another view of the same storage."""
-    return matrix._view(layout)

@@ -48,12 +48,12 @@ class Plan:
     def __init__(self, request: Request, given: Sequence[Matrix], prefer: str) -> None:
         self._request = request
         self._engine, self._name = request.engine, request.op.contract.name
-        self._specs = [matrix._layout.spec for matrix in given]
+        self._specs = [matrix.layout.spec for matrix in given]
         places = {id(matrix): place for place, matrix in enumerate(given)}
         if any(matrix is not None and id(matrix) not in places for matrix in request.inputs):
             raise DTypeError(f"plan: {self._name} needs a Spec in the place of each Matrix")
         self._places = [places.get(id(matrix)) for matrix in request.inputs]
-        self._core: Core = self._engine._core
+        self._core: Core = self._engine.core
         planner, runtime = self._core.planner, self._core.runtime
         target = planner.target
         if prefer == "portable":
@@ -123,24 +123,24 @@ class Plan:
 
     def _launch(self, inputs: Matrices, outputs: Matrices, workspace: Matrix | None) -> Matrices:
         views = tuple(
-            _dense(spec) if matrix is None else matrix._layout
+            _dense(spec) if matrix is None else matrix.layout
             for matrix, spec in zip(outputs, self.outputs, strict=True)
         )
-        start = 0 if workspace is None else workspace._layout.byte_span[0]
+        start = 0 if workspace is None else workspace.layout.byte_span[0]
         key = (layouts(inputs), views, start)
         with self._core.lock:
             self._core.runtime.check_usable(self._name)
             recipe = self._recipes.get(key) or self._recipes.put(
                 key, self._lower(key[0], outputs=views, choices=self._choices, workspace=start)
             )
-            assert workspace is None or recipe.scratch_bytes <= workspace._layout.byte_span[1]
+            assert workspace is None or recipe.scratch_bytes <= workspace.layout.byte_span[1]
             return run(
                 self._engine,
                 recipe,
                 inputs,
                 self._request.scalars,
                 out=outputs if any(matrix is not None for matrix in outputs) else None,
-                workspace=None if workspace is None else workspace._storage,
+                workspace=None if workspace is None else workspace.storage,
             )
 
     def _capture(self, inputs: Matrices, outputs: Matrices) -> Matrices:
@@ -162,8 +162,8 @@ class Plan:
             )
         if spec is not None and (matrix.shape, matrix.dtype) != (spec.shape, spec.dtype):
             error = ShapeError if matrix.shape != spec.shape else DTypeError
-            raise error(f"{self._name}: {what} is {matrix._layout.spec}, but the plan has {spec}")
-        if not matrix._layout.is_contiguous:
+            raise error(f"{self._name}: {what} is {matrix.layout.spec}, but the plan has {spec}")
+        if not matrix.layout.is_contiguous:
             raise ShapeError(
                 f"{self._name}: {what} is a strided view, and a plan runs on contiguous matrices; "
                 "copy it with astype, or call the op itself"
@@ -188,7 +188,7 @@ class Plan:
     def _check_workspace(self, workspace: Matrix | None) -> Matrix | None:
         if workspace is None:
             return None
-        nbytes = self._check(workspace, None, "the workspace")._layout.spec.nbytes
+        nbytes = self._check(workspace, None, "the workspace").layout.spec.nbytes
         if nbytes < self.workspace_size:
             raise ShapeError(
                 f"{self._name}: the workspace has {nbytes} bytes, "
@@ -205,8 +205,8 @@ class Plan:
             if matrix is None:
                 continue
             for other_name, other in others.items():
-                (low, high), (start, end) = matrix._layout.span, other._layout.span
-                shared = matrix._storage is other._storage and max(low, start) < min(high, end)
+                (low, high), (start, end) = matrix.layout.span, other.layout.span
+                shared = matrix.storage is other.storage and max(low, start) < min(high, end)
                 same = (low, matrix.shape) == (start, other.shape) and matrix is not workspace
                 if shared and not (same and self._request.op.in_place):
                     raise ArgumentError(
@@ -260,6 +260,6 @@ def make_plan(
         raise ArgumentError(
             f"plan: {op!r} is not a single op (it records {len(requests)}); use lapilli.capture"
         )
-    with engine._core.lock:
-        engine._core.runtime.check_usable("plan")
+    with engine.core.lock:
+        engine.core.runtime.check_usable("plan")
         return Plan(requests[0], given, prefer)

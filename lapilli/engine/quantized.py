@@ -14,14 +14,15 @@ class QuantizedMatrix:
     Make one with `lp.quantize` or `Engine.quantized`.
     """
 
-    __slots__ = ("_format", "_width", "_words")
+    __slots__ = ("_format", "_width", "words")
 
     def __init__(self, words: Matrix, format: str, width: int) -> None:
-        self._words, self._format, self._width = words, format, width
+        """`words` has the rows as int32, laid out as `ops/quantized/formats.py` says."""
+        self.words, self._format, self._width = words, format, width
 
     @property
     def engine(self) -> Any:
-        return self._words.engine
+        return self.words.engine
 
     @property
     def format(self) -> str:
@@ -30,7 +31,7 @@ class QuantizedMatrix:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self._words), self._width
+        return len(self.words), self._width
 
     @property
     def nbytes(self) -> int:
@@ -44,8 +45,3 @@ class QuantizedMatrix:
 
     def __repr__(self) -> str:
         return f"QuantizedMatrix({self._format}{list(self.shape)})"
-
-
-def words_of(weight: QuantizedMatrix) -> Matrix:
-    """The inner API: its rows as int32, laid out as `ops/quantized/formats.py` says."""
-    return weight._words

@@ -16,8 +16,6 @@ from numpy.typing import NDArray
 import lapilli as lp
 from lapilli import Engine, Matrix, ops
 from lapilli.base.integers import power_of_two
-from lapilli.engine.engine import core_of
-from lapilli.engine.matrix import storage_of
 from lapilli.engine.runtime.runtime import Milestone
 from lapilli.generate.cache import Cache, Stage
 from lapilli.generate.sampling import SamplerRow, greedy_settings
@@ -90,7 +88,7 @@ class _Sampler(NamedTuple):
 
 def gains_from_running_ahead(engine: Engine) -> bool:
     """A software driver shares the host's cores, and Kompute runs nothing in the background."""
-    binding, device = core_of(engine).runtime.binding, engine.device
+    binding, device = engine.core.runtime.binding, engine.device
     return binding.name == "direct" and not (device.is_software or device.is_emulated)
 
 
@@ -115,9 +113,9 @@ class _Program:
         if (data := self._inputs.get((len(packed), side))) is None:
             data = self._inputs[len(packed), side] = self.engine.matrix(packed, host_memory=True)
         else:
-            runtime = core_of(self.engine).runtime
+            runtime = self.engine.core.runtime
             with runtime.lock:
-                runtime.overwrite(storage_of(data), packed, "generate", waits=waits)
+                runtime.overwrite(data.storage, packed, "generate", waits=waits)
         return data
 
     # These are two functions, so that the many shapes of prefill never push out those of decoding.
@@ -191,7 +189,7 @@ class Runner:
     @property
     def can_run_ahead(self) -> bool:
         """Whether `start` may be called. A trace is to hold no step that turns out needless."""
-        return self._runs_ahead and not core_of(self.engine).observers
+        return self._runs_ahead and not self.engine.core.observers
 
     def start(
         self, shape: StepShape, decodes: Sequence[Work], rows: Rows, after: Ticket | None
@@ -207,15 +205,15 @@ class Runner:
             samples = self.engine.matrix(zeros, host_memory=True)
             self._sample_copies[shape.decodes, side] = samples
         program.decode_ahead(data, samples, self._program_shape(shape).run)
-        runtime = core_of(self.engine).runtime
+        runtime = self.engine.core.runtime
         with runtime.lock:
             return Ticket(side, samples, runtime.milestone())
 
     def samples(self, ticket: Ticket) -> NDArray[np.float32]:
         """Wait for a step that was started, and for no later one. This can be repeated."""
-        runtime = core_of(self.engine).runtime
+        runtime = self.engine.core.runtime
         with runtime.lock:
-            data = runtime.download_at(storage_of(ticket.samples), ticket.milestone, "generate")
+            data = runtime.download_at(ticket.samples.storage, ticket.milestone, "generate")
         return data.view(np.float32).reshape(ticket.samples.shape)
 
     def run(

@@ -20,7 +20,6 @@ from numpy.typing import NDArray
 
 import lapilli as lp
 from lapilli.base.interrupts import Uninterrupted
-from lapilli.engine.engine import core_of
 from lapilli.generate.draft import Drafter
 from lapilli.generate.pages import PageAllocator
 from lapilli.generate.planner import Decode, Plan, Planner
@@ -115,7 +114,7 @@ class Scheduler:
         A trace holds the ops of one thread. So a thread that records computes its group by itself,
         and goes before the others, whose sequences share its steps.
         """
-        cores = map(core_of, self._runner.engines)
+        cores = (engine.core for engine in self._runner.engines)
         records = any(len(core.observers) > len(core.global_observers) for core in cores)
         group.thread = threading.get_ident() if records else None
         while not is_ready():

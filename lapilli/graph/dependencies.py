@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
 from lapilli.base.lru import Lru
-from lapilli.engine.matrix import Matrix, layout_of, storage_of
+from lapilli.engine.matrix import Matrix
 from lapilli.engine.runtime.memory import Storage
 from lapilli.engine.runtime.reports import Extent, Report, distinct, mark, reports_of
 from lapilli.graph.graph import Block, Graph, Node, Value
@@ -58,8 +58,8 @@ class Dependencies:
         """Return the reports that a replay's inputs depend on, each once, with its sources."""
         reads = [read for read in self._reads if read[0].marks]
         for matrix, bit in zip(arguments, self._arguments, strict=True):
-            if storage_of(matrix).marks:
-                reads.append((storage_of(matrix), Extent.of(layout_of(matrix)), bit))
+            if matrix.storage.marks:
+                reads.append((matrix.storage, Extent.of(matrix.layout), bit))
         sources: dict[Report, int] = defaultdict(int)
         last: object = None
         for storage, extent, bit in reads:
@@ -79,7 +79,7 @@ class Dependencies:
         reports = [*own, *(report for _, report in inherited)]
         bits = (*self._report_bits, *(bit for bit, _ in inherited))
         copies = [
-            (storage_of(matrix), Extent.of(layout_of(matrix)), sources)
+            (matrix.storage, Extent.of(matrix.layout), sources)
             for matrix, sources in zip(copied_out, self._copied_out, strict=True)
         ]
         if (outside := self._outside_groups.get(bits)) is None:

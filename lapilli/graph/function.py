@@ -11,8 +11,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 from lapilli.base.errors import DTypeError
 from lapilli.base.lru import Lru
 from lapilli.engine.call import diversion
-from lapilli.engine.engine import core_of
-from lapilli.engine.matrix import Matrix, layout_of
+from lapilli.engine.matrix import Matrix
 from lapilli.graph import trees
 from lapilli.graph.guards import Guard
 from lapilli.graph.names import History
@@ -67,11 +66,11 @@ class _Programs:
         matrices: list[Matrix] = []
         key = trees.signature(arguments if arguments[1] else arguments[0], matrices)
         if matrices:  # before any lock: in a forked child, its holder may be gone
-            core_of(matrices[0].engine).runtime.check_usable(self._name)
+            matrices[0].engine.core.runtime.check_usable(self._name)
         entry = self._entry((key, None), function, arguments)
-        if entry.depends_on_strides and not all(layout_of(m).is_contiguous for m in matrices):
+        if entry.depends_on_strides and not all(m.layout.is_contiguous for m in matrices):
             entry.guard.undo_changes()
-            strides = tuple(layout_of(matrix).strides for matrix in matrices)
+            strides = tuple(matrix.layout.strides for matrix in matrices)
             entry = self._entry((key, strides), function, arguments)
         if entry.program is not None and not entry.program.can_take(matrices):
             entry.guard.undo_changes()
@@ -109,7 +108,7 @@ class _Programs:
             entry = self._entries.get(key)
         if entry is None or not entry.guard.holds((function, arguments)):
             return None
-        closed = entry.program and core_of(entry.program.engine).runtime.unusable
+        closed = entry.program and entry.program.engine.core.runtime.unusable
         return None if closed else entry  # a function without arguments may use a new engine
 
     def _record(
@@ -133,7 +132,7 @@ class _Programs:
             return _Entry(None, returned, guard, depends_on_strides=False, is_settled=True)
         # Strides decide whether `reshape` gives a view or a copy, which only a write can tell.
         depends_on_strides = any(block.storage is None for block in graph.overwritten())
-        runtime = core_of(graph.engine).runtime
+        runtime = graph.engine.core.runtime
         with runtime.lock:
             runtime.check_usable(self._name)
             program = Program(self._name, optimized(graph))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from lapilli.engine.contract import Op
-from lapilli.engine.engine import Engine, core_of
+from lapilli.engine.engine import Engine
 from lapilli.engine.layout import Layout, Spec
 from lapilli.engine.lowering.planner import Layouts
 from lapilli.engine.lowering.recipe import Recipe
@@ -68,11 +68,11 @@ class Node:
         return self.outputs[0]
 
     def recipe(self, engine: Engine) -> Recipe:
-        return core_of(engine).planner.recipe(self.op, *self._signature())
+        return engine.core.planner.recipe(self.op, *self._signature())
 
     def draft(self, engine: Engine) -> Recipe:
         """Return the recipe without its first-use check, which would build and run its kernels."""
-        return core_of(engine).planner.draft(self.op, *self._signature())
+        return engine.core.planner.draft(self.op, *self._signature())
 
     def _signature(self) -> tuple[Layouts, Mapping[str, Any], Layouts | None]:
         is_dense = not self.overwrites and all(v is None or v.is_whole for v in self.outputs)

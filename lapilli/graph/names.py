@@ -28,8 +28,8 @@ import xxhash
 
 from lapilli.base.errors import CaptureError
 from lapilli.engine.core import is_own_file
-from lapilli.engine.matrix import Matrix, layout_of, storage_of
-from lapilli.engine.quantized import QuantizedMatrix, words_of
+from lapilli.engine.matrix import Matrix
+from lapilli.engine.quantized import QuantizedMatrix
 from lapilli.graph import trees
 
 _TABLE_ITEMS = 256  # a longer container of plain values is compared as a whole, by its digest
@@ -326,10 +326,10 @@ def state_of(value: Any) -> State:
             return "table", xxhash.xxh3_128_digest(marshal.dumps(list(value), 2))
         return _ITEMS
     if kind is QuantizedMatrix:
-        return state_of(words_of(value))
+        return state_of(value.words)
     if kind is Matrix:
-        storage = storage_of(value)
-        return "tracer" if storage.is_tracer else "matrix", (storage.id, layout_of(value))
+        storage = value.storage
+        return "tracer" if storage.is_tracer else "matrix", (storage.id, value.layout)
     if kind in _CODE:
         return "object", _identity(value)
     if issubclass(kind, _SCALARS):

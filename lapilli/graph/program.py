@@ -10,10 +10,10 @@ from lapilli.base.interrupts import Uninterrupted
 from lapilli.base.lru import Lru
 from lapilli.engine.bindings.protocol import BoundDispatch, Region
 from lapilli.engine.core import require_values
-from lapilli.engine.engine import Engine, core_of
+from lapilli.engine.engine import Engine
 from lapilli.engine.layout import Layout
 from lapilli.engine.lowering.recipe import Recipe
-from lapilli.engine.matrix import Matrix, layout_of, storage_of
+from lapilli.engine.matrix import Matrix
 from lapilli.engine.runtime.executable import Executable
 from lapilli.engine.runtime.queue import Prepared
 from lapilli.engine.runtime.reports import Report
@@ -42,7 +42,7 @@ class Footprint(NamedTuple):
 
 def footprints(engine: Engine) -> list[Footprint]:
     """Return the footprint of each program that has replayed on this engine, the oldest first."""
-    runtime = core_of(engine).runtime
+    runtime = engine.core.runtime
     with runtime.lock:
         return [program.footprint() for program in list(Arena.of(runtime).users)]
 
@@ -58,7 +58,7 @@ class Program:
         self.name = name
         self.engine = graph.engine
         self._graph = graph
-        self._core = core_of(graph.engine)
+        self._core = graph.engine.core
         self._runtime = self._core.runtime
         used, overwritten = graph.used(), graph.overwritten()
         self._read_arguments = [i for i, value in enumerate(graph.arguments) if value.block in used]
@@ -90,20 +90,20 @@ class Program:
         It works on copies of its arguments, so such a write would not show through the other view.
         """
         if self._outside_written and any(
-            storage_of(arguments[index]) in self._outside_written for index in self._read_arguments
+            arguments[index].storage in self._outside_written for index in self._read_arguments
         ):
             return False
         for index in self._written_arguments:
             target = arguments[index]
             others = (arguments[other] for other in self._read_arguments if other != index)
-            if storage_of(target) in self._outside or any(_overlap(target, o) for o in others):
+            if target.storage in self._outside or any(_overlap(target, o) for o in others):
                 return False
         return True
 
     def run(self, arguments: Sequence[Matrix]) -> list[Matrix]:
         runtime = self._runtime
         for matrix in arguments:
-            require_values(storage_of(matrix), self.name)
+            require_values(matrix.storage, self.name)
         with runtime.lock:
             runtime.check_usable(self.name)
             if self._core.observers:
@@ -150,7 +150,7 @@ class Program:
         for storage in self._outside_written:
             runtime.note_write(storage)
         for matrix in written:
-            runtime.note_write(storage_of(matrix))
+            runtime.note_write(matrix.storage)
         if runtime.reports.any_open:
             with Uninterrupted():
                 runtime.queue.push_prepared(name, batches)
@@ -255,7 +255,7 @@ class Program:
 
     def _prepare_copies(self, matrices: Sequence[Matrix], *, inward: bool) -> list[Prepared]:
         """Prepare the copies in or out. They are cached, since the pool repeats its buffers."""
-        outside = [(storage_of(matrix).region, layout_of(matrix)) for matrix in matrices]
+        outside = [(matrix.storage.region, matrix.layout) for matrix in matrices]
         key = (inward, *outside)
         batches = self._batches.get(key)
         if batches is None:
@@ -282,7 +282,7 @@ def _blaming(node: Node) -> Iterator[None]:
 
 
 def _overlap(first: Matrix, second: Matrix) -> bool:
-    if storage_of(first) is not storage_of(second):
+    if first.storage is not second.storage:
         return False
-    (low, high), (start, end) = layout_of(first).span, layout_of(second).span
+    (low, high), (start, end) = first.layout.span, second.layout.span
     return max(low, start) < min(high, end)

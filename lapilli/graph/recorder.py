@@ -11,9 +11,9 @@ from lapilli.base.errors import CaptureError, EngineMismatchError, ShapeError
 from lapilli.engine.call import Matrices, Request, call_diverted
 from lapilli.engine.contract import Op
 from lapilli.engine.core import caller, require_values
-from lapilli.engine.engine import Engine, core_of
+from lapilli.engine.engine import Engine
 from lapilli.engine.layout import Layout
-from lapilli.engine.matrix import Matrix, layout_of, storage_of
+from lapilli.engine.matrix import Matrix
 from lapilli.engine.runtime.memory import Storage
 from lapilli.graph import trees
 from lapilli.graph.graph import Block, Graph, Node, Value, blocks, layouts
@@ -37,11 +37,11 @@ class _Tracers:
         return Matrix(engine, storage, value.layout)
 
     def value(self, matrix: Matrix, op: str) -> Value:
-        storage = storage_of(matrix)
+        storage = matrix.storage
         if storage.id not in self.blocks:
             require_values(storage, op)
             self.blocks[storage.id] = Block(storage.nbytes, storage)
-        return Value(self.blocks[storage.id], layout_of(matrix))
+        return Value(self.blocks[storage.id], matrix.layout)
 
     def node(self, request: Request, scope: str, source: str) -> Node:
         """Check an op's call, and return its node, which has new blocks for its outputs."""
@@ -145,7 +145,7 @@ class Recorder:
         """Return the graph, or None if the function met no matrix at all."""
         if self._engine is None:
             return None
-        outer = core_of(self._engine).scope
+        outer = self._engine.core.scope
         for node in self._nodes:
             node.scope = node.scope.removeprefix(outer).removeprefix("/" if outer else "")
         return Graph(self._engine, tuple(self._arguments), tuple(self._nodes), tuple(self._results))
@@ -154,8 +154,8 @@ class Recorder:
         if not isinstance(leaf, Matrix):
             return leaf
         self._check_engine(leaf.engine, self._name)
-        require_values(storage_of(leaf), self._name)
-        view = layout_of(leaf)
+        require_values(leaf.storage, self._name)
+        view = leaf.layout
         value = Value.new(view.spec)
         if self._keep_strides:
             view = view._replace(offset=view.offset - view.span[0])
@@ -166,7 +166,7 @@ class Recorder:
     def _note(self, request: Request) -> Matrices:
         engine, name = request.engine, request.op.contract.name
         self._check_engine(engine, name)
-        node = self._tracers.node(request, core_of(engine).scope, caller())
+        node = self._tracers.node(request, engine.core.scope, caller())
         self._nodes.append(node)
         matrices = tuple(
             self._tracers.tracer(engine, value) if value and out is None else out
@@ -180,7 +180,7 @@ class Recorder:
         if node.op.in_place and targets[0] and self._is_intermediate(targets[0]):
             # The tracer and its views move to the new block, so `h += y` fuses as `h + y` does.
             self._tracers.storages[node.result.block] = self._tracers.storages.pop(targets[0].block)
-            self._tracers.blocks[storage_of(matrices[0]).id] = node.result.block  # type: ignore[arg-type]
+            self._tracers.blocks[matrices[0].storage.id] = node.result.block  # type: ignore[arg-type]
         else:
             node.outputs, node.overwrites = targets, True
         for block in blocks(node.outputs[:1] if node.op.updates else node.outputs):
@@ -213,12 +213,12 @@ class Recorder:
         return value.block in self._tracers.storages and value.is_whole and not is_argument
 
     def _is_tracer(self, item: Any) -> bool:
-        block = self._tracers.blocks.get(storage_of(item).id) if isinstance(item, Matrix) else None
+        block = self._tracers.blocks.get(item.storage.id) if isinstance(item, Matrix) else None
         return block in self._tracers.storages
 
     def _check_engine(self, engine: Engine, op: str) -> None:
         if self._engine is None:
-            core_of(engine).runtime.check_usable(op)
+            engine.core.runtime.check_usable(op)
             self._engine = engine
         elif engine is not self._engine:
             raise EngineMismatchError(

@@ -11,7 +11,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lapilli.base.errors import ArgumentError, DTypeError, LimitError, ShapeError
-from lapilli.engine.engine import core_of
 from lapilli.engine.matrix import Matrix
 from lapilli.graph.graph import Block, Graph, Node, Value, blocks, without_dead_nodes
 from lapilli.graph.recorder import record_nodes
@@ -106,7 +105,7 @@ class Rewriter:
 
     def replace(self, old: Iterable[Node], new: Sequence[Node], at: Node) -> bool:
         """Put `new` in the place of `at` and remove `old`, unless the device cannot run `new`."""
-        compiler = core_of(self.engine).runtime.compiler
+        compiler = self.engine.core.runtime.compiler
         try:
             dispatches = [each for node in new for each in node.draft(self.engine).dispatches]
         except _REFUSALS:

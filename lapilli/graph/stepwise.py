@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from lapilli.engine import call
 from lapilli.engine.call import Matrices
 from lapilli.engine.core import Call, Origin, Views
-from lapilli.engine.engine import core_of
 from lapilli.engine.layout import Layout
 from lapilli.engine.lowering.recipe import Recipe
-from lapilli.engine.matrix import Matrix, layout_of, storage_of
+from lapilli.engine.matrix import Matrix
 from lapilli.engine.runtime.memory import Storage, StorageView
 from lapilli.graph.graph import Block, Graph, Node, Value, Values, blocks, layouts
 
@@ -31,9 +30,9 @@ class Stepwise:
 
     def run(self, arguments: Sequence[Matrix]) -> list[Matrix]:
         graph, engine = self._graph, self._graph.engine
-        if self._scope != core_of(engine).scope:
-            self._origins = [self._origin(node, core_of(engine).scope) for node in graph.nodes]
-            self._scope = core_of(engine).scope
+        if self._scope != engine.core.scope:
+            self._origins = [self._origin(node, engine.core.scope) for node in graph.nodes]
+            self._scope = engine.core.scope
         used_arguments = [
             (value, matrix)
             for value, matrix in zip(graph.arguments, arguments, strict=True)
@@ -57,14 +56,14 @@ class Stepwise:
             )
             for value, matrix in zip(node.outputs, made, strict=True):
                 if value is not None and matrix is not None:
-                    storages[value.block] = storage_of(matrix)
+                    storages[value.block] = matrix.storage
             for block in self._last_used_by[node]:
                 storages.pop(block, None)
 
         for planned in zip(graph.nodes, self._recipes, self._origins, strict=True):
             run(*planned)
         for value, matrix in used_arguments:
-            if value.block in self._overwritten and storages[value.block] is not storage_of(matrix):
+            if value.block in self._overwritten and storages[value.block] is not matrix.storage:
                 matrix.assign(view(value))
         results, taken = [], set(blocks(graph.arguments))
         for value in graph.results:
@@ -76,14 +75,14 @@ class Stepwise:
 
     def _laid_out(self, matrix: Matrix, expected: Value) -> Storage:
         """Return a storage that holds an argument as the recipes expect it."""
-        view, engine = layout_of(matrix), matrix.engine
+        view, engine = matrix.layout, matrix.engine
         if view == expected.layout or (
             view.is_contiguous and not view.offset and expected.is_whole
         ):
-            return storage_of(matrix)
+            return matrix.storage
         if expected.layout == Layout.dense(view.shape, view.dtype):
-            return storage_of(matrix.astype(matrix.dtype))
-        storage = core_of(engine).runtime.allocate(expected.block.nbytes, "assign")
+            return matrix.astype(matrix.dtype).storage
+        storage = engine.core.runtime.allocate(expected.block.nbytes, "assign")
         once = tuple([slice(None if stride else 1) for stride in expected.layout.strides])
         Matrix(engine, storage, expected.layout)[once] = matrix[once]
         return storage

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from lapilli.engine.engine import core_of
 from lapilli.engine.layout import Layout
 from lapilli.graph import idioms
 from lapilli.graph.fusion import fuse_elementwise, fuse_rope_write, fusing
@@ -38,7 +37,7 @@ _WRITING_ANY_LAYOUT = {*_CONVOLUTIONS, *chains.OPS, chains.FUSED_CHAIN.contract.
 def optimized(graph: Graph) -> Graph:
     """Return the graph that a program runs. The caller holds the engine's lock."""
     graph = rewrite(rewrite(graph, IDIOMS), FUSIONS)
-    wants_channels_last = core_of(graph.engine).planner.target.channels_last
+    wants_channels_last = graph.engine.core.planner.target.channels_last
     return _with_channels_last(graph) if wants_channels_last else graph
 
 

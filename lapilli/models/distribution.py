@@ -13,7 +13,6 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import lapilli as lp
-from lapilli.engine.engine import core_of
 from lapilli.generate.memory import ROUNDING, MemoryNeeds, choose_layout, mebibytes
 from lapilli.generate.specs import CacheLayout, SharedKeysAndValues
 
@@ -172,7 +171,7 @@ def _rooms(engines: Sequence[lp.Engine]) -> list[_Room]:
     for engine, use in zip(engines, uses, strict=True):
         free = use.budget_bytes - use.live_bytes
         if (count := sharing[engine.device.index]) > 1:
-            free = min(free, core_of(engine).runtime.pool.unclaimed() // count)
+            free = min(free, engine.core.runtime.pool.unclaimed() // count)
         is_discrete = engine.device.type == "discrete"
         host = use.host_budget_bytes - use.host_bytes if is_discrete else 0
         rooms.append(_Room(engine, max(free, 0), max(host, 0)))

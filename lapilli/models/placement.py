@@ -8,7 +8,6 @@ from numpy.typing import DTypeLike
 
 import lapilli as lp
 from lapilli import nn
-from lapilli.engine.quantized import words_of
 from lapilli.io.checkpoint import Checkpoint
 from lapilli.io.stored import FLOAT_TYPES, StoredTensor, byte_size
 from lapilli.nn.module import incompatible_keys, listed, slots_of
@@ -142,7 +141,7 @@ def _converted(tensor: StoredTensor, type: str, engine: lp.Engine, host: bool) -
         if type in DTYPES:
             rows = blocks.dequantize(type)
         else:
-            rows = words_of(lp.quantize(blocks.dequantize(), type))
+            rows = lp.quantize(blocks.dequantize(), type).words
         if result is None:
             result = engine.matrix(np.zeros((count, rows.shape[1]), rows.dtype), host_memory=host)
         result[start : start + step] = rows

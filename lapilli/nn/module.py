@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from lapilli.base.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from lapilli.engine import dtypes
 from lapilli.engine.dtypes import Array
-from lapilli.engine.engine import Engine, core_of, default_engine
-from lapilli.engine.matrix import Matrix, storage_of
+from lapilli.engine.engine import Engine, default_engine
+from lapilli.engine.matrix import Matrix
 from lapilli.engine.quantized import QuantizedMatrix
 from lapilli.graph.guards import Dependents, Guarded
 from lapilli.nn.parameters import Slot, Weight, check_range, floating, moved
@@ -67,7 +67,7 @@ class Module(Guarded):
             _set_paths(_walk(self, ""))  # a child may have been put into another tree too
         if not path or engine is None:
             return self.forward(*arguments, **keywords)
-        core = core_of(engine)
+        core = engine.core
         with core.scoped(path, within=_scope_around(path, core.scope)):
             return self.forward(*arguments, **keywords)
 
@@ -240,10 +240,10 @@ class Module(Guarded):
             if name in state_dict
         }
         # A source that is one of the module's own matrices may be overwritten before its turn.
-        own = {storage_of(s.value).id for s in slots.values() if isinstance(s.value, Matrix)}
+        own = {s.value.storage.id for s in slots.values() if isinstance(s.value, Matrix)}
         for name, value in values.items():
             is_in_place = value is slots[name].value
-            if isinstance(value, Matrix) and storage_of(value).id in own and not is_in_place:
+            if isinstance(value, Matrix) and value.storage.id in own and not is_in_place:
                 values[name] = value.engine.matrix(value, value.dtype)
         replacements: dict[int, Weight] = {}
         for name, value in values.items():

@@ -13,7 +13,7 @@ from lapilli.engine import dtypes
 from lapilli.engine.dtypes import Array, DType
 from lapilli.engine.engine import Engine, default_engine
 from lapilli.engine.matrix import Matrix
-from lapilli.engine.quantized import QuantizedMatrix, words_of
+from lapilli.engine.quantized import QuantizedMatrix
 
 Weight: TypeAlias = Matrix | QuantizedMatrix
 Shape: TypeAlias = tuple[int, ...]
@@ -107,7 +107,7 @@ def moved(weight: Weight, engine: Engine) -> Weight:
         return weight.to(engine)
     if weight.engine is engine:
         return weight
-    return QuantizedMatrix(words_of(weight).to(engine), weight.format, weight.shape[1])
+    return QuantizedMatrix(weight.words.to(engine), weight.format, weight.shape[1])
 
 
 def check_range(array: Array, dtype: DTypeLike, name: str) -> None:

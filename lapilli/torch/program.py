@@ -15,7 +15,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 import lapilli as lp
 from lapilli import Matrix, ops
 from lapilli.engine.dtypes import FLOAT32, FLOATS, DType
-from lapilli.engine.engine import core_of
 from lapilli.frontend.graph import Segment
 from lapilli.frontend.interpreter import Interpreter, Program, Results, Run, with_types
 from lapilli.frontend.values import OVERFLOW, cast
@@ -87,7 +86,7 @@ class CompiledGraph:
         likely_unchanged = weights.seem_unchanged and not (
             self._weights_changed or self._graph.saves
         )
-        core = core_of(engine)
+        core = engine.core
         earlier = core.runtime.reports.launched()
         ahead = queue() if likely_unchanged and not core.observers else None
         changed = self._weights_changed = weights.refresh()
@@ -144,7 +143,7 @@ class _Run(Run):
         """Each segment has its own seed, so one that is queued twice draws the same numbers."""
         if self._seed is None:
             return super().queue(program, segment)
-        with core_of(self.engine).seeded(self._seed + segment.number):
+        with self.engine.core.seeded(self._seed + segment.number):
             return super().queue(program, segment)
 
     def upload(self, value: Value, data: Any) -> Any:

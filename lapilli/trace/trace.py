@@ -15,7 +15,7 @@ from lapilli.base import settings
 from lapilli.base.errors import ArgumentError, DTypeError, LapilliError, OutOfRangeError
 from lapilli.base.files import replacing
 from lapilli.engine.core import Observer
-from lapilli.engine.engine import Engine, check_engine, core_of, default_engine
+from lapilli.engine.engine import Engine, check_engine, default_engine
 from lapilli.trace import viewer
 from lapilli.trace.analysis import export, show
 from lapilli.trace.analysis.check import CheckReport, check
@@ -185,7 +185,7 @@ class Trace:
 
     def _live_engine(self) -> Engine | None:
         engine = self._engine() if self._engine else None
-        return engine if engine is not None and core_of(engine).runtime.is_usable else None
+        return engine if engine is not None and engine.core.runtime.is_usable else None
 
 
 def _other_log(other: object, verb: str) -> Log:
@@ -232,9 +232,9 @@ def observers(engine: Engine) -> Sequence[Observer]:
     check = settings.choice("CHECK", (*_UNCHECKED, "1", "true", "on", "finite"))
     path = settings.text("TRACE")
     if path and not replaying.active:
-        found.append(StreamRecorder(stream_to(path), core_of(engine).runtime))
+        found.append(StreamRecorder(stream_to(path), engine.core.runtime))
     if check not in _UNCHECKED:
-        found.append(Checker(core_of(engine).runtime, finite=check == "finite"))
+        found.append(Checker(engine.core.runtime, finite=check == "finite"))
     return found
 
 

@@ -14,7 +14,6 @@ from lapilli.conformance import runner
 from lapilli.conformance.model_calls import MODEL_CALLS
 from lapilli.conformance.table import all_cases
 from lapilli.engine.bindings import loader
-from lapilli.engine.engine import core_of
 from lapilli.models import ImageClassifier, TextEncoder, TextGenerator
 from lapilli.models.loading import random_decoder
 from scripts.stubs import ggml, targets
@@ -55,7 +54,7 @@ def stats() -> None:
 def our_kernel(name: str) -> None:
     """Build the costliest pipeline of a case, and print its statistics as ggml prints its own."""
     with lp.Engine() as engine:
-        runtime, case = core_of(engine).runtime, targets.CASES.get(name, targets.CONVOLUTION)
+        runtime, case = engine.core.runtime, targets.CASES.get(name, targets.CONVOLUTION)
         recipe = next(runner.recipes(runner.request_of(None, case), runtime.target))
         dispatch = max(recipe.dispatches, key=lambda dispatch: dispatch.flops)
         (said,) = statistics(engine, [runtime.source(dispatch)])

@@ -9,7 +9,6 @@ from lapilli.conformance import runner
 from lapilli.engine.bindings.direct.context import Context
 from lapilli.engine.bindings.direct.pipelines import Pipelines
 from lapilli.engine.bindings.protocol import PipelineSource
-from lapilli.engine.engine import core_of
 from lapilli.ops.case import Case
 
 # Each figure is the sum of these statistics, as RADV, ANV and NVK name them.
@@ -34,7 +33,7 @@ class Built(NamedTuple):
 
 
 def build_defaults(engine: lp.Engine, cases: Iterable[Case]) -> list[Built]:
-    runtime = core_of(engine).runtime
+    runtime = engine.core.runtime
     recipes = {
         case: next(runner.recipes(runner.request_of(None, case), runtime.target, case.choices))
         for case in cases

@@ -7,7 +7,6 @@ from lapilli.base.tables import table
 from lapilli.bench import workloads
 from lapilli.engine.bindings.emulated.binding import Sample, emulator_of
 from lapilli.engine.bindings.emulated.traffic import SECTOR
-from lapilli.engine.engine import core_of
 
 WORK = {workload.name: workload for workload in workloads.for_counting()}
 _HEADER = ("kernel", "memory", "access", "KiB asked", "KiB least", "sector use", "lines", "passes")
@@ -16,7 +15,7 @@ _HEADER = ("kernel", "memory", "access", "KiB asked", "KiB least", "sector use",
 def reports(card: str, only: str = "") -> Iterator[str]:
     """A table for each piece of work whose name holds `only`."""
     with lp.Engine(f"emulated:{card}") as engine:
-        emulator = emulator_of(core_of(engine).runtime.binding)
+        emulator = emulator_of(engine.core.runtime.binding)
         for name, workload in WORK.items():
             if only in name:
                 work, _ = workload.prepare(engine)

@@ -8,7 +8,6 @@ from hypothesis.extra import numpy as arrays
 
 import lapilli as lp
 from lapilli import ops
-from lapilli.engine.matrix import storage_of
 from tests.api.helpers import assert_same, drawing, numbered
 
 AXIS = st.integers(-3, 3)
@@ -54,7 +53,7 @@ def agree(engine, shape, ours, theirs, *, views=True):
     ):
         assert_same(got, wanted)
         if got.size and views:
-            assert (storage_of(got) is storage_of(x)) == np.shares_memory(wanted, array)
+            assert (got.storage is x.storage) == np.shares_memory(wanted, array)
 
 
 @pytest.mark.parametrize("name", ARGUMENTS)

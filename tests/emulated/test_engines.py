@@ -126,7 +126,7 @@ def test_no_time_is_stored_or_shown(monkeypatch, tmp_path):
     monkeypatch.setenv("LAPILLI_TUNE", "on")
     with lp.Engine("emulated:amd-rdna3") as engine, engine.record() as trace:
         ops.linear(engine.matrix(np.ones((20, 32))), engine.matrix(np.ones((20, 32))))
-        assert not engine._core.planner.tuning.path.exists()
+        assert not engine.core.planner.tuning.path.exists()
     trace.save(tmp_path / "run.lptrace")
     trace = lp.Trace.load(tmp_path / "run.lptrace")
     assert [op.seconds for op in trace.ops] == [None]

@@ -119,9 +119,9 @@ def test_without_offsets_the_storage_range_is_a_limit_that_names_the_way_out(lay
 
 def timings_of(engine, x):
     runtime, timings = engine._runtime, []
-    recipe = engine._core.planner.recipe(FUNCTIONS["add"].op, layouts([x, x]), {})
+    recipe = engine.core.planner.recipe(FUNCTIONS["add"].op, layouts([x, x]), {})
     for _ in range(2):
-        runtime.launch(recipe, [x._storage] * 3, {}, timings=timings)
+        runtime.launch(recipe, [x.storage] * 3, {}, timings=timings)
     engine.synchronize()
     return timings
 

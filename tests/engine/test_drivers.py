@@ -32,7 +32,7 @@ def test_an_integrated_gpus_matrices_are_not_in_memory_that_the_host_caches(laye
     layer.device_type = INTEGRATED
     with lp.Engine(binding="direct") as engine:
         x = engine.matrix([1.0, 2.0])
-        assert not is_mapped(x._storage.region.buffer)
+        assert not is_mapped(x.storage.region.buffer)
         assert (x + 1).numpy().tolist() == [2, 3]
 
 

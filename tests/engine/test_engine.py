@@ -135,7 +135,7 @@ def test_a_closed_engine_says_so_whatever_is_tried(layer, binding):
     ):
         with pytest.raises(lp.DeviceError, match="the engine is closed"):
             use()
-    assert repr(x._storage.region)  # as a debugger would show it: no view of freed memory
+    assert repr(x.storage.region)  # as a debugger would show it: no view of freed memory
 
 
 def test_a_matrix_keeps_its_engine_open_and_then_lets_it_go(layer, binding):

@@ -150,7 +150,7 @@ def test_the_probe_of_a_models_call_is_small_and_has_its_very_pipelines(engines,
 def test_no_sound_kernel_of_the_case_table_fails_its_probe():
     """Each is probed whole, as a fallback is, so that every op must suit its sample inputs."""
     with lp.Engine("emulated:amd-rdna3") as engine, warnings.catch_warnings(action="error"):
-        planner, probed = engine._core.planner, set()
+        planner, probed = engine.core.planner, set()
         for case in all_cases():
             request = runner.request_of(None, case)
             recipe = lower(request.op, planner.target, layouts(request.inputs), request.attributes)

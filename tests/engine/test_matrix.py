@@ -119,13 +119,13 @@ def test_assign_between_overlapping_views_reads_the_old_values(engine):
 
 def test_assign_broadcasts_converts_and_raises_the_version(one_engine):
     x = one_engine.zeros((2, 3))
-    version = x._storage.version
+    version = x.storage.version
     x.assign(one_engine.matrix([[[1, 2, 3]]]))
     x[0].assign(5)
     assert x.numpy().tolist() == [[5, 5, 5], [1, 2, 3]]
     with pytest.raises(lp.ShapeError, match=r"assign: .*\[2\] does not broadcast to \[2, 3\]"):
         x.assign([1, 2])
-    assert x._storage.version == version + 2
+    assert x.storage.version == version + 2
 
 
 def test_copies_do_not_share_storage(one_engine):

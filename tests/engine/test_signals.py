@@ -11,7 +11,6 @@ import pytest
 
 import lapilli as lp
 from lapilli import ops
-from lapilli.engine.engine import core_of
 from tests.interrupting import interruptions
 
 # Python drops an exception that lands in a generator which is being collected.
@@ -20,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptio
 
 def is_unlocked(engine):
     def try_lock():
-        lock = core_of(engine).lock
+        lock = engine.core.lock
         return lock.acquire(blocking=False) and (lock.release() or True)
 
     with ThreadPoolExecutor(1) as thread:

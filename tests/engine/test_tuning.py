@@ -127,7 +127,7 @@ def test_a_lowering_that_fails_its_first_use_check_is_never_run(file, timed, mon
     monkeypatch.setenv("LAPILLI_TUNE", "on")
     with lp.Engine(binding="direct") as engine:
         x = engine.ones(100)
-        engine._core.planner.faulty_features = lambda r, *_: {r.choices["way"]} - {"first"}
+        engine.core.planner.faulty_features = lambda r, *_: {r.choices["way"]} - {"first"}
         assert (doubled(x).numpy() == 2).all()
     assert set(timed) == {"first"}
 

@@ -88,6 +88,6 @@ def test_an_arena_may_pass_the_storage_range():
     array = np.arange(3001, dtype=np.float32)
     with lp.Engine(binding="direct") as engine:
         limits = dataclasses.replace(engine.device.limits, storage_range=4096)
-        engine._core.planner.pose(Target.of(dataclasses.replace(engine.device, limits=limits)))
+        engine.core.planner.pose(Target.of(dataclasses.replace(engine.device, limits=limits)))
         y = lp.capture(lambda x: ops.concat([x * 2 + 1, x]))(engine.matrix(array)).numpy()
     np.testing.assert_array_equal(y, np.concatenate([array * 2 + 1, array]))

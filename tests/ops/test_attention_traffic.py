@@ -7,12 +7,11 @@ from lapilli import ops
 from lapilli.bench import workloads
 from lapilli.engine.bindings.emulated.binding import emulator_of
 from lapilli.engine.bindings.emulated.traffic import SECTOR
-from lapilli.engine.engine import core_of
 from tests import glslang
 
 
 def sampled(engine, work):
-    with emulator_of(core_of(engine).runtime.binding).sampling_traffic() as samples:
+    with emulator_of(engine.core.runtime.binding).sampling_traffic() as samples:
         work()
     return samples
 

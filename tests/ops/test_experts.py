@@ -13,7 +13,6 @@ from lapilli.conformance.model_calls import expert_calls
 from lapilli.engine.bindings.emulated import cards
 from lapilli.engine.bindings.emulated.binding import emulator_of
 from lapilli.engine.bindings.emulated.traffic import SECTOR
-from lapilli.engine.engine import core_of
 from lapilli.ops.experts import lowering
 from tests.engine.profiles import CARD
 from tests.ops.lowerings import recipes_for
@@ -48,7 +47,7 @@ def anywhere(request, emulated):
 def test_a_token_reads_only_its_experts_bytes(emulated, which):
     engine, case = emulated("amd-rdna3"), expert_calls("q4_k", 1, 64, 256, 256)[which]
     arguments, keywords = case.fill(lambda _, array: engine.matrix(array))
-    with emulator_of(core_of(engine).runtime.binding).sampling_traffic() as samples:
+    with emulator_of(engine.core.runtime.binding).sampling_traffic() as samples:
         case.call(*arguments, **keywords)
     (sample,) = samples
     sectors = sum(

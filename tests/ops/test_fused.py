@@ -14,7 +14,7 @@ CHAIN = REGISTRY["fused_elementwise"].contract
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_a_fault_of_one_percent_breaks_the_bound(one_engine, case):
     request = request_of(one_engine, case)
-    specs = [matrix._layout.spec for matrix in request.inputs]
+    specs = [matrix.layout.spec for matrix in request.inputs]
     dtype = request.op.contract.outputs(specs, request.attributes)[0].dtype
     expected = expectation(request).under({k: int(v) for k, v in case.choices.items()})[0]
     telling = np.isfinite(expected.value) & (np.abs(expected.value) > 0.1)

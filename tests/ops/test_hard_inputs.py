@@ -11,8 +11,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import lapilli as lp
 from lapilli import ops
-from lapilli.engine.engine import core_of
-from lapilli.engine.matrix import layout_of, storage_of
 
 ROW_NORMS = {
     "layer_norm": ops.layer_norm,
@@ -181,7 +179,7 @@ def test_an_index_out_of_range_is_named_and_reads_nothing(engine, index):
     with pytest.raises(IndexError, match=f"embedding: the index {index} is out of range for 3"):
         y.numpy()
     # No public read gives these values, but a trace holds them.
-    stored = core_of(engine).runtime.read_span(storage_of(y), layout_of(y))
+    stored = engine.core.runtime.read_span(y.storage, y.layout)
     assert stored.tolist() == [1] * 4 + [0] * 4
 
 
@@ -214,8 +212,6 @@ def test_padding_may_be_uneven(engine):
 SUBGROUP_SCRIPT = """
 import sys, numpy as np, lapilli as lp
 from lapilli import ops
-from lapilli.engine.engine import core_of
-from lapilli.engine.matrix import layout_of, storage_of
 with lp.Engine(binding=sys.argv[1]) as engine:
     assert engine.device.limits.subgroup_size == int(sys.argv[2])
     a, b = engine.matrix(np.ones((65, 128))), engine.matrix(np.ones((128, 45)))

@@ -7,7 +7,6 @@ from lapilli import ops
 from lapilli.conformance import model_calls
 from lapilli.engine.bindings.emulated.binding import emulator_of
 from lapilli.engine.bindings.emulated.traffic import SECTOR
-from lapilli.engine.engine import core_of
 from lapilli.ops.case import Input
 from lapilli.ops.quantized import cases
 from lapilli.ops.quantized.formats import FORMATS
@@ -63,7 +62,7 @@ def test_an_element_that_is_not_finite_spoils_its_own_row_alone(card):
 @pytest.mark.parametrize(("format", "least"), [("q4_0", 1), ("q8_0", 1), ("q4_k", 0.8)])
 def test_loads_fill_their_sectors_and_shared_memory_has_no_conflicts(card, format, least):
     """Q4_K's blocks are four sectors and a half long."""
-    with emulator_of(core_of(card).runtime.binding).sampling_traffic() as samples:
+    with emulator_of(card.core.runtime.binding).sampling_traffic() as samples:
         product(card, format, exact_in_8_bits(1, 2048), 64)
     (sample,) = samples
     used = {

@@ -6,7 +6,6 @@ import pytest
 
 import lapilli as lp
 from lapilli import ops
-from lapilli.engine.quantized import words_of
 from lapilli.ops.quantized import code_books
 from lapilli.ops.quantized.formats import FORMATS
 from scripts import code_books as code_books_script
@@ -48,7 +47,7 @@ def test_the_code_books_are_those_that_the_script_takes_from_gguf():
 def test_a_kernel_finds_every_entry_of_a_code_book(engine, name):
     # So many random indices leave none of a book's 2,048 entries out.
     weight, values = drawn(engine, name, rows=128, width=2048)
-    np.testing.assert_array_equal(FORMATS[name].values(words_of(weight).numpy(), 2048)[0], values)
+    np.testing.assert_array_equal(FORMATS[name].values(weight.words.numpy(), 2048)[0], values)
     np.testing.assert_allclose(weight.dequantize().numpy(), values, rtol=2**-22)
 
 

@@ -5,7 +5,6 @@ import pytest
 from lapilli.conformance import runner
 from lapilli.conformance.model_calls import expert_calls, quantized
 from lapilli.engine.bindings.emulated.binding import emulator_of
-from lapilli.engine.engine import core_of
 from lapilli.ops.case import Case, Input
 from tests import glslang
 from tests.ops.lowerings import named_constants, recipes_for
@@ -31,7 +30,7 @@ def test_a_product_has_no_bank_conflicts(emulated, card, case, tile):
     if {"cooperative_matrix", "integer_dot"} & glslang.missing_features().keys():
         glslang.skip_if_any([tile])
     engine = emulated(card)
-    runtime, request = core_of(engine).runtime, runner.request_of(engine, case)
+    runtime, request = engine.core.runtime, runner.request_of(engine, case)
     recipe = next(runner.recipes(request, runtime.target, {"gemm": tile, "quantized": tile}))
     assert tile in recipe.choices.values()
     with emulator_of(runtime.binding).sampling_traffic() as samples:

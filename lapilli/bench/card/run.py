@@ -12,7 +12,6 @@ from lapilli.bench.card.decoder import MIXED, decoder_trials, llama_8b_trials
 from lapilli.bench.card.networks import network_trials
 from lapilli.bench.card.peer import Peer
 from lapilli.bench.card.trials import Ready, Trial, op_trial
-from lapilli.engine.engine import core_of
 from lapilli.ops.linear.cooperative import matrix_constants
 
 SECONDS = 240.0  # no trial starts that might end after this
@@ -26,7 +25,7 @@ Limits = Mapping[str, float | None]
 
 def measure_limits(engine: Engine, rounds: int) -> Limits:
     """Operations a second in float32 and on matrix hardware, and bytes a second."""
-    target, software = core_of(engine).runtime.target, engine.device.is_software
+    target, software = engine.core.runtime.target, engine.device.is_software
     found = {row.name: row for row in rows.limit_rows(engine)}
     if matrix_constants(target):
         sizes = (16, 256) if software else (4096, 512)

@@ -12,7 +12,6 @@ from lapilli.bench.timing import Work
 from lapilli.bench.workloads import Workload
 from lapilli.engine.call import layouts, requests_of
 from lapilli.engine.contract import excess
-from lapilli.engine.engine import core_of
 
 
 class Ready(NamedTuple):
@@ -52,8 +51,8 @@ def _keeps_contract(
 ) -> bool:
     """Hold the timed call itself to its contract, on the workload's samples."""
     (engine, op, inputs, attributes, scalars, _), result = requests_of(work)[0], work().numpy()
-    with core_of(engine).using("bench"):
-        recipe = core_of(engine).planner.recipe(op, layouts(inputs), attributes)
+    with engine.core.using("bench"):
+        recipe = engine.core.planner.recipe(op, layouts(inputs), attributes)
     parts = [array[sample] for array, sample in zip(arrays, samples, strict=False)]
     parts += [None] * (len(inputs) - len(parts))
     (expected,) = op.contract.expect(parts, {**attributes, **scalars}, recipe.arithmetic)

@@ -13,7 +13,7 @@ from lapilli.engine.dtypes import FLOATS, INT32, Array, DType, promote
 from lapilli.engine.engine import Engine
 from lapilli.engine.layout import Layout, Shape, Spec, resolve_axis
 from lapilli.engine.lowering.builder import Builder
-from lapilli.engine.matrix import Matrix, layout_of, storage_of
+from lapilli.engine.matrix import Matrix
 from lapilli.ops import arguments
 from lapilli.ops.elementwise import strided
 
@@ -50,19 +50,19 @@ def convert(x: Matrix, dtype: DType) -> Matrix:
 def assign(target: Matrix, value: Matrix) -> None:
     check_writable(target, value)
     attributes: dict[str, Any] = {"shape": target.shape, "dtype": target.dtype.name}
-    infer_assign(layout_of(value).spec, **attributes)
+    infer_assign(value.layout.spec, **attributes)
     if not is_same_view(value, target):  # `x[i] += y` ends by assigning x[i] to itself
         apply(ASSIGN, (apart(value, target),), attributes, out=(target,))
 
 
 def is_same_view(first: Matrix, second: Matrix) -> bool:
-    return storage_of(first) is storage_of(second) and layout_of(first) == layout_of(second)
+    return first.storage is second.storage and first.layout == second.layout
 
 
 def check_writable(target: Matrix, value: Matrix) -> None:
     if value.engine is not target.engine:
         raise EngineMismatchError("assign: the value belongs to another engine than the target")
-    if target.size and layout_of(target).repeats:
+    if target.size and target.layout.repeats:
         raise ArgumentError(
             f"assign: the target {list(target.shape)} is a broadcast view, which shows its "
             "elements several times; write to its source, or to a copy"
@@ -71,7 +71,7 @@ def check_writable(target: Matrix, value: Matrix) -> None:
 
 def apart(operand: Matrix, target: Matrix) -> Matrix:
     """An operand that a write to the target cannot change."""
-    return copy(operand) if storage_of(operand) is storage_of(target) else operand
+    return copy(operand) if operand.storage is target.storage else operand
 
 
 def to_engine(x: Matrix, engine: Any) -> Matrix:

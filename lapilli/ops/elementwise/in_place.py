@@ -7,7 +7,7 @@ from lapilli.engine.call import apply
 from lapilli.engine.dtypes import BOOL, FLOATS, DType
 from lapilli.engine.layout import Layout, Spec
 from lapilli.engine.lowering.builder import moves_in_quads
-from lapilli.engine.matrix import Matrix, layout_of
+from lapilli.engine.matrix import Matrix
 from lapilli.ops.elementwise.copies import apart, assign, check_writable, is_same_view
 from lapilli.ops.elementwise.functions import FUNCTIONS, call_arguments
 
@@ -16,12 +16,12 @@ def update(symbol: str, name: str, target: Matrix, other: Any) -> None:
     """Write the elementwise function `name` of `target` and `other` into `target`."""
     op = FUNCTIONS[name].op
     inputs, attributes, scalars = call_arguments(name, (target, other))
-    specs = [None if matrix is None else layout_of(matrix).spec for matrix in inputs]
+    specs = [None if matrix is None else matrix.layout.spec for matrix in inputs]
     result = FUNCTIONS[name].infer(*specs, **attributes)
     _check_result(symbol, target, result)
     operand = inputs[1]
     check_writable(target, target if operand is None else operand)
-    if result.dtype != target.dtype or not _owns_its_words(layout_of(target)):
+    if result.dtype != target.dtype or not _owns_its_words(target.layout):
         assign(target, apply(op, inputs, attributes, scalars)[0])
         return
     if operand is not None and not is_same_view(operand, target):
@@ -31,7 +31,7 @@ def update(symbol: str, name: str, target: Matrix, other: Any) -> None:
 
 def store_result(symbol: str, target: Matrix, result: Matrix) -> None:
     """Finish an augmented assignment whose result has been computed apart."""
-    _check_result(symbol, target, layout_of(result).spec)
+    _check_result(symbol, target, result.layout.spec)
     assign(target, result)
 
 

@@ -3,7 +3,7 @@
 import builtins
 
 from lapilli.engine.dtypes import BOOL, FLOAT32, FLOATS, INT32
-from lapilli.engine.matrix import Matrix, layout_of
+from lapilli.engine.matrix import Matrix
 from lapilli.ops import arguments
 from lapilli.ops.elementwise.functions import elementwise
 
@@ -192,5 +192,5 @@ def logical_not(x: Matrix) -> Matrix:
 def leaky_relu(x: Matrix, negative_slope: float = 0.01) -> Matrix:
     """x where it is positive, else `negative_slope * x`."""
     slope = arguments.real(negative_slope, "leaky_relu", "negative_slope")
-    arguments.floating("leaky_relu", x=layout_of(arguments.matrix(x, "leaky_relu")).spec)
+    arguments.floating("leaky_relu", x=arguments.matrix(x, "leaky_relu").layout.spec)
     return elementwise("leaky_relu", x, slope)

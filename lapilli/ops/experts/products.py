@@ -15,7 +15,7 @@ from lapilli.engine.contract import BAD_INDEX, UNIT, Contract, Expected, Op, reg
 from lapilli.engine.dtypes import Array
 from lapilli.engine.layout import Shape, Spec
 from lapilli.engine.matrix import Matrix
-from lapilli.engine.quantized import QuantizedMatrix, words_of
+from lapilli.engine.quantized import QuantizedMatrix
 from lapilli.ops import arguments, bounds
 from lapilli.ops.elementwise.activations import ACTIVATIONS, activated
 from lapilli.ops.experts import lowering
@@ -109,7 +109,7 @@ def _stacked(
 ) -> tuple[Matrix, Matrix | None, str]:
     """Return a weight and its bias with an axis of experts, and the weight's block format."""
     if isinstance(weight, QuantizedMatrix):
-        stack, format = words_of(weight), weight.format
+        stack, format = weight.words, weight.format
     else:
         stack, format = arguments.matrix(weight, op, "a weight"), ""
     if num_experts is None:

@@ -13,8 +13,8 @@ from lapilli.engine.dtypes import INT32, Array
 from lapilli.engine.layout import Layout, Spec, broadcast_shapes, resolve_axis
 from lapilli.engine.lowering.builder import Builder
 from lapilli.engine.lowering.kernel import Kernel
-from lapilli.engine.matrix import Matrix, layout_of
-from lapilli.engine.quantized import QuantizedMatrix, words_of
+from lapilli.engine.matrix import Matrix
+from lapilli.engine.quantized import QuantizedMatrix
 from lapilli.engine.runtime.reports import fault_code
 from lapilli.ops import arguments, bounds
 from lapilli.ops.elementwise import strided
@@ -34,7 +34,7 @@ def embedding(indices: Matrix, table: Matrix | QuantizedMatrix) -> Matrix:
     """
     if isinstance(table, QuantizedMatrix):  # its family builds on this one
         attributes = {"format": table.format, "width": table.shape[1]}
-        op, inputs = REGISTRY["quantized_embedding"], (indices, words_of(table))
+        op, inputs = REGISTRY["quantized_embedding"], (indices, table.words)
     else:
         op, inputs, attributes = EMBEDDING, (indices, table), {}
     return apply(op, inputs, attributes)[0]
@@ -87,7 +87,7 @@ def _gathered(op: Op, name: str, x: Matrix, given: Any, axis: int | None) -> Mat
         x, axis = arguments.matrix(x, name).reshape(x.size), 0
     axis = arguments.axis(axis, arguments.matrix(x, name).ndim, name)
     indices = index_matrix(given, x, axis, name)
-    check_indices(name, layout_of(indices).spec, x.shape[axis])
+    check_indices(name, indices.layout.spec, x.shape[axis])
     if op is GATHER_ELEMENTS:
         both = f"{name} (x {list(x.shape)}, indices {list(indices.shape)})"
         if indices.ndim != x.ndim:

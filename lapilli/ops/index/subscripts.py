@@ -10,7 +10,7 @@ from lapilli.engine import dtypes
 from lapilli.engine.call import diversion
 from lapilli.engine.dtypes import BOOL, INT32
 from lapilli.engine.layout import Shape, broadcast_shapes, is_basic
-from lapilli.engine.matrix import Matrix, layout_of
+from lapilli.engine.matrix import Matrix
 from lapilli.ops.elementwise.copies import infer_assign
 from lapilli.ops.index import entries, masks
 from lapilli.ops.index.gather import index_matrix, take
@@ -54,7 +54,7 @@ def set_item(x: Matrix, key: Any, value: Matrix) -> None:
 def _arranged(value: Matrix, shape: Shape, rest: Shape, before: int) -> Matrix:
     """A value that broadcasts to `x[key]`, with the entries' axes moved to the front."""
     wanted = (*rest[:before], *shape, *rest[before:])
-    infer_assign(layout_of(value).spec, shape=wanted, dtype=value.dtype.name)
+    infer_assign(value.layout.spec, shape=wanted, dtype=value.dtype.name)
     sizes = ((1,) * len(wanted) + value.shape)[value.ndim :]
     return moveaxis(value.reshape(sizes), range(before, before + len(shape)), range(len(shape)))
 
@@ -148,7 +148,7 @@ def _as_indices(selection: _Selection, length: int | None) -> tuple[Matrix, Sequ
             count = masks.count_true(pick, "x[mask]")
         axis = len(indices)
         shape = (*view.shape[:axis], pick.size, *view.shape[axis + pick.ndim :])
-        if layout_of(view).reshape(shape) is None:
+        if view.layout.reshape(shape) is None:
             indices += masks.coordinates(pick, count, broadcasts=broadcasts)
         else:
             view = view.reshape(shape)

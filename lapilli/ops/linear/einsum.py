@@ -12,7 +12,7 @@ import numpy as np
 
 from lapilli.base.errors import ArgumentError, LimitError, ShapeError
 from lapilli.engine.dtypes import BOOL, FLOATS, Array, promote
-from lapilli.engine.matrix import Matrix, layout_of, with_layout
+from lapilli.engine.matrix import Matrix
 from lapilli.ops import arguments
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
@@ -103,13 +103,13 @@ def _sizes(subscripts: str, inputs: Sequence[str], operands: Sequence[Matrix]) -
 
 def _term(matrix: Matrix, labels: str, sizes: dict[str, int]) -> _Term:
     """A repeated label gives a diagonal, and an axis that only broadcasts goes."""
-    view = layout_of(matrix)
+    view = matrix.layout
     kept = "".join(c for c in dict.fromkeys(labels) if view.shape[labels.index(c)] == sizes[c])
     strides = [
         sum(s for s, own in zip(view.strides, labels, strict=True) if own == c) for c in kept
     ]
     shape = tuple([sizes[label] for label in kept])
-    return _Term(with_layout(matrix, view._replace(shape=shape, strides=tuple(strides))), kept)
+    return _Term(matrix.with_layout(view._replace(shape=shape, strides=tuple(strides))), kept)
 
 
 def _order(terms: Sequence[_Term], output: str) -> list[tuple[int, ...]]:

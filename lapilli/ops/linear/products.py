@@ -13,7 +13,7 @@ from lapilli.engine.dtypes import FLOAT32, Array, promote
 from lapilli.engine.layout import Layout, Shape, Spec, broadcast_shapes, collapse
 from lapilli.engine.lowering.builder import Builder
 from lapilli.engine.matrix import Matrix
-from lapilli.engine.quantized import QuantizedMatrix, words_of
+from lapilli.engine.quantized import QuantizedMatrix
 from lapilli.ops import arguments, bounds
 from lapilli.ops.elementwise import strided
 from lapilli.ops.elementwise.activations import activated, fused_activation
@@ -48,7 +48,7 @@ def linear(
     op = LINEAR
     if isinstance(weight, QuantizedMatrix):  # its family builds on this one
         attributes |= {"format": weight.format, "width": weight.shape[1]}
-        op, weight = REGISTRY["quantized_linear"], words_of(weight)
+        op, weight = REGISTRY["quantized_linear"], weight.words
     return apply(op, (x, weight, bias), attributes)[0]
 
 

@@ -17,7 +17,7 @@ from lapilli.engine.engine import Engine, engine_or_default
 from lapilli.engine.layout import Layout, Shape, Spec, as_shape
 from lapilli.engine.lowering.builder import Builder
 from lapilli.engine.lowering.recipe import Scalar
-from lapilli.engine.matrix import Matrix, layout_of, with_layout
+from lapilli.engine.matrix import Matrix
 from lapilli.ops import arguments
 from lapilli.ops.elementwise import strided
 from lapilli.ops.elementwise.functions import where
@@ -118,8 +118,8 @@ def eye(
     columns = rows if M is None else arguments.integer(M, "eye", "M", 0)
     k, result = _diagonal(k, rows, columns, "eye"), zeros((rows, columns), dtype, engine=engine)
     corner = result[max(-k, 0) :, max(k, 0) :]
-    view = layout_of(corner)._replace(shape=(min(corner.shape),), strides=(columns + 1,))
-    with_layout(corner, view).assign(1)
+    view = corner.layout._replace(shape=(min(corner.shape),), strides=(columns + 1,))
+    corner.with_layout(view).assign(1)
     return result
 
 
@@ -140,8 +140,8 @@ def _triangle(op: str, x: Matrix, k: int) -> Matrix:
     diagonals, edge = arange(-rows, columns, engine=x.engine), _diagonal(k, rows, columns, op)
     kept = diagonals <= edge if op == "tril" else diagonals >= edge
     # The view has one value along each diagonal, so no square mask is ever stored.
-    view = layout_of(kept)._replace(shape=(rows, columns), strides=(-1, 1), offset=rows)
-    return where(with_layout(kept, view), x, False)
+    view = kept.layout._replace(shape=(rows, columns), strides=(-1, 1), offset=rows)
+    return where(kept.with_layout(view), x, False)
 
 
 def _diagonal(k: Any, rows: int, columns: int, op: str) -> int:

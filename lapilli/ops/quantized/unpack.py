@@ -13,7 +13,7 @@ from lapilli.engine.layout import Layout, Spec
 from lapilli.engine.lowering.builder import Builder, moves_in_quads
 from lapilli.engine.lowering.kernel import Kernel
 from lapilli.engine.matrix import Matrix
-from lapilli.engine.quantized import QuantizedMatrix, words_of
+from lapilli.engine.quantized import QuantizedMatrix
 from lapilli.engine.runtime.reports import fault_code
 from lapilli.ops import arguments
 from lapilli.ops.elementwise import strided
@@ -28,7 +28,7 @@ KERNEL = Kernel("quantized/unpack")
 def dequantize(weight: QuantizedMatrix, dtype: DTypeLike) -> Matrix:
     attributes = {"format": weight.format, "width": weight.shape[1]}
     attributes["dtype"] = dtypes.resolve(dtype, "dequantize").name
-    return apply(DEQUANTIZE, (words_of(weight),), attributes)[0]
+    return apply(DEQUANTIZE, (weight.words,), attributes)[0]
 
 
 def weight_spec(op: str, words: Spec, format: str, width: int) -> Spec:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from lapilli.base.errors import ShapeError
 from lapilli.engine.layout import Spec, as_integers, as_shape
-from lapilli.engine.matrix import Matrix, layout_of, with_layout
+from lapilli.engine.matrix import Matrix
 from lapilli.ops import arguments
 
 Integers = int | Sequence[int]
@@ -64,12 +64,12 @@ def expand_dims(x: Matrix, axis: Integers) -> Matrix:
 
 def broadcast_to(x: Matrix, shape: Integers) -> Matrix:
     """A view that repeats `x` along new axes and those of size 1. It cannot be written."""
-    view, sizes = layout_of(arguments.matrix(x, "broadcast_to")), as_shape(shape, "broadcast_to")
+    view, sizes = arguments.matrix(x, "broadcast_to").layout, as_shape(shape, "broadcast_to")
     pairs = zip(reversed(x.shape), reversed(sizes), strict=False)
     if x.ndim > len(sizes) or any(size not in (1, wanted) for size, wanted in pairs):
         raise ShapeError(f"broadcast_to: {list(x.shape)} does not broadcast to {list(sizes)}")
     Spec(sizes, x.dtype).check_u32("broadcast_to", "the result")
-    return with_layout(x, view.broadcast_to(sizes))
+    return x.with_layout(view.broadcast_to(sizes))
 
 
 def flip(x: Matrix, axis: Integers | None = None) -> Matrix:

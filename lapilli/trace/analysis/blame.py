@@ -18,7 +18,7 @@ from lapilli.engine.bindings.emulated import cards
 from lapilli.engine.bindings.emulated.binding import emulator_of
 from lapilli.engine.bindings.emulated.hazards import Hazard
 from lapilli.engine.bindings.emulated.poison import DEFAULT_POISON, OTHER_POISONS, Poison
-from lapilli.engine.engine import Engine, core_of
+from lapilli.engine.engine import Engine
 from lapilli.engine.runtime.compiler import Compiler
 from lapilli.trace.analysis import judge, text
 from lapilli.trace.analysis.check import CheckReport, check
@@ -228,7 +228,7 @@ def _outputs(run: _Run) -> list[bytes]:
 def _emulate(ops: Sequence[SemanticDispatch], card: Device, poison: Poison) -> list[_Run]:
     counts = [0]  # of the hazards so far, after each op
     with unwatched(), Engine(card) as engine:
-        emulator = emulator_of(core_of(engine).runtime.binding)
+        emulator = emulator_of(engine.core.runtime.binding)
         emulator.poison = poison
         with emulator.collecting_hazards() as hazards:
             log = replay(

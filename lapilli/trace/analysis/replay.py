@@ -18,10 +18,10 @@ from lapilli.base.errors import (
 from lapilli.engine.call import run
 from lapilli.engine.core import Origin
 from lapilli.engine.dtypes import Array
-from lapilli.engine.engine import Engine, core_of
+from lapilli.engine.engine import Engine
 from lapilli.engine.lowering.lower import lower
 from lapilli.engine.lowering.recipe import Recipe
-from lapilli.engine.matrix import Matrix, storage_of
+from lapilli.engine.matrix import Matrix
 from lapilli.engine.runtime.memory import Storage
 from lapilli.trace.analysis import judge, text
 from lapilli.trace.analysis.axes import UnjudgedError, specs_of
@@ -89,7 +89,7 @@ def replay(
             f"replay: the trace has no values for the inputs of {text.printable(op.title)}; "
             'record it with values="inputs" or "all"'
         )
-    runtime = core_of(engine).runtime
+    runtime = engine.core.runtime
     with runtime.lock, unwatched(), recorded(engine, "all") as log:
         engine.synchronize()  # a bad index from earlier work is the caller's to hear of
         plan: Callable[[SemanticDispatch], Recipe]
@@ -133,7 +133,7 @@ class _Recipes:
     """Plans ops anew from their contracts."""
 
     def __init__(self, engine: Engine, same_kernels: bool) -> None:
-        self._planner = core_of(engine).planner
+        self._planner = engine.core.planner
         self._same_kernels = same_kernels
         self._recipes: dict[Lowering, Recipe] = {}
 
@@ -185,7 +185,7 @@ class _Memory:
         self, engine: Engine, ops: Sequence[SemanticDispatch], recorded_inputs: bool
     ) -> None:
         self._engine, self._recorded_inputs = engine, recorded_inputs
-        self._runtime = core_of(engine).runtime
+        self._runtime = engine.core.runtime
         self._lineage = Lineage()
         self._computed: dict[int, Storage] = {}
         self._uploaded: dict[int, dict[Hashable, Matrix]] = {}
@@ -223,7 +223,7 @@ class _Memory:
                 and matrix is not None
                 and self._lineage.knows(operand.storage, operand.version)
             ):
-                self._computed[operand.storage] = storage_of(matrix)
+                self._computed[operand.storage] = matrix.storage
             if operand:
                 self._uploaded.pop(operand.storage, None)
         for operand in filter(None, op.inputs + op.outputs):

@@ -11,7 +11,7 @@ from lapilli.base.lru import Lru
 from lapilli.engine.bindings.protocol import Timing
 from lapilli.engine.core import Call, Views
 from lapilli.engine.dtypes import Array
-from lapilli.engine.engine import Engine, core_of
+from lapilli.engine.engine import Engine
 from lapilli.engine.runtime.memory import StorageView
 from lapilli.engine.runtime.runtime import Runtime
 from lapilli.trace.format import patches
@@ -148,7 +148,7 @@ class Recorder:
 @contextmanager
 def recorded(engine: Engine, values: str) -> Iterator[Log]:
     """A block whose ops, on this thread, go into the log that it gives."""
-    core = core_of(engine)
+    core = engine.core
     with core.using("record") as runtime:
         recorder = Recorder(runtime, values)
     with core.observed_by(recorder):
