@@ -66,7 +66,7 @@ CASES = [
         _product(name, m, k, 69, round_inputs=True, choices={"quantized": f"integer-{tile}"})
         for name, m, k, tile in (
             ("q5_0", 131, 96, "128x64"),
-            ("q6_k", 67, 256, "64x64"),
+            ("q4_0", 67, 96, "64x64"),
             ("q4_k", 35, 256, "32x64"),
             ("q8_0", 19, 96, "16x64"),
             ("q4_1", 19, 96, "16x32"),
