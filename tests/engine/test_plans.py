@@ -42,8 +42,9 @@ def test_every_case_is_planned_under_each_preference_with_no_buffer(one_engine):
 
 def test_the_workspace_of_every_case_does_for_inputs_at_any_offset(one_engine):
     for case in PLANNED:
-        # `plan` takes no QuantizedMatrix. Only capture and the scheduler can call the other two.
-        if any(name in str(case) for name in ("quantize", "fused_projections", "paged_attention")):
+        # `plan` takes no QuantizedMatrix. Only capture and the scheduler can call the others.
+        inner = ("fused_projections", "fused_linears", "paged_attention")
+        if any(name in str(case) for name in ("quantize", *inner)):
             continue
         plan = planned(one_engine, case)
         shifted = [view and view._replace(offset=1) for view in layouts(plan._request.inputs)]
