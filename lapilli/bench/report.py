@@ -46,12 +46,15 @@ def headline(document: Mapping[str, Any]) -> str:
 
 
 def matching(every: Sequence[Named], only: Sequence[str]) -> list[Named]:
-    """The rows whose names contain one of `only`; all, if that is empty."""
-    asked = [row for row in every if not only or any(word in row.name for word in only)]
-    if not asked:
-        listing = ", ".join(row.name for row in every)
-        raise ArgumentError(f"bench: no row matches {' or '.join(only)}; the rows are {listing}")
-    return asked
+    """Return the rows that `only` names, in whole or else in part. If it is empty, return all."""
+    names = list(dict.fromkeys(row.name for row in every))
+    chosen = set() if only else set(names)
+    for word in only:
+        found = [word] if word in names else [name for name in names if word in name]
+        if not found:
+            raise ArgumentError(f"bench: no row matches {word}; the rows are {'; '.join(names)}")
+        chosen.update(found)
+    return [row for row in every if row.name in chosen]
 
 
 def measure_ops(

@@ -29,10 +29,14 @@ def run(engine: Engine, arguments: argparse.Namespace) -> int:
     of_file = _file_trials(path) if path else {}
     limits = document["limits"] = card.measure_limits(engine, arguments.rounds)
     trials = report.matching([*of_file, *card.trials_for(engine, limits)], arguments.only)
+    if of_file and of_file.keys().isdisjoint(trials):
+        raise ArgumentError(f"bench: no row of {path.name} is among those named; add its name")
     try:
         if loads := [of_file[trial] for trial in trials if trial in of_file]:
             # It goes first, while we hold none of the card's memory.
-            common.say(f"running {llama_cpp.PROGRAM} for up to {llama_cpp.SECONDS:.0f} s")
+            common.say(
+                f"running {llama_cpp.PROGRAM}, if it is found, for up to {llama_cpp.SECONDS:.0f} s"
+            )
             seconds, document["llama_cpp"] = llama_cpp.measure(path, loads)
             for index, load in enumerate(loads):
                 trials[index] = replace(trials[index], llama_cpp_seconds=seconds.get(load))

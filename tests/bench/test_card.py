@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from lapilli.bench import baselines, workloads
+from lapilli import ArgumentError
+from lapilli.bench import baselines, report, workloads
 from lapilli.bench.card import decoder, llama_cpp, loads, networks, run, trials
 from lapilli.bench.card.peer import Peer
 from lapilli.cli.main import main
@@ -205,3 +206,11 @@ def test_the_matrix_limit_does_the_work_that_it_counts(engines):
     y = baselines.matrix_products(engine.matrix([0, 1, 2, 3, 1, 1.0]), 3, 5).numpy()
     sums = y.size // target.lanes * m * n
     np.testing.assert_array_equal(2 * sums * (y - 6), baselines.matrix_products_flops(target, 3, 5))
+
+
+def test_a_whole_name_picks_one_row_and_every_name_must_match():
+    every = [trials.Trial(name, "", 1, 1, None) for name in ("a token", "a token of 8", "norm")]
+    assert report.matching(every, ["a token"]) == every[:1]
+    assert report.matching(every, ["token"]) == every[:2]
+    with pytest.raises(ArgumentError, match="no row matches zzz; the rows are a token; a token of"):
+        report.matching(every, ["norm", "zzz"])

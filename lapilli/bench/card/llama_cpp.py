@@ -17,9 +17,9 @@ from lapilli.models.loading import DecoderSource
 PROGRAM, TYPE = "llama-bench", "GGUF"
 SECONDS = 80.0  # for all of its runs
 _TOKENS = 32
-# All layers go on one card, with flash attention. It has no test of several rows.
-_OPTIONS = ("-ngl", "99", "-sm", "none", "-fa", "1", "-r", "3", "-o", "jsonl")
-_TESTS = {
+# All layers go on one card, with flash attention. Only with -v does it say why it failed.
+_OPTIONS = ("-ngl", "99", "-sm", "none", "-fa", "1", "-r", "3", "-o", "jsonl", "-v")
+_TESTS = {  # it has no test of several rows
     TOKEN: ("-p", "0", "-n", str(_TOKENS)),
     PROMPT: ("-p", str(PROMPT.depth), "-n", "0"),
     LONG: ("-p", "0", "-n", str(_TOKENS), "-d", str(LONG.depth)),
@@ -61,13 +61,20 @@ def measure(path: Path, loads: list[Load], seconds: float = SECONDS) -> Measured
         except subprocess.TimeoutExpired:
             trouble = f"it did not finish {load.name} within {seconds:.0f} s"
         except subprocess.CalledProcessError as error:
-            last_line = error.stderr.strip().rpartition("\n")[2]
-            trouble = f"it failed on {load.name} with status {error.returncode}: {last_line:.200}"
+            cause = _cause(error.stderr)
+            trouble = f"it failed on {load.name} with status {error.returncode}: {cause:.200}"
         except (OSError, ValueError, KeyError, TypeError) as error:
             trouble = f"it gave no result for {load.name}: {error!r:.200}"
         if trouble:
             return Measured(times, f"{build}; {trouble}")
     return Measured(times, build)
+
+
+def _cause(log: str) -> str:
+    if "(available devices: 0)" in log:
+        return "it found no GPU"
+    lines = log.strip().splitlines() or [""]
+    return next((line for line in lines if "error" in line.lower()), lines[-1])
 
 
 def file_trial(path: Path, source: DecoderSource, load: Load) -> Trial:

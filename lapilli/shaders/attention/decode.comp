@@ -88,6 +88,7 @@ void accumulate(inout vec4 accumulator[ROWS], uint key) {
     uint column = first_column + LANE % VALUE_VEC4S * 4u, runs = min(RUNS, ceil_div(key_end - key, 4u));
     if (column >= push.value_dim) return;
     UNROLL for (uint r = 0; r < ROWS; r++) accumulator[r] *= rescales[r];
+    // RUNS must be a multiple of this loop's stride. tiles.py sees to that, with VALUE_VEC4S >= 16.
     [[dont_unroll]] for (uint first_run = LANE / VALUE_VEC4S; first_run < runs; first_run += RUNS_AT_ONCE * SLICES) {
         mat4 values[RUNS_AT_ONCE];
         UNROLL for (uint i = 0; i < RUNS_AT_ONCE; i++) {

@@ -2,6 +2,7 @@
 // products, as ggml's mul_mmq. A step is two groups of 32 elements of each row of the tile. Four
 // neighbouring invocations stage a row, a run of 16 each, and fetch the next step before they multiply.
 // An invocation accumulates ROWS neighbouring rows by four neighbouring columns.
+// The matrix-vector form, for up to 8 rows, is in rounded_dots.glsl.
 #version 450
 #define INTEGER_DOTS
 #include "include/integer_dot.glsl"

@@ -107,7 +107,7 @@ void accumulate_pair(inout vec4 sums[SUMS], Row row, WeightRows rows, uint pair,
     }
 }
 
-// As in dots.glsl. A row has as many pairs as groups, and its sum is never split.
+// As in dots.glsl. A row has as many pairs as groups, and its sum is never split, so first_group is 0.
 void dot_products(out vec4 sums[SUMS], Row row, WeightRows rows, uint first_group, uint end_group) {
     UNROLL for (uint s = 0; s < SUMS; s++) sums[s] = vec4(0);
     [[dont_unroll]] for (uint pair = MEMBER; pair < end_group; pair += TEAM) accumulate_pair(sums, row, rows, pair, pair);
