@@ -127,6 +127,8 @@ class Planner:
                 return None
             work = Work(decode.work.entry, [PENDING])
             following.decodes[sequence] = Decode(work, [], [sequence.row_ahead()])
+        if sum(map(_edit_words, following.rows)) > self._runner.edits_capacity:
+            return None
         return following
 
     def wanted_drafts(self, groups: list[Group]) -> dict[Generating, int]:

@@ -98,6 +98,29 @@ def edits_capacity(vocab_size: int, rows: int) -> int:
     return min(rows * longest, max(_FEWEST_EDITED_ROWS * longest, _FEWEST_EDIT_WORDS))
 
 
+class _HostBuffers:
+    """Vectors in host memory, which the card reads with no transfer. They are written in place."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._vectors: dict[tuple[int, int], Matrix] = {}  # by length and side
+
+    def upload(self, words: NDArray[np.int32], after: Ticket | None = None) -> Matrix:
+        """Behind a step in flight, this writes to the other side, and so need not wait."""
+        key = len(words), _side_after(after)
+        if (vector := self._vectors.get(key)) is None:
+            vector = self._vectors[key] = self._engine.matrix(words, host_memory=True)
+        else:
+            runtime = self._engine.core.runtime
+            with runtime.lock:
+                runtime.overwrite(vector.storage, words, "generate", waits=after is None)
+        return vector
+
+
+def _side_after(ticket: Ticket | None) -> int:
+    return 0 if ticket is None else 1 - ticket.side
+
+
 class _Program:
     """One engine's part of a step: some layers, the head with the sampler, or both."""
 
@@ -106,17 +129,7 @@ class _Program:
     ) -> None:
         self.engine = engine
         self._decoder, self._cache, self._layers, self._sampler = decoder, cache, layers, sampler
-        self._inputs: dict[tuple[int, int], Matrix] = {}  # by length and side
-
-    def upload(self, packed: NDArray[np.int32], side: int = 0, *, waits: bool = True) -> Matrix:
-        """Put a step's description in host memory, where the card reads it with no transfer."""
-        if (data := self._inputs.get((len(packed), side))) is None:
-            data = self._inputs[len(packed), side] = self.engine.matrix(packed, host_memory=True)
-        else:
-            runtime = self.engine.core.runtime
-            with runtime.lock:
-                runtime.overwrite(data.storage, packed, "generate", waits=waits)
-        return data
+        self.inputs = _HostBuffers(engine)  # for the steps' descriptions
 
     # These are two functions, so that the many shapes of prefill never push out those of decoding.
     @lp.capture
@@ -148,8 +161,11 @@ class _Program:
         hidden, (edits, samples) = activations[0], self._sampler
         if shape.decodes:
             logits = self._decoder.logits(hidden[: shape.decodes])
+            tokens = step.tokens[: shape.decodes]
             with self.engine.scope("sampling"):
-                samples[: shape.decodes] = sample.sample_tokens(logits, step.settings, edits)
+                samples[: shape.decodes] = sample.sample_tokens(
+                    logits, step.settings, edits, tokens
+                )
         scores = self._decoder.logits(hidden[shape.decodes :]) if shape.scores else None
         return _Outputs((), scores, layers, not_finite)
 
@@ -170,6 +186,8 @@ class Runner:
         self.vocab_size, self.cache = vocab_size, Cache(stages, layout)
         self.edits_capacity = edits_capacity(vocab_size, rows)
         self._edits = engine.matrix(np.zeros(self.edits_capacity, np.int32))
+        # A new matrix for each step's edits would not be reused until the card was idle.
+        self._staged_edits = _HostBuffers(engine)
         self._uploaded_edits: list[NDArray[np.int32]] = []
         shape = (max(power_of_two(rows), MOST_ROWS), *_SAMPLE_SHAPE)
         self._samples = engine.matrix(np.zeros(shape, np.float32), host_memory=True)
@@ -198,8 +216,8 @@ class Runner:
 
         That must be the step that was started last, and any before it must have been read.
         """
-        (program,), side = self._programs, 0 if after is None else 1 - after.side
-        data = program.upload(self._pack(shape, decodes, (), rows), side, waits=after is None)
+        (program,), side = self._programs, _side_after(after)
+        data = program.inputs.upload(self._pack(shape, decodes, (), rows, after), after)
         if (samples := self._sample_copies.get((shape.decodes, side))) is None:
             zeros = np.zeros((shape.decodes, *_SAMPLE_SHAPE), np.float32)
             samples = self.engine.matrix(zeros, host_memory=True)
@@ -233,7 +251,7 @@ class Runner:
         packed = self._pack(shape, decodes, prefills, rows)
         outputs, first_not_finite = _Outputs((), None, (), None), None
         for program in self._programs:
-            data = program.upload(packed)
+            data = program.inputs.upload(packed)
             activations = [x.to(program.engine) for x in outputs.activations]
             run = program.prefill if shape.prefills else program.decode
             outputs = run(data, self._program_shape(shape), *activations)
@@ -258,8 +276,11 @@ class Runner:
         settings["logprobs"], tokens[real, 0] = targets.alternatives, targets.tokens
         words = settings.view(np.int32).reshape(rows, sample.SETTINGS_WORDS)
         with self.engine.scope("sampling"):
-            likeliest = sample.sample_tokens(logits, self.engine.matrix(words), self._edits)
-            scores = ops.take_along_axis(logits, self.engine.matrix(tokens))[:, 0]
+            ids = self.engine.matrix(tokens)  # no row is pending, so the sampler ignores them
+            likeliest = sample.sample_tokens(
+                logits, self.engine.matrix(words), self._edits, ids[:, 0]
+            )
+            scores = ops.take_along_axis(logits, ids)[:, 0]
             logprobs = likeliest[:, 0, 1] + (scores - logits.max(axis=1))
         return PromptScores(logprobs.numpy()[real], likeliest.numpy()[real])
 
@@ -268,7 +289,12 @@ class Runner:
         return shape if shape.run == 1 or self.cache.layout.is_recurrent else shape._replace(run=1)
 
     def _pack(
-        self, shape: StepShape, decodes: Sequence[Work], prefills: Sequence[Work], rows: Rows
+        self,
+        shape: StepShape,
+        decodes: Sequence[Work],
+        prefills: Sequence[Work],
+        rows: Rows,
+        after: Ticket | None = None,
     ) -> NDArray[np.int32]:
         """Put the rows' edits on the device, and describe the step with settings that find them."""
         settings, edits, end = {}, [], 0
@@ -283,6 +309,7 @@ class Runner:
         if edits and list(map(id, edits)) != list(map(id, self._uploaded_edits)):
             length = min(power_of_two(end), self.edits_capacity)  # few lengths make few recipes
             self._uploaded_edits = []
-            self._edits[:length] = np.concatenate([*edits, np.zeros(length - end, np.int32)])
+            words = np.concatenate([*edits, np.zeros(length - end, np.int32)])
+            self._edits[:length] = self._staged_edits.upload(words, after)
             self._uploaded_edits = edits
         return pack_step(shape, self.cache.layout, decodes, prefills, settings)

@@ -63,6 +63,8 @@ class Sampling:
 
     @property
     def penalises(self) -> bool:
+        if self.repetition_window == 0:
+            return False
         repetition = self.repetition_penalty not in (None, 1)
         return repetition or bool(self.frequency_penalty or self.presence_penalty)
 
@@ -113,12 +115,16 @@ class SamplerState:
         """The row for the token after `tokens`. `mask` has a bit for each token that may come."""
         position = len(tokens) - prompt_length
         if mask is None and not self._sampling.penalises:
-            return self.biased_row(position)
+            return SamplerRow(self.settings(position), self._biases)
         return SamplerRow(self.settings(position), self._edits(tokens, prompt_length, mask))
 
-    def biased_row(self, position: int) -> SamplerRow:
-        """The row for a position in the answer, without what the tokens before it would change."""
-        return SamplerRow(self.settings(position), self._biases)
+    def row_ahead(self, tokens: Sequence[int], prompt_length: int) -> SamplerRow:
+        """The row for the second token after `tokens`. The sampler itself penalises the first."""
+        settings = self.settings(len(tokens) + 1 - prompt_length)
+        if not self._sampling.penalises:
+            return SamplerRow(settings, self._biases)
+        settings.view(sample.SETTINGS)["pending"] = 1
+        return SamplerRow(settings, self._edits(tokens, prompt_length, None, is_pending=True))
 
     def settings(self, position: int) -> NDArray[np.int32]:
         """Each position in the answer has its own seed, whichever step draws its token."""
@@ -130,26 +136,38 @@ class SamplerState:
         return self._edits((), 0, None) if self._sampling.logit_bias else None
 
     def _edits(
-        self, tokens: Sequence[int], prompt_length: int, mask: NDArray[np.int32] | None
+        self,
+        tokens: Sequence[int],
+        prompt_length: int,
+        mask: NDArray[np.int32] | None,
+        *,
+        is_pending: bool = False,
     ) -> NDArray[np.int32]:
+        """If `is_pending`, one more token follows `tokens`, and takes a place in the window."""
         sampling, size = self._sampling, self._vocab_size
         shifts, repeated = np.zeros(size, np.float32), np.zeros(size, bool)
         shifts[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
         allowed = shifts > -np.inf
         if mask is not None:
             allowed &= np.unpackbits(mask.view(np.uint8), count=size, bitorder="little").view(bool)
+        pending_shifts, usual_shift = None, 0.0
         if sampling.penalises:
             window = sampling.repetition_window
-            start = 0 if window is None else max(len(tokens) - window, 0)
+            start = 0 if window is None else max(len(tokens) + is_pending - window, 0)
             recent = np.array(tokens[start:], np.int64)
             repeated[recent] = True
             answered, counts = np.unique(
                 recent[max(prompt_length - start, 0) :], return_counts=True
             )
-            frequency, presence = sampling.frequency_penalty or 0, sampling.presence_penalty or 0
-            shifts[answered] -= float(frequency) * counts + float(presence)
+            frequency = float(sampling.frequency_penalty or 0)
+            presence = float(sampling.presence_penalty or 0)
+            if is_pending:  # each is rounded once, to the very shift that plain decoding has
+                usual_shift = -(frequency + presence)
+                pending_shifts = np.where(allowed, shifts, 0).astype(np.float64) + usual_shift
+                pending_shifts[answered] = shifts[answered] - (frequency * (counts + 1) + presence)
+            shifts[answered] -= frequency * counts + presence
         shifts[~allowed] = 0
-        return sample.pack_edits(allowed, repeated, shifts)
+        return sample.pack_edits(allowed, repeated, shifts, pending_shifts, usual_shift)
 
 
 def greedy_settings(rows: int) -> NDArray[np.void]:

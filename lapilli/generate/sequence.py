@@ -112,7 +112,7 @@ class Generating(Sequence):
     def may_run_ahead(self) -> bool:
         """Whether the step after the one that samples its next token can do without that token."""
         request = self.request
-        if request.grammar or request.sampling.penalises or self.searching or self.tokens_left < 2:
+        if request.grammar or self.searching or self.tokens_left < 2:
             return False
         return not (request.speculate and self.ngrams.may_guess_next())
 
@@ -180,7 +180,7 @@ class Generating(Sequence):
 
     def row_ahead(self) -> SamplerRow:
         """The row for the token after the next one, if `may_run_ahead`."""
-        return self._sampler.biased_row(len(self.tokens) + 1 - len(self.request.prompt))
+        return self._sampler.row_ahead(self.tokens, len(self.request.prompt))
 
     def unedited_row(self, length: int) -> SamplerRow:
         """The row for the token after `length` others, with no penalty, bias or schema."""

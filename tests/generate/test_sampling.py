@@ -40,7 +40,8 @@ def test_tokens_are_drawn_in_transformers_proportions(one_engine, options, steps
     settings, edits = np.concatenate([row.settings for row in rows]).view(SETTINGS), rows[0].edits
     settings["edits"] = -1 if edits is None else 0
     inputs = logits.repeat(count, 0), settings.view(np.int32).reshape(count, -1)
-    result = sample_tokens(*map(one_engine.matrix, (*inputs, [0] if edits is None else edits)))
+    inputs += [0] if edits is None else edits, np.zeros(count, np.int32)
+    result = sample_tokens(*map(one_engine.matrix, inputs))
     drawn = np.bincount(result.numpy()[:, 0, 0].astype(int), minlength=7)
 
     scores = transformers.LogitsProcessorList(steps)(

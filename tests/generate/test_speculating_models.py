@@ -121,11 +121,25 @@ def test_steps_that_run_ahead_as_on_a_card_give_the_same_tokens(engines, folder,
     monkeypatch.setattr(runner, "gains_from_running_ahead", lambda engine: True)
     model = TextGenerator.from_pretrained(folder, engine, context=96)
     prompts = [[5, 6, 7], [9]]
-    for sampling in OPTIONS[:2]:
+    favoured = {
+        "logit_bias": ENDLESS | {7: 40.0, 40: 41.0, 77: 42.0}
+    }  # penalties choose among them
+    for sampling in (
+        *OPTIONS[:3],
+        favoured | {"frequency_penalty": 9.0},
+        favoured | {"repetition_penalty": 1.5, "repetition_window": 2},
+        favoured | OPTIONS[1] | {"presence_penalty": 15.0, "repetition_window": 1},
+    ):
         options = {"max_tokens": 8, "logit_bias": ENDLESS, **sampling}
         assert model.generate_batch(prompts, **options) == plain.generate_batch(prompts, **options)
 
-    options = {"max_tokens": 8, "logit_bias": ENDLESS}
+    def pooled_after(count):
+        model.generate([9], max_tokens=count, speculate=False, **favoured, presence_penalty=1.0)
+        return engine.core.runtime.memory_use().pooled_bytes
+
+    assert pooled_after(6) == pooled_after(40)  # no step leaves a buffer of edits behind
+
+    options = {"max_tokens": 8, "logit_bias": ENDLESS, "presence_penalty": 1.5}
     expected, binding = plain.generate([9], **options).tokens, engine._runtime.binding
     stream, before = model.stream([9], **options), binding.submissions
     next(stream.events())

@@ -17,12 +17,23 @@ from lapilli.generate.sampling import Sampling
 from lapilli.generate.specs import CacheLayout
 from lapilli.generate.stream import generate_all
 from lapilli.generate.text.schemas import mask_of
-from lapilli.ops.sampling.sample import NOT_FINITE, SETTINGS
+from lapilli.ops.sampling.sample import NOT_FINITE, SETTINGS, pack_edits
 from tests.generate.test_scheduling import FULL, HYBRID, WINDOWED, Host, HostRunner, prompt_of
 
 KINDS = [(FULL,), (FULL, WINDOWED), HYBRID, (*HYBRID, WINDOWED), HYBRID[1:]]
 EOS = 255
 TEXT = list(range(20, 70))  # no token comes twice
+
+
+def counting_last(edits, last):
+    """A pending row's edits, packed as they would be if its last token had been known."""
+    fields = edits[:32].reshape(8, 4).T[:3].copy().view(np.uint8)
+    allowed, repeated, shifted = np.unpackbits(fields, axis=1, bitorder="little").view(bool)
+    own, (usual,), pending = np.split(edits[32:].view(np.float32), shifted.sum() + np.arange(2))
+    shifts, pending_shifts = np.zeros(256, np.float32), np.full(256, usual)
+    shifts[shifted], pending_shifts[shifted] = own, pending
+    shifts[last], repeated[last] = pending_shifts[last], True
+    return pack_edits(allowed, repeated, shifts)
 
 
 def copier(slips):
@@ -34,6 +45,8 @@ def copier(slips):
     def sample(tokens, keys, row):
         settings = row.settings.view(SETTINGS)[0]
         edits = b"" if row.edits is None else row.edits.tobytes()
+        if settings["pending"]:
+            edits = counting_last(row.edits, tokens[-1]).tobytes()
         seed = settings["seed"].tobytes() if settings["temperature"] else b""
         digest = zlib.crc32(edits + seed, keys[-1])
         earlier = tokens[-2::-1]
@@ -108,6 +121,7 @@ def any_request(draws, start, context):
     for option in (
         {"temperature": 1.0, "seed": draws.randrange(99)},
         {"frequency_penalty": 0.5, "repetition_penalty": 1.1},
+        {"presence_penalty": 1.0, "repetition_window": draws.choice([None, 0, 1, 7])},
         {"logit_bias": {period[0]: draws.choice([1.0, -np.inf])}},
     ):
         sampling |= option if draws.random() < 0.3 else {}
@@ -247,6 +261,35 @@ def test_the_next_step_is_queued_before_a_token_is_read_and_a_stop_drops_it(spec
     assert host.runner.log == ["start", *["start", "read"] * 3]
     (turn,) = generate_all(host.scheduler, [Request([*prompt, 21, 22, 23, 7], 1)])
     assert turn.cached_tokens == len(prompt) + 2
+
+
+@pytest.mark.parametrize("window", [None, 0, 1, 2, 9])
+@pytest.mark.parametrize(
+    "penalties",
+    [
+        {"repetition_penalty": 1.1},
+        {"presence_penalty": 1.5},  # it cancels a bias
+        {"frequency_penalty": 0.1, "presence_penalty": -0.3, "repetition_penalty": 0.7},
+    ],
+)
+def test_steps_with_penalties_run_ahead_with_the_very_edits_of_plain_decoding(penalties, window):
+    host, biases = host_of(slips=0, runs_ahead=True), {20: 1.5, 21: 0.1, 99: -np.inf}
+    sampling = Sampling(repetition_window=window, logit_bias=biases, logprobs=0, **penalties)
+    request = Request([*TEXT[:4], TEXT[0]], 20, sampling)
+    _, events = submit(host, [request])
+    host.finish()
+    assert comparable(events) == plain_events(request, slips=0)
+    assert host.runner.log == ["start", *["start", "read"] * 19, "read"]
+
+
+def test_a_step_waits_if_its_edits_would_not_fit_ahead():
+    host = host_of(slips=0, runs_ahead=True)
+    host.runner.edits_capacity = 32 + 5  # a pending row has two words a token, and one more
+    request = Request([*TEXT, TEXT[0]], 6, Sampling(presence_penalty=1.0, logprobs=0))
+    _, events = submit(host, [request])
+    host.finish()
+    assert comparable(events) == plain_events(request, slips=0)
+    assert host.runner.log == ["start", *["start", "read"] * 3, "read", "start", "read"]
 
 
 def test_no_step_is_queued_beyond_the_last_token():

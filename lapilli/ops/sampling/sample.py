@@ -36,6 +36,7 @@ SETTINGS = np.dtype(
         ("seed", "<u8"),
         ("logprobs", "<i4"),  # how many alternatives, or -1 for no log-probabilities at all
         ("edits", "<i4"),  # where the row's edits begin, or -1 for none
+        ("pending", "<i4"),  # 1 if its edits do not count its last token yet; see `pack_edits`
     ]
 )
 SETTINGS_WORDS = SETTINGS.itemsize // 4
@@ -43,44 +44,67 @@ _NAME = "sample_tokens"
 _HIGHEST_SCORE = np.float32(1e30)
 
 
-def sample_tokens(logits: Matrix, settings: Matrix, edits: Matrix) -> Matrix:
+def sample_tokens(logits: Matrix, settings: Matrix, edits: Matrix, last_tokens: Matrix) -> Matrix:
     """Choose a token for each row of float32 logits `[rows, vocabulary]`.
 
     `settings` has a `SETTINGS` for each row, which may point to a run of `edits` that `pack_edits`
     made. A row of the float32 result holds pairs of a token and its log-probability: the chosen
     one, and then the likeliest. Those are the logits' own, before any edit or temperature. What
     was not asked for is zero. If a row has NaN or +inf, its token is `NOT_FINITE`.
+
+    `last_tokens` has the token that each row follows. It matters only to a row that is `pending`.
     """
-    return apply(SAMPLE_TOKENS, (logits, settings, edits))[0]
+    return apply(SAMPLE_TOKENS, (logits, settings, edits, last_tokens))[0]
 
 
 def edits_length(vocabulary: int) -> int:
-    """The most words that `pack_edits` can make."""
+    """The most words that `pack_edits` can make for a row that is not pending."""
     return 4 * ceil_div(vocabulary, 32) + vocabulary
 
 
-def pack_edits(allowed: Array, repeated: Array, shifts: Array) -> Array:
+def pack_edits(
+    allowed: Array,
+    repeated: Array,
+    shifts: Array,
+    pending_shifts: Array | None = None,
+    usual_shift: float = 0.0,
+) -> Array:
     """Pack a row's mask, repeated tokens and float32 biases, each with an element for each token.
 
     For each 32 tokens there are four words: bits for those that are allowed, repeated and shifted,
     and the number of shifted tokens before them. The shifts that are not zero follow.
+
+    A pending row is packed before its last token is known. The sampler takes that token as
+    repeated, and gives it its element of `pending_shifts` in the place of its shift. Most of those
+    equal `usual_shift`, which comes after the shifts. A token with another counts as shifted, and
+    the shifted tokens' pending shifts come last.
     """
     words = ceil_div(len(shifts), 32)
     flags = np.zeros((3, 32 * words), bool)
     flags[:, : len(shifts)] = allowed, repeated, shifts != 0
+    if pending_shifts is not None:
+        flags[2, : len(shifts)] |= pending_shifts != usual_shift
     shifted = np.flatnonzero(flags[2])
     header = np.empty((words, 4), INT32)
     header[:, :3] = np.packbits(flags, axis=1, bitorder="little").view(INT32).T
     header[:, 3] = np.searchsorted(shifted, 32 * np.arange(words))
-    return np.concatenate([header.ravel(), shifts[shifted].astype(FLOAT32).view(INT32)])
+    values = shifts[shifted]
+    if pending_shifts is not None:
+        values = np.concatenate([values, [usual_shift], pending_shifts[shifted]])
+    return np.concatenate([header.ravel(), values.astype(FLOAT32).view(INT32)])
 
 
-def _infer(logits: Spec, settings: Spec, edits: Spec) -> Spec:
-    arguments.require(_NAME, logits=logits, settings=settings, edits=edits)
-    if (logits.dtype, settings.dtype, edits.dtype) != (FLOAT32, INT32, INT32):
+def _infer(logits: Spec, settings: Spec, edits: Spec, last_tokens: Spec) -> Spec:
+    arguments.require(_NAME, logits=logits, settings=settings, edits=edits, last_tokens=last_tokens)
+    if (logits.dtype, settings.dtype, edits.dtype, last_tokens.dtype) != (
+        FLOAT32,
+        INT32,
+        INT32,
+        INT32,
+    ):
         raise DTypeError(
-            f"{_NAME}: logits must be float32, and settings and edits int32, not {logits}, "
-            f"{settings} and {edits}"
+            f"{_NAME}: logits must be float32, and settings, edits and last_tokens int32, not "
+            f"{logits}, {settings}, {edits} and {last_tokens}"
         )
     if logits.ndim != 2 or not logits.shape[1] or edits.ndim != 1 or not edits.size:
         raise ShapeError(
@@ -92,16 +116,18 @@ def _infer(logits: Spec, settings: Spec, edits: Spec) -> Spec:
         raise ShapeError(
             f"{_NAME}: settings {list(settings.shape)} must be {[rows, SETTINGS_WORDS]}"
         )
+    if last_tokens.shape != (rows,):
+        raise ShapeError(f"{_NAME}: last_tokens {list(last_tokens.shape)} must be {[rows]}")
     if vocabulary > LARGEST_VOCABULARY:
         raise LimitError(f"{_NAME}: {vocabulary} tokens are more than {LARGEST_VOCABULARY}")
     return Spec((rows, 1 + MOST_ALTERNATIVES, 2), FLOAT32)
 
 
-def _reference(logits: Array, settings: Array, edits: Array) -> Expected:
+def _reference(logits: Array, settings: Array, edits: Array, last_tokens: Array) -> Expected:
     value, error = np.zeros((2, len(logits), 1 + MOST_ALTERNATIVES, 2))
     for index, row in enumerate(np.ascontiguousarray(settings).view(SETTINGS)[:, 0]):
         x = logits[index]
-        scores = _scores(x, row, edits)
+        scores = _scores(x, row, edits, last_tokens[index])
         if not (x < np.inf).all():
             value[index, 0, 0] = NOT_FINITE
             continue
@@ -123,7 +149,7 @@ def _reference(logits: Array, settings: Array, edits: Array) -> Expected:
     return Expected(value, error)
 
 
-def _scores(logits: Array, row: np.void, edits: Array) -> Array:
+def _scores(logits: Array, row: np.void, edits: Array, last_token: int) -> Array:
     """The logits after the row's edits, in float32 steps, and -inf where a token is not allowed."""
     scores, allowed = logits.clip(-_HIGHEST_SCORE, _HIGHEST_SCORE), ~np.isneginf(logits)
     if row["edits"] >= 0:
@@ -132,6 +158,10 @@ def _scores(logits: Array, row: np.void, edits: Array) -> Array:
         permitted, repeated, shifted = (header[tokens // 32, :3].T >> (tokens % 32)) & 1
         before = np.cumsum(shifted) - shifted
         entries = header[tokens // 32, 3] + before - before[tokens // 32 * 32]
+        if row["pending"]:
+            is_last, usual = tokens == last_token, shifted.sum()
+            entries = np.where(is_last, np.where(shifted, usual + 1 + entries, usual), entries)
+            shifted, repeated = shifted | is_last, repeated | is_last
         shifts = edits.take(row["edits"] + 4 * words + entries, mode="clip").view(FLOAT32)
         scores = np.where(shifted, scores + shifts, scores)
         factors = np.where(scores < 0, row["negative_factor"], row["positive_factor"])
@@ -167,11 +197,14 @@ def _draw(scores: Array, row: np.void) -> tuple[int, bool]:
     return token, bool(runners(-slack)[token] > rivals.max(initial=-np.inf) + 1e-4)
 
 
-def _lower(b: Builder, logits: Layout, settings: Layout, edits: Layout, y: Layout) -> None:
+def _lower(
+    b: Builder, logits: Layout, settings: Layout, edits: Layout, last_tokens: Layout, y: Layout
+) -> None:
     rows, vocabulary = logits.shape
     push = {"vocabulary": vocabulary, "edits_size": edits.size}
     push |= {"logits_row": logits.strides[0], "logits_step": logits.strides[1]}
     buffers = {"settings": strided.flat(b, settings), "edits": strided.flat(b, edits)}
+    buffers["last_tokens"] = strided.flat(b, last_tokens)
     # Smaller workgroups would pass lavapipe's cap on loops over the largest vocabulary.
     size = 256 if b.target.limits.invocations >= 256 else 128
     b.dispatch(KERNEL, rows, {"logits": logits, "y": y, **buffers}, push, {"GROUP_SIZE": size})

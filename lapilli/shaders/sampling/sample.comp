@@ -7,7 +7,7 @@
 
 layout(push_constant) uniform Push {
     uint first_group, vocabulary, edits_size;
-    uint logits_offset, logits_row, logits_step, settings_offset, edits_offset, y_offset;
+    uint logits_offset, logits_row, logits_step, settings_offset, edits_offset, last_tokens_offset, y_offset;
 } push;
 
 #include "include/elements.glsl"
@@ -16,10 +16,11 @@ layout(push_constant) uniform Push {
 INPUT(0, logits)
 INPUT(1, settings)
 INPUT(2, edits)
-OUTPUT(3, y)
+INPUT(3, last_tokens)
+OUTPUT(4, y)
 
 const uint TEMPERATURE = 0, TOP_K = 1, TOP_P = 2, MIN_P = 3, NEGATIVE_FACTOR = 4, POSITIVE_FACTOR = 5;
-const uint SEED_LOW = 6, SEED_HIGH = 7, LOGPROBS = 8, EDITS = 9, SETTINGS_WORDS = 10;
+const uint SEED_LOW = 6, SEED_HIGH = 7, LOGPROBS = 8, EDITS = 9, PENDING = 10, SETTINGS_WORDS = 11;
 const uint MOST_ALTERNATIVES = 20, RESULT_WORDS = 2u + 2u * MOST_ALTERNATIVES;
 const float NOT_FINITE = -1.0, NONE_ALLOWED = -2.0, HIGHEST_SCORE = 1e30;
 const float WHOLE_MASS = 2147483648.0;  // probabilities are summed as integers, which atomics can add
@@ -54,6 +55,18 @@ vec2 penalty_factors;
 uint edit_word(uint index) { return edits_bits(min(uint(edits_start) + index, push.edits_size - 1u)); }
 vec4 bounded(vec4 x) { return with_sign_of(x, size_up_to(x, HIGHEST_SCORE)); }
 
+// The row's last token if its edits do not count that yet, and the bits of the shift that it gets.
+uint pending_token = NO_TOKEN, pending_shift = 0u;
+
+void find_pending_shift() {
+    pending_token = uint(last_tokens_int(GROUP));
+    uint shifts = 4u * ceil_div(push.vocabulary, 32u), header = pending_token / 32u * 4u;
+    uint usual = shifts + edit_word(shifts - 1u) + uint(bitCount(edit_word(shifts - 2u)));
+    uint shifted = edit_word(header + 2u), bit = 1u << (pending_token % 32u);
+    uint own = usual + 1u + edit_word(header + 3u) + uint(bitCount(shifted & (bit - 1u)));
+    pending_shift = edit_word((shifted & bit) != 0u ? own : usual);
+}
+
 // The keys of four tokens' scores, which are their logits after the row's edits.
 uvec4 score_keys(uint token, vec4 logit) {
     bvec4 allowed = both(are_tokens(token), not(is_minus_infinity(logit)));
@@ -62,13 +75,16 @@ uvec4 score_keys(uint token, vec4 logit) {
         uint header = token / 32u * 4u, shifted = edit_word(header + 2u);
         uvec4 bits = uvec4(1, 2, 4, 8) << (token % 32u);
         allowed = both(allowed, bvec4(edit_word(header) & bits));
-        if (any(bvec4(shifted & bits))) {
+        bvec4 is_pending = equal(token + uvec4(0, 1, 2, 3), uvec4(pending_token));
+        if (any(either(bvec4(shifted & bits), is_pending))) {
             uvec4 entries = 4u * ceil_div(push.vocabulary, 32u) + edit_word(header + 3u) + uvec4(bitCount(shifted & (bits - 1u)));
             uvec4 shifts = uvec4(edit_word(entries.x), edit_word(entries.y), edit_word(entries.z), edit_word(entries.w));
-            scores = op_add(scores, uintBitsToFloat(mix(uvec4(0), shifts, bvec4(shifted & bits))));
+            shifts = mix(mix(uvec4(0), shifts, bvec4(shifted & bits)), uvec4(pending_shift), is_pending);
+            scores = op_add(scores, uintBitsToFloat(shifts));
         }
         vec4 factors = mix(penalty_factors.yyyy, penalty_factors.xxxx, sign_bit(scores));
-        scores = bounded(mix(scores, op_multiply(scores, factors), bvec4(edit_word(header + 1u) & bits)));
+        bvec4 repeated = either(bvec4(edit_word(header + 1u) & bits), is_pending);
+        scores = bounded(mix(scores, op_multiply(scores, factors), repeated));
     }
     return mix(uvec4(0), keys_of(scores), allowed);
 }
@@ -211,6 +227,7 @@ void write_logprobs(uint chosen, uint alternatives, float highest_logit) {
 
 void main() {
     edits_start = setting(EDITS);
+    if (edits_start >= 0 && setting(PENDING) != 0) find_pending_shift();
     penalty_factors = vec2(real_setting(NEGATIVE_FACTOR), real_setting(POSITIVE_FACTOR));
     temperature = real_setting(TEMPERATURE);
 

@@ -52,14 +52,19 @@ def _cache_write(cache, k, v, slots):
     return cache
 
 
-def _edited(logits, row, edits):
+def _edited(logits, row, edits, last):
     words = -(-len(logits) // 32)
     header, shifts = np.split(edits.numpy()[row["edits"] :], [4 * words])
     fields = header.reshape(words, 4).T[:3].copy().view(np.uint8)
     bits = np.unpackbits(fields, axis=1, count=len(logits), bitorder="little")
     allowed, repeated, shifted = torch.from_numpy(bits).bool()
     scores = logits.clone()
-    scores[shifted] += torch.from_numpy(shifts.view(np.float32)[: shifted.sum()])
+    values, count = torch.from_numpy(shifts.view(np.float32)), int(shifted.sum())
+    scores[shifted] += values[:count]
+    if row["pending"]:
+        pending_shifts = torch.full(logits.shape, float(values[count]))
+        pending_shifts[shifted] = values[count + 1 :][:count]
+        scores[last], repeated[last] = logits[last] + pending_shifts[last], True
     factors = torch.where(scores < 0, float(row["negative_factor"]), float(row["positive_factor"]))
     return scores.where(~repeated, scores * factors).where(allowed, -torch.inf)
 
@@ -76,10 +81,11 @@ def _drawn(scores, row):
     return (shares / -torch.log1p(-torch.from_numpy(uniforms))).argmax()
 
 
-def _sample_tokens(logits, settings, edits):
+def _sample_tokens(logits, settings, edits, last_tokens):
     result = torch.zeros((len(logits), 21, 2), dtype=torch.float64)
-    for x, row, pairs in zip(logits, settings.numpy().view(SETTINGS)[:, 0], result, strict=True):
-        scores = _edited(x, row, edits) if row["edits"] >= 0 else x
+    rows = settings.numpy().view(SETTINGS)[:, 0]
+    for x, row, last, pairs in zip(logits, rows, last_tokens.tolist(), result, strict=True):
+        scores = _edited(x, row, edits, last) if row["edits"] >= 0 else x
         if (x.isnan() | x.isposinf()).any():
             pairs[0, 0] = -1
         elif scores.isneginf().all():
