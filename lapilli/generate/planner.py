@@ -31,6 +31,8 @@ class Decode(NamedTuple):
 
 @dataclass
 class Plan:
+    """Each sequence's part in a step. `decodes` holds sequences, where its shape's counts rows."""
+
     decodes: dict[Generating, Decode] = field(default_factory=dict)
     prefills: dict[Sequence, Work] = field(default_factory=dict)
     run: int = 1  # the most tokens of a decoding sequence

@@ -221,6 +221,7 @@ class Scheduler:
         for index, (generating, decode) in enumerate(plan.decodes.items(), 1):
             assert result.samples is not None
             if generating.is_live and not generating.searching:  # as of the step before
+                # A run of rows is padded on the left, so a sequence's samples are its last.
                 samples = result.samples[index * run - len(decode.rows) : index * run]
                 self._take_samples(generating, decode, samples, run, is_cached=is_cached)
         for sequence, work in plan.prefills.items():

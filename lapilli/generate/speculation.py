@@ -6,6 +6,7 @@ guesses decide only how many tokens a step gives, and never which.
 """
 
 import itertools
+from collections.abc import Iterator
 
 from lapilli.base.integers import power_of_two
 
@@ -13,7 +14,6 @@ from lapilli.base.integers import power_of_two
 # matrix-vector kernels read each weight once for up to 8 rows.
 FEW_ROWS, MOST_ROWS = 4, 8
 MOST_SEQUENCES = MOST_ROWS // 2  # with more in a step, none has a row to spare
-_KEY_LENGTH = 3  # tokens, by which an earlier occurrence is looked up
 _SHORTEST_MATCH, _LONGEST_MATCH = 5, 48  # the bounds on the match that a guess needs
 # Rejected rows are a debt. Each token pays off a little of it, and an accepted guess much more.
 _PAID_BY_A_TOKEN, _PAID_BY_A_GUESS = 0.02, 0.5
@@ -26,6 +26,10 @@ def rows_for_each(sequences: int) -> int:
     return max(MOST_ROWS // power_of_two(sequences), 1)
 
 
+def _ngram_hashes(tokens: list[int], length: int) -> Iterator[int]:
+    return map(hash, zip(*(tokens[offset:] for offset in range(length)), strict=False))
+
+
 class NgramGuesser:
     """Guesses that a sequence goes on as it did where its last tokens occurred before.
 
@@ -35,9 +39,10 @@ class NgramGuesser:
     def __init__(self, tokens: list[int]) -> None:
         self._tokens = tokens
         self._seen = len(tokens)
-        starts = (tokens[offset:-1] for offset in range(_KEY_LENGTH))
-        keys = map(hash, zip(*starts, strict=False))
-        self._ends = dict(zip(keys, itertools.count(_KEY_LENGTH)))  # of each key's last occurrence
+        # A key is as long as the shortest match, so that no shorter one can hide a match.
+        keys = _ngram_hashes(tokens[:-1], _SHORTEST_MATCH)
+        self._ends = dict(zip(keys, itertools.count(_SHORTEST_MATCH)))  # of its last occurrence
+        self._stems = set(_ngram_hashes(tokens[:-2], _SHORTEST_MATCH - 1))  # keys but for their end
         self._source = self._matched = 0  # so many tokens before `source` equal the last ones
         self._debt = 0.0
         self._look_up(len(tokens))
@@ -54,7 +59,9 @@ class NgramGuesser:
     def may_guess_next(self) -> bool:
         """Whether one more token could complete a match."""
         self._catch_up()
-        return self._matched + 1 >= self._needed_match()
+        has_stem = hash(tuple(self._tokens[1 - _SHORTEST_MATCH :])) in self._stems
+        matched = max(self._matched, _SHORTEST_MATCH - 1 if has_stem else 0)
+        return matched + 1 >= self._needed_match()
 
     def note(self, accepted: int, wasted_rows: int) -> None:
         self._debt = max(self._debt + wasted_rows - _PAID_BY_A_GUESS * accepted, 0.0)
@@ -76,7 +83,9 @@ class NgramGuesser:
     def _look_up(self, end: int) -> None:
         """Index the key that ends here. If no match is being followed, start one from that key."""
         tokens = self._tokens
-        key = hash(tuple(tokens[max(end - _KEY_LENGTH, 0) : end]))
+        ngram = tuple(tokens[max(end - _SHORTEST_MATCH, 0) : end])
+        key = hash(ngram)
+        self._stems.add(hash(ngram[:-1]))
         source, self._ends[key] = self._ends.get(key, 0), end
         if not self._matched:
             longest, length = min(source, 2 * _LONGEST_MATCH), 0

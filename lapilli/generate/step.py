@@ -43,7 +43,9 @@ def chunk_for(tokens: int) -> int:
 class StepShape(NamedTuple):
     """What selects a step's program."""
 
-    decodes: int  # rows with one token, for each of which the next is sampled
+    # Rows with one token, for each of which the next is sampled. They are not sequences: each
+    # decoding sequence has `run` of them, and the rest are padding.
+    decodes: int
     prefills: int = 0  # sequences with a chunk
     chunk: int = 0
     scores: bool = False  # whether the chunks' logits are wanted

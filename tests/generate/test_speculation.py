@@ -15,6 +15,7 @@ from lapilli.generate import text
 from lapilli.generate.request import Request
 from lapilli.generate.sampling import Sampling
 from lapilli.generate.specs import CacheLayout
+from lapilli.generate.speculation import NgramGuesser
 from lapilli.generate.stream import generate_all
 from lapilli.generate.text.schemas import mask_of
 from lapilli.ops.sampling.sample import NOT_FINITE, SETTINGS, pack_edits
@@ -193,6 +194,32 @@ def test_a_copy_takes_a_step_for_every_eight_tokens_and_stays_in_the_cache(specs
     assert host.scheduler.steps_by_rows == {8: 4}
     (turn,) = generate_all(host.scheduler, [Request([*prompt, *result.tokens, 7], 1)])
     assert turn.cached_tokens == len(prompt) + 31
+
+
+@pytest.mark.parametrize("decoy", [3, 4])
+def test_a_later_match_that_is_too_short_does_not_hide_a_long_one(decoy):
+    tokens = [*TEXT, 1, *TEXT[12 - decoy : 12], 2, *TEXT[:12]]
+    assert NgramGuesser(tokens).guess(7) == TEXT[12:19]
+
+
+@pytest.mark.parametrize("known", [1, 30, len(TEXT) + 4])
+def test_a_guess_is_foreseen_one_token_before_it(known):
+    text = TEXT + TEXT[:5]
+    tokens = text[:known]
+    guesser = NgramGuesser(tokens)
+    for token in text[known:]:
+        is_foreseen = guesser.may_guess_next()
+        tokens.append(token)
+        assert is_foreseen == bool(guesser.guess(3)) == (tokens == text)
+
+
+@pytest.mark.parametrize("count", range(9, 17))
+def test_a_stop_among_guesses_leaves_the_checkpoint_before_their_step(count):
+    host, prompt = host_of(HYBRID, slips=0), TEXT + TEXT[:12]
+    stop = (f"<{TEXT[11 + count]}>",)
+    generate_all(host.scheduler, [Request(prompt, 32, stop=stop, speculate=True)])
+    (turn,) = generate_all(host.scheduler, [Request([*prompt, *TEXT[12:][:count], 7], 1)])
+    assert turn.cached_tokens == len(prompt) - 1 + count // 8 * 8
 
 
 def test_guesses_that_keep_missing_add_few_rows():
