@@ -38,11 +38,11 @@ class Workload:
 
     @cached_property
     def nbytes(self) -> int:
-        """The least that must move: each input and output once."""
+        """The least that must move: each input and output once, but for vectors such as biases."""
         request = request_of(None, self.case)
         inputs = [view and view.spec for view in layouts(request.inputs)]
         outputs = request.op.contract.outputs(inputs, request.attributes)
-        return sum(spec.nbytes for spec in (*inputs, *outputs) if spec)
+        return sum(spec.nbytes for spec in (*inputs, *outputs) if spec and spec.ndim > 1)
 
     def prepare(self, engine: Engine) -> tuple[Callable[[], Any], list[Array]]:
         """Upload seeded inputs. Return the call on them, and their values."""

@@ -79,7 +79,7 @@ def _reads_blocks(dispatch: Dispatch) -> bool:
 
 @contextmanager
 def risking(engine: Engine, recipe: Recipe, subject: str) -> Iterator[None]:
-    """A block that runs a recipe. Losing the device, or process after process, is fatal."""
+    """A block that runs a recipe. If that kills the process or the device, `subject` is fatal."""
     runtime, device = engine.core.runtime, engine.device
     verdicts, trial = Verdicts(device.name, device.driver), f"a check of {_describe(recipe)}"
     # Neither earlier work nor the wait for glslang may be blamed on this recipe.
@@ -87,7 +87,7 @@ def risking(engine: Engine, recipe: Recipe, subject: str) -> Iterator[None]:
         runtime.wait()
         runtime.compile_ahead([recipe])
     try:
-        with verdicts.risking(subject, trial, _key(engine, recipe.dispatches)):
+        with verdicts.risking(subject, trial):
             yield
     except DeviceError as error:
         if runtime.is_usable:

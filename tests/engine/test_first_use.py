@@ -274,7 +274,7 @@ def test_earlier_work_that_loses_the_device_is_not_held_against_a_probe(layer):
 
 
 @pytest.mark.parametrize("way", ["eager", pytest.param("captured", marks=pytest.mark.thorough)])
-def test_a_probe_that_kills_three_processes_is_not_tried_again(way):
+def test_a_probe_that_kills_the_process_is_not_tried_at_the_next_start(way):
     script = """
         import os, sys, lapilli as lp
         from lapilli.engine.bindings.direct.pipelines import Pipelines
@@ -295,30 +295,30 @@ def test_a_probe_that_kills_three_processes_is_not_tried_again(way):
         command = [sys.executable, "-c", textwrap.dedent(script), op, way]
         return subprocess.run(command, capture_output=True, text=True)
 
-    assert [start("softmax").returncode for _ in range(3)] == [99] * 3
+    assert start("softmax").returncode == 99
     second = start("sum")  # another kernel with that feature must not be tried either
     assert (second.returncode, second.stdout) == (0, "1800\n")
     assert "subgroup_arithmetic stays off" in second.stderr
-    assert "3 processes in a row died during a check of the kernel softmax" in second.stderr
+    assert "an earlier process died during a check of the kernel softmax" in second.stderr
 
 
-@pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGKILL")
-def test_a_kill_now_and_then_is_not_taken_for_a_crash():
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no fork")
+def test_a_process_that_is_asked_to_end_is_not_taken_for_a_crash():
     script = """
         import os, signal
         from lapilli.engine.bindings.verdicts import Verdicts
 
         stored = Verdicts("card", "driver")
-        for stop in (signal.SIGTERM, signal.SIGKILL, None, signal.SIGTERM, signal.SIGTERM):
+        for stop in (signal.SIGTERM, signal.SIGHUP, signal.SIGKILL):
             if os.fork() == 0:
+                signal.signal(signal.SIGHUP, signal.SIG_DFL)
                 with stored.risking("float16", "a trial"):
-                    if stop:
-                        signal.raise_signal(stop)
+                    signal.raise_signal(stop)
                 os._exit(0)
-            print(os.waitstatus_to_exitcode(os.wait()[1]), stored.fatal("float16"), end=" ")
+            print(os.waitstatus_to_exitcode(os.wait()[1]), bool(stored.fatal("float16")), end=" ")
     """
     printed = subprocess.check_output([sys.executable, "-uc", textwrap.dedent(script)], text=True)
-    assert printed == "-15 None -9 None 0 None -15 None -15 None "
+    assert printed == "-15 False -1 False -9 True "
 
 
 def test_a_probe_that_is_still_running_or_was_interrupted_is_not_taken_for_a_crash():

@@ -3,14 +3,13 @@
 A trial may kill the process. So a mark is written before it and removed after it, under a file
 lock. The system frees a dead process's lock, so a mark that is found under the lock is of a trial
 that never ended, and not of one that another process is running.
-
-Nothing tells a later process whether the driver crashed or somebody killed the process. But a crash
-repeats and a kill seldom does, so a trial is fatal only after several deaths in a row.
 """
 
 import hashlib
+import signal
+import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from lapilli.base.files import BlobCache, replacing
 from lapilli.base.version import __version__
 
 _PASSED = b"passed"
-FATAL_DEATHS = 3
+_TERMINATIONS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
 _said: set[str] = set()
 
 
@@ -55,25 +54,23 @@ class Verdicts:
         return reason and f"{reason}; to try it again, delete {mark}"
 
     @contextmanager
-    def risking(self, subject: str, trial: str, key: str = "") -> Iterator[None]:
-        """A block that makes `subject` fatal if `FATAL_DEATHS` processes in a row die inside it.
-
-        `trial` describes it for the user, and `key` tells apart those with one description.
-        """
-        mark, tally = self._mark(subject), self.folder / f"{digest(subject, trial, key)}.deaths"
+    def risking(self, subject: str, trial: str) -> Iterator[None]:
+        """A block after which `subject` is fatal, should the process die inside it."""
+        mark = self._mark(subject)
         with self._locked(subject):
-            deaths = (_read(tally) or "") + "x"  # a character for each, should this one die too
-            written = [tally]
-            try:
-                _write(tally, deaths)
-                if len(deaths) >= FATAL_DEATHS and _read(mark) is None:
-                    written.append(mark)
-                    _write(mark, f"{len(deaths)} processes in a row died during {trial}")
-                yield
-            finally:
-                for path in written:
+            earlier = _read(mark)
+
+            def unmark() -> None:
+                if earlier is None:
                     with suppress(OSError):
-                        path.unlink()
+                        mark.unlink()
+
+            with _before_termination(unmark):
+                try:
+                    _write(mark, earlier or f"an earlier process died during {trial}")
+                    yield
+                finally:
+                    unmark()
 
     def condemn(self, subject: str, reason: str) -> None:
         """Make a feature or a kernel fatal, as if a process had died of it."""
@@ -102,6 +99,27 @@ def warn_once(message: str) -> None:
     if message not in _said:
         _said.add(message)
         warnings.warn(message, stacklevel=2)
+
+
+@contextmanager
+def _before_termination(action: Callable[[], None]) -> Iterator[None]:
+    """Run `action` if the process is asked to end in this block, which is no fault of a driver's.
+
+    A signal that the program handles itself is left alone, and only the main thread can handle one.
+    """
+
+    def terminate(number: int, frame: object) -> None:
+        action()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    with ExitStack() as stack:
+        for number in _TERMINATIONS:
+            if is_main and signal.getsignal(number) is signal.SIG_DFL:
+                stack.callback(signal.signal, number, signal.SIG_DFL)
+                signal.signal(number, terminate)
+        yield
 
 
 def _read(mark: Path) -> str | None:
