@@ -1,9 +1,9 @@
 """`TextGenerator`: prompts to text, with a decoder from safetensors or GGUF files."""
 
 import functools
-import logging
 import math
 import os
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypedDict, Unpack
@@ -31,7 +31,6 @@ _PROMPT_OPTIONS = (
     *("reasoning_effort", "template_kwargs", "continue_final_message"),
 )
 _LONGEST_CONTEXT, _MOST_PARALLEL = 2**24, 1024
-_logger = logging.getLogger(__name__)
 
 
 class Options(TypedDict, total=False):
@@ -158,9 +157,8 @@ class TextGenerator:
         self.distribution = distribute(source.origin, needs, source.weights(), engines)
         layout, shares = self.distribution.layout, self.distribution.shares
         if not self.distribution.is_on_one_device:
-            _logger.warning(
-                "%s, with a context of %d:\n%s", source.origin, layout.context, self.distribution
-            )
+            heading = f"{source.origin}, with a context of {layout.context}"
+            print(f"{heading}:\n{self.distribution}", file=sys.stderr)
         self.engine, self.context, self.vocab_size = engines[0], layout.context, config.vocab_size
         rows = parallel or DEFAULT_PARALLEL
         stages = [Stage(share.engine, share.layers, share.caches_on_host) for share in shares]
