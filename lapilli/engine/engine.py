@@ -68,7 +68,7 @@ class Engine:
     ) -> Matrix:
         """A copy of `array` on the device. float64 arrives as float32, and integers as int32.
 
-        With `host_memory`, a discrete card leaves it in the host's memory, and reads it from there.
+        With `host_memory`, a GPU leaves it in the host's memory, and reads it from there.
         """
         target = None if dtype is None else dtypes.resolve(dtype, "matrix")
         if isinstance(array, Matrix) and array.engine is self and not host_memory:

@@ -180,7 +180,8 @@ class Recorder:
         if node.op.in_place and targets[0] and self._is_intermediate(targets[0]):
             # The tracer and its views move to the new block, so `h += y` fuses as `h + y` does.
             self._tracers.storages[node.result.block] = self._tracers.storages.pop(targets[0].block)
-            self._tracers.blocks[matrices[0].storage.id] = node.result.block  # type: ignore[arg-type]
+            assert matrices[0] is not None
+            self._tracers.blocks[matrices[0].storage.id] = node.result.block
         else:
             node.outputs, node.overwrites = targets, True
         for block in blocks(node.outputs[:1] if node.op.updates else node.outputs):

@@ -82,7 +82,7 @@ class Stepwise:
             return matrix.storage
         if expected.layout == Layout.dense(view.shape, view.dtype):
             return matrix.astype(matrix.dtype).storage
-        storage = engine.core.runtime.allocate(expected.block.nbytes, "assign")
+        storage: Storage = engine.core.runtime.allocate(expected.block.nbytes, "assign")
         once = tuple([slice(None if stride else 1) for stride in expected.layout.strides])
         Matrix(engine, storage, expected.layout)[once] = matrix[once]
         return storage

@@ -172,8 +172,8 @@ def _rooms(engines: Sequence[lp.Engine]) -> list[_Room]:
         free = use.budget_bytes - use.live_bytes
         if (count := sharing[engine.device.index]) > 1:
             free = min(free, engine.core.runtime.pool.unclaimed() // count)
-        is_discrete = engine.device.type == "discrete"
-        host = use.host_budget_bytes - use.host_bytes if is_discrete else 0
+        can_spill = engine.device.type == "discrete" and engine.device.hardware.host_bytes
+        host = use.host_budget_bytes - use.host_bytes if can_spill else 0
         rooms.append(_Room(engine, max(free, 0), max(host, 0)))
     cards = max(sum(room.device for room in rooms if room.host), 1)
     return [room._replace(host=room.host * room.device // cards) for room in rooms]

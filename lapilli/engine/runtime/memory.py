@@ -99,7 +99,8 @@ class Pool:
         self._wait = wait
         self._largest = binding.device.largest_buffer
         self._id = next(_identities)
-        heap_bytes = device.hardware.host_bytes if host else device.limits.memory_bytes
+        has_host_heap = host and device.hardware.host_bytes  # some GPUs have one heap for all
+        heap_bytes = device.hardware.host_bytes if has_host_heap else device.limits.memory_bytes
         self._available = int(heap_bytes * _HEADROOM)
         self._limit = (None if host else settings.megabytes("MEMORY_LIMIT")) or self._available
         self._free: dict[int, list[Lease]] = {}

@@ -75,10 +75,11 @@ class Runtime:
         try:
             self.queue = Queue(self.binding, self.target.submission_budget)
             self.pool = Pool(self.binding, self.queue.wait)
-            # Only a discrete card has two kinds of memory that differ in speed.
-            has_host_heap = self.device.type == "discrete" and self.device.hardware.host_bytes
+            # An integrated GPU needs this pool too, since the host cannot map its own one.
             self.host_pool = (
-                Pool(self.binding, self.queue.wait, host=True) if has_host_heap else self.pool
+                self.pool
+                if self.device.is_software
+                else Pool(self.binding, self.queue.wait, host=True)
             )
             self.repacks = Repacks(self.pool)
             self.reports = Reports(self.binding)
