@@ -12,7 +12,6 @@ import enum
 import functools
 import itertools
 import marshal
-import math
 import numbers
 import operator
 import os
@@ -116,28 +115,14 @@ class History:
         self.numbers: dict[_Step, int] = {}
         self._changes: dict[int, _OwnChange] = {}
 
-    def note_change(self, number: int, before: State | None, after: State) -> _OwnChange | None:
-        """Return what replays must find at this step, or None if they are to ignore it."""
+    def note_change(self, number: int, before: State | None, after: State) -> _OwnChange:
+        """Return what replays must find at this step."""
         last = self._changes.get(number)
         if last is not None and before == last.left:
             last.left = after
             return last
-        if last is not None and _count(last.left) < _count(before) < _count(after):
-            return None  # Other code raises this counter too, so a guard would fail at every call.
         self._changes[number] = _OwnChange(after)
         return self._changes[number]
-
-
-def _count(state: State | None) -> float:
-    """Return a number's value or a container's length, and NaN for anything else."""
-    match state:
-        case "data", (type() as kind, number) if issubclass(kind, int | np.integer):
-            return int(number)
-        case "data", (kind, text) if kind is float:
-            return float(text)
-        case "object", (_, _, int() as length):
-            return length
-    return math.nan
 
 
 class Names:

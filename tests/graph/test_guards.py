@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import lapilli as lp
+from lapilli.engine.call import diversion
 
 SCALE = 1.0
 
@@ -46,7 +47,8 @@ class Model:
         return self.options["gain"]
 
     def forward(self, x):
-        self.recordings += 1
+        if diversion.handler is not None:  # an eager call is no recording
+            self.recordings += 1
         for layer in self.layers:
             x = layer(x)
         return scaled(self.activation(x * self.gain + sum(self.parameters.values()) + self.offset))
@@ -251,10 +253,19 @@ def test_a_counter_causes_no_recording_at_every_call(one_engine):
     for x in inputs * 3:
         captured(x)
     assert lazy.calls == 1 + 2
-    for x in inputs * 4:  # the plain function raises it too, which costs each shape one recording
-        lazy.forward(x)
-        captured(x)
-    assert lazy.calls == 3 + 8 + 2
+
+
+def test_a_counter_that_other_code_raises_too_is_never_stale(one_engine):
+    state, x = {"position": 0}, one_engine.ones(())
+
+    @lp.capture
+    def advance(x):
+        state["position"] += 1
+        return x * state["position"]
+
+    for position in (10, 20, 30, 40, 0):
+        state["position"] = position
+        assert float(advance(x)) == position + 1
 
 
 def test_a_weight_that_a_training_loop_rebinds_is_not_stale(one_engine):
