@@ -47,10 +47,12 @@ def read_lines(
     *,
     keeps_ends: bool = False,
     is_interactive: bool = False,
+    guesses_code_page: bool = True,
 ) -> Iterator[Line]:
     """Yield a stream's lines. Its first block decides the encoding, unless that is given.
 
     The writer of an interactive stream waits for answers, so a block is the lines that have come.
+    Without `guesses_code_page`, text that is not in a Unicode encoding needs its `encoding`.
     """
 
     def read() -> bytes:
@@ -62,7 +64,7 @@ def read_lines(
             raise FormatError(f"{name} is {kind}")
     if len(block) == _BLOCK_BYTES:
         block += stream.readline(_BLOCK_BYTES)  # so that chardet does not see half a character
-    codec = encoding or _detected(block, name)
+    codec = encoding or _detected(block, name, guesses_code_page)
     decoder = io.IncrementalNewlineDecoder(_decoder(codec), translate=True)
     number, rest, is_last = 0, "", False
     while not is_last:
@@ -90,7 +92,7 @@ def _arrived_lines(stream: BinaryIO) -> bytes:
     return block
 
 
-def _detected(sample: bytes, name: str) -> str:
+def _detected(sample: bytes, name: str, guesses_code_page: bool) -> str:
     """Return the encoding that chardet is sure of. Any other file must be valid UTF-8."""
     best, *others = chardet.detect_all(
         sample,
@@ -110,6 +112,10 @@ def _detected(sample: bytes, name: str) -> str:
     if confidence < _LEAST_CONFIDENCE or len(readings) > 1:
         return "utf-8"
     if not codec.startswith("utf"):
+        if not guesses_code_page:
+            raise FormatError(
+                f"{name} is not UTF-8; name its --encoding, which may be {codec}, or convert it"
+            )
         warnings.warn(f"{name} is read as {codec}; --encoding names another", stacklevel=1)
     return codec
 

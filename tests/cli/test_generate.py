@@ -157,3 +157,11 @@ def test_input_that_is_cut_inside_a_character_is_called_so(capsys, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("Всё хорошо".encode()[:-1])))
     assert main(["generate", "unused.gguf"]) == 2
     assert "cut in the middle of a utf-8 character" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", ["generate", "chat"])
+def test_a_prompts_code_page_is_never_guessed(saved, monkeypatch, capsys, command):
+    text = "Съешь же ещё этих мягких французских булок, да выпей чаю.\n"
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(text.encode("cp1251") * 3)))
+    assert main([command, saved, "--max-tokens", "1"]) == 2
+    assert "is not UTF-8; name its --encoding" in capsys.readouterr().err
