@@ -4,6 +4,7 @@ A trace names its ops by contract, so every op registers. A software driver's lo
 """
 
 from lapilli.ops.attention import cache_write, paged
+from lapilli.ops.attention import gradients as attention_gradients
 from lapilli.ops.fused import chains, linears, norms, projections, rope_write, writes
 from lapilli.ops.fused import products as fused_products
 from lapilli.ops.recurrent import convolution, delta_rule
