@@ -121,7 +121,7 @@ from lapilli.ops.make.constants import (
     zeros_like as zeros_like,
 )
 from lapilli.ops.norm.batch_norm import batch_norm as batch_norm
-from lapilli.ops.norm.gradients import (
+from lapilli.ops.norm.backward import (
     group_norm_backward as group_norm_backward,
     instance_norm_backward as instance_norm_backward,
     layer_norm_backward as layer_norm_backward,

@@ -10,7 +10,7 @@ from lapilli.base.integers import ceil_div
 from lapilli.engine.layout import Layout
 from lapilli.engine.lowering.builder import Builder
 from lapilli.ops.elementwise import strided
-from lapilli.ops.norm import gradients, norms
+from lapilli.ops.norm import backward, norms
 from lapilli.ops.norm.rows import Grid, Rows, worth_holding
 from lapilli.ops.pool import pooling
 from lapilli.ops.reduce import cumsum, teams
@@ -88,10 +88,10 @@ def _rows_per_team(b: Builder, grid: Grid, rows: Rows) -> int:
     return max(1, min(_MOST_ROWS_PER_TEAM, rows.samples // teams.enough(b, grid.teams)))
 
 
-@gradients.useful_partitions.on_processors
+@backward.useful_partitions.on_processors
 def _useful_partitions(b: Builder, workers: Teams, samples: int, columns: int) -> float:
     """A deep walk down the columns misses the caches."""
-    usual = gradients.useful_partitions.usual(b, workers, samples, columns)
+    usual = backward.useful_partitions.usual(b, workers, samples, columns)
     return max(usual, samples / 32) if workers.iterations == 1 else usual
 
 
