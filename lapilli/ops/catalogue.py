@@ -5,10 +5,12 @@ A trace names its ops by contract, so every op registers. A software driver's lo
 
 from lapilli.ops.attention import cache_write, paged
 from lapilli.ops.attention import gradients as attention_gradients
+from lapilli.ops.elementwise import gradients as elementwise_gradients
 from lapilli.ops.fused import chains, linears, norms, projections, rope_write, writes
 from lapilli.ops.fused import products as fused_products
 from lapilli.ops.linear import gradients as linear_gradients
 from lapilli.ops.norm import gradients as norm_gradients
 from lapilli.ops.recurrent import convolution, delta_rule
+from lapilli.ops.reduce import gradients as reduce_gradients
 from lapilli.ops.sampling import sample
 from lapilli.ops.software import attention, products, quantized, rows, windows, winograd

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from lapilli.engine.contract import REGISTRY, Op
+from lapilli.engine.dtypes import FLOAT32
 from lapilli.engine.matrix import Matrix
 
 Gradients = Sequence[Matrix | None]
@@ -58,3 +59,8 @@ def gradient(*ops: Op | str) -> Callable[[AnyRule], AnyRule]:
         return rule
 
     return register
+
+
+def widened(x: Matrix) -> Matrix:
+    """Return `x` in float32, for a rule of several steps. It copies only to convert."""
+    return x if x.dtype == FLOAT32 else x.astype(FLOAT32)
