@@ -14,6 +14,7 @@ from lapilli.base.errors import (
     DTypeError,
     EngineMismatchError,
     FormatError,
+    GradientError,
     LapilliError,
     LimitError,
     OutOfMemoryError,
@@ -31,7 +32,7 @@ from lapilli.engine.matrix import Matrix
 from lapilli.engine.plan import Plan
 from lapilli.engine.quantized import QuantizedMatrix
 from lapilli.engine.upper_layers import op_names as _op_names
-from lapilli.graph import capture
+from lapilli.graph import capture, checkpoint, grad, stop_gradient, value_and_grad, vjp
 from lapilli.io.tensors import load, save
 from lapilli.ops import catalogue as _catalogue  # noqa: F401
 from lapilli.ops.custom.definition import define_op
@@ -55,6 +56,7 @@ __all__ = [
     "Engine",
     "EngineMismatchError",
     "FormatError",
+    "GradientError",
     "LapilliError",
     "LimitError",
     "Matrix",
@@ -70,12 +72,14 @@ __all__ = [
     "bfloat16",
     "bool_",
     "capture",
+    "checkpoint",
     "default_engine",
     "define_op",
     "devices",
     "float16",
     "float32",
     "from_dlpack",
+    "grad",
     "int32",
     "load",
     "matrix",
@@ -83,6 +87,9 @@ __all__ = [
     "ops",
     "quantize",
     "save",
+    "stop_gradient",
+    "value_and_grad",
+    "vjp",
 ]
 
 

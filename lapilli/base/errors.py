@@ -53,6 +53,10 @@ class CaptureError(LapilliError, RuntimeError):
     """A captured function did something that cannot be replayed."""
 
 
+class GradientError(LapilliError, RuntimeError):
+    """A gradient cannot be taken: an op has no rule, or a value that a rule needs is gone."""
+
+
 class CheckError(LapilliError, RuntimeError):
     """An op broke its contract while `LAPILLI_CHECK=1`, or an emulated card met a hazard."""
 

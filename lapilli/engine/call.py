@@ -1,4 +1,4 @@
-"""Calling an op on matrices. Planning and capture divert the call; otherwise the core runs it."""
+"""Calling an op on matrices. The core runs it, unless a plan, capture or a gradient diverts it."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -30,25 +30,31 @@ class Request(NamedTuple):
 
 class _Diversion(threading.local):
     handler: Callable[[Request], Matrices] | None = None
+    is_recording = False  # whether ops are only recorded, so that their results have no values
 
 
 diversion = _Diversion()
 
 
 def call_diverted(
-    handler: Callable[[Request], Matrices] | None, work: Callable[[], Result]
+    handler: Callable[[Request], Matrices] | None,
+    work: Callable[[], Result],
+    *,
+    is_recording: bool = True,
 ) -> Result:
     """Call `work`, and hand its op calls to `handler`, which plans or captures them.
 
-    With None they run. This is no context manager, because a signal's exception can come between
-    one and its block, and would then leave the thread's later ops diverted.
+    With None they run. A handler that runs them itself says so with `is_recording`.
+
+    This is no context manager, because a signal's exception can come between one and its block,
+    and would then leave the thread's later ops diverted.
     """
-    outer = diversion.handler
+    outer, was_recording = diversion.handler, diversion.is_recording
     try:
-        diversion.handler = handler
+        diversion.handler, diversion.is_recording = handler, is_recording and handler is not None
         return work()
     finally:
-        diversion.handler = outer
+        diversion.handler, diversion.is_recording = outer, was_recording
 
 
 def tracer(engine: Any, layout: Layout) -> Matrix:

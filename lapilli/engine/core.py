@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from lapilli.base.errors import CaptureError
 from lapilli.engine.bindings.device import Device
@@ -21,6 +21,7 @@ from lapilli.engine.runtime.runtime import Runtime
 
 Storages = Sequence[Storage | None]
 Views = tuple[StorageView | None, ...]
+Result = TypeVar("Result")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MODELS = _PACKAGE + "models" + os.sep  # written on the public API, so they count as callers
 
@@ -49,6 +50,13 @@ class Call:
         return {**self.recipe.attributes, **self.scalars}
 
 
+class SharedSeed:
+    """Stands for a seed that a captured program draws once in each replay, for several ops.
+
+    Dropout and its gradient need the same mask.
+    """
+
+
 class Observer(Protocol):
     """Watches an engine's ops. Its methods run under the engine's lock and may read storages."""
 
@@ -69,6 +77,13 @@ class _PerThread(threading.local):
     scope = ""
     observers: tuple[Observer, ...] = ()
     seeds: random.Random | None = None
+
+
+class _Attribution(threading.local):
+    source: str | None = None
+
+
+_attribution = _Attribution()
 
 
 class Core:
@@ -116,6 +131,15 @@ class Core:
             yield
         finally:
             self._thread.scope = outer
+
+    def call_as(self, origin: Origin, work: Callable[[], Result]) -> Result:
+        """Call `work`, whose ops count as coming from this scope and line of source."""
+        scope, source = self._thread.scope, _attribution.source
+        try:
+            self._thread.scope, _attribution.source = origin.scope, origin.source
+            return work()
+        finally:
+            self._thread.scope, _attribution.source = scope, source
 
     @property
     def observers(self) -> tuple[Observer, ...]:
@@ -217,6 +241,8 @@ def is_own_file(file: str) -> bool:
 
 def caller() -> str:
     """The file and line of the nearest frame outside Lapilli's own layers."""
+    if _attribution.source is not None:
+        return _attribution.source
     frame = sys._getframe(1)
     while frame.f_back is not None:
         file = frame.f_code.co_filename

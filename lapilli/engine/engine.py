@@ -117,7 +117,7 @@ class Engine:
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> Matrix:
         """A matrix whose values are whatever its memory held."""
-        if diversion.handler is not None:  # a captured function needs a new one on each replay
+        if diversion.is_recording:  # a captured function needs a new one on each replay
             return self.zeros(shape, dtype)
         spec = self._spec(shape, dtype, "empty")
         with self.core.lock:
@@ -189,13 +189,16 @@ class Engine:
         with self.core.lock:
             self._runtime.check_usable(op)
             storage = self._runtime.upload(converted, op, host=host)
-        return Matrix(self, storage, Layout.dense(spec.shape, spec.dtype))
+        uploaded = Matrix(self, storage, Layout.dense(spec.shape, spec.dtype))
+        if diversion.handler is not None and not diversion.is_recording:
+            upper_layers.note_upload(value, uploaded)
+        return uploaded
 
     def is_readable(self) -> bool:
-        return diversion.handler is None and self._runtime.is_usable
+        return not diversion.is_recording and self._runtime.is_usable
 
     def download(self, matrix: Matrix) -> Array:
-        if diversion.handler is not None:
+        if diversion.is_recording:
             raise refuse_read("numpy()")
         if matrix.storage.is_tracer:
             raise CaptureError(

@@ -21,6 +21,7 @@ _MODULES = {
     "block_bytes": "ops.quantized.formats",
     "dequantize": "ops.quantized.unpack",
     "from_blocks": "ops.quantized.weights",
+    "note_upload": "graph.tape",
     "observers": "trace.trace",
     "record": "trace.trace",
     "Verifier": "conformance.first_use",

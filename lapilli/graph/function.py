@@ -61,7 +61,7 @@ class _Programs:
         self._recording = threading.RLock()  # so that threads that start together record once
 
     def call(self, function: Callable[..., Any], arguments: Arguments) -> Any:
-        if diversion.handler is not None:  # an outer capture takes these ops as its own
+        if diversion.handler is not None:  # an outer capture or gradient takes these ops as its own
             return function(*arguments[0], **arguments[1])
         matrices: list[Matrix] = []
         key = trees.signature(arguments if arguments[1] else arguments[0], matrices)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from lapilli.engine.contract import Op
+from lapilli.engine.core import SharedSeed
 from lapilli.engine.engine import Engine
 from lapilli.engine.layout import Layout, Spec
 from lapilli.engine.lowering.planner import Layouts
@@ -66,6 +67,22 @@ class Node:
         """The first output, of an op that always has one."""
         assert self.outputs[0] is not None
         return self.outputs[0]
+
+    @property
+    def draws_seed(self) -> bool:
+        """Whether each replay gives it a new seed."""
+        name = self.op.seed
+        return name is not None and isinstance(self.scalars[name], SharedSeed | None)
+
+    def seeded_scalars(self, engine: Engine, drawn: dict[SharedSeed, int]) -> Mapping[str, Any]:
+        """Return the scalars for one replay. `drawn` has the seeds that the replay has shared."""
+        if not self.draws_seed:
+            return self.scalars
+        name = str(self.op.seed)
+        shared = self.scalars[name] or SharedSeed()
+        if shared not in drawn:
+            drawn[shared] = engine.core.draw_seed()
+        return {**self.scalars, name: drawn[shared]}
 
     def recipe(self, engine: Engine) -> Recipe:
         return engine.core.planner.recipe(self.op, *self._signature())

@@ -64,12 +64,15 @@ State = tuple[str, Any]
 
 
 class Guarded:
-    """What guards need of `nn.Module`, which they cannot import.
+    """What guards and gradients need of `nn.Module`, which they cannot import.
 
     The special names keep these methods out of the way of a model's own attributes.
     """
 
     def named_children(self) -> Iterator[tuple[str, "Guarded"]]:
+        raise NotImplementedError
+
+    def trainable_parameters(self) -> dict[str, Matrix]:
         raise NotImplementedError
 
     def __attribute_values__(self) -> dict[str, Any]:
@@ -185,11 +188,12 @@ class _Search:
         self.states: dict[int, State] = {}
         self._numbers = numbers
         self._attributes = {"__wrapped__"}
-        self._package = _package_of(roots[0])
+        function = _without_own_wrappers(roots[0])
+        self._package = _package_of(function)
         known = 0
         # Lapilli's own models and front ends never rebind what their programs hold. One of its
         # containers, such as a `Sequential`, may hold the program's modules, though.
-        owner = roots[0].__self__ if type(roots[0]) is types.MethodType else roots[0]
+        owner = function.__self__ if type(function) is types.MethodType else function
         is_searched = self._package != "lapilli" or _has_users_module(owner)
         while is_searched and known < len(self._attributes):
             known = len(self._attributes)  # a function that is found may load further names
@@ -383,6 +387,15 @@ def _package_of(function: Any) -> str:
     while isinstance(function, functools.partial):
         function = function.func
     return str(getattr(function, "__module__", "")).partition(".")[0]
+
+
+def _without_own_wrappers(function: Any) -> Any:
+    """Return the function that `grad` or `checkpoint` was given."""
+    while type(function) is types.FunctionType and is_own_file(function.__code__.co_filename):
+        if "__wrapped__" not in vars(function):
+            break
+        function = vars(function)["__wrapped__"]
+    return function
 
 
 def _has_users_module(value: Any) -> bool:

@@ -9,7 +9,7 @@ from lapilli.base.errors import LapilliError, OutOfMemoryError
 from lapilli.base.interrupts import Uninterrupted
 from lapilli.base.lru import Lru
 from lapilli.engine.bindings.protocol import BoundDispatch, Region
-from lapilli.engine.core import require_values
+from lapilli.engine.core import SharedSeed, require_values
 from lapilli.engine.engine import Engine
 from lapilli.engine.layout import Layout
 from lapilli.engine.lowering.recipe import Recipe
@@ -141,10 +141,12 @@ class Program:
         dependencies = self._dependencies
         inherited = dependencies.inherited(arguments) if runtime.reports.any_open else []
         reports = runtime.open_reports(dependencies.report_count)
+        seeds: dict[SharedSeed, int] = {}
         for segment in self._segments:
-            batches += (
-                segment if isinstance(segment, list) else self._prepare_varying(segment, reports)
-            )
+            if isinstance(segment, list):
+                batches += segment
+            else:
+                batches += self._prepare_varying(segment, reports, seeds)
         batches += copies_out
         # Versions rise first, so that a signal cannot leave a repack looking fresh.
         for storage in self._outside_written:
@@ -212,7 +214,7 @@ class Program:
         reporting = [place for place, op in enumerate(all_ops) if op.executable.faults]
         between = set(all_ops[reporting[0] : reporting[-1] + 1] if reporting else ())
         for (draws, reports), ops in itertools.groupby(
-            all_ops, lambda o: (o.draws_seed, o in between)
+            all_ops, lambda o: (o.node.draws_seed, o in between)
         ):
             if draws or reports:
                 self._segments.append(tuple(ops))
@@ -225,7 +227,7 @@ class Program:
         return block.storage.region if block.storage else self._regions.get(block)
 
     def _prepare_varying(
-        self, ops: Sequence[SlottedOp], reports: Sequence[Report]
+        self, ops: Sequence[SlottedOp], reports: Sequence[Report], seeds: dict[SharedSeed, int]
     ) -> list[Prepared]:
         """Prepare the ops that need this replay's own seeds, or its own reports of faults."""
         regions = [report.region for report in reports]
@@ -233,12 +235,12 @@ class Program:
         if batches is None:
             bound = []
             for op in ops:
-                seed = {str(op.node.op.seed): self._core.draw_seed()} if op.draws_seed else {}
+                scalars = op.node.seeded_scalars(self.engine, seeds)
                 number = self._dependencies.report_of.get(op.node)
                 region = None if number is None else regions[number]
-                bound += op.bind(op.dispatches, self._region, {**op.node.scalars, **seed}, region)
+                bound += op.bind(op.dispatches, self._region, scalars, region)
             batches = self._prepare(bound)
-            if not any(op.draws_seed for op in ops):
+            if not any(op.node.draws_seed for op in ops):
                 self._batches.put((ops, *regions), batches)
         return batches
 
@@ -248,7 +250,7 @@ class Program:
             # Work that counts as free would pile up without end, far ahead of the device.
             most = self._runtime.target.submission_budget / _LONG_REPLAYS_PER_SUBMISSION
             share = most / (
-                2 * (sum(op.draws_seed for op in self._slots.ops) + self._may_fault) + 1
+                2 * (sum(op.node.draws_seed for op in self._slots.ops) + self._may_fault) + 1
             )
             return [batches[0]._replace(cost=min(sum(c.cost for c in dispatches), share))]
         return batches

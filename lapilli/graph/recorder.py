@@ -176,6 +176,9 @@ class Recorder:
         )
         if request.out is None:
             return matrices
+        for target in request.out:
+            if target is not None:  # a gradient must notice when what it has kept is overwritten
+                target.storage.version += 1
         targets = tuple([None if m is None else self._tracers.value(m, name) for m in matrices])
         if node.op.in_place and targets[0] and self._is_intermediate(targets[0]):
             # The tracer and its views move to the new block, so `h += y` fuses as `h + y` does.

@@ -34,11 +34,6 @@ class SlottedOp:
         repacks = [slot for slot, held in enumerate(self.slots) if isinstance(held, Repack)]
         return self.executable.dispatches(repacks)
 
-    @property
-    def draws_seed(self) -> bool:
-        seed = self.node.op.seed
-        return seed is not None and self.node.scalars[seed] is None
-
     def blocks(self, dispatch: Dispatch) -> list[Block]:
         held = (self.slots[slot] for slot in dispatch.slots if slot >= 0)
         return [block for block in held if isinstance(block, Block)]

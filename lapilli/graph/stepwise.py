@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from lapilli.engine import call
 from lapilli.engine.call import Matrices
-from lapilli.engine.core import Call, Origin, Views
+from lapilli.engine.core import Call, Origin, SharedSeed, Views
 from lapilli.engine.layout import Layout
 from lapilli.engine.lowering.recipe import Recipe
 from lapilli.engine.matrix import Matrix
@@ -39,6 +39,7 @@ class Stepwise:
             if value.block in self._used
         ]
         storages = {value.block: self._laid_out(matrix, value) for value, matrix in used_arguments}
+        seeds: dict[SharedSeed, int] = {}
 
         def view(value: Value) -> Matrix:
             return Matrix(engine, value.block.storage or storages[value.block], value.layout)
@@ -51,9 +52,8 @@ class Stepwise:
             if node.overwrites:  # an op that updates its first output makes the others anew
                 existing = node.outputs[:1] if node.op.updates else node.outputs
                 out = views(existing) + (None,) * (len(node.outputs) - len(existing))
-            made = call.run(
-                engine, recipe, views(node.inputs), node.scalars, out=out, origin=origin
-            )
+            scalars = node.seeded_scalars(engine, seeds)
+            made = call.run(engine, recipe, views(node.inputs), scalars, out=out, origin=origin)
             for value, matrix in zip(node.outputs, made, strict=True):
                 if value is not None and matrix is not None:
                     storages[value.block] = matrix.storage

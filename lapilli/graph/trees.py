@@ -62,6 +62,14 @@ def leaves(value: Any, depth: int = 0) -> list[Any]:
     )
 
 
+def children(value: Any) -> dict[Any, Any] | None:
+    """Return what a container holds by key or by position, or None for a leaf."""
+    items = _items(value, 0)
+    if items is None:
+        return None
+    return dict(value) if isinstance(value, dict) else dict(enumerate(items))
+
+
 def _items(value: Any, depth: int) -> Iterable[Any] | None:
     """Return what a container holds, or None for a leaf."""
     if depth > MAX_DEPTH:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -128,14 +128,19 @@ class Module(Guarded):
         return (buffer for _, buffer in self.named_buffers())
 
     def trainable_parameters(self) -> dict[str, Matrix]:
-        """The floating parameters that are neither frozen nor quantised, by path."""
-        frozen = {id(slot.read()) for slot in slots_of(self).values() if slot.is_frozen}
-        return {
-            name: parameter
-            for name, parameter in self.named_parameters()
-            if isinstance(parameter, Matrix) and parameter.dtype in dtypes.FLOATS
-            if id(parameter) not in frozen
-        }
+        """The floating parameters that are neither frozen nor quantised, by path.
+
+        One that is another view of an earlier one, such as its transpose, is tied to that one.
+        """
+        slots = slots_of(self)
+        skipped = {_memory_of(slot.read()) for slot in slots.values() if slot.is_frozen}
+        trainable = {}
+        for name, parameter in self.named_parameters():
+            is_floating = isinstance(parameter, Matrix) and parameter.dtype in dtypes.FLOATS
+            if is_floating and _memory_of(parameter) not in skipped:
+                trainable[name] = cast(Matrix, parameter)
+                skipped.add(_memory_of(parameter))
+        return trainable
 
     def register_buffer(self, name: str, tensor: Matrix | None, persistent: bool = True) -> None:
         """Keep a matrix that is no parameter. Unless `persistent`, state dicts leave it out."""
@@ -487,6 +492,12 @@ def _distinct(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
         if id(item) not in seen:
             seen.add(id(item))
             yield name, item
+
+
+def _memory_of(weight: Weight) -> tuple[int, int, tuple[int, int]]:
+    """Return a key that is equal for views of the same elements."""
+    matrix = weight if isinstance(weight, Matrix) else weight.words
+    return matrix.storage.id, matrix.size, matrix.layout.span
 
 
 def _engine_among(arguments: Iterable[Any]) -> Engine | None:

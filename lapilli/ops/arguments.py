@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from lapilli.base.errors import ArgumentError, DTypeError, ShapeError
 from lapilli.engine import dtypes
 from lapilli.engine.call import upload_advice
+from lapilli.engine.core import SharedSeed
 from lapilli.engine.dtypes import FLOATS, DType
 from lapilli.engine.layout import Shape, Spec, as_integers, resolve_axis
 from lapilli.engine.matrix import Matrix
@@ -54,7 +55,9 @@ def choice(value: Any, op: str, name: str, options: Collection[str]) -> str:
     return str(value)
 
 
-def seed(value: Any, op: str) -> int | None:
+def seed(value: Any, op: str) -> int | SharedSeed | None:
+    if isinstance(value, SharedSeed):
+        return value
     if value is not None and integer(value, op, "seed", 0) >= 2**64:
         raise ArgumentError(f"{op}: seed must be below 2^64, not {value}")
     return None if value is None else int(value)

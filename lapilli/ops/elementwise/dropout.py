@@ -29,10 +29,10 @@ def dropout(x: Matrix, p: float, *, training: bool = True, seed: int | None = No
         "p": arguments.real(p, "dropout", "p", 0, 1),
         "training": arguments.flag(training, "dropout", "training"),
     }
-    seed = arguments.seed(seed, "dropout")
-    if seed is None and not (training and 0 < p < 1):
-        seed = 0  # there is no mask, so nothing is taken from the engine's stream
-    return apply(DROPOUT, (x,), attributes, {"seed": seed})[0]
+    key = arguments.seed(seed, "dropout")
+    if key is None and not (training and 0 < p < 1):
+        key = 0  # there is no mask, so nothing is taken from the engine's stream
+    return apply(DROPOUT, (x,), attributes, {"seed": key})[0]
 
 
 def _threshold(p: float) -> int:

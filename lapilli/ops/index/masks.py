@@ -33,7 +33,7 @@ def nonzero(x: Matrix) -> tuple[Matrix, ...]:
 
 
 def count_true(mask: Matrix, what: str) -> int:
-    if diversion.handler is not None:
+    if diversion.is_recording:
         raise CaptureError(
             f"{caller()}: {what} cannot be captured, since its size depends on the values, and a "
             "captured program has fixed shapes; use ops.where or ops.topk, or call it outside"

@@ -141,7 +141,7 @@ def _as_indices(selection: _Selection, length: int | None) -> tuple[Matrix, Sequ
             indices.append(pick)
             continue
         count, broadcasts = next(counts), False
-        if count is None and diversion.handler is not None and length not in (None, 1):
+        if count is None and diversion.is_recording and length not in (None, 1):
             count, broadcasts = length, length in sizes or selection.counts.count(None) > 1
             uncounted.append(pick)
         if count is None:

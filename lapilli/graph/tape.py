@@ -1,0 +1,208 @@
+"""Recording the graph that a gradient is taken of, while its ops run or are captured as usual.
+
+The graph has no writes in place. Each write starts a new block, which knows the one that it
+replaces, so views and aliases need no rules of their own. A block keeps its values only if a rule
+will compute with them, and they are copied only if they are then overwritten.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar, cast
+
+from lapilli.base.errors import GradientError
+from lapilli.engine.call import Matrices, Request, apply, call_diverted, diversion
+from lapilli.engine.core import SharedSeed, caller
+from lapilli.engine.dtypes import FLOATS
+from lapilli.engine.layout import Layout
+from lapilli.engine.matrix import Matrix
+from lapilli.graph import trees
+from lapilli.graph.graph import Block, Node, Value
+from lapilli.graph.probing import operands_read
+from lapilli.ops.differentiation import Backward, Gradients, gradient
+from lapilli.ops.elementwise.copies import COPY
+
+Result = TypeVar("Result")
+Region = tuple[object, ...]  # the checkpoints around a step, from the outermost
+TRANSFER = replace(COPY)  # stands for a copy through the host, which is no op
+
+
+@gradient(TRANSFER)
+def _transfer_gradient(call: Backward, *, dtype: str) -> Gradients:
+    return (call.inputs[0].engine.matrix(call.grad),)
+
+
+@dataclass(eq=False, kw_only=True)
+class Contents(Block):
+    """What a storage holds between two writes. `storage` is None unless the values are kept."""
+
+    engine: Any
+    layout: Layout  # of all the elements, in their order
+    is_active: bool = False  # whether it depends on what is being differentiated
+    version: int = 0  # of `storage` when it was kept
+    replaces: "Contents | None" = None  # after a write to a part of the storage
+    producer: int | None = None  # its step's place on the tape, if that step can be run again
+    is_shared: bool = False  # whether a step outside its producer's checkpoint reads it
+
+    @staticmethod
+    def of(matrix: Matrix, **fields: Any) -> "Contents":
+        size = matrix.storage.nbytes // matrix.dtype.itemsize
+        is_whole = matrix.size == size and matrix.layout.is_contiguous
+        layout = Layout.dense(matrix.shape if is_whole else (size,), matrix.dtype)
+        return Contents(matrix.storage.nbytes, engine=matrix.engine, layout=layout, **fields)
+
+    def keep(self, matrix: Matrix) -> None:
+        self.storage, self.version = matrix.storage, matrix.storage.version
+
+
+@dataclass(eq=False, kw_only=True)
+class Step(Node):
+    """A node of the tape, whose values are all views of `Contents`."""
+
+    engine: Any
+    needs: tuple[bool, ...]  # for each input, whether it is active
+    region: Region = ()
+    reads: Sequence[Value] = ()  # the operands that its rule computes with
+
+
+def contents(value: Value) -> Contents:
+    return cast(Contents, value.block)
+
+
+class Tape:
+    """Notes op calls, and passes each on to whatever would have received it without the tape."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.region: Region = ()
+        self._outer, self._is_recording = diversion.handler, diversion.is_recording
+        self._current: dict[int, Contents] = {}  # by storage id
+
+    @staticmethod
+    def open() -> list["Tape"]:
+        """Return the tapes that see this thread's ops, from the innermost."""
+        tapes, handler = [], diversion.handler
+        while isinstance(handler, Tape):
+            tapes.append(handler)
+            handler = handler._outer
+        return tapes
+
+    def run(self, work: Callable[[], Result]) -> Result:
+        return call_diverted(self, work, is_recording=self._is_recording)
+
+    def watch(self, matrix: Matrix) -> Value:
+        """Make the matrix's storage one that gradients lead to."""
+        value = self.value(matrix)
+        contents(value).is_active = True
+        return value
+
+    def value(self, matrix: Matrix) -> Value:
+        """Return the view of what the matrix holds now."""
+        if matrix.storage.id not in self._current:
+            self._current[matrix.storage.id] = Contents.of(matrix)
+        return Value(self._current[matrix.storage.id], matrix.layout)
+
+    def is_active(self, matrix: Matrix | None) -> bool:
+        held = None if matrix is None else self._current.get(matrix.storage.id)
+        return held is not None and held.is_active
+
+    def outside(self, work: Callable[[], Result]) -> Result:
+        """Call `work` as if this tape were not there."""
+        return call_diverted(self._outer, work, is_recording=self._is_recording)
+
+    def __call__(self, request: Request) -> Matrices:
+        engine, op, inputs, attributes, scalars, out = request
+        needs = tuple([self.is_active(matrix) for matrix in inputs])
+        targets = [matrix for matrix in out or () if matrix is not None]
+        if op.seed is not None and scalars[op.seed] is None and (any(needs) or self.region):
+            seed = SharedSeed() if self._is_recording else engine.core.draw_seed()
+            scalars = {**scalars, op.seed: seed}
+
+        def forward() -> Matrices:
+            return apply(op, inputs, attributes, scalars, out=out, engine=engine)
+
+        if not (any(needs) or self.region or any(map(self.is_active, targets))):
+            for target in targets:
+                self._before_write(target)
+            results = self.outside(forward)
+            for target in targets:
+                self._current.pop(target.storage.id, None)
+            return results
+
+        values = tuple([None if matrix is None else self.value(matrix) for matrix in inputs])
+        where = engine.core.scope, caller()
+        step = Step(
+            op, values, (), attributes, scalars, *where, bool(out), engine=engine, needs=needs
+        )
+        step.region = self.region
+        places = operands_read(request, needs) if any(needs) else []
+        for place, (matrix, value) in enumerate(zip(inputs, values, strict=True)):
+            if matrix is not None and value is not None and (self.region or place in places):
+                self._require(value, matrix)
+        replaced = {
+            id(target): self.value(target)
+            for target in targets
+            if target.nbytes < target.storage.nbytes
+        }
+        for target in targets:
+            if self.region and id(target) in replaced:
+                self._require(replaced[id(target)], target)
+            self._before_write(target)
+        results = self.outside(forward)
+        step.outputs = tuple(
+            [None if m is None else self._made(m, step, replaced.get(id(m))) for m in results]
+        )
+        operands = values + step.outputs
+        step.reads = [value for place in places if (value := operands[place])]
+        for place, (matrix, value) in enumerate(zip(results, step.outputs, strict=True)):
+            is_read = len(inputs) + place in places
+            if is_read and matrix is not None and value is not None and not self.region:
+                contents(value).keep(matrix)
+        self.steps.append(step)
+        return results
+
+    def note_transfer(self, source: Matrix, copy: Matrix) -> None:
+        """Record a copy through the host, such as one to another engine."""
+        if self.is_active(source) and copy.dtype in FLOATS:
+            where, attributes = (source.engine.core.scope, caller()), {"dtype": copy.dtype.name}
+            inputs, engine = (self.value(source),), copy.engine
+            step = Step(TRANSFER, inputs, (), attributes, {}, *where, engine=engine, needs=(True,))
+            step.outputs = (self._made(copy, step, None),)
+            self.steps.append(step)
+
+    def _made(self, matrix: Matrix, step: Step, replaced: Value | None) -> Value:
+        before = replaced and contents(replaced)
+        is_active = any(step.needs) or (before is not None and before.is_active)
+        made = self._current[matrix.storage.id] = Contents.of(
+            matrix,
+            is_active=is_active and matrix.dtype in FLOATS,
+            replaces=before,
+            producer=len(self.steps) if step.region else None,
+        )
+        return Value(made, matrix.layout)
+
+    def _require(self, value: Value, matrix: Matrix) -> None:
+        """Make sure that the backward pass can have these values: keep them, or recompute them."""
+        held = contents(value)
+        made_in = () if held.producer is None else self.steps[held.producer].region
+        if made_in and made_in[:1] == self.region[:1]:
+            held.is_shared |= made_in != self.region
+        elif held.storage is None:
+            held.keep(matrix)
+
+    def _before_write(self, target: Matrix) -> None:
+        held = self._current.get(target.storage.id)
+        if held is not None and held.storage is target.storage:
+            whole, attributes = target.with_layout(held.layout), {"dtype": target.dtype.name}
+            held.keep(self.outside(lambda: apply(COPY, (whole,), attributes)[0]))
+
+
+def note_upload(value: Any, uploaded: Matrix) -> None:
+    """Keep the gradient of a matrix that is copied through the host from being lost."""
+    for tape in Tape.open():
+        if isinstance(value, Matrix):
+            tape.note_transfer(value, uploaded)
+        elif any(tape.is_active(m) for m in trees.leaves(value) if isinstance(m, Matrix)):
+            raise GradientError(
+                f"{caller()}: a list of matrices is joined on the host here, which would lose "
+                "their gradients; use ops.stack"
+            )
