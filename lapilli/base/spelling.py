@@ -17,6 +17,7 @@ _NAMES = """
     cat hstack vstack append: ops.concatenate
     gather index_select index: ops.take, ops.take_along_axis or x[indices]
     scatter index_put index_copy put put_along_axis: x[indices] = values
+    index_add scatter_reduce segment_sum: ops.scatter_add
     masked_fill: ops.where, or x[mask] = value
     masked_select: x[mask]
     permute permute_dims: ops.transpose(x, axes), or x.transpose(axes)

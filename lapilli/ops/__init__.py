@@ -101,6 +101,7 @@ from lapilli.ops.index.gather import (
     take_along_axis as take_along_axis,
 )
 from lapilli.ops.index.masks import nonzero as nonzero
+from lapilli.ops.index.scatter_add import bincount as bincount, scatter_add as scatter_add
 from lapilli.ops.linear.einsum import einsum as einsum
 from lapilli.ops.linear.products import (
     linear as linear,

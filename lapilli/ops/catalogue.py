@@ -8,9 +8,12 @@ from lapilli.ops.attention import gradients as attention_gradients
 from lapilli.ops.elementwise import gradients as elementwise_gradients
 from lapilli.ops.fused import chains, linears, norms, projections, rope_write, writes
 from lapilli.ops.fused import products as fused_products
+from lapilli.ops.index import gradients as index_gradients
 from lapilli.ops.linear import gradients as linear_gradients
 from lapilli.ops.norm import gradients as norm_gradients
 from lapilli.ops.recurrent import convolution, delta_rule
 from lapilli.ops.reduce import gradients as reduce_gradients
 from lapilli.ops.sampling import sample
+from lapilli.ops.shape import gradients as shape_gradients
 from lapilli.ops.software import attention, products, quantized, rows, windows, winograd
+from lapilli.ops.sort import gradients as sort_gradients

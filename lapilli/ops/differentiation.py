@@ -64,3 +64,9 @@ def gradient(*ops: Op | str) -> Callable[[AnyRule], AnyRule]:
 def widened(x: Matrix) -> Matrix:
     """Return `x` in float32, for a rule of several steps. It copies only to convert."""
     return x if x.dtype == FLOAT32 else x.astype(FLOAT32)
+
+
+def broadcast_zeros(shape: Sequence[int], like: Matrix) -> Matrix:
+    """Return zeros of another matrix's type, as a view of one element that is cheap to read."""
+    zero: Matrix = like.engine.zeros((), like.dtype)
+    return zero.with_layout(zero.layout.broadcast_to(tuple(shape)))

@@ -34,6 +34,14 @@ CASES = [
     _scatter(Input((7, 3, 40), "float16"), Input((9, 3, 40)), _indices(9, low=-7)),
     _scatter(Input((7, 7), "bool"), Input((300,), "bool"), _indices(300), _indices(300, low=-7)),
     _scatter(Input((7, 5), "bfloat16", "transposed"), Input((5,), "bfloat16"), _indices(2, 40)),
+    Case(
+        "scatter_add", Input((2, 7, 6), "float16"), _indices(3, 4, low=-7), Input((2, 3, 4, 6)), 1
+    ),
+    Case("scatter_add", Input((3, 2), view="transposed"), _indices(70, 2, high=3), Input((70, 2))),
+    Case("scatter_add", Input((2, 20, 8)), _indices(150, low=-2, high=2), Input((2, 150, 8)), 1),
+    Case("scatter_add", _indices(17, 3), _indices(70, 3, high=2), _indices(70, 3, view="sliced")),
+    Case("bincount", _indices(300), length=9),
+    Case("bincount", _indices(2100, high=2), Input((2100,), "bfloat16"), length=17),
     Case("nonzero", Input((30, 100), "bool", values=[0, 1, 0] * 1000), call=_flat_true),
     Case(
         "masked_assign",

@@ -9,7 +9,9 @@ from lapilli.ops.elementwise.philox import words
 
 def _pad(x, widths, mode="constant", **keywords):
     """NumPy's, since PyTorch's lacks a mode, and pads no further than an axis is long."""
-    return torch.from_numpy(np.pad(x.numpy(), widths, mode, **keywords))
+    positions = np.arange(1, x.numel() + 1).reshape(x.shape)  # a 0 stands for the constant
+    constant = x.new_full((1,), keywords.get("constant_values", 0))
+    return torch.cat([constant, x.flatten()])[torch.from_numpy(np.pad(positions, widths, mode))]
 
 
 def _fractions(x, seed, stream):

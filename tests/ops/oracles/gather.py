@@ -8,10 +8,25 @@ def _take(x, indices, axis):
 
 
 def _scatter(x, value, indices):
-    """PyTorch leaves the winner among repeated indices open, and NumPy takes the last."""
-    array = x.numpy().copy()
-    array[tuple(index.numpy() for index in indices)] = value.numpy()
-    return torch.from_numpy(np.asarray(array))
+    """PyTorch leaves the winner among repeated indices open, so NumPy places the elements."""
+    sources = np.arange(x.numel()).reshape(x.shape)
+    written = x.numel() + np.arange(value.numel()).reshape(value.shape)
+    sources[tuple(index.numpy() for index in indices)] = written
+    return torch.cat([x.flatten(), value.flatten()])[torch.from_numpy(sources)]
+
+
+def _scatter_add(x, indices, values, axis=0):
+    indices = indices.long() % x.shape[axis]
+    if indices.shape == values.shape:
+        return x.scatter_add(axis, indices, values)
+    return x.index_add(axis, indices.flatten(), values.flatten(axis, axis + indices.ndim - 1))
+
+
+def _bincount(x, weights=None, *, length):
+    """PyTorch's own has no gradient for the weights."""
+    if weights is None:
+        return torch.bincount(x, minlength=length)
+    return weights.new_zeros(length).index_add(0, x, weights)
 
 
 ORACLES = {
@@ -21,6 +36,8 @@ ORACLES = {
     "one_hot": lambda indices, classes, dtype: functional.one_hot(indices.long(), classes),
     "index": lambda x, indices: x[tuple(index.long() for index in indices)],
     "scatter": _scatter,
+    "scatter_add": _scatter_add,
+    "bincount": _bincount,
     "nonzero": lambda mask: mask.flatten().nonzero()[:, 0],
     "masked_assign": lambda x, value, mask: torch.where(mask, value, x),
 }
