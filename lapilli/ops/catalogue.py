@@ -11,6 +11,7 @@ from lapilli.ops.fused import products as fused_products
 from lapilli.ops.index import gradients as index_gradients
 from lapilli.ops.linear import gradients as linear_gradients
 from lapilli.ops.norm import gradients as norm_gradients
+from lapilli.ops.quantized import gradients as quantized_gradients
 from lapilli.ops.recurrent import convolution, delta_rule
 from lapilli.ops.reduce import gradients as reduce_gradients
 from lapilli.ops.sampling import sample

@@ -14,7 +14,7 @@ from lapilli.ops.linear.tiling import Product, Tiling, dispatch_tiles
 
 COOPERATIVE = Kernel("gemm/cooperative", "linear/cooperative.comp")
 VEC8 = 8  # 16-bit elements in one load
-_TILE_K = 32  # as in cooperative.comp
+TILE_K = 32  # as in cooperative.comp
 _TILES = ((128, 128), (128, 64), (64, 64), (32, 32))
 _FEATURES = {FLOAT16: "cooperative_matrix", BFLOAT16: "cooperative_bfloat16"}
 
@@ -60,9 +60,9 @@ def tilings(target: Target, product: Product) -> list[Tiling]:
         subgroup_n, subgroups = {256: 16, 4096: 64}.get(sums, 32), rows * columns // sums
         invocations = subgroups * target.lanes
         # These count 16-byte fragments of shared memory, as the kernel does.
-        operands = (_TILE_K // VEC8 + 1) * (rows + columns)
+        operands = (TILE_K // VEC8 + 1) * (rows + columns)
         results = subgroups * matrix["MATRIX_M"] * (subgroup_n // 4 + 1)
-        if not 32 <= invocations <= min(limits.invocations, columns * _TILE_K // VEC8):
+        if not 32 <= invocations <= min(limits.invocations, columns * TILE_K // VEC8):
             continue  # a workgroup stages at least 8 rows at once, and a fragment for each lane
         if 16 * max(operands, results) <= limits.shared_bytes:
             constants = {**matrix, "SUBGROUP_M": sums // subgroup_n, "SUBGROUP_N": subgroup_n}
@@ -101,7 +101,7 @@ def _run(b: Builder, tiling: Tiling, product: Product, push: Mapping[str, int]) 
     left, dtype = product.left, product.left.dtype
     right = in_vec8s(b, product.right, dtype, keep=product.keep)
     along = {"A_ALONG_K": moves_in(VEC8, left), "B_ALONG_K": moves_in(VEC8, right)}
-    constants = {**tiling.constants, **along, "PARTIAL_K_TILE": push["k"] % _TILE_K > 0}
+    constants = {**tiling.constants, **along, "PARTIAL_K_TILE": push["k"] % TILE_K > 0}
     product = replace(product, right=right)
     if product.windows:  # the copy of an image has its own strides
         line = {**product.windows.push, "image_line": left.strides[2]}

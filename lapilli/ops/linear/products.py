@@ -160,6 +160,19 @@ def _rows(b: Builder, view: Layout) -> Layout:
     return strided.reshaped(b, view, math.prod(view.shape[:-1]), view.shape[-1])
 
 
+def _needs_slices(b: Builder, weight: Layout) -> bool:
+    return "buffer_offsets" in b.target.features and not b.fits(weight)
+
+
+def rows_per_binding(b: Builder, weight: Layout) -> int:
+    """Return how many of a weight's rows a kernel can take at a time."""
+    if not _needs_slices(b, weight):
+        return weight.shape[0]
+    room = b.target.limits.storage_range - 2 * b.target.limits.offset_alignment
+    rows = room // (abs(weight.strides[0]) * weight.dtype.itemsize or 1)
+    return max(rows // 64 * 64 or rows, 1)
+
+
 def lower_linear(
     b: Builder,
     x: Layout,
@@ -178,13 +191,9 @@ def lower_linear(
     """
     key, keep = gradient or "gemm", not gradient
     x, y, epilogue = _rows(b, x), _rows(b, y), epilogue.contiguous(b)
-    features = slice_rows = weight.shape[0]
-    if "buffer_offsets" in b.target.features and not b.fits(weight):
-        if abs(weight.strides[0]) < abs(weight.strides[1]):  # its rows interleave in memory
-            weight = strided.contiguous(b, weight)
-        room = b.target.limits.storage_range - 2 * b.target.limits.offset_alignment
-        rows = room // (abs(weight.strides[0]) * weight.dtype.itemsize or 1)
-        slice_rows = max(rows // 64 * 64 or rows, 1)
+    if _needs_slices(b, weight) and abs(weight.strides[0]) < abs(weight.strides[1]):
+        weight = strided.contiguous(b, weight)  # its rows interleave in memory
+    features, slice_rows = weight.shape[0], rows_per_binding(b, weight)
     for start in range(0, features, slice_rows):
         count = min(slice_rows, features - start)
         left, right, part = x, weight.narrow(0, start, count), y.narrow(1, start, count)

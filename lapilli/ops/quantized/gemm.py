@@ -40,7 +40,7 @@ class RmsNorm(NamedTuple):
 @Overridable
 def candidates(b: Builder, product: Product, format: str) -> list[Tiling]:
     """Return the tilings for a weight in this format, the default first."""
-    on_matrices, plain = _dequantizing_tilings(b, product, format)
+    on_matrices, plain = dequantizing_tilings(b, product, format)
     if has_few_rows(product):
         floats = matvec_tilings(b, product.m, product.k)
         tilings = [
@@ -104,7 +104,7 @@ def left_in_vec4s(b: Builder, tiling: Tiling, product: Product) -> Layout:
     return in_vec4s(b, product.left)
 
 
-def _dequantizing_tilings(
+def dequantizing_tilings(
     b: Builder, product: Product, format: str
 ) -> tuple[list[Tiling], list[Tiling]]:
     """Return the cooperative and the plain tilings that a float16 weight would get."""

@@ -6,18 +6,20 @@ from functools import partial
 from typing import Any
 
 from lapilli.base.integers import power_of_two
+from lapilli.engine.layout import Layout
 from lapilli.engine.lowering.builder import Builder
 from lapilli.engine.lowering.kernel import Kernel
 from lapilli.ops.experts.lowering import matvec_forms
 from lapilli.ops.fused import projections
 from lapilli.ops.linear.gemm import VECTOR_ROWS, gemm
 from lapilli.ops.linear.tiling import Product, Tiling
+from lapilli.ops.quantized import backward, integer_matvec, transposed, unpack
 from lapilli.ops.quantized import gemm as quantized
-from lapilli.ops.quantized import integer_matvec, unpack
 from lapilli.ops.software.lanes import address_lanes, shuffle_lanes
 
 MATVEC = Kernel("quantized/addressed", "software/quantized_matvec.comp")
 PROJECTIONS = Kernel("quantized/addressed_projections", "software/projections.comp")
+TRANSPOSED = Kernel("quantized/transposed", "software/quantized_transposed.comp")
 _LANES = 8  # of software/dots.glsl
 _UNPACKED_WEIGHTS = 2**20  # at a time, which stay in the processor's caches
 
@@ -85,10 +87,14 @@ def _candidates(b: Builder, product: Product, format: str) -> list[Tiling]:
     return [Tiling("unpacked", unpack.KERNEL, 1, 1, 1, split_at=product.k, run=run), *usual]
 
 
+def _unpacked_rows(width: int) -> int:
+    return max(_UNPACKED_WEIGHTS // width // 32, 1) * 32
+
+
 def _unpacked(
     format: str, b: Builder, tiling: Tiling, product: Product, push: Mapping[str, int]
 ) -> None:
-    most = min(max(_UNPACKED_WEIGHTS // product.k // 32, 1) * 32, product.n)
+    most = min(_unpacked_rows(product.k), product.n)
     weights = b.temporary((1, 1, most, product.k))
     for start in range(0, product.n, most):
         count = min(most, product.n - start)
@@ -97,3 +103,27 @@ def _unpacked(
         finish = product.epilogue.for_features(start, count).for_view(y, product.y.offset)
         # With the weight on the left, it is the few rows of x that get repacked.
         gemm(b, Product(rows, product.left, y, finish, by_row=True))
+
+
+@transposed.candidates.on_processors
+def _transposed_candidates(b: Builder, product: Product, format: str) -> list[Tiling]:
+    size, rows = shuffle_lanes(b.target) or 8, min(power_of_two(product.m), 4)
+    alone = Tiling("transposed-alone", TRANSPOSED, rows, 16 * size, size, {"RUN_WORDS": 4})
+    usual = transposed.candidates.usual(b, product, format)
+    return [quantized.for_formats(b, alone, format), *usual]
+
+
+@backward.multiply.on_processors
+def _multiply_transposed(
+    b: Builder, grad: Layout, words: Layout, dx: Layout, format: str, round_inputs: bool
+) -> None:
+    rows, width = dx.shape[2:]
+    if rows <= VECTOR_ROWS or b.choose("weight", ["unpacked", "quantized"]) == "quantized":
+        backward.multiply.usual(b, grad, words, dx, format, round_inputs)
+        return
+    most = min(_unpacked_rows(width), words.shape[2])
+    weights = b.temporary((1, 1, most, width))
+    for slab in backward.slabs(b, Product(grad, words, dx), most):
+        unpacked = weights.narrow(2, 0, slab.k)
+        unpack.unpack(b, slab.right.select((0, 0)), unpacked, format)
+        gemm(b, replace(slab, right=unpacked.move_last(2)))

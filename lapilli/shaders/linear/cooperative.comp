@@ -2,6 +2,7 @@
 // Each subgroup owns SUBGROUP_M x SUBGROUP_N of the tile, as a grid of accumulators. Operands move in
 // fragments of 16 bytes and keep their layout in shared memory, so one that is not along k stays
 // transposed. With QUANTIZED, b is fetched as it is stored, and dequantised to float16 as it is staged.
+// Unless it is then B_ALONG_K, it has a row for each k, b_row apart.
 #version 450
 #include "include/matrices.glsl"
 #include "include/common.glsl"
@@ -51,22 +52,39 @@ uint b_index(uvec2 at) { return B_START + (B_ALONG_K ? at.x * B_PITCH + at.y / F
 #ifdef QUANTIZED
 #define VECTOR_HEADERS
 #include "quantized/blocks.glsl"
-// A run of b is one fragment or two. A step is one group, so a row has four runs in it or two.
-const uint RUN_FRAGMENTS = RUN_WORDS / 2u, ROW_RUNS = TILE_K / FRAGMENT / RUN_FRAGMENTS;
+// A run of b is one fragment or two. The staged part of a stored row has ROW_RUNS of them.
+const uint RUN_FRAGMENTS = RUN_WORDS / 2u, ROW_RUNS = (B_PITCH - 1u) / RUN_FRAGMENTS;
+#define B_ROW_GROUPS ((B_ALONG_K ? push.k : push.n) / 32u)
 const uint B_RUNS = B_FRAGMENTS / RUN_FRAGMENTS;
 #include "quantized/prefetch.glsl"
 
-// Returns the (row, k) within the tile of this invocation's run f. Where two invocations share a row,
-// the order that avoids bank conflicts is 0, 1, 4, 5, 2, 3, 6, 7.
-uvec2 run_coordinates(uint f) {
-    uint i = LANE / ROW_RUNS, row = ROW_RUNS == 4u ? staged_row(i) : (i & ~6u) | ((i & 2u) << 1) | ((i >> 1) & 2u);
-    return uvec2(f * (GROUP_SIZE / ROW_RUNS) + row, LANE % ROW_RUNS * RUN_FRAGMENTS * FRAGMENT);
+// Returns the stored row and the place in it of the i-th run. Runs of two fragments avoid bank conflicts
+// if rows of two go in the order 0, 1, 4, 5, 2, 3, 6, 7, and rows of eight take turns by halves.
+// Swapping two bits of i does both.
+uvec2 row_and_run(uint i) {
+    if (RUN_FRAGMENTS == 1u) return row_and_place(i, ROW_RUNS);
+    if (ROW_RUNS != 4u) i = (i & ~12u) | ((i & 4u) << 1) | ((i >> 1) & 4u);
+    return uvec2(i / ROW_RUNS, i % ROW_RUNS);
 }
+
+// Returns the (row, k) within the tile of this invocation's run f.
+uvec2 run_coordinates(uint f) {
+    uvec2 at = row_and_run(LANE) * uvec2(1, RUN_FRAGMENTS * FRAGMENT) + uvec2(f * (GROUP_SIZE / ROW_RUNS), 0);
+    return B_ALONG_K ? at : at.yx;
+}
+
+// These return the start of the stored row that holds the run at `at` in the step from k on, and the run's
+// group and place in that. Past k_end the last row is repeated, and meets zeros of a.
+uint run_row(uvec2 at, uint k) {
+    return B_ALONG_K ? b_row_start(tile_column + at.x).x : b_base + min(k + at.y, k_end - 1u) * push.b_row;
+}
+uint run_group(uvec2 at, uint k) { return (B_ALONG_K ? k : min(tile_column + at.x, push.n - 1u)) / 32u; }
+uint run_within(uvec2 at) { return B_ALONG_K ? at.y : at.x % 32u; }
 
 void fetch_step(uint k) {
     UNROLL for (uint f = 0; f < B_RUNS; f++) {
         uvec2 at = run_coordinates(f);
-        fetch_run(f, b_row_start(tile_column + at.x).x, min(k, k_end - TILE_K) / 32u, at.y);
+        fetch_run(f, run_row(at, k), run_group(at, min(k, k_end - TILE_K)), run_within(at));
     }
     fetch(k);
 }
@@ -74,7 +92,7 @@ void fetch_step(uint k) {
 void stage_b(uint k) {
     UNROLL for (uint f = 0; f < B_RUNS; f++) {
         uvec2 at = run_coordinates(f);
-        Run run = decode_run(f, k / 32u, at.y);
+        Run run = decode_run(f, run_group(at, k), run_within(at));
         mat4 weights = dequantize(run.quants, run.scale_and_offset, FORMAT);
         tiles[b_index(at)] = uvec4(halves(weights[0]), halves(weights[1]));
         if (RUN_FRAGMENTS == 2u) tiles[b_index(at) + 1u] = uvec4(halves(weights[2]), halves(weights[3]));

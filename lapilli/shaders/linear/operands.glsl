@@ -11,7 +11,8 @@
 //
 // Grouped GEMM, as in ggml's mul_mat_id: with a `table`, each inner batch is one tile of TILE_M rows.
 // Its entry in the table holds an expert, which picks the batch of b, and then TILE_M rows of y.
-// Row i of y is computed from row i / PAIRS_PER_ROW of a. Spare tiles and rows are marked UNUSED.
+// Row i of y is computed from row i / PAIRS_PER_ROW of a, and has that row's scale.
+// Spare tiles and rows are marked UNUSED.
 layout(push_constant) uniform Push {
     uint first_group, m, n, k, k_per_split, inner_batches;
     uint a_offset, a_outer, a_inner, a_row, a_step;
@@ -142,7 +143,8 @@ void store_result(uint i, uint j, vec4 sums) {
     if (i < push.m && j < push.n) {
         uint row = y_row_of(i), offset = y_base + row * push.y_row + j * push.y_step;
         if (table_present && row == UNUSED) return;
-        store_with_epilogue(sums, offset, push.y_step, push.n - j, first_channel + i, BY_GROUP ? first_channel + j : j);
+        uint channel = table_present ? row / PAIRS_PER_ROW : first_channel + i;
+        store_with_epilogue(sums, offset, push.y_step, push.n - j, channel, BY_GROUP ? first_channel + j : j);
     }
 }
 

@@ -2,7 +2,9 @@
 // A workgroup stages TILE_K elements of each row of its tile, and an invocation accumulates ROWS rows
 // by COLUMN_VEC4S vec4s of results in registers. Each 64 invocations form an 8 x 8 block, so a
 // subgroup of any size reads few distinct words, and those from distinct banks.
-// With QUANTIZED, b is dequantised as it is fetched.
+// With QUANTIZED, b is dequantised as it is fetched. Unless it is then B_ALONG_K, it has a row for each
+// k, b_row apart, and each block of 4 x 4 is staged transposed: fragment (j, k) holds the four columns
+// around j of row k + j % 4.
 #version 450
 #include "include/common.glsl"
 #include "linear/operands.glsl"
@@ -17,12 +19,25 @@ vec4 load_a_fragment(uint start, uint k) { return load_a4(start, k); }
 #ifdef QUANTIZED
 #include "quantized/blocks.glsl"
 WEIGHT_WORDS(b)
-vec4 load_b_fragment(uint start, uint k) { return dequantize_run(Row(0u, FORMAT, start, push.k / 32u), k)[0]; }
+vec4 load_b_fragment(uint start, uint k);
 #else
 vec4 load_b_fragment(uint start, uint k) { return load_matrix_b4(start, k); }
 #endif
 vec4 load_image_fragment(uint offset) { return a_load4(offset, 1u, 4u); }
 #include "linear/staging.glsl"
+
+#ifdef QUANTIZED
+const bool B_TRANSPOSED = !B_ALONG_K;
+
+// Past k_end the last row is repeated, and meets zeros of a.
+vec4 load_b_fragment(uint start, uint k) {
+    if (!B_TRANSPOSED) return dequantize_run(Row(0u, FORMAT, start, push.k / 32u), k)[0];
+    uint j = LANE % TILE_N, row = min(k + j % 4u, k_end - 1u), column = min(tile_column + j, push.n - 1u) & ~3u;
+    return dequantize_run(Row(0u, FORMAT, b_base + row * push.b_row, push.n / 32u), column)[0];
+}
+#else
+const bool B_TRANSPOSED = false;
+#endif
 
 const uint THREADS_M = TILE_M / ROWS, THREADS_N = TILE_N / (4u * COLUMN_VEC4S);
 // The tiles are [k / 4][row]. Padding puts the 8 vec4s that are written or read together into 8
@@ -69,7 +84,8 @@ void main() {
                 vec4 column = b_tile[d * B_PITCH + j % 4u * STRIP + j / 4u * THREADS_N + thread_n];
                 UNROLL for (uint i = 0; i < ROWS; i++) {
                     uint s = i * COLUMN_VEC4S + j / 4u;
-                    sums[s][j % 4u] = add_dot(sums[s][j % 4u], rows[i], column);
+                    if (B_TRANSPOSED) sums[s] = fma(vec4(rows[i][j % 4u]), column, sums[s]);
+                    else sums[s][j % 4u] = add_dot(sums[s][j % 4u], rows[i], column);
                 }
             }
         }

@@ -17,6 +17,7 @@ const uint THREADS_N = TILE_N / 4u, ROWS = TILE_M * THREADS_N / GROUP_SIZE;
 const uint STAGED_ROWS = GROUP_SIZE / ROW_RUNS;  // that the workgroup stages at once
 const uint A_RUNS = TILE_M / STAGED_ROWS, B_RUNS = TILE_N / STAGED_ROWS;
 const uint GROUP_WORDS = 12, SCALE_WORD = 8;  // a group of a, as to_bytes.comp lays it out
+#define B_ROW_GROUPS (push.k / 32u)
 #include "quantized/prefetch.glsl"
 
 // Both are [run][row], with a's rows and then b's. Their padding puts the 128 bytes that neighbouring

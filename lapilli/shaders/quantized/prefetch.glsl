@@ -6,7 +6,7 @@
 // is dropped. The second is handed those words. Once a compiler has inlined both, every index below is
 // a constant, the first call is only its loads, and the second only its arithmetic.
 //
-// The kernel defines B_RUNS, the number of runs that an invocation holds.
+// The kernel defines B_RUNS, the number of runs that an invocation holds, and B_ROW_GROUPS, of a row of b.
 const uint MOST_WORDS = 6, MOST_VECTORS = 3;  // calls of weight_word and weight_run, for a run of any format
 uint fetched_words[B_RUNS * MOST_WORDS];
 uvec4 fetched_vectors[B_RUNS * MOST_VECTORS];
@@ -29,7 +29,7 @@ Run call_decoder(uint slot, uint row_start, uint group, uint within, bool fetche
     is_fetching = fetches;
     next_word = slot * MOST_WORDS;
     next_vector = slot * MOST_VECTORS;
-    Row row = Row(0u, FORMAT, row_start, push.k / 32u);
+    Row row = Row(0u, FORMAT, row_start, B_ROW_GROUPS);
     uvec4 quants = load_quants(row, group, within);
     return Run(quants, load_scale_and_offset(row, group, within));
 }

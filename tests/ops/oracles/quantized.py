@@ -87,6 +87,9 @@ ORACLES = {
     "dequantize": _unpacked,
     "quantized_embedding": lambda format, at, words, width: _unpacked(format, words, width)[at],
     "quantized_linear": _linear,
+    "quantized_linear_backward": lambda format, grad, words, width, **_: (
+        grad @ _unpacked(format, words, width)
+    ),
     "fused_projections_three": _three,
     "fused_projections_three_rounded": _three_rounded,
     "fused_projections_gated_rounded": _gated_rounded,
