@@ -87,9 +87,8 @@ class _Sampler(NamedTuple):
 
 
 def gains_from_running_ahead(engine: Engine) -> bool:
-    """A software driver shares the host's cores, and Kompute runs nothing in the background."""
-    binding, device = engine.core.runtime.binding, engine.device
-    return binding.name == "direct" and not (device.is_software or device.is_emulated)
+    """The device must work while the host does, and not on the host's own cores."""
+    return engine.core.runtime.binding.runs_in_background and not engine.device.is_software
 
 
 def edits_capacity(vocab_size: int, rows: int) -> int:

@@ -73,6 +73,7 @@ class BoundDispatch(NamedTuple):
     cost: float = 0.0
     timing: Timing | None = None
     origin: DispatchOrigin | None = None
+    source: str = ""  # in a profile, its file and line within a captured function
 
 
 Stages = Sequence[Sequence[BoundDispatch]]
@@ -84,6 +85,8 @@ class Binding(Protocol):
 
     name: str
     device: Device
+    runs_in_background: bool  # whether the device works on while the host does something else
+    has_clock: bool  # whether it fills in a dispatch's `Timing`
     submissions: int  # how many times work went to the device's queue
 
     def allocate(self, size: int, *, host: bool = False) -> Buffer:

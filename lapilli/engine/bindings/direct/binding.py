@@ -44,6 +44,7 @@ def _keeps_matrices_cached(device: Device) -> bool:
 
 class DirectBinding:
     name = "direct"
+    runs_in_background = True
 
     def __init__(self, device: Device) -> None:
         self.submissions = 0
@@ -66,6 +67,7 @@ class DirectBinding:
             context.close()
             raise
         self.device = device.without([] if self._memory.mapped else ["unified_memory"])
+        self.has_clock = "timestamps" in device.features
         self._ring: Buffer | None = None
         self._ring_used = 0
         self._fences: list[Any] = []

@@ -98,6 +98,7 @@ class EmulatedBinding:
     """
 
     name = "emulated"
+    runs_in_background = has_clock = False
 
     def __init__(self, device: Device) -> None:
         self.device = device

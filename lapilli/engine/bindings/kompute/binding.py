@@ -53,6 +53,8 @@ class _Submission(NamedTuple):
 
 class KomputeBinding:
     name = "kompute"
+    runs_in_background = False
+    has_clock = True  # the host's
 
     def __init__(self, device: Device, transfer_kernel: PipelineSource) -> None:
         self._kp = managers.import_kp()
