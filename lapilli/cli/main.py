@@ -28,6 +28,7 @@ COMMANDS = {
     "run": "run an ONNX model",
     "bench": "measure ops against the device's limits",
     "tune": "find the fastest kernels for this device",
+    "profile": "run a script, and say which of its lines cost what on the device",
     "trace": "show, check, replay, compare, reduce, export or view traces",
 }
 _INTERRUPTED = 130

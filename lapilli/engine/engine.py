@@ -44,6 +44,8 @@ class Engine:
         self._runtime = self.core.runtime
         weakref.finalize(self, self._runtime.close).atexit = False
         self.core.global_observers = tuple(upper_layers.observers(self))
+        if settings.text("PROFILE"):
+            upper_layers.profile(self.core)
         if found.is_emulated:  # its times mean nothing, so no tuning applies
             self.core.planner.pose(self._runtime.target)
         # On an emulated card the check would only hide a faulty kernel behind another one.

@@ -23,6 +23,7 @@ _MODULES = {
     "from_blocks": "ops.quantized.weights",
     "note_upload": "graph.tape",
     "observers": "trace.trace",
+    "profile": "profiling.engines",
     "record": "trace.trace",
     "Verifier": "conformance.first_use",
 }

@@ -239,6 +239,8 @@ def _captured(segment: Segment, walker: Callable[..., Interpreter]) -> Callable[
         downloads = dict(zip(segment.downloads, data[len(segment.inputs) :], strict=True))
         return walker(scope, inputs, downloads).run(segment.nodes, segment.outputs)
 
+    if segment.number:  # a profile tells these apart, since their shapes may depend on values
+        model.__name__ = f"model, segment {segment.number + 1}"
     return capture(model)
 
 

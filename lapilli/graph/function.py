@@ -3,16 +3,19 @@
 import functools
 import inspect
 import threading
+import time
 import types
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
+from lapilli.base import settings
 from lapilli.base.errors import DTypeError
 from lapilli.base.lru import Lru
 from lapilli.engine.call import diversion
 from lapilli.engine.matrix import Matrix
-from lapilli.graph import trees
+from lapilli.engine.runtime.monitor import Cause, OnCall, Recording
+from lapilli.graph import causes, trees
 from lapilli.graph.guards import Guard
 from lapilli.graph.names import History
 from lapilli.graph.program import Program
@@ -48,6 +51,7 @@ class _Entry(NamedTuple):
     guard: Guard
     depends_on_strides: bool
     is_settled: bool  # if not, the next call records again; see `Recorder.settle`
+    on_call: OnCall | None = None  # in a profile
 
 
 class _Programs:
@@ -55,7 +59,7 @@ class _Programs:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._entries: Lru[Hashable, _Entry] = Lru(KEPT_PROGRAMS)
+        self._entries: Lru[tuple[Hashable, Hashable], _Entry] = Lru(KEPT_PROGRAMS)
         self._history = History()
         self._lock = threading.RLock()
         self._recording = threading.RLock()  # so that threads that start together record once
@@ -74,8 +78,12 @@ class _Programs:
             entry = self._entry((key, strides), function, arguments)
         if entry.program is not None and not entry.program.can_take(matrices):
             entry.guard.undo_changes()
+            if entry.on_call:
+                entry.on_call(None)
             return trees.mapped(function(*arguments[0], **arguments[1]), _fresh)
         entry.guard.keep_changes()
+        if entry.on_call and entry.program:
+            entry.on_call(entry.program.copied_bytes(matrices))
         results = entry.program.run(matrices) if entry.program else []
         if type(entry.returned) is ResultIndex:
             return results[0]
@@ -93,16 +101,37 @@ class _Programs:
             entry = self._find(key, function, arguments)
             if entry is not None and entry.is_settled:
                 return entry
+            cause = self._cause(key, function, arguments) if settings.text("PROFILE") else None
+            start = time.perf_counter()
             with self._lock:  # a stale program keeps its old weights alive
                 stale = {old for old, each in self._entries.items() if each.guard.is_stale}
                 self._entries.discard(stale.__contains__)
             recorder = Recorder(self._name, keep_strides=key[1] is not None)
             entry = self._record(recorder, function, arguments, is_repeat=entry is not None)
+            monitor = entry.program and entry.program.engine.core.runtime.monitor
+            if cause and monitor:
+                seconds = time.perf_counter() - start
+                hashed = entry.guard.names.hashed((function, arguments))
+                recording = Recording(self._name, self, cause, seconds, hashed)
+                entry = entry._replace(on_call=monitor.recorded(recording))
             with self._lock:
                 return self._entries.put(key, entry)
 
+    def _cause(
+        self, key: tuple[Hashable, Hashable], function: Callable[..., Any], arguments: Arguments
+    ) -> Cause:
+        """Say why a call has found no program."""
+        with self._lock:
+            entries = dict(self._entries.items())
+        if (entry := entries.get(key)) is None:
+            return causes.new_arguments(function, key[0], [known for known, _ in entries])
+        if entry.guard.is_stale:
+            return causes.MODULE
+        name = entry.guard.names.changed((function, arguments))
+        return causes.changed_name(name) if name or entry.is_settled else causes.SETTLING
+
     def _find(
-        self, key: Hashable, function: Callable[..., Any], arguments: Arguments
+        self, key: tuple[Hashable, Hashable], function: Callable[..., Any], arguments: Arguments
     ) -> _Entry | None:
         with self._lock:
             entry = self._entries.get(key)

@@ -153,16 +153,48 @@ class Names:
         return result
 
     def are_unchanged(self, roots: Roots) -> bool:
+        return self._first_change({0: roots}) is None
+
+    def changed(self, roots: Roots) -> str | None:
+        """Return the name that leads to the first value that has changed, if one has."""
+        values = {0: roots}
+        number = self._first_change(values)
+        return None if number is None else self._name(number, values)
+
+    def hashed(self, roots: Roots) -> dict[str, int]:
+        """Return the size of each array, buffer and table that every call hashes, by its name."""
         values: dict[int, Any] = {0: roots}
+        self._first_change(values)
+        sizes = collections.Counter[str]()
+        for number, _, expected in self._steps:
+            if expected is not None and (nbytes := _hashed_bytes(values.get(number))):
+                sizes[self._name(number, values)] += nbytes
+        return sizes
+
+    def _name(self, number: int, values: dict[int, Any]) -> str:
+        """Spell a step's value as the code does, such as `config.rate`. Items are left out."""
+        steps, names = {each: step for each, step, _ in self._steps}, list[str]()
+        while number:
+            number, read, key = steps[number]
+            if read is _global:
+                return ".".join([str(key), *names])
+            if read is _cell:
+                return ".".join([values[number].__code__.co_freevars[key], *names])
+            if read in (getattr, _attribute) and not str(key).startswith("__"):
+                names.insert(0, str(key))
+        return ".".join(names) or "a default or an argument's item"
+
+    def _first_change(self, values: dict[int, Any]) -> int | None:
+        """Take the steps, and add their values. Return the number of the first that has changed."""
         for number, (source, read, key), expected in self._steps:
             try:
                 values[number] = value = read(values[source], key)
             except (AttributeError, LookupError, ReferenceError, TypeError, ValueError):
-                return False
+                return number
             state = expected.left if type(expected) is _OwnChange else expected
             if state is not None and state_of(value) != state:
-                return False
-        return True
+                return number
+        return None
 
     def _expected(
         self, number: int, before: State | None, after: State | None
@@ -329,6 +361,21 @@ def state_of(value: Any) -> State:
     if hasattr(kind, "tolist") and hasattr(kind, "shape"):  # NumPy's, PyTorch's or another's array
         return "data", _digest(value)
     return "object", (_identity(value), _buffer_digest(value))
+
+
+def _hashed_bytes(value: Any) -> int:
+    """Return about how many bytes `state_of` hashes for a value."""
+    if type(value) is _Items:
+        return 0 if state_of(value) == _ITEMS else len(marshal.dumps(list(value), 2))
+    if type(value) is Matrix or issubclass(type(value), (*_SCALARS, *_CONTAINERS)):
+        return 0
+    if hasattr(type(value), "tolist") and hasattr(type(value), "nbytes"):
+        return int(value.nbytes)
+    try:
+        with memoryview(value) as view:
+            return view.nbytes
+    except (BufferError, TypeError, ValueError):
+        return 0
 
 
 def _buffer_digest(value: Any) -> bytes | None:

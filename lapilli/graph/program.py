@@ -1,7 +1,8 @@
 """A graph made ready to replay: lowered, placed in the arena, and recorded for the device."""
 
+import collections
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from lapilli.base.errors import LapilliError, OutOfMemoryError
 from lapilli.base.interrupts import Uninterrupted
 from lapilli.base.lru import Lru
 from lapilli.engine.bindings.protocol import BoundDispatch, Region
-from lapilli.engine.core import SharedSeed, require_values
+from lapilli.engine.core import SharedSeed, caller, require_values
 from lapilli.engine.engine import Engine
 from lapilli.engine.layout import Layout
 from lapilli.engine.lowering.recipe import Recipe
@@ -60,6 +61,7 @@ class Program:
         self._graph = graph
         self._core = graph.engine.core
         self._runtime = self._core.runtime
+        self._recorded_at = caller()
         used, overwritten = graph.used(), graph.overwritten()
         self._read_arguments = [i for i, value in enumerate(graph.arguments) if value.block in used]
         self._written_arguments = [
@@ -114,6 +116,13 @@ class Program:
                 self._generation = -1
                 self._arena.leave(self)
                 raise
+
+    def copied_bytes(self, arguments: Sequence[Matrix]) -> dict[int, int]:
+        """Return the bytes of the arguments that a replay copies in and back, by storage id."""
+        sizes = collections.Counter[int]()
+        for index in self._read_arguments + self._written_arguments:
+            sizes[arguments[index].storage.id] += arguments[index].nbytes
+        return sizes
 
     def footprint(self) -> Footprint:
         lives = memory.lives(self._moments(self._slots))
@@ -219,9 +228,18 @@ class Program:
             if draws or reports:
                 self._segments.append(tuple(ops))
             else:
-                bound = [d for op in ops for d in op.bind(op.dispatches, self._region)]
+                bound = [d for op in ops for d in self._bind_op(op)]
                 self._segments.append(self._prepare(bound))
         self._generation = self._arena.generation
+
+    def _bind_op(
+        self, op: SlottedOp, scalars: Mapping[str, Any] | None = None, report: Region | None = None
+    ) -> list[BoundDispatch]:
+        bound = op.bind(op.dispatches, self._region, scalars, report)
+        # An op with no line inside the function has that of the first call, and not of this one.
+        if self._runtime.monitor is None or op.node.source == self._recorded_at:
+            return bound
+        return [dispatch._replace(source=op.node.source) for dispatch in bound]
 
     def _region(self, block: Block) -> Region | None:
         return block.storage.region if block.storage else self._regions.get(block)
@@ -238,7 +256,7 @@ class Program:
                 scalars = op.node.seeded_scalars(self.engine, seeds)
                 number = self._dependencies.report_of.get(op.node)
                 region = None if number is None else regions[number]
-                bound += op.bind(op.dispatches, self._region, scalars, region)
+                bound += self._bind_op(op, scalars, region)
             batches = self._prepare(bound)
             if not any(op.node.draws_seed for op in ops):
                 self._batches.put((ops, *regions), batches)

@@ -14,6 +14,7 @@ import lapilli as lp
 from lapilli.engine import dtypes
 from lapilli.engine.dtypes import FLOATS
 from lapilli.engine.engine import check_engine
+from lapilli.profiling import process
 from lapilli.torch import origins, whole
 from lapilli.torch.decompositions import decompositions
 from lapilli.torch.graph import Graph, base_of
@@ -75,7 +76,22 @@ def backend(
     )
     with whole.kept():
         run: Callable[..., Any] = through_aot(module, example_inputs)
-    return run
+    return _counting_breaks(module, run) if process.current() else run
+
+
+def _counting_breaks(module: GraphModule, run: Callable[..., Any]) -> Callable[..., Any]:
+    """If the graph ends at a graph break, tell the profile of each time that it does."""
+    end = getattr(module, "compile_subgraph_reason", None)
+    if end is None or not end.graph_break:
+        return run
+    stack = [f"{frame.filename}:{frame.lineno}" for frame in end.user_stack]
+
+    def counted(*arguments: Any) -> Any:
+        if profile := process.current():
+            profile.note_graph_break(stack, end.reason)
+        return run(*arguments)
+
+    return counted
 
 
 def _lasting_inputs() -> Sequence[int]:

@@ -18,6 +18,7 @@ from lapilli.engine.dtypes import FLOAT32, FLOATS, DType
 from lapilli.frontend.graph import Segment
 from lapilli.frontend.interpreter import Interpreter, Program, Results, Run, with_types
 from lapilli.frontend.values import OVERFLOW, cast
+from lapilli.profiling import process
 from lapilli.torch import doubles, origins, tensors
 from lapilli.torch.graph import WHERE, Graph, Node, Value
 from lapilli.torch.weights import Programs, Weights, is_resident
@@ -90,6 +91,12 @@ class CompiledGraph:
         earlier = core.runtime.reports.launched()
         ahead = queue() if likely_unchanged and not core.observers else None
         changed = self._weights_changed = weights.refresh()
+        if core.runtime.monitor and (profile := process.current()):
+            is_inference = weights.seem_unchanged and not (
+                self._graph.saves or self._graph.backward
+            )
+            nbytes = sum(tensor.nbytes for tensor, _ in sources.values()) if is_inference else 0
+            profile.note_weight_check(nbytes, found_change=changed)
         if ahead is not None and not changed:
             return ahead
         # A bad index that stale weights led to is nobody's fault.

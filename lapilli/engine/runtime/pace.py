@@ -22,6 +22,7 @@ class Pace:
         self._speeds: deque[float] = deque(maxlen=8)
         self._first_pending = self._most_pending = _FIRST_PENDING if adapts else MOST_PENDING
         self._cost = self._blocked = self._start = 0.0  # since the card was last idle
+        self.on_blocked: Callable[[float], None] | None = None
 
     def is_due(self, cost: float, pending: int, *, replayed: bool) -> bool:
         """While the card may be idle, each submission is twice as long as the one before."""
@@ -40,7 +41,10 @@ class Pace:
     def blocked(self) -> Iterator[None]:
         start = self._clock()
         yield
-        self._blocked += self._clock() - start
+        seconds = self._clock() - start
+        self._blocked += seconds
+        if self.on_blocked is not None:
+            self.on_blocked(seconds)
 
     def finished(self) -> None:
         """The card is idle. It took no longer than this, so the speed is never overstated."""

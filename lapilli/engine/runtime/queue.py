@@ -10,6 +10,7 @@ from lapilli.base.errors import DeviceError, OutOfMemoryError
 from lapilli.base.interrupts import Uninterrupted
 from lapilli.engine.bindings.protocol import Binding, BoundDispatch, Buffer, Bytes
 from lapilli.engine.runtime import schedule
+from lapilli.engine.runtime.monitor import Monitor
 from lapilli.engine.runtime.pace import Pace
 
 _NAMED_OPS = 16
@@ -35,6 +36,7 @@ class Queue:
         self._names: deque[str] = deque(maxlen=_NAMED_OPS)
         self.idle = True
         self.lost: str | None = None
+        self.monitor: Monitor | None = None
 
     def prepare(
         self, dispatches: Sequence[BoundDispatch], *, whole: bool = False
@@ -46,16 +48,25 @@ class Queue:
         """
         free = whole and self._binding.device.is_software
         costs = [0.0 if free else dispatch.cost for dispatch in dispatches]
+        prepared = []
+        for run in schedule.runs(costs, self.pace.budget):
+            batch = self.record(dispatches[run])
+            if self.monitor is not None:
+                batch = self.monitor.prepared(batch, dispatches[run])
+            prepared.append(Prepared(batch, sum(costs[run])))
+        return prepared
+
+    def record(self, dispatches: Sequence[BoundDispatch]) -> Any:
+        """Return the binding's batch for some dispatches."""
         with self.guarded():
-            return [
-                Prepared(self._binding.prepare(schedule.stages(dispatches[run])), sum(costs[run]))
-                for run in schedule.runs(costs, self.pace.budget)
-            ]
+            return self._binding.prepare(schedule.stages(dispatches))
 
     def push(self, name: str, dispatches: Sequence[BoundDispatch]) -> None:
         """Queue one op's dispatches, all or none. Call `relieve` when its records are made."""
         if not dispatches:
             return
+        if self.monitor is not None:
+            dispatches = self.monitor.queued(dispatches)
         self.idle = False
         self._names.append(name)
         for dispatch in dispatches:
@@ -65,6 +76,9 @@ class Queue:
     def push_prepared(self, name: str, batches: Sequence[Prepared]) -> None:
         if not batches:
             return
+        if self.monitor is not None:
+            timed = self.monitor.replayed([each.batch for each in batches])
+            batches = list(map(Prepared, timed, [each.cost for each in batches]))
         self._seal()
         self.idle = False
         self._names.append(name)
@@ -101,6 +115,8 @@ class Queue:
             self.pace.finished()
             self._names.clear()
             self.idle = True
+            if self.monitor is not None:
+                self.monitor.waited(is_idle=True)
 
     def read(self, buffer: Buffer, offset: int, size: int) -> Bytes:
         """Bytes as all queued work leaves them. Their copy goes behind it, so there is one wait."""
@@ -112,7 +128,11 @@ class Queue:
 
     def _seal(self) -> None:
         if self._dispatches:
-            batches = self.prepare(self._dispatches)
+            dispatches, costs = self._dispatches, [each.cost for each in self._dispatches]
+            batches = [
+                Prepared(self.record(dispatches[run]), sum(costs[run]))
+                for run in schedule.runs(costs, self.pace.budget)
+            ]
             self._ready, self._dispatches = self._ready + batches, []
 
     @contextmanager

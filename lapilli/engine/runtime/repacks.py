@@ -13,6 +13,7 @@ from typing import NamedTuple
 from lapilli.base.errors import OutOfMemoryError
 from lapilli.engine.lowering.recipe import Extra
 from lapilli.engine.runtime.memory import Pool, Storage
+from lapilli.engine.runtime.monitor import Monitor
 
 _MOST_PER_STORAGE = 64
 _VERSION = operator.attrgetter("version")
@@ -50,6 +51,7 @@ class Repacks:
         # A WeakSet's callback is Python code, which would swallow a signal's exception.
         self._kept: set[weakref.ref[Repack]] = set()
         self.generation = 0  # rises when one is given up
+        self.monitor: Monitor | None = None
 
     def claim(self, claims: Sequence[Claim]) -> list[Repack | None]:
         """The repacks that one call or program uses together; None for each that has no room."""
@@ -72,7 +74,10 @@ class Repacks:
             in_the_way = other.part == extra.part or len(kept) >= _MOST_PER_STORAGE
             if other.storage is None or (in_the_way and other not in needed):
                 self._give_up(kept.pop(key))
-        if not self._pool.can_spare(extra.nbytes):
+        has_room = self._pool.can_spare(extra.nbytes)
+        if self.monitor is not None:
+            self.monitor.repacked((claim.key, claim.versions), extra.nbytes, has_room=has_room)
+        if not has_room:
             return None
         try:
             repack = kept[claim.key] = Repack(Storage(extra.nbytes, self._pool), extra.part)

@@ -28,6 +28,7 @@ from lapilli.engine.runtime.executable import Executable
 from lapilli.engine.runtime.features import usable_part
 from lapilli.engine.runtime.hints import keeping_denormals, without_unrolling
 from lapilli.engine.runtime.memory import MemoryUse, Pool, Storage
+from lapilli.engine.runtime.monitor import Monitor
 from lapilli.engine.runtime.origins import origins_of
 from lapilli.engine.runtime.queue import Queue
 from lapilli.engine.runtime.repacks import Claim, Repack, Repacks
@@ -65,6 +66,7 @@ class Runtime:
         self.device = self.binding.device
         self.target = self.target_for(self.device)
         self.unusable: str | None = None
+        self.monitor: Monitor | None = None
         self.writes = 0  # counts writes to existing storages, so that one look shows any change
         self._executables: weakref.WeakKeyDictionary[Recipe, Executable] = (
             weakref.WeakKeyDictionary()
@@ -92,6 +94,11 @@ class Runtime:
     @property
     def is_usable(self) -> bool:
         return not (self.unusable or self.queue.lost)
+
+    def report_to(self, monitor: Monitor) -> None:
+        """Tell the monitor of all that happens. No work may have been prepared before."""
+        self.monitor = self.queue.monitor = self.repacks.monitor = monitor
+        self.queue.pace.on_blocked = monitor.blocked
 
     def target_for(self, device: Device) -> Target:
         target = Target.of(device)
@@ -126,8 +133,7 @@ class Runtime:
         else:
             storage = self.allocate(array.nbytes, op, idle=True)
         if storage.region is not None:
-            with self.queue.guarded():
-                self.binding.upload(storage.region.buffer, array.reshape(-1).view(np.uint8))
+            self._write(storage, array)
         return storage
 
     def overwrite(self, storage: Storage, array: Array, op: str, *, waits: bool = True) -> None:
@@ -136,13 +142,11 @@ class Runtime:
         A caller that knows that no unfinished work uses the storage need not wait.
         """
         self.check_usable(op)
-        assert storage.region is not None
         assert array.nbytes <= storage.nbytes
         if waits:
             self.queue.wait()
         self.note_write(storage)
-        with self.queue.guarded():
-            self.binding.upload(storage.region.buffer, array.reshape(-1).view(np.uint8))
+        self._write(storage, array)
 
     def download(self, storage: Storage, layout: Layout) -> Array:
         """A view's values, unless they rest on a fault that a kernel reported."""
@@ -165,6 +169,9 @@ class Runtime:
         with self.queue.guarded(), self.queue.pace.blocked():
             data = self.binding.download(buffer, offset, storage.nbytes, milestone.submissions)
             self.reports.collect_early(milestone.reports, milestone.submissions)
+        if self.monitor is not None:
+            self.monitor.waited(is_idle=False)
+            self.monitor.read(storage, data)
         if storage.marks:
             raise_first(reports_of(storage, Extent(0, storage.nbytes, is_dense=True)))
         return data
@@ -175,7 +182,10 @@ class Runtime:
         if storage.region is None or low == high:
             return np.empty(0, layout.dtype)
         buffer, offset, _ = storage.region
-        return self.queue.read(buffer, offset + low, high - low).view(layout.dtype)
+        data = self.queue.read(buffer, offset + low, high - low)
+        if self.monitor is not None:
+            self.monitor.read(storage, data)
+        return data.view(layout.dtype)
 
     def wait(self) -> None:
         self.queue.wait()
@@ -223,7 +233,7 @@ class Runtime:
         sources = dict.fromkeys(self.source(d) for d in dispatches if self._modules.get(d.variant))
         if missing := [source for source in sources if self._pipelines.get(source) is None]:
             for source, pipeline in self.binding.pipelines(missing).items():
-                self._unused.add(id(self._pipelines.put(source, pipeline)))
+                self._keep_pipeline(source, pipeline)
 
     def executable(self, recipe: Recipe) -> Executable:
         executable = self._executables.get(recipe)
@@ -281,12 +291,25 @@ class Runtime:
 
     def close(self) -> None:
         with self.lock:
-            if self.unusable is None:
+            if self.unusable is not None:
+                return
+            try:
+                if self.monitor is not None:
+                    self.monitor.closing()
+            finally:
                 with Uninterrupted():
                     self.unusable = "the engine is closed; make a new Engine"
                     self.pool.close()
                     self.host_pool.close()
                     self.binding.close()
+
+    def _write(self, storage: Storage, array: Array) -> None:
+        assert storage.region is not None
+        data = array.reshape(-1).view(np.uint8)
+        with self.queue.guarded():
+            self.binding.upload(storage.region.buffer, data)
+        if self.monitor is not None:
+            self.monitor.uploaded(storage, data)
 
     def _settle(self) -> None:
         self.pool.settle()
@@ -302,9 +325,14 @@ class Runtime:
 
     def _pipeline(self, source: PipelineSource) -> Any:
         if (pipeline := self._pipelines.get(source)) is None:
-            pipeline = self._pipelines.put(source, self.binding.pipeline(source))
-            self._unused.add(id(pipeline))
+            pipeline = self.binding.pipeline(source)
+            self._keep_pipeline(source, pipeline)
         return pipeline
+
+    def _keep_pipeline(self, source: PipelineSource, pipeline: Any) -> None:
+        self._unused.add(id(self._pipelines.put(source, pipeline)))
+        if self.monitor is not None:
+            self.monitor.built(pipeline)
 
     def _hold_repacks(
         self, executable: Executable, held: list[Storage | None], op: str

@@ -1,0 +1,99 @@
+"""`lapilli profile`. The script runs in a Python of its own, whose engines save their counts."""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import msgspec
+
+from lapilli import ArgumentError, Device, DeviceError, devices
+from lapilli.base.files import replacing
+from lapilli.cli.common import add_json_option, say
+from lapilli.profiling import process, report, traps
+from lapilli.profiling.counts import Profile
+
+_KILLED_BY = 128  # plus the signal's number, as a shell reports it
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [-h] [--json] [-o FILE] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+    add = parser.add_argument
+    add("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
+    add("-o", "--output", type=Path, metavar="FILE", help="write the report to this file")
+    add("words", nargs=argparse.REMAINDER, metavar="SCRIPT", help="and all of its own arguments")
+    add_json_option(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
+    if not words:
+        raise ArgumentError("profile: name a script, as in `lapilli profile train.py`")
+    if not arguments.is_module:
+        script = Path(words[0])
+        script.stat()  # for its error
+        if arguments.output and arguments.output.exists() and arguments.output.samefile(script):
+            raise ArgumentError(f"profile: --output {arguments.output} is the script itself")
+    command = [sys.executable, "-m" if arguments.is_module else "--", *words]
+    with ExitStack() as stack:
+        # A file that cannot be written is refused now, and not after a long run.
+        output = arguments.output and stack.enter_context(replacing(arguments.output))
+        folder = stack.enter_context(
+            tempfile.TemporaryDirectory(prefix="lapilli-profile-", ignore_cleanup_errors=True)
+        )
+        start = time.monotonic()
+        status = _run_script(command, folder, keeps_stdout=bool(output) or not arguments.json)
+        seconds, profile = time.monotonic() - start, process.load(Path(folder))
+        if any(use.type == "cpu" for use in profile.devices):
+            profile.advice[:0] = traps.of_devices(profile.devices, _devices())
+        text = _json(profile, seconds, status) if arguments.json else report.text(profile, seconds)
+        if output:
+            output.write(f"{text}\n".encode())
+        elif arguments.json:
+            print(text)
+        else:
+            say(f"\n{text}")
+    return status
+
+
+def _run_script(command: Sequence[str], folder: str, *, keeps_stdout: bool) -> int:
+    """Run the script to its end, and return its exit status.
+
+    A terminal sends Ctrl-C to the script as well, so this process only has to outlive it.
+    """
+    environment = os.environ | {"LAPILLI_PROFILE": folder}
+    with ExitStack() as stack:
+        if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # which the script inherits
+            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, _ignore))
+        script = subprocess.Popen(
+            command, env=environment, stdout=None if keeps_stdout else 2, close_fds=False
+        )
+        handler = signal.signal(signal.SIGTERM, lambda *_: script.terminate())
+        stack.callback(signal.signal, signal.SIGTERM, handler)
+        status = script.wait()
+    return status if status >= 0 else _KILLED_BY - status
+
+
+def _ignore(*_: object) -> None:
+    pass
+
+
+def _devices() -> list[Device]:
+    try:
+        return devices()
+    except DeviceError:  # the script may have set up a driver for itself
+        return []
+
+
+def _json(profile: Profile, seconds: float, status: int) -> str:
+    document = {"exit_status": status, "seconds": seconds, **msgspec.to_builtins(profile)}
+    for entry, advice in zip(document["advice"], profile.advice, strict=True):
+        entry["text"] = report.sentence(advice)
+    return json.dumps(document | {"notes": report.notes(profile)}, indent=2, allow_nan=False)

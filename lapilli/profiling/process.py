@@ -1,0 +1,116 @@
+"""The profile of this process, which it saves in the folder that LAPILLI_PROFILE names."""
+
+import os
+import threading
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from lapilli.base import settings
+from lapilli.base.files import replacing
+from lapilli.engine.runtime.monitor import OnCall, Recording
+from lapilli.profiling import traps
+from lapilli.profiling.counts import Advice, DeviceUse, Line, Profile, merged
+from lapilli.profiling.evidence import CapturedCalls, Evidence
+from lapilli.profiling.sites import Place, Site, current_site, place_of
+
+_SAVE_SECONDS = 1.0  # so that a process that is killed leaves most of its profile
+_MADE_ANEW = "the captured function is a new one"
+
+
+class ProcessProfile:
+    """The counts of all engines and threads. Whoever changes them holds `lock`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.lock = threading.RLock()
+        self.devices: dict[tuple[str, str], DeviceUse] = {}
+        self.evidence: dict[Site, Evidence] = defaultdict(Evidence)
+        self.advice: dict[str, Advice] = {}  # on the engines, by trap
+        self._lines: dict[Place, Line] = {}
+        self._weights_change_unseen = False
+        self._file = folder / f"{uuid.uuid4().hex}.json"
+        self._saved_at = time.monotonic()
+
+    def line(self, place: Place) -> Line:
+        if place not in self._lines:
+            self._lines[place] = Line(*place)
+        return self._lines[place]
+
+    def note_recording(self, recording: Recording) -> OnCall:
+        site, function, hashed = current_site(), recording.function, recording.hashed
+        with self.lock:
+            line = self.line(site.place)
+            line.captures += 1
+            is_anew = self._calls(site, function).note_recording(recording)
+            if is_anew or recording.cause.kind != "first":
+                again = line.recapture(function, _MADE_ANEW if is_anew else recording.cause.reason)
+                again.count += 1
+                again.seconds += recording.seconds
+
+        def on_call(copied: Mapping[int, int] | None) -> None:
+            with self.lock:
+                self._calls(current_site(), function).note_call(copied, hashed)
+
+        return on_call
+
+    def note_graph_break(self, stack: Sequence[str], reason: str) -> None:
+        """A compiled graph has run up to a break. `stack` leads there, from the outermost line."""
+        site = current_site()
+        place = next(filter(None, map(place_of, reversed(stack))), site.place)
+        with self.lock:
+            self.evidence[Site(place, site.via)].graph_breaks[reason.strip().split("\n")[0]] += 1
+
+    def note_weight_check(self, nbytes: int, *, found_change: bool) -> None:
+        """A compiled graph has hashed its weights. `nbytes` is 0 unless this was inference."""
+        with self.lock:
+            self._weights_change_unseen |= found_change
+            if nbytes:
+                self.evidence[current_site()].weight_checks.add(nbytes)
+
+    def save_if_due(self) -> None:
+        if time.monotonic() - self._saved_at >= _SAVE_SECONDS:
+            self.save()
+
+    def save(self) -> None:
+        with self.lock:
+            self._saved_at = time.monotonic()
+            advice = [
+                each
+                for site, evidence in list(self.evidence.items())
+                for each in traps.of_line(site, evidence)
+                if not (each.trap == traps.WEIGHT_CHECK and self._weights_change_unseen)
+            ]
+            profile = Profile(
+                [*self.devices.values()], [*self._lines.values()], [*self.advice.values(), *advice]
+            )
+            # The folder is gone if this process has outlived the script.
+            with suppress(FileNotFoundError), replacing(self._file) as file:
+                file.write(msgspec.json.encode(profile))
+
+    def _calls(self, site: Site, function: str) -> CapturedCalls:
+        captured = self.evidence[site].captured
+        if function not in captured:
+            captured[function] = CapturedCalls()
+        return captured[function]
+
+
+_profiles: dict[tuple[int, str], ProcessProfile] = {}  # a forked child starts its own
+
+
+def current() -> ProcessProfile | None:
+    """Return this process's profile, or None if it is not being profiled."""
+    if (folder := settings.text("PROFILE")) is None:
+        return None
+    key = os.getpid(), folder
+    return _profiles.get(key) or _profiles.setdefault(key, ProcessProfile(Path(folder)))
+
+
+def load(folder: Path) -> Profile:
+    """Add up what all processes have saved in a folder."""
+    files = sorted(folder.glob("*.json"))
+    return merged(msgspec.json.decode(file.read_bytes(), type=Profile) for file in files)
