@@ -1,12 +1,18 @@
 import json
+import math
+from dataclasses import replace
 
 import numpy as np
+import onnx.parser
 import pytest
 
 import lapilli as lp
 from lapilli import ops
 from lapilli.cli.main import main
 from lapilli.models import TextGenerator
+from lapilli.onnx import InferenceSession
+from lapilli.trace.analysis import effects
+from lapilli.trace.format.records import Log
 from tests.models import decoders
 from tests.trace import programs
 from tests.trace.programs import random
@@ -74,6 +80,131 @@ def test_the_op_that_adds_the_error_is_ranked_above_those_that_inherit_it(
     assert report.rows[-1].error > first.error
 
 
+def relative(changed, plain):
+    return np.linalg.norm(changed - plain) / np.linalg.norm(plain)
+
+
+def runs(engine, program, errors):
+    """A plain run, and one in which `spoil(name, x)` scales x by 1 plus the error of that name."""
+
+    def run(chosen):
+        def spoil(name, x):
+            with engine.scope(name):
+                return x * (1.0 + chosen.get(name, 0.0))
+
+        with engine.record() as trace:
+            program(spoil, engine.matrix(random(8, 32)))
+        return trace
+
+    return run({}), run(errors)
+
+
+def test_ops_are_ranked_by_their_effect_on_the_results(one_engine):
+    def program(spoil, x):
+        amplified = (spoil("amplified", x + 100.0) - 100.0) * 2.0
+        return amplified + spoil("near zero", x * 1e-6) + spoil("plain", x)
+
+    errors = {"amplified": 1e-3, "near zero": 0.5, "plain": 1e-2}
+    a, b = runs(one_engine, program, errors)
+    report = a.drift(b)
+    rows = {row.scope: row for row in report.rows}
+    assert [row.scope for row in report.ranked[:2]] == ["amplified", "plain"]
+    assert report.worst.scope == report.document()["worst"]["scope"] == "amplified"
+    assert rows["near zero"].added == pytest.approx(0.5)
+    assert rows["near zero"].effect < 1e-6
+    for name in ("amplified", "plain"):
+        alone = map(programs.result, runs(one_engine, program, {name: errors[name]})[::-1])
+        assert rows[name].measured
+        assert rows[name].effect == pytest.approx(relative(*alone), rel=1e-3)
+
+
+def test_a_long_run_estimates_most_effects_and_measures_the_largest(one_engine, monkeypatch):
+    weight = one_engine.matrix(random(256, 32, seed=1) / 6)
+
+    def program(spoil, x):
+        for number in range(14):
+            branch = spoil(f"{number}", ops.tanh(ops.linear(x, weight)[:, :32]))
+            x = x + branch * (1.0 if number == 2 else 0.05)
+
+    a, b = runs(one_engine, program, {f"{n}": 0.002 if n == 2 else 0.01 for n in range(14)})
+    exact = a.drift(b).ranked[:14]
+    assert all(row.measured for row in exact)
+    monkeypatch.setattr(effects, "_BUDGET_FLOPS", 0)
+    report = a.drift(b)
+    rows = {row.op.index: row for row in report.rows}
+    alone = runs(one_engine, program, {"2": 0.002})[::-1]
+    assert (report.worst.scope, report.ranked[0].measured) == ("2", True)
+    assert report.ranked[0].effect == pytest.approx(relative(*map(programs.result, alone)), 1e-2)
+    assert "~" in str(report)
+    for row in exact:
+        assert 0.5 < rows[row.op.index].effect / row.effect < 2
+
+
+def test_an_infinity_is_blamed_only_if_it_reaches_a_result(one_engine):
+    def run(dtype, size):
+        keep, x = one_engine.matrix([1, 1, 1, 0], dtype), one_engine.matrix([1, 2, 3, size], dtype)
+        with one_engine.record() as trace:
+            ops.softmax(x + (1 - keep) * -60000.0 * 2.0) + ops.exp(x)
+        return trace
+
+    masked = run("float32", 4).drift(run("float16", 4))
+    assert [(row.added, row.effect) for row in masked.rows if row.op.index == 2] == [(math.inf, 0)]
+    assert masked.ranked[0].effect < 1e-2
+    for a, b in (("float32", "float16"), ("float16", "float32")):
+        first = run(a, 20).drift(run(b, 20)).ranked[0]
+        assert (first.op.contract.name, first.effect) == ("exp", math.inf)
+
+
+def test_an_error_is_followed_through_a_write_in_place(one_engine):
+    def program(spoil, x):
+        cache = one_engine.zeros((64, 32))
+        cache[:8].assign(spoil("kept", x))
+        cache[4:12].assign(x)
+        return ops.exp(cache[:16])
+
+    a, b = runs(one_engine, program, {"kept": 0.01})
+    first = a.drift(b).ranked[0]
+    assert first.scope == "kept"
+    assert first.effect == pytest.approx(relative(programs.result(b), programs.result(a)), 1e-3)
+
+
+def test_an_effect_is_an_estimate_past_an_op_that_has_no_reference(one_engine):
+    def unknown(trace):
+        *rest, last = trace.ops
+        lowering = replace(last.lowering, contract=last.contract._replace(version=99))
+        return lp.Trace(Log(trace.machines, [*rest, replace(last, lowering=lowering)]))
+
+    a, b = map(unknown, runs(one_engine, lambda spoil, x: ops.exp(spoil("x", x)), {"x": 0.25}))
+    first, last = a.drift(b).rows
+    assert (first.effect, first.measured) == (pytest.approx(0.25), False)
+    assert math.isnan(last.effect)
+
+
+def test_onnx_nodes_are_paired_with_modules(one_engine):
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        net (float[8, 32] x, float[32, 32] w, float[32] b) => (float[8, 32] y) {
+            product = MatMul(x, w)
+            biased = Add(product, b)
+            y = Softmax(biased)
+        }""")
+    for node, module in zip(model.graph.node, ("dense", "dense", "act"), strict=True):
+        node.name = f"/model/layers.0/{module}/{node.op_type}"
+    x, weight, bias = random(8, 32), random(32, 32, seed=1) / 6, random(32, seed=2)
+    session = InferenceSession(model.SerializeToString(), engine=one_engine)
+    with one_engine.record() as exported:
+        session.run(None, {"x": x, "w": weight, "b": bias})
+    with one_engine.record() as ported:
+        with one_engine.scope("layers.0.dense"):
+            y = ops.linear(*map(one_engine.matrix, (x, weight.T * 1.01, bias)))
+        with one_engine.scope("layers.0.act"):
+            ops.softmax(y)
+    report = ported.drift(exported)
+    assert [row.scope for row in report.rows] == ["layers.0.dense", "layers.0.act"]
+    assert report.worst.scope == "layers.0.dense"
+    assert [row.layer for row in exported.drift(ported).layers] == ["model.layers.0"]
+
+
 def test_twins_are_told_apart_by_what_they_are_computed_from(one_engine):
     x = one_engine.matrix(random(8))
 
@@ -128,7 +259,7 @@ def test_diff_points_to_drift_which_prints_both_tables(one_engine, tmp_path, cap
     assert main(["trace", "diff", *paths]) == 1
     assert "lapilli trace drift" in capsys.readouterr().out
     assert main(["trace", "drift", *paths]) == 0
-    assert {"cosine", "adds", "layers.2"} <= set(capsys.readouterr().out.split())
+    assert {"cosine", "effect", "adds", "layers.2"} <= set(capsys.readouterr().out.split())
     assert main(["trace", "drift", *paths, "--json"]) == 0
     assert len(json.loads(capsys.readouterr().out)["rows"]) == 10
 

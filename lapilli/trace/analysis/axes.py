@@ -205,8 +205,12 @@ def confirmed_cut(
 def pieces(whole: Piece) -> Iterator[Piece]:
     if whole.size <= MOST_ELEMENTS:
         return iter([whole])
-    signature = whole.signature
-    return _halved(whole, [axis for axis in signature.independent() if _may_cut(signature, axis)])
+    return _halved(whole, separable(whole.signature))
+
+
+def separable(signature: Signature) -> list[Dimension]:
+    """The dimensions along which a call's parts can be computed alone."""
+    return [axis for axis in signature.independent() if _may_cut(signature, axis)]
 
 
 def _halved(piece: Piece, axes: Sequence[Dimension]) -> Iterator[Piece]:

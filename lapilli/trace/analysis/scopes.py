@@ -4,7 +4,7 @@ import re
 from collections.abc import Container
 
 _LATER_CALL = re.compile(r"_\d+$")
-_UP_TO_NUMBER = re.compile(r".*?\d+(?=\.|$)")
+_UP_TO_NUMBER = re.compile(r".*?\d+(?=[./]|$)")
 
 
 def module_path(scope: str, known: Container[str] = ()) -> str:
@@ -32,6 +32,7 @@ def module_path(scope: str, known: Container[str] = ()) -> str:
     return path
 
 
-def layer_of(path: str) -> str:
-    """A module's path up to its first number, such as "layers.3" for "layers.3.mlp"."""
+def layer_of(scope: str) -> str:
+    """A scope up to its first number, such as "layers.3" for "layers.3.mlp"."""
+    path = module_path(scope) if "//" in f"/{scope}" else scope
     return found[0] if (found := _UP_TO_NUMBER.match(path)) else path
