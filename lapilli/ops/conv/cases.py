@@ -1,12 +1,14 @@
-"""Cases of `conv2d` and of its transpose."""
+"""Cases of `conv2d`, of its transpose and of its weight's gradient."""
 
 import functools
 from typing import Any
 
 from lapilli.ops.case import Case, Input
+from lapilli.ops.conv.backward import conv2d_weight_backward
 
 _conv = functools.partial(Case, "conv2d")
 _transposed = functools.partial(Case, "conv_transpose2d")
+_weight = functools.partial(Case, "conv2d_weight_backward", call=conv2d_weight_backward)
 _HALF = "float16"
 
 
@@ -79,4 +81,23 @@ CASES = [
         padding=(3, 1, -1, 0),
         dilation=(1, 2),
     ),
+    _transposed(
+        *(Input((1, 2, 3, 4), _HALF), Input((2, 1, 2, 5)), Input((2,))),
+        stride=(3, 2),
+        padding=(1, 3, -2, 0),
+        groups=2,
+    ),
+    _weight(
+        *(Input((3, 11, 5, 6)), Input((3, 5, 5, 6), view="transposed"), (3, 3)),
+        padding=(1, 1, 1, 1),
+        choices={"block": "small"},
+    ),
+    _weight(
+        *(Input((3, 4, 7, 9), _HALF, "sliced"), Input((3, 10, 3, 3), _HALF), (3, 2)),
+        stride=(2, 3),
+        padding=(0, 1, 1, 0),
+        dilation=(1, 2),
+        groups=2,
+    ),
+    _weight(Input((2, 2, 6, 9)), Input((2, 4, 6, 7)), (2, 3), padding=(1, 0, 0, 0), groups=2),
 ]

@@ -13,7 +13,7 @@ from lapilli.engine.dtypes import Array
 from lapilli.engine.layout import Shape, Spec
 from lapilli.engine.matrix import Matrix
 from lapilli.ops import arguments, bounds, typical
-from lapilli.ops.conv import lowering
+from lapilli.ops.conv import lowering, transposed
 from lapilli.ops.conv import winograd as by_winograd
 from lapilli.ops.conv.lowering import Pair, Sides, window_reach
 from lapilli.ops.elementwise.activations import activated, fused_activation
@@ -329,5 +329,5 @@ CONV_TRANSPOSE2D = register(
         bounds.PRODUCT_BOUND,
         arithmetics=("matrix_units",),
     ),
-    lowering.lower_transposed,
+    transposed.lower,
 )

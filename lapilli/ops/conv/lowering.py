@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from lapilli.engine.layout import Layout
 from lapilli.engine.lowering.builder import Builder
 from lapilli.ops.conv import depthwise, implicit, winograd
@@ -39,7 +37,23 @@ def lower_conv2d(
     tile = winograd.tile_for(b, x, weight, y) if dense else 0
     if tile and b.choose("conv", ["winograd", "gemm"]) == "winograd":
         winograd.lower(b, x, weight, y, epilogue, padding[:2], tile)
-        return
+    else:
+        lower_sums(b, x, weight, y, epilogue, stride, padding, dilation, groups, round_inputs)
+
+
+def lower_sums(
+    b: Builder,
+    x: Layout,
+    weight: Layout,
+    y: Layout,
+    epilogue: Epilogue,
+    stride: Pair,
+    padding: Sides,
+    dilation: Pair,
+    groups: int,
+    round_inputs: bool = False,
+) -> None:
+    """Lower a convolution by one of the ways that add up its terms as they are."""
     filters, channels, height, width = weight.shape
     suited = depthwise.suits(weight, groups, stride, dilation)
     if suited and b.choose("conv", ["depthwise", "gemm"]) == "depthwise":
@@ -61,23 +75,3 @@ def lower_plain(
     **geometry: Any,
 ) -> None:
     lower_conv2d(b, x, weight, y, Epilogue(bias, activation=activation), **geometry)
-
-
-def lower_transposed(
-    b: Builder,
-    x: Layout,
-    weight: Layout,
-    bias: Layout | None,
-    y: Layout,
-    *,
-    stride: Pair,
-    padding: Sides,
-    dilation: Pair,
-    groups: int,
-) -> None:
-    grouped = weight.view(groups, weight.shape[0] // groups, *weight.shape[1:])
-    flipped = grouped.permute((0, 2, 1, 3, 4)).select(np.s_[..., ::-1, ::-1])
-    reach = window_reach(weight.shape, dilation) * 2
-    sides = tuple(size - 1 - crop for size, crop in zip(reach, padding, strict=True))
-    geometry = {"SPREAD": stride, "DILATION": dilation}
-    implicit.lower(b, Convolution(x, flipped, y, Epilogue(bias).contiguous(b), geometry, sides))

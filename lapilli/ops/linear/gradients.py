@@ -5,10 +5,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from lapilli import ops
-from lapilli.engine.dtypes import FLOAT32
 from lapilli.engine.layout import broadcast_shapes
 from lapilli.engine.matrix import Matrix
-from lapilli.ops.differentiation import Backward, Gradients, gradient
+from lapilli.ops.differentiation import Backward, Gradients, gradient, widened
 
 _NEED_THEIR_INPUT: dict[str, Callable[[Matrix], Matrix]] = {
     "gelu": ops.gelu,
@@ -33,7 +32,7 @@ def through_activation(
     if activation == "relu":
         return backward(ops.where(call.result <= 0, 0, call.grad))
     if activation == "tanh":
-        result = call.result if call.result.dtype == FLOAT32 else call.result.astype(FLOAT32)
+        result = widened(call.result)
         return backward(call.grad * (1 - result * result))
     activate = _NEED_THEIR_INPUT[activation]
     return call.through(lambda *inputs: activate(product(*inputs)))
@@ -54,7 +53,7 @@ def _linear_backward(call: Backward, *, output_mask: Sequence[bool]) -> Gradient
         return (
             (grad @ weight).astype(x.dtype) if output_mask[0] else None,
             (grads.T @ rows).astype(weight.dtype) if output_mask[1] else None,
-            grads.astype(FLOAT32).sum(0) if output_mask[2] else None,
+            widened(grads).sum(0) if output_mask[2] else None,
         )
 
     return call.through(products)

@@ -1,4 +1,4 @@
-"""Cases of pooling."""
+"""Cases of pooling and of its backward ops."""
 
 from math import inf, nan
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from lapilli.engine.call import apply
 from lapilli.engine.matrix import Matrix
 from lapilli.ops.case import Case, Input
+from lapilli.ops.pool import backward
 from lapilli.ops.pool.pooling import AVG_POOL, MAX_POOL
 
 
@@ -20,6 +21,12 @@ def _any_padding(kind: str, x: Input, window: tuple[int, int], **keywords: Any) 
     return Case(f"{kind}_pool", x, window, call=call, **keywords)
 
 
+def _backward(op: str, *arguments: Any, window: tuple[int, int], **geometry: Any) -> Case:
+    usual = {"stride": window, "padding": (0,) * 4, "dilation": (1, 1), "ceil_mode": False}
+    return Case(op, *arguments, call=getattr(backward, op), kernel_size=window, **usual | geometry)
+
+
+_TIES = Input((1, 2, 40), values=[1, nan, nan, 1, *[-inf] * 4, *[0, 2] * 36])
 _IMAGE = Input((2, 3, 9, 22))
 
 CASES = [
@@ -35,4 +42,24 @@ CASES = [
     Case("avg_pool2d", Input((1, 3, 70001), low=0), (2, 70000), stride=1),
     _any_padding("max", _IMAGE, (2, 2), padding=(0, 3, 2, 1)),
     _any_padding("avg", _IMAGE, (2, 3), stride=(1, 1), padding=(2, 0, 1, 4), dilation=(3, 2)),
+    _backward("max_pool2d_indices", _TIES, window=(2, 2)),
+    _backward("max_pool2d_indices", _TIES, window=(2, 37), stride=(1, 1)),
+    _backward(
+        "max_pool2d_backward",
+        *(Input((1, 2, 3), "float16"), Input((1, 2, 3), "int32", values=[7, 7, 3, 7, 14, 11])),
+        size=(3, 6),
+        window=(3, 3),
+        stride=(2, 2),
+        padding=(1, 1, 1, 1),
+    ),
+    _backward(
+        "avg_pool2d_backward",
+        Input((2, 2, 4, 9), view="transposed"),
+        size=(6, 9),
+        window=(3, 5),
+        stride=(2, 1),
+        padding=(1, 2, 1, 2),
+        ceil_mode=True,
+        count_include_pad=False,
+    ),
 ]

@@ -25,7 +25,7 @@ Padding = Pair | tuple[int, int, int, int]
 KERNEL = Kernel("pool", "pool/pool.comp")
 LONGEST_WINDOW = 128 * bounds.LONGEST_CHAIN  # what the least team that a device must have can add
 _FURTHEST = 2**30  # the shader adds two coordinates in an int32
-_STRIP = 8
+STRIP = 8
 
 
 def max_pool2d(
@@ -87,7 +87,7 @@ def _attributes(
 
 
 @dataclass(frozen=True)
-class _Axis:
+class Axis:
     """The windows along one axis of `size` elements. The defaults leave the axis as it is."""
 
     size: int
@@ -121,6 +121,10 @@ class _Axis:
         """The most taps of one window that meet the input."""
         return min(self.taps, ceil_div(self.size, self.dilation))
 
+    def covers(self, length: int) -> int:
+        """The most windows that span any of `length` neighbours."""
+        return min(self.outputs, ceil_div(self.extent + length - 1, self.stride))
+
     def taps_before(self, edge: int) -> Array:
         """For each window, how many of its taps lie before a coordinate."""
         starts = np.arange(self.outputs, dtype=np.int64) * self.stride - self.before
@@ -133,7 +137,7 @@ class _Axis:
         return {f"{name}_{suffix}": value for name, value in fields.items()}
 
 
-def _axes(
+def axes_of(
     shape: Shape,
     *,
     kernel_size: Shape,
@@ -142,13 +146,13 @@ def _axes(
     dilation: Shape,
     ceil_mode: bool,
     count_include_pad: bool = False,
-) -> list[_Axis]:
+) -> list[Axis]:
     columns = zip(shape[-2:], kernel_size, stride, dilation, padding[:2], padding[2:], strict=True)
-    axis = functools.partial(_Axis, ceil_mode=ceil_mode, counts_padding=count_include_pad)
+    axis = functools.partial(Axis, ceil_mode=ceil_mode, counts_padding=count_include_pad)
     return [axis(*column) for column in columns]
 
 
-def _infer(op: str, x: Spec, **attributes: Any) -> Spec:
+def infer_pool(op: str, x: Spec, **attributes: Any) -> Spec:
     arguments.require(op, x=x)
     if op == "avg_pool2d":
         arguments.floating(op, x=x)
@@ -159,7 +163,7 @@ def _infer(op: str, x: Spec, **attributes: Any) -> Spec:
             f"{op}: x has shape {list(x.shape)}, but must be [N, C, H, W] or [C, H, W], "
             "in which only N may be 0"
         )
-    axes = _axes(x.shape, **attributes)
+    axes = axes_of(x.shape, **attributes)
     for name, axis in zip(("height", "width"), axes, strict=True):
         padded = axis.before + axis.size + axis.after
         if axis.outputs < 1:
@@ -176,7 +180,7 @@ def _infer(op: str, x: Spec, **attributes: Any) -> Spec:
     return Spec((*x.shape[:-2], axes[0].outputs, axes[1].outputs), x.dtype)
 
 
-def _slide(x: Array, axis: _Axis, combine: np.ufunc, neutral: float) -> Array:
+def _slide(x: Array, axis: Axis, combine: np.ufunc, neutral: float) -> Array:
     """Combine the taps of each window along the last axis, then swap the last two axes."""
     first, last = axis.taps_before(0), axis.taps_before(axis.size)
     starts = np.arange(axis.outputs, dtype=np.int64) * axis.stride - axis.before
@@ -192,7 +196,7 @@ def _slide(x: Array, axis: _Axis, combine: np.ufunc, neutral: float) -> Array:
 
 
 def _reference(op: str, x: Array, **attributes: Any) -> Expected:
-    down, across = _axes(x.shape, **attributes)
+    down, across = axes_of(x.shape, **attributes)
 
     def pooled(values: Array, combine: np.ufunc, neutral: float) -> Array:
         return _slide(_slide(values, across, combine, neutral), down, combine, neutral)
@@ -209,12 +213,12 @@ def _reference(op: str, x: Array, **attributes: Any) -> Expected:
 
 
 def _lower(op: str, b: Builder, x: Layout, y: Layout, **attributes: Any) -> None:
-    down, across = _axes(x.shape, **attributes)
+    down, across = axes_of(x.shape, **attributes)
     planes = y.size // (down.outputs * across.outputs)
     x, y = strided.reshaped(b, x, planes, *x.shape[-2:]), y.view(planes, *y.shape[-2:])
     way = b.choose("pool", _ways(b, down, across))
     if way != "separable":
-        strip = _STRIP if way == "strips" else 1
+        strip = STRIP if way == "strips" else 1
         _dispatch(b, op, x, y, down, across, teams.Teams(1, b.group_size(), y.shape[2], strip))
         return
     halfway = b.temporary(
@@ -235,7 +239,7 @@ def longest_lone_window(b: Builder) -> int:
     return 32
 
 
-def _ways(b: Builder, down: _Axis, across: _Axis) -> list[str]:
+def _ways(b: Builder, down: Axis, across: Axis) -> list[str]:
     area = down.reads * across.reads
     whole = whole_window_ways(b)
     if area > teams.LONGEST_LOOP:
@@ -243,17 +247,17 @@ def _ways(b: Builder, down: _Axis, across: _Axis) -> list[str]:
     return ["separable", *whole] if area > 256 else [*whole, "separable"]
 
 
-def _along_rows(b: Builder, op: str, x: Layout, y: Layout, across: _Axis) -> None:
+def _along_rows(b: Builder, op: str, x: Layout, y: Layout, across: Axis) -> None:
     """Pool along the last axis alone. A team shares a long window."""
     size = 1
     if across.reads > longest_lone_window(b):
         size = min(power_of_two(across.reads // 8), teams.largest_team(b.target))
     workers = teams.Teams(size, max(size, 64), y.shape[2], 1)
-    _dispatch(b, op, x, y, _Axis(x.shape[1]), across, workers)
+    _dispatch(b, op, x, y, Axis(x.shape[1]), across, workers)
 
 
 def _dispatch(
-    b: Builder, op: str, x: Layout, y: Layout, down: _Axis, across: _Axis, workers: teams.Teams
+    b: Builder, op: str, x: Layout, y: Layout, down: Axis, across: Axis, workers: teams.Teams
 ) -> None:
     side = max(down.reads, across.reads)
     constants = {
@@ -267,5 +271,7 @@ def _dispatch(
     teams.dispatch(b, KERNEL, workers, views, push, constants, flops=cost)
 
 
-MAX_POOL = register_shared("max_pool2d", _infer, _reference, _lower)
-AVG_POOL = register_shared("avg_pool2d", _infer, _reference, _lower, f"{bounds.SUM_BOUND}, over n")
+MAX_POOL = register_shared("max_pool2d", infer_pool, _reference, _lower)
+AVG_POOL = register_shared(
+    "avg_pool2d", infer_pool, _reference, _lower, f"{bounds.SUM_BOUND}, over n"
+)

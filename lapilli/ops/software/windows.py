@@ -12,13 +12,25 @@ from lapilli.engine.layout import Layout, Shape
 from lapilli.engine.lowering.builder import Builder
 from lapilli.engine.lowering.kernel import Kernel
 from lapilli.ops.bounds import LONGEST_CHAIN
-from lapilli.ops.conv import implicit
+from lapilli.ops.conv import backward, implicit
 from lapilli.ops.conv.implicit import Convolution
 from lapilli.ops.software import strips
 
 PIXELS = Kernel("convolution/pixels", "software/conv_pixels.comp")
 _CHANNELS_AT_ONCE = 64  # as in pixels.comp
 _DEPTHS = (32, 24, 16)
+
+
+@backward.block_elements.on_processors
+def _block_elements(b: Builder) -> int:
+    """The GEMM should find its operands in the cache."""
+    return 2**20
+
+
+@backward.depthwise_group_size.on_processors
+def _depthwise_group_size(b: Builder) -> int:
+    """Each invocation leaves sums to be merged, so a workgroup is one subgroup."""
+    return b.target.limits.subgroup_size
 
 
 @implicit.under_windows.on_processors

@@ -13,35 +13,15 @@ layout(push_constant) uniform Push {
     int size_x, taps_x, stride_x, dilation_x, before_x, counted_from_x, counted_to_x;
 } push;
 layout(constant_id = 13) const bool MAXIMUM = true;
-layout(constant_id = 14) const bool DILATED = false;
 layout(constant_id = 15) const uint SMALL = 0;  // if not 0, neither side of a window has more taps
 
 #include "include/elements.glsl"
 #include "include/teams.glsl"
 INPUT(0, x)
 OUTPUT(1, y)
+#include "pool/windows.glsl"
 
 const bool INTEGERS = x_type == INT32;
-
-// How many taps of a window that begins at `start` lie before `edge`.
-int taps_before(int edge, int start, int taps, int dilation) {
-    int distance = max(edge - start, 0);
-    return min(DILATED ? (distance + dilation - 1) / dilation : distance, taps);
-}
-
-// A window along one axis: where it starts, its taps from `from` up to `to` that meet the input,
-// and how many count in an average.
-struct Window { int start, from, to, counted; };
-
-#define WINDOW(NAME, A)                                                                            \
-    Window NAME(uint index) {                                                                      \
-        int start = int(index) * push.stride_##A - push.before_##A;                                \
-        return Window(start, BEFORE(0, A), BEFORE(push.size_##A, A),                               \
-                      BEFORE(push.counted_to_##A, A) - BEFORE(push.counted_from_##A, A));          \
-    }
-#define BEFORE(edge, A) taps_before(edge, start, push.taps_##A, push.dilation_##A)
-WINDOW(window_y, y)
-WINDOW(window_x, x)
 
 uint place_of(Window down, Window across, int i, int j) {
     uint line = cell.x * push.x_step0 + uint(down.start + i * push.dilation_y) * push.x_step2;

@@ -23,6 +23,21 @@ def _avg_pool(x, window, stride, padding, dilation):
     return functional.conv2d(_padded(x, padding, 0), weight, None, stride, 0, dilation, channels)
 
 
+def _max_pool_indices(x, padding, **geometry):
+    return functional.max_pool2d(x, padding=padding[:2], return_indices=True, **geometry)[1]
+
+
+def _max_pool_backward(grad, indices, size, kernel_size, stride, padding, dilation, ceil_mode):
+    x, geometry = grad.new_zeros(*grad.shape[:-2], *size), (kernel_size, stride, padding[:2])
+    backward = torch.ops.aten.max_pool2d_with_indices_backward
+    return backward(grad, x, *geometry, dilation, ceil_mode, indices.long())
+
+
+def _avg_pool_backward(grad, size, kernel_size, stride, padding, dilation, **options):
+    x, geometry = grad.new_zeros(*grad.shape[:-2], *size), (kernel_size, stride, padding[:2])
+    return torch.ops.aten.avg_pool2d_backward(grad, x, *geometry, divisor_override=None, **options)
+
+
 def _dropout(x, p, training=True, seed=None):
     """PyTorch's dropout, under the mask that the seed gives: its own generator is another."""
     if not training or p in (0, 1):
@@ -37,5 +52,8 @@ ORACLES = {
     "avg_pool2d": functional.avg_pool2d,
     "max_pool": _max_pool,
     "avg_pool": _avg_pool,
+    "max_pool2d_indices": _max_pool_indices,
+    "max_pool2d_backward": _max_pool_backward,
+    "avg_pool2d_backward": _avg_pool_backward,
     "dropout": _dropout,
 }

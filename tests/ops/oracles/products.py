@@ -23,6 +23,14 @@ def _conv2d(x, weight, bias=None, padding=0, activation=None, round_inputs=False
     return _activated(functional.conv2d(x, weight, bias, padding=padding, **geometry), activation)
 
 
+def _conv2d_weight_backward(x, grad, window, groups=1, **geometry):
+    weight = x.new_zeros(grad.shape[1], x.shape[1] // groups, *window).requires_grad_()
+    y = _conv2d(x, weight, groups=groups, **geometry)
+    return torch.autograd.grad(y, weight, grad, create_graph=x.requires_grad or grad.requires_grad)[
+        0
+    ]
+
+
 def _conv_transpose2d(x, weight, bias=None, padding=(0, 0, 0, 0), **geometry):
     top, left, bottom, right = padding
     full = functional.conv_transpose2d(x, weight, **geometry)
@@ -86,6 +94,7 @@ ORACLES = {
     "linear_backward": _linear_backward,
     "matmul": torch.matmul,
     "conv2d": _conv2d,
+    "conv2d_weight_backward": _conv2d_weight_backward,
     "conv_transpose2d": _conv_transpose2d,
     "attention": _attention,
     "rope": _rope,
