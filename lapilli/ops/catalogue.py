@@ -9,6 +9,7 @@ from lapilli.ops.conv import gradients as conv_gradients
 from lapilli.ops.elementwise import gradients as elementwise_gradients
 from lapilli.ops.fused import chains, linears, norms, projections, rope_write, writes
 from lapilli.ops.fused import products as fused_products
+from lapilli.ops.image import gradients as image_gradients
 from lapilli.ops.index import gradients as index_gradients
 from lapilli.ops.linear import gradients as linear_gradients
 from lapilli.ops.norm import gradients as norm_gradients

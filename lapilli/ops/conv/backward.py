@@ -228,7 +228,7 @@ def _padded_width(images: int, columns: int, dtype: DType) -> int:
 
 
 def _unfold(b: Builder, x: Layout, y: Layout, conv: _Geometry, corner: Pair, columns: int) -> None:
-    """Fill y `[channels, taps_y, taps_x, lines, images, width]` for the outputs from `corner` on."""
+    """Fill y `[channels, taps_y, taps_x, lines, images, width]`, from the output at `corner`."""
     channels, taps_y, taps_x, lines, images, width = y.shape
     taps = max(count for count in range(1, _MOST_TAPS + 1) if taps_x % count == 0)
     quads = lines * images * width // 4

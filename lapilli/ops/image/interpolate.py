@@ -107,7 +107,7 @@ def resample(
     return apply(RESAMPLE, (x,), attributes)[0]
 
 
-class _Axis(NamedTuple):
+class Axis(NamedTuple):
     """Output i samples the input at (i + early) * ratio + late. The defaults change nothing."""
 
     size: int
@@ -119,25 +119,25 @@ class _Axis(NamedTuple):
     narrowing: float = 1.0  # of distances, which widens the filter
 
 
-class _Filter(NamedTuple):
+class Filter(NamedTuple):
     kind: int
     cubic_a: float
     exclude_outside: bool
 
 
-def _filter_of(*, mode: str, antialias: bool, **geometry: Any) -> _Filter:
+def filter_of(*, mode: str, antialias: bool, **geometry: Any) -> Filter:
     """PyTorch antialiases with Pillow's filter."""
-    return _Filter(_FILTERS[mode], -0.5 if antialias else -0.75, antialias)
+    return Filter(_FILTERS[mode], -0.5 if antialias else -0.75, antialias)
 
 
-def _resampling(x: Shape, *, axis: int, mode: str, **options: Any) -> tuple[_Axis, _Filter]:
+def resampling(x: Shape, *, axis: int, mode: str, **options: Any) -> tuple[Axis, Filter]:
     kind, scale = _FILTERS[mode], options["filter_scale"]
     taps, step, start = 2 * math.ceil(kind * scale), options["step"], options["start"]
-    sampled = _Axis(x[axis], options["size"], taps, step, 0.0, start, 1 / scale)
-    return sampled, _Filter(kind, options["cubic_a"], options["exclude_outside"])
+    sampled = Axis(x[axis], options["size"], taps, step, 0.0, start, 1 / scale)
+    return sampled, Filter(kind, options["cubic_a"], options["exclude_outside"])
 
 
-def _axes(
+def axes_of(
     shape: Shape,
     *,
     size: Shape,
@@ -145,7 +145,7 @@ def _axes(
     mode: str,
     align_corners: bool,
     antialias: bool,
-) -> list[_Axis]:
+) -> list[Axis]:
     axes = []
     for place, (old, new) in enumerate(zip(shape[2:], size, strict=True)):
         ratio = 1 / scales[place] if scales else old / new
@@ -154,13 +154,13 @@ def _axes(
         if _FILTERS[mode] == NEAREST:
             # PyTorch does not look at the scale of an axis that keeps or doubles its size.
             ratio = old / new if mode == "nearest" and new in (old, 2 * old) else ratio
-            axes.append(_Axis(old, new, 1, ratio, 0.5 * (mode == "nearest-exact")))
+            axes.append(Axis(old, new, 1, ratio, 0.5 * (mode == "nearest-exact")))
         elif old == new and (mode == "linear" or ratio == 1):
-            axes.append(_Axis(old, new))
+            axes.append(Axis(old, new))
         else:
             stretch, shift = max(ratio * antialias, 1.0), 0.5 * (antialias or not align_corners)
             taps = 2 * math.ceil(_FILTERS[mode] * stretch)
-            axes.append(_Axis(old, new, taps, ratio, shift, -shift, 1 / stretch))
+            axes.append(Axis(old, new, taps, ratio, shift, -shift, 1 / stretch))
     return axes
 
 
@@ -169,7 +169,7 @@ def _infer(x: Spec, *, size: Shape, mode: str, **attributes: Any) -> Spec:
         arguments.floating("interpolate", x=x)
     if min(*size, *x.shape[2:]) < 1:
         raise ShapeError(f"interpolate: cannot take the axes {list(x.shape[2:])} to {list(size)}")
-    axes = _axes(x.shape, size=size, mode=mode, **attributes)
+    axes = axes_of(x.shape, size=size, mode=mode, **attributes)
     if max(axis.taps for axis in axes) > _MOST_TAPS or max(*size, *x.shape[2:]) >= 2**23:
         raise LimitError(
             f"interpolate: in taking {list(x.shape[2:])} to {list(size)}, an axis must be shorter "
@@ -180,7 +180,7 @@ def _infer(x: Spec, *, size: Shape, mode: str, **attributes: Any) -> Spec:
 
 def _infer_resample(x: Spec, **attributes: Any) -> Spec:
     arguments.floating("resample", x=x)
-    sampled, axis = _resampling(x.shape, **attributes)[0], attributes["axis"]
+    sampled, axis = resampling(x.shape, **attributes)[0], attributes["axis"]
     if not sampled.size:
         raise ShapeError(f"resample: the axis {axis} of x {list(x.shape)} has no pixel to sample")
     farthest = abs(sampled.late) + abs(sampled.ratio) * sampled.outputs
@@ -192,21 +192,42 @@ def _infer_resample(x: Spec, **attributes: Any) -> Spec:
     return Spec((*x.shape[:axis], sampled.outputs, *x.shape[axis + 1 :]), x.dtype)
 
 
-def _filtered(x: Expected, axis: _Axis, filter: _Filter) -> Expected:
-    """Filter the last axis. A coordinate's rounding error moves the result toward a neighbour's."""
-    centres = (np.arange(axis.outputs) + axis.early) * axis.ratio + axis.late
-    pixels = np.floor(centres)[:, None] + np.arange(-axis.taps // 2, axis.taps // 2 + 2)
+def _centres(axis: Axis) -> Array:
+    return np.asarray((np.arange(axis.outputs) + axis.early) * axis.ratio + axis.late)
+
+
+def nearest_pixels(axis: Axis) -> Array:
+    """Return each output's pixel on an axis of one tap. PyTorch too finds it in float32."""
+    places = np.float32(axis.ratio) * (np.arange(axis.outputs) + axis.early).astype("f4")
+    return np.asarray(places.astype(np.int64).clip(0, axis.size - 1))
+
+
+def taps_of(
+    axis: Axis, filter: Filter, spare: int = 0, slip: Array | float = 0.0
+) -> tuple[Array, Array]:
+    """Return the pixel and the weight of each output's taps, as `[outputs, taps]`.
+
+    There are `spare` more taps on each side, and the weights are for coordinates off by `slip`.
+    """
+    centres, reach = _centres(axis), axis.taps // 2 + spare
+    pixels = np.floor(centres)[:, None] + np.arange(1 - reach, 1 + reach)
     inside = pixels.clip(0, axis.size - 1).astype(np.int64)
+    distances = (pixels - (centres + slip)[:, None]) * axis.narrowing
+    raw = weights_at(filter.kind, distances, filter.cubic_a)
+    raw = raw * (pixels == inside) if filter.exclude_outside else raw
+    total = raw.sum(-1, keepdims=True)
+    return inside, np.asarray(raw / np.where(total == 0, 1, total))
 
-    def weights(slip: Array | float) -> Array:
-        distances = (pixels - (centres + slip)[:, None]) * axis.narrowing
-        raw = weights_at(filter.kind, distances, filter.cubic_a)
-        raw = raw * (pixels == inside) if filter.exclude_outside else raw
-        total = raw.sum(-1, keepdims=True)
-        return np.asarray(raw / np.where(total == 0, 1, total))
 
-    near, exact = x.value[..., inside], weights(0.0)
-    slip = 4 * UNIT * (np.abs(centres) + max(1, 2 * abs(axis.late)))
+def _filtered(x: Expected, axis: Axis, filter: Filter) -> Expected:
+    """Filter the last axis. A coordinate's rounding error moves the result toward a neighbour's."""
+
+    def weights(slip: Array) -> Array:
+        return taps_of(axis, filter, 1, slip)[1]
+
+    inside, exact = taps_of(axis, filter, 1)
+    near = x.value[..., inside]
+    slip = 4 * UNIT * (np.abs(_centres(axis)) + max(1, 2 * abs(axis.late)))
     used = np.where(exact != 0, near, 0)
     moved = np.maximum(np.abs(weights(slip) - exact), np.abs(weights(-slip) - exact))
     rounding = UNIT * (16 * axis.narrowing + (axis.taps + 16) * np.abs(exact))
@@ -217,25 +238,24 @@ def _filtered(x: Expected, axis: _Axis, filter: _Filter) -> Expected:
 
 def _reference_resample(x: Array, **attributes: Any) -> Expected:
     lines = Expected(np.moveaxis(bounds.wide(x), attributes["axis"], -1))
-    result = _filtered(lines, *_resampling(x.shape, **attributes))
+    result = _filtered(lines, *resampling(x.shape, **attributes))
     return Expected(*(np.moveaxis(np.asarray(part), -1, attributes["axis"]) for part in result))
 
 
 def _reference(x: Array, **attributes: Any) -> Expected:
     result = Expected(bounds.wide(x), np.zeros(x.shape))
-    for axis in _axes(x.shape, **attributes):
+    for axis in axes_of(x.shape, **attributes):
         result = Expected(*(np.moveaxis(np.asarray(part), 2, -1) for part in result))
         if axis.taps > 1:
-            result = _filtered(result, axis, _filter_of(**attributes))
-        else:  # in float32, as PyTorch finds them
-            places = np.float32(axis.ratio) * (np.arange(axis.outputs) + axis.early).astype("f4")
-            pixels = places.astype(np.int64).clip(0, axis.size - 1)
+            result = _filtered(result, axis, filter_of(**attributes))
+        else:
+            pixels = nearest_pixels(axis)
             result = Expected(*(np.asarray(part)[..., pixels] for part in result))
     return result
 
 
 def _lower(b: Builder, x: Layout, y: Layout, **attributes: Any) -> None:
-    axes, filter = _axes(x.shape, **attributes), _filter_of(**attributes)
+    axes, filter = axes_of(x.shape, **attributes), filter_of(**attributes)
     joined = len(axes) > 1 and axes[-1].taps * axes[-2].taps <= _FEW_TAPS
     passes = [[place] for place in range(len(axes) - 2 * joined)]
     passes += [[len(axes) - 2, len(axes) - 1]] * joined
@@ -249,17 +269,17 @@ def _lower(b: Builder, x: Layout, y: Layout, **attributes: Any) -> None:
 
 
 def _lower_resample(b: Builder, x: Layout, y: Layout, **attributes: Any) -> None:
-    sampled, filter = _resampling(x.shape, **attributes)
+    sampled, filter = resampling(x.shape, **attributes)
     _dispatch(b, x, y, attributes["axis"], [sampled], filter)
 
 
 def _dispatch(
-    b: Builder, x: Layout, y: Layout, first: int, axes: list[_Axis], filter: _Filter
+    b: Builder, x: Layout, y: Layout, first: int, axes: list[Axis], filter: Filter
 ) -> None:
     """Resize the axis `first` of x, or its last two. The kernel always takes two."""
     if len(axes) == 1:
         after = math.prod(x.shape[first + 1 :])
-        axes = [_Axis(1, 1), *axes] if after == 1 else [*axes, _Axis(after, after)]
+        axes = [Axis(1, 1), *axes] if after == 1 else [*axes, Axis(after, after)]
     x = strided.reshaped(b, x, math.prod(x.shape[:first]), *(axis.size for axis in axes))
     constants = {"FILTER": filter.kind, "EXCLUDE_OUTSIDE": filter.exclude_outside}
     constants["NORMALIZE"] = filter.exclude_outside or any(axis.narrowing != 1 for axis in axes)
