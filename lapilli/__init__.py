@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from lapilli import engine, nn, ops, trace
+from lapilli import engine, nn, ops, optim, trace
 from lapilli.base import spelling as _spelling
 from lapilli.base.errors import (
     ArgumentError,
@@ -85,6 +85,7 @@ __all__ = [
     "matrix",
     "nn",
     "ops",
+    "optim",
     "quantize",
     "save",
     "stop_gradient",

@@ -74,7 +74,7 @@ class Tape:
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.region: Region = ()
-        self._outer, self._is_recording = diversion.handler, diversion.is_recording
+        self.outer, self._is_recording = diversion.handler, diversion.is_recording
         self._current: dict[int, Contents] = {}  # by storage id
 
     @staticmethod
@@ -83,7 +83,7 @@ class Tape:
         tapes, handler = [], diversion.handler
         while isinstance(handler, Tape):
             tapes.append(handler)
-            handler = handler._outer
+            handler = handler.outer
         return tapes
 
     def run(self, work: Callable[[], Result]) -> Result:
@@ -107,7 +107,7 @@ class Tape:
 
     def outside(self, work: Callable[[], Result]) -> Result:
         """Call `work` as if this tape were not there."""
-        return call_diverted(self._outer, work, is_recording=self._is_recording)
+        return call_diverted(self.outer, work, is_recording=self._is_recording)
 
     def __call__(self, request: Request) -> Matrices:
         engine, op, inputs, attributes, scalars, out = request
