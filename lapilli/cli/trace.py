@@ -71,6 +71,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     command = add("drift", _drift, "compare runs in other types, such as float32 and float16")
     command.add_argument("other", type=Path, help="a trace of the same model on the same inputs")
 
+    command = add("compare", _compare, "find the first module that differs from the original")
+    about = "a safetensors file of the original's activations, from lapilli.torch.activations"
+    command.add_argument("reference", type=Path, help=about)
+    add_engine_options(command)
+
     command = add("reduce", _reduce, "cut out the first op that fails or overflows, and shrink it")
     add_engine_options(command)
     add_output(command, "the reduced trace (default: TRACE with the suffix .reduced.lptrace)")
@@ -161,6 +166,21 @@ def _drift(trace: Trace, arguments: argparse.Namespace) -> int:
     return FINE
 
 
+def _compare(trace: Trace, arguments: argparse.Namespace) -> int:
+    with ExitStack() as opened:
+        report = trace.compare(arguments.reference, _replay_engine(trace, arguments, opened))
+    if arguments.json:
+        print_json(report.document())
+    else:
+        print(report)
+    if report.failures:
+        return FAULT
+    if not report.ok:
+        why = "the recording stopped early" if report.rows else "no module has a partner"
+        say(f"lapilli: error: {why}")
+    return FINE if report.ok else BAD_INPUT
+
+
 def _reduce(trace: Trace, arguments: argparse.Namespace) -> int:
     output = _output(arguments, ".reduced.lptrace")
     if arguments.script:
@@ -209,7 +229,7 @@ def _replay_engine(trace: Trace, arguments: argparse.Namespace, opened: ExitStac
     if needs_replay(trace.log):
         return opened.enter_context(open_engine(arguments))
     if arguments.device is not None or arguments.binding is not None:
-        say("lapilli: check runs nothing for this trace; `lapilli trace replay` tries a device")
+        say("lapilli: nothing is run for this trace; `lapilli trace replay` tries a device")
     return None
 
 

@@ -4,5 +4,6 @@ from lapilli.base.extras import needs
 
 with needs("torch"):
     from lapilli.torch.compiler import backend
+    from lapilli.torch.recording import activations
 
-__all__ = ["backend"]
+__all__ = ["activations", "backend"]

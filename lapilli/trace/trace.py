@@ -19,6 +19,9 @@ from lapilli.engine.engine import Engine, check_engine, default_engine
 from lapilli.trace import viewer
 from lapilli.trace.analysis import export, show
 from lapilli.trace.analysis.check import CheckReport, check
+from lapilli.trace.analysis.compare.comparison import compare
+from lapilli.trace.analysis.compare.reference import Activations, read
+from lapilli.trace.analysis.compare.report import CompareReport
 from lapilli.trace.analysis.diff import DiffReport, diff
 from lapilli.trace.analysis.drift import DriftReport, drift
 from lapilli.trace.analysis.live import Checker
@@ -130,6 +133,18 @@ class Trace:
     def drift(self, other: "Trace") -> DriftReport:
         """Compare runs of one model in other types: each layer's error, and what each op adds."""
         return drift(self.log, _other_log(other, "drift"))
+
+    def compare(self, reference: Activations, engine: Engine | None = None) -> CompareReport:
+        """Find the first module that differs from the model that this one was ported from.
+
+        `reference` is what `lapilli.torch.activations` gives, a mapping of module paths to arrays
+        or tensors, or a safetensors file of either. A trace without outputs is first replayed.
+        """
+        check_engine(engine, "compare")
+        activations, log = read(reference), self.log
+        if needs_replay(log):
+            log = replay(replace(log, in_flight=[]), engine or default_engine())
+        return compare(log, activations)
 
     def reduce(self, index: int, engine: Engine | None = None) -> "Trace":
         """A trace of one op alone, made smaller while it still fails, or still overflows.

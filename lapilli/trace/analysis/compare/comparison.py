@@ -1,0 +1,235 @@
+"""Judges each pair, in the order of the trace, and then pins the reference's value in its place.
+
+A child's input is judged before the child, so a parent's own code is blamed on the parent. A
+difference that later ops make up for is no fault: two ports may order a projection's rows
+differently, or end a module at different points. It shows when a later value agrees as it was
+recorded, but no longer does once the earlier one is replaced by the reference's.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+
+import numpy as np
+
+from lapilli.base.errors import ArgumentError
+from lapilli.engine.dtypes import Array
+from lapilli.trace.analysis import judge, text
+from lapilli.trace.analysis.axes import UnjudgedError
+from lapilli.trace.analysis.compare import hints
+from lapilli.trace.analysis.compare.dataflow import Dataflow
+from lapilli.trace.analysis.compare.layouts import Arrangement, distance, nearest
+from lapilli.trace.analysis.compare.pairing import Pair, Pairing
+from lapilli.trace.analysis.compare.reference import ROUNDING, Reference
+from lapilli.trace.analysis.compare.report import CompareReport, Row, name_of
+from lapilli.trace.analysis.compare.simulation import Segment, Simulation, Variation
+from lapilli.trace.format.container import Ending
+from lapilli.trace.format.records import Log
+
+_MARGIN = 3.0  # over the measured effect of rounding
+_LEAST_ALLOWED = 8 * ROUNDING["float32"]
+# One random trial measures the noise of many elements well, but not that of a few.
+_FEW_ELEMENTS, _TRIALS_FOR_FEW, _TRIALS = 256, 12, 3
+_MOST_HINTED = 4  # failures; a hint takes many trials
+
+
+@dataclass(eq=False)
+class _Verdict:
+    pair: Pair
+    segment: Segment = field(default_factory=Segment)
+    error: float = math.inf
+    added: float = math.inf
+    allowed: float = _LEAST_ALLOWED
+    failed: bool = True
+    hint: str = ""
+
+
+def compare(log: Log, reference: Reference) -> CompareReport:
+    if log.ops and log.values != "all":
+        raise ArgumentError('compare: the trace has no values; record it with values="all"')
+    with np.errstate(all="ignore"):
+        return _Comparison(log, reference).report()
+
+
+class _Comparison:
+    def __init__(self, log: Log, reference: Reference) -> None:
+        self._log, self._reference, self._flow = log, reference, Dataflow(log.ops)
+        self._simulation = Simulation(self._flow, reference.rounding)
+        self._pairing = Pairing(self._simulation, reference)
+        self._verdicts: list[_Verdict] = []
+        self._misshapen: list[_Verdict] = []
+        for pair in sorted(self._pairing.pairs, key=lambda pair: (pair.view.place, pair.order)):
+            self._judge(_Verdict(pair))
+
+    def report(self) -> CompareReport:
+        rows = [self._row(each) for each in self._verdicts if each.failed or not each.pair.is_input]
+        unpaired = [
+            name_of(call.path, call.number) + (f" (result {slot})" if slot else "")
+            for call, slot in self._pairing.unpaired
+        ]
+        scopes = dict.fromkeys(op.scope for op in self._flow.ops if op.scope)
+        alone = [scope for scope in scopes if not any(self._pairing.paths.modules_around(scope))]
+        is_complete = self._log.ending != Ending.STOPPED
+        return CompareReport(rows, unpaired, alone, self._notes(), is_complete)
+
+    def _judge(self, verdict: _Verdict) -> None:
+        pair, simulation = verdict.pair, self._simulation
+        computed, verdict.segment = simulation.compute(pair.view, Variation())
+        if (best := nearest(computed, pair.theirs)) is None:
+            if not pair.is_input:
+                shapes = list(computed.shape), list(pair.theirs.shape)
+                verdict.hint = "Ours has the shape {}, and the reference's {}.".format(*shapes)
+                self._verdicts.append(verdict)
+                self._misshapen.append(verdict)
+            return
+        verdict.added, fit = best
+        verdict.error = distance(fit.of(simulation.recorded(pair.view)), fit.expected)
+        self._measure(verdict, fit, Variation())
+        if verdict.failed and (acquittal := self._without_other_forms(verdict)):
+            verdict, computed, fit = acquittal
+        if not verdict.failed:
+            self._acquit_misshapen(verdict.segment)
+            if fault := self._fault_of_an_op(verdict):
+                verdict.failed, verdict.added, verdict.hint = True, verdict.error, fault
+        elif sum(each.failed for each in self._verdicts) < _MOST_HINTED:
+            verdict.hint = self._hint(verdict, fit)
+        simulation.pin(verdict, pair.view, computed, fit)
+        self._verdicts.append(verdict)
+
+    def _measure(self, verdict: _Verdict, fit: Arrangement, variation: Variation) -> None:
+        """Set how much error rounding can explain, and whether the verdict has more."""
+        verdict.allowed = _LEAST_ALLOWED
+        if verdict.added > _LEAST_ALLOWED:
+            view = verdict.pair.view
+            plain = fit.of(self._simulation.compute(view, variation)[0]).astype(np.float64)
+            for seed in range(_TRIALS_FOR_FEW if plain.size < _FEW_ELEMENTS else _TRIALS):
+                noisy = fit.of(self._simulation.compute(view, replace(variation, seed=seed))[0])
+                noise = distance(np.nan_to_num(noisy - plain) + fit.expected, fit.expected)
+                noise = min(noise, distance(noisy, plain))  # Ours may be far too large.
+                if math.isfinite(noise):
+                    verdict.allowed = max(verdict.allowed, _MARGIN * noise)
+                if verdict.added <= verdict.allowed:
+                    break
+        verdict.failed = verdict.added > verdict.allowed
+
+    def _without_other_forms(self, verdict: _Verdict) -> tuple[_Verdict, Array, Arrangement] | None:
+        """If a value agrees without the pins that moved ours far, acquit those and drop them.
+
+        It returns the value's new verdict, and how the value was then computed and arranged.
+        """
+        simulation, view, ignored = self._simulation, verdict.pair.view, set[_Verdict]()
+        recorded = nearest(simulation.recorded(view), verdict.pair.theirs)
+        if recorded is None or not recorded[0] < verdict.added / 2:
+            return None
+        error, fit = recorded
+        while far := {v for v in simulation.segment(view, ignored).owners if v.error > 2 * error}:
+            ignored |= far
+        if not ignored:
+            return None
+        computed, segment = simulation.compute(view, Variation(ignored))
+        trial = _Verdict(verdict.pair, segment, error, distance(fit.of(computed), fit.expected))
+        self._measure(trial, fit, Variation(ignored))
+        if trial.failed:
+            return None
+        simulation.unpin(ignored)
+        for earlier in (each for each in ignored if each.failed):
+            earlier.failed, earlier.hint = False, earlier.hint or "Ours has another form."
+        return trial, computed, fit
+
+    def _acquit_misshapen(self, segment: Segment) -> None:
+        for verdict in self._misshapen:
+            if verdict.pair.place in segment.places:
+                verdict.failed = False
+
+    def _fault_of_an_op(self, verdict: _Verdict) -> str:
+        """Why the device's result is far from the reference, though the contracts' is not."""
+        inherited = max((earlier.error for earlier in verdict.segment.owners), default=0.0)
+        if not verdict.error > verdict.allowed + 2 * inherited:
+            return ""
+        for op in dict.fromkeys(self._flow.recorded[place] for place in verdict.segment.places):
+            try:
+                judged = judge.judge(op)
+            except UnjudgedError:
+                continue
+            if judged.fault:
+                return f"The {op.title} breaks its contract: {judged.fault}."
+            if judged.beginning and not judged.beginning.is_mask and math.isinf(verdict.error):
+                return f"A NaN or an infinity begins in {op.title}, whose type is too narrow."
+        return ""
+
+    def _hint(self, verdict: _Verdict, fit: Arrangement) -> str:
+        pair, places = verdict.pair, verdict.segment.places
+        starts = sorted(verdict.segment.owners, key=lambda owner: owner.pair.view.place)
+        difference = hints.Difference(
+            self._simulation,
+            pair.view,
+            fit,
+            places,
+            {start: start.pair.view for start in starts},
+            verdict.added,
+            verdict.allowed,
+        )
+        sentences = [hints.hint(difference)]
+        if pair.is_input and not pair.view.writers:
+            sentences.append("It was uploaded, and no op of the trace computed it.")
+        if self._reference.is_ordered:
+            sentences += self._skipped_before(pair) if pair.is_input and not any(sentences) else []
+        elif outside := [p for p in places if not self._lies_in(p, pair.call.path)]:
+            op = self._flow.ops[outside[-1]]
+            sentences.append(
+                f"The reference has no inputs, so the fault may also lie before the module, as in "
+                f"the {op.contract.name} at {op.source}; lapilli.torch.activations records them."
+            )
+        return " ".join(filter(None, sentences))
+
+    def _lies_in(self, place: int, path: str) -> bool:
+        return not path or path in self._pairing.paths.modules_around(self._flow.ops[place].scope)
+
+    def _skipped_before(self, pair: Pair) -> list[str]:
+        """Name a module that gave this input in the reference, and that ours does not have."""
+        for call, slot in self._pairing.unpaired:
+            is_idle = bool(call.inputs) and np.array_equal(call.inputs[0], call.outputs[slot])
+            if not is_idle and np.array_equal(call.outputs[slot], pair.theirs):
+                return [
+                    f"In the reference it comes from {call.path}, which has no op in the trace."
+                ]
+        return []
+
+    def _row(self, verdict: _Verdict) -> Row:
+        pair, call, paths = verdict.pair, verdict.pair.call, self._pairing.paths
+        steps = [self._flow.ops[place] for place in verdict.segment.places]
+        path, place = call.path, pair.view.place if steps else pair.place
+        value = f"its result {pair.slot}" if pair.slot else "its result"
+        if pair.is_input:
+            path, child = call.caller or "", name_of(paths.scope_of(call.path), call.number)
+            value = f"input {pair.slot} of {child}" if pair.slot else f"the input of {child}"
+        return Row(
+            paths.scope_of(path),
+            path,
+            call.number,
+            value,
+            self._flow.recorded[place],
+            steps,
+            self._flow.ops[place].source,
+            verdict.error,
+            verdict.added,
+            verdict.allowed,
+            verdict.failed,
+            verdict.hint,
+        )
+
+    def _notes(self) -> list[str]:
+        notes = text.remarks(self._log)
+        if self._starts_from_other_inputs():
+            notes.append(
+                "No input in the trace is the reference's, so the runs may have had others."
+            )
+        return notes
+
+    def _starts_from_other_inputs(self) -> bool:
+        """Whether the very first value differs, and the reference's input is nowhere in sight."""
+        root = next((call for call in self._reference.calls if not call.path and call.inputs), None)
+        agreeing = [each.pair for each in takewhile(lambda v: not v.failed, self._verdicts)]
+        if root is None or len(agreeing) == len(self._verdicts):
+            return False
+        return not any(p.view.writers or np.array_equal(p.theirs, root.inputs[0]) for p in agreeing)

@@ -1,0 +1,264 @@
+"""Finds the value in a trace for each input and result of each call in the reference.
+
+A module's results are among the values that leave its scope, and its inputs among those that enter
+it. Where several could be meant, as in a module that is called twice or in a backward pass, one
+that clearly resembles the reference is taken. Otherwise the order of the ops decides.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lapilli.engine.dtypes import FLOATS, Array
+from lapilli.trace.analysis.compare.dataflow import View
+from lapilli.trace.analysis.compare.layouts import nearest, squeezed
+from lapilli.trace.analysis.compare.paths import Paths, lineage
+from lapilli.trace.analysis.compare.reference import Call, Reference, is_floating
+from lapilli.trace.analysis.compare.simulation import Simulation
+from lapilli.trace.analysis.flow import Source
+
+_RESEMBLES = 0.3  # Unrelated values are 1.4 apart.
+_AS_NEAR = 1.1
+_MOST_CANDIDATES = 64
+_MASK_LEVEL = 1e4
+
+
+@dataclass(frozen=True, eq=False)
+class Pair:
+    call: Call
+    is_input: bool
+    slot: int  # among the call's inputs or results
+    view: View
+    place: int  # of the op that gives a result, or that first reads an input
+    order: tuple[float, ...]  # of the reference's events
+
+    @property
+    def theirs(self) -> Array:
+        return (self.call.inputs if self.is_input else self.call.outputs)[self.slot]
+
+
+class Pairing:
+    """It pairs all the calls as it is made."""
+
+    def __init__(self, simulation: Simulation, reference: Reference) -> None:
+        self._simulation, self._flow = simulation, simulation.flow
+        scopes = {op.scope for op in self._flow.ops}
+        self.paths = Paths(scopes, {call.path for call in reference.calls}, reference.aliases)
+        self.pairs: list[Pair] = []
+        self.unpaired: list[tuple[Call, int]] = []  # with the slot of the result
+        self._places: dict[str, list[int]] = defaultdict(list)  # of each module's ops
+        for place, op in enumerate(self._flow.ops):
+            for path in self.paths.modules_around(op.scope) or [""]:
+                self._places[path].append(place)
+        self._call_counts = Counter(call.path for call in reference.calls)
+        self._parents = {path for each in self._places for path in lineage(each)[1:]}
+        self._exits: dict[str, list[View]] = {}
+        self._taken: dict[str, list[View]] = defaultdict(list)
+        self._cursor = -1  # the place of the result that was paired last
+        calls = reference.calls if reference.is_ordered else sorted(reference.calls, key=self._end)
+        for position, call in enumerate(calls):
+            self._pair(call, position)
+
+    def _end(self, call: Call) -> tuple[float, int]:
+        """Where a module's first call seems to end, for a reference that does not say."""
+        if not call.path:
+            return len(self._flow.ops), 0
+        sizes = {array.size for array in call.outputs}
+        exits = self._exits_of(call.path)
+        places = [view.place for view in exits if view.operand.layout.size in sizes]
+        return min(places or [view.place for view in exits] or [0]), -len(lineage(call.path))
+
+    def _pair(self, call: Call, position: int) -> None:
+        slots = [slot for slot, array in enumerate(call.outputs) if is_floating(array)]
+        slots = [s for s in slots or range(len(call.outputs))[:1] if call.outputs[s].size]
+        earlier = {source for view in self._taken[call.path] for source in view.writers}
+        results = self._pair_results(call, slots) if slots else {}
+        self.unpaired += [
+            (call, slot) for slot in slots[: None if results else 1] if slot not in results
+        ]
+        for slot, view in results.items():
+            self.pairs.append(Pair(call, False, slot, view, view.place, (position, 1)))
+        if not results:
+            return
+        self._cursor = max(view.place for view in results.values())
+        entries = self._entries(call.path, results.values(), earlier)
+        for slot, (place, view) in self._pair_inputs(call, entries).items():
+            self.pairs.append(Pair(call, True, slot, view, place, (call.begins, 0, -position)))
+
+    def _pair_results(self, call: Call, slots: list[int]) -> dict[int, View]:
+        exits = self._exits_of(call.path) if call.path else self._root_exits()
+        exits = sorted(exits, key=self._remoteness)
+        taken, results = self._taken[call.path], {}
+
+        def free(slot: int) -> list[View]:
+            extents = {view.extent for view in taken}
+            return _of_kind((v for v in exits if v.extent not in extents), call.outputs[slot])
+
+        for slot in slots:
+            if view := self._resembling(free(slot), call.outputs[slot]):
+                results[slot] = view
+                taken.append(view)
+        for slot in (slot for slot in slots if slot not in results):
+            theirs, views = call.outputs[slot], free(slot)
+            if slot != slots[0] or not call.path:
+                # Ours need not compute this one at all, so the shape and the place must fit.
+                near = self._stretch(call.path, results.values())
+                views = [v for v in _of_shape(views, theirs) if v.place in near]
+            if view := next(
+                iter(_of_shape(views, theirs) or _of_size(views, theirs) or views), None
+            ):
+                results[slot] = view
+                taken.append(view)
+        return results
+
+    def _remoteness(self, view: View) -> int:
+        """A result is expected soon after the last one. Fusion may have moved it before."""
+        ahead = view.place - self._cursor
+        return ahead if ahead >= 0 else -2 * ahead
+
+    def _resembling(self, views: list[View], theirs: Array) -> View | None:
+        """The first of the views that are nearest to the reference, if they are near at all."""
+        if not np.any(theirs):
+            views = _of_size(views, theirs)  # Zeros would resemble the padding of anything.
+        for group in (_of_size(views, theirs), [v for v in views if v.writers or theirs.ndim]):
+            group = group[:_MOST_CANDIDATES]
+            fits = [nearest(self._simulation.recorded(view), theirs) for view in group]
+            apart = [fit[0] if fit else np.inf for fit in fits]
+            if (least := min(apart, default=np.inf)) < _RESEMBLES:
+                return next(v for v, d in zip(group, apart, strict=True) if d <= _AS_NEAR * least)
+            if group:
+                break
+        return None
+
+    def _exits_of(self, path: str) -> list[View]:
+        """A module's results that nothing reads or that others read, also as they view them."""
+        if path not in self._exits:
+            places, views = self._places.get(path, []), []
+            inside = set(places)
+            if self._call_counts[path] > 1:  # The next call may read this one's result.
+                inside -= {place for place in places if self._are_alike(place, places[0])}
+            for source in (source for place in places for source in self._flow.results(place)):
+                readers = self._flow.readers[source]
+                outside = [view for place, view in readers if place not in inside]
+                if outside or not readers:
+                    views += [self._flow.result(source), *(v for v in outside if v.place in places)]
+            self._exits[path] = list({view.key: view for view in views}.values())
+        return self._exits[path]
+
+    def _are_alike(self, place: int, other: int) -> bool:
+        first, second = self._flow.ops[place], self._flow.ops[other]
+        return first.contract == second.contract and (
+            self.paths.modules_around(first.scope) == self.paths.modules_around(second.scope)
+        )
+
+    def _root_exits(self) -> list[View]:
+        """The root has no scope, so its results may be anywhere among the ops outside all others.
+
+        A value does not count if only the root's own ops lead from it to a last one of its size.
+        """
+        flow, own = self._flow, self._own_places()
+        sources = [source for place in range(len(flow.ops)) for source in flow.results(place)]
+        tail, inner = self._stretch("", ()), set[tuple[Source, int]]()
+        last = [source for source in sources if not flow.readers[source]]
+        pending = [(s.op, flow.result(s).operand.layout.size) for s in last if s.op in tail]
+        while pending:
+            place, size = pending.pop()
+            for view in filter(None, flow.reads[place] if place in own else ()):
+                new = {(source, size) for source in view.writers} - inner
+                inner |= new
+                pending += [(source.op, size) for source, _ in new]
+        return [
+            view
+            for source in sources
+            if source.op in tail or not flow.readers[source] or self._is_read_by(source, own)
+            if (source, (view := flow.result(source)).operand.layout.size) not in inner
+        ]
+
+    def _is_read_by(self, source: Source, places: Collection[int]) -> bool:
+        return any(place in places for place, _ in self._flow.readers[source])
+
+    def _own_places(self) -> set[int]:
+        """The ops that lie in no module but the root."""
+        ops = enumerate(self._flow.ops)
+        return {place for place, op in ops if not any(self.paths.modules_around(op.scope))}
+
+    def _stretch(self, path: str, results: Iterable[View]) -> range:
+        """The unbroken run of a module's ops round its results, or the root's after the cursor."""
+        inside = set(self._places[path]) if path else self._own_places()
+        first = last = max((view.place for view in results if path), default=self._cursor)
+        while last + 1 in inside:
+            last += 1
+        while path and first - 1 in inside:
+            first -= 1
+        return range(first, last + 1)
+
+    def _entries(
+        self, path: str, results: Iterable[View], earlier: Collection[Source]
+    ) -> list[tuple[int, View]]:
+        """What the ops of one call read from outside it, with the place of each reader."""
+        inside, seen, entries = set(self._places[path]), set(), []
+        pending = [source.op for view in results for source in view.writers]
+        while pending:
+            if (place := pending.pop()) in seen or place not in inside:
+                continue
+            seen.add(place)
+            for slot, view in enumerate(self._flow.reads[place]):
+                if view and view.operand.layout.size:
+                    own = [s.op for s in view.writers if s.op in inside and s not in earlier]
+                    pending += own
+                    if not own:
+                        entries.append((place, slot, view))
+        return [(place, view) for place, _, view in sorted(entries, key=lambda entry: entry[:2])]
+
+    def _pair_inputs(
+        self, call: Call, entries: list[tuple[int, View]]
+    ) -> dict[int, tuple[int, View]]:
+        readers = {view.key: place for place, view in reversed(entries)}
+        views, pairs = [view for _, view in entries], dict[int, View]()
+        slots = [s for s, x in enumerate(call.inputs) if x.size and not (s and _is_mask(x))]
+
+        def free(slot: int) -> list[View]:
+            extents = {view.extent for view in pairs.values()}
+            # A further input that comes from the host could not be told from a weight.
+            usable = (v for v in views if v.extent not in extents and (v.writers or not slot))
+            return _of_kind(usable, call.inputs[slot])
+
+        for slot in slots:
+            computed = [view for view in free(slot) if view.writers]
+            uploads = _of_size((v for v in free(slot) if not v.writers), call.inputs[slot])
+            theirs = call.inputs[slot]
+            if view := self._resembling(_of_size(computed, theirs) + uploads or computed, theirs):
+                pairs[slot] = view
+        for slot in (slot for slot in slots if slot not in pairs):
+            theirs, computed = call.inputs[slot], [view for view in free(slot) if view.writers]
+            if slot:
+                sure = _of_shape(computed, theirs)
+                sure = sure if len({view.extent for view in sure}) == 1 else []
+            else:
+                first = [] if call.path in self._parents else _of_kind(views[:1], theirs)
+                sure = _of_size(computed, theirs) or _of_shape(first, theirs)
+                sure = sure or [v for v in computed if v.operand.shape[-1:] == theirs.shape[-1:]]
+            if sure:
+                pairs[slot] = sure[0]
+        return {slot: (readers[view.key], view) for slot, view in pairs.items()}
+
+
+def _of_kind(views: Iterable[View], theirs: Array) -> list[View]:
+    return [view for view in views if (view.operand.dtype in FLOATS) == is_floating(theirs)]
+
+
+def _of_size(views: Iterable[View], theirs: Array) -> list[View]:
+    return [view for view in views if view.operand.layout.size == theirs.size]
+
+
+def _of_shape(views: Sequence[View], theirs: Array) -> list[View]:
+    return [view for view in views if squeezed(view.operand.shape) == squeezed(theirs.shape)]
+
+
+def _is_mask(array: Array) -> bool:
+    """Ports write masks in many ways, so the module's result must show whether one was right."""
+    if not is_floating(array):
+        return True
+    return len(np.unique(array)) <= 2 or bool(array.astype(np.float64).min() <= -_MASK_LEVEL)
