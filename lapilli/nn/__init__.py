@@ -16,6 +16,7 @@ from lapilli.nn.layers import (
     Softmax,
     Tanh,
 )
+from lapilli.nn.losses import chunked_cross_entropy
 from lapilli.nn.module import Module
 from lapilli.nn.norms import BatchNorm1d, BatchNorm2d, GroupNorm, InstanceNorm2d, LayerNorm, RMSNorm
 
@@ -47,4 +48,5 @@ __all__ = [
     "Sigmoid",
     "Softmax",
     "Tanh",
+    "chunked_cross_entropy",
 ]

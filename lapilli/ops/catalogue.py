@@ -19,5 +19,13 @@ from lapilli.ops.recurrent import convolution, delta_rule
 from lapilli.ops.reduce import gradients as reduce_gradients
 from lapilli.ops.sampling import sample
 from lapilli.ops.shape import gradients as shape_gradients
-from lapilli.ops.software import attention, products, quantized, rows, windows, winograd
+from lapilli.ops.software import (
+    attention,
+    attention_backward,
+    products,
+    quantized,
+    rows,
+    windows,
+    winograd,
+)
 from lapilli.ops.sort import gradients as sort_gradients

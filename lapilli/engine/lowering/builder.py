@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,9 @@ class Builder:
         self._first_extra = first_extra
         self._workspace = workspace
         self._packing: int | None = None
+        # These are the temporaries of `scratch`, as words: those in use, and those given back.
+        self._borrowed: list[Layout] | None = None
+        self._spare: list[Layout] = []
         if workspace is not None:
             self.extras.append(Extra("temporary", aligned(workspace, _ALIGNMENT)))
 
@@ -82,6 +86,24 @@ class Builder:
     def temporary(self, shape: Shape, dtype: DType = FLOAT32) -> Layout:
         """A contiguous scratch matrix, of undefined contents, that lasts for the call."""
         nbytes = aligned(math.prod(shape) * dtype.itemsize, _ALIGNMENT)
+        if self._borrowed is None:
+            return self._new_temporary(nbytes, shape, dtype)
+        if fitting := [words for words in self._spare if 4 * words.size >= nbytes]:
+            self._spare.remove(words := min(fitting, key=lambda words: words.size))
+        else:
+            words = self._new_temporary(nbytes, (nbytes // 4,), FLOAT32)
+        self._borrowed.append(words)
+        return Layout.dense(shape, dtype, 4 * words.offset // dtype.itemsize, words.slot)
+
+    @contextmanager
+    def scratch(self) -> Iterator[None]:
+        """The temporaries made inside last only to its end, and then serve the next such block."""
+        outer, self._borrowed = self._borrowed, []
+        yield
+        self._spare += self._borrowed
+        self._borrowed = outer
+
+    def _new_temporary(self, nbytes: int, shape: Shape, dtype: DType) -> Layout:
         if self._workspace is None:
             return self._add(Extra("temporary", nbytes), shape, dtype)
         start = self.extras[0].nbytes

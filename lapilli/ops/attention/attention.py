@@ -1,6 +1,7 @@
 """Scaled dot-product attention: the op, its checks, and its reference with an error bound."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from lapilli.base.errors import DTypeError, LimitError, OutOfRangeError, ShapeEr
 from lapilli.engine.call import apply
 from lapilli.engine.contract import UNIT, Contract, Expected, register
 from lapilli.engine.dtypes import BOOL, INT32, Array, as_array
-from lapilli.engine.layout import Spec, broadcast_shapes
+from lapilli.engine.layout import Shape, Spec, broadcast_shapes
 from lapilli.engine.matrix import Matrix
 from lapilli.ops import arguments, bounds, typical
 from lapilli.ops.attention import lowering
@@ -52,21 +53,26 @@ def attention(
 
     >>> ops.attention(q, k, v, keep[:, None, None, :], causal=True)
     """
-    attributes: dict[str, Any] = {
-        "causal": arguments.flag(causal, "attention", "causal"),
-        "scale": None if scale is None else arguments.real(scale, "attention", "scale"),
-    }
-    # Stored traces and tuning keys lack these three, so each is there only where it is given.
-    if window is not None:
-        attributes["window"] = min(arguments.integer(window, "attention", "window", 1), 2**30)
-    optional = [None if key_lengths is None else _uploaded(key_lengths, k), sinks]
+    attributes = checked_attributes("attention", causal, scale, window)
+    # Stored traces and tuning keys lack these and the window, so each is there only if it is given.
+    optional = [uploaded_lengths(key_lengths, k), sinks]
     while optional and optional[-1] is None:
         optional.pop()
     return apply(ATTENTION, (q, k, v, mask, *optional), attributes)[0]
 
 
-def _uploaded(lengths: Any, k: Matrix) -> Matrix:
-    if isinstance(lengths, Matrix):
+def checked_attributes(op: str, causal: Any, scale: Any, window: Any) -> dict[str, Any]:
+    attributes: dict[str, Any] = {
+        "causal": arguments.flag(causal, op, "causal"),
+        "scale": None if scale is None else arguments.real(scale, op, "scale"),
+    }
+    if window is not None:
+        attributes["window"] = min(arguments.integer(window, op, "window", 1), 2**30)
+    return attributes
+
+
+def uploaded_lengths(lengths: Any, k: Matrix) -> Matrix | None:
+    if lengths is None or isinstance(lengths, Matrix):
         return lengths
     array, keys = (
         as_array(lengths, "attention"),
@@ -169,29 +175,42 @@ def reference(
     queries, keys = q.shape[-2], k.shape[-2]
     leading = np.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
     q = bounds.wide(q) * (q.shape[-1] ** -0.5 if scale is None else scale)
-    masks = None if mask is None else np.broadcast_to(mask, (*leading, queries, keys))
     value, error = np.zeros((2, *leading, queries, v.shape[-1]))
-    ends = np.asarray(keys)
+    ends = key_counts(lengths, keys, leading)
     if lengths is not None:
-        shape = lowering.aligned_lengths(lengths.shape, len(leading))
-        ends = lengths.clip(0, keys).reshape(*shape, 1, 1)
         k, v = (np.where(np.arange(keys)[:, None] < ends, bounds.wide(x), 0) for x in (k, v))
     if sinks is not None:
         sinks = bounds.wide(sinks).reshape((-1, 1, 1) if leading else (1, 1))
-    step = max(1, _SCORES_AT_ONCE // max(1, keys * math.prod(leading)))
-    for start in range(0, queries if keys else 0, step):
-        rows = np.s_[..., start : start + step, :]
-        bias = np.zeros(1) if masks is None else masks[rows]
-        bias = np.where(bias, 0, -np.inf) if bias.dtype == BOOL else bounds.wide(bias)
-        distance = np.arange(queries)[start : start + step, None] + ends - queries - np.arange(keys)
-        visible = (np.arange(keys) < ends) & (distance >= 0 if causal else True)
-        bias = np.where(visible & (np.abs(distance) < (window or np.inf)), bias, -np.inf)
+    for rows, bias in biases((*leading, queries, keys), mask, ends, causal, window):
         value[rows], error[rows] = _attend(
             q[rows], k, bounds.wide(v), bias, sinks, mask_fills, matrix_units, key_rounding
         )
         if empty_is_nan:
             value[rows] = np.where(np.isneginf(bias).all(-1, keepdims=True), np.nan, value[rows])
     return Expected(value, error)
+
+
+def key_counts(lengths: Array | None, keys: int, leading: Shape) -> Array:
+    """Return each sequence's number of keys, in a shape that broadcasts to the scores."""
+    if lengths is None:
+        return np.asarray(keys)
+    shape = lowering.aligned_lengths(lengths.shape, len(leading))
+    return lengths.clip(0, keys).reshape(*shape, 1, 1)
+
+
+def biases(
+    scores_shape: Shape, mask: Array | None, ends: Array, causal: bool, window: int | None
+) -> Iterator[tuple[Any, Array]]:
+    """Yield the index of each block of queries, and what is added to its scores: -inf hides one."""
+    *leading, queries, keys = scores_shape
+    step = max(1, _SCORES_AT_ONCE // max(1, keys * math.prod(leading)))
+    for start in range(0, queries if keys else 0, step):
+        rows = np.s_[..., start : start + step, :]
+        bias = np.zeros(1) if mask is None else np.broadcast_to(mask, scores_shape)[rows]
+        bias = np.where(bias, 0, -np.inf) if bias.dtype == BOOL else bounds.wide(bias)
+        distance = np.arange(queries)[start : start + step, None] + ends - queries - np.arange(keys)
+        visible = (np.arange(keys) < ends) & (distance >= 0 if causal else True)
+        yield rows, np.where(visible & (np.abs(distance) < (window or np.inf)), bias, -np.inf)
 
 
 def _attend(
@@ -229,13 +248,10 @@ def _attend(
         error = error + np.abs(value) * total_error / total
     if matrix_units:  # weights go to float16, maybe truncated, and scaled: the tiny are 2^-29
         error = error + np.where(masked, 0, 2.0**-10 * probabilities + 2.0**-29) @ np.abs(v)
-    # A score's error is a relative error of its weight, in the numerator and the denominator.
-    relative_errors = score_errors + UNIT * (4 * np.abs(scores) + 6 * np.abs(shifted) + 32)
     if key_rounding:
         error = error + key_rounding * (probabilities @ np.abs(v))
-    probability_errors = probabilities * np.expm1(
-        np.where(masked, 0, np.minimum(relative_errors, 20))
-    )
+    # A weight's error enters both the numerator and the denominator.
+    probability_errors = probabilities * weight_errors(scores, shifted, score_errors)
     error = (
         2 * error
         + probability_errors @ np.abs(v)
@@ -249,6 +265,12 @@ def _attend(
     return Expected(value, error)
 
 
+def weight_errors(scores: Array, shifted: Array, score_errors: Array | float) -> Array:
+    """Return the relative error of each `exp(shifted)`, which is a score less its row's maximum."""
+    exponents = score_errors + UNIT * (4 * np.abs(scores) + 6 * np.abs(shifted) + 32)
+    return np.asarray(np.expm1(np.where(np.isneginf(scores), 0, np.minimum(exponents, 20))))
+
+
 def _with_zeros(array: Array | float, axis: int) -> Array:
     """Lengthen an axis by one place, which holds zeros."""
     padding = [(0, 0)] * np.ndim(array)
@@ -256,7 +278,7 @@ def _with_zeros(array: Array | float, axis: int) -> Array:
     return np.pad(array, padding)
 
 
-def _sample(
+def sample(
     q: Spec,
     k: Spec,
     v: Spec,
@@ -284,5 +306,5 @@ ATTENTION = register(
         arithmetics=("matrix_units",),
     ),
     lowering.lower,
-    sample=_sample,
+    sample=sample,
 )

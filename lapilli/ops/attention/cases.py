@@ -1,4 +1,4 @@
-"""Cases of `attention`, `rope` and the paged cache's ops."""
+"""Cases of `attention`, its backward pass, `rope` and the paged cache's ops."""
 
 import functools
 from math import inf, nan
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from lapilli.ops.attention import pages
+from lapilli.ops.attention.backward import attention_backward
 from lapilli.ops.attention.cache_write import cache_write
 from lapilli.ops.attention.paged import paged_attention
 from lapilli.ops.case import Case, Input
@@ -37,6 +38,14 @@ def _as_in_models(head_dim: int) -> list[Case]:
         _case(prompt, prompt, prompt, causal=True),
         _case(Input((2, 4, 1, head_dim)), cache, cache, key_lengths=_lengths(257, 3)),
     ]
+
+
+def _backward(
+    rows: tuple[int, ...], q: Input, k: Input, v: Input, *mask: Input, **keywords: Any
+) -> Case:
+    result = Input((*rows, v.shape[-1]), q.dtype)
+    operands = (result, result, q, k, v, *mask)
+    return Case("attention_backward", *operands, call=attention_backward, **keywords)
 
 
 def _cache(dtype: str, page_count: int, page_size: int, elements: int) -> Input:
@@ -97,8 +106,49 @@ PAGED = [
     _write("q8_0", Input((6, 1, 8), values=_HARD_BLOCKS), [0, 1, 2, 3, 4, 5]),
 ]
 
+_ALL = (True, True, True, True, False)  # the mask's gradient too
+BACKWARD = [
+    _backward((1, 2, 70), Input((1, 2, 70, 64)), *[Input((1, 1, 70, 64))] * 2, causal=True),
+    _backward((1, 35), _half(1, 35, 128), *[_half(1, 40, 128)] * 2),
+    _backward((1, 9), Input((1, 9, 136)), Input((1, 6, 136)), Input((1, 6, 262)), causal=True),
+    _backward(
+        (2, 3, 2, 9),
+        Input((2, 3, 2, 9, 7), "float16", "transposed"),
+        Input((3, 1, 11, 7), "bfloat16", "sliced"),
+        Input((2, 1, 1, 11, 3), "float16", "offset"),
+        Input((2, 1, 1, 9, 1)),
+        sinks=_sinks(2, "float16"),
+        output_mask=(True,) * 5,
+    ),
+    # One query sees no key, and in the next case the mask hides whole blocks.
+    _backward(
+        (2, 2, 3),
+        *[Input((2, 2, n, 4)) for n in (3, 5, 5)],
+        Input((3, 5), values=_ADDED),
+        output_mask=_ALL,
+    ),
+    _backward(
+        (40,),
+        *[Input((n, 8)) for n in (40, 130, 130)],
+        Input((40, 130), values=_BANDED),
+        output_mask=_ALL,
+    ),
+    _backward((70,), *[Input((70, 8))] * 3, Input((70,), "bool"), window=9, scale=0.7),
+    _backward(
+        (2, 1, 140),
+        *[Input((2, 1, 140, 4))] * 3,
+        Input((2, 1, 1, 140)),
+        causal=True,
+        window=40,
+        key_lengths=_lengths(140, 37),
+        output_mask=(False, False, True, True, False),
+    ),
+    _backward((2, 3), Input((2, 3, 4)), *[Input((2, 0, 4))] * 2),
+]
+
 CASES = [
     *PAGED,
+    *BACKWARD,
     _case(Input((2, 2, 37, 8)), Input((2, 2, 45, 8)), Input((2, 2, 45, 12))),
     _case(*[Input((2, 2, 70, 32))] * 3, Input((2, 1, 1, 70), "bool"), causal=True),
     _case(Input((1, 4, 19, 5)), Input((1, 2, 9, 5)), Input((1, 2, 9, 3)), causal=True, scale=0.7),

@@ -3,19 +3,15 @@
 import math
 
 from lapilli import ops
-from lapilli.engine.dtypes import BOOL, FLOAT32
+from lapilli.engine.dtypes import BOOL
 from lapilli.engine.matrix import Matrix
-from lapilli.ops.attention.attention import HIGHEST_FILL
 from lapilli.ops.attention.lowering import aligned_lengths
-
-
-def widened(x: Matrix) -> Matrix:
-    """Return x in float32, without a copy if it has that type."""
-    return x if x.dtype == FLOAT32 else x.astype(FLOAT32)
+from lapilli.ops.differentiation import widened
 
 
 def backward(
     grad: Matrix,
+    output: Matrix,
     q: Matrix,
     k: Matrix,
     v: Matrix,
@@ -26,8 +22,6 @@ def backward(
     causal: bool,
     scale: float | None,
     window: int | None = None,
-    empty_is_nan: bool = False,
-    mask_fills: bool = False,
 ) -> tuple[Matrix | None, ...]:
     """Return the gradients of q, k, v, the mask and the sinks, each in its operand's shape."""
     *leading, queries, _ = grad.shape
@@ -50,27 +44,23 @@ def backward(
         visible = visible & (ops.abs(distance) < window)
 
     scores = all_q @ ops.swapaxes(all_k, -1, -2) * scale
-    filled = None
     if mask is not None and mask.dtype == BOOL:
         visible = visible & mask
     elif mask is not None:
         visible, scores = visible & (mask != -math.inf), scores + mask
-        if mask_fills:
-            filled = mask <= HIGHEST_FILL
-            scores = ops.where(filled, mask, scores)
     scores = ops.broadcast_to(ops.where(visible, scores, -math.inf), (*leading, queries, keys))
     is_empty = ops.all(scores == -math.inf, -1, keepdims=True)
     if sinks is not None:
         column = widened(sinks).reshape((-1, 1, 1) if leading else (1, 1))
         scores = ops.concatenate([scores, ops.broadcast_to(column, is_empty.shape)], -1)
     weights = ops.softmax(ops.where(is_empty, 0, scores), -1)
-    weights = ops.where(is_empty, math.nan if empty_is_nan else 0, weights)
+    weights = ops.where(is_empty, 0, weights)
     probabilities = weights[..., :keys]
 
     dprobabilities = ops.where(visible, grad @ ops.swapaxes(all_v, -1, -2), 0)
-    delta = (probabilities * dprobabilities).sum(-1, keepdims=True)
+    delta = (grad * output).sum(-1, keepdims=True)
     dscores = probabilities * (dprobabilities - delta)
-    dproducts = (dscores if filled is None else ops.where(filled, 0, dscores)) * scale
+    dproducts = dscores * scale
     dsinks = None
     if sinks is not None:
         dsinks = _summed(-(weights[..., keys:] * delta), column).reshape(-1).astype(sinks.dtype)

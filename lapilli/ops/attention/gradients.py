@@ -1,22 +1,32 @@
 """The gradients of attention and of rotary embeddings."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from lapilli import ops
 from lapilli.engine.dtypes import FLOAT32
 from lapilli.engine.matrix import Matrix
 from lapilli.ops.attention import composed
-from lapilli.ops.attention.composed import widened
-from lapilli.ops.differentiation import Backward, Gradients, gradient
+from lapilli.ops.attention.backward import attention_backward, selected
+from lapilli.ops.differentiation import Backward, Gradients, gradient, widened
 
 
 @gradient("attention")
 def _attention(call: Backward, **options: Any) -> Gradients:
     q, k, v, mask, lengths, sinks = (*call.inputs, None, None)[:6]
-    dq, dk, dv, dmask, dsinks = composed.backward(
-        call.grad, q, k, v, mask, lengths, sinks, **options
-    )
+    needs = (*call.needs, False, False)
+    options |= {"key_lengths": lengths, "sinks": sinks, "output_mask": (*needs[:4], needs[5])}
+    dq, dk, dv, dmask, dsinks = attention_backward(call.grad, call.result, q, k, v, mask, **options)
     return (dq, dk, dv, dmask, None, dsinks)[: len(call.inputs)]
+
+
+@gradient("attention_backward")
+def _attention_backward(
+    call: Backward, *, output_mask: Sequence[bool], **options: Any
+) -> Gradients:
+    return call.through(
+        lambda *inputs: selected(composed.backward(*inputs, **options), output_mask)
+    )
 
 
 @gradient("rope")

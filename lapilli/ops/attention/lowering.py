@@ -42,7 +42,7 @@ def heads_of(operand: Spec | Layout | Array) -> int:
     return operand.shape[-3] if operand.ndim > 2 else 1
 
 
-def _four_axes(b: Builder, view: Layout, batch: tuple[int, ...]) -> Layout:
+def four_axes(b: Builder, view: Layout, batch: tuple[int, ...]) -> Layout:
     """Return an operand as [batch, heads, length, head_dim]."""
     view = view.select((None,) * max(0, 3 - view.ndim))
     inner = view.shape[-3:]
@@ -54,7 +54,7 @@ def aligned_lengths(shape: Shape, leading_axes: int) -> Shape:
     return (*shape, *(1,) * leading_axes)[:leading_axes]
 
 
-def _flat_lengths(b: Builder, lengths: Layout, leading: Shape) -> tuple[Layout, int]:
+def flat_lengths(b: Builder, lengths: Layout, leading: Shape) -> tuple[Layout, int]:
     """Return the lengths as a vector, and how many neighbouring heads share each, or 0 for all."""
     shape = aligned_lengths(lengths.shape, len(leading))
     axes = max((axis + 1 for axis, size in enumerate(shape) if size > 1), default=0)
@@ -71,12 +71,12 @@ def lower(
     if not keys:
         strided.zero(b, y)
         return
-    q, k, v = (_four_axes(b, view, batch) for view in (q, k, v))
+    q, k, v = (four_axes(b, view, batch) for view in (q, k, v))
     rows = (q.shape[0], heads, queries)
     operands = {"q": q.broadcast_to((*rows, head_dim)), "k": k, "v": v}
     if mask is not None:
-        operands["mask"] = _four_axes(b, mask, batch).broadcast_to((*rows, keys))
-    lengths, per_length = _flat_lengths(b, key_lengths, y.shape[:-2]) if key_lengths else (None, 0)
+        operands["mask"] = four_axes(b, mask, batch).broadcast_to((*rows, keys))
+    lengths, per_length = flat_lengths(b, key_lengths, y.shape[:-2]) if key_lengths else (None, 0)
     attend(b, operands, y, lengths, per_length, sinks, **options)
 
 
@@ -118,7 +118,7 @@ def attend(
     push |= {"head_dim": head_dim, "value_dim": value_dim, "split_counts": (splits << 8) | filling}
     push["scale"] = head_dim**-0.5 if scale is None else scale
     for name, view in operands.items():
-        push |= _strides(name, view)
+        push |= named_strides(name, view)
     constants = {
         "GROUP_SIZE": tiling.invocations,
         "CAUSAL": causal,
@@ -166,7 +166,7 @@ def attend(
         b.dispatch(MERGE, ceil_div(vec4s, size), buffers, push, constants)
 
 
-def _strides(name: str, view: Layout) -> dict[str, int]:
+def named_strides(name: str, view: Layout) -> dict[str, int]:
     axes = (f"{name}_{axis}" for axis in ("batch", "head", "row", "step"))
     return dict(zip(axes, view.strides, strict=True))
 
@@ -176,12 +176,17 @@ def _mask_summary(b: Builder, tiling: Tiling, operands: Operands) -> Layout | No
     has_few_blocks = operands["k"].shape[2] <= 2 * tiling.keys
     if "mask" not in operands or not tiling.skips_blocks or has_few_blocks:
         return None
-    mask = strided.distinct(operands["mask"], 3)
+    return summarize_mask(b, operands["mask"], tiling.queries, tiling.keys)
+
+
+def summarize_mask(b: Builder, mask: Layout, tile_queries: int, block_keys: int) -> Layout:
+    """Return the flags of `mask_summary.comp` for each block of this size."""
+    mask = strided.distinct(mask, 3)
     batch, heads, queries, keys = mask.shape
-    shape = (batch, heads, ceil_div(queries, tiling.queries), ceil_div(keys, tiling.keys))
+    shape = (batch, heads, ceil_div(queries, tile_queries), ceil_div(keys, block_keys))
     summary = b.temporary(shape, INT32)
-    push = {"heads": heads, "queries": queries, "keys": keys, **_strides("mask", mask)}
-    push |= {"tile_queries": tiling.queries, "block_keys": tiling.keys}
+    push = {"heads": heads, "queries": queries, "keys": keys, **named_strides("mask", mask)}
+    push |= {"tile_queries": tile_queries, "block_keys": block_keys}
     buffers = {"mask": mask, "summary": summary}
     b.dispatch(MASK_SUMMARY, summary.size, buffers, push, {"GROUP_SIZE": 64})
     return summary

@@ -69,12 +69,17 @@ def candidates(b: Builder, operands: Operands) -> dict[str, Tiling]:
     return _decode(target, operands) | prefill | cheapest_first(_tiled(target, operands))
 
 
+def team_lanes(target: Target) -> int:
+    """Return the subgroup size if the teams of `team.glsl` can shuffle, and else 0."""
+    return target.lanes if target.lanes >= 8 and "subgroup_shuffle" in target.features else 0
+
+
 def _tiled(target: Target, operands: Operands) -> dict[str, Tiling]:
     """Return a tiling for each size of tile, with as much of a head as fits shared memory."""
     k, v = operands["k"], operands["v"]
     head_vec4s, output_vec4s = ceil_div(k.shape[-1], 4), ceil_div(v.shape[-1], 4)
     narrow = k.dtype.itemsize == v.dtype.itemsize == 2
-    lanes = target.lanes if target.lanes >= 8 and "subgroup_shuffle" in target.features else 0
+    lanes = team_lanes(target)
     defines = {name: "1" for name, on in (("NARROW", narrow), ("SUBGROUP_SHUFFLE", lanes)) if on}
     tilings = {}
     for rows in (4, 2, 1):

@@ -28,6 +28,13 @@ def _generate(b: Builder, kind: int, y: Layout, push: Mapping[str, Any]) -> None
     b.dispatch(KERNEL, groups, {"y": y.view(y.size)}, push, constants)
 
 
+def indices(b: Builder, count: int) -> Layout:
+    """Return a temporary with the int32 numbers below `count`, for other lowerings."""
+    y = b.temporary((count,), INT32)
+    _generate(b, _RANGE, y, {"start": 0, "scale": 1})
+    return y
+
+
 def _reference_range(*, shape: Shape, dtype: str, start: float, step: float) -> Expected:
     steps = step * np.arange(shape[0], dtype=np.float64)
     error = 0.0 if np.dtype(dtype) == INT32 else 4 * UNIT * (abs(start) + np.abs(steps))

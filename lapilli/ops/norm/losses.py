@@ -9,6 +9,8 @@ from lapilli.ops import arguments
 from lapilli.ops.norm.softmax import log_softmax
 from lapilli.ops.reduce.statistics import class_losses
 
+REDUCTIONS = ("mean", "sum", "none")
+
 
 def cross_entropy(
     logits: Matrix,
@@ -29,7 +31,7 @@ def cross_entropy(
     op = "cross_entropy"
     rank = arguments.matrix(logits, op, "logits").ndim
     axis = arguments.axis(int(rank > 1) if axis is None else axis, rank, op)
-    arguments.choice(reduction, op, "reduction", ("mean", "sum", "none"))
+    arguments.choice(reduction, op, "reduction", REDUCTIONS)
     wanted: Matrix = target if isinstance(target, Matrix) else logits.engine.matrix(target)
     if wanted.dtype not in FLOATS:
         losses = class_losses(logits, wanted, axis, ignore_index)

@@ -5,6 +5,7 @@
 #version 450
 #include "include/common.glsl"
 #include "attention/operands.glsl"
+#include "attention/team.glsl"
 #include "include/vec8.glsl"
 
 #ifdef NARROW  // the keys and values both have 16 bits, and are staged so
@@ -19,38 +20,13 @@ uvec2 to_staged(uvec4 bits, uint type) { return bits.xz | (bits.yw << 16); }
 #define staged_q8(floats) (floats)
 #endif
 
-const uint BLOCK = 32, TEAM = 8, TEAMS = GROUP_SIZE / TEAM;
+const uint BLOCK = 32;
 const uint MEMBER_VEC4S = VALUE_VEC4S / TEAM;  // of each query's output
 // Odd pitches, and key j at j % 4 * 8 + j / 4, keep the lanes of a read in different banks.
 const uint QUERY_PITCH = TILE_QUERIES + 1u, KEY_PITCH = BLOCK + 1u, PROBABILITY_PITCH = TEAM + 1u;
 shared vec4 queries[KEY_VEC4S * QUERY_PITCH];
 shared Staged staged[(KEY_VEC4S > VALUE_VEC4S ? KEY_VEC4S : VALUE_VEC4S) * KEY_PITCH];  // keys, then values
 shared vec4 probabilities[TILE_QUERIES * PROBABILITY_PITCH];                            // not normalised
-
-#ifdef SUBGROUP_SHUFFLE
-#define PLACE (gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID)
-#else
-#define PLACE LANE
-shared float exchanged[ROWS * GROUP_SIZE];
-#endif
-
-const bool MAXIMUM = false, SUM = true;
-float combined(float a, float b, bool reduction) { return reduction == SUM ? a + b : max(a, b); }
-
-// Gives every member the maximum or the sum of its team's values, for each row.
-void reduce_over_team(inout float values[ROWS], bool reduction) {
-#ifdef SUBGROUP_SHUFFLE
-    UNROLL for (uint r = 0; r < ROWS; r++) UNROLL for (uint reach = 1u; reach < TEAM; reach *= 2u) {
-        values[r] = combined(values[r], subgroupShuffleXor(values[r], reach), reduction);
-    }
-#else
-    UNROLL for (uint r = 0; r < ROWS; r++) exchanged[r * GROUP_SIZE + LANE] = values[r];
-    barrier();
-    UNROLL for (uint r = 0; r < ROWS; r++) UNROLL for (uint j = 1u; j < TEAM; j++) {
-        values[r] = combined(values[r], exchanged[r * GROUP_SIZE + (LANE ^ j)], reduction);
-    }
-#endif
-}
 
 // Returns a staged vec4 of each of four keys, or of their values.
 mat4 four_staged(uint index, uint step, uint type) {
