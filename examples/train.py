@@ -44,7 +44,7 @@ def main() -> None:
         optimizer.lr *= 0.7
         print(f"epoch {epoch}: loss {loss:.3f}")
     guesses = model.eval()(images[-HELD_OUT:]).argmax(axis=1)
-    print(f"held-out accuracy: {(guesses == labels[-HELD_OUT:]).mean():.3f}")
+    print(f"held-out digits read rightly: {(guesses == labels[-HELD_OUT:]).sum()} of {HELD_OUT}")
 
 
 if __name__ == "__main__":

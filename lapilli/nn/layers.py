@@ -47,6 +47,8 @@ class Linear(Module):
         weight = self.weight
         is_narrow = not isinstance(weight, Matrix) or weight.dtype != FLOAT32
         rounds = self.round_inputs and is_narrow and x.dtype == FLOAT32
+        if isinstance(x, Matrix) and x.ndim == 1:
+            return ops.linear(x[None], weight, self.bias, round_inputs=rounds)[0]
         return ops.linear(x, weight, self.bias, round_inputs=rounds)
 
 

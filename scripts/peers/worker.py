@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 from engines import ENGINES, Iree
+from trainers import NETS, TRAINERS
 
 
 def main() -> None:
@@ -20,7 +21,7 @@ def main() -> None:
     os.dup2(2, 1)  # engines print as they please
     try:
         inputs = list(np.load(folder / f"{row}.inputs.npz").values())
-        run, note = ENGINES[engine](row, folder, inputs)
+        run, note = (TRAINERS if row in NETS else ENGINES)[engine](row, folder, inputs)
         np.save(folder / f"{row}.{engine}.result.npy", run())
     except Exception as error:
         print(json.dumps({"error": str(error).strip().split("\n")[0][:200]}), file=answers)

@@ -150,13 +150,16 @@ def test_a_trace_blames_a_nan_gradient_on_the_forward_line(one_engine):
             self.line = sys._getframe().f_lineno + 1
             return ops.sqrt(x)
 
-    model, x = nn.Sequential(nn.ReLU(), Length()), one_engine.matrix([0.0, 4.0])
+    model, x = nn.Sequential(nn.Tanh(), Length()), one_engine.matrix([0.0, 4.0])
     gradient = lp.grad(lambda a: (model(a) * 0).sum())
     for function in (gradient, lp.capture(gradient)):
         with one_engine.record() as trace, one_engine.scope("step"):
             function(x)
-        first = trace.ops[trace.first_nonfinite().index]
-        assert (first.scope, first.source) == ("step/1", f"{__file__}:{model[1].line}")
+        report = trace.check()
+        first = report.origins[0].op
+        assert "the exact value" not in str(report)
+        assert f"{__file__}:{model[1].line}" in str(report)
+        assert "step/1" in [op.scope for op in (first, *first.parts)]
 
 
 def test_mistakes_are_named_and_leave_the_engine_usable(one_engine):

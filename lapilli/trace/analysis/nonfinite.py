@@ -106,7 +106,7 @@ def beginning(piece: Piece, references: Sequence[Expected | None]) -> Beginning 
         output,
         piece.in_whole(output, element),
         float(actual[element]),
-        math.nan if reference is None else float(reference.value[element]),
+        _exact(reference, element),
         actual.dtype.name,
         float(ml_dtypes.finfo(actual.dtype).max),
         tuple(_operands(piece, actual.shape, element if elementwise else None)),
@@ -114,6 +114,17 @@ def beginning(piece: Piece, references: Sequence[Expected | None]) -> Beginning 
         not given,
         elementwise and not unmasked.any(),
     )
+
+
+def _exact(reference: Expected | None, element: tuple[np.intp, ...]) -> float:
+    """Return the contract's value, or NaN where it allows any."""
+    if reference is None:
+        return math.nan
+    value = float(reference.value[element])
+    is_placeholder = (
+        not value and np.broadcast_to(reference.error, reference.value.shape)[element] == np.inf
+    )
+    return math.nan if is_placeholder else value
 
 
 def _numbers(piece: Piece) -> Iterator[float]:
