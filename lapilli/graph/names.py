@@ -49,7 +49,10 @@ _CONTAINERS: tuple[type, ...] = (
 _ACCESSORS = ("__getitem__", "__iter__", "__getattr__")
 # These often read every attribute, so that a mere count of steps would cause a new recording.
 _UNSEARCHED_METHODS = ("__repr__", "__str__", "__eq__", "__getstate__")
+_STORES = ("STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL")
+_SHUFFLES = ("SWAP", "EXTENDED_ARG")
 _ABSENT = object()
+_OUTDATED = ("outdated", None)  # a state that no value has
 _ITEMS = ("object", None)  # the state of an `_Items` that is no table
 
 Reader = Callable[[Any, Any], Any]
@@ -93,6 +96,7 @@ class _Loads(NamedTuple):
 
     globals: frozenset[str]
     attributes: frozenset[str]  # and its constant texts, which may be keys or `getattr`'s names
+    used: frozenset[str]  # all names and texts whose values it uses, beyond counting with `+=`
 
 
 class _Items(list[Any]):
@@ -141,11 +145,13 @@ class Names:
         numbers = self._history.numbers
         before = _Search(roots, numbers).states
         result = work()
-        after = _Search(roots, numbers).states
+        search = _Search(roots, numbers)
+        after = search.states
         self.storages = storage_ids(after.values())
         needed = set()
         for step, number in reversed(numbers.items()):
-            expected = self._expected(number, before.get(number), after.get(number))
+            states = before.get(number), after.get(number)
+            expected = self._expected(number, *states, is_used=search.is_used(number))
             if expected is not None or number in needed:
                 needed.add(step[0])
                 self._steps.append((number, step, expected))
@@ -197,12 +203,15 @@ class Names:
         return None
 
     def _expected(
-        self, number: int, before: State | None, after: State | None
+        self, number: int, before: State | None, after: State | None, *, is_used: bool
     ) -> State | _OwnChange | None:
         """Return what a replay needs of a value, from its states before and after the recording.
 
         If the function has stored a tracer, as by `total = total + x`, the old state is expected.
         That check fails, so the next call records again, and raises if it reads the tracer.
+
+        If it changes a number or a flag that it also uses, as in `t += 1; beta**t`, its next call
+        would record other ops, so this program serves only once.
         """
         if after is None:
             return None
@@ -210,6 +219,8 @@ class Names:
             return None if before is None or before[0] == "tracer" else before
         if after[0] in ("matrix", "table") or after == before:
             return after
+        if after[0] == "data" and is_used:
+            return _OUTDATED
         return self._history.note_change(number, before, after)
 
 
@@ -220,6 +231,8 @@ class _Search:
         self.states: dict[int, State] = {}
         self._numbers = numbers
         self._attributes = {"__wrapped__"}
+        self._used: set[str] = set()
+        self._names: dict[int, object] = {}  # by which code would load each step's value
         function = _without_own_wrappers(roots[0])
         self._package = _package_of(function)
         known = 0
@@ -230,6 +243,11 @@ class _Search:
         while is_searched and known < len(self._attributes):
             known = len(self._attributes)  # a function that is found may load further names
             self._walk(roots)
+
+    def is_used(self, number: int) -> bool:
+        """Whether some code that was found uses the value, by a name that it spells out."""
+        name = self._names.get(number)
+        return isinstance(name, str) and name in self._used
 
     def _number(self, *step: Any) -> int:
         return self._numbers.setdefault(step, len(self._numbers) + 1)
@@ -247,6 +265,8 @@ class _Search:
                 except (AttributeError, ReferenceError, ValueError):  # an empty slot, cell or proxy
                     continue
                 number, state = self._number(source, read, key), state_of(value)
+                if state[0] == "data":
+                    self._names[number] = _name_of(holder, read, key)
                 if state != _ITEMS:
                     self.states[number] = state
                 if state[0] == "object" and id(value) not in seen:
@@ -320,6 +340,7 @@ class _Search:
             return
         names = _loads(function.__code__)
         self._attributes |= names.attributes
+        self._used |= names.used
         yield from ((_cell, index) for index in range(len(function.__closure__ or ())))
         yield from ((_global, name) for name in names.globals if name in function.__globals__)
         yield from ((getattr, "__defaults__"), (getattr, "__kwdefaults__"))
@@ -407,21 +428,42 @@ def _identity(value: Any) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _loads(code: types.CodeType) -> _Loads:
-    loaded_globals, attributes = set(), set()
-    for instruction in dis.get_instructions(code):
+    loaded_globals, attributes, used = set(), set(), set[str]()
+    loads, previous = collections.Counter[str](), ""
+    instructions = [each for each in dis.get_instructions(code) if each.opname not in _SHUFFLES]
+    for instruction, following in itertools.pairwise(instructions):
+        name = instruction.argval
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            loaded_globals.add(instruction.argval)
+            loaded_globals.add(name)
+            loads[name] += 1
         elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
-            attributes.add(instruction.argval)
+            attributes.add(name)
+            loads[name] += 1
+        elif instruction.opname == "LOAD_DEREF":
+            loads[name] += 1
+        elif instruction.opname == "LOAD_CONST" and isinstance(name, str):
+            loads[name] += following.opname not in ("COPY", "STORE_SUBSCR")  # not `d["n"] += 1`
         elif instruction.opname == "MATCH_CLASS":
             attributes.add("__match_args__")
+        elif instruction.opname in _STORES and previous.endswith("="):
+            loads[name] -= 1
+        previous = instruction.argrepr if instruction.opname == "BINARY_OP" else ""
     for constant in code.co_consts:
         attributes |= _texts(constant)
         if isinstance(constant, types.CodeType):
             inner = _loads(constant)
             loaded_globals |= inner.globals
             attributes |= inner.attributes
-    return _Loads(frozenset(loaded_globals), frozenset(attributes))
+            used |= inner.used
+    return _Loads(frozenset(loaded_globals), frozenset(attributes), frozenset(used | set(+loads)))
+
+
+def _name_of(holder: Any, read: Reader, key: Any) -> object:
+    if read is _cell:
+        return holder.__code__.co_freevars[key]
+    if type(holder) is _Items:  # a dict's key comes before its value
+        return holder[key - 1] if key % 2 else None
+    return key
 
 
 def _texts(constant: Any) -> set[str]:

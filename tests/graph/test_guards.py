@@ -241,7 +241,7 @@ def test_a_cache_that_the_function_fills_is_guarded(one_engine, change):
     for value in (5.0, 6.0, 7.0):
         lazy.__init__()
         vars(lazy).pop("cached", None)
-        assert (captured(x).item(), captured(x).item(), lazy.calls) == (1, 1, 1)
+        assert (captured(x).item(), captured(x).item(), lazy.calls) == (1, 1, 2)
         change(lazy, value)
         assert captured(x).item() == value
 
@@ -355,3 +355,39 @@ def test_a_long_list_that_the_function_changes_is_still_guarded(one_engine):
     assert captured(x).item() == 1
     numbers[0] = 2.0
     assert captured(x).item() == 2
+
+
+def test_a_count_that_the_function_raises_and_uses_moves_on(one_engine):
+    holder, table, cell = types.SimpleNamespace(t=0), {"t": 0}, 0
+
+    def by_attribute(x):
+        holder.t += 1
+        return x * holder.t
+
+    def by_key(x):
+        table["t"] += 1
+        return x * table["t"]
+
+    def by_cell(x):
+        nonlocal cell
+        cell += 1
+        return x * cell
+
+    for function in map(lp.capture, (by_attribute, by_key, by_cell)):
+        assert [function(one_engine.ones(())).item() for _ in range(3)] == [1, 2, 3]
+
+
+def test_a_branch_for_the_first_call_is_not_replayed(one_engine):
+    holder, total = types.SimpleNamespace(is_ready=False, recordings=0), one_engine.ones(())
+
+    @lp.capture
+    def add(x):
+        holder.recordings += 1
+        if not holder.is_ready:
+            total[...] = 0
+            holder.is_ready = True
+        total[...] += x
+
+    for _ in range(4):
+        add(one_engine.ones(()))
+    assert (total.item(), holder.recordings) == (4, 2)
