@@ -129,9 +129,8 @@ def _in_registers(b: Builder, tiling: Tiling, product: Product, push: Mapping[st
     if product.image or not moves_in_quads(across):
         dispatch_tiles(b, tiling, product, push)
     else:
-        dispatch_tiles(
-            b, replace(tiling, constants={"B_ALONG_N": True}), product, push, {"b": across}
-        )
+        constants = {**tiling.constants, "B_ALONG_N": True}
+        dispatch_tiles(b, replace(tiling, constants=constants), product, push, {"b": across})
 
 
 def _in_panels(b: Builder, tiling: Tiling, product: Product, push: Mapping[str, int]) -> None:
