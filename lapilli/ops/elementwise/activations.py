@@ -64,6 +64,11 @@ def _unary(name: str, x: Matrix) -> Matrix:
     return apply(FUNCTIONS[name].op, (x,))[0]
 
 
+def activate(x: Matrix, activation: str) -> Matrix:
+    """Apply one of `ACTIVATIONS` as an op of its own."""
+    return _unary(activation, x)
+
+
 def fused_activation(value: Any, op: str) -> str | None:
     """The `activation` argument of `linear` and `conv2d`."""
     if value is not None and (not isinstance(value, str) or value not in ACTIVATIONS[1:5]):

@@ -7,7 +7,8 @@ from lapilli import ops
 from lapilli.engine.matrix import Matrix
 from lapilli.engine.quantized import QuantizedMatrix
 from lapilli.ops.case import Case, Input
-from lapilli.ops.quantized.cases import words
+from lapilli.ops.experts.backward import expert_input_gradient, expert_weight_gradient
+from lapilli.ops.quantized.cases import tiny, words
 from lapilli.ops.quantized.formats import FORMATS
 
 _HALF, _BRAIN = "float16", "bfloat16"
@@ -64,6 +65,23 @@ def _dense_down(tokens: int, k: int, n: int, dtype: str, **keywords: Any) -> Cas
     return Case("expert_linear", *inputs, **others, **keywords)
 
 
+def input_gradient(
+    format: str, grad: Input, width: int, experts: int, top_k: int, **keywords: Any
+) -> Case:
+    def call(format: str, grad: Matrix, weight: Matrix, chosen: Matrix, width: int) -> Matrix:
+        stack = weight.reshape(experts, -1, weight.shape[1])
+        return expert_input_gradient(grad, stack, chosen, format, width, round_inputs=True)
+
+    weight = words(format, experts * grad.shape[-1], width)
+    inputs = grad, weight, indices(grad.shape[0], top_k, experts)
+    return Case("expert_input_gradient", format, *inputs, width, call=call, **keywords)
+
+
+def _weight_gradient(grad: Input, x: Input, experts: int, view: str = "") -> Case:
+    inputs = grad, x, indices(x.shape[0], 2, experts, view)
+    return Case("expert_weight_gradient", *inputs, experts, call=expert_weight_gradient)
+
+
 _ODD_LOGITS = [
     [1.0, 3.0, 3.0, -0.0, 3.0, 0.0],
     [0.0, -0.0, 0.0, -0.0, -1.0, -1.0],
@@ -94,6 +112,7 @@ CASES = [
         indices(9, 2, 40, "sliced"),
         residual=Input((9, 2, 5), _BRAIN, "sliced"),
     ),
+    Case("expert_linear", Input((20, 9)), Input((3, 12, 9), view="transposed"), indices(20, 2, 3)),
     Case("expert_linear", Input((9, 8300), low=0), Input((2, 3, 8300), low=0), indices(9, 1, 2)),
     Case("expert_linear", Input((0, 4)), Input((2, 3, 4)), indices(0, 1, 2)),
     # Each format meets both kernels for few tokens. The grouped kernels are those of `linear`.
@@ -106,6 +125,10 @@ CASES = [
     _down("q6_k", 50, n=36, round_inputs=True),
     _gate_up("q4_k", "q5_k", 40, n=70, round_inputs=True),
     _gate_up("q8_0", "q8_0", 11, 96),
+    input_gradient("q4_k", tiny(30, 37), 256, 3, 2),
+    input_gradient("mxfp4", tiny(2, 2, 64), 96, 5, 2),
+    _weight_gradient(Input((35, 2, 132)), Input((35, 68)), 3),
+    _weight_gradient(Input((3, 5), _HALF, "transposed"), Input((3, 2, 7), _BRAIN), 9, "sliced"),
     # Only a long prompt gets these tiles by default. Here each expert fills one and starts another.
     *(
         _down("q4_0", tokens, 64, 20, round_inputs=True, choices={"grouped": tile})

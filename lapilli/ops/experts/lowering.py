@@ -1,4 +1,4 @@
-"""The lowering of `expert_linear` and `expert_glu`.
+"""The lowering of `expert_linear` and `expert_glu`, and of their inputs' gradient.
 
 A pair is a token with one of its experts. For a few tokens, one matrix-vector kernel follows each
 pair's index. Otherwise the pairs are sorted by expert into tiles, the ordinary GEMM kernels compute
@@ -24,7 +24,7 @@ from lapilli.ops.linear import gemm as dense
 from lapilli.ops.linear.tiling import Product, Tiling
 from lapilli.ops.overrides import Overridable
 from lapilli.ops.quantized import gemm as quantized
-from lapilli.ops.quantized import integer_matvec
+from lapilli.ops.quantized import integer_matvec, transposed
 from lapilli.ops.quantized.formats import GROUP
 
 GLU, LINEAR = Kernel("experts/glu"), Kernel("experts/linear")
@@ -53,6 +53,7 @@ class _Call:
     residual: Layout | None = None
     limit: float = 0.0
     alpha: float = 0.0
+    is_transposed: bool = False  # x is a gradient, and the sum runs over a quantised stack's rows
 
     @property
     def experts(self) -> int:
@@ -76,11 +77,12 @@ class _Call:
         scores, residual = (v and v.narrow(0, start, count) for v in (self.scores, self.residual))
         return replace(self, x=x, indices=indices, y=y, scores=scores, residual=residual)
 
-    def pair_push(self) -> dict[str, int]:
-        """Return the push constants of `experts/pairs.glsl`."""
-        row, step = self.indices.strides
-        counts = {"top_k": self.indices.shape[1], "num_experts": self.experts}
-        return {**counts, "indices_row": row, "indices_step": step}
+
+def pair_push(indices: Layout, experts: int) -> dict[str, int]:
+    """Return the push constants of `experts/pairs.glsl`."""
+    row, step = indices.strides
+    counts = {"top_k": indices.shape[1], "num_experts": experts}
+    return {**counts, "indices_row": row, "indices_step": step}
 
 
 def lower_linear(
@@ -125,6 +127,21 @@ def lower_glu(
     _lower(b, replace(call, limit=limit or 0.0, alpha=alpha))
 
 
+def lower_input_gradient(
+    b: Builder,
+    grad: Layout,
+    words: Layout,
+    indices: Layout,
+    y: Layout,
+    *,
+    format: str,
+    width: int,
+    round_inputs: bool = False,
+) -> None:
+    stacks = (_stack(b, words, format, None),)
+    _in_groups(b, _Call(grad, stacks, indices, y, {}, round_inputs, b.fault(), is_transposed=True))
+
+
 def _stack(b: Builder, weight: Layout, format: str, bias: Layout | None) -> _Stack:
     if format and not moves_in(4, weight):
         weight = strided.padded(b, weight, weight.shape[-1], weight.dtype)
@@ -146,6 +163,12 @@ def _lower(b: Builder, call: _Call) -> None:
         if name in forms:
             _by_pairs(b, call, forms[name])
             return
+    _in_groups(b, call)
+
+
+def _in_groups(b: Builder, call: _Call) -> None:
+    """Lower a call by grouped GEMMs, for as many tokens at a time as their buffers allow."""
+    tokens, top_k = call.indices.shape
     splits = ceil_div(call.k, LONGEST_CHAIN)
     widest = max(call.k, len(call.stacks) * splits * call.n)
     most_pairs = min(b.target.limits.storage_range // (8 * widest), _MOST_PAIRS)
@@ -190,7 +213,7 @@ def _by_pairs(b: Builder, call: _Call, tiling: Tiling) -> None:
         GLU if is_gated else LINEAR,
         call.y.size // call.n * ceil_div(call.n, tiling.columns),
         buffers,
-        {**push, **call.pair_push()},
+        {**push, **pair_push(call.indices, call.experts)},
         constants,
         defines=tiling.defines,
         flops=2.0 * len(call.stacks) * call.pairs * call.n * call.k,
@@ -206,8 +229,10 @@ def _grouped(b: Builder, call: _Call, splits: int) -> None:
     stacks = [stack.weight.select(None) for stack in call.stacks]
     ranges = entry_ranges(b, max(stacks, key=lambda w: w.byte_span[1] - w.byte_span[0]), 0)
     most = max(count for _, count in ranges)
-    tilings = _tilings(b, call, x, [weight.narrow(1, 0, most) for weight in stacks])
     whole = Product(x, stacks[0], sums.select(0), round_inputs=call.round_inputs)
+    if call.is_transposed:
+        whole = transposed.with_scaled_left(b, whole)
+    tilings = _tilings(b, call, whole, [weight.narrow(1, 0, most) for weight in stacks])
     left = tilings[0].convert_left(b, tilings[0], whole)
     for first, count in ranges:
         table = _tile_table(b, call, tilings[0].rows, first, count)
@@ -219,16 +244,18 @@ def _grouped(b: Builder, call: _Call, splits: int) -> None:
     _finish(b, call, sums)
 
 
-def _tilings(b: Builder, call: _Call, x: Layout, weights: list[Layout]) -> list[Tiling]:
+def _tilings(b: Builder, call: _Call, whole: Product, weights: list[Layout]) -> list[Tiling]:
     """Choose one tiling, as if the pairs were spread evenly, and return it for each weight."""
     busy = min(call.experts, call.pairs)
     rows = ceil_div(call.pairs, busy)
-    left = x._replace(shape=(1, busy, rows, call.k), strides=(0, 0, call.k, 1))
-    y = Layout.dense((1, busy, rows, call.n), x.dtype)
+    left = whole.left._replace(shape=(1, busy, rows, call.k), strides=(0, 0, call.k, 1))
+    y = Layout.dense((1, busy, rows, call.n), left.dtype)
     offers = []
     for stack, weight in zip(call.stacks, weights, strict=True):
-        even = Product(left, weight, y, round_inputs=call.round_inputs, is_grouped=True)
-        if stack.format:
+        even = replace(whole, left=left, right=weight, y=y, is_grouped=True)
+        if call.is_transposed:
+            candidates = transposed.candidates(b, even, stack.format)
+        elif stack.format:
             candidates = quantized.candidates(b, even, stack.format)
         else:
             candidates = dense.candidates(b, even)
@@ -247,7 +274,7 @@ def _tile_table(b: Builder, call: _Call, tile_rows: int, first: int, count: int)
         GROUP_PAIRS,
         1,
         {"indices": call.indices, "table": table},
-        {**push, **call.pair_push()},
+        {**push, **pair_push(call.indices, call.experts)},
         {"GROUP_SIZE": b.group_size(), "TILE_M": tile_rows},
     )
     return table
@@ -258,7 +285,7 @@ def _finish(b: Builder, call: _Call, sums: Layout) -> None:
     buffers = {"sums": sums, "indices": call.indices, "y": call.y, "fault": call.fault}
     biases = dict(zip(("bias", "up_bias"), (stack.bias for stack in call.stacks), strict=False))
     push = {"rows": rows, "pairs": call.pairs, "n": call.n, "splits": sums.shape[1]}
-    push |= {"fault_code": fault_code(b.name), **call.pair_push()}
+    push |= {"fault_code": fault_code(b.name), **pair_push(call.indices, call.experts)}
     b.dispatch(
         FINISH,
         ceil_div(rows * ceil_div(call.n, 4), size),

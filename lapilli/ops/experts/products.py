@@ -4,7 +4,7 @@ Inside the ops a stack of weights is `[experts, out, in]`, or `[experts, out, wo
 quantised. The attribute `formats` names each stack's block format, and for floats that is empty.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ from lapilli.ops.quantized.unpack import sample_weight, weight_spec
 
 Stack = Matrix | QuantizedMatrix
 Formats = tuple[str, ...]
+BAD_EXPERT = BAD_INDEX.replace("entries", "experts")
 _GPT_OSS_ALPHA = 1.702
 
 
@@ -129,22 +130,34 @@ def _stacked(
     return stack, bias, format
 
 
-def _product_shape(
-    op: str, x: Spec, weight: Spec, indices: Spec, bias: Spec | None, format: str
-) -> Shape:
-    """Check the operands of one product, and return `[tokens, top_k, out]`."""
-    arguments.require(op, x=x, weight=weight, indices=indices)
-    arguments.floating(op, x=x, weight=None if format else weight, bias=bias)
+def check_pairs(op: str, indices: Spec, **operands: Spec) -> None:
+    """Check that each operand has a row of floats for each token, or for each of its choices."""
+    arguments.floating(op, **operands)
     if indices.ndim != 2 or not indices.shape[1]:
         raise ShapeError(
             f"{op}: indices has shape {list(indices.shape)}, but must be [tokens, top_k] with a "
             "top_k of at least 1"
         )
-    if x.shape[:-1] not in (indices.shape[:1], indices.shape):
-        raise ShapeError(
-            f"{op}: x has shape {list(x.shape)}, but must be [tokens, in] or [tokens, top_k, in] "
-            f"for indices of {list(indices.shape)}"
-        )
+    for name, x in operands.items():
+        if x.shape[:-1] not in (indices.shape[:1], indices.shape):
+            raise ShapeError(
+                f"{op}: {name} has shape {list(x.shape)}, but must be [tokens, in] or "
+                f"[tokens, top_k, in] for indices of {list(indices.shape)}"
+            )
+
+
+def check_experts(op: str, indices: Spec, count: int) -> None:
+    check_expert_count(op, count)
+    check_indices(op, indices, count)
+
+
+def _product_shape(
+    op: str, x: Spec, weight: Spec, indices: Spec, bias: Spec | None, format: str
+) -> Shape:
+    """Check the operands of one product, and return `[tokens, top_k, out]`."""
+    arguments.require(op, x=x, weight=weight, indices=indices)
+    check_pairs(op, indices, x=x)
+    arguments.floating(op, weight=None if format else weight, bias=bias)
     if weight.ndim != 3 or 0 in weight.shape:
         raise ShapeError(
             f"{op}: a weight has shape {list(weight.shape)}, but must be [experts, out, in] with "
@@ -157,8 +170,7 @@ def _product_shape(
             f"{op}: x has {x.shape[-1]} features but the weight {list(weight.shape)} expects "
             f"{weight.shape[2]}; a weight is [experts, out, in]"
         )
-    check_expert_count(op, weight.shape[0])
-    check_indices(op, indices, weight.shape[0])
+    check_experts(op, indices, weight.shape[0])
     arguments.shaped(op, weight.shape[:2], "one for each output of each expert", bias=bias)
     return (*indices.shape, weight.shape[1])
 
@@ -214,17 +226,27 @@ def _infer_glu(
     return Spec(shape, x.dtype)
 
 
+def by_pair(x: Array, indices: Array) -> Array:
+    """Return an operand as `[tokens, top_k, n]`, repeating a row that a token's choices share."""
+    return np.broadcast_to(x if x.ndim == 3 else x[:, None], (*indices.shape, x.shape[-1]))
+
+
+def pairs_by_expert(indices: Array, count: int) -> Iterator[tuple[int, Array]]:
+    """Yield each chosen expert with a mask of its pairs. An index out of range means expert 0."""
+    indices = np.where((indices >= 0) & (indices < count), indices, 0)
+    for expert in np.unique(indices):
+        yield expert, indices == expert
+
+
 def _product(
     x: Array, weight: Array, indices: Array, bias: Array | None, format: str, **arithmetic: Any
 ) -> Expected:
     """`linear`'s reference for each expert, on the rows that chose it."""
-    indices = np.where((indices >= 0) & (indices < len(weight)), indices, 0)
-    rows = np.broadcast_to(x if x.ndim == 3 else x[:, None], (*indices.shape, x.shape[-1]))
+    rows = by_pair(x, indices)
     contract = (quantized if format else dense).LINEAR.contract
     attributes = {"activation": None} | ({"format": format, "width": x.shape[-1]} if format else {})
     value, error = np.zeros((2, *indices.shape, weight.shape[1]))
-    for expert in np.unique(indices):
-        chosen = indices == expert
+    for expert, chosen in pairs_by_expert(indices, len(weight)):
         operands = [rows[chosen], weight[expert], None if bias is None else bias[expert]]
         (expected,) = contract.expect(operands, attributes, arithmetic)
         assert expected is not None
@@ -288,17 +310,23 @@ def _reference_glu(
     return _times(_times(gates, sigmoids), bounds.plus(ups, np.ones(())))
 
 
+def sample_indices(indices: Spec, experts: int) -> Array:
+    return np.random.default_rng(0).integers(0, experts, indices.shape, np.int32)
+
+
+def sample_stack(words: Spec, format: str, width: int) -> Array:
+    experts, out, length = words.shape
+    rows = Spec((experts * out, length), words.dtype)
+    return sample_weight(rows, format=format, width=width).reshape(words.shape)
+
+
 def _sample(x: Spec, *others: Any, formats: Formats, **attributes: Any) -> Mapping[int, Array]:
     """Return valid blocks for quantised weights, and indices that reach many experts."""
     weights: Sequence[Spec] = others[: len(formats)]
-    experts, out = weights[0].shape[:2]
-    indices = np.random.default_rng(0).integers(0, experts, others[len(formats)].shape, np.int32)
-    inputs: dict[int, Array] = {1 + len(formats): indices}
+    inputs = {1 + len(formats): sample_indices(others[len(formats)], weights[0].shape[0])}
     for place, (weight, format) in enumerate(zip(weights, formats, strict=True), 1):
         if format:
-            rows = Spec((experts * out, weight.shape[2]), weight.dtype)
-            words = sample_weight(rows, format=format, width=x.shape[-1])
-            inputs[place] = words.reshape(weight.shape)
+            inputs[place] = sample_stack(weight, format, x.shape[-1])
     return inputs
 
 
@@ -306,8 +334,7 @@ def _define(name: str, infer: Any, reference: Any, lower: Any) -> Op:
     bound = "that of linear, carried through what follows the product"
     arithmetics = quantized.LINEAR.contract.arithmetics
     contract = Contract(name, infer, reference, bound, arithmetics=arithmetics)
-    fault = BAD_INDEX.replace("entries", "experts")
-    return register(contract, lower, sample=_sample, fault=fault)
+    return register(contract, lower, sample=_sample, fault=BAD_EXPERT)
 
 
 LINEAR = _define("expert_linear", _infer_linear, _reference_linear, lowering.lower_linear)

@@ -8,12 +8,7 @@ from lapilli import ops
 from lapilli.engine.layout import broadcast_shapes
 from lapilli.engine.matrix import Matrix
 from lapilli.ops.differentiation import Backward, Gradients, gradient, widened
-
-_NEED_THEIR_INPUT: dict[str, Callable[[Matrix], Matrix]] = {
-    "gelu": ops.gelu,
-    "gelu_tanh": partial(ops.gelu, approximate="tanh"),
-    "silu": ops.silu,
-}
+from lapilli.ops.elementwise.activations import activate
 
 
 def through_activation(
@@ -34,8 +29,7 @@ def through_activation(
     if activation == "tanh":
         result = widened(call.result)
         return backward(call.grad * (1 - result * result))
-    activate = _NEED_THEIR_INPUT[activation]
-    return call.through(lambda *inputs: activate(product(*inputs)))
+    return call.through(lambda *inputs: activate(product(*inputs), activation))
 
 
 @gradient("linear")

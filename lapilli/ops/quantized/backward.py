@@ -17,7 +17,6 @@ from lapilli.engine.matrix import Matrix
 from lapilli.engine.quantized import QuantizedMatrix
 from lapilli.ops import arguments, bounds
 from lapilli.ops.elementwise import strided
-from lapilli.ops.linear.epilogue import Epilogue
 from lapilli.ops.linear.gemm import gemm
 from lapilli.ops.linear.products import rows_per_binding
 from lapilli.ops.linear.tiling import Product
@@ -94,13 +93,10 @@ def slabs(b: Builder, product: Product, rows: int) -> Iterator[Product]:
 
 
 @Overridable
-def multiply(
-    b: Builder, grad: Layout, words: Layout, dx: Layout, format: str, round_inputs: bool
-) -> None:
-    """Lower `dx = grad @ weight` for operands `[1, 1, rows, columns]`."""
-    grad, scales = transposed.left_operand(b, grad, round_inputs)
-    whole = Product(grad, words, dx, Epilogue(scale=scales), by_row=True)
-    for slab in slabs(b, whole, rows_per_binding(b, words.select((0, 0)))):
+def multiply(b: Builder, product: Product, format: str) -> None:
+    """Lower a product whose right operand is a weight's words, `[1, 1, k, words]`."""
+    rows = rows_per_binding(b, product.right.select((0, 0)))
+    for slab in slabs(b, transposed.with_scaled_left(b, product), rows):
         gemm(b, slab, "transposed", transposed.candidates(b, slab, format))
 
 
@@ -117,7 +113,8 @@ def _lower(
     if dx.size:
         rows = math.prod(grad.shape[:-1])
         grad, dx = strided.reshaped(b, grad, 1, 1, rows, grad.shape[-1]), dx.view(1, 1, rows, width)
-        multiply(b, grad, aligned(b, words).select((None, None)), dx, format, round_inputs)
+        words = aligned(b, words).select((None, None))
+        multiply(b, Product(grad, words, dx, round_inputs=round_inputs), format)
 
 
 _BOUND = "that of quantized_linear; a row of grad is rounded after it is scaled by a power of two"

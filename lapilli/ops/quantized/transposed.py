@@ -16,6 +16,7 @@ from lapilli.engine.layout import Layout
 from lapilli.engine.lowering.builder import Builder
 from lapilli.engine.lowering.kernel import Kernel
 from lapilli.ops.linear import cooperative
+from lapilli.ops.linear.epilogue import Epilogue
 from lapilli.ops.linear.tiling import Product, Tiling, dispatch_tiles
 from lapilli.ops.overrides import Overridable
 from lapilli.ops.quantized.gemm import dequantizing_tilings, for_formats
@@ -29,13 +30,14 @@ def row_scales(grad: Array) -> Array:
     return np.ldexp(1.0, np.frexp(np.nan_to_num(greatest, nan=1, posinf=1))[1] - 15)
 
 
-def left_operand(b: Builder, grad: Layout, round_inputs: bool) -> tuple[Layout, Layout | None]:
-    """Return grad `[1, 1, rows, k]` as the kernels take it, and its rows' scales if it has any."""
-    may_round = round_inputs or grad.dtype == FLOAT16
+def with_scaled_left(b: Builder, product: Product) -> Product:
+    """Return the product with its gradient in scaled float16, if matrix hardware is to take it."""
+    grad = product.left
+    may_round = product.round_inputs or grad.dtype == FLOAT16
     if not may_round or not cooperative.matrix_constants(b.target):
-        return grad, None
+        return product
     if b.choose("gradient", ["scaled-float16", "unrounded"]) == "unrounded":
-        return grad, None
+        return product
     b.declare(matrix_units=FLOAT16.name, rounded=FLOAT16.name)
     rows, width = grad.shape[2:]
     padded_width = aligned(width, cooperative.VEC8)
@@ -44,12 +46,13 @@ def left_operand(b: Builder, grad: Layout, round_inputs: bool) -> tuple[Layout, 
     push |= {"x_row": grad.strides[2], "x_step": grad.strides[3]}
     buffers = {"x": grad, "y": halves, "scales": scales}
     b.dispatch(SCALE_ROWS, rows, buffers, push, {"GROUP_SIZE": b.group_size()})
-    return halves.narrow(3, 0, width), scales
+    left = halves.narrow(3, 0, width)
+    return replace(product, left=left, epilogue=Epilogue(scale=scales), by_row=True)
 
 
 @Overridable
 def candidates(b: Builder, product: Product, format: str) -> list[Tiling]:
-    """Return the tilings for a product of what `left_operand` gave, the default first."""
+    """Return the tilings for a product that `with_scaled_left` gave, the default first."""
     on_matrices, plain = dequantizing_tilings(b, product, format)
     if on_matrices and product.epilogue.scale:
         tilings = [replace(t, convert_left=_with_padding, run=_on_matrices) for t in on_matrices]

@@ -3,6 +3,7 @@
 from lapilli.ops.case import Case, Input
 from lapilli.ops.recurrent.convolution import causal_conv
 from lapilli.ops.recurrent.delta_rule import gated_delta_rule
+from lapilli.ops.recurrent.delta_scan import delta_scan
 
 Slots = list[tuple[int, int, int]]  # see slots.py
 _ROWS = 5
@@ -62,6 +63,19 @@ def delta_rule(
     )
 
 
+def _scan(batch: int, chunks: int, size: int, key_dim: int, value_dim: int, view: str = "") -> Case:
+    longest = key_dim**-0.5  # no key is longer than 1
+    return Case(
+        "delta_scan",
+        Input((batch, chunks, size, key_dim), view=view, low=-longest, high=longest),
+        Input((batch, chunks, size, value_dim), view=view),
+        Input((batch, chunks, size), view=view, low=0, high=1),
+        Input((batch, chunks, size + 1), view=view, low=-0.5, high=0),
+        Input((batch, chunks, value_dim, key_dim), view=view),
+        call=delta_scan,
+    )
+
+
 _DECODING = [(3, 0, 1), (-1, 4, 1), (3, 1, 1), (-1, -1, 0)]
 
 CASES = [
@@ -74,4 +88,6 @@ CASES = [
     delta_rule([(0, 3, 18), (0, 1, 0), (7, 9, 99)], 20, (2, 6), (12, 7), view="sliced"),
     delta_rule([(4, 2, 5)], 6, (2, 2), (256, 3), dtype="bfloat16", view="offset"),
     delta_rule([(4, 2, 9)], 9, (1, 3), (40, 9), dtype="float16", gate_size=120),
+    _scan(1, 2, 4, 128, 18),
+    _scan(2, 3, 3, 12, 5, "sliced"),
 ]

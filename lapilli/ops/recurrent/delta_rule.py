@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from lapilli.base.errors import LimitError, ShapeError
-from lapilli.base.integers import ceil_div, power_of_two
+from lapilli.base.integers import ceil_div
 from lapilli.engine.call import apply
 from lapilli.engine.contract import UNIT, Contract, Expected, register
 from lapilli.engine.dtypes import FLOAT32, Array
@@ -16,15 +16,14 @@ from lapilli.engine.matrix import Matrix
 from lapilli.ops import arguments, bounds
 from lapilli.ops.elementwise import strided
 from lapilli.ops.recurrent import slots as state_slots
+from lapilli.ops.recurrent.teams import Teams
 
 KERNEL = Kernel("recurrent/delta_rule")
 # An invocation loops over a call's tokens. At these limits it takes about 50,000 iterations if no
 # loop is unrolled, which is within lavapipe's cap.
 LONGEST_CALL, WIDEST_KEY = 1024, 256
 _NAME = "gated_delta_rule"
-_EPSILON = 1e-6  # of the L2 norms, as in the shader
-_TEAM = 8  # invocations that share a row of a head's state, and so move 128 bytes of it at a time
-_MOST_QUADS = 4  # vec4s of a row in each invocation; twice as many spill on Intel's cards
+EPSILON = 1e-6  # of the L2 norms, as in the shader
 
 
 def gated_delta_rule(
@@ -53,7 +52,7 @@ def check_key_dim(key_dim: int) -> None:
         )
 
 
-def _key_heads(states: tuple[int, ...], width: int) -> int:
+def count_key_heads(states: tuple[int, ...], width: int) -> int:
     """The number of key heads that the width of `qkv` implies, or 0 if there is none."""
     _, heads, value_dim, key_dim = states
     count, rest = divmod(width - heads * value_dim, 2 * key_dim)
@@ -67,7 +66,7 @@ def _infer(
     arguments.require(_NAME, states=states, slots=slots, **floats)
     arguments.floating(_NAME, **floats)
     has_ranks = (states.ndim, qkv.ndim) == (4, 3) and 0 not in states.shape[1:]
-    if not has_ranks or not _key_heads(states.shape, qkv.shape[2]):
+    if not has_ranks or not count_key_heads(states.shape, qkv.shape[2]):
         raise ShapeError(
             f"{_NAME}: states {list(states.shape)} must be [rows, heads, dv, dk], and qkv "
             f"{list(qkv.shape)} must be [sequences, length, 2 * key_heads * dk + heads * dv], "
@@ -88,10 +87,10 @@ def _reference(
 ) -> tuple[Expected, Expected]:
     """The error is followed as a length for each row of S, since no token's update lengthens it."""
     _, heads, value_dim, key_dim = states.shape
-    key_heads = _key_heads(states.shape, qkv.shape[2])
+    key_heads = count_key_heads(states.shape, qkv.shape[2])
     keyed, v = np.split(bounds.wide(qkv), [2 * key_heads * key_dim], -1)
     keyed = keyed.reshape(*qkv.shape[:2], 2, key_heads, key_dim)
-    keyed = keyed / np.sqrt((keyed**2).sum(-1, keepdims=True) + _EPSILON)
+    keyed = keyed / np.sqrt((keyed**2).sum(-1, keepdims=True) + EPSILON)
     q, k = np.moveaxis(keyed.repeat(heads // key_heads, 3), 2, 0)
     v = v.reshape(*qkv.shape[:2], heads, value_dim)
     decay, beta = _decay(a, a_log, dt_bias), 1 / (1 + np.exp(-bounds.wide(b)))
@@ -145,25 +144,19 @@ def _lower(
 ) -> None:
     target, (heads, value_dim, key_dim) = builder.target, states.shape[1:]
     sequences, length, width = qkv.shape
-    key_quads = power_of_two(key_dim // 4)
-    team = max(min(_TEAM, key_quads), key_quads // _MOST_QUADS)
-    quads = ceil_div(key_dim // 4, team)
-    # A subgroup wider than the target's best would have too few registers for each lane.
-    lanes = target.lanes if "subgroup_shuffle" in target.features and target.lanes >= team else 0
-    if lanes and builder.choose("delta-sums", ["shuffles", "shared"]) == "shared":
-        lanes = 0
+    teams = Teams.choose(builder, key_dim)
 
-    def shared_bytes(teams: int) -> int:
-        partial_sums = 0 if lanes else team
-        return 16 * teams * (2 * team * quads + 1 + partial_sums) + 8 * teams * teams
+    def shared_bytes(count: int) -> int:
+        partial_sums = 0 if teams.lanes else teams.size
+        return 16 * count * (2 * teams.size * teams.quads + 1 + partial_sums) + 8 * count * count
 
-    teams = min(16, builder.group_size(128) // team)
-    while shared_bytes(teams) > target.limits.shared_bytes:
-        teams //= 2
-    teams = max(teams, lanes // team)  # a workgroup is made of whole subgroups
+    count = teams.count
+    while shared_bytes(count) > target.limits.shared_bytes:
+        count //= 2
+    teams = teams.at_most(count)
 
     push = state_slots.push_constants(_NAME, states, slots, length)
-    push |= {"heads": heads, "key_heads": _key_heads(states.shape, width)}
+    push |= {"heads": heads, "key_heads": count_key_heads(states.shape, width)}
     push |= {"key_dim": key_dim, "value_dim": value_dim}
     push |= dict(zip(("qkv_sequence", "qkv_token", "qkv_step"), qkv.strides, strict=True))
     buffers = {"qkv": qkv, "slots": slots, "states": states, "y": y}
@@ -173,13 +166,13 @@ def _lower(
         raise LimitError(f"{_NAME}: the result must be contiguous")
     builder.dispatch(
         KERNEL,
-        sequences * heads * ceil_div(value_dim, teams),
+        sequences * heads * ceil_div(value_dim, teams.count),
         buffers,
         push,
-        {"GROUP_SIZE": teams * team, "TEAM": team, "KEY_QUADS": quads},
-        defines={"SUBGROUP_SHUFFLE": "1"} if lanes else {},
+        teams.constants,
+        defines=teams.defines,
         flops=8.0 * y.size * key_dim,
-        subgroup_size=lanes,
+        subgroup_size=teams.lanes,
     )
 
 

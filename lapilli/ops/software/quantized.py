@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from lapilli.base.integers import power_of_two
-from lapilli.engine.layout import Layout
 from lapilli.engine.lowering.builder import Builder
 from lapilli.engine.lowering.kernel import Kernel
 from lapilli.ops.experts.lowering import matvec_forms
@@ -114,16 +113,13 @@ def _transposed_candidates(b: Builder, product: Product, format: str) -> list[Ti
 
 
 @backward.multiply.on_processors
-def _multiply_transposed(
-    b: Builder, grad: Layout, words: Layout, dx: Layout, format: str, round_inputs: bool
-) -> None:
-    rows, width = dx.shape[2:]
-    if rows <= VECTOR_ROWS or b.choose("weight", ["unpacked", "quantized"]) == "quantized":
-        backward.multiply.usual(b, grad, words, dx, format, round_inputs)
+def _multiply_transposed(b: Builder, product: Product, format: str) -> None:
+    if product.m <= VECTOR_ROWS or b.choose("weight", ["unpacked", "quantized"]) == "quantized":
+        backward.multiply.usual(b, product, format)
         return
-    most = min(_unpacked_rows(width), words.shape[2])
-    weights = b.temporary((1, 1, most, width))
-    for slab in backward.slabs(b, Product(grad, words, dx), most):
+    most = min(_unpacked_rows(product.n), product.k)
+    weights = b.temporary((1, 1, most, product.n))
+    for slab in backward.slabs(b, product, most):
         unpacked = weights.narrow(2, 0, slab.k)
         unpack.unpack(b, slab.right.select((0, 0)), unpacked, format)
         gemm(b, replace(slab, right=unpacked.move_last(2)))

@@ -15,8 +15,6 @@ layout(push_constant) uniform Push {
     uint a_offset, b_offset, a_log_offset, dt_bias_offset;
     uint slots_offset, slots_sequence, slots_step, states_offset, y_offset;
 } push;
-layout(constant_id = 9) const uint TEAM = 8;
-layout(constant_id = 10) const uint KEY_QUADS = 4;  // the vec4s of a key that each member holds
 
 #include "include/elements.glsl"
 #include "include/mathematics.glsl"
@@ -29,40 +27,17 @@ INPUT(5, slots)
 INOUT(6, states)
 OUTPUT(7, y)
 #include "recurrent/slots.glsl"
+#define Sum vec2
+#include "recurrent/teams.glsl"
 
-const uint TEAMS = GROUP_SIZE / TEAM, TOKEN_QUADS = TEAM * KEY_QUADS;
+const uint TOKEN_QUADS = TEAM * KEY_QUADS;
 const float EPSILON = 1e-6;
 
 shared vec4 queries[TEAMS * TOKEN_QUADS], keys[TEAMS * TOKEN_QUADS];
 shared vec4 gates[TEAMS];  // for each token: its decay, its beta, and k.q
 shared float values[TEAMS * TEAMS], results[TEAMS * TEAMS];  // by token, and then by row
 
-uint team, member, sequence, head, first_row;
-
-#ifdef SUBGROUP_SHUFFLE
-uint lane_in_group() { return gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID; }
-
-vec2 team_sum(vec2 part) {
-    UNROLL for (uint distance = 1u; distance < TEAM; distance *= 2u) part += subgroupShuffleXor(part, distance);
-    return part;
-}
-#else
-shared vec2 parts[GROUP_SIZE];
-
-uint lane_in_group() { return LANE; }
-
-vec2 team_sum(vec2 part) {
-    parts[LANE] = part;
-    barrier();
-    vec2 sum = vec2(0);
-    UNROLL for (uint i = 0u; i < TEAM; i++) sum += parts[team * TEAM + i];
-    barrier();
-    return sum;
-}
-#endif
-
-// The first element of a key that a member's i-th vec4 holds. Neighbours hold neighbouring ones.
-uint element_of(uint i) { return 4u * (i * TEAM + member); }
+uint sequence, head, first_row;
 
 uint state_index(uint state, uint i) {
     return ((state * push.heads + head) * push.value_dim + first_row + team) * push.key_dim + element_of(i);
@@ -116,8 +91,7 @@ void store_result(uint place, bool is_padding) {
 
 void main() {
     uint groups_per_head = ceil_div(push.value_dim, TEAMS);
-    team = lane_in_group() / TEAM;
-    member = lane_in_group() % TEAM;
+    join_team();
     first_row = GROUP % groups_per_head * TEAMS;
     head = GROUP / groups_per_head % push.heads;
     sequence = GROUP / groups_per_head / push.heads;

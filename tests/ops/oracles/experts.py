@@ -50,7 +50,20 @@ def _quantized_glu(formats, x, gate, up, *others, num_experts, **keywords):
     return glu(x, gate, up, *others, **keywords)
 
 
+def _input_gradient(format, grad, words, indices, width):
+    stack = quantized.ORACLES["dequantize"](format, words, width).unflatten(0, (-1, grad.shape[-1]))
+    return linear(grad, stack.mT, indices)
+
+
+def _weight_gradient(grad, x, indices, num_experts):
+    grad, x = (rows if rows.ndim == 3 else rows[:, None] for rows in (grad, x))
+    choices = functional.one_hot(indices.long(), num_experts).to(x.dtype)
+    return torch.einsum("tke,tko,tki->eoi", choices, grad, x)
+
+
 ORACLES = {
+    "expert_input_gradient": _input_gradient,
+    "expert_weight_gradient": _weight_gradient,
     "route": route,
     "expert_linear": linear,
     "expert_glu": glu,

@@ -48,4 +48,23 @@ def _gated_delta_rule(states, qkv, a, b, a_log, dt_bias, slots):
     return _each_sequence(states, slots, torch.zeros_like(v), run)
 
 
-ORACLES = {"causal_conv": _causal_conv, "gated_delta_rule": _gated_delta_rule}
+def _delta_scan(keys, values, beta, log_decay, increments):
+    """Each token multiplies the state by a matrix, `I - beta k k^T`, and adds to it."""
+    state, reads, ends, kept = 0, [], [], log_decay.exp()[..., None, None]
+    for chunk in range(keys.shape[1]):
+        state = kept[:, chunk, 0] * (state + increments[:, chunk])
+        for token in range(keys.shape[2]):
+            key, value = keys[:, chunk, token, :, None], values[:, chunk, token, :, None]
+            reads.append((state @ key)[..., 0])
+            erased = beta[:, chunk, token, None, None] * key @ key.mT
+            state = state @ (torch.eye(keys.shape[3]) - erased) + value @ key.mT
+            state = kept[:, chunk, token + 1] * state
+        ends.append(state)
+    return torch.stack(reads, 1).reshape(values.shape), torch.stack(ends, 1)
+
+
+ORACLES = {
+    "causal_conv": _causal_conv,
+    "gated_delta_rule": _gated_delta_rule,
+    "delta_scan": _delta_scan,
+}
