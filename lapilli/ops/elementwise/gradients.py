@@ -32,10 +32,10 @@ def _gelu_tanh(grad: Matrix, x: Matrix) -> Matrix:
     """The function is x * sigmoid(x * (linear + cubic * x^2))."""
     linear = math.sqrt(8 / math.pi)
     cubic = 0.044715 * linear
-    x = ops.clip(x, -16, 16)  # the slope is 0 or 1 by then, and a larger cube could overflow
-    square = x * x
+    near = ops.clip(x, -16, 16)  # the gate is 0 or 1 by then, and a larger square could overflow
+    square = near * near
     gate = ops.sigmoid(x * (linear + cubic * square))
-    return grad * (gate * (1 + (1 - gate) * x * (linear + 3 * cubic * square)))
+    return grad * (gate + gate * (1 - gate) * x * (linear + 3 * cubic * square))
 
 
 # Each takes the result's gradient and the function's argument.
@@ -58,7 +58,7 @@ _FROM_INPUT: dict[str, Derivative] = {
     "arccos": lambda grad, x: -grad * ops.rsqrt((1 - x) * (1 + x)),
     "arctan": lambda grad, x: grad / (x * x + 1),
     "arcsinh": lambda grad, x: grad * ops.rsqrt(x * x + 1),
-    "arccosh": lambda grad, x: grad * ops.rsqrt((x - 1) * (x + 1)),
+    "arccosh": lambda grad, x: grad * ops.rsqrt((abs(x) - 1) * (abs(x) + 1)),
     "arctanh": lambda grad, x: grad / ((1 - x) * (1 + x)),
 }
 # Each takes the result's gradient and the result, which the next layer usually keeps anyway.
@@ -130,7 +130,8 @@ def _negative(call: Backward) -> Gradients:
 
 @gradient("absolute")
 def _absolute(call: Backward) -> Gradients:
-    return (call.grad * ops.sign(call.inputs[0]),)
+    x = call.inputs[0]
+    return (call.grad * ops.where(ops.isnan(x), 0, ops.sign(x)),)
 
 
 @gradient("add")
@@ -180,15 +181,22 @@ def _remainder(call: Backward, **scalars: Any) -> Gradients:
 @gradient("fmod")
 def _fmod(call: Backward, **scalars: Any) -> Gradients:
     grad, (a, b) = widened(call.grad), _wide_operands(call, scalars)
-    return _needed(call, lambda: call.grad, lambda: -grad * ops.round((a - ops.fmod(a, b)) / b))
+    if not call.needs[1]:
+        return (call.grad,)
+    # A ratio just below a whole number may round up to it, so the remainder is taken off first.
+    ratio = a / b
+    quotient = ops.where(ops.isinf(ratio), ratio, ops.round((a - ops.fmod(a, b)) / b))
+    return call.grad, -grad * quotient
 
 
 @gradient("arctan2")
 def _arctan2(call: Backward, **scalars: Any) -> Gradients:
     y, x = _wide_operands(call, scalars)
+    unit = ops.clip(ops.maximum(abs(x), abs(y)), 1e-30, 1e30)  # so that no square leaves the range
+    x, y = x / unit, y / unit
     radius_squared = x * x + y * y
     scale = ops.where(radius_squared == 0, 0, widened(call.grad) / radius_squared)
-    return _needed(call, lambda: scale * x, lambda: -scale * y)
+    return _needed(call, lambda: scale * x / unit, lambda: -scale * y / unit)
 
 
 def _extreme(call: Backward, a: Any, b: Any, loses: Callable[[Any, Any], Matrix]) -> Gradients:

@@ -78,7 +78,9 @@ def _prod(call: Backward, *, axis: Axes, keepdims: bool) -> Gradients:
 def _deviations(call: Backward, axis: Axes, ddof: float) -> Matrix:
     """Each element's distance from the mean, over the variance's divisor."""
     x = widened(call.inputs[0])
-    return (x - ops.mean(x, axis, keepdims=True)) / max(_count(x, axis) - ddof, 0.0)
+    for _ in range(2):  # far from zero, the second pass takes out the first mean's rounding
+        x = x - ops.mean(x, axis, keepdims=True)
+    return x / max(_count(x, axis) - ddof, 0.0)
 
 
 @gradient("var")
@@ -100,7 +102,10 @@ def _logsumexp(call: Backward, *, axis: Axes, keepdims: bool) -> Gradients:
     x = call.inputs[0]
     if not x.size:
         return ()
-    return (_aligned(call.grad, x, axis) * _along_rows(ops.softmax, x, axis),)
+    result, weights = _aligned(call.result, x, axis), _along_rows(ops.softmax, x, axis)
+    # Beside an infinity a softmax is NaN throughout, but the finite elements have no weight.
+    weights = ops.where(ops.isinf(result) & (x < result), 0, weights)
+    return (_aligned(call.grad, x, axis) * weights,)
 
 
 @gradient("cross_entropy")

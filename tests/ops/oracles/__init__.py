@@ -7,10 +7,16 @@ import ml_dtypes
 import numpy as np
 import torch
 
-ORACLES = {
-    name: oracle
+_MODULES = [
+    importlib.import_module(f"{__name__}.{module.name}")
     for module in pkgutil.iter_modules(__path__)
-    for name, oracle in importlib.import_module(f"{__name__}.{module.name}").ORACLES.items()
+]
+ORACLES = {name: oracle for module in _MODULES for name, oracle in module.ORACLES.items()}
+# Where autograd cannot follow an oracle, its module has another form of it in a `DIFFERENTIABLE`.
+DIFFERENTIABLE = ORACLES | {
+    name: oracle
+    for module in _MODULES
+    for name, oracle in getattr(module, "DIFFERENTIABLE", {}).items()
 }
 
 

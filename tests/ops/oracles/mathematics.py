@@ -26,3 +26,7 @@ ORACLES = {
     "leaky_relu": functional.leaky_relu,
     "cumsum": _cumsum,
 }
+DIFFERENTIABLE = {
+    "sign": torch.sign,
+    "floor_divide": lambda a, b: torch.div(a, b, rounding_mode="floor"),
+}

@@ -29,3 +29,12 @@ ORACLES = {
         for name in ("sum", "mean", "prod", "argmax", "argmin", "any", "all")
     },
 }
+
+
+def _counted_losses(x, target, axis, ignored):
+    """An ignored row has no gradient, whatever it holds. PyTorch gives NaN for some."""
+    x = x.masked_fill((target == ignored).unsqueeze(axis), 0)
+    return ORACLES["cross_entropy"](x, target, axis, ignored)
+
+
+DIFFERENTIABLE = {"cross_entropy": _counted_losses}
