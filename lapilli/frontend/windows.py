@@ -117,10 +117,13 @@ def fully_padded(windows: Sequence[Window], x: Matrix, ceil_mode: int) -> list[W
 
 
 def pool(kind: str, x: Matrix, windows: Sequence[Window], **options: Any) -> Matrix:
-    """Pool by "max" or "avg". Both are separable, so other ranks than two go an axis at a time."""
+    """Pool by "max" or "avg". Both are separable, so other ranks than two go an axis at a time.
+
+    The last axis goes first, so that the first of equal maxima gets the gradient.
+    """
     if len(windows) == 2:
         return _pool_2d(kind, x, *windows, **options)
-    for axis, window in enumerate(windows, start=2):
+    for axis, window in reversed(list(enumerate(windows, start=2))):
         x = pool_axis(kind, x, axis, window, **options)
     return x
 

@@ -21,8 +21,9 @@ _KEY_PADDING = 1  # the `mask_type` of a mask of shape [batch, keys]
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     more = [getattr(aten, name) for name in _BEYOND_CORE]
-    table = {**core_aten_decompositions(), **get_decompositions(more), **_OURS}
-    return {op: f for op, f in table.items() if not rule_for(op) and op not in whole.REPLACED}
+    table = {**core_aten_decompositions(), **get_decompositions(more)}
+    theirs = {op: f for op, f in table.items() if not rule_for(op) and op not in whole.REPLACED}
+    return theirs | _OURS
 
 
 def _dropout(x: Tensor, p: float, training: bool | None) -> tuple[Tensor, Tensor]:
@@ -33,14 +34,11 @@ def _dropout(x: Tensor, p: float, training: bool | None) -> tuple[Tensor, Tensor
     return x * kept * (1 / (1 - p) if p < 1 else 0), kept
 
 
-def _weight_norm_backward(
-    grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, axis: int
-) -> tuple[Tensor, Tensor]:
-    """Give the gradients of v and g, for the weight `v * g / norms`."""
-    others = [each for each in range(v.ndim) if each != axis]
-    dg = (grad * v).sum(others, keepdim=True) / norms
-    dv = g / norms * (grad - v * (dg / norms))
-    return dv.to(v.dtype), dg.to(g.dtype)
+def _max_pool_backward(rank: int, grad: Tensor, x: Tensor, *rest: Any) -> Any:
+    """Our gradient finds each window's choice again, so the forward graph need not save it."""
+    if x.dtype == torch.float64:  # It may have to run in PyTorch, where our op has no kernel.
+        return NotImplemented
+    return whole.MAX_POOL_BACKWARD(grad, x, rank, *rest[:-1])
 
 
 def _multi_head_attention(
@@ -122,7 +120,8 @@ def _encoder_layer(
 
 _OURS: dict[Any, Callable[..., Any]] = {
     aten.native_dropout.default: _dropout,
-    aten._weight_norm_interface_backward.default: _weight_norm_backward,
+    aten.max_pool2d_with_indices_backward.default: functools.partial(_max_pool_backward, 2),
+    aten.max_pool3d_with_indices_backward.default: functools.partial(_max_pool_backward, 3),
     aten._native_multi_head_attention.default: _multi_head_attention,
     aten._transformer_encoder_layer_fwd.default: _encoder_layer,
 }

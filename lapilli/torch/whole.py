@@ -4,8 +4,7 @@ While AOT Autograd traces, each is replaced by an op of our own namespace, which
 """
 
 import functools
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -38,10 +37,14 @@ def _wanted(ctx: Any, count: int) -> list[bool]:
     return [*ctx.needs_input_grad, *[False] * count][:count]
 
 
+def _only(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> tuple[Tensor | None, ...]:
+    return tuple(each if asked else None for each, asked in zip(gradients, wanted, strict=True))
+
+
 def _linear_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (x, weight, _), wanted = ctx.saved_tensors, _wanted(ctx, 3)
     gradients = _LINEAR_BACKWARD(x, weight, grad, wanted)
-    return tuple(each if asked else None for each, asked in zip(gradients, wanted, strict=True))
+    return _only(gradients, wanted)
 
 
 def _rms_norm_gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
@@ -51,30 +54,14 @@ def _rms_norm_gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | Non
 
 
 def _attention_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """The weights are computed again, so that a layer keeps nothing of the length squared."""
-    (q, keys, values, mask), (causal, scale) = ctx.saved_tensors, ctx.others
-    q, k, v, grad = (each.float() for each in (q, keys, values, grad))
-    k, v = (_repeat_kv(each, q) for each in (k, v))
-    scores = q @ k.mT * scale
-    if mask is not None:
-        scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
-    if causal:
-        scores = scores.where(q.new_ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
-    weights = aten._safe_softmax(scores, -1)
-    dweights = grad @ v.mT
-    dscores = weights * (dweights - (dweights * weights).sum(-1, keepdim=True))
-    dk, dv = _sum_kv_groups(dscores.mT @ q, keys) * scale, _sum_kv_groups(weights.mT @ grad, values)
-    return dscores @ k * scale, dk, dv, dscores if _wanted(ctx, 4)[3] else None, None, None
+    wanted = _wanted(ctx, 4)
+    gradients = _ATTENTION_BACKWARD(grad, *ctx.saved_tensors, *ctx.others, wanted)
+    return *_only(gradients, wanted), None, None
 
 
 def _repeat_kv(x: Tensor, q: Tensor) -> Tensor:
     shared = x.ndim > 2 and q.ndim > 2 and 1 < x.shape[-3] < q.shape[-3]
     return x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) if shared else x
-
-
-def _sum_kv_groups(grad: Tensor, x: Tensor) -> Tensor:
-    shared = x.ndim > 2 and 1 < x.shape[-3] < grad.shape[-3]
-    return grad.unflatten(-3, (x.shape[-3], -1)).sum(-3) if shared else grad
 
 
 def _attention_shape(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: float) -> Any:
@@ -110,6 +97,20 @@ _ATTENTION = _define(
     "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float scale) -> Tensor",
     _attention_shape,
     _attention_gradients,
+)
+_ATTENTION_BACKWARD = _define(
+    "attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal,"
+    " float scale, bool[] wanted) -> (Tensor, Tensor, Tensor, Tensor)",
+    lambda grad, *rest: tuple(
+        grad.new_empty(0) if x is None else x.new_empty(x.shape) for x in rest[:4]
+    ),
+    None,
+)
+MAX_POOL_BACKWARD = _define(
+    "max_pool_backward(Tensor grad, Tensor x, int rank, int[] kernel_size, int[] stride,"
+    " int[] padding, int[] dilation, bool ceil_mode) -> Tensor",
+    lambda grad, x, *_: torch.empty_like(x),
+    None,
 )
 
 

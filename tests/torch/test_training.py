@@ -29,19 +29,50 @@ class Attention(nn.Module):
         return functional.scaled_dot_product_attention(q, *self.keys, **self.options)
 
 
+class Sampler(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.grid = nn.Parameter(torch.randn(1, 3, 3, 2))
+
+    def forward(self, x):
+        return functional.grid_sample(x, self.grid, align_corners=False)
+
+
+class TiedPool(nn.Module):
+    """It pools signs, which tie, and lets their gradients through."""
+
+    def forward(self, x):
+        return functional.max_pool3d(x.sign().detach() + (x - x.detach()), 2)
+
+
 LAYERS = {
     "linear of a vector": (lambda: nn.Linear(8, 3), (8,), {"linear_backward"}),
     "layer_norm": (lambda: nn.LayerNorm([3, 8]), (2, 3, 8), {"layer_norm_backward"}),
     "rms_norm": (lambda: nn.RMSNorm(8), (2, 3, 8), {"rms_norm_backward"}),
     "group_norm": (lambda: nn.GroupNorm(2, 4), (2, 4, 5), {"group_norm_backward"}),
     "batch_norm": (lambda: nn.BatchNorm2d(4), (2, 4, 3, 3), set()),
-    "conv": (lambda: nn.Conv2d(4, 6, 3, 2, 1, groups=2), (2, 4, 8, 7), {"conv2d"}),
+    "conv": (lambda: nn.Conv2d(4, 6, 3, 2, 1, groups=2), (2, 4, 8, 7), {"conv2d_weight_backward"}),
     "transposed": (lambda: nn.ConvTranspose1d(4, 2, 3, 2, 1, 1), (2, 4, 5), set()),
-    "pools": (lambda: nn.Sequential(nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(2)), (1, 2, 9, 8), set()),
-    "resize": (lambda: nn.Upsample(None, 1.5, "bilinear"), (1, 2, 4, 5), {"interpolate"}),
+    "pools": (
+        lambda: nn.Sequential(nn.MaxPool2d(3, 2, 1), nn.AvgPool2d(2)),
+        (1, 2, 9, 8),
+        {"max_pool2d_backward", "avg_pool2d_backward"},
+    ),
+    "ties in a volume": (TiedPool, (1, 4, 4, 4), set()),
+    "frozen batch_norm": (lambda: nn.BatchNorm1d(4).eval(), (3, 4), {"instance_norm_backward"}),
+    "grid_sample": (Sampler, (1, 2, 4, 5), {"scatter_add"}),
+    "resize": (
+        lambda: nn.Upsample(None, 1.5, "bilinear"),
+        (1, 2, 4, 5),
+        {"interpolate", "scatter_add"},
+    ),
     "weight_norm": (lambda: weight_norm(nn.Linear(8, 3)), (8,), {"linear_backward"}),
     "writes to views": (lambda: nn.CircularPad1d(2), (1, 2, 5), set()),
-    "attention": (lambda: Attention(is_causal=True, enable_gqa=True), (2, 4, 5, 8), {"attention"}),
+    "attention": (
+        lambda: Attention(is_causal=True, enable_gqa=True),
+        (2, 4, 5, 8),
+        {"attention_backward"},
+    ),
 }
 
 
@@ -55,6 +86,15 @@ def test_a_layers_gradients(compiled, one_engine, name):
     assert used <= contracts(trace)
     assert any(op.scope.startswith("backward") for op in trace.ops)
     assert trace.check().ok
+
+
+def test_a_backward_graph_neither_repeats_the_forward_ops_nor_saves_indices(compiled, one_engine):
+    model = nn.Sequential(nn.Conv2d(2, 3, 3, 2), nn.MaxPool2d(2), nn.Upsample(scale_factor=2))
+    with one_engine.record() as trace:
+        gradients(compiled(model), model, torch.randn(1, 2, 9, 9))
+    names = [op.contract.name for op in trace.ops]
+    assert [names.count(name) for name in ("conv2d", "max_pool2d", "interpolate")] == [1, 1, 1]
+    assert "argmax" not in names
 
 
 def test_two_forward_calls_keep_their_own_activations(compiled):

@@ -209,16 +209,16 @@ def _by_gemm(b: Builder, x: Layout, grad: Layout, dweight: Layout, conv: _Geomet
             strides=(conv.dilation[0] * images * width * shared, *first.strides[1:]),
         )
         right = right.view(groups, filters // groups, k)
+        factors, y = [shifted, right.broadcast_to((shifts, *right.shape))], sums[number % 2]
+        # A software driver repacks the right factor, which should be the smaller one.
+        if shifts == 1 and rows < filters // groups:
+            factors, y = factors[::-1], y.move_last(2)
         earlier = Epilogue(residual=sums[(number - 1) % 2] if number else None)
-        gemm(
-            b,
-            Product(shifted, right.broadcast_to((shifts, *right.shape)), sums[number % 2], earlier),
-        )
+        gemm(b, Product(factors[0], factors[1], y, earlier.for_view(y, y.offset)))
 
-    total = sums[(len(corners) - 1) % 2].view(
-        shifts, groups, channels, rows // channels, filters // groups
-    )
-    ordered = total.permute((1, 4, 2, 0, 3))
+    total = sums[(len(corners) - 1) % 2]
+    by_channel = total.view(shifts, groups, channels, rows // channels, filters // groups)
+    ordered = by_channel.permute((1, 4, 2, 0, 3))
     strided.copy(b, ordered, dweight.view(*ordered.shape))
 
 

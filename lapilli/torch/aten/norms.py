@@ -8,6 +8,7 @@ from lapilli import Matrix, ops
 from lapilli.engine.dtypes import FLOAT32
 from lapilli.frontend.graph import Call
 from lapilli.frontend.values import cast
+from lapilli.torch.aten.gradients import gradients_of
 from lapilli.torch.aten.rules import Sizes, maps
 
 Optional = Matrix | None
@@ -138,7 +139,20 @@ def batch_norm_backward(grad: Matrix, x: Matrix, weight: Optional, *rest: Any) -
             _by_channel(x), weight, _by_channel(grad), *statistics, output_mask=wanted
         )
         return None if dx is None else _by_sample(dx, x), dweight, dbias
-    others, rstd = [0, *range(2, x.ndim)], ops.rsqrt(cast(stored_var, FLOAT32) + eps)
-    channel = (slice(None), *[None] * (x.ndim - 2))
-    dweight = ops.sum(cast(grad, FLOAT32) * (x - stored_mean[channel]), others) * rstd
-    return grad * (rstd if weight is None else rstd * weight)[channel], dweight, grad.sum(others)
+
+    def forward(x: Matrix, weight: Matrix, bias: Matrix) -> Matrix:
+        return ops.batch_norm(x, stored_mean, stored_var, weight, bias, eps=eps)
+
+    ones = x.engine.ones(x.shape[1])
+    inputs = (x, ones if weight is None else cast(weight, FLOAT32), ops.zeros_like(ones))
+    return gradients_of(forward, grad, *inputs, wanted=wanted)
+
+
+@maps("_weight_norm_interface_backward")
+def weight_norm_backward(grad: Matrix, v: Matrix, g: Matrix, norms: Matrix, axis: int) -> Results:
+    def forward(v: Matrix, g: Matrix) -> Matrix:
+        rows = ops.moveaxis(v, axis, 0)
+        directions = ops.normalize(rows.reshape(len(rows), -1), eps=0).reshape(rows.shape)
+        return ops.moveaxis(directions, 0, axis) * g
+
+    return gradients_of(forward, grad, cast(v, FLOAT32), cast(g, FLOAT32))

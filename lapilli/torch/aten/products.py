@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from lapilli import Matrix, ops
 from lapilli.frontend.values import cast
+from lapilli.torch.aten.gradients import gradients_of
 from lapilli.torch.aten.rules import maps
 
 
@@ -82,6 +83,16 @@ def attention(
         hidden = False if mask is None or mask.dtype == bool else -math.inf
         mask, causal = ops.where(seen, True if mask is None else mask, hidden), False
     return ops.attention(q, k, v, mask, causal=causal, scale=scale)
+
+
+@maps("lapilli::attention_backward")
+def attention_backward(
+    grad: Matrix, q: Matrix, k: Matrix, v: Matrix, mask: Matrix | None, *rest: Any
+) -> Any:
+    *options, wanted = rest
+    return gradients_of(
+        lambda *each: attention(*each, *options), grad, q, k, v, mask, wanted=wanted
+    )
 
 
 def _length(differences: Matrix, p: float) -> Matrix:

@@ -5,8 +5,7 @@ from typing import Any
 
 import lapilli as lp
 from lapilli import Matrix, ops
-from lapilli.engine.dtypes import FLOAT32
-from lapilli.frontend.values import cast
+from lapilli.torch.aten.gradients import gradients_of
 from lapilli.torch.aten.rules import Sizes, maps
 
 _MODES = {
@@ -31,15 +30,10 @@ def _resized(name: str, x: Matrix, size: Sizes, *rest: Any) -> Matrix:
     return ops.interpolate(x, **how, mode=mode, align_corners=aligned, antialias="_aa" in name)
 
 
-def _resized_backward(name: str, grad: Matrix, size: Sizes, shape: Sizes, *rest: Any) -> Matrix:
-    """Resizing an axis is a product with a matrix, which is found by resizing the identity."""
-    options, factors = rest[: -len(size)], rest[-len(size) :]
-    grad = cast(grad, FLOAT32)
-    for axis, (wanted, factor) in enumerate(zip(size, factors, strict=True), 2):
-        identity = grad.engine.eye(shape[axis])[None]
-        weights = _resized(name, identity, [wanted], *options, factor)[0]
-        grad = ops.linear(grad.swapaxes(axis, -1), weights).swapaxes(axis, -1)
-    return grad
+def _resized_backward(name: str, grad: Matrix, size: Sizes, shape: Sizes, *rest: Any) -> Any:
+    """Resizing is linear, so its gradient needs only the input's shape."""
+    x = grad.engine.zeros(shape, grad.dtype)
+    return gradients_of(lambda x: _resized(name, x, size, *rest), grad, x)[0]
 
 
 for _name in _MODES:
@@ -51,3 +45,9 @@ for _name in _MODES:
 def grid_sample(x: Matrix, grid: Matrix, mode: int, padding: int, aligned: bool) -> Matrix:
     modes, paddings = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
     return ops.grid_sample(x, grid, modes[mode], paddings[padding], aligned)
+
+
+@maps("grid_sampler_2d_backward")
+def grid_sample_backward(grad: Matrix, x: Matrix, grid: Matrix, *rest: Any) -> Any:
+    *options, wanted = rest
+    return gradients_of(lambda *each: grid_sample(*each, *options), grad, x, grid, wanted=wanted)

@@ -1,9 +1,8 @@
 """Convolutions and pools, and their gradients."""
 
 import functools
-import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,9 @@ from lapilli.base.integers import ceil_div
 from lapilli.engine.dtypes import FLOAT32, Array
 from lapilli.frontend import values
 from lapilli.frontend.graph import Call
-from lapilli.frontend.scattering import scatter_along
 from lapilli.frontend.values import cast
 from lapilli.frontend.windows import Window, convolve, max_pool_indices, pool
+from lapilli.torch.aten.gradients import gradients_of
 from lapilli.torch.aten.rules import Sizes, each_axis, maps
 
 
@@ -45,50 +44,14 @@ def convolution(
 
 @maps("convolution_backward", floats=True, weights=[2])
 def convolution_backward(
-    grad: Matrix,
-    x: Matrix,
-    weight: Matrix,
-    bias_shape: Sizes | None,
-    stride: Sizes,
-    padding: Sizes,
-    dilation: Sizes,
-    transposed: bool,
-    output_padding: Sizes,
-    groups: int,
-    wanted: Sequence[bool],
-) -> tuple[Matrix | None, Matrix | None, Matrix]:
-    windows = _windows(weight.ndim - 2, weight.shape[2:], stride, padding, dilation)
-    dbias = grad.sum([0, *range(2, grad.ndim)])
+    grad: Matrix, x: Matrix, weight: Matrix, bias_shape: Sizes | None, *rest: Any
+) -> Sequence[Matrix | None]:
+    *geometry, wanted = rest
+    # The weight may be stored in 16 bits, but its gradient has the model's type.
+    inputs = (x, cast(weight, x.dtype), x.engine.zeros(grad.shape[1], x.dtype))
     if not x.size:
-        return x, x.engine.zeros(weight.shape), dbias
-    dx = dweight = None
-    if wanted[0] and transposed:
-        dx = _cropped(convolve(grad, weight, None, windows, groups), x.shape)
-    elif wanted[0]:
-        sizes = zip(windows, grad.shape[2:], x.shape[2:], strict=True)
-        back = [w._replace(after=w.span(count) - w.before - size) for w, count, size in sizes]
-        dx = convolve(grad, weight, None, back, groups, transposed=True)
-    if wanted[1]:
-        large, small = (grad, x) if transposed else (x, grad)
-        dweight = _cropped(_correlated(large, small, windows, groups), weight.shape)
-    return dx, dweight, dbias
-
-
-def _correlated(large: Matrix, small: Matrix, windows: Sequence[Window], groups: int) -> Matrix:
-    """Compute the weight's gradient as a convolution over the batch, with `small` as its kernel."""
-    batch, channels, *rest = large.shape
-    by_group = large.reshape(batch, groups, channels // groups, *rest).swapaxes(0, 2)
-    swapped = [
-        w._replace(taps=count, stride=w.dilation, dilation=w.stride)
-        for w, count in zip(windows, small.shape[2:], strict=True)
-    ]
-    images = by_group.reshape(channels // groups, groups * batch, *rest)
-    sums = convolve(images, small.swapaxes(0, 1), None, swapped, groups)
-    return sums.swapaxes(0, 1)
-
-
-def _cropped(x: Matrix, shape: Sizes) -> Matrix:
-    return x[tuple(map(slice, shape))]
+        return [ops.zeros_like(each) for each in inputs]
+    return gradients_of(lambda *each: convolution(*each, *geometry), grad, *inputs, wanted=wanted)
 
 
 def _rank(call: Call) -> int:
@@ -133,44 +96,20 @@ def average_pool(x: Matrix, *geometry: Any, call: Call) -> Matrix:
     return y if divisor is None else y * (_divisors(windows, x, y, count_include_pad) / divisor)
 
 
-def _scatter_taps(
-    x: Matrix, counts: Sizes, windows: Sequence[Window], gradient: Callable[[Sizes], Matrix]
-) -> Matrix:
-    """Return x's gradient, to which each tap of the windows adds its own where it lies."""
-    outer, sizes = x.shape[: -len(windows)], x.shape[-len(windows) :]
-    triples = list(zip(windows, counts, sizes, strict=True))
-    total = x.engine.zeros((*outer, *(max(w.span(c), w.before + n) for w, c, n in triples)))
-    for tap in itertools.product(*(range(window.taps) for window in windows)):
-        starts = (t * window.dilation for t, window in zip(tap, windows, strict=True))
-        key = (
-            slice(s, s + c * w.stride, w.stride)
-            for s, (w, c, _) in zip(starts, triples, strict=True)
-        )
-        view = total[..., *key]
-        view.assign(view + gradient(tap))
-    return total[..., *(slice(w.before, w.before + n) for w, _, n in triples)]  # type: ignore[no-any-return]
+@maps("lapilli::max_pool_backward")
+def max_pool_backward(grad: Matrix, x: Matrix, rank: int, *geometry: Any) -> Any:
+    windows = _windows(rank, *geometry[:4])
 
+    def forward(x: Matrix) -> Matrix:
+        images = x if x.ndim == rank + 2 else x[None]
+        return _unbatched(pool("max", images, windows, ceil_mode=geometry[4]), x)
 
-@maps("max_pool2d_with_indices_backward max_pool3d_with_indices_backward")
-def max_pool_backward(grad: Matrix, x: Matrix, *geometry: Any, call: Call) -> Matrix:
-    windows, chosen = _windows(_rank(call), *geometry[:4]), geometry[5]
-    sizes, counts = x.shape[-len(windows) :], grad.shape[-len(windows) :]
-
-    def gradient(tap: Sizes) -> Matrix:
-        """A tap in the padding may match, but is cropped."""
-        along = (w.coordinates(c)[:, t] for w, c, t in zip(windows, counts, tap, strict=True))
-        indices = np.ravel_multi_index(np.ix_(*along), sizes, mode="clip")
-        return ops.where(chosen == indices, grad, 0)
-
-    return _scatter_taps(x, counts, windows, gradient)
+    return gradients_of(forward, grad, x)[0]
 
 
 @maps("avg_pool2d_backward avg_pool3d_backward")
-def average_pool_backward(grad: Matrix, x: Matrix, *geometry: Any, call: Call) -> Matrix:
-    taps, stride, padding, _, count_include_pad, divisor = geometry
-    windows = _windows(_rank(call), taps, stride, padding, 1)
-    gradient = grad / (divisor or _divisors(windows, x, grad, count_include_pad))
-    return _scatter_taps(x, grad.shape[-len(windows) :], windows, lambda tap: gradient)
+def average_pool_backward(grad: Matrix, x: Matrix, *geometry: Any, call: Call) -> Any:
+    return gradients_of(lambda x: average_pool(x, *geometry, call=call), grad, x)[0]
 
 
 def _members(size: int, count: int) -> Array:
@@ -204,13 +143,11 @@ def adaptive_average_pool(x: Matrix, counts: Sizes, *, call: Call) -> Matrix:
 
 
 @maps("_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward")
-def adaptive_average_pool_backward(grad: Matrix, x: Matrix, *, call: Call) -> Matrix:
+def adaptive_average_pool_backward(grad: Matrix, x: Matrix, *, call: Call) -> Any:
     if not grad.size:
         return ops.zeros_like(x)
-    for axis in range(-_rank(call), 0):
-        members = _members(x.shape[axis], grad.shape[axis])
-        grad = _gathered(grad / _lengths(members, axis), axis, members.T, 0).sum(axis)
-    return grad
+    counts = grad.shape[-_rank(call) :]
+    return gradients_of(lambda x: adaptive_average_pool(x, counts, call=call), grad, x)[0]
 
 
 @maps("adaptive_max_pool2d adaptive_max_pool3d", floats=True)
@@ -232,7 +169,11 @@ def adaptive_max_pool(x: Matrix, counts: Sizes, *, call: Call) -> tuple[Matrix, 
 
 
 @maps("adaptive_max_pool2d_backward adaptive_max_pool3d_backward")
-def adaptive_max_pool_backward(grad: Matrix, x: Matrix, indices: Matrix, *, call: Call) -> Matrix:
+@maps("max_pool2d_with_indices_backward max_pool3d_with_indices_backward")
+def max_pool_backward_by_indices(grad: Matrix, x: Matrix, *rest: Any, call: Call) -> Matrix:
+    """The last argument has the index, within its plane, that each window chose."""
     planes = math.prod(x.shape[: -_rank(call)])
-    zeros, indices = ops.zeros_like(x).reshape(planes, -1), indices.reshape(planes, -1)
-    return scatter_along(zeros, indices, grad.reshape(planes, -1), 1, "add").reshape(x.shape)
+    zeros, indices, grad = (
+        each.reshape(planes, -1) for each in (ops.zeros_like(x), rest[-1], grad)
+    )
+    return ops.scatter_add(zeros, indices, grad, 1).reshape(x.shape)
