@@ -11,7 +11,7 @@ from lapilli.bench import timing
 from lapilli.bench.report import Figure, figure
 from lapilli.graph.program import footprints
 from lapilli.models import ImageClassifier, TextEncoder
-from lapilli.trace.analysis.drift import layer_of
+from lapilli.trace.analysis.scopes import layer_of
 
 ENCODER, CLASSIFIER = "sentence-transformers/all-MiniLM-L6-v2", "timm/resnet18.a1_in1k"
 

@@ -1,8 +1,10 @@
 """The viewer, in the system's Chromium."""
 
+import re
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import lapilli as lp
@@ -136,7 +138,14 @@ def test_other_peoples_text_stays_text(view, healthy):
     page = view(lp.Trace(Log([replace(op.machine, device=text)], [op], notes=[text])))
     assert page.inner_text("#details").count(text) >= 4
     assert (title(page), page.inner_text("#remarks")) == (f"0 {text}", text)
+    page.fill("#search", "<img")
+    assert page.inner_text(".why mark") == "<img"
+    page.fill("#search", "<img>")
+    assert "<img>" in page.inner_text("#no-match")
     assert page.locator("img").count() == 0
+    named = lp.Trace(Log(healthy.machines, [replace(op, scope=text) for op in healthy.ops]))
+    page = view(named, drift=named)
+    assert (page.inner_text(".layer button"), page.locator("img").count()) == (text, 0)
 
 
 def test_fifty_thousand_ops_make_only_a_screenful_of_elements(view, one_engine):
@@ -166,7 +175,7 @@ def test_it_opens_on_the_overflow_where_no_contract_is_broken(view, one_engine):
     assert press(page, "f") == "2 multiply"
 
 
-def test_time_is_summed_and_sorted_without_first_uses(view, healthy):
+def test_time_is_summed_as_show_sums_it_with_first_uses_apart(view, healthy):
     timings = [
         Timing(0, 900_000, first_use=True),
         Timing(0, 3000),
@@ -178,10 +187,17 @@ def test_time_is_summed_and_sorted_without_first_uses(view, healthy):
         for op, t in zip(healthy.ops, timings, strict=True)
     ]
     page = view(lp.Trace(Log(healthy.machines, timed)))
+    summary = lp.Trace(Log(healthy.machines, timed)).show().split("\n\n")[-1]
     assert "first use" in page.inner_text("#details")
     page.click("#show-time")
-    assert column(page, "By contract", 1) == ["add", "layer_norm", "multiply"]
-    assert column(page, "By scope", 3) == ["8.0 µs", "3.0 µs"]
+    assert column(page, "By contract", 1) == ["add", "layer_norm", "multiply", "linear"]
+    shown = {line.split()[0]: re.findall(r"\S+%", line) for line in summary.splitlines()[1:5]}
+    shares = zip(column(page, "By contract", 1), column(page, "By contract", 4), strict=True)
+    assert shown == {name: share.split() for name, share in shares}
+    assert (shown["add"], shown["linear"]) == (["50.0%"], [])
+    assert column(page, "By contract", 5)[-1] == "900.0 µs"
+    assert summary.splitlines()[4].endswith("0.900 ms")
+    assert column(page, "By scope", 3) == ["8.0 µs", "3.0 µs", ""]
     page.click("table:has(caption:has-text('slowest')) th button:text('time')")
     assert column(page, "slowest", 1) == ["2 multiply", "1 layer_norm", "3 add"]
     page.click(".row:has-text('norm') >> nth=0")
@@ -240,14 +256,152 @@ def test_search_takes_globs_shapes_and_types(view, healthy):
         page.fill("#search", text)
         assert page.inner_text("#matches") == f"{count} of 4 ops", text
         assert page.is_visible("#no-match") == (not count)
-    cut = "fitted(byId('strip').getContext('2d'), 'layer.55', 36)"
-    assert page.evaluate(cut).endswith("…")
+    cut = "(name) => fitted(byId('strip').getContext('2d'), name, 40)"
+    assert page.evaluate(cut, "encoder.layer.55") == "…55"
+    assert page.evaluate(cut, "attention_output").endswith("…")
 
 
-def test_drift_is_plotted_by_layer(view, one_engine):
+def test_a_search_says_why_each_row_matches_and_which_word_matches_nothing(view, healthy):
+    page = view(healthy)
+    page.fill("#search", "norm")
+    assert page.locator(".why").all_inner_texts() == ["op: layer_norm"]
+    page.fill("#search", "mix 16x16")
+    assert page.locator(".why mark").all_inner_texts() == ["mix", "16, 16"]
+    assert page.inner_text(".why").startswith("scope: block/mix")
+    for text, count in {"32": 0, "loat32": 4, "eps": 1, "op:mix": 0, "scope:mix": 1}.items():
+        page.fill("#search", text)
+        assert page.inner_text("#matches") == f"{count} of 4 ops", text
+    page.fill("#search", "mix nowhere")
+    assert page.inner_text("#no-match") == "No op matches “nowhere”."
+    page.fill("#search", "mix layer_norm")
+    assert "together" in page.inner_text("#no-match")
+
+
+def test_a_type_is_not_found_inside_another(view, one_engine):
+    x = one_engine.matrix([1.0], "bfloat16")
+    with one_engine.record("none") as trace:
+        ops.exp(x)
+    page = view(trace)
+    page.fill("#search", "float16")
+    assert page.inner_text("#matches") == "0 of 1 op"
+
+
+def test_back_undoes_a_whole_search_and_returns_to_the_place_in_the_tree(view, healthy):
+    many = [replace(healthy.ops[n % 4], index=n, scope=f"step.{n // 4}") for n in range(120)]
+    page = view(lp.Trace(Log(healthy.machines, many)))
+    place = """[byId("tree").scrollTop, byId("search").value, byId("rows").innerText,
+                byId("details").querySelector("h2").innerText, location.hash]"""
+
+    def settled():
+        page.evaluate("new Promise((done) => requestAnimationFrame(() => setTimeout(done)))")
+        return page.evaluate(place)
+
+    page.click("#row-5 .mark")  # which folds step.1
+    page.eval_on_selector("#tree", "(box) => { box.scrollTop = 1001; }")
+    page.click("#row-53")
+    before = settled()
+    assert (before[0], before[3]) == (1001, "42 multiply")
+    # The first letter leaves the selection where it is.
+    assert press(page, "/", *"linear") == "0 linear"
+    searched = settled()
+    page.click("#show-time")
+    for move, expected in ((page.go_back, searched), (page.go_back, before)):
+        move()
+        assert settled() == expected
+    page.go_forward()
+    assert settled() == searched
+
+
+def test_a_nan_in_an_input_is_on_the_first_screen_and_its_carriers_are_marked(view, one_engine):
+    clean, spoiled = one_engine.matrix([1.0, 2.0]), one_engine.matrix([1.0, np.nan])
+    mask = one_engine.matrix([0.0, -np.inf])
+    with one_engine.record() as trace:
+        y = ops.exp(clean + mask)
+        ops.exp(y + spoiled) + clean
+    page = view(trace)
+    banner = "A NaN or an infinity comes in with an input of 2 add, and reaches a result."
+    assert (title(page), page.inner_text("#nonfinite")) == ("2 add", banner)
+    assert "Input 1, float32[2], already holds 1 NaN" in page.inner_text("#details")
+    badges = page.locator(".badge").all_inner_texts()
+    assert badges == ["−∞ mask", "NaN comes in", "carries NaN", "carries NaN"]  # noqa: RUF001
+    assert "".join(page.locator(".row .mark").all_inner_texts()) == "✓✓!!!"
+    assert "3 with NaN" in page.inner_text("#tally")
+    assert press(page, "End") == "4 add"
+    assert "holds 1 NaN" in page.inner_text(".verdict.warning")
+    page.click("#details .notice button")
+    assert title(page) == "2 add"
+    assert not view(lp.Trace(Log(trace.machines, trace.ops[:2]))).is_visible("#nonfinite")
+
+
+def test_a_fused_op_shows_the_attributes_of_each_part(view, one_engine):
+    x = one_engine.matrix(programs.random(12, 16))
+    with one_engine.record("none") as trace:
+        lp.capture(lambda x: ops.layer_norm(x + x, eps=0.125))(x)
+    page = view(trace)
+    add, norm = page.locator(".part").all_inner_texts()
+    assert (title(page), add.split()[0]) == ("0 fused_norm", "add")
+    assert norm.startswith("layer_norm eps=0.125")
+    assert "test_viewer.py" in norm
+
+
+def test_the_timelines_ticks_are_round_and_differ_at_any_zoom(view, healthy):
+    times = (Timing(n * 10**9, (n + 1) * 10**9 + 77) for n in range(4))
+    slow = [replace(op, timings=(t,)) for op, t in zip(healthy.ops, times, strict=True)]
+    page = view(lp.Trace(Log(healthy.machines, slow)))
+    units = {"s": 1e9, "ms": 1e6, "µs": 1e3, "ns": 1}
+    for _ in range(9):
+        ticks = page.evaluate("timeline.ticks()")
+        times = [tick["time"] for tick in ticks]
+        labels = [tick["label"].replace(",", "").split() for tick in ticks]
+        assert [round(float(number) * units[unit]) for number, unit in labels] == times
+        assert len(times) > 3
+        assert str(times[1] - times[0]).rstrip("0") in ("1", "2", "5")
+        press(page, *"+++")
+    assert page.inner_text("#span").endswith("of 4.00 s")
+
+
+def test_nothing_wraps_or_overflows_at_800_pixels(view, healthy):
+    machine = replace(healthy.machines[0], device="A card with a very long name " * 3)
+    long = [replace(op, machine=machine, scope="a.long.scope" * 9) for op in healthy.ops]
+    trace = lp.Trace(Log([machine], long, name="a-long-name" * 9))
+    page = view(trace, drift=trace)
+    page.set_viewport_size({"width": 800, "height": 600})
+    assert page.evaluate("document.documentElement.scrollWidth") == 800
+    for selector in ("#buttons", "#timeline .caption", "nav .caption"):
+        box = page.locator(selector).bounding_box()
+        assert (box["height"] < 32, box["x"] + box["width"] <= 800) == (True, True), selector
+    assert page.locator("#device").bounding_box()["width"] > 300
+
+
+def bars(page):
+    """For each layer of the plot, the share of its track that the error's bar takes."""
+    lines = page.locator(".layer:not(.titles)").all()
+    widths = [line.locator(".bar").first.evaluate("(bar) => bar.style.width") for line in lines]
+    names = [line.locator("button").inner_text() for line in lines]
+    return {name: float(width[:-1]) for name, width in zip(names, widths, strict=True)}
+
+
+def test_the_drift_plot_names_its_layers_and_marks_the_worst(view, one_engine):
     page = view(network(one_engine), drift=network(one_engine, "float16"))
-    assert (title(page), sorted(column(page, "Layers", 2))) == (
-        "Drift",
-        [f"layers.{n}" for n in range(3)],
-    )
-    assert painted(page, ".plot canvas")[1]
+    widths = bars(page)
+    assert (title(page), list(widths)) == ("Drift", [f"layers.{n}" for n in range(3)])
+    assert 0 < widths["layers.0"] < widths["layers.1"]
+    assert page.inner_text(".worst button") == page.inner_text(".headline b") == "layers.1"
+    page.click(".worst button")
+    assert (title(page), "with an effect of" in page.inner_text("#details")) == ("5 add", True)
+
+
+def test_an_infinite_error_lies_beyond_the_plots_scale(view, one_engine):
+    def run(dtype):
+        x = one_engine.matrix([1.1, 3.3], dtype)
+        with one_engine.record() as trace:
+            for number in range(3):
+                with one_engine.scope(f"layers.{number}"):
+                    x = ops.exp(x) if number < 2 else x + 1
+        return trace
+
+    page = view(run("float32"), drift=run("float16"))
+    widths = bars(page)
+    assert widths["layers.0"] <= 65 < widths["layers.1"] == widths["layers.2"] == 100
+    assert page.locator(".axis span").all_inner_texts()[-1] == "∞"
+    assert page.inner_text(".worst").split() == ["layers.1", "∞", "∞"]

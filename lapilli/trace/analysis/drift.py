@@ -65,9 +65,14 @@ class DriftReport:
         return f"<DriftReport of {text.count(len(self.rows), 'result')}>"
 
     @property
+    def rows_by_layer(self) -> list[list[Row]]:
+        """The rows of each layer. An op outside all scopes is a layer of its own."""
+        return [list(rows) for _, rows in groupby(self.rows, lambda r: r.layer or r.op.index)]
+
+    @property
     def layers(self) -> list[Row]:
-        """The last result of each layer. An op outside all scopes is a layer of its own."""
-        return [list(rows)[-1] for _, rows in groupby(self.rows, lambda r: r.layer or r.op.index)]
+        """The last result of each layer."""
+        return [rows[-1] for rows in self.rows_by_layer]
 
     @property
     def ranked(self) -> list[Row]:

@@ -14,13 +14,17 @@ from lapilli.trace.format.records import ComputeDispatch, Log, Operand, Semantic
 from lapilli.trace.record.stream import in_scope
 
 Ops = Sequence[SemanticDispatch]
-DEEPEST_SCOPE = 64
+_DEEPEST_SCOPE = 64
+FIRST_USE_NOTE = (
+    "A kernel's first use may include compiling it, so it is left out of the times and shares. "
+    "Record a second call to time those ops too."
+)
 _NEXT_LEVEL = re.compile(r"/|(?<=\d)(?=\.[A-Za-z_])")
 
 
 def scope_path(op: SemanticDispatch) -> list[str]:
     """The levels of an op's scope. A module's path has one for its layer: "layers.3", ".mlp"."""
-    return _NEXT_LEVEL.split(op.scope, DEEPEST_SCOPE - 1) if op.scope else []
+    return [level for level in _NEXT_LEVEL.split(op.scope, _DEEPEST_SCOPE - 1) if level]
 
 
 def shared_depth(first: Sequence[object], second: Sequence[object]) -> int:
@@ -100,28 +104,35 @@ def summary(ops: Ops) -> str:
             f"{total['seconds'] / whole:.1%}" if total["seconds"] else "",
             rate(total["flops"], total["seconds"]),
             rate(total["bytes"], total["seconds"]),
+            text.duration(total["first_use_seconds"] or None),
         )
         for total in totals
     ]
-    return table(("contract", "calls", "time", "share", "GFLOP/s", "GB/s"), rows, right=range(1, 6))
+    header = ("contract", "calls", "time", "share", "GFLOP/s", "GB/s", "first use")
+    if any(total["first_use_seconds"] for total in totals):
+        return f"{table(header, rows, right=range(1, 7))}\n{FIRST_USE_NOTE}"
+    return table(header[:-1], [row[:-1] for row in rows], right=range(1, 6))
 
 
 def by_contract(ops: Ops) -> list[dict[str, Any]]:
-    """Totals, the slowest first. Work counts only where it was timed."""
+    """Totals, the slowest first. First uses are summed apart, and their work does not count."""
     groups = defaultdict(list)
     for op in ops:
         groups[op.contract.name].append(op)
-    totals: list[dict[str, Any]] = [
-        {
-            "contract": name,
-            "calls": len(group),
-            "seconds": sum(op.seconds or 0.0 for op in group),
-            "flops": sum(flops(op) for op in group if op.seconds),
-            "bytes": sum(traffic(op) for op in group if op.seconds),
-        }
-        for name, group in groups.items()
-    ]
-    return sorted(totals, key=lambda total: -total["seconds"])
+    totals: list[dict[str, Any]] = []
+    for name, group in groups.items():
+        timed = [op for op in group if op.seconds and not op.first_use]
+        totals.append(
+            {
+                "contract": name,
+                "calls": len(group),
+                "seconds": sum(op.seconds or 0.0 for op in timed),
+                "first_use_seconds": sum(op.seconds or 0.0 for op in group if op.first_use),
+                "flops": sum(map(flops, timed)),
+                "bytes": sum(map(traffic, timed)),
+            }
+        )
+    return sorted(totals, key=lambda total: (-total["seconds"], -total["first_use_seconds"]))
 
 
 def document(log: Log, ops: Ops) -> dict[str, Any]:
@@ -176,6 +187,7 @@ def _tree(ops: Ops, dispatches: bool) -> Iterator[str]:
         fused = f" ({' + '.join(part.contract.name for part in op.parts)})" if op.parts else ""
         cells = [f"{op.index} {op.contract.name}{fused}", text.signature(op)]
         cells += [text.kernel_names(op), text.duration(op.seconds)]
+        cells.append("(first use)" if op.first_use and op.seconds else "")
         yield indent + text.printable("  ".join(filter(None, cells)))
         if dispatches:
             yield from (f"{indent}    {text.printable(line)}" for line in _details(op))

@@ -8,25 +8,31 @@ from string import Template
 
 from lapilli.trace.analysis.drift import DriftReport
 from lapilli.trace.format.records import Log
+from lapilli.trace.viewer import comparisons
 from lapilli.trace.viewer.data import page_data
 
 _FOLDER = Path(__file__).parent
 _SCRIPTS = (
     "dom.js",
+    "nonfinite.js",
     "search.js",
     "tree.js",
     "timeline.js",
     "details.js",
-    "summaries.js",
+    "table.js",
+    "times.js",
+    "comparison.js",
+    "history.js",
     "main.js",
 )
 
 
 def page(log: Log, name: str, drift: DriftReport | None) -> str:
+    plots = {"drift": comparisons.of_drift(drift)} if drift else {}
     style = _read("viewer.css")
     script = '"use strict";\n' + "\n".join(map(_read, _SCRIPTS))
     # With every "<" escaped, no text in the trace can close the element that holds it.
-    data = json.dumps(page_data(log, name, drift), separators=(",", ":"), allow_nan=False)
+    data = json.dumps(page_data(log, name, plots), separators=(",", ":"), allow_nan=False)
     return Template(_read("viewer.html")).substitute(
         policy=f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}",
         style=style,

@@ -10,9 +10,9 @@ from lapilli.engine.dtypes import Array
 from lapilli.trace.analysis import export, flow, show, text
 from lapilli.trace.analysis.axes import Arrays
 from lapilli.trace.analysis.check import CheckReport, check
-from lapilli.trace.analysis.drift import DriftReport
 from lapilli.trace.analysis.judge import Verdict
-from lapilli.trace.analysis.nonfinite import in_runs
+from lapilli.trace.analysis.nonfinite import census, in_runs
+from lapilli.trace.analysis.scopes import module_path
 from lapilli.trace.format.records import Log, Operand, SemanticDispatch
 
 _BINS = 32
@@ -35,22 +35,25 @@ class _Table:
         return self._numbers[key]
 
 
-def page_data(log: Log, name: str, drift: DriftReport | None) -> dict[str, Any]:
+def page_data(log: Log, name: str, comparisons: dict[str, Any]) -> dict[str, Any]:
     pictures: dict[int, dict[str, Any]] = {}
 
     def draw(op: SemanticDispatch, verdict: Verdict, outputs: Arrays) -> None:
         pictures[op.index] = _pictures(verdict, outputs, coarse=len(log.ops) > _MANY_OPS)
+        if found := census(outputs):
+            pictures[op.index]["carries"] = {"text": str(found), "isMask": found.is_mask}
 
     report, every = check(log, draw), log.ops + log.in_flight
-    forms, strings, ops = _Table(), _Table(), []
+    forms, scopes, strings, ops = _Table(), _Table(), _Table(), []
     verdicts = _verdicts(log, report)
     for op, producers in zip(every, flow.producers(every), strict=True):
         ran = tuple(timing is not None for timing in op.timings)
-        key = (op.lowering, op.pushes, ran, repr(op.scalars), *(p.source for p in op.parts))
+        parts = ((part.source, repr(part.scalars)) for part in op.parts)
+        key = (op.lowering, op.pushes, ran, repr(op.scalars), *parts)
         status, reason = verdicts[op.index]
         entry = {
             "form": forms.number(key, functools.partial(_form, op)),
-            "scope": strings.number(op.scope),
+            "scope": scopes.number(op.scope, functools.partial(_scope, op)),
             "source": strings.number(op.source),
             "status": status,
             "reason": strings.number(reason),
@@ -58,6 +61,7 @@ def page_data(log: Log, name: str, drift: DriftReport | None) -> dict[str, Any]:
             "from": sorted({source.op for sources in producers for source in sources}),
         }
         entry |= {"firstUse": True} if op.first_use else {}
+        entry |= {"partScopes": [strings.number(p.scope) for p in op.parts]} if op.parts else {}
         ops.append(entry | pictures.get(op.index, {}))
     return {
         "device": text.machines(log),
@@ -69,13 +73,22 @@ def page_data(log: Log, name: str, drift: DriftReport | None) -> dict[str, Any]:
             {
                 "op": origin.op.index,
                 "reaches": origin.reaches_result,
+                "isMask": origin.beginning.is_mask,
                 "facts": dict(origin.details()),
             }
             for origin in report.origins
         ],
-        "held": [(held.op.index, str(held)) for held in report.held],
-        "drift": drift and drift.document(),
-        "deepestScope": show.DEEPEST_SCOPE,
+        "held": [
+            {
+                "op": op.index,
+                "text": f"Input {slot}, {op.inputs[slot]}, already holds {found}",
+                "isMask": found.is_mask,
+            }
+            for op, slot, found in report.held
+        ],
+        "comparisons": comparisons,
+        "firstUseNote": show.FIRST_USE_NOTE,
+        "scopes": scopes.items,
         "forms": forms.items,
         "strings": strings.items,
         "ops": ops,
@@ -100,6 +113,18 @@ def _verdicts(log: Log, report: CheckReport) -> dict[int, tuple[str, str]]:
     return verdicts | {op.index: ("in flight", "it never finished") for op in log.in_flight}
 
 
+def _scope(op: SemanticDispatch) -> dict[str, Any]:
+    return {"name": op.scope, "levels": show.scope_path(op), "module": module_path(op.scope)}
+
+
+def _attributes(op: SemanticDispatch) -> str:
+    """Those that are set. A fused op's parts are listed apart, each with its own."""
+    attributes = op.attributes | op.arithmetic
+    if op.parts:
+        attributes.pop("parts", None)
+    return text.pairs({name: value for name, value in attributes.items() if value is not None})
+
+
 def _form(op: SemanticDispatch) -> dict[str, Any]:
     return {
         "contract": op.contract.name,
@@ -108,9 +133,11 @@ def _form(op: SemanticDispatch) -> dict[str, Any]:
         "inputs": list(map(_operand, filter(None, op.inputs))),
         "outputs": list(map(_operand, filter(None, op.outputs))),
         "result": text.operands(op.outputs),
-        "attributes": text.pairs(op.attributes | op.arithmetic),
-        "parts": [f"{part.contract.name} at {part.source}" for part in op.parts],
-        "contracts": [each.contract.name for each in (op, *op.parts)],
+        "attributes": _attributes(op),
+        "parts": [
+            {"contract": p.contract.name, "attributes": _attributes(p), "source": p.source}
+            for p in op.parts
+        ],
         "kernels": text.kernels(op),
         "sliced": op.lowering.sliced,
         "flops": show.flops(op),

@@ -3,35 +3,28 @@ const BOUND_LEVEL = 32; // the heat map's level for an error of exactly the boun
 const FIRST_LEVEL = "0".charCodeAt(0);
 const MOST_LISTED = 40;
 
-function opButton(index) {
-  const button = element("button", { type: "button" }, `${index} ${ops[index].form.contract}`);
-  button.addEventListener("click", () => pick(index));
-  return button;
-}
-
-// Its elements, and what draws its pictures.
+// A panel is its elements, and a function that draws its pictures.
 function opPanel(op) {
-  const { form, origin } = op;
+  const { form } = op;
   const links = (indices) => [
     ...indices.slice(0, MOST_LISTED).map(opButton),
     ...(indices.length > MOST_LISTED ? [`and ${grouped(indices.length - MOST_LISTED)} more`] : []),
   ];
-  const warning = (sentence) => element("p", { class: "notice in-flight" }, sentence);
-  const fate = origin?.reaches ? "reaches a result" : "reaches no result";
   const figures = [op.histogram && histogram(op.histogram), op.heat && heatMap(op.heat)].filter(Boolean);
   const more = form.dispatches.length - MOST_LISTED;
   const children = [
     element("h2", {}, `${op.index} ${form.contract}`),
-    element("p", { class: `verdict ${statusClass(op.status)}` }, verdict(op)),
-    ...(origin ? [warning(`A NaN or an infinity begins here, and ${fate}.`), facts(origin.facts)] : []),
-    ...(op.held ?? []).map(warning),
+    element("p", { class: `verdict ${healthClass(op)}` }, verdict(op), op.carries ? ` Its output holds ${op.carries.text}.` : ""),
+    ...nanNotices(op),
+    ...comparisonNotices(op),
     facts({
       scope: op.scope,
       source: op.source,
       contract: `${form.contract}, version ${form.version}; error bound: ${form.bound}`,
       inputs: form.inputs.join(", "),
       outputs: form.outputs.join(", "),
-      [form.parts.length ? "fuses" : "attributes"]: form.parts.join("\n") || form.attributes,
+      attributes: form.attributes,
+      fuses: form.parts.map((one, place) => part(one, trace.strings[op.partScopes[place]])),
       kernels: form.kernels,
       speed: speed(op),
       producers: links(op.from),
@@ -43,6 +36,11 @@ function opPanel(op) {
     form.dispatches.length ? (more > 0 ? `and ${grouped(more)} more` : "") : "None.",
   ];
   return { children, draw: () => figures.forEach(({ draw }) => draw()) };
+}
+
+function part({ contract, attributes, source }, scope) {
+  const where = [scope, source].filter(Boolean).join(", ");
+  return element("div", { class: "part" }, element("b", {}, contract), attributes && ` ${attributes}`, element("small", {}, where));
 }
 
 function verdict(op) {
@@ -106,7 +104,7 @@ function histogram({ range, counts, nonfinite }) {
 }
 
 function heatMap({ size, columns, cells }) {
-  const captions = [`${grouped(size[0])} rows × ${grouped(size[1])}`, "blue is within the bound, red beyond"];
+  const captions = [`${grouped(size[0])} × ${grouped(size[1])}`, "blank: exact, blue: in bounds, red: beyond"];
   return picture("Error", captions, ({ context, width, height }) => {
     const [across, down] = [width / columns, height / (cells.length / columns)];
     const [within, beyond] = [themeColor("--accent"), themeColor("--bad")];

@@ -3,31 +3,30 @@ const byId = (id) => document.getElementById(id);
 const trace = JSON.parse(byId("data").textContent);
 const ops = trace.ops;
 
-// A module's path has a level for its layer, as in "layers.3" and ".mlp".
-const NEXT_LEVEL = /\/|(?<=\d)(?=\.[A-Za-z_])/;
-const scopeOf = (path) => path.join("/").replace(/(?<=\d)\/(?=\.[A-Za-z_])/g, "");
-
-const scopePaths = new Map();
 ops.forEach((op, index) => {
   op.index = index;
   op.form = trace.forms[op.form];
-  for (const key of ["scope", "source", "reason"]) op[key] = trace.strings[op[key]];
-  if (!scopePaths.has(op.scope)) {
-    scopePaths.set(op.scope, op.scope ? op.scope.split(NEXT_LEVEL, trace.deepestScope) : []);
-  }
-  op.path = scopePaths.get(op.scope);
+  for (const key of ["source", "reason"]) op[key] = trace.strings[op[key]];
+  ({ name: op.scope, levels: op.path, module: op.module } = trace.scopes[op.scope]);
   op.time = op.times.includes(null) ? null : op.times.reduce((sum, time) => sum + time, 0);
   op.faulty = op.status === "failed" || op.status === "in flight";
   op.to = [];
   for (const producer of op.from) ops[producer].to.push(index);
 });
-for (const origin of trace.origins) ops[origin.op].origin = origin;
-for (const [index, sentence] of trace.held) (ops[index].held ??= []).push(sentence);
+
+// An op's scope down to and including the level at this depth.
+function scopeAt(op, depth) {
+  let end = 0;
+  for (const level of op.path.slice(0, depth + 1)) end = op.scope.indexOf(level, end) + level.length;
+  return op.scope.slice(0, end);
+}
 
 const MARKS = { passed: "✓", failed: "✗", unchecked: "?", "in flight": "!" };
 const statusClass = (status) => status.replace(" ", "-");
+const healthClass = (op) => (op.tainted && !op.faulty ? "warning" : statusClass(op.status));
 const clamp = (value, low, high) => Math.max(low, Math.min(value, high));
 const grouped = (number) => number.toLocaleString("en");
+const counted = (number, noun) => `${grouped(number)} ${noun}${number === 1 ? "" : "s"}`;
 const themeColor = (name) => getComputedStyle(document.documentElement).getPropertyValue(name);
 
 function element(tag, attributes, ...children) {
@@ -36,6 +35,14 @@ function element(tag, attributes, ...children) {
   made.append(...children);
   return made;
 }
+
+function button(label, onClick, attributes = {}) {
+  const made = element("button", { type: "button", ...attributes }, label);
+  made.addEventListener("click", onClick);
+  return made;
+}
+
+const opButton = (index) => button(`${index} ${ops[index].form.contract}`, () => pick(index));
 
 function duration(nanoseconds) {
   if (nanoseconds === null) return "";

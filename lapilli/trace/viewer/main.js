@@ -3,23 +3,30 @@ const root = document.documentElement;
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 root.dataset.theme = prefersDark.matches ? "dark" : "light";
 
-const PANELS = { "#time": () => timePanel("Time", ops), ...(trace.drift ? { "#drift": driftPanel } : {}) };
+const PANELS = { "#time": () => timePanel("Time", ops) };
+for (const name of Object.keys(trace.comparisons)) PANELS[`#${name}`] = () => comparisonPanel(name);
 let shown = { address: null, draw() {} };
-let passing = false; // a held key or a search moves through many ops, which Back should not visit
-const tree = new Tree(select);
+let places = null;
+let heldKey = null; // A key that is held moves through many ops, which Back should not visit.
+let typing = null; // So does a search, from when its box gets the focus.
+const navigate = (change, gesture = heldKey) => places?.visit(change, gesture);
+const tree = new Tree(select, navigate);
 const timeline = new Timeline(pick);
 const faults = ops.filter((op) => op.faulty);
-const troubles = faults.length ? faults : trace.origins.map((origin) => ops[origin.op]);
+const troubles = [...new Set([...faults, ...nanSources.map(({ op }) => op)])];
 
 function show(address, panel) {
   if (address === shown.address) return;
-  const replaces = shown.address === null || passing;
-  if (location.hash !== address) history[replaces ? "replaceState" : "pushState"](null, "", address);
   const { children, draw } = panel();
-  shown = { address, draw };
+  shown = { address, panel, draw };
   byId("details").replaceChildren(...children);
   byId("details").scrollTop = 0;
+  for (const each of Object.keys(PANELS)) panelButton(each).setAttribute("aria-pressed", each === address);
   draw();
+}
+
+function panelButton(address) {
+  return byId(`show-${address.slice(1)}`);
 }
 
 function select(node) {
@@ -29,20 +36,30 @@ function select(node) {
 }
 
 function pick(index) {
-  tree.reveal(tree.leaves[index]);
+  navigate(() => tree.reveal(tree.leaves[index]));
   tree.box.focus();
 }
 
-// The address may be anyone's. One that names nothing leads to the first trouble.
+// The address may be anyone's. One that names nothing leads to a failure, a comparison or a NaN.
 function follow() {
   const [, kind, number] = location.hash.match(/^#(op|scope)=(\d+)$/) ?? [];
   const node = { op: tree.leaves, scope: tree.nodes }[kind]?.[Number(number)];
-  passing = true;
-  if (Object.hasOwn(PANELS, location.hash)) show(location.hash, PANELS[location.hash]);
-  else if (!node && trace.drift && !troubles.length) show("#drift", driftPanel);
-  else tree.reveal(node ?? tree.leaves[troubles[0]?.index ?? 0]);
-  passing = false;
+  const comparison = faults.length ? undefined : Object.keys(PANELS)[1];
+  const address = Object.hasOwn(PANELS, location.hash) ? location.hash : comparison;
+  if (address && !node) show(address, PANELS[address]);
+  else tree.reveal(node ?? tree.leaves[(faults[0] ?? seriousNanSources[0]?.op)?.index ?? 0]);
   tree.box.focus();
+}
+
+function capture() {
+  return { address: shown.address, panel: shown.panel, scroll: byId("details").scrollTop, tree: tree.place };
+}
+
+function restore(place) {
+  tree.place = place.tree;
+  timeline.select(tree.current?.op);
+  show(place.address, place.panel);
+  byId("details").scrollTop = place.scroll;
 }
 
 function nextFailure() {
@@ -73,7 +90,7 @@ document.addEventListener("keydown", (event) => {
   if (event.ctrlKey || event.metaKey || event.altKey) return;
   if (event.target === byId("search")) {
     if (!["Enter", "ArrowDown", "Escape"].includes(event.key)) return;
-    if (event.key === "Escape") tree.search((byId("search").value = ""));
+    if (event.key === "Escape") navigate(() => tree.search(""));
     tree.box.focus();
   } else if (Object.hasOwn(SHORTCUTS, event.key)) {
     SHORTCUTS[event.key]();
@@ -82,18 +99,18 @@ document.addEventListener("keydown", (event) => {
   }
   event.preventDefault();
 });
-byId("search").addEventListener("input", (event) => {
-  passing = event.target.value.length > 1;
-  tree.search(event.target.value);
-  passing = false;
-});
-document.addEventListener("keydown", (event) => (passing = event.repeat), true);
-document.addEventListener("keyup", () => (passing = false), true);
-for (const address of Object.keys(PANELS)) {
-  const button = byId(`show-${address.slice(1)}`);
-  button.hidden = false;
-  button.addEventListener("click", () => show(address, PANELS[address]));
+byId("search").addEventListener("input", ({ target }) => navigate(() => tree.search(target.value), typing));
+byId("search").addEventListener("focus", () => (typing = Symbol("typing")));
+document.addEventListener("keydown", ({ repeat }) => (heldKey = repeat ? heldKey : Symbol("key")), true);
+document.addEventListener("keyup", () => (heldKey = null), true);
+for (const [address, panel] of Object.entries(PANELS)) {
+  panelButton(address).hidden = !ops.length;
+  panelButton(address).addEventListener("click", () => navigate(() => show(address, panel)));
 }
+for (const [id, key] of [["zoom-in", "+"], ["zoom-out", "-"], ["zoom-all", "0"]]) {
+  byId(id).addEventListener("click", SHORTCUTS[key]);
+}
+new ResizeObserver(() => shown.draw()).observe(byId("details"));
 byId("next-failure").addEventListener("click", nextFailure);
 byId("next-failure").disabled = !troubles.length;
 byId("theme").addEventListener("click", toggleTheme);
@@ -101,16 +118,15 @@ prefersDark.addEventListener("change", (event) => setTheme(event.matches));
 
 byId("name").textContent = document.title = `${trace.name}${trace.replayed ? " (a replay)" : ""}`;
 document.title += " - Lapilli trace";
-byId("device").textContent = trace.device;
+byId("device").textContent = byId("device").title = trace.device;
+byId("nonfinite").append(...nanBanner());
 byId("remarks").textContent = trace.remarks.join("\n");
 byId("tally").title = `Judged ${trace.judged}`;
 for (const status of Object.keys(MARKS)) {
   const count = ops.filter((op) => op.status === status).length;
   if (count) byId("tally").append(element("span", { class: statusClass(status) }, `${grouped(count)} ${status}`));
 }
-if (ops.length) {
-  addEventListener("popstate", follow);
-  follow();
-} else {
-  byId("details").textContent = "This trace has no ops.";
-}
+const carriers = ops.filter(carriesNaN).length;
+if (carriers) byId("tally").append(element("span", { class: "warning" }, `${grouped(carriers)} with NaN or ∞`));
+if (ops.length) places = new Places({ capture, restore, follow });
+else byId("details").textContent = "This trace has no ops.";

@@ -1,17 +1,36 @@
-// Which ops a search means. Each word must fit: as a part of the op's text, or as a glob of `trace show`.
+// Which ops a search means, and why. Each word must match a field of the op, or be a glob of `trace show`.
 const escaped = (text) => text.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&");
+const NAMES = ["op", "part", "scope", "module"]; // the fields that a glob is tried on
+const FIELDS = [...NAMES, "number", "output", "input", "holds", "status", "attribute", "kernel", "source"];
+const CONTEXT = 24; // the characters that are shown before a match, when there is one word
 
-function searchText(op) {
-  const { contract, kernels, parts, inputs, outputs } = op.form;
-  const operands = [...inputs, ...outputs].map((operand) => operand.split(" strides")[0].replaceAll(" ", ""));
-  const crossed = operands.map((operand) => operand.split("[")[1].replaceAll(",", "x"));
-  return [op.index, contract, op.scope, kernels, op.source, op.status, ...parts, ...operands, ...crossed].join("\n");
+// Pairs of a field's name and its text, the most telling first.
+function fieldsOf(op) {
+  const { contract, kernels, parts, inputs, outputs, attributes } = op.form;
+  const plain = (operand) => operand.split(" strides")[0];
+  const texts = {
+    op: [contract],
+    part: parts.map((part) => part.contract),
+    scope: [op.scope],
+    module: [op.module],
+    number: [String(op.index)],
+    output: outputs.map(plain),
+    input: inputs.map(plain),
+    holds: [op.carries?.text, ...(op.held ?? []).map(({ text }) => text)],
+    status: [op.status],
+    attribute: [attributes, ...parts.map((part) => part.attributes)],
+    kernel: [kernels],
+    source: [op.source],
+  };
+  return FIELDS.flatMap((name) => texts[name].filter(Boolean).map((text) => [name, text]));
 }
 
-// A number at either end of a word is a whole number.
+// A number at either end of a word is a whole number, and a type is a whole type: float16 is not bfloat16.
 function asText(word) {
-  const [before, after] = [/^\d/.test(word) ? "(?<!\\d)" : "", /\d$/.test(word) ? "(?!\\d)" : ""];
-  return new RegExp(before + escaped(word) + after, "i");
+  const before = /^(\d|(float|int)\d)/i.test(word) ? "(?<![a-z\\d])" : "";
+  const after = /\d$/.test(word) ? "(?!\\d)" : "";
+  const body = escaped(word).replace(/(?<=\d),/g, ", ?").replace(/(?<=\d)x(?=\d)/g, "(?:x|, )");
+  return new RegExp(before + body + after, "i");
 }
 
 function asGlob(word) {
@@ -26,15 +45,47 @@ function asGlob(word) {
   }
 }
 
-// A test of ops, or null for a search that is empty.
-function searchFor(text) {
-  const words = text.replace(/(?<=\d,)\s+(?=\d)/g, "").split(/\s+/).filter(Boolean);
-  const tests = words.map((word) => {
-    const isShape = /^\[[\d,]*\]$/.test(word);
-    const [part, glob] = [asText(word), /[*?[]/.test(word) && !isShape && asGlob(word)];
-    return (op) =>
-      part.test((op.text ??= searchText(op))) ||
-      (glob && [op.scope, ...op.form.contracts].some((name) => glob.test(name)));
-  });
-  return words.length ? (op) => tests.every((test) => test(op)) : null;
+// A function that gives the first field of an op that matches. A word such as "scope:mlp" names its field.
+function matcher(whole) {
+  const [, prefix, rest] = whole.match(/^(\w+):(.+)$/s) ?? [];
+  const [only, word] = FIELDS.includes(prefix) ? [prefix, rest] : [null, whole];
+  const isGlob = /[*?[]/.test(word) && !/^\[[\d,]*\]$/.test(word);
+  const [literal, glob] = [asText(word), isGlob && asGlob(word)];
+  return (op) => {
+    for (const [field, text] of (op.fields ??= fieldsOf(op))) {
+      if (only && field !== only) continue;
+      const found = literal.exec(text) ?? (glob && NAMES.includes(field) && glob.exec(text));
+      if (found) return { field, text, start: found.index, end: found.index + found[0].length };
+    }
+    return null;
+  };
+}
+
+class Search {
+  constructor(text) {
+    this.text = text;
+    this.words = text.replace(/(?<=\d,)\s+(?=\d)/g, "").split(/\s+/).filter(Boolean);
+    this.matchers = this.words.map(matcher);
+  }
+
+  matches(op) {
+    return this.matchers.every((match) => match(op));
+  }
+
+  // For each word, the field that it matches, with the match marked.
+  reasons(op) {
+    const room = Math.floor(CONTEXT / this.words.length ** 2);
+    return this.matchers.map((match) => {
+      const { field, text, start, end } = match(op);
+      const before = start > room + 1 ? `…${text.slice(start - room, start)}` : text.slice(0, start);
+      const mark = element("mark", {}, text.slice(start, end));
+      return element("span", { title: `${field}: ${text}` }, `${field}: ${before}`, mark, text.slice(end));
+    });
+  }
+
+  whyNothingMatches() {
+    const missing = this.words.filter((_, place) => !ops.some(this.matchers[place]));
+    if (!missing.length) return "No op matches all of these words together, though each matches some.";
+    return `No op matches ${missing.map((word) => `“${word}”`).join(" or ")}.`;
+  }
 }

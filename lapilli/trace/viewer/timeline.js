@@ -3,6 +3,8 @@ const BAND = 18;
 const AXIS = 16;
 const SCOPE_BANDS = Math.min(3, ops.reduce((most, op) => Math.max(most, op.path.length), 0));
 const MOST_LANES = 4;
+const TICK_ROOM = 90; // pixels
+const UNITS = [["s", 1e9], ["ms", 1e6], ["µs", 1e3], ["ns", 1]];
 
 class Timeline {
   constructor(onPick) {
@@ -12,6 +14,7 @@ class Timeline {
     const hidden = trace.lanes.length - this.lanes.length;
     const names = this.lanes.map((lane) => lane.name).join("; ");
     byId("clock").textContent = hidden ? `${names}; ${hidden} more engines are not drawn` : names;
+    byId("clock").title = byId("clock").textContent;
     byId("timeline").hidden = !this.lanes.length;
     this.canvas.style.height = `${AXIS + this.lanes.length * (SCOPE_BANDS + 1) * BAND + 2}px`;
     this.layOut();
@@ -83,7 +86,28 @@ class Timeline {
     this.draw();
   }
 
-  zoom(factor, around = this.selected?.start ?? this.start + this.width / 2) {
+  // The selected dispatch if it is in sight, or else the middle.
+  get focus() {
+    const time = this.selected && (this.selected.start + this.selected.end) / 2;
+    return time && time >= this.start && time <= this.start + this.width ? time : this.start + this.width / 2;
+  }
+
+  // Round times, 1, 2 or 5 times a power of ten apart, in one unit and with the digits that tell them apart.
+  ticks() {
+    const least = Math.max(1, (this.width * TICK_ROOM) / (this.canvas.clientWidth || TICK_ROOM));
+    const power = 10 ** Math.floor(Math.log10(least));
+    const step = power * [1, 2, 5, 10].find((factor) => factor * power >= least);
+    const end = this.start + this.width;
+    const [unit, size] = UNITS.find(([, size]) => size <= end && size <= step * 100);
+    const digits = Math.max(0, Math.ceil(Math.log10(size / step) - 1e-9));
+    const ticks = [];
+    for (let time = Math.ceil(this.start / step) * step; time <= end; time += step) {
+      ticks.push({ time, label: `${(time / size).toLocaleString("en", { minimumFractionDigits: digits })} ${unit}` });
+    }
+    return ticks;
+  }
+
+  zoom(factor, around = this.focus) {
     this.show(around - (around - this.start) * factor, this.width * factor);
   }
 
@@ -99,15 +123,17 @@ class Timeline {
   draw() {
     const { context, width } = surface(this.canvas);
     const colors = Object.fromEntries(
-      ["text", "faint", "line", "bad", "lightness"].map((name) => [name, themeColor(`--${name}`)]),
+      ["text", "faint", "line", "bad", "warn", "lightness"].map((name) => [name, themeColor(`--${name}`)]),
     );
     context.font = "11px system-ui, sans-serif";
     context.textBaseline = "middle";
     context.fillStyle = colors.faint;
-    for (let x = 0; x < width - 60; x += 160) {
+    for (const { time, label } of this.ticks()) {
+      const x = Math.round(((time - this.start) / this.width) * width);
       context.fillRect(x, 0, 1, AXIS - 3);
-      context.fillText(duration(this.timeAt(x)), x + 4, 7);
+      if (x + 4 + context.measureText(label).width <= width) context.fillText(label, x + 4, 7);
     }
+    byId("span").textContent = `${this.width < this.length ? `${duration(this.width)} of ` : ""}${duration(this.length)}`;
     this.bands.forEach((bars, place) => this.drawBand(context, bars, AXIS + place * BAND, colors));
   }
 
@@ -121,34 +147,38 @@ class Timeline {
     let drawnTo = -1;
     for (const bar of bars) {
       if (bar.end < this.start || bar.start > this.start + this.width) continue;
-      if (!bar.scope && (bar.op.faulty || bar.op === this.op)) marked.push(bar);
+      if (!bar.scope && (bar.op.faulty || bar.op.tainted || bar.op === this.op)) marked.push(bar);
       const [x, width] = place(bar);
       if (x + width < drawnTo + 0.5) continue; // many bars may share one pixel
       drawnTo = x + Math.max(width, 1);
       context.fillStyle = bar.scope ? colors.line : `hsl(${hue(bar.name)} 45% ${colors.lightness})`;
       context.fillRect(x, y, Math.max(width - 1, 1), BAND - 2);
-      if (width > 28) {
+      if (width > 14) {
         context.fillStyle = colors.text;
-        context.fillText(fitted(context, bar.name, width - 6), x + 3, y + BAND / 2);
+        context.fillText(fitted(context, bar.name, width - 5), x + 3, y + BAND / 2);
       }
     }
     for (const bar of marked) {
       const [x, width] = place(bar);
       context.lineWidth = 2;
-      context.fillStyle = colors.bad;
+      context.fillStyle = bar.op.faulty ? colors.bad : colors.warn;
       context.strokeStyle = colors.text;
       if (bar.op.faulty) context.fillRect(x, y, Math.max(width - 1, 4), BAND - 2);
+      else if (bar.op.tainted) context.fillRect(x, y + BAND - 5, Math.max(width, 2), 4);
       if (bar.op === this.op) context.strokeRect(x - 1, y - 1, Math.max(width - 1, 4) + 2, BAND);
     }
   }
 }
 
-// A label that is cut shows it.
+// A label that is cut shows it. A layer's keeps its number, and loses the rest.
 function fitted(context, name, width) {
-  if (context.measureText(name).width <= width) return name;
+  const fits = (label) => context.measureText(label).width <= width;
+  if (fits(name)) return name;
+  const [, numbered, number] = name.slice(-64).match(/([^.]*\.(\d+))$/) ?? [];
+  if (number) return [`…${numbered}`, `…${number}`, number].find(fits) ?? "";
   let length = Math.min(name.length - 1, Math.floor(width / 3));
-  while (length > 0 && context.measureText(`${name.slice(0, length)}…`).width > width) length -= 1;
-  return `${name.slice(0, length)}…`;
+  while (length > 2 && !fits(`${name.slice(0, length)}…`)) length -= 1;
+  return length > 2 ? `${name.slice(0, length)}…` : "";
 }
 
 // One bar for each run of dispatches that share their scope down to this depth.
