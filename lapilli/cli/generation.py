@@ -1,4 +1,4 @@
-"""What `lapilli generate`, `chat` and `serve` share."""
+"""What `lapilli generate`, `chat`, `serve` and `finetune` share."""
 
 import argparse
 import json
@@ -21,12 +21,17 @@ from lapilli.models.placement import DTYPES, QUANTIZED_BITS
 MODEL_HELP = "a GGUF file, a folder, or OWNER/NAME or OWNER/NAME:Q4_K_M on the Hugging Face Hub"
 
 
-def add_model_options(parser: argparse.ArgumentParser) -> None:
+def add_weight_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--filename", help="the GGUF file to take from the hub or the folder")
     add("--revision", help="a branch, tag or commit on the hub")
     add("--dtype", choices=DTYPES, help="the weights' type; by default the file's")
     add("--quantize", choices=list(QUANTIZED_BITS), help="quantise the weights as they load")
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    add_weight_options(parser)
+    add = parser.add_argument
     add("--context", type=int, metavar="N", help="tokens to hold; by default as many as fit")
     about = "the type of the cached keys and values; q8_0 takes half the memory of float16"
     add("--cache-dtype", choices=CACHE_DTYPES, help=about)
@@ -72,13 +77,16 @@ def errors_with_flags(arguments: argparse.Namespace) -> Iterator[None]:
 
 
 def spelled(error: Exception, arguments: argparse.Namespace) -> str:
-    return with_flags(str(error), vars(arguments).keys() - {"command", "model", "prompt"})
+    return with_flags(str(error), vars(arguments).keys() - {"command", "model", "prompt", "data"})
 
 
 def open_engines(arguments: argparse.Namespace) -> list[Engine]:
-    """Open each --device. Kompute builds each layer's pipelines anew, so it is not the default."""
-    binding = arguments.binding if arguments.binding or settings.text("BINDING") else "direct"
-    return [Engine(device, binding=binding) for device in arguments.device or [None]]
+    return [open_engine(device, arguments.binding) for device in arguments.device or [None]]
+
+
+def open_engine(device: str | None, binding: str | None) -> Engine:
+    """Kompute builds each layer's pipelines anew, so for a decoder it is not the default."""
+    return Engine(device, binding=binding if binding or settings.text("BINDING") else "direct")
 
 
 @contextmanager

@@ -23,6 +23,7 @@ COMMANDS = {
     "chat": "talk with a language model",
     "generate": "continue a text with a language model",
     "serve": "serve models through the protocols of OpenAI and Anthropic",
+    "finetune": "teach a language model with LoRA",
     "embed": "turn texts into vectors",
     "classify": "name what is in photos",
     "run": "run an ONNX model",

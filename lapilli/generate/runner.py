@@ -21,7 +21,7 @@ from lapilli.generate.cache import Cache, Stage
 from lapilli.generate.sampling import SamplerRow, greedy_settings
 from lapilli.generate.specs import CacheLayout
 from lapilli.generate.speculation import MOST_ROWS
-from lapilli.generate.step import PENDING, Step, StepShape, Work, pack_step
+from lapilli.generate.step import PENDING, CachedStep, StepShape, Work, pack_step
 from lapilli.ops.sampling import sample
 
 FEWEST_MIXED_DECODES = 4  # beside a chunk, padding costs little and saves programs
@@ -36,7 +36,7 @@ _EDITS_WORD = sample.SETTINGS.fields["edits"][1] // 4  # type: ignore[index]
 class Model(Protocol):
     """What the scheduler needs of a model, besides the `CacheSpec` of each layer."""
 
-    def __call__(self, step: Step, layers: range, activations: Activations) -> Activations:
+    def __call__(self, step: CachedStep, layers: range, activations: Activations) -> Activations:
         """Run these layers. With no activations, start from the step's tokens."""
 
     def logits(self, hidden: Matrix) -> Matrix:
@@ -133,24 +133,24 @@ class _Program:
     # These are two functions, so that the many shapes of prefill never push out those of decoding.
     @lp.capture
     def decode(self, data: Matrix, shape: StepShape, *activations: Matrix) -> _Outputs:
-        return self._compute(Step(data, shape, self._cache), shape, activations)
+        return self._compute(CachedStep(data, shape, self._cache), shape, activations)
 
     @lp.capture
     def prefill(self, data: Matrix, shape: StepShape, *activations: Matrix) -> _Outputs:
-        return self._compute(Step(data, shape, self._cache), shape, activations)
+        return self._compute(CachedStep(data, shape, self._cache), shape, activations)
 
     @lp.capture
     def decode_ahead(self, data: Matrix, samples: Matrix, run: int) -> None:
         """Decode with tokens that may be `PENDING`, and leave a copy of the result in `samples`."""
         assert self._sampler is not None
         shape, latest = StepShape(len(samples), run=run), self._sampler.samples[: len(samples)]
-        step = Step(data, shape, self._cache)
+        step = CachedStep(data, shape, self._cache)
         sampled = ops.maximum(latest[:, 0, 0], 0).astype(lp.int32)  # an error's code is negative
         step.tokens = ops.where(step.tokens == PENDING, sampled, step.tokens)
         self._compute(step, shape, ())
         samples.assign(latest)
 
-    def _compute(self, step: Step, shape: StepShape, activations: Activations) -> _Outputs:
+    def _compute(self, step: CachedStep, shape: StepShape, activations: Activations) -> _Outputs:
         """If only the cache is wanted, capture drops all that comes after its last write."""
         activations = self._decoder(step, self._layers, activations)
         layers = tuple(step.watched)

@@ -11,6 +11,7 @@ Attention treats each row as a sequence of its own, so it runs the programs of a
 import functools
 import itertools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -119,7 +120,7 @@ def pack_step(
     prefills: Sequence[Work],
     settings: Mapping[int, NDArray[np.int32]],
 ) -> NDArray[np.int32]:
-    """The vector from which `Step` reads a step. The shape may have room for more sequences.
+    """The vector from which `CachedStep` reads a step. The shape may have room for more sequences.
 
     `settings` has the sampler's words for each row whose token is wanted.
     """
@@ -162,8 +163,55 @@ class _Part(NamedTuple):
     shape: tuple[int, int]  # sequences, and tokens of each
 
 
-class Step:
-    """A decoder's layers get their positions from this, and reach the cache through it."""
+class Step(ABC):
+    """A decoder's layers get their positions from this, and reach earlier tokens through it."""
+
+    tokens: Matrix  # int32 [tokens], of all sequences one after another
+    positions: Matrix  # of each token in its sequence
+
+    @abstractmethod
+    def attention(
+        self,
+        layer: int,
+        q: Matrix,
+        k: Matrix | None,
+        v: Matrix | None,
+        scale: float | None = None,
+        *,
+        sinks: Matrix | None = None,
+    ) -> Matrix:
+        """Attend from each token to those of its sequence up to itself.
+
+        q, k and v are `[heads, tokens, head_dim]`, and the result is `[tokens, heads * head_dim]`.
+        A layer that shares another's keys and values gives None for them. `sinks` has a
+        logit for each of q's heads, as in `ops.attention`.
+        """
+
+    @abstractmethod
+    def causal_conv(
+        self, layer: int, x: Matrix, weight: Matrix, bias: Matrix | None, activation: str | None
+    ) -> Matrix:
+        """Convolve each channel of x `[tokens, channels]` with the earlier tokens of its sequence.
+
+        `weight` is `[channels, taps]`. The layer's first state is a `conv_state`.
+        """
+
+    @abstractmethod
+    def gated_delta_rule(
+        self, layer: int, qkv: Matrix, a: Matrix, b: Matrix, a_log: Matrix, dt_bias: Matrix
+    ) -> Matrix:
+        """Run that op on inputs `[tokens, ...]`, and give `[tokens, heads, value_dim]`.
+
+        The layer's last state is a `delta_state`.
+        """
+
+    @abstractmethod
+    def watch(self, name: str, hidden: Matrix) -> None:
+        """Note a layer's output `[tokens, hidden_size]`, for the search that follows NaN logits."""
+
+
+class CachedStep(Step):
+    """A step of generation, whose layers write and read the cache."""
 
     def __init__(self, data: Matrix, shape: StepShape, cache: Cache) -> None:
         views = _Fields.of(shape, len(cache.layout.pools), cache.layout.table_length).views(data)
@@ -192,12 +240,6 @@ class Step:
         *,
         sinks: Matrix | None = None,
     ) -> Matrix:
-        """Cache k and v, and attend from each token to those of its sequence up to itself.
-
-        q, k and v are `[heads, tokens, head_dim]`, and the result is `[tokens, heads * head_dim]`.
-        A layer that shares another's keys and values gives None for them. `sinks` has a
-        logit for each of q's heads, as in `ops.attention`.
-        """
         layout = self._cache.layout
         spec = layout.specs[layer]
         if isinstance(spec, SharedKeysAndValues):
@@ -234,10 +276,6 @@ class Step:
     def causal_conv(
         self, layer: int, x: Matrix, weight: Matrix, bias: Matrix | None, activation: str | None
     ) -> Matrix:
-        """Convolve each channel of x `[tokens, channels]` with the earlier tokens of its sequence.
-
-        `weight` is `[channels, taps]`. The layer's first state is a `conv_state`.
-        """
         states = self._cache.layers[layer][0]
 
         def run(x: Matrix, slots: Matrix) -> Matrix:
@@ -248,10 +286,6 @@ class Step:
     def gated_delta_rule(
         self, layer: int, qkv: Matrix, a: Matrix, b: Matrix, a_log: Matrix, dt_bias: Matrix
     ) -> Matrix:
-        """Run that op on inputs `[tokens, ...]`, and give `[tokens, heads, value_dim]`.
-
-        The layer's last state is a `delta_state`.
-        """
         states = self._cache.layers[layer][-1]
 
         def run(qkv: Matrix, a: Matrix, b: Matrix, slots: Matrix) -> Matrix:
@@ -269,7 +303,6 @@ class Step:
         return _joined(outputs, 0)
 
     def watch(self, name: str, hidden: Matrix) -> None:
-        """Note a layer's output `[tokens, hidden_size]`, for the search that follows NaN logits."""
         if self._shape.watches:
             chunks = slice(self._shape.decodes, None)
             is_token = self._is_token[chunks, None] != 0

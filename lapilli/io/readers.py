@@ -96,7 +96,7 @@ def _other_kind(first: str) -> str | None:
 
 def _read_json_lines(lines: Iterator[Line], name: str, columns: Columns) -> Iterator[Row]:
     has_ids: bool | None = None
-    for where, record in _json_records(lines, name):
+    for where, record in json_records(lines, name):
         text, identifier = columns.locate([key for key, _ in record], where)
         if has_ids not in (None, identifier is not None):
             raise FormatError(f"{where}: some rows have an id and some have none")
@@ -105,10 +105,13 @@ def _read_json_lines(lines: Iterator[Line], name: str, columns: Columns) -> Iter
         yield Row(found, _as_text(record[text][1], where))
 
 
-def _json_records(
+def json_records(
     lines: Iterator[Line], name: str
 ) -> Iterator[tuple[str, tuple[tuple[str, Any], ...]]]:
-    """From each line, or from one array that fills the file."""
+    """Yield each object's place and pairs, from each line or from one array that fills the file.
+
+    Nested objects are tuples of pairs too.
+    """
     for count, line in enumerate(line for line in lines if line.text.strip()):
         where = f"{name}, line {line.number}"
         if count or not line.text.lstrip().startswith("["):

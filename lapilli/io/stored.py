@@ -110,6 +110,10 @@ class StoredTensor:
         )
 
 
+def in_memory(name: str, values: Array) -> StoredTensor:
+    return StoredTensor(name, values.dtype.name, values.shape, lambda start, end: values[start:end])
+
+
 def concatenated(parts: Sequence[StoredTensor]) -> StoredTensor:
     """The rows of several unquantised tensors, one tensor after another."""
     first = parts[0]

@@ -8,7 +8,6 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import lapilli as lp
@@ -93,6 +92,27 @@ class Adapter:
             setattr(modules[parent], name, adapted)
 
 
+@dataclass(frozen=True)
+class Arrangement:
+    """How the tensors of an adapter's file, in one of its two forms, become those of modules."""
+
+    family: type[Decoder]
+    config: DecoderConfig
+    is_gguf: bool
+
+    def tensors(self, stored: Checkpoint) -> Checkpoint:
+        """Rename, split and reorder tensors that have the names and the rows of weights."""
+        family = self.family
+        if self.is_gguf:
+            renamed = stored.renamed(family.gguf_names).without(*family.unused)
+            return family.tensors_from_gguf(renamed, self.config)
+        renamed = text_tensors(stored).renamed(family.transformers_names).without(*family.unused)
+        return family.tensors_from_transformers(renamed, self.config)
+
+    def columns(self, path: str) -> Array | None:
+        return self.family.adapter_columns(path, self.config, is_gguf=self.is_gguf)
+
+
 def refuse_lone_adapter(files: ModelFiles) -> None:
     """For a folder without a model's config, say how to use the adapter that it may hold."""
     if files.find(PEFT_CONFIG) is not None:
@@ -136,12 +156,7 @@ def from_peft(files: ModelFiles, family: type[Decoder], config: DecoderConfig) -
         alpha = _for_module(settings, "alpha_pattern", path, settings.get("lora_alpha", float, 8.0))
         return alpha / (math.sqrt(rank) if settings.get("use_rslora", bool, False) else rank)
 
-    def arranged(tensors: Checkpoint) -> Checkpoint:
-        renamed = text_tensors(tensors).renamed(family.transformers_names).without(*family.unused)
-        return family.tensors_from_transformers(renamed, config)
-
-    columns = partial(family.adapter_columns, config=config, is_gguf=False)
-    return _adapter(stored, arranged, columns, scaling)
+    return _adapter(stored, Arrangement(family, config, is_gguf=False), scaling)
 
 
 def from_gguf(stored: Checkpoint, family: type[Decoder], config: DecoderConfig) -> Adapter:
@@ -160,19 +175,13 @@ def from_gguf(stored: Checkpoint, family: type[Decoder], config: DecoderConfig) 
         if key.startswith("adapter.") and key not in known:
             raise lp.UnsupportedError(f"{stored.origin}: its {key:.80} is not supported")
     alpha = metadata.get("adapter.lora.alpha", float, 0.0)
-
-    def arranged(tensors: Checkpoint) -> Checkpoint:
-        renamed = tensors.renamed(family.gguf_names).without(*family.unused)
-        return family.tensors_from_gguf(renamed, config)
-
-    columns = partial(family.adapter_columns, config=config, is_gguf=True)
-    return _adapter(stored, arranged, columns, lambda path, rank: alpha / rank if alpha else 1.0)
+    arrangement = Arrangement(family, config, is_gguf=True)
+    return _adapter(stored, arrangement, lambda path, rank: alpha / rank if alpha else 1.0)
 
 
 def _adapter(
     stored: Checkpoint,
-    arranged: Callable[[Checkpoint], Checkpoint],
-    columns: Callable[[str], Array | None],
+    arrangement: Arrangement,
     scaling: Callable[[str, int], float],
 ) -> Adapter:
     """From tensors named `X.weight.lora_a` and `X.weight.lora_b`, and whole ones beside them.
@@ -192,6 +201,7 @@ def _adapter(
         pairs[b.name] = weight.removesuffix(".weight"), a
     if not pairs:
         raise lp.FormatError(f"{stored.origin} holds no LoRA matrices")
+    arranged, columns = arrangement.tensors, arrangement.columns
     whole = arranged(stored.without(a_suffix, b_suffix))
     adapter = Adapter(stored.origin)
     for name, tensor in whole.items():

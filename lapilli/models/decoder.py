@@ -47,6 +47,10 @@ class Decoder(nn.Module):
     # Regular expressions with their replacements, which lead from a file's names to the modules'.
     transformers_names: ClassVar[Mapping[str, str]] = {}
     gguf_names: ClassVar[Mapping[str, str]] = {}
+    # For writing adapters: the name in a layer that each kind of file has for a projection, where
+    # that is not the module's own. Projections with one name are fused into one weight there.
+    transformers_projections: ClassVar[Mapping[str, str]] = {}
+    gguf_projections: ClassVar[Mapping[str, str]] = {}
     # Regular expressions for the tensors, once renamed, that published files hold to no purpose.
     unused: ClassVar[tuple[str, ...]] = ()
     # Keys of config.json, of those that are refused in other families, that this one applies.
@@ -98,6 +102,15 @@ class Decoder(nn.Module):
         A family needs this where llama.cpp's converter reorders a layer's inputs.
         """
         return None
+
+    @classmethod
+    def is_wrapped_in_transformers(cls, config: Any, has_text_config: bool | None) -> bool:
+        """Whether transformers loads the model as the `language_model` of one that also sees.
+
+        That changes the names in PEFT's files. `has_text_config` says whether config.json has such
+        a section. It is None for a GGUF file, and the answer is then that for the published models.
+        """
+        return bool(has_text_config)
 
     @classmethod
     def tokenizer_rule(cls, model_type: str) -> ClassRule:

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 import lapilli as lp
 from lapilli import nn
+from lapilli.generate import text
 from lapilli.io import float8
 from lapilli.io.checkpoint import Checkpoint, MissingFileError, open_gguf
 from lapilli.io.config import Config
@@ -42,7 +43,7 @@ class DecoderSource:
     tensors: Checkpoint  # under the modules' names
     precision: Precision
     files: ModelFiles | None = None  # of a transformers folder
-    metadata: Mapping[str, Any] | None = None  # of a GGUF file
+    gguf: Checkpoint | None = None  # a GGUF file's metadata, and its tensors under their own names
     adapter: adapters.Adapter | None = None
 
     @functools.cached_property
@@ -72,6 +73,23 @@ class DecoderSource:
             if tensor not in items or kind != TABLES:  # a table that is also the head is read whole
                 items[tensor] = Item(name, layer, kind, self.precision.nbytes([tensor]))
         return list(items.values())
+
+    def text_side(self) -> tuple[text.Tokenizer, text.GenerationConfig]:
+        if self.files is not None:
+            model_type = self.files.config("config.json").get("model_type", str, "")
+            rule = self.family.tokenizer_rule(model_type)
+            return text.from_folder(self.origin, self.files.find, rule)
+        if self.gguf is not None:
+            return text.from_gguf(self.origin, self.gguf.metadata)
+        return text.ids_only(self.origin)
+
+    def with_adapter(self, adapter: adapters.Adapter) -> "DecoderSource":
+        tensors = _with_ties(adapter.applied_to(self.tensors), is_tied=False)
+        in_float32 = self.precision.in_float32.union(adapter.matrices.values())
+        precision = self.precision._replace(in_float32=in_float32)
+        source = replace(self, tensors=tensors, precision=precision, adapter=adapter)
+        check_tensors(source.decoder, source.tensors)
+        return source
 
     def load(self, shares: Sequence[Share], context: int) -> Decoder:
         decoder = self._build(replace(self.config, context=context))
@@ -109,12 +127,8 @@ def open_decoder(
     routers = frozenset(source.tensors[name] for name in router_weights(source.decoder))
     precision = source.precision._replace(in_float32=routers)
     source = replace(source, precision=precision)
-    if (lora := _open_adapter(adapter, source)) is not None:
-        tensors = _with_ties(lora.applied_to(source.tensors), is_tied=False)
-        precision = precision._replace(in_float32=routers.union(lora.matrices.values()))
-        source = replace(source, tensors=tensors, precision=precision, adapter=lora)
-        check_tensors(source.decoder, source.tensors)
-    return source
+    lora = _open_adapter(adapter, source)
+    return source if lora is None else source.with_adapter(lora)
 
 
 def random_decoder(
@@ -196,9 +210,7 @@ def _from_gguf(stored: Checkpoint, precision: Precision) -> DecoderSource:
     settings.refuse_unread()
     tensors = family.tensors_from_gguf(tensors.without(*family.unused), config)
     tensors = _with_ties(tensors, config.tie_word_embeddings)
-    return DecoderSource(
-        stored.origin, family, config, tensors, precision, metadata=stored.metadata
-    )
+    return DecoderSource(stored.origin, family, config, tensors, precision, gguf=stored)
 
 
 def _from_transformers(files: ModelFiles, precision: Precision) -> DecoderSource:

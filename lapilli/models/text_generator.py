@@ -150,9 +150,9 @@ class TextGenerator:
             parallel,
             context,
         )
-        self.tokenizer, self.generation_config = _text_side(source)
+        self.tokenizer, self.generation_config = source.text_side()
         if draft is not None:
-            check_vocabulary(source, self.tokenizer, draft, _text_side(draft)[0])
+            check_vocabulary(source, self.tokenizer, draft, draft.text_side()[0])
             needs = replace(needs, draft=draft_needs(draft, needs))
         self.distribution = distribute(source.origin, needs, source.weights(), engines)
         layout, shares = self.distribution.layout, self.distribution.shares
@@ -257,13 +257,3 @@ def _without(tokens: Collection[int], sampling: Sampling) -> Sampling:
     if not tokens:
         return sampling
     return replace(sampling, logit_bias={**sampling.logit_bias, **dict.fromkeys(tokens, -math.inf)})
-
-
-def _text_side(source: DecoderSource) -> tuple[text.Tokenizer, text.GenerationConfig]:
-    if source.files is not None:
-        model_type = source.files.config("config.json").get("model_type", str, "")
-        rule = source.family.tokenizer_rule(model_type)
-        return text.from_folder(source.origin, source.files.find, rule)
-    if source.metadata is not None:
-        return text.from_gguf(source.origin, source.metadata)
-    return text.ids_only(source.origin)

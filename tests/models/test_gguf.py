@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import lapilli as lp
-from lapilli.generate import text
 from lapilli.models import TextGenerator
 from lapilli.models.loading import open_decoder
 from tests.models import decoders
@@ -71,7 +70,7 @@ def test_a_spoiled_header_gives_a_checkpoint_or_an_error_of_ours(folder, whole, 
         with contextlib.suppress(lp.LapilliError):
             source = open_decoder(path)
             assert all(t.read().nbytes == t.nbytes for t in source.tensors.values())
-            text.from_gguf(source.origin, source.metadata)[0].encode("ab")
+            source.text_side()[0].encode("ab")
             refused -= 1
     assert 100 < refused < 400
 

@@ -68,19 +68,8 @@ class PromptBuilder:
     def build(self, prompt: Any) -> Prompt:
         if not is_conversation(prompt):
             return self._plain(prompt)
-        tokenizer, rules = self._tokenizer, self._rules
-        renderer = tokenizer.renderer
-        if rules.tools:
-            _check_takes_tools(renderer)
-        ids = tokenizer.encode_prompt(
-            prompt,
-            context=self._context,
-            vocab_size=self._vocab_size,
-            tools=self._tools if rules.tools else [],
-            variables=renderer.effort_variables(self._effort) | self._variables,
-            continues=rules.continues,
-        )
-        answer_format, special = renderer.format, tokenizer.special_markers
+        tokenizer, ids = self._tokenizer, self.conversation_ids(prompt)
+        answer_format, special = tokenizer.renderer.format, tokenizer.special_markers
         rules = self._after(ids, answer_format)
         if not answer_format.name and not rules.thinking:
             return Prompt(ids, self._schema_grammar())
@@ -90,6 +79,24 @@ class PromptBuilder:
         opener = tokenizer.added_tokens.get(answer_format.opener)
         banned = [opener] if opener is not None and rules.finds_calls and not rules.tools else []
         return Prompt(ids, self._grammars[key], AnswerFormat(answer_format, rules, special), banned)
+
+    def conversation_ids(self, messages: Any, **variables: Any) -> list[int]:
+        """Return a conversation's ids. The `variables` go to the template after the options'."""
+        rules, renderer = self._rules, self._tokenizer.renderer
+        if rules.tools:
+            _check_takes_tools(renderer)
+        return self._tokenizer.encode_prompt(
+            messages,
+            context=self._context,
+            vocab_size=self._vocab_size,
+            tools=self._tools if rules.tools else [],
+            variables=renderer.effort_variables(self._effort) | self._variables | variables,
+            continues=rules.continues,
+        )
+
+    def open_reasoning(self, ids: list[int]) -> Thinking | None:
+        """Return the block of reasoning that the template has begun at the end of these ids."""
+        return self._after(ids, self._tokenizer.renderer.format).starts_in_block
 
     def _plain(self, prompt: Any) -> Prompt:
         ids = self._tokenizer.encode_prompt(

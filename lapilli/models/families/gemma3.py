@@ -26,6 +26,7 @@ from lapilli.models.families.qwen import NormedAttention
 from lapilli.models.rope import Rope, rope_from_transformers
 
 PATTERN = 6  # one layer in so many sees all tokens
+_LAYERS_OF_1B = 26  # the largest size that is published without a vision tower
 _LAYERS_OF_27B = 62  # the one size whose scores are not scaled by head_dim; GGUF has no key for it
 
 
@@ -158,6 +159,10 @@ class Gemma3(Gemma):
             local_rope=local.checked(config.head_dim, settings.origin),
             final_logit_softcapping=softcapping(settings),
         )
+
+    @classmethod
+    def is_wrapped_in_transformers(cls, config: Any, has_text_config: bool | None) -> bool:
+        return config.num_layers > _LAYERS_OF_1B if has_text_config is None else has_text_config
 
     @classmethod
     def tensors_from_transformers(cls, tensors: Checkpoint, config: LlamaConfig) -> Checkpoint:

@@ -213,6 +213,11 @@ class Gemma4(Gemma):
         r"\.ffn_down_exps\.scale$": ".router.per_expert_scale",
         **expert_tensors.gguf_names(experts="experts", router="router.proj"),
     }
+    gguf_projections: ClassVar[Mapping[str, str]] = {
+        **Gemma.gguf_projections,
+        "per_layer_input_gate": "inp_gate",
+        "per_layer_projection": "proj",
+    }
     defaults: ClassVar[Mapping[str, Any]] = {
         **Gemma.defaults,
         "vocab_size": 262144,
@@ -256,6 +261,10 @@ class Gemma4(Gemma):
             absent = {"hidden_size_per_layer_input": 0, "enable_moe_block": False}
             settings = Config(unified | dict(settings.items()) | absent, settings.origin)
         return super().with_defaults(settings)
+
+    @classmethod
+    def is_wrapped_in_transformers(cls, config: Any, has_text_config: bool | None) -> bool:
+        return has_text_config is not False
 
     @classmethod
     def rope_parameters(cls, settings: Config) -> Config:

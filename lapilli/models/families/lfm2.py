@@ -80,6 +80,17 @@ class Lfm2(Llama):
         r"^token_embd_norm\.": "norm.",  # despite its name, it follows the last layer
         r"\.shortconv\.": ".conv.",
     }
+    transformers_projections: ClassVar[Mapping[str, str]] = {
+        "self_attn.o_proj": "self_attn.out_proj",
+        "mlp.gate_proj": "feed_forward.w1",
+        "mlp.up_proj": "feed_forward.w3",
+        "mlp.down_proj": "feed_forward.w2",
+    }
+    gguf_projections: ClassVar[Mapping[str, str]] = {
+        **Llama.gguf_projections,
+        "conv.in_proj": "shortconv.in_proj",
+        "conv.out_proj": "shortconv.out_proj",
+    }
     defaults: ClassVar[Mapping[str, Any]] = {
         "intermediate_size": 12288,
         "num_key_value_heads": 8,

@@ -143,6 +143,11 @@ class Llama(Decoder):
         r"\.ffn_norm\.": ".post_attention_layernorm.",
         r"\.ffn_(gate|up|down)\.": r".mlp.\1_proj.",
     }
+    gguf_projections: ClassVar[Mapping[str, str]] = {
+        **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
+        "self_attn.o_proj": "attn_output",
+        **{f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
+    }
     unused: ClassVar[tuple[str, ...]] = (r"\brotary_emb\.inv_freq$", GGUF_FACTORS)
     # What transformers' config class assumes where config.json is silent.
     defaults: ClassVar[Mapping[str, Any]] = {"max_position_embeddings": 2048}

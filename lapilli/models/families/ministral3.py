@@ -76,6 +76,10 @@ class Ministral3(Mistral):
         )
 
     @classmethod
+    def is_wrapped_in_transformers(cls, config: Any, has_text_config: bool | None) -> bool:
+        return has_text_config is not False
+
+    @classmethod
     def config_from_gguf(cls, settings: Config, tensors: Checkpoint) -> Ministral3Config:
         config = super().config_from_gguf(settings, tensors)
         return Ministral3Config(

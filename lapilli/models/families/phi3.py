@@ -17,6 +17,15 @@ class Phi3(Llama):
         **Llama.gguf_names,
         r"\.up_proj\.": ".gate_up_proj.",
     }
+    transformers_projections: ClassVar[Mapping[str, str]] = {
+        **{f"self_attn.{part}_proj": "self_attn.qkv_proj" for part in "qkv"},
+        **{f"mlp.{part}_proj": "mlp.gate_up_proj" for part in ("gate", "up")},
+    }
+    gguf_projections: ClassVar[Mapping[str, str]] = {
+        **Llama.gguf_projections,
+        **{f"self_attn.{part}_proj": "attn_qkv" for part in "qkv"},
+        "mlp.gate_proj": "ffn_up",
+    }
     gguf_interleaves_rope = False
     defaults: ClassVar[Mapping[str, Any]] = {
         "max_position_embeddings": 4096,

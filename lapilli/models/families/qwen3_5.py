@@ -154,6 +154,15 @@ class Qwen35(Llama):
         r"\.post_attention_norm\.": ".post_attention_layernorm.",
         **Llama.gguf_names,
     }
+    gguf_projections: ClassVar[Mapping[str, str]] = {
+        **Llama.gguf_projections,
+        "linear_attn.in_proj_qkv": "attn_qkv",
+        "linear_attn.in_proj_z": "attn_gate",
+        "linear_attn.in_proj_b": "ssm_beta",
+        "linear_attn.in_proj_a": "ssm_alpha",
+        "linear_attn.out_proj": "ssm_out",
+        **{f"mlp.shared_expert.{p}_proj": f"ffn_{p}_shexp" for p in ("gate", "up", "down")},
+    }
     tokenizer_class = "Qwen3_5Tokenizer"
     imposes_tokenizer_on: ClassVar[tuple[str, ...]] = ("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text")
     defaults: ClassVar[Mapping[str, Any]] = {
@@ -255,6 +264,11 @@ class Qwen35(Llama):
             return None
         places = sizes.tiled_places(sizes.value_head_dim)
         return places if is_gguf else np.argsort(places)
+
+    @classmethod
+    def is_wrapped_in_transformers(cls, config: Any, has_text_config: bool | None) -> bool:
+        """`AutoModelForCausalLM` takes the text model alone."""
+        return False
 
 
 class Qwen35Moe(Qwen35):

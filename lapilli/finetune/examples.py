@@ -1,0 +1,175 @@
+"""From the lines of a training file to tokens.
+
+Each prompt gets exactly the tokens that generation gives it. What is learnt follows those, and
+closes with the token that ends generation.
+"""
+
+import codecs
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lapilli.base.errors import FormatError, LapilliError, LimitError, UnsupportedError
+from lapilli.finetune.records import Chat, Data, Record, Text, data_name, parse_record, read_objects
+from lapilli.generate.text import PromptBuilder, Tokenizer
+from lapilli.generate.text.formats.base import Message
+
+_MOST_FAULTS = 10  # that are listed
+_LONGEST_LINE = 2**20  # tokens; a line up to this long is counted, and can be truncated
+# Some tokenizers put a space before a text. They put none before a text that follows one of these.
+_ANCHORS = ("\n", "=", "a")
+
+
+class Example(NamedTuple):
+    """One sequence to train on."""
+
+    tokens: NDArray[np.int32]
+    is_learnt: NDArray[np.bool_]  # for each token, whether its prediction counts in the loss
+
+    @property
+    def target_count(self) -> int:
+        return int(self.is_learnt[1:].sum())
+
+
+class Line(NamedTuple):
+    place: str
+    record: Record
+    examples: list[Example]  # several, if the template rewrites a conversation's earlier turns
+
+
+def read_lines(
+    data: Data, encoding: str | None, encoder: "Encoder", max_length: int, *, truncates: bool
+) -> list[Line]:
+    """Read and tokenize all lines, or raise one error that lists the first bad ones."""
+    lines, faults = [], list[LapilliError]()
+    try:
+        for place, fields in read_objects(data, encoding):
+            try:
+                record = parse_record(fields)
+                examples = _within(encoder.examples(record), max_length, truncates=truncates)
+                lines.append(Line(place, record, examples))
+            except UnsupportedError as error:  # this is the model's lack, and not the line's fault
+                raise UnsupportedError(f"{place}: {error}") from None
+            except LapilliError as error:
+                kind = LimitError if isinstance(error, LimitError) else FormatError
+                faults.append(kind(f"{place}: {error}"))
+                if len(faults) == _MOST_FAULTS:
+                    faults.append(FormatError("the lines after that were not checked"))
+                    break
+    except (FormatError, LimitError) as error:  # the file cannot be read any further
+        faults.append(error)
+    if faults:
+        raise type(faults[0])("\n".join(map(str, faults)))
+    if not lines:
+        raise FormatError(f"{data_name(data)} holds no examples")
+    return lines
+
+
+def _within(examples: list[Example], max_length: int, *, truncates: bool) -> list[Example]:
+    longest = max(len(example.tokens) for example in examples)
+    if longest > max_length and not truncates:
+        raise LimitError(
+            f"it has {longest} tokens, which is over max_length={max_length}; shorten it, raise "
+            "that limit, or cut its end off with truncate=True"
+        )
+    cut = [Example(tokens[:max_length], is_learnt[:max_length]) for tokens, is_learnt in examples]
+    if not (kept := [example for example in cut if example.target_count]):
+        raise LimitError(f"its first {max_length} tokens hold nothing to learn")
+    return kept
+
+
+class Encoder:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        named = tokenizer.added_tokens.get(tokenizer.named_tokens.get("eos_token", ""))
+        ends = sorted(token for token in tokenizer.end_tokens if token < vocab_size)
+        self._end = [named] if named in ends else ends[:1]
+
+    def examples(self, record: Record) -> list[Example]:
+        examples = self._of_chat(record) if isinstance(record, Chat) else [self._of_text(record)]
+        if (token := max(int(each.tokens.max()) for each in examples)) >= self._vocab_size:
+            raise FormatError(f"it has the token {token}, but the model has {self._vocab_size}")
+        return examples
+
+    def _of_text(self, record: Text) -> Example:
+        """The completion's tokens are those of the whole text, unless one would span the join."""
+        whole = self._tokenizer.encode(record.prompt + record.completion, _LONGEST_LINE)
+        prompt = self._tokenizer.encode(record.prompt) if record.prompt else []
+        if whole[: len(prompt)] == prompt:
+            completion = whole[len(prompt) :]
+        else:
+            completion = self._continuation(record.completion)
+        if not self._tokenizer.end_tokens.intersection(completion[-1:]):
+            completion += self._end
+        return _example(prompt, completion)
+
+    def _of_chat(self, chat: Chat) -> list[Example]:
+        """Answers share a sequence for as long as each prompt begins with the sequence so far."""
+        options = {"tools": chat.tools, "template_kwargs": chat.template_kwargs}
+        builder = PromptBuilder(self._tokenizer, _LONGEST_LINE, self._vocab_size, **options)
+        examples: list[Example] = []
+        for index in chat.learnt:
+            earlier, message = chat.messages[:index], chat.messages[index]
+            prompt = builder.conversation_ids(earlier)
+            example = _example(prompt, self._answer(builder, earlier, prompt, message))
+            if examples and examples[-1].tokens.tolist() == prompt[: len(examples[-1].tokens)]:
+                shorter = examples.pop()
+                example.is_learnt[: len(shorter.tokens)] = shorter.is_learnt
+            examples.append(example)
+        return examples
+
+    def _answer(
+        self, builder: PromptBuilder, earlier: list[Message], prompt: list[int], message: Message
+    ) -> list[int]:
+        """Return the tokens with which the model would write this message after the prompt."""
+        whole = builder.conversation_ids([*earlier, message], add_generation_prompt=False)
+        shared = _common_length(prompt, whole)
+        answer = self._after_text(whole[shared:], self._bytes(prompt[shared:]))
+        if answer is None:  # the template opens an answer otherwise than it shows a finished one
+            empty = {"role": "assistant", "content": ""}
+            opening = builder.conversation_ids([*earlier, empty], add_generation_prompt=False)
+            answer = whole[_common_length(opening, whole) :]
+        ends = [index for index, token in enumerate(answer) if token in self._tokenizer.end_tokens]
+        answer = answer[: ends[0] + 1] if ends else answer + self._end
+        block = builder.open_reasoning(prompt)
+        if block is None or block.closer.encode() in self._bytes(answer):
+            return answer
+        # The template has dropped the reasoning, without which the answer would pass for some.
+        written = message["content"].rpartition(block.closer)[0].strip().removeprefix(block.opener)
+        reasoning = str(message.get("reasoning_content") or written).strip()
+        return self._continuation(f"{reasoning}\n{block.closer}\n\n") + answer
+
+    def _after_text(self, tokens: list[int], opening: bytes) -> list[int] | None:
+        """Return the tokens of what follows an opening, or None if these do not begin with it."""
+        if not self._bytes(tokens).startswith(opening):
+            return None
+        count, decoder, text = 0, codecs.getincrementaldecoder("utf-8")("replace"), ""
+        opening_length = len(opening.decode(errors="replace"))
+        while count < len(tokens) and (len(text) < opening_length or decoder.getstate()[0]):
+            text += decoder.decode(self._tokenizer.token_bytes(tokens[count]))
+            count += 1
+        return self._continuation(text[opening_length:]) + tokens[count:]
+
+    def _continuation(self, text: str) -> list[int]:
+        """Return the tokens of a text that follows other tokens."""
+        for anchor in _ANCHORS:
+            before = self._tokenizer.encode(anchor, framed=False)
+            both = self._tokenizer.encode(anchor + text, framed=False)
+            if both[: len(before)] == before:
+                return both[len(before) :]
+        return self._tokenizer.encode(text, framed=False)
+
+    def _bytes(self, tokens: Sequence[int]) -> bytes:
+        return b"".join(map(self._tokenizer.token_bytes, tokens))
+
+
+def _example(prompt: list[int], completion: list[int]) -> Example:
+    tokens = np.array(prompt + completion, np.int32)
+    return Example(tokens, np.arange(len(tokens)) >= len(prompt))
+
+
+def _common_length(first: list[int], second: list[int]) -> int:
+    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))

@@ -1,0 +1,216 @@
+"""Where a run saves its adapter, and the state from which it can resume.
+
+The state is one safetensors file that holds the adapter's matrices too, so a run that ends between
+writing it and writing the adapter loses nothing. Both name the run that wrote them.
+"""
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+import xxhash
+
+import lapilli as lp
+from lapilli.base.files import replacing
+from lapilli.engine.dtypes import Array
+from lapilli.finetune.examples import Line
+from lapilli.finetune.export import RUN_KEY, AdapterWriter
+from lapilli.io import gguf
+from lapilli.models.adapters import PEFT_CONFIG, PEFT_WEIGHTS
+from lapilli.models.loading import DecoderSource
+
+Identity = dict[str, Any]  # all that decides a run's steps, as JSON
+_STATE_KEY, _STATE_VERSION = "lapilli.finetune.state", 1
+_STATE_IN_FOLDER, _STATE_SUFFIX = "training.state", ".state"
+_DIGESTS = ("model", "data")  # the keys of an identity whose values mean nothing to a user
+_START_AGAIN = "name another output, or start again with overwrite=True"
+
+
+class Saved(NamedTuple):
+    step: int
+    tensors: dict[str, Array]
+
+
+class Output:
+    """A GGUF file with its state beside it, or a folder of PEFT's files with the state in it."""
+
+    def __init__(self, name: str | os.PathLike[str], *, overwrite: bool) -> None:
+        """Refuse a place that cannot be written, or that holds anything but an adapter."""
+        if not isinstance(name, str | os.PathLike) or not os.fspath(name):
+            raise lp.DTypeError(f"output must be a path, not {name!r:.60}")
+        self.path, self._overwrite = Path(name).expanduser(), overwrite
+        self.is_gguf = self.path.suffix.lower() == ".gguf"
+        if self.is_gguf:
+            self._weights, self._state = self.path, Path(f"{self.path}{_STATE_SUFFIX}")
+            self._check_gguf()
+        else:
+            self._weights, self._state = self.path / PEFT_WEIGHTS, self.path / _STATE_IN_FOLDER
+            self._check_folder()
+        if self._state.exists() and not overwrite:
+            self._state_header()
+        elif self._state.exists() and _STATE_KEY not in _metadata(self._state):
+            raise lp.ArgumentError(
+                f"{self._state} is in the way of the training state; delete it, or name another "
+                "output"
+            )
+        folder = next(each for each in self._state.absolute().parents if each.exists())
+        try:
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise type(error)(error.errno, error.strerror, str(self.path)) from None
+
+    def saved(self, identity: Identity) -> Saved | None:
+        """Return the state to resume from, or None to start. Another run's adapter is refused."""
+        if self._overwrite:
+            return None
+        has_adapter = self._weights.exists() or (self.path / PEFT_CONFIG).exists()
+        if not self._state.exists():
+            if has_adapter:
+                raise lp.ArgumentError(
+                    f"{self.path} is an adapter with no training state; {_START_AGAIN}"
+                )
+            return None
+        header = self._state_header()
+        if differences := _differences(header["identity"], identity):
+            if not has_adapter:  # its user has deleted it, to start again
+                return None
+            raise lp.ArgumentError(
+                f"{self.path} was trained with {', '.join(differences)}, so this run cannot resume "
+                f"it; {_START_AGAIN}"
+            )
+        if self._weights.exists() and self._adapter_metadata().get(RUN_KEY) != _digest(identity):
+            raise lp.ArgumentError(
+                f"{self.path} is not the adapter that {self._state} belongs to; {_START_AGAIN}"
+            )
+        tensors = safetensors.numpy.load_file(self._state)
+        if _checksum(tensors) != header["checksum"]:
+            raise lp.FormatError(f"{self._state} is damaged; {_START_AGAIN}")
+        return Saved(header["step"], tensors)
+
+    def save(self, saved: Saved, identity: Identity, writer: AdapterWriter) -> None:
+        header = {"version": _STATE_VERSION, "step": saved.step, "identity": identity}
+        header["checksum"] = _checksum(saved.tensors)
+        self._state.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(self._state) as file:
+            file.write(safetensors.numpy.save(saved.tensors, {_STATE_KEY: json.dumps(header)}))
+        writer.write(self.path, saved.tensors, _digest(identity))
+
+    def _check_gguf(self) -> None:
+        if self.path.exists() and self._adapter_metadata().get("general.type") != "adapter":
+            raise lp.ArgumentError(
+                f"output is {self.path}, which exists and is no adapter; name another file"
+            )
+
+    def _check_folder(self) -> None:
+        if not self.path.exists():
+            if self.path.suffix.lower() in (".safetensors", ".bin", ".pt", ".json", ".jsonl"):
+                raise lp.ArgumentError(
+                    f"output is {self.path}; expected a folder's name, or one that ends in .gguf"
+                )
+            return
+        if not self.path.is_dir():
+            raise lp.ArgumentError(
+                f"output is {self.path}, which is a file; expected a folder, or a name that ends "
+                "in .gguf"
+            )
+        names = {each.name for each in self.path.iterdir() if not each.name.startswith(".")}
+        # An adapter beside a model's weights is applied whenever that model is loaded.
+        if "config.json" in names or (names and not names & {PEFT_CONFIG, _STATE_IN_FOLDER}):
+            raise lp.ArgumentError(
+                f"output is {self.path}, a folder that holds other files; name a new or empty one"
+            )
+
+    def _adapter_metadata(self) -> Mapping[str, Any]:
+        if not self.is_gguf:
+            return _metadata(self._weights)
+        if not self.path.is_file():
+            return {}
+        try:
+            with self.path.open("rb") as stream:
+                return gguf.read_header(self.path, stream).metadata
+        except lp.LapilliError:
+            return {}
+
+    def _state_header(self) -> dict[str, Any]:
+        header: dict[str, Any] = json.loads(_metadata(self._state).get(_STATE_KEY, "{}"))
+        if not header:
+            raise lp.FormatError(
+                f"{self._state} is damaged, or is no training state; delete it, or name another "
+                "output"
+            )
+        if header["version"] != _STATE_VERSION:
+            raise lp.FormatError(
+                f"{self._state} is from another version of Lapilli; {_START_AGAIN}"
+            )
+        return header
+
+
+def identity_of(source: DecoderSource, lines: Sequence[Line], settings: Identity) -> Identity:
+    """The model counts by its weights and its config, and the data by what its lines say.
+
+    So either may be moved or saved anew. Tokens would not do, since some templates write the date.
+    """
+    model = xxhash.xxh3_128(_as_json(asdict(source.config)))
+    for name, tensor in sorted(source.tensors.items()):
+        model.update(f"{name} {source.precision.type_of(tensor)}".encode())
+        model.update(_bytes_of(tensor.read()))
+    if source.adapter is not None:
+        model.update(_as_json(source.adapter.scalings))
+    data = xxhash.xxh3_128()
+    for line in lines:
+        data.update(_as_json(line.record))
+    identity: Identity = json.loads(_as_json(settings))
+    return identity | {"model": model.hexdigest(), "data": data.hexdigest()}
+
+
+def _differences(saved: Identity, wanted: Identity) -> list[str]:
+    def described(key: str) -> str:
+        if key in _DIGESTS:
+            return "other data" if key == "data" else "another model"
+        return f"{key}={saved.get(key)!r} (not {wanted[key]!r})"
+
+    return [described(key) for key in wanted if saved.get(key) != wanted[key]]
+
+
+def _metadata(path: Path) -> Mapping[str, str]:
+    """Return a safetensors file's metadata, or nothing for any other file."""
+    if not path.is_file():
+        return {}
+    try:
+        opened: Any = safetensors.safe_open(path, framework="numpy")  # type: ignore[no-untyped-call,unused-ignore]
+    except safetensors.SafetensorError:
+        return {}
+    with opened:
+        return dict(opened.metadata() or {})
+
+
+def _as_json(value: Any) -> bytes:
+    def plain(item: Any) -> Any:
+        if isinstance(item, np.ndarray | np.generic):
+            return item.tolist()
+        return sorted(item) if isinstance(item, frozenset | set) else vars(item)
+
+    return json.dumps(value, default=plain, sort_keys=True).encode()
+
+
+def _digest(identity: Identity) -> str:
+    return xxhash.xxh3_128_hexdigest(_as_json(identity))
+
+
+def _checksum(tensors: Mapping[str, Array]) -> str:
+    digest = xxhash.xxh3_128()
+    for name, values in sorted(tensors.items()):
+        digest.update(name.encode())
+        digest.update(_bytes_of(values))
+    return digest.hexdigest()
+
+
+def _bytes_of(values: Array) -> memoryview:
+    return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data

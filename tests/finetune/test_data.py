@@ -1,0 +1,184 @@
+"""From lines to tokens: the forms of a line, what is learnt, and the errors."""
+
+import json
+
+import numpy as np
+import pytest
+
+import lapilli as lp
+from lapilli.finetune.batches import IGNORED, Batcher, batch_indices
+from lapilli.finetune.examples import Encoder, Example, read_lines
+from lapilli.models.loading import open_decoder
+from tests.models import decoders, scripted
+from tests.text import answers
+
+QUESTION, ANSWER = {"role": "user", "content": "Hi?"}, {"role": "assistant", "content": "Yes."}
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+TOOL = {"name": "f", "description": "F.", "parameters": {"type": "object", "properties": {}}}
+
+
+@pytest.fixture(scope="module")
+def chatml():
+    return answers.tokenizer("hermes", source=CHATML)
+
+
+def lines_of(tokenizer, data, max_length=4000, truncates=False):
+    encoder = Encoder(tokenizer, answers.VOCAB_SIZE)
+    return read_lines(data, None, encoder, max_length, truncates=truncates)
+
+
+def marked(tokenizer, data, **options):
+    """Each example's text, with « and » round what is learnt."""
+    texts = []
+    for line in lines_of(tokenizer, data, **options):
+        for tokens, is_learnt in line.examples:
+            pieces = [tokenizer.token_bytes(token) for token in tokens.tolist()]
+            for index in np.flatnonzero(is_learnt):
+                pieces[index] = "«".encode() + pieces[index] + "»".encode()
+            texts.append(b"".join(pieces).replace("»«".encode(), b"").decode())
+    return texts
+
+
+def turn(role, text):
+    shown = f"«{text}<|im_end|>»" if role == "assistant" else f"{text}<|im_end|>"
+    return f"<|im_start|>{role}\n{shown}\n"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        {"messages": [QUESTION, ANSWER], "prompt": "Hi?", "id": 7, "text": None},
+        {"messages": json.dumps([QUESTION, ANSWER | {"tool_calls": None}])},
+        {"messages": [QUESTION, ANSWER, QUESTION]},
+        {"messages": [QUESTION | {"content": [{"type": "text", "text": "Hi?"}]}, ANSWER]},
+        {"prompt": [QUESTION], "completion": [ANSWER]},
+        {"prompt": [QUESTION], "completion": "Yes."},
+        {"conversations": [{"from": "human", "value": "Hi?"}, {"from": "gpt", "value": "Yes."}]},
+    ],
+)
+def test_each_form_of_a_conversation_gives_the_same_tokens(chatml, line):
+    assert marked(chatml, [line]) == [turn("user", "Hi?") + turn("assistant", "Yes.")[:-1]]
+
+
+def test_texts_and_completions_end_with_one_end_token(chatml):
+    data = [{"text": "Größe"}, {"prompt": "2+2=", "completion": 4}, {"text": "x<|im_end|>"}]
+    assert marked(chatml, data) == ["«Größe<|im_end|>»", "2+2=«4<|im_end|>»", "«x<|im_end|>»"]
+
+
+def test_a_prompt_keeps_its_own_tokens_where_one_would_span_the_join(tmp_path):
+    tokenizer, _ = open_decoder(decoders.tiny_decoder(tmp_path)).text_side()
+    a, b, ab = (tokenizer.encode(text, framed=False)[0] for text in ("a", "b", "ab"))
+    ((_, _, [example]),) = lines_of(tokenizer, [{"prompt": "a", "completion": "bab"}])
+    assert example.tokens.tolist() == [1, a, b, ab, 2]
+    assert example.is_learnt.tolist() == [False, False, True, True, True]
+
+
+def test_each_answer_is_learnt_unless_it_is_in_the_prompt_or_has_no_weight(chatml):
+    system, later = {"role": "system", "content": "S"}, {"role": "assistant", "content": "\nNo."}
+    opening = turn("system", "S") + turn("user", "Hi?")
+    rest = turn("user", "Hi?") + turn("assistant", "\nNo.")[:-1]
+    both = opening + turn("assistant", "Yes.") + rest
+    last = opening + turn("assistant", "Yes.").replace("«", "").replace("»", "") + rest
+    data = [
+        {"messages": [system, QUESTION, ANSWER, QUESTION, later]},
+        {"messages": [system, QUESTION, ANSWER | {"weight": 0}, QUESTION, later]},
+        {"prompt": [system, QUESTION, ANSWER, QUESTION], "completion": [later]},
+    ]
+    assert marked(chatml, data) == [both, last, last]
+
+
+@pytest.mark.parametrize("form", scripted.FAMILIES)
+def test_under_real_templates_answers_follow_generations_prompts_and_parse_back(form):
+    tokenizer = answers.tokenizer(form, scripted.FAMILIES[form].template)
+    call = {"id": "abcdefghi", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    messages = [
+        QUESTION,
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "abcdefghi", "content": "Result."},
+        ANSWER,
+        {"role": "user", "content": "Sure?"},
+        {"role": "assistant", "content": "Quite."},
+    ]
+    tools = [{"type": "function", "function": TOOL}]
+    (line,) = lines_of(tokenizer, [{"messages": messages, "tools": tools}], max_length=8000)
+    learnt = []
+    for tokens, is_learnt in line.examples:
+        edges = np.flatnonzero(np.diff(is_learnt, prepend=False, append=False)).reshape(-1, 2)
+        learnt += [(tokens[:start].tolist(), tokens[start:end].tolist()) for start, end in edges]
+    expected = [("", [("f", {})]), ("Yes.", []), ("Quite.", [])]
+    for index, (before, answer), wanted in zip((1, 3, 5), learnt, expected, strict=True):
+        prompt = answers.build(tokenizer, messages[:index], tools=tools)
+        assert before == prompt.ids
+        assert [token in tokenizer.end_tokens for token in answer].index(True) == len(answer) - 1
+        pieces = [tokenizer.token_bytes(token).decode() for token in answer[:-1]]
+        parsed = answers.parse_pieces(prompt.answer_format, pieces)
+        assert (parsed.text, parsed.calls) == wanted
+
+
+def test_reasoning_that_a_template_opens_and_drops_is_learnt():
+    source = CHATML.replace("assistant\n", "assistant\n<think>\n")
+    source = source.replace("m.content", "m.content.split('</think>')[-1]")
+    data = [
+        {"messages": [QUESTION, ANSWER | {"content": "<think>Hm.</think>Yes."}]},
+        {"messages": [QUESTION, ANSWER | {"reasoning_content": "Hm."}]},
+    ]
+    for text in marked(answers.tokenizer("hermes", source=source), data):
+        assert text.endswith("<think>\n«Hm.\n</think>\n\nYes.<|im_end|>»")
+
+
+def test_a_file_as_windows_saves_it_gives_the_clean_files_tokens(chatml, tmp_path):
+    data = [{"text": "naïve\u2028café"}, {"Prompt": "a", "Completion": "b", "source": "x"}]
+    text = "\r\n\r\n".join(json.dumps(line, ensure_ascii=False) for line in data) + "\r\n\r\n"
+    expected = ["«naïve\u2028café<|im_end|>»", "a«b<|im_end|>»"]
+    for content in (text.encode("utf-8-sig"), text.encode("utf-16"), json.dumps(data).encode()):
+        (tmp_path / "data.jsonl").write_bytes(content)
+        assert marked(chatml, tmp_path / "data.jsonl") == expected
+
+
+def test_bad_lines_are_listed_by_their_numbers(chatml, tmp_path):
+    faults = {
+        '{"instruction": "a", "output": "b"}': "but it has 'instruction', 'output'",
+        '{"prompt": "a", "completion": " "}': "completion is empty",
+        '{"text": ["a"]}': "text must be a text",
+        json.dumps({"text": "a" * 60}): "it has 61 tokens, which is over max_length=50",
+        json.dumps({"messages": [QUESTION]}): "nothing to learn",
+        json.dumps({"messages": [QUESTION, ANSWER | {"role": "bot"}]}): "has the role 'bot'",
+        json.dumps({"messages": [QUESTION | {"content": [{"type": "image"}]}]}): "type 'image'",
+        '{"text": "cut': "not JSON",
+    }
+    (tmp_path / "data.jsonl").write_text("\n".join(['{"text": "fine"}', "", *faults]))
+    with pytest.raises(lp.FormatError) as error:
+        lines_of(chatml, tmp_path / "data.jsonl", max_length=50)
+    reported = str(error.value).splitlines()
+    for number, (message, words) in enumerate(zip(reported, faults.values(), strict=True), 3):
+        assert f"data.jsonl, line {number}: " in message
+        assert words in message
+
+
+def test_truncation_cuts_the_end_and_refuses_a_line_that_it_leaves_without_a_target(chatml):
+    options = {"max_length": 4, "truncates": True}
+    assert marked(chatml, [{"prompt": "12", "completion": "345"}], **options) == ["12«34»"]
+    with pytest.raises(lp.LimitError, match=r"data\[0\]: its first 4 tokens hold nothing"):
+        lines_of(chatml, [{"prompt": "1234", "completion": "5"}], **options)
+
+
+def test_micro_batches_hold_each_target_once_in_few_shapes():
+    random = np.random.default_rng(0)
+    examples = [
+        Example(random.integers(0, 999, n, np.int32), np.arange(n) >= random.integers(1, n))
+        for n in random.integers(2, 1000, 200)
+    ]
+    batcher, shapes = Batcher(examples, 8), set()
+    epoch = [batch_indices(200, 8, 3, step) for step in range(25)]
+    assert sorted(np.ravel(epoch)) == list(range(200))
+    for indices in epoch:
+        chosen, pairs = [examples[index] for index in indices], []
+        for tokens, rows, targets in batcher.micro_batches(chosen):
+            shapes.add((tokens.shape, rows.shape))
+            pairs += zip(tokens.ravel()[rows][targets != IGNORED], targets, strict=False)
+        expected = [(t[i - 1], t[i]) for t, is_learnt in chosen for i in np.flatnonzero(is_learnt)]
+        assert sorted(pairs) == sorted(expected)
+    assert len(shapes) <= 5
