@@ -3,6 +3,7 @@
 They compute on small integers and round nothing, so any difference is a fault.
 """
 
+import itertools
 import operator
 import os
 import random
@@ -17,6 +18,7 @@ from lapilli import ops
 
 SIDE = 4  # every matrix is square, so that any may follow any other
 PROGRAMS = int(os.environ.get("LAPILLI_TEST_PROGRAMS", 40))
+LARGEST = 2**20  # of a program's results, so that float32 holds its sums exactly
 ROWS, MASK = [2, 0, 2, 3], np.tri(SIDE, dtype=bool)
 
 # PyTorch refuses to overwrite what a rule needs, and to copy between overlapping views. So it
@@ -141,10 +143,14 @@ def found(engine, program, arrays, order, wrap):
     ],
 )
 def test_random_programs_have_autograds_gradients(one_engine, order, wrap, share):
-    for seed in range(PROGRAMS // share):
+    seeds, compared = itertools.count(), 0
+    while compared < PROGRAMS // share:
+        seed = next(seeds)
         program = program_of(random.Random(seed))
         arrays = np.random.default_rng(seed).integers(-1, 3, (3, SIDE, SIDE)).astype(float)
         wanted = expected(program, arrays, order)
-        assert max(np.abs(each).max() for each in wanted) < 2**24 or PROGRAMS > 40
+        if max(np.abs(each).max() for each in wanted) > LARGEST:
+            continue
         for got, each in zip(found(one_engine, program, arrays, order, wrap), wanted, strict=True):
-            np.testing.assert_allclose(got, each, rtol=1e-6, err_msg=f"{seed}: {program}")
+            np.testing.assert_array_equal(got, each, err_msg=f"{seed}: {program}")
+        compared += 1
