@@ -87,7 +87,7 @@ class EngineMonitor:
         site = current_site()
         with self._shared.lock:
             # A backward op counts for the line of its forward op.
-            place = site.place if site.via is Via.ENGINE else place_of(caller()) or site.place
+            place = (place_of(caller()) if site.via <= Via.LAYERS else None) or site.place
             self._start(site, self._shared.line(place), dispatches)
             self._collect()
         return dispatches

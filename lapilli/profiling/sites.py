@@ -67,10 +67,12 @@ def current_site() -> Site:
     while frame is not None:
         file = frame.f_code.co_filename
         if (part := _part_of(file)) is None:
-            return Site(Place(file, frame.f_lineno), via)
-        if part is Via.ENGINE:
+            # The code that Dynamo puts in the place of a function stands at its `def`.
+            if via is not Via.TORCH or frame.f_lineno != frame.f_code.co_firstlineno:
+                return Site(Place(file, frame.f_lineno), via)
+        elif part is Via.ENGINE:
             return Site(ENGINES_OWN, part)
-        if part > via:
+        elif part > via:
             via = part
         frame = frame.f_back
     return Site(NO_LINE, via)

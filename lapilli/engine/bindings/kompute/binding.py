@@ -166,6 +166,7 @@ class KomputeBinding:
         while self._backlog:
             stage, timing = self._backlog[0]
             with Uninterrupted():
+                built = self._sequences.algorithms_built
                 sequence = self._sequences.of(stage)
                 self._backlog.popleft()
                 start = time.perf_counter_ns()
@@ -173,6 +174,7 @@ class KomputeBinding:
                 self._evaluate(sequence)
                 if timing:
                     timing.start, timing.end = start, time.perf_counter_ns()
+                    timing.first_use |= self._sequences.algorithms_built > built
         self._confirm()
 
     def close(self) -> None:

@@ -32,6 +32,7 @@ class Sequences:
         self._manager = manager
         self._algorithms: Lru[_Key, Any] = Lru(kept_algorithms, evicted=self._evicted)
         self._sequences: Lru[Stage, Any] = Lru(_KEPT_SEQUENCES)
+        self.algorithms_built = 0
 
     def of(self, stage: Stage) -> Any:
         """A sequence cannot be recorded twice, so each distinct stage has its own."""
@@ -68,8 +69,7 @@ class Sequences:
                 tensors, pipeline.spirv, dispatch.workgroups, pipeline.constants, _push(dispatch)
             )
             self._algorithms.put(key, algorithm)
-            if dispatch.timing:
-                dispatch.timing.first_use = True
+            self.algorithms_built += 1
         return algorithm
 
     def _evicted(self, key: _Key) -> None:

@@ -1,0 +1,127 @@
+"""`lapilli profile` runs a script as Python does, and reports however the script ends."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from lapilli.cli.main import main
+from tests.manual import ROOT, blocks
+
+UPLOAD = "import lapilli as lp\nx = lp.Engine('emulated:amd-rdna3').matrix([1.0, 2.0])\n"
+DESCRIBE = """
+import sys, neighbour
+print(__name__, __file__, sys.argv, sys.path, sorted(sys.modules), neighbour.VALUE)
+raise OSError("mine")
+"""
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+
+
+@pytest.mark.parametrize("start", [["job/run.py"], ["-m", "job.run"]])
+def test_the_script_cannot_tell(tmp_path, capfd, start):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job/run.py").write_text(DESCRIBE)
+    (tmp_path / ("neighbour.py" if "-m" in start else "job/neighbour.py")).write_text("VALUE = 7")
+    words = [*start, "--json", "-o", "--", "-h", "a b", "--version"]
+    assert subprocess.run([sys.executable, *words]).returncode == 1
+    plain = capfd.readouterr()
+    assert main(["profile", *words]) == 1
+    profiled = capfd.readouterr()
+    assert profiled.out == plain.out
+    assert plain.out.endswith(" 7\n")
+    assert profiled.err.startswith(plain.err)
+    assert "opened no engine" in profiled.err
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "is_whole"),
+    [
+        ("raise SystemExit(3)", 3, True),
+        pytest.param("x[5]", 1, True, marks=pytest.mark.thorough),
+        pytest.param("import os; os._exit(4)", 4, False, marks=pytest.mark.thorough),
+    ],
+)
+def test_json_comes_however_the_script_ends(tmp_path, capfd, ending, status, is_whole):
+    (tmp_path / "run.py").write_text(f"{UPLOAD}print('hello', flush=True)\n{ending}")
+    assert main(["profile", "--json", "run.py"]) == status
+    printed = capfd.readouterr()
+    result = json.loads(printed.out)
+    assert printed.err.startswith("hello")
+    assert result["exit_status"] == status
+    assert any("was killed" in note for note in result["notes"]) != is_whole
+    if is_whole:
+        (line,) = result["lines"]
+        assert (line["file"], line["line"], line["uploaded_bytes"]) == (f"{tmp_path}/run.py", 2, 8)
+
+
+@pytest.mark.thorough
+def test_child_processes_and_exit_handlers_count(tmp_path, capfd):
+    (tmp_path / "run.py").write_text(
+        "import atexit, multiprocessing\n"
+        "import lapilli as lp\n"
+        "def work(): lp.Engine('emulated:amd-rdna3').matrix([1.0])\n"
+        "if __name__ == '__main__':\n"
+        "    multiprocessing.get_context('spawn').Process(target=work).start()\n"
+        "    atexit.register(work)\n"
+    )
+    assert main(["profile", "--json", "-o", "out.json", "run.py"]) == 0
+    (line,) = json.loads((tmp_path / "out.json").read_text())["lines"]
+    assert (line["line"], line["uploads"]) == (3, 2)
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.thorough
+@pytest.mark.skipif(os.name == "nt", reason="it signals a process group")
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_the_report_comes_after_a_signal(tmp_path, number):
+    (tmp_path / "run.py").write_text(f"{UPLOAD}print(flush=True)\ninput()")
+    command = [sys.executable, "-m", "lapilli.cli", "profile", "run.py"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, text=True, start_new_session=True, **pipes) as process:
+        process.stdout.readline()
+        # A terminal's Ctrl-C goes to the whole group, and `kill` to one process.
+        (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
+        assert process.wait(60) == 128 + number
+        assert ("run.py:2" if number == signal.SIGINT else "was killed") in process.stderr.read()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "name a script"),
+        (["absent.py"], "absent.py: No such file"),
+        (["-o", "run.py", "run.py"], "the script itself"),
+        (["-o", "absent/out.txt", "run.py"], "out.txt: No such file"),
+    ],
+)
+def test_bad_usage_runs_nothing(tmp_path, capfd, words, message):
+    (tmp_path / "run.py").write_text("print('ran')")
+    assert main(["profile", *words]) == 2
+    printed = capfd.readouterr()
+    assert message in printed.err
+    assert not printed.out
+
+
+@pytest.mark.thorough
+def test_the_manuals_example_gets_the_advice_that_it_shows(tmp_path, capfd, monkeypatch):
+    page = ROOT / "docs/profiling.md"
+    (tmp_path / "slow.py").write_text(blocks(page, "python")[0])
+    monkeypatch.setenv("LAPILLI_BINDING", "direct")
+    assert main(["profile", "slow.py"]) == 0
+    printed = capfd.readouterr().err
+    assert f"{printed[printed.index('Advice:') :]}```" in page.read_text()
+
+
+@pytest.mark.thorough
+def test_the_training_example_gets_no_advice(capfd, monkeypatch):
+    monkeypatch.setenv("LAPILLI_BINDING", "direct")
+    assert main(["profile", str(ROOT / "examples/train.py")]) == 0
+    assert capfd.readouterr().err.endswith("There is no advice.\n")
