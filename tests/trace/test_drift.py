@@ -118,26 +118,26 @@ def test_ops_are_ranked_by_their_effect_on_the_results(one_engine):
         assert rows[name].effect == pytest.approx(relative(*alone), rel=1e-3)
 
 
-def test_a_long_run_estimates_most_effects_and_measures_the_largest(one_engine, monkeypatch):
+def test_a_long_run_finds_a_small_error_that_only_its_last_op_amplifies(one_engine, monkeypatch):
     weight = one_engine.matrix(random(256, 32, seed=1) / 6)
+    first_row = one_engine.matrix(np.eye(8, 1))
 
     def program(spoil, x):
-        for number in range(14):
-            branch = spoil(f"{number}", ops.tanh(ops.linear(x, weight)[:, :32]))
-            x = x + branch * (1.0 if number == 2 else 0.05)
+        for number in range(40):
+            branch = ops.tanh(ops.linear(x, weight)[:, :32])
+            rows = first_row * 1e-2 if number == 2 else 1 - first_row
+            x = x + spoil(f"{number}", branch * rows) * 0.05
+        return ops.tanh((x - one_engine.matrix(random(8, 32))) * (first_row * 1000 + 1))
 
-    a, b = runs(one_engine, program, {f"{n}": 0.002 if n == 2 else 0.01 for n in range(14)})
-    exact = a.drift(b).ranked[:14]
-    assert all(row.measured for row in exact)
+    a, b = runs(one_engine, program, {f"{number}": 0.01 for number in range(40)})
     monkeypatch.setattr(effects, "_BUDGET_FLOPS", 0)
     report = a.drift(b)
-    rows = {row.op.index: row for row in report.rows}
-    alone = runs(one_engine, program, {"2": 0.002})[::-1]
+    rows = {row.scope: row for row in report.rows}
     assert (report.worst.scope, report.ranked[0].measured) == ("2", True)
-    assert report.ranked[0].effect == pytest.approx(relative(*map(programs.result, alone)), 1e-2)
-    assert "~" in str(report)
-    for row in exact:
-        assert 0.5 < rows[row.op.index].effect / row.effect < 2
+    estimate = next(row for row in report.ranked if not row.measured)
+    for name, tolerance in (("2", 0.01), (estimate.scope, 0.5)):
+        alone = map(programs.result, runs(one_engine, program, {name: 0.01})[::-1])
+        assert rows[name].effect == pytest.approx(relative(*alone), tolerance)
 
 
 def test_an_infinity_is_blamed_only_if_it_reaches_a_result(one_engine):

@@ -4,10 +4,11 @@ The error is put into the op's recorded result, and carried through the referenc
 The run's results are the float outputs that no op with a float output reads. Integers keep their
 recorded values, so the logits that a token is sampled from are a result.
 
-Doing this for each op alone takes time that is quadratic in the length of the run. So one sweep
-carries a limited number of perturbations. When another one comes, the two oldest are added up, and
-share whatever effect their sum has, by their sizes at that point. A second sweep then measures the
-largest of these estimates alone.
+Doing this for each op alone takes time that is quadratic in the length of the run. So a long run's
+errors are divided into a few groups. Each error travels alone for a few ops, and is then added to
+the others of its group. They share the effect of their sum, by their sizes at that point. Each
+further sweep divides the group with the largest effect again, which finds an error that is only
+amplified much later, and measures the largest estimates alone.
 """
 
 import math
@@ -32,8 +33,10 @@ from lapilli.trace.analysis.flow import Source
 from lapilli.trace.analysis.pairing import Run
 from lapilli.trace.format.records import Lowering, SemanticDispatch
 
-# A sweep carries as many perturbations as this much work allows, and never fewer than the least.
-_BUDGET_FLOPS, _LEAST_WIDTH = 5e10, 8
+# A sweep has as many groups as this much work allows, and never fewer than the least.
+_BUDGET_FLOPS, _LEAST_GROUPS = 3e10, 7
+_ALONE = 6  # An error joins its group when this many later ones travel with it.
+_CONFIRMED = 10  # how many of the largest estimates each further sweep measures
 _FLOPS_PER_OP, _FLOPS_PER_ELEMENT = 1e7, 500  # what a reference costs besides its products
 _STACKED_ELEMENTS = 2**23  # of the outputs of one call of a reference
 
@@ -74,6 +77,7 @@ class Change:
 class _Perturbation:
     """The errors of one or more ops, on their way through the run."""
 
+    group: int
     shares: dict[Source, float]  # each error's part in the effect
     changes: dict[Source, Change]  # in the outputs that ops are yet to read
     effects: dict[Source, float]  # of each error, on the results so far
@@ -92,10 +96,22 @@ class _Perturbation:
 def effects(run: Run, errors: Mapping[Source, Change]) -> dict[Source, Effect]:
     """The effect of each error, which is given as the change that it makes in its op's result."""
     follower = _Follower(run)
-    width = max(_LEAST_WIDTH, int(_BUDGET_FLOPS / sum(map(_work, run.ops))))
-    found = follower.sweep(errors, width)
-    largest = sorted(found, key=lambda source: -found[source].size)[:width]
-    return found | follower.sweep({s: errors[s] for s in largest if not found[s].measured}, width)
+    most_groups = max(_LEAST_GROUPS, int(_BUDGET_FLOPS / sum(map(_work, run.ops))))
+    found: dict[Source, Effect] = {}
+    suspects: list[Source] = list(errors)
+    alone: list[Source] = []
+    while suspects or alone:
+        size = math.ceil(len(suspects) / most_groups) or 1
+        groups = [suspects[start : start + size] for start in range(0, len(suspects), size)]
+        found |= follower.sweep(errors, groups + [[source] for source in alone])
+        if size == 1:
+            break
+        largest = sorted(found, key=lambda source: -found[source].size)[:_CONFIRMED]
+        alone = [source for source in largest if not found[source].measured]
+        estimates = ([s for s in group if not found[s].measured] for group in groups)
+        worst = max(estimates, key=lambda group: math.hypot(*(found[s].size for s in group)))
+        suspects = [source for source in worst if source not in alone]
+    return found
 
 
 def _work(op: SemanticDispatch) -> float:
@@ -118,22 +134,25 @@ class _Follower:
         results = (source for source in outputs if source not in self._last_reader)
         self._scale = math.hypot(*(_finite_norm(self._recorded(s)) for s in results)) or 1.0
 
-    def sweep(self, errors: Mapping[Source, Change], width: int) -> dict[Source, Effect]:
-        """Follow the errors to the end of the run, with at most `width` passing through an op."""
+    def sweep(
+        self, errors: Mapping[Source, Change], groups: Sequence[Sequence[Source]]
+    ) -> dict[Source, Effect]:
+        """Follow the errors of these groups to the end of the run."""
+        numbers = {source: number for number, group in enumerate(groups) for source in group}
         found: dict[Source, Effect] = {}
-        active: list[_Perturbation] = []
+        active: list[_Perturbation] = []  # the oldest first
         for place, op in enumerate(self._run.ops):
             read = {source for sources in self._run.producers[place] for source in sources}
             arriving = [each for each in active if read & each.changes.keys()]
             if arriving and _float_outputs(op):
-                for merged in self._narrow(arriving, width, read):
+                for merged in self._merge_groups(arriving[:-_ALONE], read):
                     arriving.remove(merged)
                     active.remove(merged)
                 self._carry(place, arriving)
-            own = (Source(place, slot) for slot in range(len(op.outputs)))
-            active += [
-                _Perturbation({s: 1.0}, {s: errors[s]}, {s: 0.0}) for s in own if s in errors
-            ]
+            for source in (Source(place, slot) for slot in range(len(op.outputs))):
+                if source in numbers:
+                    changes = {source: errors[source]}
+                    active.append(_Perturbation(numbers[source], {source: 1}, changes, {source: 0}))
             for each in active:
                 self._retire_changes(each, place)
                 if not each.changes:
@@ -160,18 +179,18 @@ class _Follower:
         size = math.hypot(*(perturbation.changes[s].norm(arrays[s]) for s in changed))
         return size / (math.hypot(*map(_finite_norm, arrays.values())) or 1.0)
 
-    def _narrow(
-        self, arriving: Sequence[_Perturbation], width: int, read: set[Source]
-    ) -> list[_Perturbation]:
-        """Add the oldest perturbations up until `width` are left, and return those that are gone.
+    def _merge_groups(self, old: Sequence[_Perturbation], read: set[Source]) -> list[_Perturbation]:
+        """Add each perturbation to the oldest of its group, and return those that are gone.
 
         One with a NaN or an infinity stays apart, since it would hide all others.
         """
-        finite = [each for each in arriving if each.is_finite] if len(arriving) > width else []
-        oldest = finite[: max(len(finite) - width + 1, 0)]
-        for other in oldest[1:]:
-            self._merge(oldest[0], other, read)
-        return oldest[1:]
+        oldest: dict[int, _Perturbation] = {}
+        gone = []
+        for each in (each for each in old if each.is_finite):
+            if oldest.setdefault(each.group, each) is not each:
+                self._merge(oldest[each.group], each, read)
+                gone.append(each)
+        return gone
 
     def _merge(self, into: _Perturbation, other: _Perturbation, read: set[Source]) -> None:
         both = into, other
