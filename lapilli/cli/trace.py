@@ -88,6 +88,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     command = add("view", _view, "write one HTML file that shows the trace")
     add_output(command, "default: TRACE with the suffix .html")
     command.add_argument("--drift", type=Path, metavar="OTHER", help="also plot this run's drift")
+    about = "also plot the comparison with this safetensors file of the original's activations"
+    command.add_argument("--reference", type=Path, metavar="FILE", help=about)
 
     command = add("strip", _strip, "write a copy without the weights, inputs and results")
     add_output(command, "default: TRACE with the suffix .stripped.lptrace")
@@ -213,8 +215,9 @@ def _export(trace: Trace, arguments: argparse.Namespace) -> int:
 
 def _view(trace: Trace, arguments: argparse.Namespace) -> int:
     output = _output(arguments, ".html", b"<title>Lapilli trace</title>")
-    _refuse_overwrite(output, *filter(None, [arguments.drift]))
-    trace.view(output, drift=arguments.drift and Trace.load(arguments.drift))
+    _refuse_overwrite(output, *filter(None, [arguments.drift, arguments.reference]))
+    other = arguments.drift and Trace.load(arguments.drift)
+    trace.view(output, drift=other, reference=arguments.reference)
     return _wrote(output, arguments)
 
 

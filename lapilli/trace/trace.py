@@ -168,14 +168,22 @@ class Trace:
         """Write Chrome's trace-event JSON, which Perfetto opens."""
         _write(path, "export", json.dumps(export.chrome_trace(self.log), allow_nan=False))
 
-    def view(self, path: PathLike, *, drift: "Trace | None" = None) -> None:
+    def view(
+        self,
+        path: PathLike,
+        *,
+        drift: "Trace | None" = None,
+        reference: Activations | None = None,
+    ) -> None:
         """Write one HTML file that shows the trace and its check, and needs no network.
 
-        With `drift`, it also plots how far that other run is from this one.
+        With `drift`, it also plots how far that other run is from this one. With `reference`, it
+        plots what `compare` finds.
         """
         name = self.log.name or _path(path, "view").stem
-        report = None if drift is None else self.drift(drift)
-        _write(path, "view", viewer.page(self.log, name, report))
+        drifted = None if drift is None else self.drift(drift)
+        compared = None if reference is None else self.compare(reference)
+        _write(path, "view", viewer.page(self.log, name, drifted, compared))
 
     def script(self, path: PathLike) -> None:
         """Write a Python script that holds the trace, replays it and checks the result."""

@@ -3,12 +3,15 @@
 import re
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import lapilli as lp
 from lapilli import ops
+from lapilli.cli.main import main
 from lapilli.engine.bindings.protocol import Timing
 from lapilli.trace.format.records import Log
 from tests.trace import programs
@@ -389,6 +392,31 @@ def test_the_drift_plot_names_its_layers_and_marks_the_worst(view, one_engine):
     assert page.inner_text(".worst button") == page.inner_text(".headline b") == "layers.1"
     page.click(".worst button")
     assert (title(page), "with an effect of" in page.inner_text("#details")) == ("5 add", True)
+
+
+def test_a_comparison_with_a_reference_gets_the_same_plot(view, one_engine, tmp_path):
+    x = programs.random(12, 16)
+    matrix = one_engine.matrix(x)
+    with one_engine.record() as trace:
+        for number, factor in enumerate((2.0, 3.0, 2.0)):
+            with one_engine.scope(f"layers.{number}"):
+                matrix = matrix * factor
+    reference = {f"layers.{number}": x * 2 ** (number + 1) for number in range(3)}
+    page = view(trace, reference=reference | {"<b>head</b>": np.ones(3)})
+    assert (page.url[-8:], list(bars(page))) == ("#compare", list(reference))
+    assert page.inner_text(".worst").split()[:2] == ["layers.1", "0.5"]
+    assert trace.compare(reference).first_failure.hint in page.inner_text(".headline")
+    assert "No partner in the trace: <b>head</b>" in page.inner_text("#details")
+    page.click(".worst button")
+    assert "differs from the reference" in page.inner_text("#details .notice.failed")
+    assert "Nothing was compared" in view(trace, reference={}).inner_text(".headline")
+
+    run, saved, written = (str(tmp_path / name) for name in ("run", "reference", "run.html"))
+    trace.save(run)
+    safetensors.numpy.save_file(reference, saved)
+    assert main(["trace", "view", run, "--reference", saved, "-o", saved]) == 2
+    assert main(["trace", "view", run, "--reference", saved]) == 0
+    assert '"comparisons":{"compare":' in Path(written).read_text()
 
 
 def test_an_infinite_error_lies_beyond_the_plots_scale(view, one_engine):

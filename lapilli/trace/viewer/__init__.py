@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 from string import Template
 
+from lapilli.trace.analysis.compare.report import CompareReport
 from lapilli.trace.analysis.drift import DriftReport
 from lapilli.trace.format.records import Log
 from lapilli.trace.viewer import comparisons
@@ -27,8 +28,12 @@ _SCRIPTS = (
 )
 
 
-def page(log: Log, name: str, drift: DriftReport | None) -> str:
-    plots = {"drift": comparisons.of_drift(drift)} if drift else {}
+def page(log: Log, name: str, drift: DriftReport | None, compared: CompareReport | None) -> str:
+    plots = {}
+    if compared is not None:
+        plots["compare"] = comparisons.of_compare(compared)
+    if drift is not None:
+        plots["drift"] = comparisons.of_drift(drift)
     style = _read("viewer.css")
     script = '"use strict";\n' + "\n".join(map(_read, _SCRIPTS))
     # With every "<" escaped, no text in the trace can close the element that holds it.

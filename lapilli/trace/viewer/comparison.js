@@ -35,19 +35,43 @@ const COMPARISONS = {
       numberColumn("cosine", "cosine", (row) => Number(row.cosine).toFixed(7)),
     ],
   },
+  compare: {
+    title: "Comparison with the reference",
+    blame: numberColumn("most added", "added"),
+    meaning:
+      "An error is the norm of the difference, over the norm of the reference's value. A module adds what is left" +
+      " when it is given the reference's inputs, and it differs if that is more than rounding allows.",
+    fine: "No module differs by more than rounding explains.",
+    worst: "The first difference is in ",
+    accuses: (row) => [`${row.label} differs at `, opButton(row.index), `, from ${row.source}. ${row.hint}`],
+    describes: (row) =>
+      `In ${row.label}, ${row.value} ${row.failed ? "differs from" : "agrees with"} the reference. It adds an` +
+      ` error of ${figure(row.added)}, and rounding explains ${figure(row.allowed)}. ${row.hint}`,
+    table: "What each module adds",
+    columns: [
+      numberColumn("adds", "added"),
+      numberColumn("allowed", "allowed"),
+      numberColumn("error", "error"),
+      ["verdict", (row) => (row.failed ? "differs" : "agrees")],
+    ],
+  },
 };
 
 function comparisonPanel(name) {
-  const [kind, { rows, layers, worst }] = [COMPARISONS[name], trace.comparisons[name]];
+  const [kind, { rows, layers, worst, remarks = {} }] = [COMPARISONS[name], trace.comparisons[name]];
   const layer = layers.find(({ culprit }) => culprit === worst);
   const named = [["op", (row) => row.index, (row) => opButton(row.index)], ["scope", (row) => row.label]];
-  const headline = layer ? [kind.worst, element("b", {}, layer.label), ": ", ...kind.accuses(rows[worst])] : [kind.fine];
+  const headline = layer
+    ? [kind.worst, element("b", {}, layer.label), ": ", ...kind.accuses(rows[worst])]
+    : [rows.length ? kind.fine : "Nothing was compared, since no module of the reference has a partner in the trace."];
+  const listed = (names) => names.slice(0, MOST_LISTED).join(", ") + (names.length > MOST_LISTED ? ", …" : "");
   const plot = layerPlot(layers, layer, rows, kind.blame);
   const children = [
     element("h2", {}, kind.title),
     element("p", { class: "notice headline" }, ...headline),
-    plot,
+    rows.length ? plot : "",
     element("p", { class: "faint" }, kind.meaning),
+    ...Object.entries(remarks).map(([title, names]) => (names.length ? element("p", {}, `${title}: ${listed(names)}`) : "")),
     sortable(kind.table, rows, [...named, ...kind.columns], 2),
   ];
   function draw() {
@@ -78,7 +102,7 @@ function layerPlot(every, worst, rows, [blameTitle, blameOf, blameText]) {
   const lines = layers.map(({ label }, at) =>
     element(
       "div",
-      { class: layers[at] === worst ? "layer worst" : "layer" },
+      { class: `layer ${layers[at] === worst ? "worst" : culprits[at].failed ? "failed" : ""}` },
       button(label, () => pick(culprits[at].index), { title: label }),
       ...bar(errors[at], errorScale, figure(errors[at])),
       ...bar(blameOf(culprits[at]), blameScale, blameText(culprits[at])),

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from lapilli.trace.analysis import text
+from lapilli.trace.analysis.compare.report import CompareReport
 from lapilli.trace.analysis.drift import DriftReport
 
 
@@ -20,6 +22,20 @@ def of_drift(report: DriftReport) -> dict[str, Any]:
         for last, rows in zip(report.layers, report.rows_by_layer, strict=True)
     )
     return _plotted(report.rows, layers, report.ranked[0] if report.worst else None)
+
+
+def of_compare(report: CompareReport) -> dict[str, Any]:
+    groups = (rows for _, rows in groupby(report.rows, lambda row: row.layer))
+    layers = (
+        _Layer(shown.layer or shown.label, shown.error, [row.added for row in rows])
+        for shown, rows in zip(report.layers, groups, strict=True)
+    )
+    remarks = {
+        "Notes": report.notes,
+        "No partner in the trace": report.unpaired,
+        "No partner in the reference": report.unpaired_scopes,
+    }
+    return _plotted(report.rows, layers, report.first_failure) | {"remarks": remarks}
 
 
 def _plotted(rows: Sequence[Any], layers: Iterable[_Layer], worst: object) -> dict[str, Any]:
