@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
             profile.advice[:0] = traps.of_devices(profile.devices, _devices())
         text = _json(profile, seconds, status) if arguments.json else report.text(profile, seconds)
         if output:
-            output.write(f"{text}\n".encode())
+            output.write(f"{text}\n".encode(errors="backslashreplace"))
         elif arguments.json:
             print(text)
         else:

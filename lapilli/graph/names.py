@@ -390,12 +390,12 @@ def _hashed_bytes(value: Any) -> int:
         return 0 if state_of(value) == _ITEMS else len(marshal.dumps(list(value), 2))
     if type(value) is Matrix or issubclass(type(value), (*_SCALARS, *_CONTAINERS)):
         return 0
-    if hasattr(type(value), "tolist") and hasattr(type(value), "nbytes"):
-        return int(value.nbytes)
     try:
+        if hasattr(type(value), "tolist") and hasattr(type(value), "nbytes"):
+            return int(value.nbytes)
         with memoryview(value) as view:
             return view.nbytes
-    except (BufferError, TypeError, ValueError):
+    except (BufferError, RuntimeError, TypeError, ValueError):  # a sparse tensor has no `nbytes`
         return 0
 
 

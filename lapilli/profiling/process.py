@@ -1,5 +1,6 @@
 """The profile of this process, which it saves in the folder that LAPILLI_PROFILE names."""
 
+import json
 import os
 import threading
 import time
@@ -13,6 +14,7 @@ import msgspec
 
 from lapilli.base import settings
 from lapilli.base.files import replacing
+from lapilli.base.interrupts import Uninterrupted
 from lapilli.engine.runtime.monitor import OnCall, Recording
 from lapilli.profiling import traps
 from lapilli.profiling.counts import Advice, DeviceUse, Line, Profile, merged
@@ -88,9 +90,10 @@ class ProcessProfile:
             profile = Profile(
                 [*self.devices.values()], [*self._lines.values()], [*self.advice.values(), *advice]
             )
-            # The folder is gone if this process has outlived the script.
-            with suppress(FileNotFoundError), replacing(self._file) as file:
-                file.write(msgspec.json.encode(profile))
+            # A full disk, or a folder that has gone with the command, must not stop the script.
+            with Uninterrupted(), suppress(OSError), replacing(self._file) as file:
+                # msgspec would refuse the name of a file that is not UTF-8.
+                file.write(json.dumps(msgspec.to_builtins(profile)).encode())
 
     def _calls(self, site: Site, function: str) -> CapturedCalls:
         captured = self.evidence[site].captured
@@ -113,4 +116,4 @@ def current() -> ProcessProfile | None:
 def load(folder: Path) -> Profile:
     """Add up what all processes have saved in a folder."""
     files = sorted(folder.glob("*.json"))
-    return merged(msgspec.json.decode(file.read_bytes(), type=Profile) for file in files)
+    return merged(msgspec.convert(json.loads(file.read_bytes()), Profile) for file in files)

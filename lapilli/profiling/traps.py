@@ -165,7 +165,7 @@ def _recordings(name: str, calls: CapturedCalls) -> Findings:
 
 
 _RECORDINGS = (
-    ("number", "changing-number", "pass the number as a Matrix"),
+    ("number", "changing-number", "pass it as a Matrix or, if it is a size, keep to a few"),
     ("shape", "changing-shape", "pad it to a few sizes"),
     (
         "argument",

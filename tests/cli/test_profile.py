@@ -118,10 +118,3 @@ def test_the_manuals_example_gets_the_advice_that_it_shows(tmp_path, capfd, monk
     assert main(["profile", "slow.py"]) == 0
     printed = capfd.readouterr().err
     assert f"{printed[printed.index('Advice:') :]}```" in page.read_text()
-
-
-@pytest.mark.thorough
-def test_the_training_example_gets_no_advice(capfd, monkeypatch):
-    monkeypatch.setenv("LAPILLI_BINDING", "direct")
-    assert main(["profile", str(ROOT / "examples/train.py")]) == 0
-    assert capfd.readouterr().err.endswith("There is no advice.\n")

@@ -120,18 +120,21 @@ def test_all_threads_and_engines_count(profiled):
 def test_memory_does_not_grow_with_the_run(profiled, monkeypatch):
     monkeypatch.setattr(evidence, "_KEPT", 16)
     monkeypatch.setattr(engines, "_KEPT_READS", 16)
+    in_the_profiler = tracemalloc.Filter(True, "*/lapilli/profiling/*")
 
     def script(engine):
         function, used = lp.capture(lambda x: x + 1), []
-        for step in range(500):
+        for step in range(300):
             (function(engine.matrix(np.full(4096, step, np.float32))) + 1).numpy()
             if step == 50:
                 tracemalloc.start()
-            if step in (149, 499):
+            if step in (99, 299):
                 gc.collect()
-                used.append(tracemalloc.get_traced_memory()[0])
+                own = tracemalloc.take_snapshot().filter_traces([in_the_profiler])
+                used.append(sum(trace.size for trace in own.traces))
         tracemalloc.stop()
-        assert used[1] - used[0] < 30 * 350  # bytes a step, which is less than any object
+        assert used[0] > 0
+        assert used[1] - used[0] < 8 * 200  # less than a pointer for each step
 
     profiled(script)
 
