@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from lapilli import ops
+from lapilli.engine.dtypes import BOOL
 from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values
 from lapilli.frontend.values import along, is_float
@@ -23,14 +24,22 @@ def scan(parts: list[Matrix], axis: int, combine: Callable[..., list[Matrix]]) -
     return parts
 
 
+def _is_sum(reduction: str, x: Matrix) -> bool:
+    """Whether `ops.scatter_add` does the work. To add bools is to ask whether any is true."""
+    return reduction == "add" and x.dtype != BOOL
+
+
 def scatter_rows(table: Matrix, rows: Matrix, updates: Matrix, reduction: str) -> Matrix:
     """Return a copy of `table` with one update for each of `rows`, which are not negative."""
     if reduction == "mean":
         counts = scatter_rows(ops.ones_like(table), rows, ops.ones_like(updates), "add")
         sums = scatter_rows(table, rows, updates, "add")
         return sums / counts if is_float(table.dtype) else sums // counts
-    result, rows = table.copy(), rows.reshape(-1)
+    rows = rows.reshape(-1)
     updates = values.cast(updates, table.dtype).reshape(len(rows), *table.shape[1:])
+    if _is_sum(reduction, table):
+        return ops.scatter_add(table, rows, updates)
+    result = table.copy()
     if reduction != "none" and updates.size:
         # Sorted, a row's updates are neighbours. The last gathers them all, and its write wins.
         order, reduce = ops.argsort(rows), REDUCTIONS[reduction]
@@ -48,6 +57,8 @@ def scatter_rows(table: Matrix, rows: Matrix, updates: Matrix, reduction: str) -
 
 def scatter_along(x: Matrix, indices: Matrix, updates: Matrix, axis: int, reduction: str) -> Matrix:
     """Return a copy of `x` with the updates at `indices` along one axis, as `torch.scatter`."""
+    if _is_sum(reduction, x):
+        return ops.scatter_add(x, indices, values.cast(updates, x.dtype), axis)
     flat_indices = x.engine.arange(x.size).reshape(x.shape)
     rows = values.beside(x, values.gather_elements(flat_indices, indices, axis))
     return scatter_rows(x.reshape(-1), rows, updates, reduction).reshape(x.shape)

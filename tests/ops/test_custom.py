@@ -126,6 +126,8 @@ def test_a_compile_error_shows_the_users_line(one_engine, part, wrap):
         ({"body": None}, lp.DTypeError, "GLSL text"),
         ({"body": "x_shape(i);"}, lp.ArgumentError, "literal axis"),
         ({"reference": 1}, lp.DTypeError, "a function"),
+        ({"gradient": 1}, lp.DTypeError, "gradient must be a function"),
+        ({"gradient": lambda grad, x: grad}, lp.DTypeError, r"take \(grad, result, x, slope\)"),
         ({"tolerance": -1}, lp.ArgumentError, "tolerance"),
     ],
 )
@@ -177,3 +179,44 @@ def test_a_long_loop_is_right_or_an_error(engine):
         outcome = str(error)
     assert re.fullmatch(r"70000.0|total: .*65,535 rounds.*", outcome)
     assert total(engine.ones(60_000)).item() == 60_000
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, lp.capture], ids=["eager", "captured"])
+def test_its_rule_gives_its_gradient(one_engine, wrap):
+    leaky = define(gradient=lambda grad, y, x, slope: lp.ops.where(y > 0, grad, slope * grad))
+    gradient = wrap(lp.grad(lambda x: (leaky(x.T, slope=0.5) ** 2).sum()))
+    x = drawn(5, 7)
+    np.testing.assert_array_equal(gradient(one_engine.matrix(x)), np.where(x > 0, 2 * x, x / 2))
+
+
+def test_a_rule_of_several_operands_gets_zeros_for_an_unused_output(one_engine):
+    def gradient(grads, results, x, n):
+        return grads[0] * n + grads[1], None
+
+    scaled_and_shifted = lp.define_op(
+        "scaled_and_shifted",
+        inputs=["x", "n"],
+        outputs=["scaled", "shifted"],
+        body="scaled_store(i, x_load(i) * n_load(i)); shifted_store(i, x_load(i) + n_load(i));",
+        reference=lambda x, n: (x * n, x + n),
+        gradient=gradient,
+    )
+    x, n = one_engine.matrix([1.0, 2.0]), one_engine.matrix([3, 4])
+    assert lp.grad(lambda x: scaled_and_shifted(x, n)[0].sum())(x).tolist() == [3, 4]
+    assert lp.grad(lambda x: scaled_and_shifted(x, n)[1].sum())(x).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("gradient", "error", "words"),
+    [
+        (None, lp.GradientError, "leaky has no gradient rule; give one to define_op as `gradient`"),
+        (lambda grad, y, x, slope: None, lp.DTypeError, "leaky: gradient returned None"),
+        (lambda grad, y, x, slope: (grad, grad), lp.ArgumentError, "2 results for the inputs x"),
+        (lambda grad, y, x, slope: 1.0, lp.DTypeError, "floating Matrix, not float"),
+        (lambda grad, y, x, slope: grad[:, None], lp.ShapeError, r"\[3, 1\], but x has \[3\]"),
+    ],
+)
+def test_a_missing_or_faulty_rule_is_an_error_that_names_the_op(one_engine, gradient, error, words):
+    leaky = define(gradient=gradient)
+    with pytest.raises(error, match=words):
+        lp.grad(lambda x: leaky(x).sum())(one_engine.matrix([1.0, 2.0, 3.0]))

@@ -6,9 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import lapilli as lp
+from lapilli import ops
 from lapilli.conformance.table import all_cases
 from lapilli.engine.contract import REGISTRY
-from lapilli.ops.case import Case
+from lapilli.ops.case import Case, Input
 from lapilli.ops.differentiation import RULES
 from lapilli.ops.elementwise.functions import FUNCTIONS
 from tests.ops.autograd import check_gradients, signature, tolerance
@@ -102,3 +104,83 @@ def test_an_op_from_floats_to_floats_has_a_rule_and_a_case(name):
     else:
         assert cases, "it has no case"
         assert REGISTRY[name] in RULES or not any(map(has_gradient, cases)), "it has no rule"
+
+
+def ties(*shape):
+    """Zeros, ones and twos, of which every row repeats some."""
+    return Input(shape, values=np.random.default_rng(1).integers(0, 3, shape).tolist())
+
+
+# Where rules part ways, and the table has no case, since the ops themselves do not.
+KINKS = [
+    Case("prod", Input((4, 3), values=[2, 3, 4, 0, 5, 6, 0, 0, 7, 1e-30, 1e-30, 1e10]), axis=1),
+    Case("prod", ties(2, 3, 2), axis=(0, 2), keepdims=True),
+    Case("max", ties(3, 4, 2), axis=(0, 1)),
+    Case("std", Input((2, 3), values=[5, 5, 5, 1, 2, 4]), axis=1, ddof=1),
+    Case("logsumexp", Input((2, 2), values=[1e8, 1e8, -1e9, -1e9]), axis=1),
+    Case("clip", ties(9), 1, None),
+    Case("clip", ties(9), None, Input((9,), values=[1] * 9)),
+    Case("clip", *(Input((27,), values=axis.tolist()) for axis in np.indices((3, 3, 3)))),
+    Case("sort", ties(2, 9), descending=True),
+    Case("topk", ties(2, 9), 4),
+    Case("pad", Input((2, 3)), ((0, 3), (19, 1)), "edge"),
+]
+
+
+@pytest.mark.parametrize("case", KINKS, ids=str)
+def test_zeros_ties_and_limits_give_autograds_gradient(card, case):
+    check_gradients(card, case)
+
+
+def test_the_second_derivative_of_a_product_is_right_at_zeros(card):
+    x = card.matrix([0.0, 0.0, 3.0, 5.0])
+    assert lp.grad(lambda x: lp.grad(ops.prod)(x)[0])(x).tolist() == [0, 15, 0, 0]
+
+
+ACTIVATIONS = {
+    "gelu": ops.gelu,
+    "gelu_tanh": lambda x: ops.gelu(x, "tanh"),
+    "silu": ops.silu,
+    "softplus": ops.softplus,
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_an_activations_gradient_is_one_dispatch_and_right_far_from_zero(card, name, dtype):
+    @lp.capture
+    def backward(x, grad):
+        return lp.vjp(ACTIVATIONS[name], x)[1](grad)[0]
+
+    x = card.matrix([-1e35, -1e19, -200, -100, 100, 200, 1e19, 1e35], dtype)
+    grad = ops.full_like(x, 3)
+    with card.record(values="none") as trace:
+        assert backward(x, grad).tolist() == [0, 0, 0, 0, 3, 3, 3, 3]
+    # `vjp` itself copies its argument.
+    assert [len(op.dispatches) for op in trace.ops if op.contract.name != "copy"] == [1]
+
+
+def test_a_gradient_passes_through_a_captured_function_that_fuses(card):
+    """The fused ops need no rules, since the gradient is taken before they are made."""
+    x, weight = card.matrix([[1.0, -2.0]]), card.matrix([[3.0, 1.0], [1.0, 1.0]])
+    layer = lp.capture(lambda x: ops.relu(ops.linear(x, weight) + x))
+    with card.record(values="none") as trace:
+        layer(x)
+    assert [op.contract.name for op in trace.ops] == ["fused_linear"]
+    assert lp.grad(lambda x: layer(x).sum())(x).tolist() == [[4, 1]]
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x, at: ops.embedding(at - 4, x),
+        lambda x, at: x[at],
+        lambda x, at: x[at - 2, at],
+        lambda x, at: ops.cross_entropy(x[:1], at),
+    ],
+    ids=["embedding", "take", "index", "cross_entropy"],
+)
+def test_a_bad_index_is_reported_by_the_gradient_alone(card, read):
+    gradient = lp.grad(lambda x, at: read(x, at).sum())(card.ones((3, 3)), card.matrix([3]))
+    with pytest.raises(IndexError, match="out of range"):
+        gradient.numpy()

@@ -33,6 +33,14 @@ PAST_THE_RANGE = [
     Case("embedding", INDICES, X),
     Case("take", Input((2, 67, 40)), INDICES, axis=1),
     Case("take_along_axis", X, Input((30, X.shape[1]), "int32", low=-67, high=67), 0),
+    Case("scatter_add", X, INDICES, Input((40, 96))),
+    Case(
+        "scatter_add",
+        Input((96, 67)),
+        Input((96, 20), "int32", low=-67, high=67),
+        Input((96, 20)),
+        1,
+    ),
     Case("max_pool2d", IMAGE, 3, stride=1, padding=1),
     Case("dropout", X, 0.5, seed=3),
 ]

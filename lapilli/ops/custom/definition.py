@@ -26,6 +26,8 @@ from lapilli.engine.lowering.target import LEAST_LIMITS
 from lapilli.engine.matrix import Matrix
 from lapilli.ops import arguments, bounds
 from lapilli.ops.custom import shader
+from lapilli.ops.custom.gradients import rule_of
+from lapilli.ops.differentiation import RULES, Rule
 from lapilli.ops.elementwise import strided
 
 _NAME = re.compile(r"(?!gl_)[A-Za-z][A-Za-z0-9]*(_[A-Za-z0-9]+)*")
@@ -45,6 +47,7 @@ def define_op(
     invocations: Callable[..., int] | None = None,
     group_size: int | None = None,
     tolerance: float | Callable[..., Any] = 1e-5,
+    gradient: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
     """Make an op, `op(*matrices, **parameters)`, that plans, captures, traces and checks as any.
 
@@ -53,6 +56,8 @@ def define_op(
     `shape(*specs, **parameters)` validates and gives a `Spec` for each output; without it, all
     matrices have one shape. `reference(*arrays, **parameters)` gives the right values.
     `parameters` maps each keyword to its default, or to `float`, `int` or `bool` if it has none.
+    `gradient(grad, result, *matrices, **parameters)` computes each input's gradient from the
+    result's, with ops. Without it, `lp.grad` refuses to pass through the op.
 
     >>> leaky_relu = lp.define_op(
     ...     "leaky_relu",
@@ -60,6 +65,7 @@ def define_op(
     ...     parameters={"slope": 0.01},
     ...     body="float v = x_load(i); y_store(i, v > 0.0 ? v : slope * v);",
     ...     reference=lambda x, slope: np.where(x > 0, x, slope * x),
+    ...     gradient=lambda grad, y, x, slope: ops.where(x > 0, grad, slope * grad),
     ... )
     """
     _check_names("define_op", "the op's name", [name])
@@ -72,6 +78,7 @@ def define_op(
         ("reference", reference, Callable, "a function"),
         ("shape", shape, Callable | None, "a function"),
         ("invocations", invocations, Callable | None, "a function"),
+        ("gradient", gradient, Callable | None, "a function"),
     ):
         if not isinstance(value, kinds):  # type: ignore[arg-type]
             raise DTypeError(f"{name}: {key} must be {wanted}, not {value!r}")
@@ -101,7 +108,8 @@ def define_op(
         for key, value in parameters.items()
         if not isinstance(value, type)
     }
-    return _function(definition, defaults)
+    rule = None if gradient is None else rule_of(name, gradient, inputs, list(types))
+    return _function(definition, defaults, rule)
 
 
 @dataclass(frozen=True)
@@ -226,7 +234,9 @@ class _Definition:
         return Expected(value, self.tolerance * (sizes + typical))
 
 
-def _function(definition: _Definition, defaults: Mapping[str, float]) -> Callable[..., Any]:
+def _function(
+    definition: _Definition, defaults: Mapping[str, float], rule: Rule | None
+) -> Callable[..., Any]:
     name, tolerance = definition.name, definition.tolerance
     bound = "its own" if callable(tolerance) else f"{tolerance:g} of the result plus a typical one"
     parameter = inspect.Parameter
@@ -247,6 +257,8 @@ def _function(definition: _Definition, defaults: Mapping[str, float]) -> Callabl
     contract = Contract(name, definition.infer, definition.expect, bound)
     op = register(contract, definition.lower, fault=lambda *_: LimitError(cut_short))
     _custom.add(name)
+    if rule is not None:
+        RULES[op] = rule
 
     def function(*matrices: Matrix, **keywords: Any) -> Any:
         try:

@@ -1,5 +1,6 @@
 """Elementwise functions of several operands: matrices, arrays or numbers, which broadcast."""
 
+import math
 from typing import Any
 
 from lapilli.engine.dtypes import BOOL, FLOATS
@@ -124,9 +125,16 @@ def clip(x: Matrix, a_min: Operand | None = None, a_max: Operand | None = None) 
     >>> ops.clip(x, 0, 6)
     """
     arguments.matrix(x, "clip")
-    if a_min is None:
-        return x.astype(x.dtype) if a_max is None else minimum(x, a_max)
-    return maximum(x, a_min) if a_max is None else elementwise("clip", x, a_min, a_max)
+    if a_min is None and a_max is None:
+        return x.astype(x.dtype)
+    # Floats stay with this op, whose gradient at a limit is whole. That of `maximum` is half.
+    if not any(isinstance(o, Matrix) and o.dtype in FLOATS for o in (x, a_min, a_max)):
+        if a_max is None and a_min is not None:
+            return maximum(x, a_min)
+        if a_min is None and a_max is not None:
+            return minimum(x, a_max)
+    low, high = -math.inf if a_min is None else a_min, math.inf if a_max is None else a_max
+    return elementwise("clip", x, low, high)
 
 
 def _logical(name: str, *operands: Any) -> Matrix:

@@ -32,10 +32,11 @@ def _gelu_tanh(grad: Matrix, x: Matrix) -> Matrix:
     """The function is x * sigmoid(x * (linear + cubic * x^2))."""
     linear = math.sqrt(8 / math.pi)
     cubic = 0.044715 * linear
-    near = ops.clip(x, -16, 16)  # the gate is 0 or 1 by then, and a larger square could overflow
-    square = near * near
-    gate = ops.sigmoid(x * (linear + cubic * square))
-    return grad * (gate + gate * (1 - gate) * x * (linear + 3 * cubic * square))
+    gate = ops.sigmoid(x * (linear + cubic * (x * x)))
+    rest = (1 - gate) * x
+    # The gate is 0 or 1 before its argument's slope reaches the limit, which keeps out 0 * inf.
+    slope = ops.minimum(linear + 3 * cubic * (x * x), 64)
+    return grad * (gate * (1 + rest * slope))
 
 
 # Each takes the result's gradient and the function's argument.
@@ -226,7 +227,7 @@ def _clip(call: Backward, **scalars: Any) -> Gradients:
     return _needed(
         call,
         lambda: ops.where((x >= low) & (x <= high), call.grad, 0),
-        lambda: ops.where((x < low) & (low <= high), call.grad, 0),
+        lambda: ops.where((x < low) & (low < high), call.grad, 0),
         lambda: ops.where((x > high) | (high < low), call.grad, 0),
     )
 

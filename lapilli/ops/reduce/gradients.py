@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from lapilli import ops
 from lapilli.engine.matrix import Matrix
@@ -122,5 +121,6 @@ def _class_losses(call: Backward, *, axis: int, ignore_index: int) -> Gradients:
 
 
 @gradient("cumsum")
-def _cumsum(call: Backward, *, axis: int, **attributes: Any) -> Gradients:
-    return (ops.flip(ops.cumsum(ops.flip(call.grad, axis), axis, **attributes), axis),)
+def _cumsum(call: Backward, *, axis: int, exclusive: bool) -> Gradients:
+    backwards = ops.cumsum(ops.flip(call.grad, axis), axis, exclusive=exclusive)
+    return (ops.flip(backwards, axis),)

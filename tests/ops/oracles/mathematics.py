@@ -12,6 +12,10 @@ def _binary(function):
     return lambda a, b: function(a, torch.as_tensor(b, dtype=a.dtype))
 
 
+def _clip(x, *limits):
+    return x.clamp(*(end if end is None else torch.as_tensor(end, dtype=x.dtype) for end in limits))
+
+
 def _cumsum(x, axis, exclusive=False):
     return x.cumsum(axis) - x if exclusive else x.cumsum(axis)
 
@@ -22,7 +26,7 @@ ORACLES = {
     "sign": lambda x: torch.where(x.isnan(), x, x.sign()),  # ONNX keeps NaN, and PyTorch does not
     "quotient": lambda a, b: torch.div(a, b, rounding_mode="trunc"),
     "softplus": lambda x: functional.softplus(x, threshold=700),
-    "clip": lambda x, *limits: x.clamp(*(torch.as_tensor(end, dtype=x.dtype) for end in limits)),
+    "clip": _clip,
     "leaky_relu": functional.leaky_relu,
     "cumsum": _cumsum,
 }

@@ -6,6 +6,13 @@ def _reduction(function):
     return lambda x, axis=None, keepdims=False: function(x, axis, keepdims)
 
 
+def _prod(x, axis, keepdims=False):
+    """PyTorch's takes one axis at a time."""
+    for each in sorted([axis] if isinstance(axis, int) else axis, reverse=True):
+        x = x.prod(each, keepdims)
+    return x
+
+
 def _spread(function):
     return lambda x, axis=None, keepdims=False, ddof=0: function(
         x, axis, correction=ddof, keepdim=keepdims
@@ -26,8 +33,9 @@ ORACLES = {
     "min": _reduction(torch.amin),
     **{
         name: _reduction(getattr(torch, name))
-        for name in ("sum", "mean", "prod", "argmax", "argmin", "any", "all")
+        for name in ("sum", "mean", "argmax", "argmin", "any", "all")
     },
+    "prod": _prod,
 }
 
 
