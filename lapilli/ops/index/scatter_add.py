@@ -182,6 +182,12 @@ def _reference_bincount(x: Array, weights: Array | None, *, length: int) -> Expe
     return _reference(bins, x, np.ones_like(x) if weights is None else weights, axis=0, wrap=False)
 
 
+def _sample_indices(indices: Spec, entries: int) -> Array:
+    """Draw indices that make both long runs and short ones."""
+    draws = np.random.default_rng(0).random(indices.shape)
+    return np.asarray(draws**4 * entries).astype(INT32)
+
+
 class _Grids(NamedTuple):
     """The operands as `[lines, positions, width]`. An absent x is zeros, and values ones."""
 
@@ -326,7 +332,13 @@ def _add_sorted(b: Builder, grids: _Grids, wrap: bool) -> None:
 
 
 _BOUND = "(min(n, 1024) + 2) * 2^-24 times the sum of the magnitudes, for n values at an index"
-SCATTER_ADD = register(Contract("scatter_add", _infer, _reference, _BOUND), _lower)
+SCATTER_ADD = register(
+    Contract("scatter_add", _infer, _reference, _BOUND),
+    _lower,
+    sample=lambda x, indices, values, axis, wrap: {1: _sample_indices(indices, x.shape[axis])},
+)
 BINCOUNT = register(
-    Contract("bincount", _infer_bincount, _reference_bincount, _BOUND), _lower_bincount
+    Contract("bincount", _infer_bincount, _reference_bincount, _BOUND),
+    _lower_bincount,
+    sample=lambda x, weights, length: {0: _sample_indices(x, length)},
 )
