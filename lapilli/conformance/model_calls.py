@@ -4,6 +4,7 @@ Their inputs have only shapes. To run one, cut it down with `probes.probe_for`.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from lapilli.engine.call import apply
@@ -12,6 +13,7 @@ from lapilli.ops.attention.cache_write import cache_write
 from lapilli.ops.attention.paged import paged_attention
 from lapilli.ops.attention.pages import row_length
 from lapilli.ops.case import Case, Input
+from lapilli.ops.conv.backward import conv2d_weight_backward
 from lapilli.ops.experts import cases as experts
 from lapilli.ops.fused.linears import FUSED_LINEARS
 from lapilli.ops.fused.projections import FUSED_PROJECTIONS
@@ -73,6 +75,14 @@ def _of_type(dtype: str) -> Iterator[Case]:
     yield Case("conv2d", new(32, 3, 224, 224), new(64, 3, 7, 7), stride=2, padding=3)
     yield Case("conv2d", new(8, 96, 56, 56), new(96, 1, 7, 7), padding=3, groups=96)
     yield Case("conv2d", new(8, 256, 56, 56), new(64, 256, 1, 1))
+    weight = partial(Case, "conv2d_weight_backward", call=conv2d_weight_backward)
+    x = new(32, 128, 28, 28)
+    yield weight(x, x, (3, 3), padding=(1,) * 4)
+    yield weight(x, x, (7, 7), padding=(3,) * 4, groups=128)
+    yield weight(
+        new(32, 3, 224, 224), new(32, 64, 112, 112), (7, 7), stride=(2, 2), padding=(3,) * 4
+    )
+    yield Case("conv_transpose2d", x, new(128, 64, 3, 3), stride=2, padding=1, output_padding=1)
     yield Case("attention", *[new(8, 12, 128, 64)] * 3, Input((8, 1, 1, 128), "bool"))
     yield Case("attention", new(1, 32, 1, 128), *[new(1, 4, 4096, 128)] * 2)
     for queries, width in [(1024, 32), (1024, 64), (1024, 128), (1024, 256), (1, 64)]:

@@ -1,3 +1,4 @@
+import functools
 import math
 
 import torch
@@ -79,4 +80,53 @@ ORACLES = {
     "rms_norm_backward": _rms_backward,
     "group_norm_backward": _group_backward,
     "instance_norm_backward": _instance_backward,
+}
+
+
+# Autograd does not follow the statistics that ATen's ops take and give, so these spell them out.
+
+
+def _with_stats(name):
+    def oracle(x, *arguments, eps=1e-5, **axes):
+        y, mean, _ = _FORWARD[name](x, *arguments, eps=eps, **axes)
+        variance, mean = torch.var_mean(x.reshape(*mean.shape, _width(x, mean)), -1, correction=0)
+        return y, mean, (variance + eps).rsqrt()
+
+    return oracle
+
+
+def _width(x, statistic):
+    return x.numel() // statistic.numel() if statistic.numel() else 1
+
+
+def _batch(x, mean, variance, weight=None, bias=None, *, eps=1e-5):
+    y = (x.movedim(1, -1) - mean) / (variance + eps).sqrt() * (1 if weight is None else weight)
+    return (y if bias is None else y + bias).movedim(-1, 1)
+
+
+def _by_nudging(x, weight, grad, mean, rstd, *, output_mask=None, begin_axis=None):
+    """Differentiate by a nudge of x, which moves the given statistics as it would x's own."""
+    shape = (x.shape[1], *[1] * (x.ndim - 2)) if begin_axis is None else x.shape[begin_axis:]
+    nudges = [x.new_zeros(size, requires_grad=True) for size in (x.shape, shape, shape)]
+    rows, nudge = (each.reshape(*rstd.shape, _width(x, rstd)) for each in (x, nudges[0]))
+    if mean is not None:
+        rows, centred_nudge = rows - mean[..., None], nudge - nudge.mean(-1, keepdim=True)
+    moved = rows + (nudge if mean is None else centred_nudge)
+    normal = moved * (rstd - rstd**3 * (rows * nudge).mean(-1))[..., None]
+    scale = nudges[1] + (1 if weight is None else weight.reshape(shape))
+    y = normal.reshape(x.shape) * scale + nudges[2]
+    dx, *others = torch.autograd.grad(y, nudges, grad, create_graph=True)
+    others = [each.flatten() if begin_axis is None else each for each in others]
+    return _masked([dx, *others][: 2 if mean is None else 3], weight, output_mask)
+
+
+DIFFERENTIABLE = {
+    **{f"{name}_with_stats": _with_stats(name) for name in _FORWARD if name != "rms_norm"},
+    "batch_norm": _batch,
+    "layer_norm_backward": functools.partial(_by_nudging, begin_axis=-1),
+    "rms_norm_backward": lambda x, weight, grad, rstd, begin_axis=-1, **keywords: _by_nudging(
+        x, weight, grad, None, rstd, begin_axis=begin_axis, **keywords
+    ),
+    "group_norm_backward": lambda x, _, *rest, **keywords: _by_nudging(x, *rest, **keywords),
+    "instance_norm_backward": _by_nudging,
 }

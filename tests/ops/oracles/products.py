@@ -11,8 +11,10 @@ def _linear(x, weight, bias=None, activation=None, round_inputs=False):
 
 
 def _linear_backward(x, weight, grad, output_mask=(True, True, True)):
+    create_graph = x.requires_grad
     leaves = [t.requires_grad_() for t in (x, weight, torch.zeros_like(weight[:, 0]))]
-    gradients = torch.autograd.grad(functional.linear(*leaves), leaves, grad)
+    y = functional.linear(*leaves)
+    gradients = torch.autograd.grad(y, leaves, grad, create_graph=create_graph)
     return [g if wanted else None for g, wanted in zip(gradients, output_mask, strict=True)]
 
 
