@@ -26,7 +26,12 @@ BARRIER = re.compile(r"\b(barrier|controlBarrier|subgroup_barrier)\([^)]*\)(?! \
 LINE_DIRECTIVE = re.compile(r'#line (\d+) "(.+)"')
 OP_CONTROL_BARRIER = (4 << 16) | 224  # the instruction's length and opcode
 # These include teams.glsl, and call none of its reductions.
-WITHOUT_BARRIERS = ("index/gather.comp", "index/move.comp", "norm/batch_norm.comp")
+WITHOUT_BARRIERS = (
+    "index/gather.comp",
+    "index/move.comp",
+    "norm/batch_norm.comp",
+    "pool/backward.comp",
+)
 
 
 def matrix_products(x):
