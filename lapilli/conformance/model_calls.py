@@ -18,7 +18,7 @@ from lapilli.ops.experts import cases as experts
 from lapilli.ops.fused.linears import FUSED_LINEARS
 from lapilli.ops.fused.projections import FUSED_PROJECTIONS
 from lapilli.ops.linear.gemm import VECTOR_ROWS
-from lapilli.ops.quantized.cases import linear
+from lapilli.ops.quantized.cases import backward, linear
 from lapilli.ops.quantized.formats import FORMATS
 from lapilli.ops.recurrent import cases as recurrent
 
@@ -144,11 +144,27 @@ def _experts(tokens: int) -> Iterator[Case]:
     yield from expert_calls("", tokens, 32, 1024, 512)
 
 
+def quantized_backward(name: str, m: int, out: int, width: int) -> Case:
+    return backward(name, Input((m, out)), _words(name, out, width), width, round_inputs=True)
+
+
+def _backward_of_blocks() -> Iterator[Case]:
+    """These are the kernels of a training step at 512 tokens, with the models' sizes above."""
+    yield from (quantized_backward(name, 512, 4096, 4096) for name in FORMATS)
+    yield quantized_backward("q6_k", 128, 128_256, 4096)  # a chunk of Llama 3's logits
+    chosen, grad = experts.indices(512, 8, 128), Input((512, 8, 768))
+    yield experts.input_gradient("q4_k", 128, 2048, grad, _words("q4_k", 128 * 768, 2048), chosen)
+    grad, x = Input((512, 8, 512)), Input((512, 1024))
+    yield experts.weight_gradient(32, grad, x, experts.indices(512, 8, 32))
+    yield recurrent.scan(32, 8, 64, 128, 128)
+
+
 MODEL_CALLS = [
     *_experts(1),
     *_experts(512),
     *_recurrent(1),
     *_recurrent(512),
+    *_backward_of_blocks(),
     *(case for heads in [(8, 64), (8, 128), (4, 128), (16, 256)] for case in _paged(*heads)),
     *_paged(4, 64, sinks=Input((32,))),  # gpt-oss
     *_paged(4, 512),  # Gemma 4's global layers

@@ -65,21 +65,18 @@ def _dense_down(tokens: int, k: int, n: int, dtype: str, **keywords: Any) -> Cas
     return Case("expert_linear", *inputs, **others, **keywords)
 
 
-def input_gradient(
-    format: str, grad: Input, width: int, experts: int, top_k: int, **keywords: Any
-) -> Case:
+def input_gradient(format: str, experts: int, width: int, *inputs: Input) -> Case:
+    """Return a case of `expert_input_gradient`, whose inputs are grad, words and indices."""
+
     def call(format: str, grad: Matrix, weight: Matrix, chosen: Matrix, width: int) -> Matrix:
         stack = weight.reshape(experts, -1, weight.shape[1])
         return expert_input_gradient(grad, stack, chosen, format, width, round_inputs=True)
 
-    weight = words(format, experts * grad.shape[-1], width)
-    inputs = grad, weight, indices(grad.shape[0], top_k, experts)
-    return Case("expert_input_gradient", format, *inputs, width, call=call, **keywords)
+    return Case("expert_input_gradient", format, *inputs, width, call=call)
 
 
-def _weight_gradient(grad: Input, x: Input, experts: int, view: str = "") -> Case:
-    inputs = grad, x, indices(x.shape[0], 2, experts, view)
-    return Case("expert_weight_gradient", *inputs, experts, call=expert_weight_gradient)
+def weight_gradient(experts: int, grad: Input, x: Input, chosen: Input) -> Case:
+    return Case("expert_weight_gradient", grad, x, chosen, experts, call=expert_weight_gradient)
 
 
 _ODD_LOGITS = [
@@ -125,10 +122,12 @@ CASES = [
     _down("q6_k", 50, n=36, round_inputs=True),
     _gate_up("q4_k", "q5_k", 40, n=70, round_inputs=True),
     _gate_up("q8_0", "q8_0", 11, 96),
-    input_gradient("q4_k", tiny(30, 37), 256, 3, 2),
-    input_gradient("mxfp4", tiny(2, 2, 64), 96, 5, 2),
-    _weight_gradient(Input((35, 2, 132)), Input((35, 68)), 3),
-    _weight_gradient(Input((3, 5), _HALF, "transposed"), Input((3, 2, 7), _BRAIN), 9, "sliced"),
+    input_gradient("q4_k", 3, 256, tiny(30, 37), words("q4_k", 3 * 37, 256), indices(30, 2, 3)),
+    input_gradient("mxfp4", 5, 96, tiny(2, 2, 64), words("mxfp4", 5 * 64, 96), indices(2, 2, 5)),
+    weight_gradient(3, Input((35, 2, 132)), Input((35, 68)), indices(35, 2, 3)),
+    weight_gradient(
+        9, Input((3, 5), _HALF, "transposed"), Input((3, 2, 7), _BRAIN), indices(3, 2, 9, "sliced")
+    ),
     # Only a long prompt gets these tiles by default. Here each expert fills one and starts another.
     *(
         _down("q4_0", tokens, 64, 20, round_inputs=True, choices={"grouped": tile})

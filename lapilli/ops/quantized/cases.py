@@ -35,12 +35,15 @@ def _product(format: str, m: int, k: int, n: int, x: str = "float32", **keywords
     return linear(format, Input((m, k), x), words(format, n, k), Input((n,)), **keywords)
 
 
-def backward(format: str, grad: Input, width: int, **keywords: Any) -> Case:
+def backward(format: str, grad: Input, weight: Input, width: int, **keywords: Any) -> Case:
     def call(format: str, grad: Matrix, weight: Matrix, width: int, **given: Any) -> Matrix:
         return quantized_linear_backward(grad, QuantizedMatrix(weight, format, width), **given)
 
-    weight = words(format, grad.shape[-1], width)
     return Case("quantized_linear_backward", format, grad, weight, width, call=call, **keywords)
+
+
+def _backward(format: str, grad: Input, width: int, **keywords: Any) -> Case:
+    return backward(format, grad, words(format, grad.shape[-1], width), width, **keywords)
 
 
 def tiny(*shape: int) -> Input:
@@ -90,11 +93,11 @@ CASES = [
     linear("q6_k", Input((1, 512)), SUBNORMAL_Q6_K),
     linear("q6_k", Input((1, 512)), SUBNORMAL_Q6_K, round_inputs=True),
     linear("q6_k", Input((19, 512)), SUBNORMAL_Q6_K, round_inputs=True),
-    backward("q4_k", tiny(2, 9, 37), 512, round_inputs=True),
-    backward("q8_0", Input((3, 70), "float16", "transposed"), 96),
-    backward("iq2_s", tiny(2, 5), 256, round_inputs=True),
+    _backward("q4_k", tiny(2, 9, 37), 512, round_inputs=True),
+    _backward("q8_0", Input((3, 70), "float16", "transposed"), 96),
+    _backward("iq2_s", tiny(2, 5), 256, round_inputs=True),
     *(
-        backward(name, tiny(131, 64), width, round_inputs=True, choices={"transposed": tile})
+        _backward(name, tiny(131, 64), width, round_inputs=True, choices={"transposed": tile})
         for name, width, tile in (
             ("q5_0", 160, "cooperative-128x128"),
             ("q4_1", 96, "cooperative-128x64"),

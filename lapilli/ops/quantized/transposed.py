@@ -19,6 +19,7 @@ from lapilli.ops.linear import cooperative
 from lapilli.ops.linear.epilogue import Epilogue
 from lapilli.ops.linear.tiling import Product, Tiling, dispatch_tiles
 from lapilli.ops.overrides import Overridable
+from lapilli.ops.quantized.code_books import shared_bytes
 from lapilli.ops.quantized.gemm import dequantizing_tilings, for_formats
 
 SCALE_ROWS = Kernel("quantized/scale_rows")
@@ -54,6 +55,9 @@ def with_scaled_left(b: Builder, product: Product) -> Product:
 def candidates(b: Builder, product: Product, format: str) -> list[Tiling]:
     """Return the tilings for a product that `with_scaled_left` gave, the default first."""
     on_matrices, plain = dequantizing_tilings(b, product, format)
+    if cooperative.has_few_registers(b.target):  # where the largest tiles would spill
+        on_matrices = [tiling for tiling in on_matrices if tiling.columns < 128]
+        plain = [tiling for tiling in plain if tiling.rows < 128 or not shared_bytes(format)]
     if on_matrices and product.epilogue.scale:
         tilings = [replace(t, convert_left=_with_padding, run=_on_matrices) for t in on_matrices]
     else:

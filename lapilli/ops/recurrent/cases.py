@@ -63,7 +63,7 @@ def delta_rule(
     )
 
 
-def _scan(batch: int, chunks: int, size: int, key_dim: int, value_dim: int, view: str = "") -> Case:
+def scan(batch: int, chunks: int, size: int, key_dim: int, value_dim: int, view: str = "") -> Case:
     longest = key_dim**-0.5  # no key is longer than 1
     return Case(
         "delta_scan",
@@ -88,6 +88,6 @@ CASES = [
     delta_rule([(0, 3, 18), (0, 1, 0), (7, 9, 99)], 20, (2, 6), (12, 7), view="sliced"),
     delta_rule([(4, 2, 5)], 6, (2, 2), (256, 3), dtype="bfloat16", view="offset"),
     delta_rule([(4, 2, 9)], 9, (1, 3), (40, 9), dtype="float16", gate_size=120),
-    _scan(1, 2, 4, 128, 18),
-    _scan(2, 3, 3, 12, 5, "sliced"),
+    scan(1, 2, 4, 128, 18),
+    scan(2, 3, 3, 12, 5, "sliced"),
 ]

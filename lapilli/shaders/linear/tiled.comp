@@ -80,12 +80,16 @@ void main() {
         [[dont_unroll]] for (uint d = 0; d < K_VEC4S; d++) {
             vec4 rows[ROWS];
             UNROLL for (uint i = 0; i < ROWS; i++) rows[i] = a_tile[d * A_PITCH + i * THREADS_M + thread_m];
+            mat4 fragments;
             UNROLL for (uint j = 0; j < 4u * COLUMN_VEC4S; j++) {
-                vec4 column = b_tile[d * B_PITCH + j % 4u * STRIP + j / 4u * THREADS_N + thread_n];
+                uint start = d * B_PITCH + j / 4u * THREADS_N + thread_n;
+                if (B_TRANSPOSED && j % 4u == 0u) {
+                    fragments = transpose(mat4(b_tile[start], b_tile[start + STRIP], b_tile[start + 2u * STRIP], b_tile[start + 3u * STRIP]));
+                }
+                vec4 column = B_TRANSPOSED ? fragments[j % 4u] : b_tile[start + j % 4u * STRIP];
                 UNROLL for (uint i = 0; i < ROWS; i++) {
                     uint s = i * COLUMN_VEC4S + j / 4u;
-                    if (B_TRANSPOSED) sums[s] = fma(vec4(rows[i][j % 4u]), column, sums[s]);
-                    else sums[s][j % 4u] = add_dot(sums[s][j % 4u], rows[i], column);
+                    sums[s][j % 4u] = add_dot(sums[s][j % 4u], rows[i], column);
                 }
             }
         }
