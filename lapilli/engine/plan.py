@@ -24,7 +24,7 @@ from lapilli.engine.call import (
 from lapilli.engine.contract import arithmetic_text
 from lapilli.engine.core import Core
 from lapilli.engine.dtypes import FLOAT32, FLOATS, INT32, DType
-from lapilli.engine.layout import Layout, Spec
+from lapilli.engine.layout import Layout, Shape, Spec
 from lapilli.engine.lowering.lower import alternatives, lower
 from lapilli.engine.lowering.recipe import Recipe
 from lapilli.engine.lowering.target import Target
@@ -49,10 +49,7 @@ class Plan:
         self._request = request
         self._engine, self._name = request.engine, request.op.contract.name
         self._specs = [matrix.layout.spec for matrix in given]
-        places = {id(matrix): place for place, matrix in enumerate(given)}
-        if any(matrix is not None and id(matrix) not in places for matrix in request.inputs):
-            raise DTypeError(f"plan: {self._name} needs a Spec in the place of each Matrix")
-        self._places = [places.get(id(matrix)) for matrix in request.inputs]
+        self._places = [None if x is None else _place(self._name, x, given) for x in request.inputs]
         self._core: Core = self._engine.core
         planner, runtime = self._core.planner, self._core.runtime
         target = planner.target
@@ -111,7 +108,10 @@ class Plan:
             self._check(matrix, spec, f"input {index}")
             for index, (matrix, spec) in enumerate(zip(given, self._specs, strict=True))
         ]
-        inputs = tuple(None if place is None else checked[place] for place in self._places)
+        inputs = tuple(
+            None if place is None or planned is None else _shaped(checked[place], planned.shape)
+            for place, planned in zip(self._places, self._request.inputs, strict=True)
+        )
         outputs = self._check_outputs(out)
         workspace = self._check_workspace(workspace)
         self._check_overlaps(checked, outputs, workspace)
@@ -215,6 +215,23 @@ class Plan:
             others[name] = matrix
 
 
+def _place(name: str, operand: Matrix, given: Sequence[Matrix]) -> int:
+    """Return which of the given tracers an op's operand is. Its function may have reshaped it."""
+    for place, matrix in enumerate(given):
+        if operand.storage is matrix.storage:
+            if operand.size != matrix.size or not operand.layout.is_contiguous:
+                raise ArgumentError(
+                    f"plan: {name} gets a part of input {place}, or its elements in another "
+                    "order, which a plan cannot run; use lapilli.capture"
+                )
+            return place
+    raise DTypeError(f"plan: {name} needs a Spec in the place of each Matrix")
+
+
+def _shaped(matrix: Matrix, shape: Shape) -> Matrix:
+    return matrix if matrix.shape == shape else matrix.reshape(shape)
+
+
 def _dense(spec: Spec | None) -> Layout | None:
     return None if spec is None else Layout.dense(spec.shape, spec.dtype)
 
@@ -251,15 +268,25 @@ def make_plan(
         given.append(tracer(engine, Layout.dense(value.shape, value.dtype)))
         return given[-1]
 
-    requests = requests_of(
-        lambda: op(
-            *map(with_tracers, arguments), **{k: with_tracers(v) for k, v in keywords.items()}
-        )
-    )
+    results: list[Any] = []
+
+    def call() -> None:
+        tracers = list(map(with_tracers, arguments))
+        result = op(*tracers, **{k: with_tracers(v) for k, v in keywords.items()})
+        results.extend(result if isinstance(result, tuple | list) else [result])
+
+    requests = requests_of(call)
     if len(requests) != 1 or requests[0].out is not None:
         raise ArgumentError(
             f"plan: {op!r} is not a single op (it records {len(requests)}); use lapilli.capture"
         )
     with engine.core.lock:
         engine.core.runtime.check_usable("plan")
-        return Plan(requests[0], given, prefer)
+        plan = Plan(requests[0], given, prefer)
+    outputs = list(map(_dense, plan.outputs))
+    if any(isinstance(y, Matrix) and y.layout not in outputs for y in results):
+        raise ArgumentError(
+            f"plan: {op!r} runs {requests[0].op.contract.name} and returns a view of its result, "
+            "which a plan cannot give; use lapilli.capture"
+        )
+    return plan

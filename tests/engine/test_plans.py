@@ -14,13 +14,8 @@ OPTIONAL = {"SUBGROUP_ARITHMETIC", "SUBGROUP_SHUFFLE", "STORAGE16", "WIDE_ACCESS
 LONG = 300_000  # every device splits a sum of this length, and so needs a workspace
 
 
-# A plan's outputs are its own, so an op that updates a matrix has none. With `num_experts`, an op
-# first reshapes its weights, and a plan takes no view.
-PLANNED = [
-    case
-    for case in all_cases()
-    if not runner.request_of(None, case).op.updates and "num_experts" not in case.keywords
-]
+# A plan's outputs are its own, so an op that updates a matrix has none.
+PLANNED = [case for case in all_cases() if not runner.request_of(None, case).op.updates]
 
 
 def planned(engine, case, **options):
@@ -169,6 +164,9 @@ def test_bad_requests_for_a_plan_are_refused(one_engine):
         ("relu", [Spec(1)], {}, lp.DTypeError, "expected an op"),
         (ops.relu, [one_engine.empty(1)], {}, lp.DTypeError, "expected a Spec"),
         (lambda x: x + 1 + 1, [Spec(1)], {}, lp.ArgumentError, "not a single op"),
+        (lambda x: ops.relu(x.T), [Spec((2, 2))], {}, lp.ArgumentError, "a part .* another order"),
+        (lambda x: ops.relu(x[1:]), [Spec(2)], {}, lp.ArgumentError, "a part .* another order"),
+        (lambda x: ops.relu(x[None])[0], [Spec(2)], {}, lp.ArgumentError, "a view of its result"),
         (ops.linear, [Spec((2, 3)), Spec((4, 5))], {}, lp.ShapeError, "linear: "),
     ]:
         with pytest.raises(error, match=message):
