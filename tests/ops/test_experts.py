@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
+import torch
 
 import lapilli as lp
 from lapilli import Spec, ops
@@ -14,8 +16,10 @@ from lapilli.engine.bindings.emulated import cards
 from lapilli.engine.bindings.emulated.binding import emulator_of
 from lapilli.engine.bindings.emulated.traffic import SECTOR
 from lapilli.ops.experts import lowering
+from lapilli.ops.experts.backward import expert_weight_gradient
 from tests.engine.profiles import CARD
 from tests.ops.lowerings import recipes_for
+from tests.ops.oracles import experts as oracles
 
 EXPERTS, OUT, IN = 6, 12, 64
 WEIGHT = np.random.default_rng(0).standard_normal((EXPERTS, OUT, IN), np.float32)
@@ -173,3 +177,67 @@ X, STACK, INDICES = Spec((3, 8)), Spec((4, 5, 8)), Spec((3, 2), "int32")
 def test_bad_arguments_are_named(one_engine, op, arguments, options, message):
     with pytest.raises(lp.LapilliError, match=f"{op.__name__}: .*{message}"):
         one_engine.plan(op, *arguments, **options)
+
+
+@pytest.mark.thorough
+def test_one_captured_gradient_serves_every_routing(emulated):
+    engine = emulated("amd-rdna3")
+    quantized = lp.quantize(WEIGHT.reshape(-1, IN), "q8_0", engine=engine)
+    values, recordings = quantized.dequantize().numpy().reshape(WEIGHT.shape), []
+
+    @lp.capture
+    @partial(lp.grad, argnums=(0, 1))
+    def gradients(x, weight):
+        recordings.append(x)
+        scores, indices = ops.route(x[:, :EXPERTS], 2)
+        first = ops.expert_linear(x, quantized, indices, scores=scores, num_experts=EXPERTS)
+        return (first * ops.expert_linear(x, weight, indices, scores=scores)).sum()
+
+    for x in inputs(6)[0].reshape(2, 3, IN):
+        rows, weight = (torch.tensor(array).double().requires_grad_() for array in (x, WEIGHT))
+        scores, indices = oracles.route(rows[:, :EXPERTS], 2)
+        first = oracles.linear(rows, torch.tensor(values).double(), indices, scores=scores)
+        (first * oracles.linear(rows, weight, indices, scores=scores)).sum().backward()
+        dx, dweight = gradients(engine.matrix(x), engine.matrix(WEIGHT))
+        np.testing.assert_allclose(dx.numpy(), rows.grad, atol=1e-3)
+        np.testing.assert_allclose(dweight.numpy(), weight.grad, atol=1e-4)
+    assert len(recordings) == 1
+
+
+def weight_gradient(engine, x, indices):
+    """Return the gradient for a result's gradient that is the start of x, and the exact one."""
+    exact = np.zeros(WEIGHT.shape)
+    np.add.at(exact, indices % EXPERTS, (x[:, :OUT, None] * x[:, None].astype(float))[:, None])
+    rows = engine.matrix(x)
+    dweight = expert_weight_gradient(rows[:, :OUT], rows, engine.matrix(indices), EXPERTS)
+    return dweight.numpy(), exact
+
+
+def test_a_weights_gradient_sums_more_pairs_than_one_dispatch_takes(one_engine):
+    x, indices = inputs(4200)
+    indices[:, 0] = indices[:4100, 1] = 3  # one expert has all the pairs of the first dispatch
+    np.testing.assert_allclose(*weight_gradient(one_engine, x, indices), rtol=1e-4, atol=0.01)
+
+
+def test_a_weights_gradient_that_no_binding_can_reach_is_taken_in_ranges():
+    card = CARD["amd-rdna3"]
+    card = replace(card, limits=replace(card.limits, storage_range=WEIGHT.nbytes // 2 - 1024))
+    with lp.Engine(cards.emulate(card)) as engine:
+        np.testing.assert_allclose(*weight_gradient(engine, *inputs(12)), atol=1e-5)
+
+
+def test_a_weights_gradient_reports_an_index_out_of_range(anywhere):
+    x, indices = inputs(3)
+    indices[1, 1] = -1
+    with pytest.raises(lp.OutOfRangeError, match=r"the index -1 .* 6 experts"):
+        weight_gradient(anywhere, x, indices)
+
+
+def test_a_plan_takes_stacks_of_two_axes(one_engine):
+    x, indices = inputs(3)
+    bias = np.arange(EXPERTS * OUT, dtype=np.float32)
+    arrays = x, WEIGHT.reshape(-1, IN), indices, bias
+    specs = (Spec(array.shape, array.dtype) for array in arrays)
+    plan = one_engine.plan(ops.expert_linear, *specs, num_experts=EXPERTS)
+    wanted = expected(x, indices) + bias.reshape(EXPERTS, OUT)[indices]
+    np.testing.assert_allclose(plan.run(*map(one_engine.matrix, arrays)).numpy(), wanted, atol=1e-4)

@@ -3,22 +3,25 @@
 import pytest
 
 from lapilli.conformance import runner
-from lapilli.conformance.model_calls import expert_calls, quantized
+from lapilli.conformance.model_calls import expert_calls, quantized, quantized_backward
 from lapilli.engine.bindings.emulated.binding import emulator_of
 from lapilli.ops.case import Case, Input
 from tests import glslang
 from tests.ops.lowerings import named_constants, recipes_for
 
+KEYS = ("gemm", "quantized", "transposed")  # of the choices of a tile
 AS_STORED = Case("linear", Input((128, 64), "float16"), Input((128, 64), "float16"))
 TRANSPOSED = Case("matmul", Input((128, 64), "float16", "transposed"), Input((64, 128), "float16"))
 Q4_0 = quantized("q4_0", 128, 64, 128)
+BACKWARD = quantized_backward("q4_0", 128, 64, 128)
 STAGED = [
     *(
         ("nvidia-ampere", case, f"cooperative-{tile}")
-        for case in (AS_STORED, TRANSPOSED, Q4_0)
+        for case in (AS_STORED, TRANSPOSED, Q4_0, BACKWARD)
         for tile in ("128x64", "32x32")
     ),
     ("nvidia-ampere", Q4_0, "cooperative-128x128-wide"),
+    ("nvidia-ampere", BACKWARD, "cooperative-128x128"),
     ("intel-arc-b", Q4_0, "cooperative-128x128"),
     *(("amd-rdna2", Q4_0, f"integer-{tile}") for tile in ("128x64", "64x64", "32x64", "16x64")),
     ("intel-arc-a", Q4_0, "integer-16x32"),
@@ -31,7 +34,7 @@ def test_a_product_has_no_bank_conflicts(emulated, card, case, tile):
         glslang.skip_if_any([tile])
     engine = emulated(card)
     runtime, request = engine.core.runtime, runner.request_of(engine, case)
-    recipe = next(runner.recipes(request, runtime.target, {"gemm": tile, "quantized": tile}))
+    recipe = next(runner.recipes(request, runtime.target, dict.fromkeys(KEYS, tile)))
     assert tile in recipe.choices.values()
     with emulator_of(runtime.binding).sampling_traffic() as samples:
         runner.attempt(request, recipe, runner.expectation(request))  # of two workgroups only

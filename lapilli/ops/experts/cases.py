@@ -72,7 +72,7 @@ def input_gradient(format: str, experts: int, width: int, *inputs: Input) -> Cas
         stack = weight.reshape(experts, -1, weight.shape[1])
         return expert_input_gradient(grad, stack, chosen, format, width, round_inputs=True)
 
-    return Case("expert_input_gradient", format, *inputs, width, call=call)
+    return Case("quantized_expert_input_gradient", format, *inputs, width, call=call)
 
 
 def weight_gradient(experts: int, grad: Input, x: Input, chosen: Input) -> Case:

@@ -57,7 +57,8 @@ def candidates(b: Builder, product: Product, format: str) -> list[Tiling]:
     on_matrices, plain = dequantizing_tilings(b, product, format)
     if cooperative.has_few_registers(b.target):  # where the largest tiles would spill
         on_matrices = [tiling for tiling in on_matrices if tiling.columns < 128]
-        plain = [tiling for tiling in plain if tiling.rows < 128 or not shared_bytes(format)]
+        if shared_bytes(format) or format == "q3_k":  # whose decoders need the most registers
+            plain = [tiling for tiling in plain if tiling.rows < 128]
     if on_matrices and product.epilogue.scale:
         tilings = [replace(t, convert_left=_with_padding, run=_on_matrices) for t in on_matrices]
     else:

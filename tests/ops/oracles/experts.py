@@ -62,7 +62,7 @@ def _weight_gradient(grad, x, indices, num_experts):
 
 
 ORACLES = {
-    "expert_input_gradient": _input_gradient,
+    "quantized_expert_input_gradient": _input_gradient,
     "expert_weight_gradient": _weight_gradient,
     "route": route,
     "expert_linear": linear,
