@@ -86,7 +86,7 @@ def _reference(
         met = padded[:, :, down * dilation[0] :: stride[0], across * dilation[1] :: stride[1]]
         pixels = met[:, :, :height, :width].swapaxes(0, 1).reshape(groups, channels, terms)
         sums = bounds.product(grads, pixels.swapaxes(1, 2), matrix_units)
-        both[..., down, across] = np.reshape(sums, (2, filters, channels))
+        both[..., down, across] = np.array(sums).reshape(2, filters, channels)
     return Expected(*both)
 
 

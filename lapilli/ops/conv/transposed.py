@@ -28,7 +28,7 @@ class _Phases(NamedTuple):
     """Neighbouring phases of one axis, which one convolution computes as so many filters."""
 
     first: int
-    count: int
+    phases: int
     outputs: int  # of each phase
     first_tap: int  # that the first phase meets; each further phase starts one tap later
     taps: int
@@ -102,7 +102,7 @@ def _lower_phases(
     across: _Phases,
 ) -> None:
     axes = (down, across)
-    target = _split(y, stride, *((axis.first, axis.outputs, axis.count) for axis in axes))
+    target = _split(y, stride, *((axis.first, axis.outputs, axis.phases) for axis in axes))
     bias = bias and bias.view(bias.size, 1, 1, 1, 1)
     if not (down.taps and across.taps):  # These outputs lie in the gaps between the windows.
         if bias:
@@ -110,7 +110,7 @@ def _lower_phases(
         else:
             strided.zero(b, target)
         return
-    taps = _split(filters, stride, *((axis.first_tap, axis.taps, axis.count) for axis in axes))
+    taps = _split(filters, stride, *((axis.first_tap, axis.taps, axis.phases) for axis in axes))
     flipped = taps.permute((0, 1, 4, 6, 2, 3, 5)).select(np.s_[..., ::-1, ::-1])
     weight = strided.reshaped(b, flipped, math.prod(flipped.shape[:4]), *flipped.shape[4:])
     sums = b.temporary((y.shape[0], weight.shape[0], down.outputs, across.outputs))
@@ -120,7 +120,7 @@ def _lower_phases(
     )
     padding = (down.before, across.before, *after)
     lower_sums(b, x, weight, sums, PLAIN, (1, 1), padding, (1, 1), filters.shape[0])
-    by_phase = sums.view(*y.shape[:2], down.count, across.count, *sums.shape[2:])
+    by_phase = sums.view(*y.shape[:2], down.phases, across.phases, *sums.shape[2:])
     interleaved = by_phase.permute((0, 1, 4, 2, 5, 3))
     if bias:
         strided.evaluate(b, _PLUS_BIAS, [interleaved, bias], target)

@@ -70,7 +70,7 @@ def _row_norm(norm: str, call: Backward, *, eps: float, **axes: int) -> Gradient
     x, weight = call.inputs[:2]
     statistics = call.outputs[1:]
     if not statistics:
-        _, *statistics = apply(NORMS[f"{norm}_with_stats"], call.inputs, {"eps": eps, **axes})
+        statistics = apply(NORMS[f"{norm}_with_stats"], call.inputs, {"eps": eps, **axes})[1:]
     gradients: list[Matrix | None] = [None]
     if call.grads[0] is not None:
         inputs, attributes = (x, weight, call.grad, *statistics), {"output_mask": call.needs}

@@ -151,7 +151,7 @@ def _reference_average(grad: Array, *, size: Shape, **geometry: Any) -> Expected
         places, inside = _coordinates(axis)
         counts = axis.taps_before(axis.counted[1]) - axis.taps_before(axis.counted[0])
         shares, total = both / np.maximum(counts, 1), np.zeros((*both.shape[:-1], axis.size))
-        np.add.at(total, (..., places[inside]), shares[..., inside.nonzero()[0]])
+        np.add.at(total.T, places[inside], shares.T[inside.nonzero()[0]])
         both = total.swapaxes(-1, -2)
     return _with_bound(both[0], both[1], down, across)
 

@@ -23,7 +23,8 @@ def _any_padding(kind: str, x: Input, window: tuple[int, int], **keywords: Any) 
 
 def _backward(op: str, *arguments: Any, window: tuple[int, int], **geometry: Any) -> Case:
     usual = {"stride": window, "padding": (0,) * 4, "dilation": (1, 1), "ceil_mode": False}
-    return Case(op, *arguments, call=getattr(backward, op), kernel_size=window, **usual | geometry)
+    keywords: dict[str, Any] = {"kernel_size": window, **usual, **geometry}
+    return Case(op, *arguments, call=getattr(backward, op), **keywords)
 
 
 _TIES = Input((1, 2, 40), values=[1, nan, nan, 1, *[-inf] * 4, *[0, 2] * 36])

@@ -125,6 +125,14 @@ def _panels(target: Target, product: Product) -> list[Tiling]:
 
 
 def _in_registers(b: Builder, tiling: Tiling, product: Product, push: Mapping[str, int]) -> None:
+    # Each column of tiles reads a transposed left operand again, an element at a time.
+    left, is_wide = product.left, product.n >= 4 * tiling.columns and product.terms >= _LARGE
+    if (
+        is_wide
+        and left.strides[-1] != 1
+        and strips.fits(b.target, (*left.shape[:3], product.k + 3))
+    ):
+        product = replace(product, left=_in_quads(b, left))
     across = product.right.move_last(-2)
     if product.image or not moves_in_quads(across):
         dispatch_tiles(b, tiling, product, push)
