@@ -25,7 +25,9 @@ def messages(
 def _piped(encoding: str | None) -> Iterator[str]:
     from lapilli.io.lines import read_lines
 
-    lines = read_lines(sys.stdin.buffer, "standard input", encoding, is_interactive=True)
+    lines = read_lines(
+        sys.stdin.buffer, "standard input", encoding, is_interactive=True, guesses_code_page=False
+    )
     return (line.text for line in lines)
 
 

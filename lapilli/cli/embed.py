@@ -30,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--format", choices=FORMATS, help="the input's; by default from its name, or else text")
     add("--column", metavar="NAME", help="the texts' column; by default text or sentence")
     add("--id-column", metavar="NAME", help="by default id, or else rows are numbered from 0")
-    add("--encoding", help="the input's, if it is not UTF-8, UTF-16 or UTF-32")
+    add("--encoding", help="the input's; by default it is detected")
     add("--ray", nargs="?", const="", metavar="ADDRESS", help="use that Ray cluster, or start one")
     add("--workers", type=int, metavar="N", help="with --ray; by default one for each GPU")
     add_engine_options(parser)

@@ -74,5 +74,7 @@ def _is_piped() -> bool:
 def _standard_input(encoding: str | None) -> str:
     from lapilli.io.lines import read_lines
 
-    lines = read_lines(sys.stdin.buffer, "standard input", encoding, keeps_ends=True)
+    lines = read_lines(
+        sys.stdin.buffer, "standard input", encoding, keeps_ends=True, guesses_code_page=False
+    )
     return "".join(line.text for line in lines)

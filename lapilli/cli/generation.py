@@ -49,7 +49,7 @@ def add_options(parser: argparse.ArgumentParser, max_tokens: int, sampling_help:
     add(
         "--max-tokens", type=int, default=max_tokens, metavar="N", help="of an answer (%(default)s)"
     )
-    add("--encoding", help="of piped input, if it is not UTF-8, UTF-16 or UTF-32")
+    add("--encoding", help="of piped input; by default it is detected")
     add("--stop", action="append", default=[], metavar="TEXT", help="end before this text")
     add("--schema", type=Path, metavar="FILE", help="a JSON schema that the answer must fit")
     about = "how much a model that reasons should do so"

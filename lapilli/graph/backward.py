@@ -56,7 +56,7 @@ class _Walk:
 
     def read(self, value: Value) -> Matrix | None:
         total = self._sums.get(contents(value))
-        return total and total.read(value.layout)
+        return None if total is None else total.read(value.layout)
 
     def visit(self, place: int) -> None:
         step = self._steps[place]

@@ -39,7 +39,7 @@ def operands_read(request: Request, needs: tuple[bool, ...]) -> list[int]:
 def _probe(request: Request, keywords: dict[str, Any], needs: tuple[bool, ...]) -> list[int]:
     views = layouts(request.inputs)
     specs = request.op.contract.outputs([view and view.spec for view in views], request.attributes)
-    results = [spec and Layout.dense(spec.shape, spec.dtype) for spec in specs]
+    results = [Layout.dense(spec.shape, spec.dtype) if spec else None for spec in specs]
     everything = list(range(len(views) + len(results)))
     if sum(view is not None for view in results) > 1:
         return everything  # what the rule reads may depend on which outputs have a gradient

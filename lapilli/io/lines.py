@@ -2,7 +2,8 @@
 
 import codecs
 import io
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple, cast
 
 from lapilli.base.errors import ArgumentError, FormatError, LimitError
@@ -13,17 +14,16 @@ with needs("models"):
     import chardet
 
 _BLOCK_BYTES = 2**16
-# The bytes of these say what they are. Those of a code page do not: several may give real words.
-_EVIDENT = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *("utf-32-le", "utf-32-be", "iso-2022-jp"),
-)
-# The code pages that programs save text in, of which an error suggests one.
-_CODE_PAGES = (
-    *("cp874", *(f"cp{page}" for page in range(1250, 1259))),
-    *("cp932", "euc-jp", "gb18030", "big5", "cp949"),
+# The encodings that programs save text in. Rarer ones would only win over these by chance.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("utf-32-le", "utf-32-be", "cp874", *(f"cp{page}" for page in range(1250, 1259))),
+    *("cp932", "euc-jp", "iso-2022-jp", "gb18030", "big5", "cp949"),
     *("koi8-r", "cp866", "iso-8859-2", "iso-8859-5", "iso-8859-7", "mac-roman", "cp850"),
 )
+_LEAST_CONFIDENCE = 0.15  # two lines of English with curly quotes, as Excel saves them, score 0.18
+_LEAST_BYTES = 20  # of a code page: four characters of Big5 also spell Japanese, with confidence
+_TIED = 0.9  # chardet cannot tell its best answer from one with this share of its confidence
 _LINE_ENDS = (b"\n", b"\n\0", b"\n\0\0\0")  # the last two are UTF-16's and UTF-32's
 _CUT_REASONS = ("unexpected end of data", "truncated data", "incomplete multibyte sequence")
 _OTHER_KINDS = {
@@ -48,11 +48,12 @@ def read_lines(
     *,
     keeps_ends: bool = False,
     is_interactive: bool = False,
+    guesses_code_page: bool = True,
 ) -> Iterator[Line]:
     """Yield a stream's lines. Its first block decides the encoding, unless that is given.
 
     The writer of an interactive stream waits for answers, so a block is the lines that have come.
-    Text in a code page, such as cp1252, needs its `encoding`.
+    Without `guesses_code_page`, text that is not in a Unicode encoding needs its `encoding`.
     """
 
     def read() -> bytes:
@@ -64,7 +65,7 @@ def read_lines(
             raise FormatError(f"{name} is {kind}")
     if len(block) == _BLOCK_BYTES:
         block += stream.readline(_BLOCK_BYTES)  # so that chardet does not see half a character
-    codec = encoding or _detected(block, _EVIDENT) or "utf-8"
+    codec = encoding or _detected(block, name, guesses_code_page)
     decoder = io.IncrementalNewlineDecoder(_decoder(codec), translate=True)
     number, rest, is_last = 0, "", False
     while not is_last:
@@ -92,10 +93,32 @@ def _arrived_lines(stream: BinaryIO) -> bytes:
     return block
 
 
-def _detected(sample: bytes, among: Sequence[str]) -> str | None:
-    return chardet.detect(
-        sample, include_encodings=among, no_match_encoding=None, compat_names=False
-    )["encoding"]
+def _detected(sample: bytes, name: str, guesses_code_page: bool) -> str:
+    """Return the encoding that chardet is sure of. Any other file must be valid UTF-8."""
+    best, *others = chardet.detect_all(
+        sample,
+        ignore_threshold=True,
+        include_encodings=_ENCODINGS,
+        no_match_encoding=None,
+        compat_names=False,
+    )
+    codec, confidence = best["encoding"], best["confidence"]
+    # Other types mean binary data, or a `charset` in some markup that the file may only quote.
+    if codec is None or codec == "ascii" or best["mime_type"] != "text/plain":
+        return "utf-8"
+    tied = [
+        each["encoding"] or codec for each in others if each["confidence"] >= _TIED * confidence
+    ]
+    readings = {sample.decode(encoding, "replace") for encoding in (codec, *tied)}
+    if confidence < _LEAST_CONFIDENCE or len(readings) > 1:
+        return "utf-8"
+    if not codec.startswith("utf"):
+        if not guesses_code_page or len(sample) < _LEAST_BYTES:
+            raise FormatError(
+                f"{name} is not UTF-8; name its --encoding, which may be {codec}, or convert it"
+            )
+        warnings.warn(f"{name} is read as {codec}; --encoding names another", stacklevel=1)
+    return codec
 
 
 def _decoder(encoding: str) -> codecs.IncrementalDecoder:
@@ -117,17 +140,9 @@ def _undecodable(error: UnicodeError, name: str, codec: str, lines_before: int) 
                 f"{name}, line {lines_before + 1}: cut in the middle of a {codec} character, as "
                 "by `head -c`; cut it at a line's end or, if it is whole, name its --encoding"
             )
-        if codec == "utf-8":
-            guess = _detected(error.object, _CODE_PAGES)
-            return FormatError(
-                f"{name}, line {lines_before + 1}: not UTF-8, so it is damaged, or in a code page "
-                "that its bytes do not name; save the text as UTF-8, or name its --encoding, such "
-                "as cp1252 for Windows in western Europe and the Americas"
-                + (f" (it may be {guess})" if guess else "")
-            )
     return FormatError(
-        f"{name}, line {lines_before + 1}: cut, or not valid {codec}; save the text as UTF-8, or "
-        "name its --encoding"
+        f"{name}, line {lines_before + 1}: cut, or not valid {codec}; save the file as UTF-8, or "
+        "name its --encoding, such as cp1252 for Windows in western Europe and the Americas"
     )
 
 

@@ -164,4 +164,4 @@ def test_a_prompts_code_page_is_never_guessed(saved, monkeypatch, capsys, comman
     text = "Съешь же ещё этих мягких французских булок, да выпей чаю.\n"
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(text.encode("cp1251") * 3)))
     assert main([command, saved, "--max-tokens", "1"]) == 2
-    assert "name its --encoding" in capsys.readouterr().err
+    assert "is not UTF-8; name its --encoding" in capsys.readouterr().err

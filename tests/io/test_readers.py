@@ -147,16 +147,10 @@ def test_a_long_ascii_opening_is_no_reason_to_guess(read):
         pytest.param("中文測試", "big5", id="chardet takes it for Japanese"),
         ("café crème", "mac-roman"),
         ("café crème", "cp850"),
-        ("Кошка спит на солнце, а рынки упали сегодня утром.", "cp1251"),  # noqa: RUF001
-        ("猫が日向で寝ている。市場は今朝下落した。", "cp932"),
-        ("这个产品非常好。我很喜欢。", "gbk"),
-        pytest.param(ENGLISH + "It\u2019s a “great” report — really.", "cp1252", id="English"),
-        pytest.param(GERMAN, "cp1252", id="German"),
-        ("Кошка спит на солнце, а рынки упали сегодня утром.", "koi8-r"),  # noqa: RUF001
     ],
 )
-def test_a_code_page_must_be_named(read, text, encoding):
-    with pytest.raises(lp.FormatError, match=r"line 1: .*--encoding"):
+def test_a_code_page_that_chardet_cannot_tell_must_be_named(read, text, encoding):
+    with pytest.raises(lp.FormatError, match=r"(line 1: |is not UTF-8).*--encoding"):
         read("txt", text.encode(encoding))
     assert read("txt", text.encode(encoding), encoding=encoding) == [(0, text)]
 
@@ -164,18 +158,19 @@ def test_a_code_page_must_be_named(read, text, encoding):
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
+        ("Кошка спит на солнце, а рынки упали сегодня утром.", "cp1251"),  # noqa: RUF001
+        ("猫が日向で寝ている。市場は今朝下落した。", "cp932"),
         ("これは良い商品です。", "iso2022_jp"),
+        ("这个产品非常好。我很喜欢。", "gbk"),
+        pytest.param(ENGLISH + "It\u2019s a “great” report — really.", "cp1252", id="English"),
+        pytest.param(GERMAN, "cp1252", id="German"),
+        ("Кошка спит на солнце, а рынки упали сегодня утром.", "koi8-r"),  # noqa: RUF001
         *((text, "utf-8") for text in ("£5", "5 €", "BM café", "😀")),
     ],
 )
-def test_an_evident_encoding_is_found(read, text, encoding):
+def test_the_encoding_is_found(read, text, encoding):
     for count in (1, 200):
         assert read("txt", f"{text}\n".encode(encoding) * count) == list(enumerate([text] * count))
-
-
-def test_the_error_suggests_a_code_page(read):
-    with pytest.raises(lp.FormatError, match=r"line 2: not UTF-8.*it may be cp932"):
-        read("txt", "cat\n猫が日向で寝ている。市場は今朝下落した。\n".encode("cp932"))
 
 
 @pytest.mark.parametrize("before", range(2**16 - 3, 2**16 + 1))
@@ -189,7 +184,7 @@ def test_a_character_or_a_line_end_may_straddle_two_blocks(read, before):
     ("suffix", "content", "message"),
     [
         ("txt", b"", "holds no texts"),
-        ("txt", b"caf\xc3\xa9\ncaf\xe9\n", "line 2: not UTF-8"),
+        ("txt", b"caf\xc3\xa9\ncaf\xe9\n", "line 2: cut, or not valid utf-8"),
         ("txt", "a\nb".encode("utf-16")[:-1], "line 2: cut"),
         ("txt", b"a plain line of words\0 and more of them", "NUL"),
         ("txt", CSV, "--format csv"),
