@@ -153,8 +153,10 @@ def _multiply(call: Backward, **scalars: Any) -> Gradients:
 
 @gradient("divide")
 def _divide(call: Backward, **scalars: Any) -> Gradients:
+    if not call.needs[1]:
+        return (call.grad / _operands(call, scalars)[1],)
     grad, (a, b) = widened(call.grad), _wide_operands(call, scalars)
-    return _needed(call, lambda: grad / b, lambda: -grad * (a / b / b))
+    return grad / b if call.needs[0] else None, -grad * (a / b / b)
 
 
 @gradient("power")
@@ -175,19 +177,21 @@ def _power(call: Backward, **scalars: Any) -> Gradients:
 
 @gradient("remainder")
 def _remainder(call: Backward, **scalars: Any) -> Gradients:
-    grad, (a, b) = widened(call.grad), _wide_operands(call, scalars)
-    return _needed(call, lambda: call.grad, lambda: -grad * (a // b))
+    if not call.needs[1]:
+        return (call.grad,)
+    a, b = _wide_operands(call, scalars)
+    return call.grad, -widened(call.grad) * (a // b)
 
 
 @gradient("fmod")
 def _fmod(call: Backward, **scalars: Any) -> Gradients:
-    grad, (a, b) = widened(call.grad), _wide_operands(call, scalars)
     if not call.needs[1]:
         return (call.grad,)
+    a, b = _wide_operands(call, scalars)
     # A ratio just below a whole number may round up to it, so the remainder is taken off first.
     ratio = a / b
     quotient = ops.where(ops.isinf(ratio), ratio, ops.round((a - ops.fmod(a, b)) / b))
-    return call.grad, -grad * quotient
+    return call.grad, -widened(call.grad) * quotient
 
 
 @gradient("arctan2")
