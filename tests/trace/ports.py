@@ -9,6 +9,7 @@ from lapilli import ops
 WIDTH, HEADS, TOKENS = 32, 2, 6
 HEAD_DIM = WIDTH // HEADS
 ANGLES = np.arange(TOKENS)[:, None] * 1e4 ** -np.linspace(0, 1, HEAD_DIM // 2, endpoint=False)
+TABLES = [torch.tensor(f(ANGLES), dtype=torch.float32) for f in (np.cos, np.sin)]
 
 
 class Attention(torch.nn.Module):
@@ -17,7 +18,7 @@ class Attention(torch.nn.Module):
         self.q, self.k, self.v, self.out = (torch.nn.Linear(WIDTH, WIDTH) for _ in range(4))
 
     def forward(self, x):
-        cos, sin = (torch.tensor(f(ANGLES), dtype=x.dtype) for f in (np.cos, np.sin))
+        cos, sin = (table.to(x.dtype) for table in TABLES)
 
         def rotated(y):
             a, b = y.chunk(2, -1)
@@ -26,7 +27,7 @@ class Attention(torch.nn.Module):
         q, k, v = (
             f(x).unflatten(-1, (HEADS, -1)).transpose(1, 2) for f in (self.q, self.k, self.v)
         )
-        weights = torch.softmax(rotated(q) @ rotated(k).mT / HEAD_DIM**0.5, -1)
+        weights = torch.softmax(rotated(q) @ rotated(k).transpose(2, 3) / HEAD_DIM**0.5, -1)
         return self.out((weights @ v).transpose(1, 2).flatten(2)), weights
 
 

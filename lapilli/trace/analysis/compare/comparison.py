@@ -166,7 +166,6 @@ class _Comparison:
             fit,
             places,
             {start: start.pair.view for start in starts},
-            verdict.added,
             verdict.allowed,
         )
         sentences = [hints.hint(difference)]

@@ -102,13 +102,15 @@ class Pairing:
                 taken.append(view)
         for slot in (slot for slot in slots if slot not in results):
             theirs, views = call.outputs[slot], free(slot)
-            if slot != slots[0] or not call.path:
+            if slot != slots[0]:
                 # Ours need not compute this one at all, so the shape and the place must fit.
                 near = self._stretch(call.path, results.values())
-                views = [v for v in _of_shape(views, theirs) if v.place in near]
-            if view := next(
-                iter(_of_shape(views, theirs) or _of_size(views, theirs) or views), None
-            ):
+                views = [view for view in _of_shape(views, theirs) if view.place in near]
+            elif not call.path:
+                tail = self._stretch("", ())
+                ends = [v for v in views if v.place in tail[1:] and not results]
+                views = _of_size((v for v in views if v.place in tail), theirs) or ends[-1:]
+            if view := next(iter(_of_size(views, theirs) or views), None):
                 results[slot] = view
                 taken.append(view)
         return results
@@ -120,17 +122,12 @@ class Pairing:
 
     def _resembling(self, views: list[View], theirs: Array) -> View | None:
         """The first of the views that are nearest to the reference, if they are near at all."""
-        if not np.any(theirs):
-            views = _of_size(views, theirs)  # Zeros would resemble the padding of anything.
-        for group in (_of_size(views, theirs), [v for v in views if v.writers or theirs.ndim]):
-            group = group[:_MOST_CANDIDATES]
-            fits = [nearest(self._simulation.recorded(view), theirs) for view in group]
-            apart = [fit[0] if fit else np.inf for fit in fits]
-            if (least := min(apart, default=np.inf)) < _RESEMBLES:
-                return next(v for v, d in zip(group, apart, strict=True) if d <= _AS_NEAR * least)
-            if group:
-                break
-        return None
+        views = (_of_size(views, theirs) or views)[:_MOST_CANDIDATES]
+        fits = [nearest(self._simulation.recorded(view), theirs) for view in views]
+        distances = [fit[0] if fit else np.inf for fit in fits]
+        if (least := min(distances, default=np.inf)) >= _RESEMBLES:
+            return None
+        return next(v for v, d in zip(views, distances, strict=True) if d <= _AS_NEAR * least)
 
     def _exits_of(self, path: str) -> list[View]:
         """A module's results that nothing reads or that others read, also as they view them."""

@@ -8,7 +8,6 @@ How much of that rounding can explain is measured: the same ops run once more, w
 each result moved at random by as much as its type, or its block format, would round it.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -16,30 +15,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lapilli.engine.dtypes import FLOAT32, FLOATS, INT32, Array, DType
+from lapilli.engine.dtypes import FLOAT32, Array
 from lapilli.engine.layout import Layout
-from lapilli.ops.quantized.formats import FORMATS
-from lapilli.trace.analysis import judge
-from lapilli.trace.analysis.axes import Piece, UnjudgedError, blanks, specs_of
+from lapilli.trace.analysis.axes import UnjudgedError
 from lapilli.trace.analysis.compare.dataflow import Dataflow, View
 from lapilli.trace.analysis.compare.layouts import Arrangement, distance
-from lapilli.trace.analysis.compare.reference import ROUNDING
+from lapilli.trace.analysis.compare.noise import Inputs, Noise, exact_results, row_sizes, widened
 from lapilli.trace.analysis.flow import Source
 from lapilli.trace.format.records import Operand, SemanticDispatch
 
-Inputs = list[Array | None]
 # It takes an op and its inputs, and gives them as they would be if a mistake were mended.
 Repair = Callable[[SemanticDispatch, Inputs], tuple[SemanticDispatch, Inputs]]
-_LARGEST = float(np.finfo(np.float32).max)
-_SMALLEST_FLOAT16_STEP = 2.0**-25
-
-
-def quantization_noise(format: str) -> float:
-    """A block format's error on normally distributed weights, relative to their size.
-
-    Each bit halves it. From Q2_K to Q8_0 this is within a quarter of what ggml's quantisers leave.
-    """
-    return float(2 * 2 ** (-8 * FORMATS[format].nbytes / FORMATS[format].weights))
 
 
 class _Pin(NamedTuple):
@@ -115,7 +101,7 @@ class _Run:
     def __init__(self, simulation: Simulation, variation: Variation) -> None:
         self._flow, self._pins, self._variation = simulation.flow, simulation.pins, variation
         seed = variation.seed
-        self._noise = None if seed is None else _Noise(simulation.rounding, seed)
+        self._noise = None if seed is None else Noise(simulation.rounding, seed)
         self._results: dict[Source, Array] = {}
         self.segment = Segment()
 
@@ -160,7 +146,7 @@ class _Run:
     def _read(self, view: View) -> Array:
         operand = view.operand
         if self._variation.as_recorded and operand.has_value:
-            return _widened(operand.view(), operand.dtype)
+            return widened(operand.view(), operand.dtype)
         if not view.writers:
             return self._pinned(view.key, lambda: self._upload(operand))
         layers = [
@@ -171,11 +157,11 @@ class _Run:
         if layers and layers[-1][0].layout == operand.layout:
             return layers[-1][1]
         base = operand.view() if operand.has_value else np.zeros(())
-        return _seen_through(operand, _widened(base, operand.dtype), layers)
+        return _seen_through(operand, widened(base, operand.dtype), layers)
 
     def _upload(self, operand: Operand) -> Array:
-        values = _widened(operand.view(), operand.dtype)
-        return self._noise.weight(values, operand.dtype) if self._noise else values
+        values = widened(operand.view(), operand.dtype)
+        return self._noise.rounded(values, operand.dtype) if self._noise else values
 
     def _run(self, place: int) -> None:
         op = self._flow.ops[place]
@@ -183,7 +169,7 @@ class _Run:
         if repair := self._variation.repairs.get(place):
             op, inputs = repair(op, inputs)
         try:
-            outputs = self._noise.run(op, inputs) if self._noise else _reference(op, inputs)
+            outputs = self._noise.run(op, inputs) if self._noise else exact_results(op, inputs)
         except UnjudgedError:
             outputs = self._as_recorded(op, inputs)
         for slot, output in enumerate(outputs):
@@ -197,100 +183,11 @@ class _Run:
             for new, old in zip(inputs, op.inputs, strict=True)
             if new is not None and old is not None and old.has_value
         ]
-        outputs: Inputs = [
-            output and _widened(output.view(), output.dtype) for output in op.outputs
-        ]
+        outputs: Inputs = [output and widened(output.view(), output.dtype) for output in op.outputs]
         if self._noise is None:
             return outputs
         share = min(max([0.0, *moves]), 1.0)
-        return [None if y is None else self._noise.shaken(y, share * _size(y)) for y in outputs]
-
-
-class _Noise:
-    """Random errors of the sizes that rounding has, in our types and in the reference's."""
-
-    def __init__(self, rounding: float, seed: int) -> None:
-        self._rounding, self._random = rounding, np.random.default_rng(seed)
-
-    def shaken(self, values: Array, amounts: Array | float) -> Array:
-        if values.dtype != FLOAT32:
-            return values
-        moved = np.clip(values + self._signs(values) * amounts, -_LARGEST, _LARGEST)
-        return np.where(np.isfinite(values), moved, values).astype(FLOAT32)
-
-    def rounded(self, values: Array, dtype: DType, float32_roundings: float = 1.0) -> Array:
-        """Whole numbers are left alone, since they may be flags or positions."""
-        if dtype not in FLOATS or np.array_equal(values, np.rint(values)):
-            return values
-        share = max(self._rounding, ROUNDING[dtype.name], float32_roundings * ROUNDING["float32"])
-        least = _SMALLEST_FLOAT16_STEP if dtype == np.float16 else 0.0
-        return self.shaken(values, share * np.abs(values) + least * (values != 0))
-
-    def weight(self, values: Array, dtype: DType) -> Array:
-        return self.rounded(values, dtype)
-
-    def run(self, op: SemanticDispatch, inputs: Inputs) -> Inputs:
-        if op.contract.name == "round" and inputs[0] is not None:  # as in ONNX's QuantizeLinear
-            inputs = [self.shaken(inputs[0], 0.5 * self._random.random(inputs[0].shape))]
-        outputs, roundings = _reference(op, inputs), _float32_roundings(op, inputs)
-        outputs = [
-            y if y is None or operand is None else self.rounded(y, operand.dtype, roundings)
-            for y, operand in zip(outputs, op.outputs, strict=True)
-        ]
-        if (share := _weights_noise(op)) and (y := outputs[0]) is not None:
-            outputs[0] = self.shaken(y, share * np.maximum(_size(y), self._spread(op, inputs)))
-        return outputs
-
-    def _spread(self, op: SemanticDispatch, inputs: Inputs) -> Array | float:
-        """A product's size if its terms had random signs, as the errors of its weights have."""
-        x, *others = inputs
-        if x is None or x.dtype != FLOAT32:
-            return 0.0
-        y = _reference(op, [x * self._signs(x), *others])[0]
-        return 0.0 if y is None else _size(y)
-
-    def _signs(self, like: Array) -> Array:
-        return 2 * self._random.integers(0, 2, like.shape, np.int8) - np.float32(1)
-
-
-def _weights_noise(op: SemanticDispatch) -> float:
-    """The relative error of an op's quantised operands, or 0 if it has none."""
-    names = [value for value in op.attributes.values() if isinstance(value, str | tuple)]
-    formats = [n for each in names for n in ([each] if isinstance(each, str) else each)]
-    cache = op.inputs[1] if op.contract.name == "paged_attention" else None
-    if cache and cache.dtype == INT32:
-        formats.append("q8_0")
-    return math.hypot(*(quantization_noise(name) for name in formats if name in FORMATS))
-
-
-def _float32_roundings(op: SemanticDispatch, inputs: Inputs) -> float:
-    """How many roundings' worth of error the reference may have had in this op."""
-    if op.contract.name == "rope" and inputs[1] is not None:
-        return float(np.abs(inputs[1]).max(initial=1))  # Its angles were float32.
-    shapes = [array.shape for array in inputs[:2] if array is not None and array.ndim]
-    known = op.lowering.op
-    if not shapes or not known or not (known.contract.multiplies or known.contract.arithmetics):
-        return 1.0
-    is_convolution = op.contract.name.startswith("conv")
-    return math.sqrt(math.prod(shapes[-1][1:]) if is_convolution else shapes[0][-1]) / 4
-
-
-def _reference(op: SemanticDispatch, inputs: Inputs) -> Inputs:
-    piece = Piece(judge.contract_of(op), op.attributes, {}, inputs, blanks(specs_of(op.outputs)))
-    return [
-        operand and _widened(expected.value if expected else np.zeros(operand.shape), operand.dtype)
-        for expected, operand in zip(piece.expect(), op.outputs, strict=True)
-    ]
-
-
-def _widened(values: Array, dtype: DType) -> Array:
-    return np.asarray(values, FLOAT32 if dtype in FLOATS else dtype)
-
-
-def _size(values: Array) -> Array:
-    """The root mean square of each row."""
-    squares = np.square(np.nan_to_num(values, posinf=0, neginf=0), dtype=np.float64)
-    return np.asarray(np.sqrt(squares.mean(-1, keepdims=True) if values.ndim else squares))
+        return [None if y is None else self._noise.shaken(y, share * row_sizes(y)) for y in outputs]
 
 
 def _seen_through(operand: Operand, base: Array, layers: Iterable[tuple[Operand, Array]]) -> Array:

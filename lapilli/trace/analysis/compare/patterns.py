@@ -1,0 +1,117 @@
+"""Recognises a factor, an offset, a transposition or a permutation between two arrays."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from lapilli.engine.dtypes import Array
+from lapilli.trace.analysis.compare.layouts import MOST_PERMUTED_AXES, distance
+
+ROTATIONS = {True: "interleaved pairs (2i, 2i + 1)", False: "split halves (i, i + d/2)"}
+_MOST_ORDERED = 4096  # entries of an axis whose order is searched for
+_FEWEST_PER_ENTRY = 4  # values, from which an entry's own factor, offset or partner is told
+
+
+@dataclass
+class Mismatch:
+    """Two arrays of one shape that are further apart than noise explains."""
+
+    ours: Array
+    theirs: Array
+    allowed: float  # the distance that noise explains
+
+    @functools.cached_property
+    def error(self) -> float:
+        return distance(self.ours, self.theirs)
+
+    def is_gone_in(self, mended: Array) -> bool:
+        """Whether undoing a mistake has removed most of the error, and left only noise."""
+        return distance(mended, self.theirs) <= min(self.allowed, self.error / 3)
+
+    def patterns(self) -> Iterator[str]:
+        """Yield a sentence for each pattern that fits, the simplest first."""
+        yield from _wrong_scale(self)
+        yield from _wrong_order(self)
+
+
+def _wrong_scale(mismatch: Mismatch) -> Iterator[str]:
+    ours, theirs = mismatch.ours, mismatch.theirs
+    if ours.size < _FEWEST_PER_ENTRY or not np.isfinite(ours - theirs).all():
+        return
+    factor, offset = np.vdot(ours, theirs) / np.vdot(theirs, theirs), np.mean(ours - theirs)
+    if mismatch.is_gone_in(ours / factor):
+        yield f"Ours is the reference times a constant factor of {_number(factor, 1)}."
+    if mismatch.is_gone_in(ours - offset):
+        yield f"Ours is the reference plus a constant offset of {offset:.4g}."
+    for axis in reversed(range(ours.ndim)):
+        others = tuple(other for other in range(ours.ndim) if other != axis)
+        if ours.size < _FEWEST_PER_ENTRY * ours.shape[axis]:
+            continue
+        where = _axis_name(ours, axis)
+        if mismatch.is_gone_in(ours - np.mean(ours - theirs, others, keepdims=True)):
+            yield f"Each entry along {where} has its own offset, as from a wrong or missing bias."
+        products, squares = (np.sum(ours * x, others, keepdims=True) for x in (theirs, ours))
+        if mismatch.is_gone_in(ours * products / squares):
+            yield f"Each entry along {where} has its own factor."
+
+
+def _number(value: float, usual: float) -> str:
+    """With enough digits to tell it from the usual value."""
+    return f"{value:.4g}" if abs(value - usual) > 0.01 else f"{value:.8g}"
+
+
+def _axis_name(array: Array, axis: int) -> str:
+    return f"axis {axis} of {list(array.shape)}"
+
+
+def _wrong_order(mismatch: Mismatch) -> Iterator[str]:
+    ours, theirs = mismatch.ours, mismatch.theirs
+    if not 0 < ours.ndim <= MOST_PERMUTED_AXES or not np.isfinite(ours - theirs).all():
+        return
+    for axes in itertools.islice(itertools.permutations(range(ours.ndim)), 1, None):
+        if mismatch.is_gone_in(ours.transpose(axes).reshape(theirs.shape)):
+            yield f"Ours is transposed: it agrees with its axes in the order {list(axes)}."
+        if mismatch.is_gone_in(
+            ours.reshape([ours.shape[a] for a in axes]).transpose(np.argsort(axes))
+        ):
+            yield "Ours is transposed and then reshaped, as when a reshape stands for a transpose."
+    for head_dim, is_interleaved in rotary_layouts(ours.shape[-1]):
+        if mismatch.is_gone_in(reordered(head_dim, not is_interleaved, ours)):
+            order, other = ROTATIONS[is_interleaved], ROTATIONS[not is_interleaved]
+            yield (
+                f"Ours is a permutation of the reference: in each head of {head_dim}, it has "
+                f"{order} where the reference has {other}."
+            )
+    for axis in reversed(range(ours.ndim)):
+        order_ = _order_along(ours, theirs, axis)
+        if order_ is not None and mismatch.is_gone_in(ours.take(order_, axis)):
+            yield f"Ours is a permutation of the reference along {_axis_name(ours, axis)}."
+    # Any two samples of one distribution are alike once sorted, to within 1 / sqrt(size).
+    apart = distance(np.sort(ours, None), np.sort(theirs, None))
+    if apart <= min(mismatch.allowed, mismatch.error / 100, 0.1 / np.sqrt(ours.size)):
+        yield "Ours is a permutation of the reference, as from a wrong reshape or transpose."
+
+
+def _order_along(ours: Array, theirs: Array, axis: int) -> Array | None:
+    """For each of the reference's slices the nearest of ours, if that gives each just once."""
+    count = ours.shape[axis]
+    if count > _MOST_ORDERED or ours.size < _FEWEST_PER_ENTRY * count:
+        return None
+    x, y = (np.moveaxis(array, axis, 0).reshape(count, -1) for array in (ours, theirs))
+    order: Array = np.argmin(np.sum(x * x, 1) - 2 * y @ x.T, 1)
+    return order if len(set(order)) == count else None
+
+
+def rotary_layouts(width: int) -> Iterator[tuple[int, bool]]:
+    """Each width that a head may have, with whether ours is the one that interleaves its pairs."""
+    head_dims = [size for size in range(4, min(width, 512) + 1, 2) if not width % size]
+    return itertools.product(reversed(head_dims), (True, False))
+
+
+def reordered(head_dim: int, interleave: bool, x: Array) -> Array:
+    """Take each head's elements from split halves to interleaved pairs, or back."""
+    heads = x.reshape(-1, 2, head_dim // 2) if interleave else x.reshape(-1, head_dim // 2, 2)
+    return heads.swapaxes(1, 2).reshape(x.shape)
