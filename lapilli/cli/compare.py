@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
     with (
         generation.errors_with_flags(arguments),
         status(f"comparing {arguments.model} with {arguments.reference}", since=arguments.started),
-        generation.open_engine(arguments, arguments.device) as engine,
+        generation.open_engine(arguments.device, arguments.binding) as engine,
     ):
         report = compare_conversion(arguments.model, arguments.reference, engine, **options)
     if arguments.json:

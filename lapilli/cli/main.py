@@ -24,6 +24,7 @@ COMMANDS = {
     "generate": "continue a text with a language model",
     "serve": "serve models through the protocols of OpenAI and Anthropic",
     "finetune": "teach a language model with LoRA",
+    "compare": "check a GGUF file against the model that it was converted from",
     "embed": "turn texts into vectors",
     "classify": "name what is in photos",
     "run": "run an ONNX model",

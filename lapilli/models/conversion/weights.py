@@ -234,4 +234,7 @@ def _amount(wrong: TensorError) -> str:
             f"differs from the original's by more than {type} explains in {len(rows):,} of its "
             f"{len(wrong.errors):,} rows, first in row {rows[0]}."
         )
-    return f"differs from the original's by {wrong.error:.3g}, and {type} explains {wrong.predicted:.2g}."
+    return (
+        f"differs from the original's by {wrong.error:.3g}, and {type} explains "
+        f"{wrong.predicted:.2g}."
+    )
