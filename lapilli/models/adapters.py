@@ -205,11 +205,11 @@ def _adapter(
     whole = arranged(stored.without(a_suffix, b_suffix))
     adapter = Adapter(stored.origin)
     for name, tensor in whole.items():
-        adapter.replacements[name] = _with_columns(tensor, columns(name.removesuffix(".weight")))
+        adapter.replacements[name] = with_columns(tensor, columns(name.removesuffix(".weight")))
     b_matrices = stored.only(lambda name: name.endswith(".lora_b")).renamed({b_suffix: ""})
     for name, b in arranged(b_matrices).items():
         path, (stored_path, a) = name.removesuffix(".weight"), pairs[b.name]
-        a = _with_columns(a, columns(path))
+        a = with_columns(a, columns(path))
         adapter.matrices.update({f"{path}.lora_A.weight": a, f"{path}.lora_B.weight": b})
         adapter.scalings[path] = scaling(stored_path, b.shape[1])
         if not math.isfinite(adapter.scalings[path]):
@@ -217,7 +217,7 @@ def _adapter(
     return adapter
 
 
-def _with_columns(tensor: StoredTensor, order: Array | None) -> StoredTensor:
+def with_columns(tensor: StoredTensor, order: Array | None) -> StoredTensor:
     if order is None or tensor.shape[1:] != order.shape:  # a wrong shape is refused by name later
         return tensor
     return tensor.mapped(lambda values: values[:, order])

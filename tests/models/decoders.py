@@ -282,8 +282,11 @@ def to_gguf(folder, path, stored="F32", *, pre="smollm", edit=None, **splitting)
     return path
 
 
-def rewritten(source, path, change):
-    """Copy a float32 GGUF file. `change(metadata, tensors)` edits the two dicts in place."""
+def rewritten(source, path, change, stored="F32"):
+    """Copy a float32 GGUF file. `change(metadata, tensors)` edits the two dicts in place.
+
+    The matrices then get the type `stored`.
+    """
     reader = gguf.GGUFReader(source)
     fields = {key: field for key, field in reader.fields.items() if not key.startswith("GGUF.")}
     metadata = {key: field.contents() for key, field in fields.items()}
@@ -294,7 +297,8 @@ def rewritten(source, path, change):
         types = fields[key].types if key in fields else [gguf.GGUFValueType.get_type(value)]
         writer.add_key_value(key, value, *types)
     for name, values in tensors.items():
-        writer.add_tensor(name, np.ascontiguousarray(values))
+        kind = gguf.GGMLQuantizationType[stored if values.ndim == 2 else "F32"]
+        writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values), kind), raw_dtype=kind)
     write(writer)
     return path
 

@@ -69,18 +69,24 @@ def compare_conversion(
 
     from lapilli.models.conversion.original import Original  # which loads transformers
 
-    original = Original(os.path.expanduser(reference))
-    ids = _ids(
-        original.tokenizer.encode(PROMPT if prompt is None else prompt), prompt, ours, theirs
-    )
-    tokenizers = ours.text_side()[0], theirs.text_side()[0], original.tokenizer
-    findings += compare_tokens(*tokenizers, prompt or PROMPT, theirs.config.vocab_size)
+    original, text, notes = Original(os.path.expanduser(reference)), prompt or PROMPT, []
+    if tokenizer := original.tokenizer(text):
+        ids = tokenizer.encode(text, verbose=False)
+        sides = ours.text_side()[0], theirs.text_side()[0]
+        findings += compare_tokens(*sides, tokenizer, text, theirs.config.vocab_size)
+    else:
+        ids = list(text.encode())
+        notes.append(
+            f"transformers has no working tokenizer for {theirs.origin}, so the tokenizer and the "
+            "template were NOT compared, and the prompt's bytes served as its ids."
+        )
+    ids = _fitting(ids, bool(prompt), ours, theirs)
 
     engine, names = engine_or_default(engine, "compare"), stage_names(ours.config.num_layers)
     states = original.states(ids)
     inputs = states[:-1]
-    weights = Weights(ours.tensors, theirs.tensors, engine)
-    of_settings, notes = compare_settings(ours, theirs, engine, ids, inputs)
+    weights = Weights(ours, theirs, engine)
+    of_settings = list(compare_settings(ours, theirs, engine, ids, inputs))
     in_stages = of_settings + weights.findings + _engine_faults(theirs, engine, ids, states)
     order = {name: place for place, name in enumerate(["", *names])}
     findings += sorted(in_stages, key=lambda finding: order[finding.scope])
@@ -110,15 +116,15 @@ def _other_sizes(ours: DecoderSource, theirs: DecoderSource) -> list[Finding]:
     ]
 
 
-def _ids(ids: list[int], prompt: str | None, *sources: DecoderSource) -> list[int]:
+def _fitting(ids: list[int], is_users: bool, *sources: DecoderSource) -> list[int]:
     """The ids that both models can take. One that the file lacks is the tokenizer's finding."""
     ids = [token for token in ids if all(token < each.config.vocab_size for each in sources)]
     most = min(LONGEST_CHUNK, *(each.config.max_context for each in sources))
     if not ids:
         raise lp.ArgumentError("compare: the prompt has no tokens")
-    if prompt is not None and len(ids) > most:
+    if is_users and len(ids) > most:
         raise lp.LimitError(f"compare: the prompt has {len(ids)} tokens, but may have {most}")
-    return ids if prompt is not None else ids[: min(most, _MOST_DEFAULT_TOKENS)]
+    return ids if is_users else ids[: min(most, _MOST_DEFAULT_TOKENS)]
 
 
 def _engine_faults(

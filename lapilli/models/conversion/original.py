@@ -18,10 +18,16 @@ class Original:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        with self._loading():
-            self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
-                name, trust_remote_code=False
+
+    def tokenizer(self, text: str) -> Any:
+        """Its tokenizer, or None if transformers has none that can encode this text."""
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                self.name, trust_remote_code=False
             )
+            return tokenizer if tokenizer.encode(text, add_special_tokens=False) else None
+        except Exception:  # The package `tokenizers` raises no narrower class.
+            return None
 
     def states(self, ids: list[int]) -> list[Array]:
         """The first layer's input, each layer's result, and the logits, all from float32."""

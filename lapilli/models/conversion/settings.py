@@ -13,6 +13,7 @@ import numpy as np
 
 import lapilli as lp
 from lapilli.engine.dtypes import Array
+from lapilli.generate.specs import KeysAndValues
 from lapilli.models.conversion.report import Finding, stage_names
 from lapilli.models.conversion.stages import run_stages
 from lapilli.models.loading import DecoderSource
@@ -24,6 +25,7 @@ from lapilli.trace.analysis.compare.layouts import distance
 _IGNORED = ("vocab_size", "tie_word_embeddings", "biases", "max_context", "context")
 _SAME = 1e-6  # GGUF stores its numbers in float32.
 _NO_EFFECT = 1e-6
+_ONLY_IN_LONG_TEXTS = ("long_factors", "scaling_beta")
 _WORDS = {"rope.theta": "the rotary base", "rms_norm_eps": "the epsilon"}
 
 
@@ -33,42 +35,47 @@ def compare_settings(
     engine: lp.Engine,
     ids: list[int],
     inputs: Sequence[Array],
-) -> tuple[list[Finding], list[str]]:
-    """Return the settings that change a stage's result, and notes on those that did not here."""
+) -> Iterator[Finding]:
+    """Yield each setting that changes a stage's result, here or in a longer text."""
     shared = [f.name for f in dataclasses.fields(ours.config) if hasattr(theirs.config, f.name)]
     differences = {
         name: list(_differences(name, getattr(ours.config, name), getattr(theirs.config, name)))
         for name in shared
         if name not in _IGNORED
     }
-    findings, idle = [], []
     # Products with narrow weights may round their inputs, which would magnify any small change.
     in_layers = frozenset(ours.tensors.only(lambda name: name.startswith("layers.")).values())
     exact = replace(ours, precision=Precision(in_float32=in_layers))
     for names in _groups(differences):
         described = "; ".join(sentence for name in names for sentence in differences[name])
+        described = described[0].upper() + described[1:]
         config = replace(ours.config, **{name: getattr(theirs.config, name) for name in names})
+        mended = replace(exact, config=config)
         stages = zip(
             stage_names(config.num_layers),
             run_stages(exact, engine, ids, inputs),
-            run_stages(replace(exact, config=config), engine, ids, inputs),
+            run_stages(mended, engine, ids, inputs),
             strict=True,
         )
         try:
             effects = ((stage, distance(a[0], b[0])) for stage, a, b in stages)
             stage, effect = next((each for each in effects if each[1] > _NO_EFFECT), ("", 0.0))
-        except (lp.FormatError, lp.UnsupportedError):  # The file's tensors do not fit them.
-            findings.append(Finding("settings", "", f"{_sentence(described)}."))
+        except (lp.FormatError, lp.UnsupportedError):  # The file's tensors do not fit that config.
+            yield Finding("settings", "", f"{described}.")
             continue
         if stage:
-            cause = f"{_sentence(described)}, which changes this stage's result by {effect:.2g}."
-            findings.append(Finding("settings", stage, cause))
-        else:
-            idle.append(described)
-    notes = [
-        f"{_sentence(each)}. That changes nothing in these {len(ids)} tokens." for each in idle
-    ]
-    return findings, notes
+            cause = f"{described}, which changes this stage's result by {effect:.2g}."
+            yield Finding("settings", stage, cause)
+        elif _windows(exact) != _windows(mended) or any(
+            w in described for w in _ONLY_IN_LONG_TEXTS
+        ):
+            yield Finding("settings", "", f"{described}, which matters only in longer texts.")
+
+
+def _windows(source: DecoderSource) -> list[int]:
+    """How many tokens each layer of attention can see."""
+    context, specs = source.config.max_context, source.decoder.cache_specs()
+    return [min(s.window or context, context) for s in specs if isinstance(s, KeysAndValues)]
 
 
 def _groups(differences: dict[str, list[str]]) -> list[list[str]]:
@@ -87,8 +94,8 @@ def _differences(name: str, ours: Any, theirs: Any) -> Iterator[str]:
         for field in fields:
             yield from _differences(f"{name}.{field}", getattr(ours, field), getattr(theirs, field))
     elif dataclasses.is_dataclass(ours) and type(ours) is type(theirs):
-        for key, value in vars(ours).items():
-            yield from _differences(f"{name}.{key}", value, getattr(theirs, key))
+        for key in (field.name for field in dataclasses.fields(ours) if field.compare):
+            yield from _differences(f"{name}.{key}", getattr(ours, key), getattr(theirs, key))
     elif isinstance(ours, tuple) and isinstance(theirs, tuple) and len(ours) == len(theirs):
         keys = getattr(ours, "_fields", range(len(ours)))
         parts = (
@@ -114,7 +121,3 @@ def _shown(value: Any) -> str:
     if isinstance(value, frozenset):
         return str(sorted(value))
     return f"{value:.6g}" if isinstance(value, float) else f"{value!s:.80}"
-
-
-def _sentence(words: str) -> str:
-    return words[0].upper() + words[1:]

@@ -11,7 +11,7 @@ from lapilli.generate.cache import Cache, Stage
 from lapilli.generate.pages import Entry, Pool
 from lapilli.generate.specs import PAGE_SIZE, CacheLayout
 from lapilli.generate.states import StatePool
-from lapilli.generate.step import Step, StepShape, Work, pack_step
+from lapilli.generate.step import CachedStep, Step, StepShape, Work, pack_step
 from lapilli.models.decoder import Decoder
 from lapilli.models.loading import DecoderSource
 from lapilli.models.placement import fill
@@ -62,4 +62,4 @@ def _step(decoder: Decoder, engine: lp.Engine, ids: list[int]) -> Step:
         entry.states.target = 0
     shape = StepShape(0, 1, len(ids))
     data = engine.matrix(pack_step(shape, layout, (), [Work(entry, ids)], {}))
-    return Step(data, shape, Cache([Stage(engine, range(len(specs)))], layout))
+    return CachedStep(data, shape, Cache([Stage(engine, range(len(specs)))], layout))

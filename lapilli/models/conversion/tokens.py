@@ -28,6 +28,11 @@ def compare_tokens(
     ours: Tokenizer, original: Tokenizer, reference: Any, prompt: str, vocab_size: int
 ) -> Iterator[Finding]:
     """`reference` is transformers' tokenizer, and `original` is ours from the same files."""
+    try:
+        ours.encode("")
+    except lp.UnsupportedError as error:
+        yield Finding("tokenizer", "", f"{error}.")
+        return
     causes = [_vocabulary(ours, original, vocab_size)]
     causes.append(_start_token(ours, reference))
     causes.append(_ids(ours, reference, [prompt, *_TEXTS, _words_of(original, vocab_size)]))

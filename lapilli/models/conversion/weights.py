@@ -11,7 +11,9 @@ import lapilli as lp
 from lapilli.engine.dtypes import Array
 from lapilli.io.checkpoint import Checkpoint
 from lapilli.io.stored import StoredTensor
+from lapilli.models.adapters import with_columns
 from lapilli.models.conversion.report import Finding, stage_of
+from lapilli.models.loading import DecoderSource
 from lapilli.trace.analysis.compare.layouts import distance
 from lapilli.trace.analysis.compare.noise import quantization_noise
 from lapilli.trace.analysis.compare.patterns import Mismatch, reordered, rotary_layouts
@@ -70,9 +72,10 @@ class TensorError:
 
 
 class Weights:
-    """It compares the tensors of two checkpoints, which have the modules' names, as it is made."""
+    """It compares the two models' tensors, under the modules' names, as it is made."""
 
-    def __init__(self, ours: Checkpoint, theirs: Checkpoint, engine: lp.Engine) -> None:
+    def __init__(self, model: DecoderSource, original: DecoderSource, engine: lp.Engine) -> None:
+        ours, theirs = model.tensors, _with_columns_of(model, original.tensors)
         self._ours, self._theirs, self._engine = ours, theirs, engine
         self.errors: list[TensorError] = []
         self.findings: list[Finding] = []
@@ -164,6 +167,15 @@ class Weights:
                 if apart <= min(wrong.allowed, wrong.error / 2):
                     return name
         return None
+
+
+def _with_columns_of(model: DecoderSource, tensors: Checkpoint) -> Checkpoint:
+    """Reorder the original's columns wherever the model keeps them as the converter left them."""
+    for name, tensor in list(tensors.items()):
+        path = name.removesuffix(".weight")
+        order = model.family.adapter_columns(path, model.config, is_gguf=False)
+        tensors = tensors if order is None else tensors.updated({name: with_columns(tensor, order)})
+    return tensors
 
 
 def _rotary_order(name: str, mismatch: Mismatch) -> str:

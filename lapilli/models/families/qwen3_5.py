@@ -5,7 +5,7 @@ is the ordinary one there.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -39,7 +39,8 @@ class DeltaNetConfig:
     conv_kernel_dim: int
     # llama.cpp's converter deals the value heads out to the key heads in turn, where transformers
     # groups them. Loading undoes that in all rows, but cannot in out_proj's quantised columns.
-    has_tiled_output: bool = False
+    # It tells how the model is stored, so two configs that differ in it are of one model.
+    has_tiled_output: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.num_value_heads % self.num_key_heads:
