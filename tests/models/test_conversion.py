@@ -118,8 +118,8 @@ MORE_FAULTS = {
     ),
     "start token": (setting("tokenizer.ggml.add_bos_token", False), ("tokenizer", "", "adds [1]")),
     "end token": (
-        lambda metadata, _: metadata.update({"tokenizer.ggml.eos_token_id": 0}),
-        ("tokenizer", "", "ends an answer at '</s>'"),
+        setting("tokenizer.ggml.eos_token_id", 50),
+        ("tokenizer", "", "ends an answer at the id 50"),
     ),
     "no template": (
         lambda metadata, _: metadata.pop("tokenizer.chat_template"),

@@ -8,7 +8,8 @@ weights must give transformers' states in Lapilli. If all that holds, only round
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -69,17 +70,8 @@ def compare_conversion(
 
     from lapilli.models.conversion.original import Original  # which loads transformers
 
-    original, text, notes = Original(os.path.expanduser(reference)), prompt or PROMPT, []
-    if tokenizer := original.tokenizer(text):
-        ids = tokenizer.encode(text, verbose=False)
-        sides = ours.text_side()[0], theirs.text_side()[0]
-        findings += compare_tokens(*sides, tokenizer, text, theirs.config.vocab_size)
-    else:
-        ids = list(text.encode())
-        notes.append(
-            f"transformers has no working tokenizer for {theirs.origin}, so the tokenizer and the "
-            "template were NOT compared, and the prompt's bytes served as its ids."
-        )
+    original, text = Original(os.path.expanduser(reference)), prompt or PROMPT
+    ids, findings, notes = _compare_text_sides(ours, theirs, original.tokenizers(text), text)
     ids = _fitting(ids, bool(prompt), ours, theirs)
 
     engine, names = engine_or_default(engine, "compare"), stage_names(ours.config.num_layers)
@@ -114,6 +106,29 @@ def _other_sizes(ours: DecoderSource, theirs: DecoderSource) -> list[Finding]:
         for name, (own, other) in sizes.items()
         if own != other
     ]
+
+
+def _compare_text_sides(
+    ours: DecoderSource, theirs: DecoderSource, references: Iterable[Any], text: str
+) -> tuple[list[int], list[Finding], list[str]]:
+    """Return the text's ids, the findings against the tokenizer that is nearest, and any notes."""
+    outcomes: list[tuple[list[int], list[Finding]]] = []
+    sides = None
+    for reference in references:
+        sides = sides or (ours.text_side()[0], theirs.text_side()[0])
+        findings = list(compare_tokens(*sides, reference, text, theirs.config.vocab_size))
+        outcomes.append((reference.encode(text, verbose=False), findings))
+        if not findings:
+            break
+    if not outcomes:
+        note = (
+            f"transformers has no working tokenizer for {theirs.origin}, so the tokenizer and the "
+            "template were NOT compared, and the prompt's bytes served as its ids."
+        )
+        return list(text.encode()), [], [note]
+    ids, findings = min(reversed(outcomes), key=lambda outcome: len(outcome[1]))
+    note = "The file follows the original's tokenizer.json, from which AutoTokenizer departs."
+    return ids, findings, [note] if len(outcomes) > 1 and not findings else []
 
 
 def _fitting(ids: list[int], is_users: bool, *sources: DecoderSource) -> list[int]:

@@ -19,15 +19,20 @@ class Original:
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def tokenizer(self, text: str) -> Any:
-        """Its tokenizer, or None if transformers has none that can encode this text."""
-        try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                self.name, trust_remote_code=False
-            )
-            return tokenizer if tokenizer.encode(text, add_special_tokens=False) else None
-        except Exception:  # The package `tokenizers` raises no narrower class.
-            return None
+    def tokenizers(self, text: str) -> Iterator[Any]:
+        """Yield `AutoTokenizer`'s and then tokenizer.json's as it is, if they can encode this text.
+
+        The two differ where transformers rebuilds a tokenizer from its class, as for SmolLM2.
+        """
+        loader: Any
+        for loader in (transformers.AutoTokenizer, transformers.PreTrainedTokenizerFast):
+            try:
+                tokenizer = loader.from_pretrained(self.name, trust_remote_code=False)
+                ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+            except Exception:  # The package `tokenizers` raises no narrower class.
+                continue
+            if ids:
+                yield tokenizer
 
     def states(self, ids: list[int]) -> list[Array]:
         """The first layer's input, each layer's result, and the logits, all from float32."""

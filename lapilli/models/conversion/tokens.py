@@ -36,10 +36,7 @@ def compare_tokens(
     causes = [_vocabulary(ours, original, vocab_size)]
     causes.append(_start_token(ours, reference))
     causes.append(_ids(ours, reference, [prompt, *_TEXTS, _words_of(original, vocab_size)]))
-    if reference.eos_token_id is not None and reference.eos_token_id not in ours.end_tokens:
-        causes.append(
-            f"The original ends an answer at {reference.eos_token!r}, and the file does not."
-        )
+    causes.append(_end_tokens(ours, original, reference))
     yield from (Finding("tokenizer", "", cause) for cause in causes if cause)
     if reference.chat_template and (cause := _chat(ours, reference, ids_differ=any(causes))):
         yield Finding("template", "", cause)
@@ -66,6 +63,15 @@ def _start_token(ours: Tokenizer, reference: Any) -> str:
     if not theirs and own == [reference.bos_token_id] and _starts_chats(reference):
         return ""
     return f"The file adds the ids {own} to a text, and the original adds {theirs}."
+
+
+def _end_tokens(ours: Tokenizer, original: Tokenizer, reference: Any) -> str:
+    """A file may end an answer at more of the added tokens, as llama.cpp does by their names."""
+    if reference.eos_token_id is not None and reference.eos_token_id not in ours.end_tokens:
+        return f"The original ends an answer at {reference.eos_token!r}, and the file does not."
+    if plain := ours.end_tokens - original.end_tokens - set(original.added_tokens.values()):
+        return f"The file ends an answer at the id {min(plain)}, which is text in the original."
+    return ""
 
 
 def _starts_chats(reference: Any) -> bool:
