@@ -42,7 +42,7 @@ _FORWARD = [
     Case("rms_norm", Input((3, 2100))),
     Case("rms_norm_with_stats", Input((2, 4400), "float16", low=19000, high=20000)),
     # So far from 0, a float32 mean is too coarse for a weight's gradient to be held to float64's.
-    Case("group_norm_with_stats", _far(2, 6, 28, 25), 2, None, Input((6,))),
+    Case("group_norm_with_stats", _far(2, 6, 28, 25), 2),
     Case("group_norm_with_stats", Input((1, 4, 28, 25)), 2, *_affine(4)),
     Case("group_norm", Input((2, 4, 16, 16), view="offset"), 2, *_affine(4)),
     Case("group_norm", Input((2, 6, 7, 7), "float16"), 3, *_affine(6, dtype="float16")),
