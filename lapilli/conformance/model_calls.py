@@ -9,6 +9,7 @@ from typing import Any
 
 from lapilli.engine.call import apply
 from lapilli.engine.matrix import Matrix
+from lapilli.ops.attention.backward import attention_backward
 from lapilli.ops.attention.cache_write import cache_write
 from lapilli.ops.attention.paged import paged_attention
 from lapilli.ops.attention.pages import row_length
@@ -88,6 +89,17 @@ def _of_type(dtype: str) -> Iterator[Case]:
     for queries, width in [(1024, 32), (1024, 64), (1024, 128), (1024, 256), (1, 64)]:
         keys = new(2, 12, 1024, width)
         yield Case("attention", new(2, 12, queries, width), keys, keys, causal=True)
+    for heads, kv_heads, width in [(9, 3, 64), (32, 8, 128), (8, 4, 256), (8, 1, 512)]:
+        q, keys = new(1, heads, 512, width), new(1, kv_heads, 512, width)
+        yield Case("attention_backward", q, q, q, keys, keys, call=attention_backward, causal=True)
+    x, bias = new(8, 12, 128, 64), new(12, 128, 128)
+    yield Case(
+        "attention_backward",
+        *[x] * 5,
+        bias,
+        call=attention_backward,
+        output_mask=[True] * 4 + [False],
+    )
     for width in (384, 768, 4096, 2**20):
         x = new(2**22 // width, width)
         yield Case("layer_norm", x, new(width), new(width))

@@ -192,6 +192,46 @@ def test_a_fill_hides_a_nan_key_and_overflows_as_it_does_uncaptured(
     np.testing.assert_allclose(result, expected, atol=1e-5 if dtype == "float32" else 1e-2)
 
 
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_a_hidden_value_that_is_not_finite_spoils_its_column_or_has_no_effect(emulated, poison):
+    """The separate ops spoil the column. The one op does not where it skips the value's block."""
+
+    def attend(q, k, v, mask):
+        return ops.softmax(q @ k.T + mask) @ v
+
+    engine = emulated("amd-rdna3")
+    q, k, v = np.random.default_rng(0).normal(size=(3, 96, 4))
+    mask = np.where(np.arange(96) < 40, 0, -np.inf)
+    clean = attend(*map(engine.matrix, (q[:9], k, v, mask))).numpy()
+    # One is visible, one is hidden beside visible ones, and one lies in a hidden block.
+    v[0, 0] = v[45, 1] = v[90, 2] = poison
+    arguments = [engine.matrix(array) for array in (q[:9], k, v, mask)]
+    assert np.isfinite(attend(*arguments).numpy()).any(0).tolist() == [False, False, False, True]
+    with engine.record() as trace:
+        result = lp.capture(attend)(*arguments).numpy()
+    assert contracts(trace) == ["attention"]
+    assert trace.check().ok
+    assert not np.isfinite(result[:, :2]).any()
+    np.testing.assert_allclose(result[:, 2:], clean[:, 2:], rtol=1e-5, atol=1e-5)
+
+    arguments[1][45] = np.nan  # a hidden key
+    assert np.isnan(attend(*arguments).numpy()).all()
+    np.testing.assert_array_equal(lp.capture(attend)(*arguments).numpy(), result)
+
+
+def test_attention_whose_nan_weights_are_cleared_keeps_the_nan_of_a_query(emulated):
+    engine, x = emulated("amd-rdna3"), np.ones((2, 4))
+    x[0, 0] = np.nan
+
+    def attend(q, k):
+        weights = ops.softmax(q @ k.T)
+        return ops.where(ops.isnan(weights), 0, weights) @ k
+
+    arguments = engine.matrix(x), engine.ones((3, 4))
+    assert attend(*arguments).numpy()[0].tolist() == [0] * 4
+    assert np.isnan(lp.capture(attend)(*arguments).numpy()).all(1).tolist() == [True, False]
+
+
 def widened_twice(x, mask):
     x = x.astype("float16")
     return x.astype("float32") * ops.rsqrt(mean(x.astype("float32") ** 2) + 1e-6)

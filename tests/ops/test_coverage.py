@@ -27,7 +27,7 @@ TILE = (
         "MATRIX_N",
         "FEW_REGISTERS",
     ),
-    *("TILE_QUERIES", "KEY_QUADS", "KEY_VEC4S", "VALUE_VEC4S"),
+    *("TILE_QUERIES", "KEY_QUADS", "KEY_VEC4S", "VALUE_VEC4S", "TILE_ROWS", "STRIP_VEC4S"),
 )
 NOT_FOR_OPS = ("bench/", "software/", "transfer.comp")
 

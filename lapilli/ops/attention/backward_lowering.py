@@ -23,7 +23,7 @@ from lapilli.ops.attention.lowering import (
     named_strides,
     summarize_mask,
 )
-from lapilli.ops.attention.tiles import team_lanes
+from lapilli.ops.attention.tiles import has_few_registers, team_lanes
 from lapilli.ops.elementwise import strided
 from lapilli.ops.overrides import Overridable
 from lapilli.ops.reduce.reductions import reduce_rows
@@ -36,7 +36,7 @@ _UNLIMITED = 2**30
 
 
 class Pass(IntEnum):
-    """The values of `RESULT` in `backward.comp`."""
+    """The values of `RESULT` in `backward_operands.glsl`."""
 
     DQ, DK, DV, DMASK, DMASK_SUMS = range(5)
 
@@ -59,6 +59,20 @@ class Call(NamedTuple):
     dk: Layout | None
     dv: Layout | None
     dmask_shape: Shape | None  # that of the scores, with 1 for each axis that the mask lacks
+
+
+class Tiling(NamedTuple):
+    """A kernel that includes `backward_operands.glsl`, and its sizes."""
+
+    kernel: Kernel
+    invocations: int
+    rows: int  # that an invocation works on
+    tile: int  # the rows of a workgroup
+    block: int  # the columns that it takes at once
+    strip_vec4s: Callable[[int], int]  # how much of a row of this width it sums at once
+    subgroup_size: int = 0
+    defines: Mapping[str, str] = {}
+    skips_blocks: bool = False  # that a mask hides
 
 
 # A method fills the call's gradients and statistics. If dmask is wanted, it returns an array that
@@ -178,17 +192,29 @@ def methods(b: Builder, call: Call) -> dict[str, Method]:
     target, (batch, heads, queries, _) = b.target, call.q.shape
     width = max(call.q.shape[3], call.v.shape[3])
 
-    def cost(rows: int) -> float:
-        tile = _tile(rows)
-        groups = batch * heads * ceil_div(min(queries, call.k.shape[2]), tile)
-        strips = ceil_div(width, 4 * _strip_vec4s(target, rows, width))
-        return max(groups * strips, target.saturation) * (tile + _BLOCK)
+    lanes = team_lanes(target)
+    tilings = [
+        Tiling(
+            BACKWARD,
+            _INVOCATIONS,
+            rows,
+            _tile(rows),
+            _BLOCK,
+            functools.partial(_strip_vec4s, target, rows),
+            subgroup_size=lanes,
+            defines={"SUBGROUP_SHUFFLE": "1"} if lanes else {},
+            skips_blocks=True,
+        )
+        for rows in ((2, 1) if has_few_registers(target) else (4, 2, 1))
+        if _strip_vec4s(target, rows, width)
+    ]
 
-    possible = [rows for rows in (4, 2, 1) if _strip_vec4s(target, rows, width)]
-    return {
-        f"tiled-{_tile(rows)}": functools.partial(_in_tiles, rows)
-        for rows in sorted(possible, key=cost)
-    }
+    def cost(tiling: Tiling) -> float:
+        groups = batch * heads * ceil_div(min(queries, call.k.shape[2]), tiling.tile)
+        strips = ceil_div(width, 4 * tiling.strip_vec4s(width))
+        return max(groups * strips, target.saturation) * (tiling.tile + _BLOCK)
+
+    return {f"tiled-{t.tile}": functools.partial(in_tiles, t) for t in sorted(tilings, key=cost)}
 
 
 def _tile(rows: int) -> int:
@@ -197,27 +223,27 @@ def _tile(rows: int) -> int:
 
 def _strip_vec4s(target: Target, rows: int, width: int) -> int:
     """Return how much of each row a workgroup can sum at once, or 0 if the tile is too large."""
-    for most in (64, 32, 16, 8):
+    for most in (32, 16, 8):
         strip = min(aligned(ceil_div(width, 4), _TEAM), most)
         staged = max(_DEPTH_VEC4S * (_tile(rows) + _BLOCK + 2), _BLOCK * strip)
         shared_bytes = 16 * (staged + _tile(rows) * (_TEAM + 1)) + 4 * rows * _INVOCATIONS
         fits_registers = rows * strip // 2 <= target.registers // 3  # an invocation's sums
-        if fits_registers and shared_bytes <= min(target.limits.shared_bytes, 40 * 1024):
+        if fits_registers and shared_bytes <= target.limits.shared_bytes:
             return strip
     return 0
 
 
-def _in_tiles(rows: int, b: Builder, call: Call) -> Layout | None:
-    """Run the passes of `backward.comp`, in which each team has so many rows."""
-    run = functools.partial(_run_pass, b, call, rows)
-    by_query = _mask_buffers(b, call.mask, rows)
+def in_tiles(tiling: Tiling, b: Builder, call: Call) -> Layout | None:
+    """Run a flash kernel once for each gradient."""
+    run = functools.partial(_run_pass, b, call, tiling)
+    by_query = _mask_buffers(b, call.mask, tiling)
     run(Pass.DQ, call.dq, by_query)  # the other passes need its statistics
     batch, heads, queries, _ = call.q.shape
     keys, shape = call.k.shape[2], call.dmask_shape
     sums_queries = shape is not None and shape[2] < queries and shape[3] == keys
     by_key: Mapping[str, Layout | None] = {}
     if call.dk or call.dv or sums_queries:
-        by_key = _mask_buffers(b, call.mask and call.mask.move_last(2), rows)
+        by_key = _mask_buffers(b, call.mask and call.mask.move_last(2), tiling)
     for which, y in ((Pass.DK, call.dk), (Pass.DV, call.dv)):
         if y:
             run(which, y, by_key, transposed=True)
@@ -235,17 +261,18 @@ def _in_tiles(rows: int, b: Builder, call: Call) -> Layout | None:
     return dmask
 
 
-def _mask_buffers(b: Builder, mask: Layout | None, rows: int) -> dict[str, Layout | None]:
+def _mask_buffers(b: Builder, mask: Layout | None, tiling: Tiling) -> dict[str, Layout | None]:
     """Return the mask and, if that can save blocks, its summary."""
-    if mask is None or mask.shape[3] <= 2 * _BLOCK:
+    if mask is None or not tiling.skips_blocks or mask.shape[3] <= 2 * tiling.block:
         return {"mask": mask}
-    return {"mask": mask, "summary": summarize_mask(b, mask, _tile(rows), _BLOCK)}
+    summary = summarize_mask(b, strided.distinct(mask, 4), tiling.tile, tiling.block)
+    return {"mask": mask, "summary": summary}
 
 
 def _run_pass(
     b: Builder,
     call: Call,
-    rows: int,
+    tiling: Tiling,
     which: Pass,
     y: Layout | None,
     masks: Mapping[str, Layout | None],
@@ -256,21 +283,23 @@ def _run_pass(
     keys, value_dim = call.v.shape[2:]
     entries = y.shape[:2] if y else (batch, heads)
     is_sum_of_rows = y is not None and which < Pass.DMASK
-    strip = _strip_vec4s(b.target, rows, y.shape[3]) if y and is_sum_of_rows else _BLOCK // 4
+    strip = tiling.strip_vec4s(y.shape[3]) if y and is_sum_of_rows else tiling.block // 4
     strips = ceil_div(y.shape[3], 4 * strip) if y and which != Pass.DMASK_SUMS else 1
-    tiles = ceil_div(keys if transposed else queries, _tile(rows))
+    tiles = ceil_div(keys if transposed else queries, tiling.tile)
 
     operands = {"q": call.q, "k": call.k, "v": call.v, "grad": call.grad, "mask": masks["mask"]}
     push: dict[str, float] = {"queries": queries, "keys": keys, "scale": call.scale}
     for name, view in operands.items():
         push |= named_strides(name, view) if view else {}
     constants = {
-        "GROUP_SIZE": _INVOCATIONS,
+        "GROUP_SIZE": tiling.invocations,
         "RESULT": which,
         "TRANSPOSED": transposed,
         "BEFORE": call.after if transposed else call.before,
         "AFTER": call.before if transposed else call.after,
-        "ROWS": rows,
+        "ROWS": tiling.rows,
+        "TILE_ROWS": tiling.tile,
+        "BLOCK": tiling.block,
         "STRIP_VEC4S": strip,
         "HEADS": heads,
         "HEADS_PER_KEY": heads // call.k.shape[1],
@@ -283,15 +312,16 @@ def _run_pass(
     terms = head_dim + (0 if which == Pass.DV else value_dim)  # of each score
     if is_sum_of_rows:
         terms = strips * (terms + 4 * strip)
-    scores = batch * heads * queries * min(keys, call.before + call.after + _tile(rows) + _BLOCK)
-    lanes = team_lanes(b.target)
+    scores = (
+        batch * heads * queries * min(keys, call.before + call.after + tiling.tile + tiling.block)
+    )
     b.dispatch(
-        BACKWARD,
+        tiling.kernel,
         math.prod(entries) * strips * tiles,
         {**operands, **masks, "statistics": call.statistics, "y": y},
         push,
         constants,
-        defines={"SUBGROUP_SHUFFLE": "1"} if lanes else {},
+        defines=tiling.defines,
         flops=2.0 * scores * terms,
-        subgroup_size=lanes,
+        subgroup_size=tiling.subgroup_size,
     )

@@ -15,8 +15,13 @@ from lapilli.ops.differentiation import Backward, Gradients, gradient, widened
 def _attention(call: Backward, **options: Any) -> Gradients:
     q, k, v, mask, lengths, sinks = (*call.inputs, None, None)[:6]
     needs = (*call.needs, False, False)
-    options |= {"key_lengths": lengths, "sinks": sinks, "output_mask": (*needs[:4], needs[5])}
-    dq, dk, dv, dmask, dsinks = attention_backward(call.grad, call.result, q, k, v, mask, **options)
+    options |= {"key_lengths": lengths, "sinks": sinks}
+    output = call.result
+    if output.dtype != FLOAT32:  # The scores' gradient would magnify the output's rounding.
+        output = ops.attention(widened(q), k, v, mask, **options)
+    dq, dk, dv, dmask, dsinks = attention_backward(
+        call.grad, output, q, k, v, mask, output_mask=(*needs[:4], needs[5]), **options
+    )
     return (dq, dk, dv, dmask, None, dsinks)[: len(call.inputs)]
 
 

@@ -69,6 +69,11 @@ def candidates(b: Builder, operands: Operands) -> dict[str, Tiling]:
     return _decode(target, operands) | prefill | cheapest_first(_tiled(target, operands))
 
 
+def has_few_registers(target: Target) -> bool:
+    """Whether kernels must take fewer rows to avoid spills, as on Intel's cards."""
+    return target.registers <= 128 and target.lanes < 32
+
+
 def team_lanes(target: Target) -> int:
     """Return the subgroup size if the teams of `team.glsl` can shuffle, and else 0."""
     return target.lanes if target.lanes >= 8 and "subgroup_shuffle" in target.features else 0
@@ -110,7 +115,7 @@ def _decode(target: Target, operands: Operands) -> dict[str, Tiling]:
     # In shared memory a row has its query, 9 vec4s for each 8 invocations, and a block's softmax.
     row_bytes = 16 * (key_vec4s + 9 * _INVOCATIONS // 8) + 5 * _DECODED_KEYS + 16
     rows = min(_MOST_DECODED_ROWS, (target.limits.shared_bytes - 4 * _DECODED_KEYS) // row_bytes)
-    if target.registers <= 128 and target.lanes < 32:  # as on Intel, where more rows spill
+    if has_few_registers(target):
         rows = min(rows, 4)
     tile_queries = ceil_div(queries, ceil_div(queries, rows))
     heads_per_key = math.gcd(heads // k.shape[1], heads // v.shape[1])

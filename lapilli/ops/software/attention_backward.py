@@ -1,9 +1,10 @@
-"""A software driver's backward pass of attention: five GEMMs for each block of queries.
+"""A software driver's backward pass of attention: a flash kernel in registers, or GEMMs.
 
-Only one block's scores are held at a time, and a block leaves out the keys that causality or a
-window hides from all its queries.
+The GEMMs take one block of queries at a time, and hold only its scores. A block leaves out the keys
+that causality or a window hides from all its queries.
 """
 
+import functools
 import itertools
 import math
 
@@ -14,7 +15,16 @@ from lapilli.engine.dtypes import BOOL, FLOAT32, INT32
 from lapilli.engine.layout import Layout
 from lapilli.engine.lowering.builder import Builder
 from lapilli.engine.lowering.kernel import Kernel
-from lapilli.ops.attention.backward_lowering import KEY_COUNT, Call, Method, methods, sum_into
+from lapilli.engine.lowering.target import Target
+from lapilli.ops.attention.backward_lowering import (
+    KEY_COUNT,
+    Call,
+    Method,
+    Tiling,
+    in_tiles,
+    methods,
+    sum_into,
+)
 from lapilli.ops.attention.lowering import named_strides
 from lapilli.ops.elementwise import strided
 from lapilli.ops.elementwise.functions import FUNCTIONS
@@ -22,23 +32,45 @@ from lapilli.ops.linear import gemm
 from lapilli.ops.linear.epilogue import Epilogue
 from lapilli.ops.linear.tiling import Product
 from lapilli.ops.make.generate import indices
+from lapilli.ops.software.lanes import address_lanes, shuffle_lanes
 
-SOFTMAX = Kernel("attention/backward_softmax", "software/attention_backward.comp")
+REGISTER = Kernel("attention/backward_register", "software/attention_backward_register.comp")
+SOFTMAX = Kernel("attention/backward_softmax", "software/attention_backward_softmax.comp")
 _BLOCK_QUERIES, _BLOCK_SCORES = 128, 2**20
+_LARGE = 2**22  # multiply-adds of the forward pass
 _SEGMENT = 4096  # keys, for the driver's cap on loops
 
 
 @methods.on_processors
 def _methods(b: Builder, call: Call) -> dict[str, Method]:
-    """The cards' kernel is offered too, where its loops stay below the driver's cap."""
+    """The flash kernels are offered only where their loops stay below the driver's cap."""
     batch, heads, queries, head_dim = call.q.shape
     keys, value_dim = call.v.shape[2:]
-    blocks = max(ceil_div(max(queries, keys), 32), batch * heads if call.dmask_shape else 0)
-    iterations = blocks * (head_dim + value_dim + 256)
-    return {
-        "blocks": _in_blocks,
-        **(methods.usual(b, call) if iterations < b.target.loop_cap else {}),
-    }
+    steps = max(ceil_div(max(queries, keys), 32), batch * heads if call.dmask_shape else 0)
+    is_short = steps * (head_dim + value_dim + 256) < b.target.loop_cap
+    usual = methods.usual(b, call) if is_short else {}
+    blocks: dict[str, Method] = {"blocks": _in_blocks}
+    register = _in_registers(b.target, call)
+    # The GEMMs that read through addresses are faster, if the heads give them sums long enough.
+    prefers_blocks = address_lanes(b.target) and head_dim + value_dim > 64
+    return (blocks | register if prefers_blocks else register | blocks) | usual
+
+
+def _in_registers(target: Target, call: Call) -> dict[str, Method]:
+    """Return the kernel in which an invocation holds whole rows, if it can run the call."""
+    batch, heads, queries, head_dim = call.q.shape
+    (keys, value_dim), lanes = call.v.shape[2:], shuffle_lanes(target)
+    is_short = 2 * max(queries, keys) <= lanes * target.loop_cap
+    if not (lanes and is_short) or call.dmask_shape or max(head_dim, value_dim) > 128:
+        return {}
+    # More rows share each loaded column, until the unrolled code outgrows the processor's caches.
+    # They take the driver seconds to compile, which a small call would not repay.
+    widths, rows = head_dim + value_dim, 1
+    if batch * heads * queries * keys * widths >= _LARGE:
+        rows = max(1, min(4, 4096 // (lanes * widths), ceil_div(min(queries, keys), lanes)))
+    sizes = (lanes, rows, rows * lanes, lanes)
+    tiling = Tiling(REGISTER, *sizes, lambda width: ceil_div(width, 4), subgroup_size=lanes)
+    return {f"register-{rows}": functools.partial(in_tiles, tiling)}
 
 
 def _in_blocks(b: Builder, call: Call) -> Layout | None:

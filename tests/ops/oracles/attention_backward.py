@@ -37,7 +37,7 @@ def _attention_backward(
 ):
     """Use autograd, but for the softmax, whose step takes its row sums from the given output.
 
-    test_attention_gradients.py holds that step to autograd too, with attention's real output.
+    The test of attention's rule holds that step to autograd too, with the real output.
     """
     wanted = output_mask or (True, True, True, False, sinks is not None)
     leaves = [
