@@ -10,14 +10,16 @@ PAGE = Path(__file__).parent.parent / "docs" / "onnx.md"
 
 
 def table() -> str:
-    families = defaultdict(list)
+    families, notes = defaultdict(list), defaultdict(list)
     for name, operator in sorted(OPERATORS.items()):
         function = getattr(operator.lower, "func", operator.lower)
         families[function.__module__.rpartition(".")[2]].append(name)
+        if operator.note:
+            notes[operator.note].append(name)
     lines = ["| Family | Operators |", "|---|---|"]
     lines += [f"| {family} | {', '.join(names)} |" for family, names in sorted(families.items())]
-    lines += ["", "| Operator | Note |", "|---|---|"]
-    lines += [f"| {name} | {each.note} |" for name, each in sorted(OPERATORS.items()) if each.note]
+    lines += ["", "| Operators | Note |", "|---|---|"]
+    lines += [f"| {', '.join(names)} | {note} |" for note, names in notes.items()]
     return "\n".join(lines)
 
 

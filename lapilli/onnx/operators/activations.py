@@ -150,7 +150,7 @@ def _check_dropout(node: Signature) -> str | None:
     folds=True,
     ignores=("seed",),
     check=_check_dropout,
-    note="Not in training mode",
+    note="Training mode is not supported.",
 )
 def dropout(
     x: Data, ratio: Array | float | None = None, training_mode: Array | None = None

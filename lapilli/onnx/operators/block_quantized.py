@@ -143,7 +143,7 @@ def _check_n_bits(node: Signature) -> str | None:
     check=_check_n_bits,
     choices={"bits": (2, 4, 8), "weight_prepacked": (0,)},
     ignores=("accuracy_level",),
-    note="Activations are never rounded, whatever `accuracy_level` allows",
+    note="Activations are never rounded, whatever `accuracy_level` allows.",
 )
 def block_product(x: Matrix, *, packed: BlockWeight) -> Matrix:
     _check_depth(x, packed.depth)
@@ -197,7 +197,7 @@ def _pack_bnb4(
     packs=_pack_bnb4,
     choices={"quant_type": (0, 1)},
     ignores=("training_mode",),
-    note="Each run unpacks the weight",
+    note="Each run unpacks the weight.",
 )
 def bnb4_product(x: Matrix, *, packed: _Bnb4Weight) -> Matrix:
     (n, k), blocks = packed.shape, ops.take(packed.levels, packed.codes.widened()) * packed.scales

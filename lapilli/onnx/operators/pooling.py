@@ -38,7 +38,7 @@ def max_pool(
 @operator(
     "AveragePool",
     choices=AUTO_PADS,
-    note="`count_include_pad` counts what `ceil_mode` adds only in a dilated window",
+    note="`count_include_pad` counts the padding that `ceil_mode` adds only in a dilated window.",
 )
 def average_pool(
     x: Matrix, *, count_include_pad: int, ceil_mode: int = 0, **geometry: Any

@@ -61,7 +61,7 @@ _TRAITS: dict[str, Any] = {
     "check": _check,
     "ignores": ("hidden_size", "activation_alpha", "activation_beta"),
     "choices": {"direction": ("forward", "reverse", "bidirectional"), "input_forget": (0,)},
-    "note": "With the activations Sigmoid, Tanh and Relu",
+    "note": "The activations may be Sigmoid, Tanh and Relu.",
 }
 
 

@@ -59,7 +59,7 @@ def _check_type(node: Signature) -> str | None:
 _TRAITS: dict[str, Any] = {
     "choices": _CHOICES,
     "check": _check_type,
-    "note": "Integers in mode `nearest`, and bytes also in `linear`, which truncates",
+    "note": "Integers need mode `nearest`. Bytes may also use `linear`, which truncates.",
 }
 
 
@@ -165,7 +165,7 @@ def _coordinates(axis: _Axis, mode: str) -> Array:
     return centres if mode == "tf_half_pixel_for_nn" else centres - 0.5
 
 
-@operator("GridSample", note="Images only, not volumes")
+@operator("GridSample", note="It takes images, but not volumes.")
 def grid_sample(
     x: Matrix, grid: Matrix, *, align_corners: int, mode: str, padding_mode: str
 ) -> Matrix:

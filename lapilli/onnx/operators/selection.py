@@ -12,7 +12,7 @@ from lapilli.onnx.operators.registry import operator
 
 _BLOCK = 256  # boxes that settle their order among themselves at a time
 _PAIRS = 2**22  # of boxes, compared at a time
-_WAITS = "The graph is cut here, to read the result's size"
+_WAITS = "The graph is cut here, to read the result's size."
 
 
 @operator("TopK", host=("k",), ignores=("sorted",))

@@ -27,7 +27,7 @@ from lapilli.frontend.values import (
 from lapilli.onnx.operators.registry import Signature, operator
 
 
-@operator("Constant", note="Not sparse values or strings")
+@operator("Constant", note="Sparse values and strings are not supported.")
 def constant() -> None:
     """The importer reads the value itself."""
 
@@ -36,7 +36,7 @@ def constant() -> None:
     "If",
     host=("condition",),
     folds=True,
-    note="The graph is cut here, if the condition is computed",
+    note="The graph is cut here if the condition is computed.",
 )
 def select(condition: Array, chosen: Data | None, other: Data | None) -> Data | None:
     """Pick one output of an If. The importer has put both branches into the graph."""
@@ -102,7 +102,7 @@ def _random(
     return ops.random.uniform(low, high, size, seed=bits, engine=call.engine)
 
 
-_RANDOM_NOTE = "Lapilli's own numbers; with a seed, the same in every run"
+_RANDOM_NOTE = "The numbers are Lapilli's own. With a seed, every run gives the same ones."
 for _name in ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"):
     operator(_name, result_type=_asked_type, ignores=("dtype",), note=_RANDOM_NOTE)(_random)
 
