@@ -406,8 +406,11 @@ def test_a_comparison_with_a_reference_gets_the_same_plot(view, one_engine, tmp_
     assert (page.url[-8:], list(bars(page))) == ("#compare", list(reference))
     assert page.inner_text(".worst").split()[:2] == ["layers.1", "0.5"]
     assert trace.compare(reference).first_failure.hint in page.inner_text(".headline")
-    assert "No partner in the trace: <b>head</b>" in page.inner_text("#details")
-    page.click(".worst button")
+    assert page.text_content("#details details") == "No partner in the trace: 1<b>head</b>"
+    assert (press(page, "f"), page.locator(".badge").all_inner_texts()) == (
+        "1 multiply",
+        ["differs"],
+    )
     assert "differs from the reference" in page.inner_text("#details .notice.failed")
     assert "Nothing was compared" in view(trace, reference={}).inner_text(".headline")
 

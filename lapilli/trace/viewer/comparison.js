@@ -25,7 +25,7 @@ const COMPARISONS = {
     worst: "The worst layer is ",
     accuses: (row) => [opButton(row.index), ` in ${row.label || "no scope"} has the largest effect, ${effectOf(row)}.`],
     describes: (row) =>
-      `The other run's error is ${figure(row.error)} here. This op adds ${figure(row.added)},` +
+      `The other run's error is ${figure(row.error)} in ${row.label || "this result"}. This op adds ${figure(row.added)},` +
       ` with an effect of ${effectOf(row)} on the run's results.`,
     table: "What each op adds",
     columns: [
@@ -57,21 +57,23 @@ const COMPARISONS = {
   },
 };
 
+for (const { index, failed } of trace.comparisons.compare?.rows ?? []) ops[index].differs ||= failed;
+
 function comparisonPanel(name) {
-  const [kind, { rows, layers, worst, remarks = {} }] = [COMPARISONS[name], trace.comparisons[name]];
+  const [kind, { rows, layers, worst, notes = [], remarks = {} }] = [COMPARISONS[name], trace.comparisons[name]];
   const layer = layers.find(({ culprit }) => culprit === worst);
   const named = [["op", (row) => row.index, (row) => opButton(row.index)], ["scope", (row) => row.label]];
   const headline = layer
     ? [kind.worst, element("b", {}, layer.label), ": ", ...kind.accuses(rows[worst])]
     : [rows.length ? kind.fine : "Nothing was compared, since no module of the reference has a partner in the trace."];
-  const listed = (names) => names.slice(0, MOST_LISTED).join(", ") + (names.length > MOST_LISTED ? ", …" : "");
   const plot = layerPlot(layers, layer, rows, kind.blame);
   const children = [
     element("h2", {}, kind.title),
     element("p", { class: "notice headline" }, ...headline),
+    ...notes.map((note) => element("p", { class: "notice warning" }, note)),
     rows.length ? plot : "",
     element("p", { class: "faint" }, kind.meaning),
-    ...Object.entries(remarks).map(([title, names]) => (names.length ? element("p", {}, `${title}: ${listed(names)}`) : "")),
+    ...Object.entries(remarks).map(([title, lines]) => (lines.length ? foldedList(title, lines) : "")),
     sortable(kind.table, rows, [...named, ...kind.columns], 2),
   ];
   function draw() {
@@ -79,6 +81,11 @@ function comparisonPanel(name) {
     if (row) plot.scrollTop = row.offsetTop - plot.clientHeight / 2;
   }
   return { children, draw };
+}
+
+function foldedList(title, lines) {
+  const summary = element("summary", {}, `${title}: ${grouped(lines.length)}`);
+  return element("details", {}, summary, ...lines.slice(0, MOST_ROWS).map((line) => element("div", {}, line)));
 }
 
 function comparisonNotices(op) {
@@ -136,7 +143,7 @@ function logScale(values) {
 
 function axis({ place, ticks }) {
   const labels = ticks.map((tick) => {
-    const label = element("span", {}, tick === Infinity ? "∞" : tick.toExponential(0).replace("e+0", ""));
+    const label = element("span", {}, tick === Infinity ? "∞" : tick >= 1 && tick < 1000 ? String(tick) : tick.toExponential(0));
     label.style.left = `${place(tick)}%`;
     return label;
   });

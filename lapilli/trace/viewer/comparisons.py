@@ -31,11 +31,13 @@ def of_compare(report: CompareReport) -> dict[str, Any]:
         for shown, rows in zip(report.layers, groups, strict=True)
     )
     remarks = {
-        "Notes": report.notes,
         "No partner in the trace": report.unpaired,
         "No partner in the reference": report.unpaired_scopes,
     }
-    return _plotted(report.rows, layers, report.first_failure) | {"remarks": remarks}
+    return _plotted(report.rows, layers, report.first_failure) | {
+        "notes": report.notes,
+        "remarks": remarks,
+    }
 
 
 def _plotted(rows: Sequence[Any], layers: Iterable[_Layer], worst: object) -> dict[str, Any]:

@@ -13,7 +13,7 @@ const navigate = (change, gesture = heldKey) => places?.visit(change, gesture);
 const tree = new Tree(select, navigate);
 const timeline = new Timeline(pick);
 const faults = ops.filter((op) => op.faulty);
-const troubles = [...new Set([...faults, ...nanSources.map(({ op }) => op)])];
+const troubles = [...new Set([...faults, ...ops.filter((op) => op.differs), ...nanSources.map(({ op }) => op)])];
 
 function show(address, panel) {
   if (address === shown.address) return;
@@ -128,5 +128,7 @@ for (const status of Object.keys(MARKS)) {
 }
 const carriers = ops.filter(carriesNaN).length;
 if (carriers) byId("tally").append(element("span", { class: "warning" }, `${grouped(carriers)} with NaN or ∞`));
+const differing = ops.filter((op) => op.differs).length;
+if (differing) byId("tally").append(element("span", { class: "failed" }, `${grouped(differing)} unlike the reference`));
 if (ops.length) places = new Places({ capture, restore, follow });
 else byId("details").textContent = "This trace has no ops.";

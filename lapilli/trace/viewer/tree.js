@@ -162,6 +162,7 @@ class Tree {
       span(`name ${trouble}`, node.name),
       span("result", reasons.length ? op.scope : (op?.form.result ?? "")),
       badge ? span(`badge ${op.tainted ? "warning" : "faint"}`, badge) : "",
+      op?.differs ? span("badge failed", "differs") : "",
       span("time", op?.firstUse ? "first use" : duration(node.time || null)),
       reasons.length ? span("why", ...reasons) : "",
     );
