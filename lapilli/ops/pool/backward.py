@@ -37,7 +37,7 @@ def max_pool2d_indices(x: Matrix, **geometry: Any) -> Matrix:
 
 
 def max_pool2d_backward(grad: Matrix, indices: Matrix, *, size: Shape, **geometry: Any) -> Matrix:
-    """Return the gradient of planes of this `size`. Each index must lie in its own window."""
+    """Return the gradient of planes of this `size`. An index outside its window gives none."""
     return apply(MAX_POOL_BACKWARD, (grad, indices), {"size": size, **geometry})[0]
 
 
@@ -134,14 +134,24 @@ def _with_bound(sums: Array, magnitudes: Array, down: Axis, across: Axis) -> Exp
     return Expected(sums, (terms / 2 + 8) * UNIT * np.nan_to_num(magnitudes, posinf=0))
 
 
+def _is_tap(places: Array, axis: Axis) -> Array:
+    """Say whether each coordinate `[..., outputs]` is one that its output's window reads."""
+    taps, inside = _coordinates(axis)
+    return np.asarray(((places[..., None] == taps) & inside).any(-1))
+
+
 def _reference_max(grad: Array, indices: Array, *, size: Shape, **geometry: Any) -> Expected:
     planes, grad = math.prod(grad.shape[:-2]), bounds.wide(grad)
+    down, across = axes_of(size, **geometry)
+    lines, columns = np.divmod(indices, size[1])
+    inside = _is_tap(lines.swapaxes(-1, -2), down).swapaxes(-1, -2) & _is_tap(columns, across)
+    indices = np.where(inside, indices, -1)
     chosen = indices.reshape(planes, math.prod(grad.shape[-2:]))
     both = np.zeros((2, planes, math.prod(size) + 1))  # The last element takes the index -1.
     for total, terms in zip(both, (grad, np.abs(grad)), strict=True):
         np.add.at(total, (np.arange(planes)[:, None], chosen), terms.reshape(chosen.shape))
     sums, magnitudes = both[..., :-1].reshape(2, *grad.shape[:-2], *size)
-    return _with_bound(sums, magnitudes, *axes_of(size, **geometry))
+    return _with_bound(sums, magnitudes, down, across)
 
 
 def _reference_average(grad: Array, *, size: Shape, **geometry: Any) -> Expected:

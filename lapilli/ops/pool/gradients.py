@@ -34,6 +34,7 @@ def _avg_pool(call: Backward, **geometry: Any) -> Gradients:
 
 @gradient("max_pool2d_backward")
 def _max_pool_backward(call: Backward, *, size: Shape, **geometry: Any) -> Gradients:
+    """It takes the indices of `max_pool2d_indices`, which lie in their windows or are -1."""
     indices = call.inputs[1]
     chosen = ops.take_along_axis(ops.flatten(call.grad, -2), ops.flatten(indices, -2))
     return [ops.where(indices < 0, 0, chosen.reshape(indices.shape))]

@@ -39,15 +39,15 @@ bvec4 on_taps(ivec4 distances, int taps, int dilation) {
     (taps_before(push.counted_to_##A, start, push.taps_##A, push.dilation_##A) \
      - taps_before(push.counted_from_##A, start, push.taps_##A, push.dilation_##A))
 
-// Returns what the window (i, j) gives to four elements of a line.
+// Returns what a window gives to four elements of a line.
 vec4 given(ivec2 window, bool exists, int line, ivec4 columns) {
     uint place = cell.x * push.grad_step0 + uint(window.x) * push.grad_step2 + uint(window.y) * push.grad_step;
     place = mix(0u, place, exists);
     float value = mix(0.0, grad_load(place), exists);
-    if (chosen_present) return mix(vec4(0), vec4(value), equal(line * int(push.width) + columns, ivec4(chosen_int(place))));
     int top = window.x * STRIDE_Y - push.before_y, side = window.y * STRIDE_X - push.before_x;
-    value /= max(float(COUNTED(top, y)) * float(COUNTED(side, x)), 1.0);
     bvec4 met = both(on_taps(ivec4(line - top), push.taps_y, push.dilation_y), on_taps(columns - side, push.taps_x, push.dilation_x));
+    if (chosen_present) met = both(met, equal(line * int(push.width) + columns, ivec4(chosen_int(place))));
+    else value /= max(float(COUNTED(top, y)) * float(COUNTED(side, x)), 1.0);
     return mix(vec4(0), vec4(value), met);
 }
 
