@@ -67,6 +67,14 @@ class Builder:
         self.choices[key] = wanted if wanted is not None and wanted in options else options[0]
         return self.choices[key]
 
+    def keep_choices(self) -> None:
+        """Make later choices take the options chosen so far, wherever they offer them.
+
+        A recipe records one option for each key. A lowering of several like parts calls this
+        after each, so that the record describes them all.
+        """
+        self._wanted = {**self.choices, **self._wanted}
+
     def asked(self, key: str) -> str | None:
         """What a trace, a case or a tuning file wants at a choice, or of an arithmetic."""
         return self._wanted.get(key)

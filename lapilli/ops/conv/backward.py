@@ -215,6 +215,7 @@ def _by_gemm(b: Builder, x: Layout, grad: Layout, dweight: Layout, conv: _Geomet
             factors, y = factors[::-1], y.move_last(2)
         earlier = Epilogue(residual=sums[(number - 1) % 2] if number else None)
         gemm(b, Product(factors[0], factors[1], y, earlier.for_view(y, y.offset)))
+        b.keep_choices()
 
     total = sums[(len(corners) - 1) % 2]
     by_channel = total.view(shifts, groups, channels, rows // channels, filters // groups)

@@ -56,6 +56,7 @@ def lower(
             axes = map(_phases, y.shape[2:], weight.shape[2:], stride, padding)
             for down, across in itertools.product(*axes):
                 _lower_phases(b, x, filters, bias, y, stride, down, across)
+                b.keep_choices()
             return
     reach = window_reach(weight.shape, dilation) * 2
     sides = tuple(size - 1 - crop for size, crop in zip(reach, padding, strict=True))
