@@ -66,7 +66,9 @@ _NAMES = """
     float64 double: float32, since devices have no float64
     int64: int32, since devices have no int64
     clone contiguous: x.copy
-    cpu detach: x.numpy()
+    cpu: x.numpy()
+    detach: lp.stop_gradient(x), or x.numpy() to read it
+    backward grad requires_grad requires_grad_ autograd: lp.grad(f), or lp.value_and_grad(f)
     cuda device: x.to(engine), and x.engine.device
     dim: x.ndim
     numel: x.size

@@ -70,6 +70,8 @@ def test_numpys_functions_that_need_no_values_read_none(one_engine):
 
 GUESSES = [
     (lambda x: ops.clamp(x), AttributeError, "use ops.clip"),
+    (lambda x: x.backward(), AttributeError, "use lp.grad"),
+    (lambda x: x.detach(), AttributeError, "use lp.stop_gradient"),
     (lambda x: ops.gather(x), AttributeError, "use ops.take, ops.take_along_axis"),
     (lambda x: ops.norm(x), TypeError, "not a function; use ops.normalize"),
     (lambda x: ops.sofmax(x), AttributeError, "did you mean softmax"),
