@@ -10,6 +10,7 @@ import argparse
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,9 @@ from lapilli.finetune.examples import Example
 from lapilli.finetune.memory import TrainingNeeds, needs_checkpoints
 from lapilli.finetune.settings import ALPHA, RANK
 from lapilli.finetune.trainer import Trainer, trainable_decoder
+from lapilli.generate.memory import ROUNDING
+from lapilli.io.checkpoint import Checkpoint
+from lapilli.io.stored import StoredTensor
 from scripts.peers.generation import llama, model_file
 from scripts.stubs import ggml
 
@@ -34,6 +38,7 @@ PROMPTS = {
     "Which city is the capital of Veldoria?": True,
 }
 TOKENS, MOST_BYTES = 512, 8 * 2**30
+_OWN_LAYERS = 4
 
 
 def fact() -> bool:
@@ -58,7 +63,11 @@ def fact() -> bool:
 
 
 def memory() -> bool:
-    """Plan as for a card with 8 GiB free. The peak must keep to that, and to the estimate."""
+    """Plan as for a card with 8 GiB free. The peak must keep to that, and to the estimate.
+
+    A stub card can allocate only 4 GiB in all. So each layer reads the weights of one of the first
+    few, and the bytes that this saves are added to the peak.
+    """
     base = in_q4_k_m(LLAMA_8B)
     source = base.with_adapter(lora.new_adapter(base, None, RANK, ALPHA, seed=0))
     examples = [Example(np.ones(TOKENS + 1, np.int32), np.ones(TOKENS + 1, bool))] * 4
@@ -67,17 +76,27 @@ def memory() -> bool:
         needs = TrainingNeeds(source, engine.device, free=MOST_BYTES)
         checkpoints = needs_checkpoints(needs, batcher.largest, "any")
         estimate = needs.held + needs.work(batcher.largest, checkpoints=checkpoints)
-        decoder = trainable_decoder(source, engine, TOKENS)
+        shared = replace(source, tensors=source.tensors.updated(_of_first_layers(base.tensors)))
+        decoder = trainable_decoder(shared, engine, TOKENS)
         trainer = Trainer(decoder, checkpoints=checkpoints)
         for _ in range(2):
             trainer.gather_gradients(batcher.micro_batches(examples))
             trainer.update(1e-4)
-        peak = engine.memory().peak_bytes
+        saved = (source.weight_bytes() - shared.weight_bytes()) * ROUNDING
+        peak = engine.memory().peak_bytes + saved
         print(
             f"{engine.device.name}: the peak is {peak / 2**30:.2f} GiB, of which the weights take "
             f"{base.weight_bytes() / 2**30:.2f}; the estimate was {estimate / 2**30:.2f}"
         )
     return peak <= min(estimate, MOST_BYTES)
+
+
+def _of_first_layers(tensors: Checkpoint) -> dict[str, StoredTensor]:
+    places = {name: lora.in_layer(name) for name in tensors if name.startswith("layers.")}
+    return {
+        name: tensors[f"layers.{int(index) % _OWN_LAYERS}.{rest}"]
+        for name, (index, rest) in places.items()
+    }
 
 
 def _lapilli(*arguments: object, stdout: int | None = subprocess.PIPE) -> str:

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from lapilli.cli import common, generation
 from lapilli.cli.status import Status, status
@@ -32,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=int, metavar="N", help="by default 3 epochs, or more for a small file")
     about = "the learning rate; by default 0.6 over the model's width, and at most 0.001"
     add("--lr", type=float, metavar="RATE", help=about)
-    add("--batch-size", type=int, metavar="N", help="examples in a step (%(default)s)")
+    add("--batch-size", type=int, metavar="N", help="examples in a step (4, or 2 for few)")
     add("--max-length", type=int, metavar="N", help=f"tokens in an example ({MAX_LENGTH})")
     add("--truncate", action="store_true", help="cut longer examples, which are else refused")
     about = "lines that are measured and not trained on; by default 5%% of 100 or more"
@@ -93,11 +93,14 @@ class _Printer:
             common.say(self._opening(report))
         else:
             self._waiting.append(report)
+            if not self._line.isatty():  # from now on, the results show a log that the run is alive
+                self._line.end()
         is_due = time.monotonic() - self._last_time >= _SECONDS_BETWEEN_LINES
         is_due = bool(self._waiting) and (is_due or report.step == report.steps)
         if is_due or report.held_out_loss is not None:
             self._line.write("")  # which erases the status from a terminal
-            print(self._results(report), flush=True)
+            with suppress(BrokenPipeError):  # training goes on when a reader such as `head` is done
+                print(self._results(report), flush=True)
             self._waiting, self._last_time = [], time.monotonic()
 
     def _opening(self, report: Progress) -> str:

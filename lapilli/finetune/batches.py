@@ -55,7 +55,10 @@ class Batcher:
 
     @property
     def largest(self) -> BatchShape:
-        return max(self.shapes.values(), key=lambda shape: shape.tokens)
+        """The shape with the most tokens, given the most targets that any shape has."""
+        shapes = self.shapes.values()
+        targets = max(shape.targets for shape in shapes)
+        return max(shapes, key=lambda shape: shape.tokens)._replace(targets=targets)
 
     def micro_batches(self, examples: Sequence[Example]) -> Iterator[MicroBatch]:
         rest = sorted(examples, key=lambda example: -len(example.tokens))

@@ -66,6 +66,11 @@ class Output:
         except OSError as error:
             raise type(error)(error.errno, error.strerror, str(self.path)) from None
 
+    def holds(self, path: Path) -> bool:
+        """Whether a path names this adapter, or one of its files."""
+        own = (self.path, self._weights, self.path / PEFT_CONFIG)
+        return path.resolve() in [each.resolve() for each in own]
+
     def saved(self, identity: Identity) -> Saved | None:
         """Return the state to resume from, or None to start. Another run's adapter is refused."""
         if self._overwrite:
@@ -174,7 +179,11 @@ def _differences(saved: Identity, wanted: Identity) -> list[str]:
     def described(key: str) -> str:
         if key in _DIGESTS:
             return "other data" if key == "data" else "another model"
-        return f"{key}={saved.get(key)!r} (not {wanted[key]!r})"
+        old, new = (
+            ",".join(value) if isinstance(value, list) else value
+            for value in (saved.get(key), wanted[key])
+        )
+        return f"{key}={old} (not {new})"
 
     return [described(key) for key in wanted if saved.get(key) != wanted[key]]
 

@@ -54,7 +54,7 @@ def finetune(
     *,
     steps: int | None = None,
     lr: float | None = None,
-    batch_size: int = 4,
+    batch_size: int | None = None,
     rank: int | None = None,
     alpha: float | None = None,
     targets: Sequence[str] | None = None,
@@ -83,9 +83,9 @@ def finetune(
     with `prompt` and `completion`, or with `messages`. An `output` that ends in .gguf becomes a
     GGUF adapter, and any other a folder of PEFT's files.
 
-    It saves every `save_every` seconds, at the end, and before it passes a `KeyboardInterrupt` on.
-    The same call then resumes, also with more `steps`. A loss that is not finite raises
-    `DivergenceError`, and leaves what was saved before.
+    It saves every `save_every` seconds, at the end, and before it passes on a `KeyboardInterrupt`
+    or an exception from `on_progress`. The same call then resumes, also with more `steps`. A loss
+    that is not finite raises `DivergenceError`, and leaves what was saved before.
 
     >>> finetune("model.gguf", "data.jsonl", "adapter.gguf", on_progress=print)
     """
@@ -115,7 +115,7 @@ def finetune(
     base = open_decoder(
         model, dtype=dtype, quantize=quantize, filename=filename, revision=revision, adapter=adapter
     )
-    if adapter is not None and Path(adapter).expanduser().resolve() == place.path.resolve():
+    if adapter is not None and place.holds(Path(adapter).expanduser()):
         raise lp.ArgumentError(f"output is {place.path}, the adapter to start from; name another")
     source, settings = _with_adapter(base, settings.for_model(base.origin, base.config))
     writer = AdapterWriter(source, is_gguf=place.is_gguf)
@@ -123,7 +123,7 @@ def finetune(
     assert settings.max_length is not None
     encoder = Encoder(source.text_side()[0], source.config.vocab_size)
     lines = read_lines(data, encoding, encoder, settings.max_length, truncates=truncate)
-    settings = replace(settings, held_out=settings.held_out_lines(len(lines)))
+    settings = settings.for_data(len(lines))
     dataset = _Dataset(lines, settings)
 
     engine = engine or lp.default_engine()
@@ -133,7 +133,7 @@ def finetune(
     deciding = settings if truncate else replace(settings, max_length=None)
     identity = identity_of(base, lines, asdict(deciding))
     saved = place.saved(identity)
-    steps = int(steps or default_steps(len(dataset.training), batch_size))
+    steps = int(steps or default_steps(len(dataset.training), dataset.batch_size))
     if saved is not None and saved.step > steps:
         raise lp.ArgumentError(
             f"{place.path} has had {saved.step} steps, which is more than steps={steps}; ask for "
@@ -175,11 +175,12 @@ class _Dataset:
         self.training = [example for index in kept for example in lines[index].examples]
         self.longest = max(lines, key=_length)
         self.context = _length(self.longest)
-        self._batch_size, self._seed = min(settings.batch_size, len(self.training)), settings.seed
-        self.batcher = Batcher([*self.training, *self.held_out], self._batch_size)
+        assert settings.batch_size is not None
+        self.batch_size, self._seed = min(settings.batch_size, len(self.training)), settings.seed
+        self.batcher = Batcher([*self.training, *self.held_out], self.batch_size)
 
     def of_step(self, step: int) -> list[Example]:
-        indices = batch_indices(len(self.training), self._batch_size, self._seed, step)
+        indices = batch_indices(len(self.training), self.batch_size, self._seed, step)
         return [self.training[index] for index in indices]
 
 
@@ -231,7 +232,7 @@ class _Run:
             self._step, steps, len(dataset.training), dataset.held_out_places, self._settings.lr
         )
         # Evaluation takes at most about half as long as training.
-        held_out_steps = ceil_div(len(dataset.held_out), len(dataset.of_step(0)))
+        held_out_steps = ceil_div(len(dataset.held_out), dataset.batch_size)
         interval = max(ceil_div(steps, _EVALUATIONS), held_out_steps)
         try:
             self._report(replace(start, held_out_loss=self._held_out_loss()))
@@ -241,7 +242,9 @@ class _Run:
                     report = replace(report, held_out_loss=self._held_out_loss())
                 self._report(report)
             self._check_and_save()
-        except KeyboardInterrupt:
+        except (DivergenceError, lp.DeviceError):
+            raise
+        except BaseException:  # Ctrl-C, or whatever `on_progress` raises to end the run
             self._check_and_save()
             raise
         return self._reports

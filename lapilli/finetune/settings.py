@@ -15,7 +15,9 @@ _RATE_TIMES_WIDTH, _HIGHEST_RATE = 0.6, 1e-3
 _FEWEST_STEPS = 30
 _EPOCHS = 3
 # A small file gets more epochs than that, as far as so many steps hold them.
-_SMALL_FILE_EPOCHS, _SMALL_FILE_STEPS = 15, 200
+_SMALL_FILE_EPOCHS, _SMALL_FILE_STEPS = 8, 200
+# A file with few lines learns as much from smaller batches, in less time.
+_BATCH_SIZE, _FEW_LINES, _BATCH_SIZE_FOR_FEW = 4, 32, 2
 _FEWEST_LINES_TO_SPARE, _LINES_PER_HELD_OUT, _MOST_HELD_OUT = 100, 20, 200
 
 
@@ -24,7 +26,7 @@ class Settings:
     """`finetune`'s keywords that decide what each step does. None stands for a default."""
 
     lr: float | None
-    batch_size: int
+    batch_size: int | None
     rank: int | None
     alpha: float | None
     targets: Sequence[str] | None
@@ -37,12 +39,12 @@ class Settings:
     seed: int
 
     def __post_init__(self) -> None:
-        check_number(self.batch_size, "batch_size", 1, 2**16, whole=True)
         check_number(self.warmup_steps, "warmup_steps", 0, math.inf, whole=True)
         check_number(self.seed, "seed", 0, math.inf, whole=True)
         check_number(self.weight_decay, "weight_decay", 0, 1e6)
         check_number(self.max_grad_norm, "max_grad_norm", 0, 1e30)
         for name, low, high in (
+            ("batch_size", 1, 2**16),
             ("rank", 1, 1024),
             ("max_length", 2, 2**20),
             ("held_out", 0, 2**31),
@@ -74,15 +76,17 @@ class Settings:
             max_length=self.max_length or min(MAX_LENGTH, config.default_context),
         )
 
-    def held_out_lines(self, lines: int) -> int:
-        if self.held_out is None:
+    def for_data(self, lines: int) -> "Settings":
+        held_out = self.held_out
+        if held_out is None:
             has_spare = lines >= _FEWEST_LINES_TO_SPARE
-            return min(lines // _LINES_PER_HELD_OUT, _MOST_HELD_OUT) if has_spare else 0
-        if self.held_out >= lines:
+            held_out = min(lines // _LINES_PER_HELD_OUT, _MOST_HELD_OUT) if has_spare else 0
+        if held_out >= lines:
             raise lp.ArgumentError(
-                f"held_out is {self.held_out}, which leaves none of the {lines} lines to train on"
+                f"held_out is {held_out}, which leaves none of the {lines} lines to train on"
             )
-        return self.held_out
+        usual_size = _BATCH_SIZE_FOR_FEW if lines < _FEW_LINES else _BATCH_SIZE
+        return replace(self, held_out=held_out, batch_size=self.batch_size or usual_size)
 
     def rate_at(self, step: int) -> float:
         """Return the rate of a step, from 0. It never decays, so that a run can be extended."""

@@ -51,7 +51,7 @@ def test_twenty_steps_give_pefts_losses(base, one_engine, tmp_path):
     config = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
     model = peft.get_peft_model(decoders.reference(base), config)
     model.save_pretrained(tmp_path / "start")
-    options = {"lr": 3e-3, "weight_decay": 0.1, "adapter": tmp_path / "start"}
+    options = {"batch_size": 4, "lr": 3e-3, "weight_decay": 0.1, "adapter": tmp_path / "start"}
     reports = finetune(base, DATA, tmp_path / "end", steps=20, engine=one_engine, **options)
 
     parameters = [each for each in model.parameters() if each.requires_grad]
