@@ -18,6 +18,7 @@ from lapilli.engine.lowering.lower import lower
 from lapilli.engine.lowering.recipe import Dispatch, Recipe
 from lapilli.engine.lowering.target import Target
 from lapilli.ops.attention.attention import ATTENTION
+from lapilli.ops.attention.backward import ATTENTION_BACKWARD
 from lapilli.ops.attention.paged import PAGED_ATTENTION
 from lapilli.ops.case import MARGIN
 from lapilli.ops.experts import products as experts
@@ -25,6 +26,7 @@ from lapilli.trace.analysis.axes import Dimension, Signature, specs_of
 
 LARGEST_COST = 2e9  # of a probe, whose float64 reference then takes about a second
 _LARGEST_TILE, _WIDEST_HEAD = 128, 256
+_BACKWARD_TILE = 64  # the largest in attention's backward pass
 _SINKS = 5  # their place among attention's inputs
 _ALIGNMENT = 16  # elements; no kernel tells a more aligned stride or offset from this
 
@@ -99,6 +101,8 @@ def _along(dimension: Dimension, call: Signature) -> Iterator[Specs]:
     """A batch goes down to two entries, and a long axis to one tile and a ragged part."""
     first, axis = call.inputs[0], dimension.inputs[0]
     sizes = [2, 4, 8, 16, 32, 64] if first and axis is not None and axis < first.ndim - 2 else []
+    if call.contract is ATTENTION_BACKWARD.contract:  # whose pipelines fix the number of heads
+        sizes += [_BACKWARD_TILE + 9, _BACKWARD_TILE + 8]
     whole = _LARGEST_TILE
     while whole < dimension.size and dimension.size > _WIDEST_HEAD:
         sizes += [whole + 9, whole + 8, whole + (dimension.size % 32 or 32), 2 * whole]
