@@ -97,7 +97,9 @@ CASES = [
     _dense_glu(1, 96, 10, _BRAIN),
     _dense_glu(2, 64, 12, "float32", limit=1.5),
     _dense_glu(1, 40, 9, _HALF, activation="gelu_tanh"),
-    _dense_glu(70, 72, 37, _HALF, limit=1.5, round_inputs=True),
+    _dense_glu(70, 72, 37, _HALF, round_inputs=True),
+    # This one is not rounded, which could move a product across the limit and change its gradient.
+    _dense_glu(11, 24, 9, _HALF, limit=1.5),
     _dense_down(2, 96, 10, _HALF, sigmoid_scores=True),
     _dense_down(61, 44, 35, "float32"),
     _dense_down(23, 64, 40, _BRAIN, round_inputs=True, sigmoid_scores=True),
