@@ -76,7 +76,7 @@ def _end_tokens(ours: Tokenizer, original: Tokenizer, reference: Any) -> str:
 
 def _starts_chats(reference: Any) -> bool:
     text = reference.chat_template and _rendered(reference, _messages(_CONVERSATIONS[0]))
-    return bool(text) and text.startswith(reference.bos_token)
+    return bool(text) and str(text).startswith(reference.bos_token)
 
 
 def _words_of(tokenizer: Tokenizer, vocab_size: int) -> str:

@@ -51,7 +51,7 @@ class Dataflow:
         self.readers: dict[Source, list[tuple[int, View]]] = defaultdict(list)
         for place, (op, sources) in enumerate(zip(self.ops, producers(self.ops), strict=True)):
             inputs = zip(op.inputs, sources, strict=True)
-            self.reads.append([operand and View(operand, tuple(each)) for operand, each in inputs])
+            self.reads.append([View(x, tuple(each)) if x else None for x, each in inputs])
             for view in filter(None, self.reads[place]):
                 for source in view.writers:
                     self.readers[source].append((place, view))

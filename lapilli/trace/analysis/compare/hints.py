@@ -52,6 +52,8 @@ def hint(difference: Difference) -> str:
     """A sentence on the mistake that fits, or nothing."""
     if not np.isfinite(difference.mismatch.error):
         return "Only one of the two has a NaN or an infinity."
+    if any(difference.simulation.flow.ops[p].contract.name == "dropout" for p in difference.places):
+        return "Ours has dropout here, which draws other numbers than the reference; call eval()."
     sentences = itertools.chain(
         _wrong_settings(difference),
         difference.mismatch.patterns(),

@@ -13,7 +13,7 @@ from lapilli.engine.layout import Shape
 
 MOST_PERMUTED_AXES = 5
 _MASKED = 1e30  # Masks write either infinity or the type's largest number.
-_CLEARLY_NEARER = 0.5
+_CLEARLY_NEARER, _PLAINLY_RIGHT = 0.5, 1e-3
 
 
 class Arrangement(NamedTuple):
@@ -41,15 +41,15 @@ def arrangements(shape: Shape, theirs: Array) -> Iterator[Arrangement]:
         yield Arrangement(theirs.reshape(shape))
     if ours == theirs.shape or max(len(ours), theirs.ndim) > MOST_PERMUTED_AXES:
         return
-    if len(ours) <= theirs.ndim:
-        for axes in _other_orders(theirs.ndim):
-            if _regroups(ours, (moved := theirs.transpose(axes)).shape):
-                yield Arrangement(moved.reshape(shape))
-    else:
-        for axes in _other_orders(len(ours)):
-            if _regroups(moved_shape := tuple(ours[axis] for axis in axes), theirs.shape):
-                back = np.argsort(axes)
-                yield Arrangement(theirs.reshape(moved_shape).transpose(back).reshape(shape))
+    for axes in _other_orders(theirs.ndim):
+        if _regroups(ours, (moved := theirs.transpose(axes)).shape):
+            yield Arrangement(moved.reshape(shape))
+    for axes in _other_orders(len(ours)):
+        moved_shape = tuple(ours[axis] for axis in axes)
+        if moved_shape != theirs.shape and _regroups(moved_shape, theirs.shape):
+            yield Arrangement(
+                theirs.reshape(moved_shape).transpose(np.argsort(axes)).reshape(shape)
+            )
     if not _regroups(ours, theirs.shape):
         yield Arrangement(theirs.reshape(shape))
 
@@ -61,6 +61,8 @@ def nearest(ours: Array, theirs: Array) -> tuple[float, Arrangement] | None:
         apart = distance(each.of(ours), each.expected)
         if best is None or apart < _CLEARLY_NEARER * best[0]:
             best = apart, each
+        if apart < _PLAINLY_RIGHT:
+            break
     return best
 
 
@@ -85,9 +87,9 @@ def _other_orders(rank: int) -> Iterator[tuple[int, ...]]:
 
 
 def _regroups(first: Shape, second: Shape) -> bool:
-    """Whether one shape is the other with some neighbouring axes merged."""
-    a, b = (set(itertools.accumulate(shape, operator.mul)) for shape in (first, second))
-    return a <= b or b <= a
+    """Whether splitting some axes and merging neighbours leads from one shape to the other."""
+    cuts = sorted({cut for s in (first, second) for cut in itertools.accumulate(s, operator.mul)})
+    return all(later % earlier == 0 for earlier, later in itertools.pairwise(cuts))
 
 
 def _with_other_rows(shape: Shape, theirs: Array) -> Iterator[Arrangement]:

@@ -12,6 +12,7 @@ from lapilli.trace.analysis.compare.reference import ROUNDING
 from lapilli.trace.format.records import SemanticDispatch
 
 Inputs = list[Array | None]
+_SUMS = ("sum", "mean", "var", "std", "avg_pool2d")
 _LARGEST = float(np.finfo(np.float32).max)
 _SMALLEST_FLOAT16_STEP = 2.0**-25
 
@@ -52,6 +53,8 @@ class Noise:
             y if y is None or operand is None else self.rounded(y, operand.dtype, roundings)
             for y, operand in zip(outputs, op.outputs, strict=True)
         ]
+        if "DequantizeLinear" in op.scope and _is_cast_to_float(op) and outputs[0] is not None:
+            outputs[0] = self.shaken(outputs[0], 12**-0.5)  # ONNX's weights were rounded to these.
         if (share := _weights_noise(op)) and (y := outputs[0]) is not None:
             outputs[0] = self.shaken(y, share * np.maximum(row_sizes(y), self._spread(op, inputs)))
         return outputs
@@ -68,6 +71,11 @@ class Noise:
         return 2 * self._random.integers(0, 2, like.shape, np.int8) - np.float32(1)
 
 
+def _is_cast_to_float(op: SemanticDispatch) -> bool:
+    x = op.inputs[0] if op.contract.name == "copy" else None
+    return x is not None and x.dtype == INT32 and x.layout.size > 1
+
+
 def _weights_noise(op: SemanticDispatch) -> float:
     """The relative error of an op's quantised operands, or 0 if it has none."""
     names = [value for value in op.attributes.values() if isinstance(value, str | tuple)]
@@ -82,18 +90,29 @@ def _float32_roundings(op: SemanticDispatch, inputs: Inputs) -> float:
     """How many roundings' worth of error the reference may have had in this op."""
     if op.contract.name == "rope" and inputs[1] is not None:
         return float(np.abs(inputs[1]).max(initial=1))  # Its angles were float32.
+    name, known, result = op.contract.name, op.lowering.op, op.outputs[0]
     shapes = [array.shape for array in inputs[:2] if array is not None and array.ndim]
-    known = op.lowering.op
-    if not shapes or not known or not (known.contract.multiplies or known.contract.arithmetics):
+    if not shapes or known is None or result is None:
         return 1.0
-    is_convolution = op.contract.name.startswith("conv")
-    return math.sqrt(math.prod(shapes[-1][1:]) if is_convolution else shapes[0][-1]) / 4
+    if name.startswith("conv"):
+        terms = math.prod(shapes[-1][1:])
+    elif known.contract.multiplies or known.contract.arithmetics:
+        terms = shapes[0][-1]
+    elif name.startswith(("group_norm", "instance_norm")):
+        # With the channels last, PyTorch subtracts the squared mean from the mean of the squares.
+        x = np.asarray(inputs[0], np.float64)
+        return math.sqrt(math.prod(x.shape[2:])) / 4 * float(np.mean(x * x) / (x.var() or np.inf))
+    else:
+        terms = math.prod(shapes[0]) // max(result.layout.size, 1) if name in _SUMS else 1
+    return math.sqrt(terms) / 4  # The errors of a sum's additions add up at random.
 
 
 def exact_results(op: SemanticDispatch, inputs: Inputs) -> Inputs:
     piece = Piece(judge.contract_of(op), op.attributes, {}, inputs, blanks(specs_of(op.outputs)))
     return [
-        operand and widened(expected.value if expected else np.zeros(operand.shape), operand.dtype)
+        widened(expected.value if expected else np.zeros(operand.shape), operand.dtype)
+        if operand
+        else None
         for expected, operand in zip(piece.expect(), op.outputs, strict=True)
     ]
 

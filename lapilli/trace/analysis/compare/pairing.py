@@ -106,6 +106,8 @@ class Pairing:
                 # Ours need not compute this one at all, so the shape and the place must fit.
                 near = self._stretch(call.path, results.values())
                 views = [view for view in _of_shape(views, theirs) if view.place in near]
+                if any(other.outputs[s] is theirs for other, s in self.unpaired):
+                    continue  # It comes from a child that ours does not have, such as a pooler.
             elif not call.path:
                 tail = self._stretch("", ())
                 ends = [v for v in views if v.place in tail[1:] and not results]

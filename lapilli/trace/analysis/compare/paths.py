@@ -46,7 +46,7 @@ class Paths:
 
     def _innermost(self, spellings: list[str]) -> str:
         """The module that leaves the fewest names of a spelling unexplained."""
-        matches = []
+        matches: list[tuple[int, str]] = []
         for spelling in spellings:
             ancestors = lineage(module_path(spelling, self._by_our_name))
             known = (pair for pair in enumerate(ancestors) if pair[1] in self._by_our_name)

@@ -43,7 +43,7 @@ def _wrong_scale(mismatch: Mismatch) -> Iterator[str]:
         return
     factor, offset = np.vdot(ours, theirs) / np.vdot(theirs, theirs), np.mean(ours - theirs)
     if mismatch.is_gone_in(ours / factor):
-        yield f"Ours is the reference times a constant factor of {_number(factor, 1)}."
+        yield f"Ours is the reference times a constant factor of {_number(float(factor), 1)}."
     if mismatch.is_gone_in(ours - offset):
         yield f"Ours is the reference plus a constant offset of {offset:.4g}."
     for axis in reversed(range(ours.ndim)):

@@ -183,7 +183,9 @@ class _Run:
             for new, old in zip(inputs, op.inputs, strict=True)
             if new is not None and old is not None and old.has_value
         ]
-        outputs: Inputs = [output and widened(output.view(), output.dtype) for output in op.outputs]
+        outputs: Inputs = [
+            widened(output.view(), output.dtype) if output else None for output in op.outputs
+        ]
         if self._noise is None:
             return outputs
         share = min(max([0.0, *moves]), 1.0)
