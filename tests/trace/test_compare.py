@@ -129,6 +129,7 @@ def test_the_rounding_of_a_bfloat16_reference_is_not_blamed(compared, original):
     assert blamed(compared("transposed", reference=reference)) == ["blocks.1.attn.v"]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("mistake", [None, "eps", "last residual", "root"])
 def test_a_backward_pass_and_an_earlier_run_are_passed_over(compared, mistake):
     def step(port):

@@ -17,7 +17,7 @@ from lapilli.engine.dtypes import Array
 from lapilli.trace.analysis import judge, text
 from lapilli.trace.analysis.axes import UnjudgedError
 from lapilli.trace.analysis.compare import hints
-from lapilli.trace.analysis.compare.dataflow import Dataflow
+from lapilli.trace.analysis.compare.dataflow import Dataflow, View
 from lapilli.trace.analysis.compare.layouts import Arrangement, distance, nearest
 from lapilli.trace.analysis.compare.pairing import Pair, Pairing
 from lapilli.trace.analysis.compare.reference import ROUNDING, Reference
@@ -59,7 +59,7 @@ class _Comparison:
         self._verdicts: list[_Verdict] = []
         self._misshapen: list[_Verdict] = []
         for pair in sorted(self._pairing.pairs, key=lambda pair: (pair.view.place, pair.order)):
-            self._judge(_Verdict(pair))
+            self._judge(_Verdict(self._likeliest(pair) if pair.rivals else pair))
 
     def report(self) -> CompareReport:
         rows = [self._row(each) for each in self._verdicts if each.failed or not each.pair.is_input]
@@ -71,6 +71,16 @@ class _Comparison:
         alone = [scope for scope in scopes if not any(self._pairing.paths.modules_around(scope))]
         is_complete = self._log.ending != Ending.STOPPED
         return CompareReport(rows, unpaired, alone, self._notes(), is_complete)
+
+    def _likeliest(self, pair: Pair) -> Pair:
+        """Choose among rivals now, when an earlier fault no longer hides which one is meant."""
+
+        def apart(view: View) -> float:
+            best = nearest(self._simulation.compute(view, Variation())[0], pair.theirs)
+            return best[0] if best else math.inf
+
+        view = min([*pair.rivals, pair.view], key=apart)
+        return replace(pair, view=view, place=view.place)
 
     def _judge(self, verdict: _Verdict) -> None:
         pair, simulation = verdict.pair, self._simulation
@@ -84,7 +94,7 @@ class _Comparison:
             return
         verdict.added, fit = best
         verdict.error = distance(fit.of(simulation.recorded(pair.view)), fit.expected)
-        self._measure(verdict, fit, Variation())
+        self._measure(verdict, computed, fit, Variation())
         if verdict.failed and (acquittal := self._without_other_forms(verdict)):
             verdict, computed, fit = acquittal
         if not verdict.failed:
@@ -96,12 +106,14 @@ class _Comparison:
         simulation.pin(verdict, pair.view, computed, fit)
         self._verdicts.append(verdict)
 
-    def _measure(self, verdict: _Verdict, fit: Arrangement, variation: Variation) -> None:
+    def _measure(
+        self, verdict: _Verdict, computed: Array, fit: Arrangement, variation: Variation
+    ) -> None:
         """Set how much error rounding can explain, and whether the verdict has more."""
         verdict.allowed = _LEAST_ALLOWED
         if verdict.added > _LEAST_ALLOWED:
             view = verdict.pair.view
-            plain = fit.of(self._simulation.compute(view, variation)[0]).astype(np.float64)
+            plain = fit.of(computed).astype(np.float64)
             for seed in range(_TRIALS_FOR_FEW if plain.size < _FEW_ELEMENTS else _TRIALS):
                 noisy = fit.of(self._simulation.compute(view, replace(variation, seed=seed))[0])
                 noise = distance(np.nan_to_num(noisy - plain) + fit.expected, fit.expected)
@@ -128,7 +140,7 @@ class _Comparison:
             return None
         computed, segment = simulation.compute(view, Variation(ignored))
         trial = _Verdict(verdict.pair, segment, error, distance(fit.of(computed), fit.expected))
-        self._measure(trial, fit, Variation(ignored))
+        self._measure(trial, computed, fit, Variation(ignored))
         if trial.failed:
             return None
         simulation.unpin(ignored)

@@ -33,6 +33,7 @@ class Pair:
     view: View
     place: int  # of the op that gives a result, or that first reads an input
     order: tuple[float, ...]  # of the reference's events
+    rivals: Sequence[View] = ()  # that may be meant instead of `view`, and come before it
 
     @property
     def theirs(self) -> Array:
@@ -79,7 +80,8 @@ class Pairing:
             (call, slot) for slot in slots[: None if results else 1] if slot not in results
         ]
         for slot, view in results.items():
-            self.pairs.append(Pair(call, False, slot, view, view.place, (position, 1)))
+            *rivals, last = self._in_tail(view) if not call.path and len(results) == 1 else [view]
+            self.pairs.append(Pair(call, False, slot, last, last.place, (position, 1), rivals))
         if not results:
             return
         self._cursor = max(view.place for view in results.values())
@@ -174,6 +176,12 @@ class Pairing:
             if source.op in tail or not flow.readers[source] or self._is_read_by(source, own)
             if (source, (view := flow.result(source)).operand.layout.size) not in inner
         ]
+
+    def _in_tail(self, view: View) -> list[View]:
+        """The values that may be the root's result like this one, where a loss goes on from it."""
+        tail, size = self._stretch("", ()), view.operand.layout.size
+        views = [v for v in self._root_exits() if v.place in tail and v.operand.layout.size == size]
+        return views if view.place in tail and views else [view]
 
     def _is_read_by(self, source: Source, places: Collection[int]) -> bool:
         return any(place in places for place, _ in self._flow.readers[source])
