@@ -164,7 +164,7 @@ def _backward_of_blocks() -> Iterator[Case]:
     """These are the kernels of a training step at 512 tokens, with the models' sizes above."""
     for name in ("q8_0", "q3_k", "q4_k", "q5_k", "q6_k", "mxfp4", "iq3_s"):
         yield quantized_backward(name, 512, 4096, 4096)
-    yield quantized_backward("q6_k", 128, 128_256, 4096)  # a chunk of Llama 3's logits
+    yield quantized_backward("q6_k", 128, 32_000, 4096)  # a chunk of Llama 2's logits
     chosen, grad = experts.indices(512, 8, 128), Input((512, 8, 768))
     yield experts.input_gradient("q4_k", 128, 2048, grad, _words("q4_k", 128 * 768, 2048), chosen)
     grad, x = Input((512, 8, 512)), Input((512, 1024))
