@@ -66,6 +66,17 @@ def _cotangent(random, output):
     return np.asarray(sizes * random.choice([-1, 1], output.shape)).astype(output.dtype)
 
 
+def _fill(case, make):
+    """Fill a case. What it may round is rounded beforehand, lest that carry it across a kink."""
+
+    def rounded(wanted, array):
+        if case.keywords.get("round_inputs") and array.dtype == FLOAT32:
+            array = array.astype(ml_dtypes.bfloat16).astype(FLOAT32)
+        return make(wanted, array)
+
+    return case.fill(rounded)
+
+
 def our_gradients(engine, case):
     """Return the gradient of each floating input, and the seeded cotangents that gave them.
 
@@ -79,7 +90,7 @@ def our_gradients(engine, case):
         views.append(view)
         memories.append(engine.matrix(memory))
 
-    case.fill(upload)
+    _fill(case, upload)
     floats = [place for place, view in enumerate(views) if view.dtype in FLOATS]
 
     def outputs_of(*primals):
@@ -111,7 +122,7 @@ def pytorch_gradients(case, cotangents):
             leaves.append(tensor.requires_grad_())
         return tensor.clone()  # so that an oracle may write to it
 
-    arguments, keywords = case.fill(leaf)
+    arguments, keywords = _fill(case, leaf)
     results = DIFFERENTIABLE[case.op](*arguments, **keywords)
     results = [results] if isinstance(results, torch.Tensor) else results
     loss = sum(

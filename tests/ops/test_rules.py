@@ -13,11 +13,13 @@ from lapilli.engine.contract import REGISTRY
 from lapilli.ops.case import Case, Input
 from lapilli.ops.differentiation import RULES
 from lapilli.ops.elementwise.functions import FUNCTIONS
-from tests.ops.autograd import check_gradients, signature, tolerance
+from tests.ops.autograd import check_gradients, our_gradients, signature, tolerance
 from tests.ops.lowerings import MAIN_CARDS
 
 # The rewriter makes the fused ops after a gradient is taken, and the scheduler the others.
 INTERNAL = ("fused_", "paged_attention", "cache_write", "sample_tokens")
+# As in PyTorch, an optimizer's step is no part of what is differentiated.
+STEPS = ("sgd_step", "adamw_step")
 WITHOUT_CASES = {"assign": True, "zeros": False}  # and whether each has a floating input
 
 
@@ -32,7 +34,7 @@ def size_of(case):
 
 def has_gradient(case):
     _, inputs, outputs = signature(case)
-    return bool(inputs and outputs) and not name_of(case).startswith(INTERNAL)
+    return bool(inputs and outputs) and not name_of(case).startswith(INTERNAL + STEPS)
 
 
 def inputs_of(case):
@@ -184,3 +186,9 @@ def test_a_bad_index_is_reported_by_the_gradient_alone(card, read):
     gradient = lp.grad(lambda x, at: read(x, at).sum())(card.ones((3, 3)), card.matrix([3]))
     with pytest.raises(IndexError, match="out of range"):
         gradient.numpy()
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_gradient_through_an_optimizers_step_is_an_error_that_names_it(card, name):
+    with pytest.raises(lp.GradientError, match=f"{name} has no gradient rule"):
+        our_gradients(card, CASES_BY_OP[name][0])
