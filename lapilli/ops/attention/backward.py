@@ -119,7 +119,9 @@ def _reference(
 
     for rows, bias in attention.biases(scores_shape, mask, ends, causal, window):
         weights, hidden = _softmax(q[rows], k, bias, logits)
-        p, p_sink = (Expected(*(x[..., part] for x in weights)) for part in np.s_[:-1, -1:])
+        p, p_sink = (
+            Expected(*(np.asarray(x)[..., part] for x in weights)) for part in np.s_[:-1, -1:]
+        )
         terms = grad[rows] * output[rows]
         delta, size = (x.sum(-1, keepdims=True) for x in (terms, np.abs(terms)))
         delta_error = _chain_error(v.shape[-1]) * size

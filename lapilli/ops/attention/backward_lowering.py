@@ -113,11 +113,10 @@ def lower(
         shape = (*rows[:2], *result.shape[-2:])
         return result.view(*shape) if result.size == math.prod(shape) else b.temporary(shape)
 
-    mask_batch, mask_shape = (), None
+    mask_shape = None
     if dmask:
         inner = (1, 1, 1, *dmask.shape)[-3:]
-        mask_batch = batch if math.prod(dmask.shape[:-3]) > 1 else (1,) * len(batch)
-        mask_shape = (math.prod(mask_batch), *inner)
+        mask_shape = (rows[0] if math.prod(dmask.shape[:-3]) > 1 else 1, *inner)
     reach = window - 1 if window else _UNLIMITED
     call = Call(
         q.broadcast_to((*rows, head_dim)),
@@ -266,7 +265,8 @@ def _mask_buffers(b: Builder, mask: Layout | None, tiling: Tiling) -> dict[str, 
     if mask is None or not tiling.skips_blocks or mask.shape[3] <= 2 * tiling.block:
         return {"mask": mask}
     summary = summarize_mask(b, strided.distinct(mask, 4), tiling.tile, tiling.block)
-    return {"mask": mask, "summary": summary}
+    # As a column, its form and so the pipeline do not depend on the number of blocks.
+    return {"mask": mask, "summary": summary.view(summary.size, 1)}
 
 
 def _run_pass(

@@ -13,7 +13,8 @@ from lapilli.ops.differentiation import Backward, Gradients, gradient, widened
 
 @gradient("attention")
 def _attention(call: Backward, **options: Any) -> Gradients:
-    q, k, v, mask, lengths, sinks = (*call.inputs, None, None)[:6]
+    q, k, v, mask, *optional = call.inputs
+    lengths, sinks = (*optional, None, None)[:2]
     needs = (*call.needs, False, False)
     options |= {"key_lengths": lengths, "sinks": sinks}
     output = call.result

@@ -115,9 +115,11 @@ def _class_losses(call: Backward, *, axis: int, ignore_index: int) -> Gradients:
     target, scale = (_aligned(per_row, logits, (axis,)) for per_row in (target, scale))
     classes = ops.arange(logits.shape[axis], engine=logits.engine)
     classes = classes.reshape(-1, *[1] * (logits.ndim - 1 - axis % logits.ndim))
-    probabilities = ops.softmax(widened(logits), axis)
-    errors = ops.where(classes == target, probabilities - 1, probabilities)
-    return (ops.where(target == ignore_index, 0, errors * scale),)
+    # Logits may be huge, so each step lets go of the one before it.
+    errors = -ops.softmax(widened(logits), axis)
+    errors = errors + (classes == target)
+    errors = errors * -scale
+    return (ops.where(target == ignore_index, 0, errors),)
 
 
 @gradient("cumsum")
