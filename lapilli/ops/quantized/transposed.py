@@ -28,7 +28,8 @@ SCALE_ROWS = Kernel("quantized/scale_rows")
 def row_scales(grad: Array) -> Array:
     """Return the power of two by which `scale_rows.comp` divides each row."""
     greatest = np.abs(grad).max(-1, keepdims=True, initial=2.0**-112)
-    return np.ldexp(1.0, np.frexp(np.nan_to_num(greatest, nan=1, posinf=1))[1] - 15)
+    _, exponents = np.frexp(np.nan_to_num(greatest, nan=1, posinf=1))
+    return np.asarray(np.ldexp(1.0, exponents - 15))
 
 
 def with_scaled_left(b: Builder, product: Product) -> Product:

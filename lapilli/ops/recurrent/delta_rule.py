@@ -150,7 +150,7 @@ def _lower(
         partial_sums = 0 if teams.lanes else teams.size
         return 16 * count * (2 * teams.size * teams.quads + 1 + partial_sums) + 8 * count * count
 
-    count = teams.count
+    count = teams.per_group
     while shared_bytes(count) > target.limits.shared_bytes:
         count //= 2
     teams = teams.at_most(count)
@@ -166,7 +166,7 @@ def _lower(
         raise LimitError(f"{_NAME}: the result must be contiguous")
     builder.dispatch(
         KERNEL,
-        sequences * heads * ceil_div(value_dim, teams.count),
+        sequences * heads * ceil_div(value_dim, teams.per_group),
         buffers,
         push,
         teams.constants,

@@ -133,7 +133,7 @@ def _lower(
     push |= zip(names, increments.strides, strict=True)
     b.dispatch(
         KERNEL,
-        batch * ceil_div(value_dim, teams.count),
+        batch * ceil_div(value_dim, teams.per_group),
         buffers,
         push,
         teams.constants,

@@ -85,9 +85,9 @@ def _delta_scan(call: Backward) -> Gradients:
         ops.zeros_like(output) if grad is None else grad
         for output, grad in zip(call.outputs, call.grads, strict=True)
     )
-    in_reverse = (ops.flip(x, (1, 2)) for x in (keys, dreads, beta, log_decay))
-    dvalues, dincrements = delta_scan(*in_reverse, ops.flip(dends, 1))
-    dvalues, dincrements = ops.flip(dvalues, (1, 2)), ops.flip(dincrements, 1)
+    in_reverse = [*(ops.flip(x, (1, 2)) for x in (keys, dreads, beta, log_decay)), dends[:, ::-1]]
+    dvalues, dincrements = delta_scan(*in_reverse)
+    dvalues, dincrements = ops.flip(dvalues, (1, 2)), dincrements[:, ::-1]
 
     # These two gradients are whole: they include what flows back from later tokens and chunks.
     dreads = dreads - beta[..., None] * dvalues

@@ -12,7 +12,7 @@ _MOST_QUADS = 4  # vec4s of a row in each invocation; twice as many spill on Int
 class Teams(NamedTuple):
     size: int  # the invocations that hold one row
     quads: int  # the vec4s of it in each
-    count: int  # in a workgroup
+    per_group: int  # the teams in a workgroup
     lanes: int  # of a subgroup if a team adds up by shuffles, and else 0
 
     @classmethod
@@ -28,11 +28,15 @@ class Teams(NamedTuple):
 
     def at_most(self, count: int) -> "Teams":
         """Return so many teams, or as many more as make a workgroup of whole subgroups."""
-        return self._replace(count=max(count, self.lanes // self.size))
+        return self._replace(per_group=max(count, self.lanes // self.size))
 
     @property
     def constants(self) -> dict[str, int]:
-        return {"GROUP_SIZE": self.count * self.size, "TEAM": self.size, "KEY_QUADS": self.quads}
+        return {
+            "GROUP_SIZE": self.per_group * self.size,
+            "TEAM": self.size,
+            "KEY_QUADS": self.quads,
+        }
 
     @property
     def defines(self) -> dict[str, str]:
