@@ -54,7 +54,8 @@ def as_array(value: ArrayLike, op: str) -> Array:
     if np.ma.is_masked(value):  # type: ignore[no-untyped-call,unused-ignore]
         raise DTypeError(f"{op}: a masked array has no value at some places; use .filled(...)")
     # PyTorch's own conversion refuses bfloat16, and whatever has a gradient.
-    if hasattr(value, "__dlpack__") and (hasattr(value, "grad") or not hasattr(value, "__array__")):
+    kind = type(value)  # asking a tensor itself for its gradient warns, unless it is a leaf
+    if hasattr(value, "__dlpack__") and (hasattr(kind, "grad") or not hasattr(value, "__array__")):
         value = dlpack.to_array(value, op)
     try:
         array = np.asarray(value)

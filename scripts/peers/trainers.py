@@ -27,10 +27,39 @@ def _cnn(nn: Any) -> Any:
     )
 
 
+def _transformer(nn: Any) -> Any:
+    def attend(*qkv: Any) -> Any:
+        if hasattr(nn, "functional"):
+            return nn.functional.scaled_dot_product_attention(*qkv, is_causal=True)
+        from lapilli import ops
+
+        return ops.attention(*qkv, causal=True)
+
+    class Block(nn.Module):
+        def __init__(self, width: int = 256, heads: int = 4) -> None:
+            super().__init__()
+            self.heads, self.out = heads, nn.Linear(width, width)
+            self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+            layers = nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+            self.mlp, self.head = (
+                nn.Sequential(nn.LayerNorm(width), *layers),
+                nn.Linear(width, CLASSES),
+            )
+
+        def forward(self, x: Any) -> Any:
+            qkv = self.qkv(x).reshape(*x.shape[:2], 3, self.heads, -1)
+            attended = attend(*(qkv[:, :, part].swapaxes(1, 2) for part in range(3)))
+            x = x + self.out(attended.swapaxes(1, 2).reshape(x.shape))
+            return self.head((x + self.mlp(x)).mean(1))
+
+    return Block()
+
+
 # row -> the net, and the shape of a batch
 NETS: dict[str, tuple[Callable[[Any], Any], tuple[int, ...]]] = {
     "train_mlp": (_mlp, (256, 784)),
     "train_cnn": (_cnn, (32, 3, 32, 32)),
+    "train_transformer": (_transformer, (4, 128, 256)),
 }
 
 
