@@ -16,6 +16,8 @@ from tests.models.decoders import KINDS
 from tests.models.references import edit_json
 
 PROMPT = "It is about ab."
+FAMILIES = ["llama", "qwen3", "qwen3_moe", "granitemoe", "gemma3", "gemma4", "gpt-oss", "smollm3"]
+FAMILIES += ["ministral3", "qwen3.5", "lfm2", "phi3"]
 
 
 @pytest.fixture(scope="module")
@@ -130,9 +132,12 @@ MORE_FAULTS = {
 
 def test_quantisation_is_told_to_be_noise_and_measured(one_engine, folder, exact, planted):
     report = compare_conversion(exact, folder, one_engine, prompt=PROMPT)
-    assert report.ok and report.kl_divergence < 1e-8 and report.top_agreement == 1, str(report)
+    assert report.ok, str(report)
+    assert report.kl_divergence < 1e-8
+    assert report.top_agreement == 1
     report = compare_conversion(path := planted(), folder, one_engine, prompt=PROMPT)
-    assert report.ok and not report.notes, str(report)
+    assert report.ok, str(report)
+    assert not report.notes
     assert [row.scope for row in report.rows] == ["embed_tokens", "layers.0", "layers.1", "lm_head"]
     assert all(0.8 < row.weight_error / row.predicted < 1.25 for row in report.rows)
     assert 0.05 < report.rows[2].added < report.rows[2].error
@@ -152,20 +157,24 @@ def test_quantisation_is_told_to_be_noise_and_measured(one_engine, folder, exact
 def test_a_fault_in_a_quantised_file_is_named(one_engine, folder, planted, fault):
     change, (kind, scope, words) = (FAULTS | MORE_FAULTS)[fault]
     report = compare_conversion(planted(change), folder, one_engine, prompt=PROMPT)
-    assert not report.ok and {each.kind for each in report.failures} == {kind}, str(report)
-    assert report.first_failure.scope == scope and words in report.first_failure.cause
-    assert "broken" in str(report) and json.dumps(report.document(), allow_nan=False)
+    assert not report.ok, str(report)
+    assert {each.kind for each in report.failures} == {kind}
+    assert report.first_failure.scope == scope
+    assert words in report.first_failure.cause
+    assert "broken" in str(report)
+    assert json.dumps(report.document(), allow_nan=False)
 
 
 def test_a_fault_of_ours_is_not_blamed_on_the_file(one_engine, folder, exact, monkeypatch):
     monkeypatch.setitem(ACTIVATIONS, "silu", ops.relu)
     report = compare_conversion(exact, folder, one_engine, prompt=PROMPT)
     assert [(each.kind, each.scope) for each in report.failures] == [("engine", "layers.0")]
-    assert not report.ok and "no verdict" in str(report)
+    assert not report.ok
+    assert "no verdict" in str(report)
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("kind", [name for name, kind in KINDS.items() if kind.conversions])
+@pytest.mark.parametrize("kind", FAMILIES)
 def test_what_llama_cpp_converts_is_sound(one_engine, tmp_path, kind):
     folder = decoders.tiny_decoder(tmp_path, kind, sizes=decoders.DISTINCT_SIZES)
     if KINDS[kind].model_type == "phi3":  # without this the converter wants a SentencePiece file
@@ -173,16 +182,20 @@ def test_what_llama_cpp_converts_is_sound(one_engine, tmp_path, kind):
     flags = KINDS[kind].conversions[-1]
     path = converter.convert(folder, tmp_path / "model.gguf", *flags, "--outtype", "q8_0")
     report = compare_conversion(path, folder, one_engine, prompt=PROMPT)
-    assert report.ok and 0 < report.rows[1].added < 0.1, str(report)
+    assert report.ok, str(report)
+    assert 0 < report.rows[1].added < 0.1
 
 
+@pytest.mark.thorough
 def test_the_command_and_its_exit_statuses(folder, exact, planted, tmp_path, capsys):
     def run(model, reference, *words):
         status = main(["compare", str(model), "--reference", str(reference), *words])
         return status, *capsys.readouterr()
 
     status, out, _ = run(exact, folder, "--prompt", PROMPT)
-    assert status == 0 and "KL divergence" in out and "is sound" in out
+    assert status == 0
+    assert "KL divergence" in out
+    assert "is sound" in out
     other = decoders.tiny_decoder(tmp_path / "other", num_hidden_layers=1)
     status, out, _ = run(exact, other, "--json")
     assert (status, json.loads(out)["first_failure"]["kind"]) == (1, "architecture")
@@ -193,11 +206,13 @@ def test_the_command_and_its_exit_statuses(folder, exact, planted, tmp_path, cap
         ((exact, folder, "--prompt", "x" * 300), "301 tokens, but may have 256"),
     ]:
         status, _, error = run(*words)
-        assert status == 2 and said in error
+        assert status == 2
+        assert said in error
 
 
 @pytest.mark.thorough
 def test_an_original_without_a_tokenizer_is_said_to_have_none(one_engine, folder, exact, tmp_path):
     bare = shutil.copytree(folder, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
     report = compare_conversion(exact, bare, one_engine, prompt=PROMPT)
-    assert report.ok and "NOT compared" in str(report)
+    assert report.ok
+    assert "NOT compared" in str(report)

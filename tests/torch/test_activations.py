@@ -30,7 +30,9 @@ def test_results_are_copied_in_time_and_nothing_is_changed():
     model, x, ids = Awkward(), torch.randn(5, 4), torch.tensor([0, 2])
     before, given, state = copy.deepcopy(model), x.clone(), torch.get_rng_state()
     found = activations(model, x, module=ids)
-    assert torch.equal(x, given) and torch.equal(torch.get_rng_state(), state) and model.training
+    assert torch.equal(x, given)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert model.training
     torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
     assert not any(each._forward_hooks or each._forward_pre_hooks for each in model.modules())
     paths = [key for key in found if not key.startswith(".")]
@@ -48,11 +50,14 @@ def test_inputs_later_calls_and_their_order_come_back_from_a_file(tmp_path, save
     found = activations(model, x, module=torch.tensor([0, 2]))
     save(found, tmp_path / "file")
     loaded = safetensors.numpy.load_file(tmp_path / "file")
-    assert loaded.keys() == found.keys() and all(np.array_equal(loaded[k], found[k]) for k in found)
+    assert loaded.keys() == found.keys()
+    assert all(np.array_equal(loaded[k], found[k]) for k in found)
     reference = read(tmp_path / "file")
     first, linear, again, *_, root = reference.calls
-    assert np.array_equal(first.inputs[0], x.float()) and len(root.outputs) == 2
-    assert (again.path, again.number) == ("linear", 1) and reference.rounding == 2**-8
+    assert np.array_equal(first.inputs[0], x.float())
+    assert len(root.outputs) == 2
+    assert (again.path, again.number) == ("linear", 1)
+    assert reference.rounding == 2**-8
     assert np.array_equal(again.inputs[0], linear.outputs[0])
 
 
@@ -69,6 +74,7 @@ def test_a_failing_call_leaves_no_hook_and_what_is_no_module_is_refused():
     model = torch.nn.Sequential(torch.nn.Linear(2, 2))
     with pytest.raises(RuntimeError, match="shapes"):
         activations(model, torch.ones(3))
-    assert not model[0]._forward_pre_hooks and not model._forward_hooks
+    assert not model[0]._forward_pre_hooks
+    assert not model._forward_hooks
     with pytest.raises(lp.DTypeError, match=r"expected a torch\.nn\.Module"):
         activations(lp.nn.ReLU(), torch.ones(2))

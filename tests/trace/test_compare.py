@@ -62,7 +62,8 @@ def blamed(report):
 
 def test_a_right_port_pairs_every_call_of_every_module(compared, original):
     report = compared()
-    assert report.ok and report.first_failure is None, str(report)
+    assert report.ok, str(report)
+    assert report.first_failure is None
     called = {key for key in original[2] if not key.startswith(".")}
     assert {row.path for row in report.rows} == called
     assert [row.call for row in report.rows if row.scope == "blocks.0.twice"] == [0, 1]
@@ -74,12 +75,15 @@ def test_a_right_port_pairs_every_call_of_every_module(compared, original):
 def test_a_mistake_is_blamed_on_its_module_alone_with_the_hint_that_fits(compared, mistake):
     scope, line, hint = MISTAKES[mistake]
     report = compared(mistake)
-    assert not report.ok and blamed(report) == [scope], str(report)
+    assert not report.ok, str(report)
+    assert blamed(report) == [scope]
     failure = report.first_failure
-    assert hint in failure.hint and bool(hint) == bool(failure.hint)
+    assert hint in failure.hint
+    assert bool(hint) == bool(failure.hint)
     assert failure.source.startswith("ports.py:") or "/ports.py:" in failure.source
     assert line in linecache.getline(ports.__file__, int(failure.source.rpartition(":")[2]))
-    assert failure.source in str(report) and failure.hint in str(report)
+    assert failure.source in str(report)
+    assert failure.hint in str(report)
 
 
 @pytest.mark.parametrize("mistake", [None, "eps", "gelu", "transposed", "scale", "root"])
@@ -125,7 +129,8 @@ def test_the_rounding_of_a_bfloat16_reference_is_not_blamed(compared, original):
     model, x, _ = original
     reference = activations(copy.deepcopy(model).bfloat16(), x.bfloat16())
     plain = {key: array for key, array in reference.items() if not key.startswith(".")}
-    assert compared(reference=reference).ok and compared(reference=plain).ok
+    assert compared(reference=reference).ok
+    assert compared(reference=plain).ok
     assert blamed(compared("transposed", reference=reference)) == ["blocks.1.attn.v"]
 
 
@@ -151,13 +156,17 @@ def test_a_plain_mapping_of_tensors_in_any_order_and_under_a_prefix(compared, or
     failure = compared("eps", reference=plain).first_failure
     assert (failure.scope, failure.path) == ("blocks.1.norm", "model.blocks.1.norm")
     failure = compared("scale", reference=plain).first_failure
-    assert failure.scope == "blocks.1.down" and "as in the multiply at" in failure.hint
+    assert failure.scope == "blocks.1.down"
+    assert "as in the multiply at" in failure.hint
 
 
 def test_what_has_no_partner_is_listed_and_pairing_nothing_is_not_ok(compared):
     report = compared(reference={"decoder.attention": np.ones(3)})
-    assert not report.ok and report.first_failure is None and not report.rows
-    assert report.unpaired == ["decoder.attention"] and "head" in report.unpaired_scopes
+    assert not report.ok
+    assert report.first_failure is None
+    assert not report.rows
+    assert report.unpaired == ["decoder.attention"]
+    assert "head" in report.unpaired_scopes
     assert not compared(reference={}).ok
 
 
@@ -204,10 +213,12 @@ def test_scopes_by_hand_with_the_channels_last(one_engine):
     model, x = Convolutions().eval(), torch.randn(2, 3, 7, 9)
     reference = activations(model, x)
     report = by_hand(one_engine, model, x).compare(reference)
-    assert report.ok and not report.unpaired, str(report)
+    assert report.ok, str(report)
+    assert not report.unpaired
     assert blamed(by_hand(one_engine, model, x, eps=1e-3).compare(reference)) == ["stem.1"]
     failure = by_hand(one_engine, model, x, padding=1).compare(reference).first_failure
-    assert failure.scope == "stem.0" and "the shape [2, 8, 7, 9]" in failure.hint
+    assert failure.scope == "stem.0"
+    assert "the shape [2, 8, 7, 9]" in failure.hint
 
 
 def through_torch_compile(engine, model, x, folder):
@@ -235,20 +246,23 @@ def test_the_front_ends_pair_up(one_engine, original, tmp_path, front_end):
     model, x, reference = original
     trace = front_end(one_engine, copy.deepcopy(model), x, tmp_path)
     report = trace.compare(reference)
-    assert report.ok and {row.path for row in report.rows} >= {"blocks.1.twice", "head", ""}
+    assert report.ok
+    assert {row.path for row in report.rows} >= {"blocks.1.twice", "head", ""}
     other = copy.deepcopy(model)
     other.blocks[1].norm.eps = 1e-6
     assert blamed(trace.compare(activations(other, x))) == ["blocks.1.norm"]
     # ONNX's exporter folds the batch norm into the convolution.
     model, x = Convolutions().eval(), torch.randn(2, 3, 7, 9)
     report = front_end(one_engine, model, x, tmp_path).compare(activations(model, x))
-    assert report.ok and "mix" in {row.path for row in report.rows}, str(report)
+    assert report.ok, str(report)
+    assert "mix" in {row.path for row in report.rows}
 
 
 def test_a_faulty_kernel_and_an_overflow_are_blamed(one_engine, compared):
     with faults.broken(one_engine, faults.WRONG_EPS, contract="layer_norm"):
         failure = compared().first_failure
-    assert failure.scope == "blocks.0.norm" and "breaks its contract" in failure.hint
+    assert failure.scope == "blocks.0.norm"
+    assert "breaks its contract" in failure.hint
     model, x = torch.nn.Sequential(torch.nn.Linear(8, 8, bias=False)), torch.full((2, 8), 1e4)
     torch.nn.init.ones_(model[0].weight)
     port = lp.nn.Sequential(lp.nn.Linear(8, 8, bias=False)).to(one_engine, "float16")
@@ -256,7 +270,8 @@ def test_a_faulty_kernel_and_an_overflow_are_blamed(one_engine, compared):
     failure = (
         ports.traced(one_engine, port, x, "float16").compare(activations(model, x)).first_failure
     )
-    assert failure.scope == "0" and "an infinity begins" in failure.hint
+    assert failure.scope == "0"
+    assert "an infinity begins" in failure.hint
 
 
 def test_the_command_and_its_exit_statuses(one_engine, original, tmp_path, monkeypatch, capsys):
@@ -282,7 +297,8 @@ def test_the_command_and_its_exit_statuses(one_engine, original, tmp_path, monke
         "stripped reference": "has no values",
     }.items():
         status, said = run(line)
-        assert status == 2 and words in said
+        assert status == 2
+        assert words in said
 
 
 @pytest.mark.parametrize(
@@ -297,3 +313,29 @@ def test_the_command_and_its_exit_statuses(one_engine, original, tmp_path, monke
 def test_a_bad_reference_is_refused(healthy, reference, error, words):
     with pytest.raises(error, match=words):
         healthy.compare(reference)
+
+
+@pytest.mark.parametrize(
+    ("middle", "scope", "words"),
+    [
+        (lambda x: x, "", "comes from 1, which has no op in the trace"),
+        (lambda x: ops.relu(x.T), "", "Ours is transposed"),
+        (lambda x: ops.relu(x).T * 1, "1", "Ours is transposed"),
+        (lambda x: ops.dropout(ops.relu(x), 0.5), "1", "dropout"),
+    ],
+)
+def test_a_module_that_is_left_out_transposed_or_random(one_engine, middle, scope, words):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU(), torch.nn.Linear(8, 8))
+    layers = lp.nn.Sequential(lp.nn.Linear(8, 8), lp.nn.ReLU(), lp.nn.Linear(8, 8)).to(one_engine)
+    layers.load_state_dict(model.state_dict())
+
+    def port(x):
+        x = layers[0](x)
+        with one_engine.scope("1"):
+            x = middle(x)
+        layers[2](x)
+
+    x = torch.randn(8, 8)
+    report = ports.traced(one_engine, port, x).compare(activations(model, x))
+    assert blamed(report) == [scope], str(report)
+    assert words in report.first_failure.hint

@@ -79,6 +79,7 @@ class Weights:
         self._ours, self._theirs, self._engine = ours, theirs, engine
         self.errors: list[TensorError] = []
         self.findings: list[Finding] = []
+        self._swapped: set[str] = set()  # the tensors that their partner's finding has named
         known: dict[tuple[StoredTensor, StoredTensor], TensorError] = {}  # A tied pair comes twice.
         for name in dict.fromkeys([*theirs, *ours]):
             if misfit := self._misfit(name):
@@ -90,6 +91,8 @@ class Weights:
                 self.errors.append(known[pair])
         failed = sorted((each for each in known.values() if each.failed), key=_place)
         for count, each in enumerate(failed):
+            if each.name in self._swapped:
+                continue
             cause = self._cause(each) if count < _MOST_EXPLAINED else ""
             sentence = f"{_title(each.name, each.tensor)} {cause or _amount(each)}"
             self.findings.append(Finding("weights", stage_of(each.name), sentence))
@@ -143,6 +146,7 @@ class Weights:
         if wrong.error > wrong.allowed and (other := self._original_of(wrong)):
             partner = next((each for each in self.errors if each.name == other), None)
             if partner and partner.failed and self._original_of(partner) == wrong.name:
+                self._swapped.add(other)
                 return f"and {_title(other, partner.tensor)} are swapped."
             return f"holds the original's {other}."
         count = min(len(wrong.sizes), _whole_heads(tensor))
