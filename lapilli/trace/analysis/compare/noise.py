@@ -60,11 +60,11 @@ class Noise:
         return outputs
 
     def _spread(self, op: SemanticDispatch, inputs: Inputs) -> Array | float:
-        """A product's size if its terms had random signs, as the errors of its weights have."""
+        """A product's size if x were unrelated to the weights, as it is to their errors."""
         x, *others = inputs
         if x is None or x.dtype != FLOAT32:
             return 0.0
-        y = exact_results(op, [x * self._signs(x), *others])[0]
+        y = exact_results(op, [self._random.permuted(x, axis=-1) * self._signs(x), *others])[0]
         return 0.0 if y is None else row_sizes(y)
 
     def _signs(self, like: Array) -> Array:

@@ -14,7 +14,6 @@ from typing import Any
 
 import msgspec
 import numpy as np
-import safetensors
 
 from lapilli.base.errors import DTypeError, FormatError
 from lapilli.engine import dtypes
@@ -101,6 +100,8 @@ def is_floating(array: Array) -> bool:
 
 
 def _load(path: Path) -> dict[str, Array]:
+    import safetensors
+
     path.open("rb").close()  # The library's errors for a folder or a missing file name no path.
     try:
         opened: Any = safetensors.safe_open(path, framework="numpy")  # type: ignore[no-untyped-call,unused-ignore]
