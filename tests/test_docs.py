@@ -24,7 +24,7 @@ def examples(page):
 
 
 def as_parameter(page):
-    downloads = re.search("from_pretrained|hf_hub_download", "".join(examples(page)))
+    downloads = re.search("from_pretrained|hf_hub_download|HuggingFaceTB/", "".join(examples(page)))
     marks = [pytest.mark.pretrained, pytest.mark.turns(1)] if downloads else []
     return pytest.param(page, id=page.name, marks=marks)
 

@@ -96,7 +96,8 @@ class TrainingStep(Step):
             [*(NO_ROW if each is None else each * count + sequence for each in sets), length]
             for sequence in range(count)
         ]
-        return self._engine.matrix(slots, lp.int32)
+        uploaded: Matrix = self._engine.matrix(slots, lp.int32)
+        return uploaded
 
 
 def summed_loss(
