@@ -11,6 +11,7 @@ from lapilli.base.errors import ArgumentError, UnsupportedError
 from lapilli.engine.dtypes import FLOAT32, Array
 from lapilli.engine.engine import Engine
 from lapilli.engine.matrix import Matrix
+from lapilli.graph.gradients import stop_gradient
 from lapilli.nn.arguments import size
 from lapilli.nn.module import Module
 from lapilli.nn.parameters import Shape, Weight, fan_in_uniform, parameter
@@ -84,7 +85,12 @@ class Embedding(Module):
         self.weight = parameter((self.num_embeddings, self.embedding_dim), initial, device, dtype)
 
     def forward(self, indices: Matrix) -> Matrix:
-        return ops.embedding(indices, self.weight)
+        rows = ops.embedding(indices, self.weight)
+        if self.padding_idx is None:
+            return rows
+        # As in PyTorch, the padding row gets no gradient, so training leaves it as it is.
+        is_padding = (indices == self.padding_idx)[..., None]
+        return ops.where(is_padding, stop_gradient(rows), rows)
 
 
 def _normal_table(padding_idx: int | None, shape: Shape) -> Array:

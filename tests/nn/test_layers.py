@@ -108,6 +108,16 @@ def test_an_embedding_reads_rows_and_starts_with_zeros_for_padding(one_engine):
     assert table.weight.numpy()[:49].std() == pytest.approx(1, abs=0.1)
 
 
+def test_an_embeddings_padding_row_gets_no_gradient(one_engine):
+    theirs = torch.nn.Embedding(4, 3, padding_idx=1)
+    table = nn.Embedding(4, 3, padding_idx=1, device=one_engine)
+    table.load_state_dict(theirs.state_dict())
+    indices = [[1, 2], [2, 1]]
+    theirs(torch.tensor(indices)).sum().backward()
+    grads = lp.grad(lambda table: table(one_engine.matrix(indices)).sum())(table)
+    assert np.array_equal(grads["weight"].numpy(), theirs.weight.grad.numpy())
+
+
 def test_initial_weights_are_spread_as_pytorchs_and_follow_numpys_seed(one_engine):
     def weight():
         np.random.seed(0)
