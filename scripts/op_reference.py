@@ -27,8 +27,14 @@ FAMILIES = {
 }
 _HEAD = """# Op reference
 
-`from lapilli import ops`. [Ops](ops.md) has the rules that they share, and their error bounds.
-`scripts/op_reference.py` writes this page from the docstrings.
+This page lists every op in `lapilli.ops`. [Ops](ops.md) has the rules that they share, and their
+error bounds. `scripts/op_reference.py` writes this page from the docstrings.
+
+```python
+from lapilli import ops
+
+assert ops.cumsum(ops.arange(4)).tolist() == [0, 1, 3, 6]
+```
 """
 
 

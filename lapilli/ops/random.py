@@ -28,10 +28,10 @@ def uniform(
     seed: int | None = None,
     engine: Engine | None = None,
 ) -> Matrix:
-    """Numbers from `low` up to, but without, `high`.
+    """Draw uniform random numbers from `low` up to, but not including, `high`.
 
-    A `seed` (0 to 2^64 - 1) gives the same numbers on every device, to rounding. Without one, each
-    call and each replay draws its own, and a trace holds it.
+    A `seed` (0 to 2^64 - 1) gives the same numbers on every device, apart from rounding. Without
+    one, each call and each replay draws a new seed, which a trace records.
 
     >>> ops.random.uniform(-1, 1, (3, 4), seed=7)
     """
@@ -51,7 +51,10 @@ def normal(
     seed: int | None = None,
     engine: Engine | None = None,
 ) -> Matrix:
-    """Numbers of mean `loc` and deviation `scale`, at most 5.8 deviations out. See `uniform`."""
+    """Draw normal random numbers with the mean `loc` and the standard deviation `scale`.
+
+    None lies more than 5.8 deviations from the mean. `seed` works as in `uniform`.
+    """
     numbers = {
         "loc": arguments.real(loc, "normal", "loc"),
         "scale": arguments.real(scale, "normal", "scale", 0),

@@ -34,22 +34,23 @@ def attention(
     window: int | None = None,
     sinks: Matrix | None = None,
 ) -> Matrix:
-    """`softmax(q @ k.T * scale + mask) @ v` over `[..., heads, length, width]`, in q's type.
+    """Compute `softmax(q @ k.T * scale + mask) @ v` by flash attention, in q's type.
 
-    A bool mask is true where a key is kept, and a floating one is added to the scores. `causal`
-    aligns the last query with the last key. A query that may see no key gives zeros. `k` and `v`
-    may have fewer heads than `q` (a divisor), and `scale` is 1 / sqrt(width) by default.
+    The inputs are `[..., heads, length, head_dim]`. `k` and `v` may have fewer heads than `q`, if
+    that number divides q's. `scale` is 1 / sqrt(head_dim) by default. A bool mask is true where a
+    key is visible, and a floating one is added to the scores. `causal` aligns the last query with
+    the last key. A query that sees no key gives zeros.
 
-    `key_lengths` has an int32 for each entry of the first axes, or one for all. Keys from there on
-    cost nothing and have no effect, and the last query aligns with the last key before them. A
-    Matrix of lengths is clipped to the keys that there are. With `window`, a query sees only the
-    keys less than that far from its own.
+    `key_lengths` says how many keys are in use, with one int32 for each entry of the leading axes
+    or one for all. Later keys cost nothing and have no effect, and the last query aligns with the
+    last key in use. Lengths in a Matrix are clipped to the number of keys. With `window`, a query
+    sees only the keys that are fewer than that many positions from its own.
 
     `sinks` has a floating logit for each head, as in gpt-oss. It joins each of the head's softmaxes
-    without being scaled, and has no value, so the keys' weights add up to less than one.
+    without being scaled, and has no value vector, so the keys' weights add up to less than one.
 
-    Memory grows with the length, not its square. Blocks of keys that a mask or the window hides are
-    skipped, so a NaN in such a value may or may not reach the result.
+    Memory grows with the length, and not with its square. Blocks of keys that a mask or the window
+    hides are skipped, so a NaN in one of their values may or may not reach the result.
 
     >>> ops.attention(q, k, v, keep[:, None, None, :], causal=True)
     """

@@ -32,12 +32,13 @@ def rope(
     frequencies: Matrix | ArrayLike | None = None,
     interleaved: bool = False,
 ) -> Matrix:
-    """Rotate each pair of x `[..., length, width]` by its row's position times its frequency.
+    """Apply rotary position embeddings to x `[..., length, head_dim]`.
 
-    `positions` broadcasts to `[..., length]`. Pair i has the frequency `base ** (-2 * i / width)`,
-    unless `frequencies` gives them; with fewer than width / 2 of those, the rest of a row stays as
-    it is. A pair is an element of each half, as in transformers, or with `interleaved` two
-    neighbours.
+    Each pair of elements is rotated by its row's position times the pair's frequency. `positions`
+    broadcasts to `[..., length]`. Pair i has the frequency `base ** (-2 * i / head_dim)`, unless
+    you give `frequencies`. If there are fewer than head_dim / 2 of those, the rest of each row
+    stays as it is. A pair has one element from each half, as in transformers, or with `interleaved`
+    two neighbouring elements.
 
     >>> ops.rope(q, engine.arange(length))
     """
@@ -54,10 +55,10 @@ def rope(
 
 
 def rotate(x: Matrix, cos: Matrix, sin: Matrix, *, interleaved: bool = False) -> Matrix:
-    """Rotate each pair of x `[..., width]` as `rope` does, by angles that come from tables.
+    """Rotate each pair of x `[..., head_dim]` as `rope` does, but by angles from your own tables.
 
-    `cos` and `sin` broadcast to `[..., pairs]`. With fewer than width / 2 pairs, the rest of a row
-    stays as it is.
+    `cos` and `sin` broadcast to `[..., pairs]`. With fewer than head_dim / 2 pairs, the rest of
+    each row stays as it is.
 
     >>> ops.rotate(q, cos_cache[positions], sin_cache[positions])
     """

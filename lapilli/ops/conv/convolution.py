@@ -100,10 +100,10 @@ def conv_transpose2d(
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
 ) -> Matrix:
-    """The transpose of `conv2d`, with weight `[C, out / groups, height, width]`.
+    """Compute the transpose of `conv2d`, with a weight `[C, out / groups, height, width]`.
 
-    `padding` crops the full result: it is a number, a pair, or `(top, left, bottom, right)`, of
-    which a negative one extends its side. `output_padding` extends the bottom and the right.
+    `padding` crops the full result. It is a number, a pair, or `(top, left, bottom, right)`, and a
+    negative value extends its side. `output_padding` extends the bottom and the right.
 
     >>> ops.conv_transpose2d(x, weight, stride=2, padding=1, output_padding=1)
     """

@@ -120,7 +120,7 @@ def divide(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Matri
 
 
 def clip(x: Matrix, a_min: Operand | None = None, a_max: Operand | None = None) -> Matrix:
-    """`minimum(maximum(x, a_min), a_max)`. A limit of None is none.
+    """Limit the values to a range, as `minimum(maximum(x, a_min), a_max)`. Either may be None.
 
     >>> ops.clip(x, 0, 6)
     """

@@ -43,15 +43,16 @@ def expert_linear(
     num_experts: int | None = None,
     round_inputs: bool = False,
 ) -> Matrix:
-    """`linear` of each token with each expert that `indices` `[tokens, top_k]` names for it.
+    """Apply `linear` to each token with each expert that `indices` `[tokens, top_k]` names for it.
 
     x is `[tokens, in]`, or `[tokens, top_k, in]` with a row for each choice. weight is
-    `[experts, out, in]`, and bias `[experts, out]`. With `num_experts` their first two axes may be
-    one, as they are in a quantised weight. The result is `[tokens, top_k, out]`, in x's type.
+    `[experts, out, in]`, and bias is `[experts, out]`. With `num_experts` their first two axes may
+    be merged, as they are in a quantised weight. The result is `[tokens, top_k, out]`, in x's type.
 
-    With `scores` `[tokens, top_k]`, or with `sigmoid_scores` their sigmoids, the result is the
-    weighted sum `[tokens, out]` over each token's experts. `residual` is added last.
-    `round_inputs` is as for `linear`. An index out of range raises when the result is read.
+    With `scores` `[tokens, top_k]`, the result is the weighted sum `[tokens, out]` over each
+    token's experts. With `sigmoid_scores`, the weights are the scores' sigmoids. `residual` is
+    added last. `round_inputs` is as for `linear`. An index out of range raises when the result is
+    read.
 
     >>> y = ops.expert_linear(h, down, indices, scores=scores, residual=x)
     """

@@ -26,12 +26,13 @@ def route(
     expert_scale: Matrix | None = None,
     scale: float = 1.0,
 ) -> tuple[Matrix, Matrix]:
-    """The scores and indices `[tokens, top_k]` of the greatest of `logits` `[tokens, experts]`.
+    """Choose each token's `top_k` experts from `logits` `[tokens, experts]`.
 
-    The best expert comes first, and a tie goes to the lower index. The scores are float32: a
-    softmax of the chosen logits, or without `normalize` of all of them, times `scale` and the
-    expert's entry in `expert_scale`. NaN counts as the greatest logit, and a token whose greatest
-    logit is not finite gets NaN scores.
+    It returns their scores and indices, each `[tokens, top_k]`. The best expert comes first, and a
+    tie goes to the lower index. The scores are a float32 softmax over the chosen logits, or with
+    `normalize=False` over all of them. They are then multiplied by `scale`, and by the expert's
+    entry in `expert_scale`. NaN counts as the greatest logit, and a token whose greatest logit is
+    not finite gets NaN scores.
 
     >>> scores, indices = ops.route(ops.linear(x, router), 8)
     """

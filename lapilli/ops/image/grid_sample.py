@@ -30,10 +30,11 @@ def grid_sample(
     padding_mode: str = "zeros",
     align_corners: bool | None = None,
 ) -> Matrix:
-    """The values of x `[N, C, H, W]` at the places in grid `[N, height, width, 2]`.
+    """Sample x `[N, C, H, W]` at the points in grid `[N, height, width, 2]`.
 
-    A place is (x, y), from -1 to 1 over the image; one that is not finite gives NaN. `mode` is
-    "bilinear", "nearest" or "bicubic", and `padding_mode` "zeros", "border" or "reflection".
+    A point is (x, y), and each runs from -1 to 1 across the image. A point that is not finite gives
+    NaN. `mode` is "bilinear", "nearest" or "bicubic", and `padding_mode` is "zeros", "border" or
+    "reflection".
     """
     op = "grid_sample"
     attributes = {

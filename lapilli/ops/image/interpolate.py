@@ -85,11 +85,12 @@ def resample(
     cubic_a: float = -0.75,
     exclude_outside: bool = False,
 ) -> Matrix:
-    """Sample one axis at `size` coordinates, `start + i * step`, where pixel k lies at k.
+    """Sample one axis at the `size` coordinates `start + i * step`, where pixel k lies at k.
 
     `mode` is "linear" or "cubic", and `cubic_a` is the coefficient of Keys's cubic. A
-    `filter_scale` above 1 widens the filter, which antialiases. Outside the axis its edge repeats;
-    with `exclude_outside`, those taps have no weight. The weights add up to 1, or else are all 0.
+    `filter_scale` above 1 widens the filter, which antialiases. Beyond the ends of the axis, the
+    edge pixel repeats; with `exclude_outside`, those taps get no weight instead. The weights are
+    normalised to add up to 1, unless they are all 0.
 
     >>> ops.resample(audio, 16000, 44100 / 16000, filter_scale=44100 / 16000)
     """

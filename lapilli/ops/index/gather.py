@@ -41,16 +41,18 @@ def embedding(indices: Matrix, table: Matrix | QuantizedMatrix) -> Matrix:
 
 
 def take(x: Matrix, indices: Matrix | ArrayLike, axis: int | None = None) -> Matrix:
-    """The entries of an axis, or of flat `x`, that `indices` name. Their axes take its place.
+    """Gather the entries that `indices` name along an axis, or from the flattened `x`.
 
-    Negative indices count from the end. A bad one in a Matrix raises an `IndexError` when the
-    result is read.
+    In the result, the axes of `indices` replace that axis. Negative indices count from the end. If
+    `indices` is a Matrix, one that is out of range raises an `IndexError` when the result is read.
     """
     return _gathered(GATHER, "take", x, indices, axis)
 
 
 def take_along_axis(x: Matrix, indices: Matrix | ArrayLike, axis: int | None = -1) -> Matrix:
-    """For each index, that element of its own row along an axis. The other axes broadcast.
+    """Gather one element for each index along an axis, like PyTorch's `gather`.
+
+    The other axes of `x` and `indices` broadcast.
 
     >>> ops.take_along_axis(x, ops.argsort(x))
     """
@@ -58,7 +60,10 @@ def take_along_axis(x: Matrix, indices: Matrix | ArrayLike, axis: int | None = -
 
 
 def one_hot(indices: Matrix, num_classes: int, dtype: DTypeLike = "int32") -> Matrix:
-    """A new last axis with a one at each index. A bad index raises as in `embedding`."""
+    """Add a last axis of `num_classes` elements, with a one at each index and zeros elsewhere.
+
+    An index that is out of range raises as in `embedding`.
+    """
     attributes = {
         "classes": arguments.integer(num_classes, "one_hot", "num_classes", 1),
         "dtype": dtypes.resolve(dtype, "one_hot").name,

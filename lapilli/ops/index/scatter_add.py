@@ -74,12 +74,13 @@ def bincount(
     *,
     length: int | None = None,
 ) -> Matrix:
-    """How often each number from 0 on occurs in the int32 vector `x`, or the sum of its `weights`.
+    """Count each value from 0 up in the int32 vector `x`, or sum its `weights`.
 
-    Counts are int32, and sums float32. The result has at least `minlength` bins, and reaches the
-    greatest number, which the call must wait for the device to learn. With `length` it has that
-    many bins, and the call does not wait. Under capture, `minlength` stands in for a missing
-    `length`. A number that has no bin raises an `IndexError` when the result is read.
+    Counts are int32, and sums are float32. By default the result has a bin for every value up to
+    the greatest, and at least `minlength` bins, so the call must wait for the device. With `length`
+    it has exactly that many bins, and the call does not wait. Under capture, `minlength` is taken
+    as the length if `length` is not given. A value that has no bin raises an `IndexError` when the
+    result is read.
 
     >>> ops.bincount(labels, length=10)
     """

@@ -29,9 +29,10 @@ class _Term(NamedTuple):
 
 
 def einsum(subscripts: str, *operands: Matrix | Array) -> Matrix:
-    """Sums of products in NumPy's notation, two operands at a time and in a cheap order.
+    """Compute sums of products in NumPy's `einsum` notation.
 
-    As in NumPy, one operand with nothing to sum gives a view.
+    The operands are contracted two at a time, in a cheap order. As in NumPy, a single operand with
+    nothing to sum gives a view.
 
     >>> ops.einsum("bhqd,bhkd->bhqk", q, k)
     """

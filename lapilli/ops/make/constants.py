@@ -44,31 +44,34 @@ def full(
     *,
     engine: Engine | None = None,
 ) -> Matrix:
-    """A number, or values that broadcast, in a shape. Without `dtype`, they decide the type."""
+    """Return a matrix filled with a number, or with values that broadcast to `shape`.
+
+    Without `dtype`, the values decide the type.
+    """
     if engine is None and isinstance(fill_value, Matrix):
         engine = fill_value.engine
     return _filled(engine_or_default(engine, "full"), shape, fill_value, dtype, "full")
 
 
 def zeros_like(x: Matrix, dtype: DTypeLike | None = None) -> Matrix:
-    """Zeros of x's shape, on its engine, and of its type unless `dtype` is given."""
+    """Return zeros in x's shape and on its engine. They have x's type unless `dtype` is given."""
     x = arguments.matrix(x, "zeros_like")
     return zeros(x.shape, x.dtype if dtype is None else dtype, engine=x.engine)
 
 
 def ones_like(x: Matrix, dtype: DTypeLike | None = None) -> Matrix:
-    """As `zeros_like`, with ones."""
+    """Return a matrix like that of `zeros_like`, filled with ones."""
     return full_like(arguments.matrix(x, "ones_like"), 1, dtype)
 
 
 def full_like(x: Matrix, fill_value: ArrayLike, dtype: DTypeLike | None = None) -> Matrix:
-    """As `zeros_like`, with `fill_value`."""
+    """Return a matrix like that of `zeros_like`, filled with `fill_value`."""
     x = arguments.matrix(x, "full_like")
     return _filled(x.engine, x.shape, fill_value, x.dtype if dtype is None else dtype, "full_like")
 
 
 def empty_like(x: Matrix, dtype: DTypeLike | None = None) -> Matrix:
-    """As `zeros_like`, with whatever its memory held."""
+    """Return a matrix like that of `zeros_like`, but leave its values uninitialised."""
     x = arguments.matrix(x, "empty_like")
     result: Matrix = x.engine.empty(x.shape, x.dtype if dtype is None else dtype)
     return result
@@ -82,9 +85,10 @@ def arange(
     *,
     engine: Engine | None = None,
 ) -> Matrix:
-    """From `start` in steps up to, but without, `stop`; or from 0 up to a lone argument.
+    """Return the numbers from `start` up to, but not including, `stop`, in steps of `step`.
 
-    The type is int32 if all three are integers, else float32.
+    A single argument is `stop`, and the numbers then start at 0. The type is int32 if all three are
+    integers, and otherwise float32.
     """
     given = {"start": 0 if stop is None else start, "stop": start if stop is None else stop}
     given["step"] = step
@@ -113,7 +117,10 @@ def eye(
     *,
     engine: Engine | None = None,
 ) -> Matrix:
-    """N rows and M or N columns, with ones on the diagonal `k` above the main one."""
+    """Return an N x M matrix, square by default, with ones on one diagonal and zeros elsewhere.
+
+    `k` counts the diagonals upward from the main one.
+    """
     rows = arguments.integer(N, "eye", "N", 0)
     columns = rows if M is None else arguments.integer(M, "eye", "M", 0)
     k, result = _diagonal(k, rows, columns, "eye"), zeros((rows, columns), dtype, engine=engine)
@@ -124,12 +131,12 @@ def eye(
 
 
 def tril(x: Matrix, k: int = 0) -> Matrix:
-    """Zeros above the diagonal `k` of the last two axes."""
+    """Return the lower triangle of the last two axes: a copy with zeros above diagonal `k`."""
     return _triangle("tril", x, k)
 
 
 def triu(x: Matrix, k: int = 0) -> Matrix:
-    """Zeros below the diagonal `k` of the last two axes."""
+    """Return the upper triangle of the last two axes: a copy with zeros below diagonal `k`."""
     return _triangle("triu", x, k)
 
 

@@ -20,11 +20,11 @@ def cross_entropy(
     ignore_index: int = -100,
     reduction: str = "mean",
 ) -> Matrix:
-    """Minus the log of the probability that `softmax(logits)` gives the target, in their type.
+    """Return the negative log-likelihood of `target` under `softmax(logits)`, in the logits' type.
 
-    The classes lie along `axis`: as in PyTorch, by default 1, or 0 in a vector. `target` has an
-    int32 class for each row, or probabilities in the logits' shape. A row whose class is
-    `ignore_index` counts for nothing. `reduction` is "mean", "sum" or "none".
+    The classes lie along `axis`, which by default is 1 as in PyTorch, or 0 for a vector. `target`
+    has an int32 class for each row, or probabilities in the logits' shape. A row whose class is
+    `ignore_index` is left out. `reduction` is "mean", "sum" or "none".
 
     >>> ops.cross_entropy(logits, labels)
     """

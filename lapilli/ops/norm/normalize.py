@@ -18,9 +18,9 @@ KERNEL = Kernel("normalize", "norm/normalize.comp")
 
 
 def normalize(x: Matrix, p: float = 2, axis: int = -1, eps: float = 1e-12) -> Matrix:
-    """`x` over its length along an axis, or over `eps` if that is more.
+    """Divide `x` by its norm along an axis, or by `eps` if that is greater.
 
-    The length is Euclid's where `p` is 2, and the sum of magnitudes where it is 1.
+    The norm is the Euclidean one if `p` is 2, and the sum of magnitudes if `p` is 1.
 
     >>> ops.normalize(embeddings)
     """

@@ -76,7 +76,10 @@ def layer_norm_with_stats(
     eps: float = 1e-5,
     begin_axis: int = -1,
 ) -> tuple[Matrix, Matrix, Matrix]:
-    """`layer_norm`, and the float32 mean and rstd, shaped as the axes before `begin_axis`."""
+    """Return `layer_norm`'s result, and the float32 `mean` and `rstd` for its backward op.
+
+    `rstd` is `1 / sqrt(variance + eps)`. Both have the shape of the axes before `begin_axis`.
+    """
     y, mean, rstd = _call("layer_norm_with_stats", (x, weight, bias), eps, begin_axis=begin_axis)
     return y, mean, rstd
 
@@ -84,7 +87,10 @@ def layer_norm_with_stats(
 def rms_norm_with_stats(
     x: Matrix, weight: Matrix | None = None, *, eps: float = 1e-6, begin_axis: int = -1
 ) -> tuple[Matrix, Matrix]:
-    """`rms_norm`, and the float32 rstd, shaped as the axes before `begin_axis`."""
+    """Return `rms_norm`'s result, and the float32 `rstd` for its backward op.
+
+    `rstd` is `1 / sqrt(mean(x^2) + eps)`, in the shape of the axes before `begin_axis`.
+    """
     y, rstd = _call("rms_norm_with_stats", (x, weight), eps, begin_axis=begin_axis)
     return y, rstd
 
@@ -97,7 +103,7 @@ def group_norm_with_stats(
     *,
     eps: float = 1e-5,
 ) -> tuple[Matrix, Matrix, Matrix]:
-    """`group_norm`, and the float32 mean and rstd, each `[N, groups]`."""
+    """Return `group_norm`'s result, and the float32 `mean` and `rstd`, each `[N, groups]`."""
     y, mean, rstd = _call("group_norm_with_stats", (x, weight, bias), eps, groups=groups)
     return y, mean, rstd
 
@@ -105,7 +111,7 @@ def group_norm_with_stats(
 def instance_norm_with_stats(
     x: Matrix, weight: Matrix | None = None, bias: Matrix | None = None, *, eps: float = 1e-5
 ) -> tuple[Matrix, Matrix, Matrix]:
-    """`instance_norm`, and the float32 mean and rstd, each `[N, C]`."""
+    """Return `instance_norm`'s result, and the float32 `mean` and `rstd`, each `[N, C]`."""
     y, mean, rstd = _call("instance_norm_with_stats", (x, weight, bias), eps)
     return y, mean, rstd
 

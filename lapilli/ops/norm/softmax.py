@@ -17,7 +17,9 @@ KERNEL = Kernel("softmax", "norm/softmax.comp")
 
 
 def softmax(x: Matrix, axis: int = -1) -> Matrix:
-    """exp(x) over its sum along an axis. Minus infinity gives 0, unless the row has nothing else.
+    """Return `exp(x) / sum(exp(x))` along an axis.
+
+    Minus infinity gives 0, but a row that holds nothing else gives NaN.
 
     >>> probabilities = ops.softmax(logits)
     """

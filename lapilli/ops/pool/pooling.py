@@ -58,10 +58,10 @@ def avg_pool2d(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Matrix:
-    """The mean of each window, as in `max_pool2d`.
+    """Return the mean of each window. The windows are those of `max_pool2d`.
 
-    Padding counts as zeros unless `count_include_pad` is false. What `ceil_mode` lets a window
-    overhang beyond the padding never counts.
+    Padding counts as zeros unless `count_include_pad` is false. With `ceil_mode` a window may reach
+    beyond the padding, and that part never counts.
     """
     attributes = _attributes("avg_pool2d", kernel_size, stride, padding, dilation, ceil_mode)
     counted = arguments.flag(count_include_pad, "avg_pool2d", "count_include_pad")

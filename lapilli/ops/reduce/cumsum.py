@@ -26,10 +26,10 @@ _LONGEST_PATH = 1024  # a term meets two segments at each of at most four levels
 
 
 def cumsum(x: Matrix, axis: int | None = None, *, exclusive: bool = False) -> Matrix:
-    """Each element's sum with those before it, along an axis or in flat `x`.
+    """Return the running sums along an axis, or of the flattened `x`.
 
-    `exclusive` leaves the element itself out. Integers and bools give int32, and if a sum does
-    not fit, the result raises when it is read.
+    With `exclusive`, each sum leaves out its own element. Integers and bools give int32, and if a
+    sum does not fit, the result raises when it is read.
     """
     if axis is None:
         x, axis = arguments.matrix(x, "cumsum").reshape(x.size), 0

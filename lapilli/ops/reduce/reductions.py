@@ -71,12 +71,18 @@ def all(x: Matrix, axis: GivenAxes = None, keepdims: bool = False) -> Matrix:
 
 
 def argmin(x: Matrix, axis: int | None = None, keepdims: bool = False) -> Matrix:
-    """The int32 index of the first least value, or first NaN, along an axis or in flat `x`."""
+    """Return the int32 index of the least value along an axis, or in the flattened `x`.
+
+    Of equal values it gives the first, and NaN counts as the least.
+    """
     return reduce("argmin", x, axis, keepdims)
 
 
 def argmax(x: Matrix, axis: int | None = None, keepdims: bool = False) -> Matrix:
-    """The int32 index of the first greatest value, or first NaN, along an axis or in flat `x`."""
+    """Return the int32 index of the greatest value along an axis, or in the flattened `x`.
+
+    Of equal values it gives the first, and NaN counts as the greatest.
+    """
     return reduce("argmax", x, axis, keepdims)
 
 

@@ -15,7 +15,7 @@ from lapilli.ops.shape.views import Integers, broadcast_to, expand_dims, ravel
 
 
 def concatenate(matrices: Sequence[Matrix], axis: int | None = 0) -> Matrix:
-    """`concat`. With an axis of None, it joins the matrices as vectors."""
+    """Join matrices along an axis, as `concat` does. With `axis=None`, each is flattened first."""
     if axis is None:
         return concat([ravel(matrix) for matrix in several(matrices, "concatenate")])
     return concat(matrices, axis)
@@ -35,7 +35,10 @@ def stack(matrices: Sequence[Matrix], axis: int = 0) -> Matrix:
 
 
 def flatten(x: Matrix, start_axis: int = 0, end_axis: int = -1) -> Matrix:
-    """A copy with the axes from `start_axis` to `end_axis` as one. `reshape` can give a view."""
+    """Return a copy with the axes from `start_axis` to `end_axis` merged into one.
+
+    Use `reshape` if you want a view.
+    """
     shape = arguments.matrix(x, "flatten").shape or (1,)
     first, last = (arguments.axis(axis, len(shape), "flatten") for axis in (start_axis, end_axis))
     if first > last:
@@ -44,7 +47,10 @@ def flatten(x: Matrix, start_axis: int = 0, end_axis: int = -1) -> Matrix:
 
 
 def repeat(x: Matrix, repeats: Integers, axis: int | None = None) -> Matrix:
-    """Each element of an axis, or of flat `x`, several times: one count, or one for each."""
+    """Repeat each element along an axis, or of the flattened `x` if there is none.
+
+    `repeats` is one count for all elements, or a count for each.
+    """
     if axis is None:
         x, axis = ravel(arguments.matrix(x, "repeat")), 0
     axis = arguments.axis(axis, arguments.matrix(x, "repeat").ndim, "repeat")
@@ -65,7 +71,10 @@ def repeat(x: Matrix, repeats: Integers, axis: int | None = None) -> Matrix:
 
 
 def tile(x: Matrix, reps: Integers) -> Matrix:
-    """The whole of `x` so many times along each axis. `reps` is matched from the last axis."""
+    """Repeat the whole of `x` along each axis, as often as `reps` says.
+
+    If `reps` is shorter than x's shape, it applies to the last axes.
+    """
     counts = as_shape(reps, "tile")
     rank = max(arguments.matrix(x, "tile").ndim, len(counts))
     counts, shape = ((1,) * (rank - len(given)) + given for given in (counts, x.shape))

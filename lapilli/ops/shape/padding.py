@@ -33,10 +33,10 @@ Widths = tuple[tuple[int, int], ...]
 def pad(
     x: Matrix, pad_width: ArrayLike, mode: str = "constant", *, constant_values: float = 0
 ) -> Matrix:
-    """`x` with more elements before and after each axis.
+    """Return `x` with padding before and after each axis.
 
-    `pad_width` is a number, a pair `(before, after)`, or such a pair for each axis, first axis
-    first. `mode` is "constant", "edge", "reflect", "symmetric" or "wrap".
+    `pad_width` is a number, a pair `(before, after)`, or one such pair for each axis, starting with
+    the first. `mode` is "constant", "edge", "reflect", "symmetric" or "wrap".
 
     >>> ops.pad(images, [(0, 0), (0, 0), (1, 1), (1, 1)], "reflect")
     """
@@ -62,7 +62,7 @@ def pad(
 
 
 def roll(x: Matrix, shift: Integers, axis: Integers | None = None) -> Matrix:
-    """The elements moved on by `shift` along each axis, or in flat `x`, and round to the start."""
+    """Shift the elements along the given axes, or of the flattened `x`, wrapping round the end."""
     if axis is None:
         return roll(ravel(arguments.matrix(x, "roll")), shift, 0).reshape(x.shape)
     shifts, axes = as_integers(shift, "roll", "shift"), as_integers(axis, "roll", "axis")

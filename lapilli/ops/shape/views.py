@@ -12,12 +12,12 @@ Integers = int | Sequence[int]
 
 
 def reshape(x: Matrix, shape: Integers) -> Matrix:
-    """The same elements in another shape, in which one size may be -1. A view if it can be."""
+    """Return the same elements in another shape, as a view where possible. One size may be -1."""
     return arguments.matrix(x, "reshape").reshape(shape)
 
 
 def ravel(x: Matrix) -> Matrix:
-    """The elements as one vector. A view if it can be."""
+    """Return the elements as one vector, which is a view where possible."""
     return arguments.matrix(x, "ravel").reshape(x.size)
 
 
@@ -35,7 +35,7 @@ def swapaxes(x: Matrix, axis1: int, axis2: int) -> Matrix:
 
 
 def moveaxis(x: Matrix, source: Integers, destination: Integers) -> Matrix:
-    """A view with some axes in other places, and the rest in their order."""
+    """Return a view with the axes `source` moved to `destination`. The others keep their order."""
     rank = arguments.matrix(x, "moveaxis").ndim
     moved, places = (arguments.axes(given, rank, "moveaxis") for given in (source, destination))
     if len(moved) != len(places):
@@ -80,7 +80,7 @@ def flip(x: Matrix, axis: Integers | None = None) -> Matrix:
 
 
 def split(x: Matrix, indices_or_sections: Integers, axis: int = 0) -> list[Matrix]:
-    """Views of so many equal parts of an axis, or of the parts between these indices.
+    """Split an axis into that many equal parts, or at the given indices. The parts are views.
 
     >>> q, k, v = ops.split(qkv, 3, axis=-1)
     """

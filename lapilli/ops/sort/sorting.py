@@ -28,19 +28,19 @@ class TopK(NamedTuple):
 
 
 def sort(x: Matrix, axis: int | None = -1, *, descending: bool = False) -> Matrix:
-    """The values in order along an axis, or of flat `x`. NaN counts as the greatest."""
+    """Sort the values along an axis, or flattened if `axis` is None. NaN counts as the greatest."""
     return _whole("sort", x, axis, descending)
 
 
 def argsort(x: Matrix, axis: int | None = -1, *, descending: bool = False) -> Matrix:
-    """The int32 indices that `sort` takes its values from. Equal values keep their order."""
+    """Return the int32 indices that would sort `x` along an axis. Equal values keep their order."""
     return _whole("argsort", x, axis, descending)
 
 
 def topk(x: Matrix, k: int, axis: int = -1, largest: bool = True) -> TopK:
-    """The `k` greatest values along an axis, or least, in order, and their int32 indices.
+    """Return the `k` greatest values along an axis, sorted, and their int32 indices.
 
-    Of equal values, the first comes first.
+    With `largest=False` it returns the least. Equal values keep their order.
 
     >>> values, indices = ops.topk(logits, 5)
     """
