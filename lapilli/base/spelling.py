@@ -69,6 +69,8 @@ _NAMES = """
     cpu: x.numpy()
     detach: lp.stop_gradient(x), or x.numpy() to read it
     backward grad requires_grad requires_grad_ autograd: lp.grad(f), or lp.value_and_grad(f)
+    no_grad inference_mode: lp.stop_gradient; outside lp.grad, nothing is kept for a gradient
+    Adam: lp.optim.AdamW with weight_decay=0
     cuda device: x.to(engine), and x.engine.device
     dim: x.ndim
     numel: x.size

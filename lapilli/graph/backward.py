@@ -14,6 +14,7 @@ from lapilli.graph.recomputation import ForwardValues
 from lapilli.graph.sums import GradientSum
 from lapilli.graph.tape import Contents, Step, Tape, contents
 from lapilli.ops.differentiation import RULES, Backward, Gradients
+from lapilli.ops.optimizer.steps import ADAMW_STEP, SGD_STEP
 
 
 def pull_back(
@@ -64,10 +65,10 @@ class _Walk:
         if not any(step.needs) or all(grad is None for grad in grads):
             return
         if step.op not in RULES:
-            raise GradientError(
-                f"{step.source}: {step.name} has no gradient rule; give one to define_op as "
-                "`gradient`, or pass its inputs through lp.stop_gradient"
-            )
+            advice = "give one to define_op as `gradient`, or pass its inputs to lp.stop_gradient"
+            if step.op in (SGD_STEP, ADAMW_STEP):
+                advice = "call the optimiser outside the function, or write its update in ops"
+            raise GradientError(f"{step.source}: {step.name} has no gradient rule; {advice}")
         inputs, outputs = self.values.operands(place)
         through = functools.partial(_through, inputs, step.needs, grads)
         call = Backward(inputs, outputs, grads, step.needs, through)

@@ -2,13 +2,13 @@
 
 import functools
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
 from lapilli import ops
-from lapilli.base.errors import ArgumentError, DTypeError, ShapeError
+from lapilli.base.errors import ArgumentError, DTypeError, GradientError, ShapeError
 from lapilli.engine.dtypes import FLOATS
 from lapilli.engine.engine import Engine, default_engine
 from lapilli.engine.layout import as_integers
@@ -138,7 +138,7 @@ class _Run:
         positional, watched = list(arguments[0]), dict[int, Any]()
         for position in dict.fromkeys(positions):
             own = positional[position] = trees.mapped(positional[position], self._own)
-            watched[position] = trees.mapped(own, self._watch)
+            watched[position] = trees.mapped(own, functools.partial(self._watch, set()))
         self._watched = tuple([watched[position] for position in positions])
         self.returned = self.tape.run(lambda: function(*positional, **arguments[1]))
         for original, copy, before in self._copies:
@@ -147,7 +147,7 @@ class _Run:
 
     def gradients(self, seeds: Sequence[tuple[Value, Matrix]], *, is_last: bool) -> tuple[Any, ...]:
         """Return a tree for each watched argument. No two of its matrices share memory."""
-        first_id, taken = Storage(0).id, set[int]()
+        first_id, taken = Storage(0).id, set[int]()  # storages made from here on have higher ids
         values = [leaf.value for leaf in trees.leaves(self._watched) if leaf is not None]
         found = pull_back(self.tape.steps, seeds, values, is_last=is_last)[::-1]
 
@@ -183,10 +183,27 @@ class _Run:
             f"those, but the argument holds a value of type {kind}; pass it as another argument"
         )
 
-    def _watch(self, leaf: Any) -> Any:
-        if isinstance(leaf, Guarded):
-            return {name: self._watch(m) for name, m in leaf.trainable_parameters().items()}
-        return None if leaf is None else _Leaf(self.tape.watch(leaf))
+    def _watch(self, seen: set[Hashable], leaf: Any) -> Any:
+        """Watch a leaf. A weight that an earlier module of the argument has too is left out."""
+        if not isinstance(leaf, Guarded):  # which stands for `nn.Module` in this layer
+            return None if leaf is None else _Leaf(self.tape.watch(leaf))
+        parameters = leaf.trainable_parameters().items()
+        own = {name: m for name, m in parameters if trees.elements_of(m) not in seen}
+        seen.update(map(trees.elements_of, own.values()))
+        return {name: _Leaf(self.tape.watch(matrix)) for name, matrix in own.items()}
+
+    def check_arguments_are_used(self, others: Any) -> None:
+        """Refuse a function that ignores its argument, and reads the same matrices elsewhere."""
+        passed = {m.storage.id for m in trees.leaves(others) if isinstance(m, Matrix)}
+        read = self.tape.storages_read
+        originals = {original.storage.id for original, _, _ in self._copies} - passed
+        copies = {copy.storage.id for _, copy, _ in self._copies}
+        if originals & read and not copies & read and not self.tape.steps:
+            raise GradientError(
+                f"{self._name}: the function does not use its argument, but finds the same "
+                "matrices elsewhere, where they are constants; compute with the argument or, for "
+                "a model's parameters, pass the module or a list of its submodules"
+            )
 
     def _engine(self) -> Engine:
         engines = (m.engine for m in trees.leaves(self._given) if isinstance(m, Matrix))
@@ -197,6 +214,8 @@ def _evaluator(
     name: str, function: Callable[..., Any], argnums: Positions, has_aux: bool
 ) -> Callable[[Sequence[Any], dict[str, Any]], tuple[Any, Any]]:
     _check_callable(name, function)
+    if callable(argnums):
+        raise DTypeError(f"{name}: the function comes first, as in lp.{name}(loss_of)(model, x)")
     positions = as_integers(argnums, name, "argnums")
 
     def evaluate(arguments: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, Any]:
@@ -208,6 +227,9 @@ def _evaluator(
         run = _Run(name, function, (arguments, keywords), [p % count for p in positions])
         loss = _split_aux(name, run.returned)[0] if has_aux else run.returned
         _check_loss(name, loss)
+        watched = {position % count for position in positions}
+        others = [argument for place, argument in enumerate(arguments) if place not in watched]
+        run.check_arguments_are_used((others, keywords))
         grads = run.gradients([(run.tape.value(loss), ops.ones_like(loss))], is_last=True)
         return run.returned, grads[0] if isinstance(argnums, numbers.Integral) else grads
 

@@ -299,8 +299,7 @@ class _Search:
         elif kind in (staticmethod, classmethod):
             yield getattr, "__func__"
         elif _package_of(kind) == "lapilli":
-            if "__wrapped__" in getattr(holder, "__dict__", ()):  # a captured function
-                yield _attribute, "__wrapped__"
+            yield from _steps_from_own(holder)
         elif issubclass(kind, type):
             yield from self._steps_from_class(holder)
         elif not issubclass(kind, types.ModuleType) or self._is_users(holder):
@@ -332,8 +331,7 @@ class _Search:
         return type(value) is types.FunctionType and self._is_users(value)
 
     def _steps_from_function(self, function: Any) -> Iterator[tuple[Reader, Hashable]]:
-        if "__wrapped__" in vars(function):
-            yield _attribute, "__wrapped__"
+        yield from _steps_from_own(function)
         if function is os.getenv:
             yield _global, "environ"
         if not self._is_users(function):
@@ -354,6 +352,15 @@ class _Search:
         if file is None or is_own_file(file):
             return False
         return package == self._package or not file.startswith(_LIBRARIES)
+
+
+def _steps_from_own(holder: Any) -> Iterator[tuple[Reader, Hashable]]:
+    """Lapilli's own objects are not searched, but for what they hold of the user's.
+
+    That is a wrapped function or, as `__held__`, an optimiser's parameters or a custom op's rule.
+    """
+    names = ("__wrapped__", "__held__")
+    return ((_attribute, name) for name in names if _attribute(holder, name) is not _ABSENT)
 
 
 def storage_ids(states: Iterable[State]) -> set[int]:

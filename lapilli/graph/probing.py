@@ -41,8 +41,9 @@ def _probe(request: Request, keywords: dict[str, Any], needs: tuple[bool, ...]) 
     specs = request.op.contract.outputs([view and view.spec for view in views], request.attributes)
     results = [Layout.dense(spec.shape, spec.dtype) if spec else None for spec in specs]
     everything = list(range(len(views) + len(results)))
-    if sum(view is not None for view in results) > 1:
-        return everything  # what the rule reads may depend on which outputs have a gradient
+    # With several outputs, what a rule reads may depend on which of them have a gradient.
+    if sum(view is not None for view in results) > 1 or hasattr(RULES[request.op], "reads_all"):
+        return everything
     inputs, outputs, grads = (
         tuple([view and tracer(request.engine, view) for view in group])
         for group in (views, results, results)

@@ -59,7 +59,7 @@ class ForwardValues:
             if step.region == region:
                 wanted.update(map(contents, step.reads))
             elif step.region and step.region[: len(region)] != region:
-                break
+                break  # This step is in an earlier checkpoint, or in one around ours.
         places, pending = set[int](), list(wanted)
         for block in pending:
             if not self._has(block) and block.producer not in places:

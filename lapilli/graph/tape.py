@@ -5,6 +5,7 @@ replaces, so views and aliases need no rules of their own. A block keeps its val
 will compute with them, and they are copied only if they are then overwritten.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
@@ -19,11 +20,12 @@ from lapilli.graph import trees
 from lapilli.graph.graph import Block, Node, Value
 from lapilli.graph.probing import operands_read
 from lapilli.ops.differentiation import Backward, Gradients, gradient
-from lapilli.ops.elementwise.copies import COPY
+from lapilli.ops.elementwise.copies import COPY, copy
 
 Result = TypeVar("Result")
 Region = tuple[object, ...]  # the checkpoints around a step, from the outermost
-TRANSFER = replace(COPY)  # stands for a copy through the host, which is no op
+# A copy through the host is no op. On the tape it is a twin of `copy` with a rule of its own.
+TRANSFER = replace(COPY)
 
 
 @gradient(TRANSFER)
@@ -75,6 +77,7 @@ class Tape:
         self.steps: list[Step] = []
         self.region: Region = ()
         self.outer, self._is_recording = diversion.handler, diversion.is_recording
+        self.storages_read: set[int] = set()  # their ids
         self._current: dict[int, Contents] = {}  # by storage id
 
     @staticmethod
@@ -110,63 +113,70 @@ class Tape:
         return call_diverted(self.outer, work, is_recording=self._is_recording)
 
     def __call__(self, request: Request) -> Matrices:
+        self.storages_read.update([m.storage.id for m in request.inputs if m is not None])
+        needs = tuple([self.is_active(matrix) for matrix in request.inputs])
+        targets = [matrix for matrix in request.out or () if matrix is not None]
+        # A checkpoint notes constants too, so that it can compute them again.
+        if any(needs) or self.region or any(map(self.is_active, targets)):
+            return self._note(self._with_seed(request), needs, targets)
+        results = self._forward(request, targets)
+        for target in targets:
+            self._current.pop(target.storage.id, None)
+        return results
+
+    def _with_seed(self, request: Request) -> Request:
+        """Settle a random op's seed now, since its rule and a checkpoint need the same draw."""
+        name = request.op.seed
+        if name is None or request.scalars[name] is not None:
+            return request
+        seed = SharedSeed() if self._is_recording else request.engine.core.draw_seed()
+        return request._replace(scalars={**request.scalars, name: seed})
+
+    def _note(self, request: Request, needs: tuple[bool, ...], targets: list[Matrix]) -> Matrices:
         engine, op, inputs, attributes, scalars, out = request
-        needs = tuple([self.is_active(matrix) for matrix in inputs])
-        targets = [matrix for matrix in out or () if matrix is not None]
-        if op.seed is not None and scalars[op.seed] is None and (any(needs) or self.region):
-            seed = SharedSeed() if self._is_recording else engine.core.draw_seed()
-            scalars = {**scalars, op.seed: seed}
-
-        def forward() -> Matrices:
-            return apply(op, inputs, attributes, scalars, out=out, engine=engine)
-
-        if not (any(needs) or self.region or any(map(self.is_active, targets))):
-            for target in targets:
-                self._before_write(target)
-            results = self.outside(forward)
-            for target in targets:
-                self._current.pop(target.storage.id, None)
-            return results
-
         values = tuple([None if matrix is None else self.value(matrix) for matrix in inputs])
         where = engine.core.scope, caller()
-        step = Step(
-            op, values, (), attributes, scalars, *where, bool(out), engine=engine, needs=needs
+        step = Step(op, values, (), attributes, scalars, *where, engine=engine, needs=needs)
+        step.overwrites, step.region = bool(out), self.region
+        read = operands_read(request, needs) if any(needs) else []
+        parts = [target for target in targets if target.nbytes < target.storage.nbytes]
+        replaced = {id(target): self.value(target) for target in parts}
+        # A rule needs the inputs that it reads. To run the step again takes all of them.
+        needed = (
+            [*inputs, *parts] if self.region else [m for i, m in enumerate(inputs) if i in read]
         )
-        step.region = self.region
-        places = operands_read(request, needs) if any(needs) else []
-        for place, (matrix, value) in enumerate(zip(inputs, values, strict=True)):
-            if matrix is not None and value is not None and (self.region or place in places):
-                self._require(value, matrix)
-        replaced = {
-            id(target): self.value(target)
-            for target in targets
-            if target.nbytes < target.storage.nbytes
-        }
-        for target in targets:
-            if self.region and id(target) in replaced:
-                self._require(replaced[id(target)], target)
-            self._before_write(target)
-        results = self.outside(forward)
+        for matrix in needed:
+            if matrix is not None:
+                self._require(matrix)
+
+        results = self._forward(request, targets)
+
         step.outputs = tuple(
             [None if m is None else self._made(m, step, replaced.get(id(m))) for m in results]
         )
-        operands = values + step.outputs
-        step.reads = [value for place in places if (value := operands[place])]
-        for place, (matrix, value) in enumerate(zip(results, step.outputs, strict=True)):
-            is_read = len(inputs) + place in places
-            if is_read and matrix is not None and value is not None and not self.region:
-                contents(value).keep(matrix)
+        step.reads = [value for place in read if (value := (values + step.outputs)[place])]
+        for place, matrix in enumerate(results, len(inputs)):
+            if place in read and matrix is not None and not self.region:
+                contents(self.value(matrix)).keep(matrix)
         self.steps.append(step)
         return results
 
-    def note_transfer(self, source: Matrix, copy: Matrix) -> None:
+    def _forward(self, request: Request, targets: list[Matrix]) -> Matrices:
+        """Pass the call on, after copying any kept values that it will overwrite."""
+        for target in targets:
+            held = self._current.get(target.storage.id)
+            if held is not None and held.storage is target.storage:
+                held.keep(self.outside(functools.partial(copy, target.with_layout(held.layout))))
+        engine, op, inputs, attributes, scalars, out = request
+        return self.outside(lambda: apply(op, inputs, attributes, scalars, out=out, engine=engine))
+
+    def note_transfer(self, source: Matrix, moved: Matrix) -> None:
         """Record a copy through the host, such as one to another engine."""
-        if self.is_active(source) and copy.dtype in FLOATS:
-            where, attributes = (source.engine.core.scope, caller()), {"dtype": copy.dtype.name}
-            inputs, engine = (self.value(source),), copy.engine
+        if self.is_active(source) and moved.dtype in FLOATS:
+            where, attributes = (source.engine.core.scope, caller()), {"dtype": moved.dtype.name}
+            inputs, engine = (self.value(source),), moved.engine
             step = Step(TRANSFER, inputs, (), attributes, {}, *where, engine=engine, needs=(True,))
-            step.outputs = (self._made(copy, step, None),)
+            step.outputs = (self._made(moved, step, None),)
             self.steps.append(step)
 
     def _made(self, matrix: Matrix, step: Step, replaced: Value | None) -> Value:
@@ -180,20 +190,19 @@ class Tape:
         )
         return Value(made, matrix.layout)
 
-    def _require(self, value: Value, matrix: Matrix) -> None:
-        """Make sure that the backward pass can have these values: keep them, or recompute them."""
-        held = contents(value)
+    def _require(self, matrix: Matrix) -> None:
+        """Make sure that the backward pass can have what the matrix holds now.
+
+        It is computed again if it was made inside the same outermost checkpoint, and else kept.
+        With `g` checkpointed inside `f`, what enters `f` is kept. What passes between `f` and `g`
+        is shared: it is computed again once, and then serves the steps of both.
+        """
+        held = contents(self.value(matrix))
         made_in = () if held.producer is None else self.steps[held.producer].region
         if made_in and made_in[:1] == self.region[:1]:
             held.is_shared |= made_in != self.region
         elif held.storage is None:
             held.keep(matrix)
-
-    def _before_write(self, target: Matrix) -> None:
-        held = self._current.get(target.storage.id)
-        if held is not None and held.storage is target.storage:
-            whole, attributes = target.with_layout(held.layout), {"dtype": target.dtype.name}
-            held.keep(self.outside(lambda: apply(COPY, (whole,), attributes)[0]))
 
 
 def note_upload(value: Any, uploaded: Matrix) -> None:

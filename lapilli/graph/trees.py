@@ -62,6 +62,11 @@ def leaves(value: Any, depth: int = 0) -> list[Any]:
     )
 
 
+def elements_of(matrix: Matrix) -> Hashable:
+    """Return a key that is equal for tied weights: views of the same elements, in any order."""
+    return matrix.storage.id, matrix.size, matrix.layout.span
+
+
 def children(value: Any) -> dict[Any, Any] | None:
     """Return what a container holds by key or by position, or None for a leaf."""
     items = _items(value, 0)

@@ -1,8 +1,9 @@
 """`Module`: a tree of layers and their parameters, which are named by their paths."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -13,6 +14,7 @@ from lapilli.engine.engine import Engine, default_engine
 from lapilli.engine.matrix import Matrix
 from lapilli.engine.quantized import QuantizedMatrix
 from lapilli.graph.guards import Dependents, Guarded
+from lapilli.graph.trees import elements_of
 from lapilli.nn.parameters import Slot, Weight, check_range, floating, moved
 from lapilli.nn.strays import CONTAINERS, find_in, pytorch_kinds
 
@@ -133,13 +135,15 @@ class Module(Guarded):
         One that is another view of an earlier one, such as its transpose, is tied to that one.
         """
         slots = slots_of(self)
-        skipped = {_memory_of(slot.read()) for slot in slots.values() if slot.is_frozen}
+        frozen = (slot.read() for slot in slots.values() if slot.is_frozen)
+        skipped = {elements_of(weight) for weight in frozen if isinstance(weight, Matrix)}
         trainable = {}
         for name, parameter in self.named_parameters():
-            is_floating = isinstance(parameter, Matrix) and parameter.dtype in dtypes.FLOATS
-            if is_floating and _memory_of(parameter) not in skipped:
-                trainable[name] = cast(Matrix, parameter)
-                skipped.add(_memory_of(parameter))
+            if not isinstance(parameter, Matrix) or parameter.dtype not in dtypes.FLOATS:
+                continue
+            if elements_of(parameter) not in skipped:
+                trainable[name] = parameter
+                skipped.add(elements_of(parameter))
         return trainable
 
     def register_buffer(self, name: str, tensor: Matrix | None, persistent: bool = True) -> None:
@@ -425,6 +429,13 @@ def _walk(module: Module, path: str) -> Iterator[tuple[str, Module]]:
 def _check_containers(module: Module) -> None:
     """Refuse layers and weights that lie in a plain container, and nowhere in the module's tree."""
     for name, value in vars(module).items():
+        wrapped = inspect.unwrap(value) if callable(value) else None
+        if isinstance(wrapped, Module) and not any(wrapped is m for m in _members(module)):
+            raise DTypeError(
+                f"{type(module).__name__}.{name} wraps a {type(wrapped).__name__}, which "
+                "state_dict and gradients would overlook; make the module itself an attribute, "
+                "and wrap it where it is called, as in lp.checkpoint(self.layer)(x)"
+            )
         if isinstance(value, CONTAINERS) and value:
             weights = () if name.startswith("_") else (Matrix, QuantizedMatrix, *pytorch_kinds())
             items = list(find_in(value, (Module, *weights)))
@@ -492,12 +503,6 @@ def _distinct(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
         if id(item) not in seen:
             seen.add(id(item))
             yield name, item
-
-
-def _memory_of(weight: Weight) -> tuple[int, int, tuple[int, int]]:
-    """Return a key that is equal for views of the same elements."""
-    matrix = weight if isinstance(weight, Matrix) else weight.words
-    return matrix.storage.id, matrix.size, matrix.layout.span
 
 
 def _engine_among(arguments: Iterable[Any]) -> Engine | None:

@@ -12,6 +12,7 @@ from lapilli.base.errors import ArgumentError, ShapeError
 from lapilli.engine.dtypes import FLOAT32, INT32
 from lapilli.engine.engine import Engine
 from lapilli.engine.matrix import Matrix
+from lapilli.graph import stop_gradient
 from lapilli.nn.arguments import Sizes, size
 from lapilli.nn.module import Module
 from lapilli.nn.parameters import Shape, Slot, buffer, parameter
@@ -182,7 +183,7 @@ class _BatchNorm(Module):
     def _track(self, mean: Matrix, variance: Matrix, share: Matrix | float) -> None:
         for running, new in ((self.running_mean, mean), (self.running_var, variance)):
             wide = running.astype(FLOAT32)
-            running.assign((wide + (new - wide) * share).astype(running.dtype))
+            running.assign((wide + (stop_gradient(new) - wide) * share).astype(running.dtype))
 
 
 class BatchNorm1d(_BatchNorm):

@@ -1,7 +1,8 @@
 """What all optimisers share: finding the parameters, the learning rate, and the state."""
 
 import collections
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike
@@ -9,7 +10,7 @@ from numpy.typing import ArrayLike
 from lapilli import ops
 from lapilli.base.errors import ArgumentError, CaptureError, DTypeError, ShapeError
 from lapilli.engine.call import apply, diversion
-from lapilli.engine.contract import Op
+from lapilli.engine.contract import REGISTRY, Op
 from lapilli.engine.dtypes import FLOAT32, FLOATS
 from lapilli.engine.layout import Spec
 from lapilli.engine.matrix import Matrix
@@ -23,7 +24,8 @@ class _State(NamedTuple):
     """What an optimiser keeps for one parameter."""
 
     spec: Spec
-    schedule: Matrix  # the learning rate, and the number of steps that the parameter has taken
+    table: int  # the place of its engine's table of schedules
+    row: int
     averages: tuple[Matrix | None, ...]
     precise: Matrix | None  # a 16-bit parameter in float32, in which small steps are not lost
 
@@ -32,12 +34,12 @@ class Optimizer:
     """The base class of `SGD` and `AdamW`. Of their settings, only `lr` can be changed later."""
 
     __slots__ = (
+        "__held__",
         "__weakref__",
         "_attributes",
         "_lr",
         "_names",
         "_op",
-        "_params",
         "_states",
         "_tables",
     )
@@ -54,19 +56,24 @@ class Optimizer:
         kind = type(self).__name__
         if diversion.is_recording:
             raise CaptureError(f"{kind}: make the optimiser outside the captured function")
+        if isinstance(params, list) and any(isinstance(g, dict) and "params" in g for g in params):
+            raise DTypeError(f"{kind}: there are no parameter groups; make an optimiser for each")
         if isinstance(params, Iterator):
             raise DTypeError(f"{kind}: pass the module itself, and not module.parameters()")
-        self._params, self._op, self._names, self._attributes = params, op, names, attributes
+        self.__held__ = params  # under this name, a captured function's guard looks into them
+        self._op, self._names, self._attributes = op.contract.name, names, attributes
         parameters = by_name(params, f"{kind}: params")
         if not parameters:
             raise ArgumentError(f"{kind}: there is no trainable parameter")
-        # An engine's schedules are the rows of one table, so that one op counts a step for all.
+        # A parameter's schedule is the learning rate and its number of steps. Those of an engine
+        # are the rows of one table, so that one op counts a step for all.
         counts = collections.Counter(parameter.engine for parameter in parameters.values())
         self._tables = [engine.zeros((count, 2)) for engine, count in counts.items()]
-        rows = {table.engine: iter(table) for table in self._tables}
+        rows = {engine: itertools.count() for engine in counts}
         self._states = {
             name: _State(
                 parameter.layout.spec,
+                list(counts).index(parameter.engine),
                 next(rows[parameter.engine]),
                 tuple([parameter.engine.zeros(parameter.shape) if n else None for n in names]),
                 None if parameter.dtype == FLOAT32 else parameter.astype(FLOAT32),
@@ -110,7 +117,7 @@ class Optimizer:
         if len(gradients) == len(self._states):
             counters = [table[:, 1] for table in self._tables]
         else:
-            counters = [self._states[name].schedule[1] for name in gradients]
+            counters = [self._schedule(self._states[name])[1] for name in gradients]
         for counter in counters:
             counter += 1
         for name, gradient in gradients.items():
@@ -121,7 +128,9 @@ class Optimizer:
         matrices = {"lr": self._tables[0][0, 0]}
         for name, state in self._states.items():
             kinds = ("step", *self._names, "float32")
-            held = zip(kinds, (state.schedule[1], *state.averages, state.precise), strict=True)
+            held = zip(
+                kinds, (self._schedule(state)[1], *state.averages, state.precise), strict=True
+            )
             matrices |= {f"{name}.{kind}": matrix for kind, matrix in held if matrix is not None}
         return matrices
 
@@ -152,16 +161,26 @@ class Optimizer:
     def _checked(self, grads: Any) -> tuple[dict[str, Matrix], dict[str, Matrix]]:
         """Return the parameters and their gradients by name, before anything is changed."""
         op = f"{type(self).__name__}.step"
-        parameters, gradients = by_name(self._params, op), gradients_by_name(grads, op)
-        if unknown := [n for n in gradients if n not in self._states or n not in parameters]:
-            known = [name for name in self._states if name in parameters]
+        parameters, gradients = by_name(self.__held__, op), gradients_by_name(grads, op)
+        tied = by_name(self.__held__, op, keeps_ties=True).keys() - parameters.keys()
+        gradients = {name: gradient for name, gradient in gradients.items() if name not in tied}
+        if new := [name for name in gradients if name in parameters and name not in self._states]:
+            raise ArgumentError(
+                f"{op}: {listed(new)} became trainable after the optimiser was made; make a new "
+                "optimiser or, if that is no parameter, begin its name with an underscore"
+            )
+        if unknown := [name for name in gradients if name not in parameters]:
             raise ArgumentError(
                 f"{op}: there are gradients for {listed(unknown)}, but the optimiser trains "
-                f"{listed(known)}; after unfreezing parameters, make a new optimiser"
+                f"{listed(list(parameters))}; pass only the gradients, and take them by the same "
+                "module or tree that the optimiser was given"
             )
         for name, gradient in gradients.items():
             parameter, state = parameters[name], self._states[name]
-            if parameter.layout.spec != state.spec or parameter.engine is not state.schedule.engine:
+            if (
+                parameter.layout.spec != state.spec
+                or parameter.engine is not self._tables[state.table].engine
+            ):
                 raise ArgumentError(
                     f"{op}: {name!r} has changed its shape, type or engine since the optimiser "
                     f"was made for {state.spec}; make a new optimiser"
@@ -173,6 +192,9 @@ class Optimizer:
                 )
         return parameters, gradients
 
+    def _schedule(self, state: _State) -> Matrix:
+        return self._tables[state.table][state.row]
+
     def _update(self, parameter: Matrix, gradient: Matrix, state: _State) -> None:
         if state.precise is not None:
             # Where the parameter was written from outside, as by load_state_dict, its value counts.
@@ -180,8 +202,8 @@ class Optimizer:
             source, target = ops.where(is_current, state.precise, parameter), state.precise
         else:
             source = target = parameter if parameter.layout.is_contiguous else ops.copy(parameter)
-        inputs = (source, apart(gradient, target), state.schedule, *state.averages)
-        apply(self._op, inputs, self._attributes, out=(target, *state.averages))
+        inputs = (source, apart(gradient, target), self._schedule(state), *state.averages)
+        apply(REGISTRY[self._op], inputs, self._attributes, out=(target, *state.averages))
         parameter.assign(target)
 
 
@@ -200,20 +222,32 @@ def gradients_by_name(grads: Any, op: str) -> dict[str, Matrix]:
     return gradients
 
 
-def by_name(tree: Any, what: str, path: str = "") -> dict[str, Matrix]:
-    """Return the floating matrices of a tree by their paths. A module has its trainable ones."""
-    if tree is None:
-        return {}
-    if isinstance(tree, Matrix) and tree.dtype in FLOATS:
-        return {path: tree}
-    items = tree.trainable_parameters() if isinstance(tree, Module) else trees.children(tree)
-    if items is None:
-        kind = tree.layout.spec if isinstance(tree, Matrix) else type(tree).__name__
-        raise DTypeError(
-            f"{what} must be floating matrices, modules or containers of those, but has the "
-            f"{kind}" + (f" at {path!r}" if path else "")
-        )
+def by_name(tree: Any, what: str, *, keeps_ties: bool = False) -> dict[str, Matrix]:
+    """Return the floating matrices of a tree by their paths. A module has its trainable ones.
+
+    A weight that several modules share has one gradient, so it comes only under its first path.
+    """
     found: dict[str, Matrix] = {}
-    for key, item in items.items():
-        found |= by_name(item, what, f"{path}.{key}" if path else str(key))
+    seen: set[Hashable] = set()
+
+    def visit(item: Any, path: tuple[object, ...]) -> None:
+        name = ".".join(map(str, path))
+        if isinstance(item, Module):
+            for key, parameter in item.trainable_parameters().items():
+                if keeps_ties or trees.elements_of(parameter) not in seen:
+                    seen.add(trees.elements_of(parameter))
+                    visit(parameter, (*path, key))
+        elif isinstance(item, Matrix) and item.dtype in FLOATS:
+            found[name] = item
+        elif (children := trees.children(item)) is not None:
+            for key, child in children.items():
+                visit(child, (*path, key))
+        elif item is not None:
+            kind = item.layout.spec if isinstance(item, Matrix) else type(item).__name__
+            raise DTypeError(
+                f"{what} must be floating matrices, modules or containers of those, but has the "
+                f"{kind}" + (f" at {name!r}" if name else "")
+            )
+
+    visit(tree, ())
     return found

@@ -1,4 +1,4 @@
-"""A captured AdamW step beside its forward pass and torchvulkan's: scripts/bench --peers training."""
+"""A captured step beside its forward pass and torchvulkan's: scripts/bench --peers training."""
 
 import argparse
 

@@ -182,6 +182,11 @@ def test_mistakes_are_named_and_leave_the_engine_usable(one_engine):
         (lambda: lp.grad(lambda a: one_engine.matrix([a, a]).sum())(x), "use ops.stack"),
         (lambda: lp.vjp(ops.exp, x)[1](np.ones(3)), r"its gradient has \[3\]"),
         (lambda: lp.vjp(lambda a: {"y": a}, x)[1]({"z": x}), r"the keys \['y'\]"),
+        (
+            lambda: lp.grad(lambda _: layer(x).sum())(layer.trainable_parameters()),
+            "pass the module",
+        ),
+        (lambda: lp.value_and_grad(layer, square_sum), "the function comes first"),
         (lambda: lp.stop_gradient(layer), "freeze"),
         (after_a_write, "written to after vjp returned"),
         (lp.capture(after_a_write), "written to after vjp returned"),
@@ -189,3 +194,29 @@ def test_mistakes_are_named_and_leave_the_engine_usable(one_engine):
         with pytest.raises(lp.LapilliError, match=message):
             mistake()
     assert lp.grad(square_sum)(x).tolist() == [2, 2]
+
+
+def test_running_statistics_pass_on_no_gradient(one_engine):
+    norm, x = nn.BatchNorm1d(1, device=one_engine), one_engine.matrix([[1.0], [3.0]])
+
+    def function(a):
+        norm.train()(a)
+        return norm.eval()(x + 0).sum()
+
+    assert lp.grad(function)(x * 2).tolist() == [[0], [0]]
+
+
+def test_a_matrix_that_fills_a_padding_has_a_gradient(one_engine):
+    x, fill = one_engine.ones(3), one_engine.full((), 2.0)
+    loss = lp.value_and_grad(lambda value: square_sum(ops.pad(x, 1, constant_values=value)))
+    assert [each.item() for each in loss(fill)] == [11, 8]
+
+
+@pytest.mark.parametrize("wrap", [lp.checkpoint, lp.capture])
+def test_a_wrapped_layer_is_not_overlooked(one_engine, wrap):
+    model, layer = nn.Module(), nn.Linear(1, 1, device=one_engine)
+    model.wrapped = wrap(layer)
+    with pytest.raises(lp.DTypeError, match="wrapped wraps a Linear"):
+        model.trainable_parameters()
+    model.layer = layer
+    assert list(model.trainable_parameters()) == ["layer.weight", "layer.bias"]

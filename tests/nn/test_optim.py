@@ -1,5 +1,7 @@
 """The optimisers against PyTorch's, eagerly and in a captured step."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -174,6 +176,7 @@ def test_mistakes_are_named_and_change_nothing(one_engine):
         (lambda: lp.optim.AdamW(nn.Linear(1, 1, device=one_engine).freeze()), "no trainable"),
         (lambda: optimizer.step(grads | {"3.bias": grads["2.bias"]}), "'3.bias'"),
         (lambda: optimizer.step(grads | {"2.bias": grads["0.bias"]}), r"float32\[3\]"),
+        (lambda: lp.optim.SGD([{"params": [], "lr": 1}]), "no parameter groups"),
         (lambda: optimizer.step(ours), "not the module"),
         (lambda: optimizer.load_state_dict({"lr": 1}), "lacks '0.weight.step'"),
         (lambda: optimizer.load_state_dict(state | {"2.bias.exp_avg": [1.0]}), r"needs \[3\]"),
@@ -187,3 +190,41 @@ def test_mistakes_are_named_and_change_nothing(one_engine):
         optimizer.weight_decay = 0
     assert_same(ours, theirs)
     assert state["0.weight.step"].item() == 0
+
+
+@pytest.mark.parametrize("as_one_argument", [True, False])
+def test_a_weight_that_two_modules_share_takes_one_step(one_engine, as_one_argument):
+    first, second = nn.Module(), nn.Module()
+    first.weight = second.weight = one_engine.ones(2)
+    optimizer = lp.optim.SGD((first, second), lr=1.0)
+
+    def loss(*modules):
+        return first.weight.sum() + 2 * second.weight.sum()
+
+    if as_one_argument:
+        grads = lp.grad(loss)((first, second))
+        assert lp.optim.clip_grad_norm(grads, 9, 1)[1].item() == 6
+    else:
+        grads = lp.grad(loss, (0, 1))(first, second)
+    optimizer.step(grads)
+    assert first.weight.tolist() == [-2, -2]
+
+
+def test_a_deep_copy_of_a_model_and_its_optimizer_trains_alike(one_engine):
+    model, x = twins(one_engine)[0], one_engine.matrix(batches(1)[0])
+    pair = model, lp.optim.AdamW(model)
+    twin = copy.deepcopy(pair)
+    for each, optimizer in (pair, twin):
+        optimizer.lr = 0.1
+        optimizer.step(lp.grad(loss_of)(each, x))
+    assert twin[0][0].weight.tolist() == model[0].weight.tolist()
+
+
+def test_a_captured_step_follows_a_matrix_that_is_put_into_its_dict(one_engine):
+    weights = {"w": one_engine.zeros(())}
+    optimizer = lp.optim.SGD(weights, lr=1.0)
+    step = lp.capture(lambda grad: optimizer.step({"w": grad}))
+    step(one_engine.ones(()))
+    weights["w"] = one_engine.full((), 5.0)
+    step(one_engine.ones(()))
+    assert weights["w"].item() == 4

@@ -220,3 +220,12 @@ def test_a_missing_or_faulty_rule_is_an_error_that_names_the_op(one_engine, grad
     leaky = define(gradient=gradient)
     with pytest.raises(error, match=words):
         lp.grad(lambda x: leaky(x).sum())(one_engine.matrix([1.0, 2.0, 3.0]))
+
+
+def test_a_captured_gradient_follows_what_its_rule_reads(one_engine):
+    setting = {"uses_x": False}
+    op = define(gradient=lambda grad, y, x, slope: grad * x if setting["uses_x"] else -grad)
+    gradient, x = lp.capture(lp.grad(lambda x: op(x, slope=0.5).sum())), one_engine.full(2, 3.0)
+    assert gradient(x).tolist() == [-1, -1]
+    setting["uses_x"] = True
+    assert gradient(x).tolist() == [3, 3]

@@ -109,7 +109,9 @@ def define_op(
         if not isinstance(value, type)
     }
     rule = None if gradient is None else rule_of(name, gradient, inputs, list(types))
-    return _function(definition, defaults, rule)
+    function = _function(definition, defaults, rule)
+    vars(function)["__held__"] = gradient  # so that capture notices when what it reads changes
+    return function
 
 
 @dataclass(frozen=True)

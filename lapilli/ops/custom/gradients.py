@@ -40,6 +40,7 @@ def rule_of(
                 _check_gradient(op, name, matrix, gradient)
         return found
 
+    vars(rule)["reads_all"] = True  # it may branch on anything, so a trial call tells nothing
     return rule
 
 

@@ -21,6 +21,7 @@ from lapilli.engine.lowering.recipe import Scalar
 from lapilli.engine.matrix import Matrix
 from lapilli.ops import arguments, bounds
 from lapilli.ops.elementwise import strided
+from lapilli.ops.elementwise.functions import where
 from lapilli.ops.shape.views import Integers, ravel
 
 KERNEL = Kernel("pad", "shape/pad.comp")
@@ -51,12 +52,16 @@ def pad(
             f"pad: pad_width must be a count, a pair, or a pair for each axis of {list(x.shape)}, "
             f"as in NumPy, and none negative; got {widths.tolist()}"
         )
-    if np.ndim(constant_values):
+    if constant_values.ndim if isinstance(constant_values, Matrix) else np.ndim(constant_values):
         raise ArgumentError(f"pad: constant_values must be one number, not {constant_values!r}")
     attributes = {
         "widths": tuple(map(tuple, np.broadcast_to(widths, (rank, 2)).tolist())),
         "mode": arguments.choice(mode, "pad", "mode", MODES),
     }
+    if isinstance(constant_values, Matrix):  # it stays on the device, and keeps its gradient
+        padded = pad(x, pad_width, mode)
+        is_inside = pad(x.engine.ones(x.shape, "bool"), pad_width, mode)
+        return where(is_inside, padded, constant_values.astype(x.dtype))
     value = arguments.element(constant_values, x.dtype, "pad")
     return apply(PAD, (x,), attributes, {"value": value})[0]
 
