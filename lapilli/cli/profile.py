@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -21,6 +22,9 @@ from lapilli.profiling import process, report, traps
 from lapilli.profiling.counts import Profile
 
 _KILLED_BY = 128  # plus the signal's number, as a shell reports it
+_PYTHON_SUFFIXES = (".py", ".pyi", ".pyw")
+# A report begins in one of these ways, as text or as JSON.
+_REPORT_START = re.compile(rb'The script ran for \d|\{\s*"exit_status": \d+,\s*"seconds": ')
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -37,10 +41,12 @@ def run(arguments: argparse.Namespace) -> int:
     if not words:
         raise ArgumentError("profile: name a script, as in `lapilli profile train.py`")
     if not arguments.is_module:
-        script = Path(words[0])
-        script.stat()  # for its error
-        if arguments.output and arguments.output.exists() and arguments.output.samefile(script):
-            raise ArgumentError(f"profile: --output {arguments.output} is the script itself")
+        Path(words[0]).stat()  # for its error
+    if arguments.output and _must_be_kept(arguments.output):
+        raise ArgumentError(
+            f"profile: --output {arguments.output} exists and is no earlier report; name another "
+            "file, or delete that one"
+        )
     command = [sys.executable, "-m" if arguments.is_module else "--", *words]
     with ExitStack() as stack:
         # A file that cannot be written is refused now, and not after a long run.
@@ -54,6 +60,12 @@ def run(arguments: argparse.Namespace) -> int:
         if any(use.type == "cpu" for use in profile.devices):
             profile.advice[:0] = traps.of_devices(profile.devices, _devices())
         text = _json(profile, seconds, status) if arguments.json else report.text(profile, seconds)
+        if output and _must_be_kept(arguments.output):
+            say(f"\n{text}")
+            raise ArgumentError(
+                f"profile: --output {arguments.output} was written while the script ran, so it is "
+                "kept, and the report is above"
+            )
         if output:
             output.write(f"{text}\n".encode(errors="backslashreplace"))
         elif arguments.json:
@@ -61,6 +73,16 @@ def run(arguments: argparse.Namespace) -> int:
         else:
             say(f"\n{text}")
     return status
+
+
+def _must_be_kept(path: Path) -> bool:
+    """A report may replace only an earlier report or an empty file, and never Python source."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(64)
+    is_source = path.resolve().suffix.lower() in _PYTHON_SUFFIXES
+    return is_source or not (start == b"" or _REPORT_START.match(start))
 
 
 def _run_script(command: Sequence[str], folder: str, *, keeps_stdout: bool) -> int:

@@ -98,16 +98,32 @@ def test_the_report_comes_after_a_signal(tmp_path, number):
     [
         ([], "name a script"),
         (["absent.py"], "absent.py: No such file"),
-        (["-o", "run.py", "run.py"], "the script itself"),
+        (["-o", "run.py", "run.py"], "no earlier report"),
+        (["-o", "run.py", "-m", "run"], "no earlier report"),
+        (["-o", "__init__.py", "run.py"], "no earlier report"),
+        (["-o", "data.json", "run.py"], "no earlier report"),
         (["-o", "absent/out.txt", "run.py"], "out.txt: No such file"),
     ],
 )
 def test_bad_usage_runs_nothing(tmp_path, capfd, words, message):
     (tmp_path / "run.py").write_text("print('ran')")
+    (tmp_path / "__init__.py").touch()
+    (tmp_path / "data.json").write_text('{"seconds": 1}')
     assert main(["profile", *words]) == 2
     printed = capfd.readouterr()
     assert message in printed.err
     assert not printed.out
+
+
+def test_a_report_replaces_an_earlier_one_but_not_what_the_script_writes(tmp_path, capfd):
+    (tmp_path / "run.py").write_text("")
+    for options in ([], ["--json"], []):
+        assert main(["profile", *options, "-o", "out", "run.py"]) == 0
+        assert (tmp_path / "out").read_text().startswith("{" if options else "The script")
+    (tmp_path / "run.py").write_text("with open('out', 'w') as file: file.write('mine')")
+    assert main(["profile", "-o", "out", "run.py"]) == 2
+    assert (tmp_path / "out").read_text() == "mine"
+    assert "opened no engine" in capfd.readouterr().err
 
 
 @pytest.mark.thorough
