@@ -205,6 +205,61 @@ def test_onnx_nodes_are_paired_with_modules(one_engine):
     assert [row.layer for row in exported.drift(ported).layers] == ["model.layers.0"]
 
 
+def test_a_modules_last_ops_are_paired_in_equal_scopes_and_the_rest_are_named(one_engine):
+    x, weight, bias = map(one_engine.matrix, (random(8, 32), random(4, 32), random(4)))
+    with one_engine.record() as a, one_engine.scope("head"):
+        x @ weight.T + bias
+    with one_engine.record() as b, one_engine.scope("head"):
+        ops.linear(x, weight, bias)
+    report = a.drift(b)
+    assert [(row.op.index, row.other.index) for row in report.rows] == [(1, 0)]
+    assert "Ops of A with no partner: 0 matmul in head." in str(report)
+    assert report.notes == []
+
+
+@pytest.mark.parametrize(
+    "log", [lambda y: y.mean(), lambda y: y.mean(axis=-1).sum() / 3], ids=["mean", "staged"]
+)
+def test_a_value_that_is_only_logged_is_a_result(one_engine, log):
+    def program(spoil, x):
+        x = ops.layer_norm(spoil("sensitive", x + 1.0) * x + spoil("near zero", x * 1e-6))
+        with one_engine.scope("last"):
+            log(ops.layer_norm(x.reshape(32, 8)))
+
+    a, b = runs(one_engine, program, {"near zero": 0.5})
+    assert a.drift(b).ranked[0].effect < 1e-5
+
+    def shifted(spoil, x):
+        program(lambda name, y: spoil(name, y + 50.0) - 50.0, x)
+
+    a, b = runs(one_engine, shifted, {"sensitive": 0.01})
+    report = a.drift(b)
+    first, last = report.results
+    assert (first.contract.name, first.scope, last) == ("layer_norm", "last", a.ops[-1])
+    y, other = (trace.ops[first.index].outputs[0].numpy() for trace in (a, b))
+    assert report.worst.scope == "sensitive"
+    assert report.ranked[0].effect == pytest.approx(relative(other, y), rel=1e-2)
+    assert f"results come from: {first.index} layer_norm in last" in str(report)
+
+
+@pytest.mark.parametrize("kind", ["floats", "cast", "ids"])
+def test_different_inputs_are_named_and_blamed_on_no_op(one_engine, kind):
+    weight = one_engine.matrix(random(32, 32, seed=5) / 6)
+
+    def run(seed):
+        x = one_engine.matrix([seed, 3] if kind == "ids" else random(8, 32, seed=seed))
+        with one_engine.record() as trace:
+            x = x.astype("float16").astype("float32") if kind == "cast" and seed else x
+            ops.tanh((ops.take(weight, x, axis=0) if kind == "ids" else x) @ weight)
+        return trace
+
+    for report in (run(0).drift(run(1)), run(1).drift(run(0))):
+        assert [each.op.index for each in report.different_inputs] == [0]
+        assert str(report).startswith("The runs' inputs differ")
+        assert report.rows[-1].error > 0.5
+        assert max(row.added for row in report.rows) < 1e-3
+
+
 def test_twins_are_told_apart_by_what_they_are_computed_from(one_engine):
     x = one_engine.matrix(random(8))
 
@@ -236,6 +291,7 @@ def test_a_quantised_decoder_adds_its_error_in_its_products(one_engine, tmp_path
         names = [part.contract.name for part in row.other.parts or [row.other]]
         assert (row.added > 0.01) == any("quantized" in name for name in names), row.op
         assert row.cosine > 0.8, row.op
+    assert report.notes == []
 
 
 def test_rotated_queries_are_paired_whether_or_not_their_cache_write_is_fused(one_engine, tmp_path):
@@ -250,6 +306,7 @@ def test_rotated_queries_are_paired_whether_or_not_their_cache_write_is_fused(on
         names = [{row.op.contract.name, row.other.contract.name} for row in rows]
         assert names.count({"rope", "fused_rope_write"}) == 2
         assert max(row.error for row in rows) < 0.05
+        assert a.drift(b).notes == []
 
 
 def test_diff_points_to_drift_which_prints_both_tables(one_engine, tmp_path, capsys):

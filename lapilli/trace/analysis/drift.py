@@ -6,6 +6,7 @@ by the effect that this added error has on the results of the whole run.
 """
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
@@ -19,7 +20,9 @@ from lapilli.trace.analysis import judge, text
 from lapilli.trace.analysis.axes import UnjudgedError
 from lapilli.trace.analysis.effects import Change, effects
 from lapilli.trace.analysis.flow import Source
-from lapilli.trace.analysis.pairing import DEEPEST, Run, matched
+from lapilli.trace.analysis.inputs import DifferentInput, different_inputs
+from lapilli.trace.analysis.pairing import DEEPEST, Run, is_cast, matched
+from lapilli.trace.analysis.results import results_of
 from lapilli.trace.analysis.scopes import layer_of
 from lapilli.trace.format.records import Log, Operand, SemanticDispatch
 
@@ -59,10 +62,28 @@ class Row:
 @dataclass(frozen=True, repr=False)
 class DriftReport:
     rows: list[Row]  # in A's order
-    unmatched: tuple[int, int]  # the ops of each run that have no partner, casts among them
+    unpaired: tuple[list[SemanticDispatch], ...]  # of A and of B, with casts among them
+    results: list[SemanticDispatch]  # the ops of A whose outputs the effects are measured on
+    different_inputs: list[DifferentInput]
 
     def __repr__(self) -> str:
         return f"<DriftReport of {text.count(len(self.rows), 'result')}>"
+
+    @property
+    def unmatched(self) -> tuple[int, ...]:
+        """How many ops of each run have no partner."""
+        return tuple(map(len, self.unpaired))
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader must know before trusting the errors."""
+        if not self.different_inputs:
+            return []
+        return [
+            f"The runs' inputs differ: {_listed(list(map(str, self.different_inputs)))}. The "
+            "errors include that difference, for which no op is blamed. Record both runs on the "
+            "same inputs."
+        ]
 
     @property
     def rows_by_layer(self) -> list[list[Row]]:
@@ -99,7 +120,14 @@ class DriftReport:
         layers = [line(r, r.layer, f"{r.error:.3g}", f"{r.cosine:.7f}") for r in self.layers]
         listed = self._culprits[:_LISTED]
         ops = [line(r, r.label, effect(r), f"{r.added:.3g}", f"{r.error:.3g}") for r in listed]
-        alone = " and ".join(map("{:,} of {}".format, self.unmatched, "AB"))
+        head = [f"{text.count(len(self.rows), 'pair')} of outputs compared."]
+        for run, alone in zip("AB", self.unpaired, strict=True):
+            if alone:
+                # Casts are expected to have no partner, so the other ops are named first.
+                names = [op_name(op) for op in sorted(alone, key=is_cast)]
+                head.append(f"Ops of {run} with no partner: {_listed(names)}.")
+        head.append(f"The run's results come from: {_listed(list(map(op_name, self.results)))}.")
+        head.append("An error is the norm of the difference, over the norm of A's output.")
         most = [
             "The ops with the largest effect, which is the error that each alone causes in the "
             "run's results:",
@@ -109,8 +137,8 @@ class DriftReport:
             most.append('An effect that is marked with "~" is an estimate.')
         return "\n\n".join(
             [
-                f"{text.count(len(self.rows), 'result')} compared. Ops with no partner: {alone}.\n"
-                "An error is the norm of the difference, over the norm of A's result.",
+                *self.notes,
+                "\n".join(head),
                 table(("A", "B", "last op", "layer", "error", "cosine"), layers, (0, 1, 4, 5)),
                 "\n".join(most) if ops else "No op adds an error that reaches the run's results.",
             ]
@@ -123,7 +151,22 @@ class DriftReport:
             "layers": [row.document() for row in self.layers],
             "worst": next((row.document() for row in self._culprits), None),
             "unmatched": self.unmatched,
+            "unpaired": [list(map(text.reference, ops)) for ops in self.unpaired],
+            "results": list(map(text.reference, self.results)),
+            "different_inputs": [
+                text.reference(each.op) | {"input": each.slot} for each in self.different_inputs
+            ],
         }
+
+
+def op_name(op: SemanticDispatch) -> str:
+    where = f" in {op.scope}" if op.scope else ""
+    return text.printable(f"{op.index} {op.contract.name}{where}")
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = [f"and {len(names) - _LISTED:,} more"] if len(names) > _LISTED else []
+    return "; ".join([*names[:_LISTED], *more])
 
 
 def drift(first: Log, second: Log) -> DriftReport:
@@ -137,21 +180,33 @@ def drift(first: Log, second: Log) -> DriftReport:
             "drift: no result of A has a partner in B; they must be runs of one model on inputs "
             "of one shape"
         )
+    results = results_of(a)
     with np.errstate(all="ignore"):
-        compared = {source: _Comparison(a, b, pairs).row(source) for source in pairs}
-        found = effects(a, {s: change for s, (_, change) in compared.items() if change})
+        given = different_inputs(a, b, pairs)
+        compared = {source: _Comparison(a, b, pairs, given).row(source) for source in pairs}
+        found = effects(a, {s: change for s, (_, change) in compared.items() if change}, results)
     rows = [
         replace(row, effect=found[source].size, measured=found[source].measured) if change else row
         for source, (row, change) in compared.items()
     ]
     paired = ({source.op for source in side} for side in (pairs, pairs.values()))
-    alone_a, alone_b = (len(run.ops) - len(ops) for run, ops in zip((a, b), paired, strict=True))
-    return DriftReport(rows, (alone_a, alone_b))
+    unpaired = tuple(
+        [op for place, op in enumerate(run.ops) if place not in places]
+        for run, places in zip((a, b), paired, strict=True)
+    )
+    result_ops = [a.ops[place] for place in dict.fromkeys(source.op for source in results)]
+    return DriftReport(rows, unpaired, result_ops, list(given.values()))
 
 
 class _Comparison:
-    def __init__(self, a: Run, b: Run, pairs: dict[Source, Source]) -> None:
-        self._a, self._b, self._pairs = a, b, pairs
+    def __init__(
+        self,
+        a: Run,
+        b: Run,
+        pairs: dict[Source, Source],
+        given: Mapping[tuple[int, int], DifferentInput],
+    ) -> None:
+        self._a, self._b, self._pairs, self._given = a, b, pairs, given
         self._known: dict[Source, Array] = {}
 
     def row(self, source: Source) -> tuple[Row, Change | None]:
@@ -185,12 +240,15 @@ class _Comparison:
     def _inherited(self, source: Source, depth: int) -> Array:
         """How far A's reference for a result moves, when all that it comes from is B's."""
         op, writers = self._a.ops[source.op], self._a.producers[source.op]
-        piece, inputs = judge.piece_of(op), []
-        for operand, array, sources in zip(op.inputs, piece.inputs, writers, strict=True):
-            given = operand and array is not None and operand.dtype in FLOATS and sources and depth
-            inputs.append(
-                self._as_in_b(operand, sources, depth - 1) if operand and given else array
-            )
+        piece = judge.piece_of(op)
+        inputs = list(piece.inputs)
+        for slot, (operand, sources) in enumerate(zip(op.inputs, writers, strict=True)):
+            if operand is None or inputs[slot] is None:
+                continue
+            if (source.op, slot) in self._given:
+                inputs[slot] = self._given[source.op, slot].values_in_b()
+            elif operand.dtype in FLOATS and sources and depth:
+                inputs[slot] = self._as_in_b(operand, sources, depth - 1)
         if all(old is new for old, new in zip(piece.inputs, inputs, strict=True)):
             return np.zeros(self._a.output(source).shape)
         old, new = (

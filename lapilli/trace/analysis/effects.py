@@ -1,8 +1,7 @@
 """How far the error that one op adds moves the results of the whole run.
 
 The error is put into the op's recorded result, and carried through the references of all later ops.
-The run's results are the float outputs that no op with a float output reads. Integers keep their
-recorded values, so the logits that a token is sampled from are a result.
+Integers keep their recorded values, so an error is not followed into the choice of a token.
 
 Doing this for each op alone takes time that is quadratic in the length of the run. So a long run's
 errors are divided into a few groups. Each error travels alone for a few ops, and is then added to
@@ -12,7 +11,7 @@ amplified much later, and measures the largest estimates alone.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -31,6 +30,7 @@ from lapilli.trace.analysis.axes import (
 )
 from lapilli.trace.analysis.flow import Source
 from lapilli.trace.analysis.pairing import Run
+from lapilli.trace.analysis.results import float_outputs, readers_of
 from lapilli.trace.format.records import Lowering, SemanticDispatch
 
 # A sweep has as many groups as this much work allows, and never fewer than the least.
@@ -93,25 +93,41 @@ class _Perturbation:
         return all(np.isfinite(change.values).all() for change in self.changes.values())
 
 
-def effects(run: Run, errors: Mapping[Source, Change]) -> dict[Source, Effect]:
-    """The effect of each error, which is given as the change that it makes in its op's result."""
-    follower = _Follower(run)
+def effects(
+    run: Run, errors: Mapping[Source, Change], results: Collection[Source]
+) -> dict[Source, Effect]:
+    """Return the effect of each error, given as the change that it makes in its op's output.
+
+    All errors are suspects at first. Each sweep through the run divides the suspects into groups,
+    and only those of the worst group stay suspects, so the groups shrink until each has one error.
+    A later sweep's figure for an error replaces the earlier one.
+    """
+    follower = _Follower(run, results)
     most_groups = max(_LEAST_GROUPS, int(_BUDGET_FLOPS / sum(map(_work, run.ops))))
     found: dict[Source, Effect] = {}
     suspects: list[Source] = list(errors)
-    alone: list[Source] = []
-    while suspects or alone:
-        size = math.ceil(len(suspects) / most_groups) or 1
-        groups = [suspects[start : start + size] for start in range(0, len(suspects), size)]
-        found |= follower.sweep(errors, groups + [[source] for source in alone])
-        if size == 1:
+    to_confirm: list[Source] = []  # Each of these is a group of its own, and so is measured.
+    while suspects or to_confirm:
+        group_size = math.ceil(len(suspects) / most_groups) or 1
+        groups = [suspects[at : at + group_size] for at in range(0, len(suspects), group_size)]
+        found |= follower.sweep(errors, groups + [[source] for source in to_confirm])
+        if group_size == 1:
             break
-        largest = sorted(found, key=lambda source: -found[source].size)[:_CONFIRMED]
-        alone = [source for source in largest if not found[source].measured]
-        estimates = ([s for s in group if not found[s].measured] for group in groups)
-        worst = max(estimates, key=lambda group: math.hypot(*(found[s].size for s in group)))
-        suspects = [source for source in worst if source not in alone]
+        to_confirm = _largest_estimates(found)
+        suspects = [source for source in _worst_group(groups, found) if source not in to_confirm]
     return found
+
+
+def _largest_estimates(found: Mapping[Source, Effect]) -> list[Source]:
+    """Return the errors that lead the ranking so far, but whose effects are only estimates."""
+    largest = sorted(found, key=lambda source: -found[source].size)[:_CONFIRMED]
+    return [source for source in largest if not found[source].measured]
+
+
+def _worst_group(groups: Iterable[list[Source]], found: Mapping[Source, Effect]) -> list[Source]:
+    """Return the unmeasured errors of the group in which those have the largest joint effect."""
+    estimated = ([source for source in group if not found[source].measured] for group in groups)
+    return max(estimated, key=lambda group: math.hypot(*(found[source].size for source in group)))
 
 
 def _work(op: SemanticDispatch) -> float:
@@ -120,18 +136,11 @@ def _work(op: SemanticDispatch) -> float:
 
 
 class _Follower:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, results: Collection[Source]) -> None:
         self._run = run
         self._separable: dict[Lowering, list[Dimension]] = {}
-        self._last_reader = {
-            source: place
-            for place, op in enumerate(run.ops)
-            if _float_outputs(op)
-            for sources in run.producers[place]
-            for source in sources
-        }
-        outputs = (Source(p, slot) for p, op in enumerate(run.ops) for slot in _float_outputs(op))
-        results = (source for source in outputs if source not in self._last_reader)
+        self._last_reader = {source: places[-1] for source, places in readers_of(run).items()}
+        self._results = set(results)
         self._scale = math.hypot(*(_finite_norm(self._recorded(s)) for s in results)) or 1.0
 
     def sweep(
@@ -144,7 +153,7 @@ class _Follower:
         for place, op in enumerate(self._run.ops):
             read = {source for sources in self._run.producers[place] for source in sources}
             arriving = [each for each in active if read & each.changes.keys()]
-            if arriving and _float_outputs(op):
+            if arriving and float_outputs(op):
                 for merged in self._merge_groups(arriving[:-_ALONE], read):
                     arriving.remove(merged)
                     active.remove(merged)
@@ -164,12 +173,11 @@ class _Follower:
         return self._run.output(source).view()
 
     def _retire_changes(self, perturbation: _Perturbation, place: int) -> None:
-        """Drop the changes that no later op reads, and count those that are in results."""
-        for source in list(perturbation.changes):
-            if source not in self._last_reader:
-                size = perturbation.changes.pop(source).norm(self._recorded(source))
-                perturbation.reach_result(size / self._scale)
-            elif self._last_reader[source] <= place:
+        """Count the changes in this op's results, and drop those that no later op reads."""
+        for source, change in list(perturbation.changes.items()):
+            if source.op == place and source in self._results:
+                perturbation.reach_result(change.norm(self._recorded(source)) / self._scale)
+            if self._last_reader.get(source, place) <= place:
                 del perturbation.changes[source]
 
     def _relative_size(self, perturbation: _Perturbation, sources: Iterable[Source]) -> float:
@@ -193,13 +201,21 @@ class _Follower:
         return gone
 
     def _merge(self, into: _Perturbation, other: _Perturbation, read: set[Source]) -> None:
+        """Add `other` to `into`, and work out each error's share of the sum's later effects.
+
+        An error's share is its size over that of the perturbation that carries it. If `into` has
+        size 3, `other` has size 4 and their sum has size 5, then the shares within `into` are
+        multiplied by 3/5 and those within `other` by 4/5. The shares need not add up to 1, since
+        independent errors add in squares. Sizes are taken in the outputs that both change or, if
+        there are none, in those that the present op reads.
+        """
         both = into, other
         common = into.changes.keys() & other.changes.keys()
         compared = common or read & (into.changes.keys() | other.changes.keys())
         sizes = [self._relative_size(each, compared) for each in both]
         for source, change in other.changes.items():
             total: Change | None = change
-            if source in common:
+            if source in common:  # The sum is old + (into - old) + (other - old).
                 old = self._recorded(source).astype(np.float32)
                 added = into.changes.pop(source).applied_to(old)
                 total = Change.between(old, _shifted(added, old, change.applied_to(old)))
@@ -230,7 +246,7 @@ class _Follower:
                 each.reach_result(self._relative_size(each, reached))
                 each.exact = False
             return
-        for slot in _float_outputs(op):
+        for slot in float_outputs(op):
             recorded = self._recorded(Source(place, slot))
             for each, outputs in zip(arriving, perturbed, strict=True):
                 new = _shifted(recorded, plain[slot], outputs[slot])
@@ -288,11 +304,6 @@ def _stacked(piece: Piece, axis: Dimension, calls: Sequence[Arrays]) -> list[dic
 
 def _values(piece: Piece) -> dict[int, Array]:
     return {slot: each.value for slot, each in enumerate(piece.expect()) if each is not None}
-
-
-def _float_outputs(op: SemanticDispatch) -> list[int]:
-    outputs = enumerate(op.outputs)
-    return [slot for slot, o in outputs if o and o.value and o.layout.size and o.dtype in FLOATS]
 
 
 def _differ(old: Array, new: Array) -> Array:

@@ -1,9 +1,9 @@
 """Pairs the results of two runs of one model, whose casts, fusions and front ends may differ.
 
 Results are alike if they come from the same kind of op, in the same scope, and have as many
-elements. Among several such, the one that is computed from the paired results wins. Where the
-runs spell their scopes differently, as ONNX and modules do, a module's last results also pair up
-whatever ops give them, since one front end's `linear` is the other's `matmul` and `add`.
+elements. Among several such, the one that is computed from the paired results wins. A module's
+last results also pair up whatever ops give them, since one front end's `linear` is the other's
+`matmul` and `add`.
 """
 
 from collections import defaultdict, deque
@@ -68,7 +68,7 @@ class Run:
     def maker(self, source: Source) -> SemanticDispatch:
         """The op, or the part of a fused one, that gives a result."""
         op = self.ops[source.op]
-        parts = [part for part in op.parts if part.contract.name not in _CASTS] or [op]
+        parts = [part for part in op.parts if not is_cast(part)] or [op]
         side_by_side = op.contract.name in _SIDE_BY_SIDE and len(parts) >= len(op.outputs)
         return parts[source.output - len(op.outputs) if side_by_side else -1]
 
@@ -88,6 +88,10 @@ class Run:
         return found
 
 
+def is_cast(op: SemanticDispatch) -> bool:
+    return op.contract.name in _CASTS
+
+
 def matched(a: Run, b: Run) -> dict[Source, Source]:
     """For each result of `a` that has a partner, that one. They come in the order of `a`."""
     ours, theirs = dict(a.results()), dict(b.results())
@@ -95,7 +99,7 @@ def matched(a: Run, b: Run) -> dict[Source, Source]:
     pairs = _paired(a, b, *keys, {})
     ends = _module_results(keys[0], pairs), _module_results(keys[1], set(pairs.values()))
     for source, partner in _paired(a, b, *ends, pairs).items():
-        if ours[source].scope != theirs[partner].scope:
+        if ours[source].scope or theirs[partner].scope:  # Ops outside all scopes are no module.
             pairs[source] = partner
     return dict(sorted(pairs.items()))
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from lapilli.trace.analysis import text
 from lapilli.trace.analysis.compare.report import CompareReport
-from lapilli.trace.analysis.drift import DriftReport
+from lapilli.trace.analysis.drift import DriftReport, op_name
 
 
 class _Layer(NamedTuple):
@@ -21,7 +21,12 @@ def of_drift(report: DriftReport) -> dict[str, Any]:
         _Layer(last.layer or f"op {last.op.index}", last.error, [row.effect for row in rows])
         for last, rows in zip(report.layers, report.rows_by_layer, strict=True)
     )
-    return _plotted(report.rows, layers, report.ranked[0] if report.worst else None)
+    titles = "The run's results", "No partner in the other run", "No partner in this run"
+    lists = (list(map(op_name, ops)) for ops in (report.results, *report.unpaired))
+    return _plotted(report.rows, layers, report.ranked[0] if report.worst else None) | {
+        "notes": report.notes,
+        "remarks": dict(zip(titles, lists, strict=True)),
+    }
 
 
 def of_compare(report: CompareReport) -> dict[str, Any]:
