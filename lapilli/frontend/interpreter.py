@@ -18,6 +18,7 @@ from lapilli.base.errors import LapilliError, LimitError
 from lapilli.engine.dtypes import BOOL, FLOAT32, FLOATS, INT32, Array, DType
 from lapilli.engine.engine import Engine
 from lapilli.engine.matrix import Matrix
+from lapilli.engine.runtime.monitor import FIRST_SEGMENT
 from lapilli.frontend import values
 from lapilli.frontend.graph import Call, Node, Segment, Value, needed_for, split_into_segments
 from lapilli.frontend.values import INT64, cast, on_device
@@ -239,8 +240,7 @@ def _captured(segment: Segment, walker: Callable[..., Interpreter]) -> Callable[
         downloads = dict(zip(segment.downloads, data[len(segment.inputs) :], strict=True))
         return walker(scope, inputs, downloads).run(segment.nodes, segment.outputs)
 
-    if segment.number:  # a profile tells these apart, since their shapes may depend on values
-        model.__name__ = f"model, segment {segment.number + 1}"
+    model.__name__ = f"model, segment {segment.number + 1}" if segment.number else FIRST_SEGMENT
     return capture(model)
 
 

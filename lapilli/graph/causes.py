@@ -31,13 +31,18 @@ def new_arguments(function: Callable[..., Any], key: Any, known: Iterable[Any]) 
     comparisons = [list(_changed_arguments(new, _by_argument(old))) for old in known]
     if not comparisons:
         return FIRST
-    nearest = min(comparisons, key=len)
+    nearest = min(comparisons, key=_distance)
     if not nearest:
         return STRIDES
     # A size that is passed beside a matrix changes with it, so a shape is named first.
     place, kind = min(nearest, key=lambda change: change[1] != "shape")
     name = _argument_name(function, place)
     return Cause(kind, f"{name} {_REASONS[kind]}", name)
+
+
+def _distance(changes: list[tuple[int | str, CauseKind]]) -> tuple[int, int]:
+    """Of two calls with as many changes, the nearer is the one whose arguments keep their types."""
+    return len(changes), sum(kind in ("argument", "other") for _, kind in changes)
 
 
 def _by_argument(key: Any) -> dict[int | str, Any]:

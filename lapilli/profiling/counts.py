@@ -22,6 +22,7 @@ class Line(Struct):
     line: int
     device_seconds: float | None = None
     first_run_seconds: float | None = None  # of kernels that a software driver compiles then
+    build_seconds: float = 0.0  # of pipelines that Kompute builds just before they run
     dispatches: int = 0
     uploads: int = 0
     uploaded_bytes: int = 0

@@ -1,5 +1,6 @@
 """The monitor of one engine, which times its dispatches and charges each event to a line."""
 
+import functools
 import weakref
 from collections import deque
 from collections.abc import Hashable, Sequence
@@ -26,7 +27,8 @@ from lapilli.profiling.sites import Site, Via, current_site, place_of
 
 _SMALLEST_HASHED = 2**12  # bytes; smaller transfers cost what any op does
 _SMALLEST_ROUND_TRIP = 2**14  # so that a batch norm's statistics do not count
-_KEPT_READS = 1024
+_KEPT_READS, _KEPT_UPLOADS = 1024, 4096
+_MATRIX_MAKERS = ("matrix", "quantized", "quantize")  # Any other op uploads an operand.
 
 
 def profile(core: Core) -> None:
@@ -71,6 +73,8 @@ class EngineMonitor:
         self._runs: deque[_Run] = deque()
         self._unused: set[int] = set()  # the ids of the pipelines that have not been queued
         self._read: Lru[bytes, bool] = Lru(_KEPT_READS)  # digests
+        self._uploads: Lru[int, RepeatedUpload] = Lru(_KEPT_UPLOADS)  # by the copy's storage id
+        self._build_seconds = 0.0  # of all runs that have been collected
         self._dispatches, self._cost = 0, 0.0  # since the last wait
         self._rebuilt = 0
         self._is_closing = False
@@ -80,14 +84,17 @@ class EngineMonitor:
             self._use = shared.devices.setdefault((device.name, binding), use)
             self._use.engines += 1
             self._use.unclosed_engines += 1
+        self._on_worker_exit = functools.partial(_finish, weakref.ref(runtime))
+        process.at_worker_exit(self._on_worker_exit)
 
     def queued(self, dispatches: Sequence[BoundDispatch]) -> Sequence[BoundDispatch]:
         if self._has_clock:  # a trace may have asked for timings too
             dispatches = [d if d.timing else d._replace(timing=Timing()) for d in dispatches]
         site = current_site()
         with self._shared.lock:
+            is_own_op = site.via in (Via.DIRECT, Via.LAYERS)
             # A backward op counts for the line of its forward op.
-            place = (place_of(caller()) if site.via <= Via.LAYERS else None) or site.place
+            place = (place_of(caller()) if is_own_op else None) or site.place
             self._start(site, self._shared.line(place), dispatches)
             self._collect()
         return dispatches
@@ -107,7 +114,11 @@ class EngineMonitor:
     def blocked(self, seconds: float) -> None:
         if not self._is_closing:
             with self._shared.lock:
-                self._shared.line(current_site().place).waited_seconds += seconds
+                # The building of pipelines counts for the lines of their ops instead.
+                earlier = self._build_seconds
+                self._collect()
+                waited = max(seconds - (self._build_seconds - earlier), 0.0)
+                self._shared.line(current_site().place).waited_seconds += waited
 
     def waited(self, *, is_idle: bool) -> None:
         site = current_site()
@@ -121,7 +132,7 @@ class EngineMonitor:
             self._dispatches, self._cost = 0, 0.0
             self._collect(is_idle=is_idle)
 
-    def uploaded(self, storage: Storage, data: Array) -> None:
+    def uploaded(self, storage: Storage, data: Array, op: str) -> None:
         site = current_site()
         # What a front end uploads while it records are its constants.
         is_input = site.via in (Via.ONNX, Via.TORCH) and not diversion.is_recording
@@ -138,7 +149,14 @@ class EngineMonitor:
             elif digest:
                 repeated = evidence.uploads.get(digest) or RepeatedUpload()
                 evidence.uploads.put(digest, repeated).note(storage, data.nbytes)
+                repeated.is_operand = op not in _MATRIX_MAKERS or site.via is not Via.DIRECT
+                self._uploads.put(storage.id, repeated)
             self._shared.save_if_due()
+
+    def written(self, storage: Storage) -> None:
+        if (repeated := self._uploads.get(storage.id)) is not None:
+            with self._shared.lock:
+                repeated.is_written = True
 
     def read(self, storage: Storage, data: Array) -> None:
         site = current_site()
@@ -150,7 +168,7 @@ class EngineMonitor:
             line.read_bytes += data.nbytes
             evidence.reads.add(data.nbytes)
             evidence.rereads.add((storage.id, storage.version), data.nbytes)
-            self._shared.save_if_due()
+            self._shared.save_after_read()
 
     def built(self, pipeline: Any) -> None:
         self._unused.add(id(pipeline))
@@ -168,6 +186,8 @@ class EngineMonitor:
 
     def closing(self) -> None:
         """Finish the queued work, so that its time counts. That wait is none of the script's."""
+        if self._is_closing:
+            return
         self._is_closing = True
         try:
             if self._runtime.is_usable:
@@ -231,6 +251,7 @@ class EngineMonitor:
             if returns is not None:
                 for _, timing, _ in timings:
                     timing.start, timing.end, timing.first_use = None, None, False
+                    timing.build_seconds = 0.0
                 batch, copy = returns
                 batch.idle.append(copy)
         self._shared.save_if_due()
@@ -242,11 +263,20 @@ class EngineMonitor:
             line.kernels_built += 1
             self._rebuilt += 1
             self._shared.advice.update((a.trap, a) for a in traps.of_rebuilding(self._rebuilt))
+        line.build_seconds += timing.build_seconds
+        self._build_seconds += timing.build_seconds
         seconds = (timing.end - timing.start) / 1e9
         if self._is_software and (is_first or timing.first_use):
             line.first_run_seconds = (line.first_run_seconds or 0.0) + seconds
         else:
             line.device_seconds = (line.device_seconds or 0.0) + seconds
+
+
+def _finish(reference: "weakref.ref[Runtime]") -> None:
+    """Complete the profile of an engine that is still open when its worker ends."""
+    if (runtime := reference()) is not None and runtime.monitor is not None:
+        with runtime.lock:
+            runtime.monitor.closing()
 
 
 def _clock(runtime: Runtime) -> str:

@@ -43,9 +43,11 @@ class Repeats:
 
 @dataclass
 class RepeatedUpload(Tally):
-    """The uploads of one array. Copies that all stay alive are several matrices, and no waste."""
+    """The uploads of one array by one line."""
 
-    dropped: int = 0
+    dropped: int = 0  # how often the watched copy was gone by the next upload
+    is_written: bool = False  # whether a copy has been written in place, and so must be fresh
+    is_operand: bool = True  # False if the line itself asks for a matrix
     copy: "weakref.ref[Storage] | None" = None
 
     def note(self, storage: Storage, nbytes: int) -> None:
@@ -53,6 +55,15 @@ class RepeatedUpload(Tally):
         if self.copy is None or self.copy() is None:
             self.dropped += self.copy is not None
             self.copy = weakref.ref(storage)
+
+    @property
+    def could_be_shared(self) -> bool:
+        """Whether one matrix could stand for all copies, which nothing writes to or keeps.
+
+        Only one copy is watched at a time. In `x = lp.matrix(array)`, it is still alive during the
+        next upload, so only every second upload finds it gone. A third leaves a margin below that.
+        """
+        return not self.is_written and 3 * self.dropped >= self.count
 
 
 @dataclass
@@ -104,3 +115,8 @@ class Evidence:
         self.displaced_repacks, self.unkept_repacks = Repeats(), Repeats()
         self.weight_checks = Tally()
         self.graph_breaks = Counter[str]()  # by reason
+
+    @property
+    def calls_captured_code(self) -> bool:
+        """Whether the line calls a captured function, as each run of a front end's model does."""
+        return bool(self.captured)

@@ -1,12 +1,13 @@
 """The profile of this process, which it saves in the folder that LAPILLI_PROFILE names."""
 
 import json
+import multiprocessing.util
 import os
 import threading
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +23,8 @@ from lapilli.profiling.evidence import CapturedCalls, Evidence
 from lapilli.profiling.sites import Place, Site, current_site, place_of
 
 _SAVE_SECONDS = 1.0  # so that a process that is killed leaves most of its profile
+# A worker may spend this long on saving after its reads, and this share of its time beyond that.
+_WORKER_SAVE_SECONDS, _WORKER_SAVE_SHARE = 0.25, 0.05
 _MADE_ANEW = "the captured function is a new one"
 
 
@@ -36,7 +39,8 @@ class ProcessProfile:
         self._lines: dict[Place, Line] = {}
         self._weights_change_unseen = False
         self._file = folder / f"{uuid.uuid4().hex}.json"
-        self._saved_at = time.monotonic()
+        self._started_at = self._saved_at = time.monotonic()
+        self._seconds_saving = 0.0
 
     def line(self, place: Place) -> Line:
         if place not in self._lines:
@@ -78,6 +82,14 @@ class ProcessProfile:
         if time.monotonic() - self._saved_at >= _SAVE_SECONDS:
             self.save()
 
+    def save_after_read(self) -> None:
+        """A pool may kill a worker as soon as it has its results, so a worker saves early."""
+        allowed = _WORKER_SAVE_SECONDS + _WORKER_SAVE_SHARE * (time.monotonic() - self._started_at)
+        if multiprocessing.parent_process() is not None and self._seconds_saving < allowed:
+            self.save()
+        else:
+            self.save_if_due()
+
     def save(self) -> None:
         with self.lock:
             self._saved_at = time.monotonic()
@@ -94,6 +106,7 @@ class ProcessProfile:
             with Uninterrupted(), suppress(OSError), replacing(self._file) as file:
                 # msgspec would refuse the name of a file that is not UTF-8.
                 file.write(json.dumps(msgspec.to_builtins(profile)).encode())
+            self._seconds_saving += time.monotonic() - self._saved_at
 
     def _calls(self, site: Site, function: str) -> CapturedCalls:
         captured = self.evidence[site].captured
@@ -111,6 +124,22 @@ def current() -> ProcessProfile | None:
         return None
     key = os.getpid(), folder
     return _profiles.get(key) or _profiles.setdefault(key, ProcessProfile(Path(folder)))
+
+
+def at_worker_exit(function: Callable[[], None]) -> None:
+    """Call a function when this process ends, if it is a worker of `multiprocessing`.
+
+    A forked worker skips `atexit`, where engines are closed, and runs only that module's own
+    finalizers. It drops those as it starts, so one from the import of its script is added again.
+    """
+    process_id = os.getpid()
+
+    def register(function: Callable[[], None]) -> None:
+        if os.getpid() == process_id and multiprocessing.parent_process() is not None:
+            multiprocessing.util.Finalize(None, function, exitpriority=0)
+
+    register(function)
+    multiprocessing.util.register_after_fork(function, register)
 
 
 def load(folder: Path) -> Profile:

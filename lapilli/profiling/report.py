@@ -13,6 +13,7 @@ _MOST_LINES = 8  # for each column
 _COLUMNS: dict[str, tuple[Callable[[Line], float | None], Callable[[float], str]]] = {
     "device": (lambda line: line.device_seconds, duration),
     "first runs": (lambda line: line.first_run_seconds, duration),
+    "building": (lambda line: line.build_seconds, duration),
     "dispatches": (lambda line: line.dispatches, "{:,}".format),
     "uploaded": (lambda line: line.uploaded_bytes, size),
     "read back": (lambda line: line.read_bytes, size),
@@ -67,10 +68,15 @@ def _notes_on(use: DeviceUse) -> Iterator[str]:
     if use.clock in _CLOCKS:
         name = use.device if use.clock == "emulated" else f"Here the binding {use.binding!r}"
         yield f"{name} {_CLOCKS[use.clock]}"
+    if use.binding == "kompute":
+        yield (
+            "Kompute builds a pipeline for each kernel and set of buffers, when some line waits. "
+            'That time is under "building" for the line of the op, and is not counted as waited.'
+        )
     if use.unclosed_engines:
         yield (
-            "A process was killed, or still ran when the script ended, so about the last second "
-            f"of its work on {use.device} is missing."
+            "A process was killed, as `with Pool()` does to its workers, or still ran when the "
+            f"script ended. Up to a second of its last work on {use.device} may be missing."
         )
 
 

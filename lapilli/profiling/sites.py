@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 import sysconfig
-from enum import IntEnum
+from enum import Enum, auto
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -16,17 +16,22 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
-class Via(IntEnum):
-    """What stands between a line and the engine. Of several, the greatest counts."""
+class Via(Enum):
+    """The part of Lapilli through which a line calls the engine."""
 
-    DIRECT = 0  # ops, matrices and capture
-    LAYERS = 1  # layers, optimisers, files and printing, which the line cannot tell how to work
-    ONNX = 2
-    TORCH = 3
-    MODELS = 4  # models, generation and the server, which keep to their own rules
-    ENGINE = 5  # checks, traces and tuning, which are not the line's work
+    DIRECT = auto()  # ops, matrices and capture
+    LAYERS = (
+        auto()
+    )  # layers, optimisers, files and printing, which the line cannot tell how to work
+    ONNX = auto()
+    TORCH = auto()
+    MODELS = auto()  # models, generation and the server, which keep to their own rules
+    ENGINE = auto()  # checks, traces and tuning, which are not the line's work
 
 
+# A call may pass through several parts, as when a model calls a layer, which calls an op. It counts
+# as made through the one that comes last here, since that one decides what the line can change.
+_PRECEDENCE = (Via.DIRECT, Via.LAYERS, Via.ONNX, Via.TORCH, Via.MODELS)
 _PARTS = {
     "engine/printing.py": Via.LAYERS,
     "engine/lowering/tuner.py": Via.ENGINE,
@@ -72,7 +77,7 @@ def current_site() -> Site:
                 return Site(Place(file, frame.f_lineno), via)
         elif part is Via.ENGINE:
             return Site(ENGINES_OWN, part)
-        elif part > via:
+        elif part is not via and _PRECEDENCE.index(part) > _PRECEDENCE.index(via):
             via = part
         frame = frame.f_back
     return Site(NO_LINE, via)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from lapilli.engine import bindings
 from lapilli.engine.bindings.device import Device
 from lapilli.engine.bindings.protocol import Binding
+from lapilli.engine.runtime.monitor import FIRST_SEGMENT
 from lapilli.profiling.counts import Advice, DeviceUse
 from lapilli.profiling.evidence import CapturedCalls, Evidence
 from lapilli.profiling.sites import Site, Via
@@ -30,7 +31,7 @@ Findings = Iterator[tuple[str, str]]  # the name of each trap, and what to say o
 
 def of_line(site: Site, evidence: Evidence) -> list[Advice]:
     """Return the advice for a line. What happens inside Lapilli's own models gets none."""
-    if not site.place.line or site.via >= Via.MODELS:
+    if not site.place.line or site.via in (Via.MODELS, Via.ENGINE):
         return []
     rules = (_uploads, _round_trips, _reads, _captures, _repacks, _compiled_graphs)
     return [Advice(*found, *site.place) for rule in rules for found in rule(site.via, evidence)]
@@ -73,14 +74,19 @@ def of_devices(used: Sequence[DeviceUse], available: Sequence[Device]) -> Iterat
 
 
 def _uploads(via: Via, evidence: Evidence) -> Findings:
-    """PyTorch's inputs must cross the bus in each call, and a new session's weights must too."""
-    is_new_session = via is Via.ONNX and not evidence.captured
-    if via is Via.TORCH or is_new_session:
+    """PyTorch's inputs must cross the bus in each call, and a new session's weights must too.
+
+    A line that makes matrices of several arrays in turn is loading batches, which is no trap.
+    """
+    only_makes_sessions = via is Via.ONNX and not evidence.calls_captured_code
+    if via is Via.TORCH or only_makes_sessions:
         return
+    uploads = [each for _, each in evidence.uploads.items()]
+    loads_batches = sum(not each.is_operand for each in uploads) > 1
     arrays = [
         each
-        for _, each in evidence.uploads.items()
-        if each.count >= _OFTEN and 3 * each.dropped >= each.count
+        for each in uploads
+        if each.count >= _OFTEN and each.could_be_shared and (each.is_operand or not loads_batches)
     ]
     total = sum(each.nbytes for each in arrays)
     if total < _MIB:
@@ -93,6 +99,8 @@ def _uploads(via: Via, evidence: Evidence) -> Findings:
     remedy = f"upload {them} once with lp.matrix"
     if via is Via.ONNX:
         remedy += ", and feed the matrix"
+    elif not any(each.is_operand for each in arrays):
+        remedy = "make the matrix once, before the loop, and keep it"
     yield "repeated-upload", f"uploads the same {what}, {size(total)} in all; {remedy}"
 
 
@@ -144,7 +152,7 @@ def _captures(via: Via, evidence: Evidence) -> Findings:
         if via is Via.DIRECT:
             yield from _recordings(name, calls)
             yield from _costly_calls(name, calls)
-        elif name == "model":  # a front end's first segment, whose shapes are the inputs'
+        elif name == FIRST_SEGMENT:
             yield from _front_end_recordings(via, calls)
 
 
@@ -225,7 +233,7 @@ def _repacks(via: Via, evidence: Evidence) -> Findings:
     displaced, unkept = evidence.displaced_repacks, evidence.unkept_repacks
     if displaced.most.count >= _OFTEN:
         remedy = "run all calls of one shape together"
-        if via <= Via.LAYERS:
+        if via in (Via.DIRECT, Via.LAYERS):
             remedy += ", or give each shape its own copy of the weight"
         yield (
             "alternating-repack",

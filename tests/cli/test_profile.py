@@ -78,6 +78,25 @@ def test_child_processes_and_exit_handlers_count(tmp_path, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.skipif(os.name == "nt", reason="it forks")
+def test_forked_workers_count_whether_they_end_or_their_pool_kills_them(tmp_path, capfd):
+    (tmp_path / "run.py").write_text(
+        "import multiprocessing, lapilli as lp\n"
+        "def upload(): lp.matrix([1.0])\n"
+        "def read(): lp.matrix([1.0]).numpy()\n"
+        "lp.Engine('emulated:amd-rdna3').close()\n"
+        "context = multiprocessing.get_context('fork')\n"
+        "import os; os.environ['LAPILLI_DEVICE'] = 'emulated:nvidia-ampere'\n"
+        "context.Process(target=upload).start()\n"
+        "os.environ['LAPILLI_DEVICE'] = 'emulated:amd-rdna3'\n"
+        "with context.Pool(1) as pool: pool.apply(read)\n"
+    )
+    assert main(["profile", "--json", "run.py"]) == 0
+    result = json.loads(capfd.readouterr().out)
+    assert {line["line"]: line["uploads"] for line in result["lines"]} == {2: 1, 3: 1}
+    assert [use["unclosed_engines"] for use in result["devices"] if use["engines"] == 1] == [0]
+
+
 @pytest.mark.thorough
 @pytest.mark.skipif(os.name == "nt", reason="it signals a process group")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

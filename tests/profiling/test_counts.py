@@ -32,6 +32,7 @@ def test_each_cost_goes_to_its_line(profiled, binding):
     assert (compute.dispatches, compute.waits, compute.peak_bytes) == (5, 0, 2048)
     assert compute.kernels_built == {"direct": 1, "kompute": 2}[binding]  # x has two buffers
     assert compute.device_seconds > 0
+    assert (compute.build_seconds > 0, read.build_seconds) == (binding == "kompute", 0)
     assert (read.read_bytes, read.waits, read.device_seconds) == (1024, 1, None)
     assert read.waited_seconds > 0
     assert profile.devices[0].peak_bytes == 2048

@@ -32,6 +32,39 @@ def test_an_array_as_an_operand(profiled):
     check_trap(profiled, script, "repeated-upload", "same 128 KiB array 12 times, 1.5 MiB in all")
 
 
+def test_a_matrix_that_is_made_again_in_each_round(profiled):
+    def script(engine, is_mended):
+        array = floats(MIB // 8)
+        for _ in range(1 if is_mended else 12):
+            x = engine.matrix(array)  # here
+            x + 1
+
+    check_trap(profiled, script, "repeated-upload", "make the matrix once, before the loop")
+
+
+def test_accumulators_and_batches_are_no_repeated_uploads(profiled):
+    def script(engine):
+        zeros, add_one = np.zeros(MIB // 32, np.float32), lp.capture(lambda x: x.assign(x + 1))
+        for _ in range(12):
+            total = engine.matrix(zeros)
+            total += 1
+            add_one(engine.matrix(zeros))
+            for batch in range(4):
+                engine.matrix(zeros + batch)
+
+    assert profiled(script).advice == []
+
+
+def test_a_numpy_number_after_a_call_with_a_matrix(profiled):
+    def script(engine, is_mended):
+        shift, x = lp.capture(lambda x, by: x + by), engine.matrix(SMALL)
+        shift(x, engine.matrix(1.0))
+        for step in range(12):
+            shift(x, engine.matrix(step / 2) if is_mended else np.float32(step / 2))  # here
+
+    check_trap(profiled, script, "changing-number", "`by` is a new number")
+
+
 def test_a_result_that_is_read_and_uploaded_again(profiled):
     def script(engine, is_mended):
         x = engine.matrix(floats(MIB // 8))

@@ -46,6 +46,7 @@ class Timing:
     start: int | None = None
     end: int | None = None
     first_use: bool = False  # of its pipeline, which a driver may compile only then
+    build_seconds: float = 0.0  # before `start`, where a binding builds pipelines that late
 
 
 @dataclass(frozen=True, eq=False)

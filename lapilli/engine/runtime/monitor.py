@@ -12,6 +12,9 @@ from lapilli.engine.dtypes import Array
 from lapilli.engine.runtime.memory import Storage
 
 CauseKind = Literal["first", "shape", "number", "argument", "name", "module", "other"]
+# A front end gives this name to the captured function for the first segment of a model. Only that
+# segment's shapes are sure to be those of the model's inputs.
+FIRST_SEGMENT = "model"
 
 
 class Cause(NamedTuple):
@@ -55,7 +58,10 @@ class Monitor(Protocol):
     def waited(self, *, is_idle: bool) -> None:
         """The host has waited for queued work, and for all of it if the device `is_idle`."""
 
-    def uploaded(self, storage: Storage, data: Array) -> None: ...
+    def uploaded(self, storage: Storage, data: Array, op: str) -> None:
+        """`op` is the function that was given the array, such as "matrix" or "add"."""
+
+    def written(self, storage: Storage) -> None: ...
 
     def read(self, storage: Storage, data: Array) -> None: ...
 

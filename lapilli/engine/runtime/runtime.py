@@ -133,7 +133,7 @@ class Runtime:
         else:
             storage = self.allocate(array.nbytes, op, idle=True)
         if storage.region is not None:
-            self._write(storage, array)
+            self._write(storage, array, op)
         return storage
 
     def overwrite(self, storage: Storage, array: Array, op: str, *, waits: bool = True) -> None:
@@ -146,7 +146,7 @@ class Runtime:
         if waits:
             self.queue.wait()
         self.note_write(storage)
-        self._write(storage, array)
+        self._write(storage, array, op)
 
     def download(self, storage: Storage, layout: Layout) -> Array:
         """A view's values, unless they rest on a fault that a kernel reported."""
@@ -288,6 +288,8 @@ class Runtime:
     def note_write(self, storage: Storage) -> None:
         storage.version += 1
         self.writes += 1
+        if self.monitor is not None:
+            self.monitor.written(storage)
 
     def close(self) -> None:
         with self.lock:
@@ -303,13 +305,13 @@ class Runtime:
                     self.host_pool.close()
                     self.binding.close()
 
-    def _write(self, storage: Storage, array: Array) -> None:
+    def _write(self, storage: Storage, array: Array, op: str) -> None:
         assert storage.region is not None
         data = array.reshape(-1).view(np.uint8)
         with self.queue.guarded():
             self.binding.upload(storage.region.buffer, data)
         if self.monitor is not None:
-            self.monitor.uploaded(storage, data)
+            self.monitor.uploaded(storage, data, op)
 
     def _settle(self) -> None:
         self.pool.settle()

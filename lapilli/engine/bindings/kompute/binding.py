@@ -166,7 +166,7 @@ class KomputeBinding:
         while self._backlog:
             stage, timing = self._backlog[0]
             with Uninterrupted():
-                built = self._sequences.algorithms_built
+                built, before = self._sequences.algorithms_built, time.perf_counter_ns()
                 sequence = self._sequences.of(stage)
                 self._backlog.popleft()
                 start = time.perf_counter_ns()
@@ -174,7 +174,8 @@ class KomputeBinding:
                 self._evaluate(sequence)
                 if timing:
                     timing.start, timing.end = start, time.perf_counter_ns()
-                    timing.first_use |= self._sequences.algorithms_built > built
+                    if self._sequences.algorithms_built > built:
+                        timing.first_use, timing.build_seconds = True, (start - before) / 1e9
         self._confirm()
 
     def close(self) -> None:
