@@ -121,6 +121,14 @@ def test_it_works_by_keyboard(view, faulty):
     assert page.inner_text("#matches") == "1 of 4 ops"
     assert press(page, "f") == "1 layer_norm"
     assert page.inner_text("#matches") == "4 ops"
+    press(page, "/", *"mix")
+    page.click(".row")
+    press(page, "Escape")
+    assert (page.input_value("#search"), page.inner_text("#matches")) == ("", "4 ops")
+    for button in ("#show-time", "#zoom-all"):
+        page.click(".row:has-text('multiply')")
+        page.click(button)
+        assert press(page, "ArrowDown") == "3 add"
     whole = page.evaluate("timeline.width")
     press(page, "+")
     assert page.evaluate("timeline.width") == whole / 2
@@ -192,6 +200,9 @@ def test_time_is_summed_as_show_sums_it_with_first_uses_apart(view, healthy):
     page = view(lp.Trace(Log(healthy.machines, timed)))
     summary = lp.Trace(Log(healthy.machines, timed)).show().split("\n\n")[-1]
     assert "first use" in page.inner_text("#details")
+    assert page.is_visible("#first-use")
+    white = "byId('strip').getContext('2d').getImageData(2, byId('strip').height - 6, 1, 1).data"
+    assert page.evaluate(f"[...{white}]") == [255] * 4
     page.click("#show-time")
     assert column(page, "By contract", 1) == ["add", "layer_norm", "multiply", "linear"]
     shown = {line.split()[0]: re.findall(r"\S+%", line) for line in summary.splitlines()[1:5]}
@@ -255,6 +266,7 @@ def test_search_takes_globs_shapes_and_types(view, healthy):
     page = view(lp.Trace(Log(healthy.machines, named)))
     searches = {"encoder.1": 2, "encoder.?": 3, "*/norm": 1, "encoder.[!1]": 1, "l*": 2, "[z-a]": 0}
     searches |= {"[16, 16]": 1, "16x16": 1, "float32[16]": 2, "float16": 0}
+    searches |= {"(16, 16)": 1, "float32(16,)": 2}
     for text, count in searches.items():
         page.fill("#search", text)
         assert page.inner_text("#matches") == f"{count} of 4 ops", text
@@ -331,6 +343,8 @@ def test_a_nan_in_an_input_is_on_the_first_screen_and_its_carriers_are_marked(vi
     assert "3 with NaN" in page.inner_text("#tally")
     assert press(page, "End") == "4 add"
     assert "holds 1 NaN" in page.inner_text(".verdict.warning")
+    assert "amber: NaN" in page.inner_text("figure:last-child")
+    assert [cell == "q" for cell in page.evaluate("ops[4].heat.cells")] == [False, True]
     page.click("#details .notice button")
     assert title(page) == "2 add"
     assert not view(lp.Trace(Log(trace.machines, trace.ops[:2]))).is_visible("#nonfinite")
@@ -345,6 +359,18 @@ def test_a_fused_op_shows_the_attributes_of_each_part(view, one_engine):
     assert (title(page), add.split()[0]) == ("0 fused_norm", "add")
     assert norm.startswith("layer_norm eps=0.125")
     assert "test_viewer.py" in norm
+    page.fill("#search", "op:add")
+    assert page.inner_text(".why") == "part: add"
+
+
+def test_a_badge_leaves_the_ops_name_whole_at_800_pixels(view, one_engine):
+    x = one_engine.matrix([1.0, np.nan])
+    with one_engine.record() as trace, one_engine.scope("model/layers.0/probe"):
+        ops.layer_norm(x)
+    page = view(trace)
+    page.set_viewport_size({"width": 800, "height": 600})
+    is_whole = "(names) => names.map((name) => name.scrollWidth <= name.clientWidth)"
+    assert page.eval_on_selector_all(".row:has(.badge) :is(.name, .badge)", is_whole) == [True] * 2
 
 
 def test_the_timelines_ticks_are_round_and_differ_at_any_zoom(view, healthy):

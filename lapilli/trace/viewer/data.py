@@ -19,6 +19,8 @@ _BINS = 32
 _COARSE_MAP = (4, 16)
 _MANY_OPS = 2000  # above this, only the failures get a fine heat map
 _LEVELS_PER_DECADE, _BOUND_LEVEL, _FIRST_LEVEL = 8, 32, ord("0")  # as in details.js
+_NON_FINITE_LEVEL = 2 * _BOUND_LEVEL + 1
+_AT_ONCE = 2**20  # elements
 
 
 class _Table:
@@ -160,8 +162,12 @@ def _pictures(verdict: Verdict, outputs: Arrays, *, coarse: bool) -> dict[str, A
     pictures: dict[str, Any] = {"histogram": _histogram(shown)}
     if worst:
         cells, width = verdict.cells[worst.output], shown.shape[-1] if shown.ndim else 1
-        cells = _coarser(cells) if coarse and not verdict.fault else cells
-        pictures["heat"] = {"size": (shown.size // width, width), **_heat_map(cells)}
+        non_finite = np.zeros(cells.shape, bool)
+        if pictures["histogram"]["nonfinite"]:
+            _mark_non_finite(non_finite, shown, width)
+        if coarse and not verdict.fault:
+            cells, non_finite = _coarser(cells), _coarser(non_finite)
+        pictures["heat"] = {"size": (shown.size // width, width), **_heat_map(cells, non_finite)}
         pictures["ratio"] = text.number(float(f"{worst.ratio:.3g}"))
     return pictures
 
@@ -188,9 +194,23 @@ def _coarser(cells: Array) -> Array:
     return cells
 
 
-def _heat_map(cells: Array) -> dict[str, Any]:
-    """Each cell's worst ratio as a character, on a log scale."""
+def _mark_non_finite(grid: Array, values: Array, width: int) -> None:
+    """Mark the cells of a grid over the values that hold a NaN or an infinity."""
+    down, across = grid.shape
+    for start in range(0, values.size, _AT_ONCE):
+        places = start + np.flatnonzero(~np.isfinite(values.flat[start : start + _AT_ONCE]))
+        rows, columns = np.divmod(places, width)
+        grid[rows * down // (values.size // width), columns * across // width] = True
+
+
+def _heat_map(cells: Array, non_finite: Array) -> dict[str, Any]:
+    """Each cell's worst ratio as a character, on a log scale.
+
+    A NaN that the reference has too is no error, but must not look exact, so it has its own level.
+    """
     with np.errstate(divide="ignore"):
         levels = np.ceil(np.log10(cells) * _LEVELS_PER_DECADE) + _BOUND_LEVEL
-    codes = (np.clip(levels, 0, 2 * _BOUND_LEVEL) + _FIRST_LEVEL).astype(np.uint8)
+    levels = np.clip(levels, 0, 2 * _BOUND_LEVEL)
+    levels[non_finite & (levels <= _BOUND_LEVEL)] = _NON_FINITE_LEVEL
+    codes = (levels + _FIRST_LEVEL).astype(np.uint8)
     return {"columns": cells.shape[1], "cells": codes.tobytes().decode()}

@@ -1,5 +1,6 @@
 // All that the trace says of one op.
 const BOUND_LEVEL = 32; // the heat map's level for an error of exactly the bound, as in data.py
+const NON_FINITE_LEVEL = 2 * BOUND_LEVEL + 1;
 const FIRST_LEVEL = "0".charCodeAt(0);
 const MOST_LISTED = 40;
 
@@ -104,16 +105,18 @@ function histogram({ range, counts, nonfinite }) {
 }
 
 function heatMap({ size, columns, cells }) {
-  const captions = [`${grouped(size[0])} × ${grouped(size[1])}`, "blank: exact, blue: in bounds, red: beyond"];
+  const nonFinite = String.fromCharCode(FIRST_LEVEL + NON_FINITE_LEVEL);
+  const legend = `blank: exact, blue: in bounds, red: beyond${cells.includes(nonFinite) ? ", amber: NaN or infinite" : ""}`;
+  const captions = [`${grouped(size[0])} × ${grouped(size[1])}`, legend];
   return picture("Error", captions, ({ context, width, height }) => {
     const [across, down] = [width / columns, height / (cells.length / columns)];
-    const [within, beyond] = [themeColor("--accent"), themeColor("--bad")];
+    const [within, beyond, amber] = ["--accent", "--bad", "--non-finite"].map((name) => themeColor(name));
     for (let cell = 0; cell < cells.length; cell++) {
       const level = (cells.charCodeAt(cell) - FIRST_LEVEL) / BOUND_LEVEL;
       const [x, y] = [(cell % columns) * across, Math.floor(cell / columns) * down];
       const [left, top] = [Math.round(x), Math.round(y)];
-      context.fillStyle = level > 1 ? beyond : within;
-      context.globalAlpha = level > 1 ? 0.55 + 0.45 * (level - 1) : 0.5 * level;
+      context.fillStyle = cells[cell] === nonFinite ? amber : level > 1 ? beyond : within;
+      context.globalAlpha = level > 1 ? Math.min(1, 0.55 + 0.45 * (level - 1)) : 0.5 * level;
       context.fillRect(left, top, Math.round(x + across) - left, Math.round(y + down) - top);
     }
   });

@@ -78,6 +78,7 @@ function setTheme(dark) {
 const toggleTheme = () => setTheme(root.dataset.theme !== "dark");
 const SHORTCUTS = {
   "/": () => byId("search").select(),
+  Escape: clearSearch,
   f: nextFailure,
   t: toggleTheme,
   "+": () => timeline.zoom(0.5),
@@ -86,14 +87,27 @@ const SHORTCUTS = {
   0: () => timeline.show(0, Infinity),
 };
 
+// The details scroll by the arrow keys, and the timeline pans. Elsewhere those keys are the tree's.
+function usesArrow({ target, key }) {
+  return byId("details").contains(target) || (target === timeline.canvas && ["ArrowLeft", "ArrowRight"].includes(key));
+}
+
+function clearSearch() {
+  if (tree.query.text) navigate(() => tree.search(""));
+  tree.box.focus();
+}
+
 document.addEventListener("keydown", (event) => {
   if (event.ctrlKey || event.metaKey || event.altKey) return;
   if (event.target === byId("search")) {
     if (!["Enter", "ArrowDown", "Escape"].includes(event.key)) return;
-    if (event.key === "Escape") navigate(() => tree.search(""));
+    if (event.key === "Escape") clearSearch();
     tree.box.focus();
   } else if (Object.hasOwn(SHORTCUTS, event.key)) {
     SHORTCUTS[event.key]();
+  } else if (event.key.startsWith("Arrow") && !event.defaultPrevented && !usesArrow(event)) {
+    tree.box.focus();
+    tree.press(event);
   } else {
     return;
   }

@@ -45,7 +45,8 @@ function asGlob(word) {
   }
 }
 
-// A function that gives the first field of an op that matches. A word such as "scope:mlp" names its field.
+// A function that gives the first field of an op that matches. A word such as "scope:mlp" names its field,
+// and the parts of a fused op count as ops.
 function matcher(whole) {
   const [, prefix, rest] = whole.match(/^(\w+):(.+)$/s) ?? [];
   const [only, word] = FIELDS.includes(prefix) ? [prefix, rest] : [null, whole];
@@ -53,7 +54,7 @@ function matcher(whole) {
   const [literal, glob] = [asText(word), isGlob && asGlob(word)];
   return (op) => {
     for (const [field, text] of (op.fields ??= fieldsOf(op))) {
-      if (only && field !== only) continue;
+      if (only && field !== only && !(only === "op" && field === "part")) continue;
       const found = literal.exec(text) ?? (glob && NAMES.includes(field) && glob.exec(text));
       if (found) return { field, text, start: found.index, end: found.index + found[0].length };
     }
@@ -64,7 +65,9 @@ function matcher(whole) {
 class Search {
   constructor(text) {
     this.text = text;
-    this.words = text.replace(/(?<=\d,)\s+(?=\d)/g, "").split(/\s+/).filter(Boolean);
+    // A shape may be written as Python prints it: (8, 1), (8,) or ().
+    const bracketed = text.replace(/\(\s*((?:\d+(?:\s*,\s*\d+)*)?)\s*,?\s*\)/g, (_, sizes) => `[${sizes.replace(/\s/g, "")}]`);
+    this.words = bracketed.replace(/(?<=\d,)\s+(?=\d)/g, "").split(/\s+/).filter(Boolean);
     this.matchers = this.words.map(matcher);
   }
 

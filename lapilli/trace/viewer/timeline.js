@@ -5,6 +5,9 @@ const SCOPE_BANDS = Math.min(3, ops.reduce((most, op) => Math.max(most, op.path.
 const MOST_LANES = 4;
 const TICK_ROOM = 90; // pixels
 const UNITS = [["s", 1e9], ["ms", 1e6], ["µs", 1e3], ["ns", 1]];
+const HATCH = 6; // pixels between the lines
+
+const isFirstUse = (bar) => !bar.scope && bar.op.firstUse;
 
 class Timeline {
   constructor(onPick) {
@@ -15,6 +18,8 @@ class Timeline {
     const names = this.lanes.map((lane) => lane.name).join("; ");
     byId("clock").textContent = hidden ? `${names}; ${hidden} more engines are not drawn` : names;
     byId("clock").title = byId("clock").textContent;
+    byId("first-use").hidden = !this.lanes.some((lane) => lane.spans.some(([, , index]) => ops[index].firstUse));
+    byId("first-use").title = trace.firstUseNote;
     byId("timeline").hidden = !this.lanes.length;
     this.canvas.style.height = `${AXIS + this.lanes.length * (SCOPE_BANDS + 1) * BAND + 2}px`;
     this.layOut();
@@ -55,7 +60,7 @@ class Timeline {
     });
     canvas.addEventListener("pointermove", (event) => {
       const bar = this.barAt(event);
-      canvas.title = bar ? `${bar.name}, ${duration(bar.end - bar.start)}` : "";
+      canvas.title = bar ? `${bar.name}, ${duration(bar.end - bar.start)}${isFirstUse(bar) ? ", first use" : ""}` : "";
       if (!grip || !(grip.moved ||= Math.abs(event.offsetX - grip.x) > 3)) return;
       this.show(grip.start - ((event.offsetX - grip.x) / canvas.clientWidth) * this.width, this.width);
     });
@@ -153,6 +158,7 @@ class Timeline {
       drawnTo = x + Math.max(width, 1);
       context.fillStyle = bar.scope ? colors.line : `hsl(${hue(bar.name)} 45% ${colors.lightness})`;
       context.fillRect(x, y, Math.max(width - 1, 1), BAND - 2);
+      if (isFirstUse(bar)) hatch(context, x, y, width - 1, themeColor("--page"));
       if (width > 14) {
         context.fillStyle = colors.text;
         context.fillText(fitted(context, bar.name, width - 5), x + 3, y + BAND / 2);
@@ -168,6 +174,11 @@ class Timeline {
       if (bar.op === this.op) context.strokeRect(x - 1, y - 1, Math.max(width - 1, 4) + 2, BAND);
     }
   }
+}
+
+function hatch(context, x, y, width, color) {
+  context.fillStyle = color;
+  for (let at = 2; at < width; at += HATCH) context.fillRect(x + at, y, 1.5, BAND - 2);
 }
 
 // A label that is cut shows it. A layer's keeps its number, and loses the rest.
