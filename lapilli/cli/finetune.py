@@ -20,7 +20,9 @@ _SECONDS_BETWEEN_LINES = 1.0
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=generation.MODEL_HELP)
-    about = "JSON lines with `text`, with `prompt` and `completion`, or with `messages`"
+    about = (
+        "JSON lines of `text`, `prompt` and `completion`, `instruction` and `output`, or `messages`"
+    )
     add("data", metavar="DATA.jsonl", help=about)
     about = "a name that ends in .gguf, or else a folder for PEFT's files; a run there is resumed"
     add("-o", "--output", required=True, metavar="ADAPTER", help=about)
@@ -30,6 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("training").add_argument
     add("--steps", type=int, metavar="N", help="by default 3 epochs, or more for a small file")
+    add("--epochs", type=float, metavar="N", help="passes over the data, in the place of --steps")
     about = "the learning rate; by default 0.6 over the model's width, and at most 0.001"
     add("--lr", type=float, metavar="RATE", help=about)
     add("--batch-size", type=int, metavar="N", help="examples in a step (4, or 2 for few)")
@@ -67,13 +70,14 @@ def run(arguments: argparse.Namespace) -> int:
         printer = _Printer(line, arguments.output, shows_rates=not engine.device.is_emulated)
         try:
             paths = arguments.model, arguments.data, arguments.output
-            finetune(*paths, engine=engine, on_progress=printer.show, **options)
+            reports = finetune(*paths, engine=engine, on_progress=printer.show, **options)
         except KeyboardInterrupt:
             if printer.step:
                 how = "without --overwrite" if arguments.overwrite else "again"
                 common.say(f"to resume {arguments.output}, run the same command {how}")
             raise
-    common.say(f"saved {arguments.output}")
+    if reports[-1].loss is not None:  # a run that was finished already has taken no step
+        common.say(f"saved {arguments.output}")
     return common.FINE
 
 
@@ -89,12 +93,12 @@ class _Printer:
     def show(self, report: Progress) -> None:
         self.step = report.step
         self._line.task = f"step {report.step + 1}" if report.step < report.steps else "saving"
+        if not self._line.isatty():  # a log gets the results, and no status between them
+            self._line.end()
         if report.loss is None:
             common.say(self._opening(report))
         else:
             self._waiting.append(report)
-            if not self._line.isatty():  # from now on, the results show a log that the run is alive
-                self._line.end()
         is_due = time.monotonic() - self._last_time >= _SECONDS_BETWEEN_LINES
         is_due = bool(self._waiting) and (is_due or report.step == report.steps)
         if is_due or report.held_out_loss is not None:
@@ -105,7 +109,9 @@ class _Printer:
 
     def _opening(self, report: Progress) -> str:
         if report.step == report.steps:
-            return f"{self._output} has had its {report.steps} steps; a higher --steps goes on"
+            return (
+                f"{self._output} has had its {report.steps} steps; more --steps or --epochs go on"
+            )
         text = f"training on {report.examples} examples for {report.steps} steps"
         text += f" at a rate of {report.lr:g}"
         if report.held_out:

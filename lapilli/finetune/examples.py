@@ -5,6 +5,8 @@ closes with the token that ends generation.
 """
 
 import codecs
+import warnings
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,13 +14,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lapilli.base.errors import FormatError, LapilliError, LimitError, UnsupportedError
-from lapilli.finetune.records import Chat, Data, Record, Text, data_name, parse_record, read_objects
+from lapilli.finetune.records import (
+    Chat,
+    Data,
+    Record,
+    Text,
+    data_name,
+    parse_record,
+    read_objects,
+    without_reasoning,
+)
 from lapilli.generate.text import PromptBuilder, Tokenizer
 from lapilli.generate.text.formats.base import Message
 
-_MOST_FAULTS = 10  # that are listed
+_MOST_FAULTS, _MOST_KEYS = 10, 20  # that are listed
 _LONGEST_LINE = 2**20  # tokens; a line up to this long is counted, and can be truncated
-# Some tokenizers put a space before a text. They put none before a text that follows one of these.
+# SentencePiece tokenizers, such as Llama 2's, put a space before the start of a text. So a text
+# that continues another is encoded after an anchor, whose tokens are then removed. There are
+# several because an anchor may merge with the text, as two line breaks do in Qwen's tokenizer.
 _ANCHORS = ("\n", "=", "a")
 
 
@@ -32,38 +45,87 @@ class Example(NamedTuple):
     def target_count(self) -> int:
         return int(self.is_learnt[1:].sum())
 
+    @property
+    def answer_count(self) -> int:
+        """The number of unbroken stretches of learnt tokens."""
+        return int((np.diff(self.is_learnt, prepend=False) & self.is_learnt).sum())
+
 
 class Line(NamedTuple):
     place: str
-    record: Record
     examples: list[Example]  # several, if the template rewrites a conversation's earlier turns
 
 
-def read_lines(
+class _Omissions:
+    """Counts what the lines hold and training leaves out, to warn of each kind once."""
+
+    def __init__(self) -> None:
+        self.keys = Counter[str]()
+        self.cut_places: list[str] = []
+        self.lost_answers = 0
+        self.reasoning_places: list[str] = []
+
+    def count_cut(self, place: str, whole: list[Example], kept: list[Example]) -> None:
+        if sum(len(each.tokens) for each in kept) < sum(len(each.tokens) for each in whole):
+            self.cut_places.append(place)
+            self.lost_answers += sum(each.answer_count for each in whole)
+            self.lost_answers -= sum(each.answer_count for each in kept)
+
+    def warn(self, line_count: int, max_length: int) -> None:
+        messages = []
+        if self.keys:
+            names = ", ".join(f"{key!r:.40}" for key, _ in self.keys.most_common(_MOST_KEYS))
+            more = " and others" if len(self.keys) > _MOST_KEYS else ""
+            messages.append(f"these keys of the data are ignored: {names}{more}")
+        if places := self.cut_places:
+            messages.append(
+                f"{len(places)} of {line_count} lines are cut to {max_length} tokens, so their "
+                f"ends are not learnt; whole answers lost: {self.lost_answers}; the first such "
+                f"line is {places[0]}"
+            )
+        if places := self.reasoning_places:
+            messages.append(
+                f"the model's chat template drops the reasoning in {len(places)} of {line_count} "
+                f"lines, so it is not learnt; the first such line is {places[0]}"
+            )
+        for message in messages:
+            warnings.warn(message, stacklevel=4)  # at the call of `finetune`
+
+
+def tokenize_data(
     data: Data, encoding: str | None, encoder: "Encoder", max_length: int, *, truncates: bool
 ) -> list[Line]:
     """Read and tokenize all lines, or raise one error that lists the first bad ones."""
-    lines, faults = [], list[LapilliError]()
+    lines, faults, omissions = [], list[LapilliError](), _Omissions()
     try:
         for place, fields in read_objects(data, encoding):
+            if len(faults) == _MOST_FAULTS:
+                faults.append(FormatError("the lines after that were not checked"))
+                break
+            if isinstance(fields, FormatError):
+                faults.append(fields)
+                continue
             try:
-                record = parse_record(fields)
-                examples = _within(encoder.examples(record), max_length, truncates=truncates)
-                lines.append(Line(place, record, examples))
+                record, ignored = parse_record(fields)
+                whole = encoder.examples(record)
+                kept = _within(whole, max_length, truncates=truncates)
+                lines.append(Line(place, kept))
+                omissions.keys.update(ignored)
+                omissions.count_cut(place, whole, kept)
+                if isinstance(record, Chat) and encoder.drops_reasoning(record):
+                    omissions.reasoning_places.append(place)
             except UnsupportedError as error:  # this is the model's lack, and not the line's fault
                 raise UnsupportedError(f"{place}: {error}") from None
             except LapilliError as error:
                 kind = LimitError if isinstance(error, LimitError) else FormatError
                 faults.append(kind(f"{place}: {error}"))
-                if len(faults) == _MOST_FAULTS:
-                    faults.append(FormatError("the lines after that were not checked"))
-                    break
     except (FormatError, LimitError) as error:  # the file cannot be read any further
         faults.append(error)
     if faults:
         raise type(faults[0])("\n".join(map(str, faults)))
     if not lines:
         raise FormatError(f"{data_name(data)} holds no examples")
+    omissions.warn(len(lines), max_length)
     return lines
 
 
@@ -81,6 +143,8 @@ def _within(examples: list[Example], max_length: int, *, truncates: bool) -> lis
 
 
 class Encoder:
+    """Turns a line's record into examples, with a model's tokenizer and chat template."""
+
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         named = tokenizer.added_tokens.get(tokenizer.named_tokens.get("eos_token", ""))
@@ -92,6 +156,22 @@ class Encoder:
         if (token := max(int(each.tokens.max()) for each in examples)) >= self._vocab_size:
             raise FormatError(f"it has the token {token}, but the model has {self._vocab_size}")
         return examples
+
+    def drops_reasoning(self, chat: Chat) -> bool:
+        """Whether an answer that has reasoning gives the same tokens as it would without."""
+        for index in chat.learnt:
+            earlier, message = chat.messages[:index], chat.messages[index]
+            if (bare := without_reasoning(message)) != message:
+                builder = self._builder(chat)
+                prompt = builder.conversation_ids(earlier)
+                full, plain = (self._answer(builder, earlier, prompt, m) for m in (message, bare))
+                if full == plain:
+                    return True
+        return False
+
+    def _builder(self, chat: Chat) -> PromptBuilder:
+        options = {"tools": chat.tools, "template_kwargs": chat.template_kwargs}
+        return PromptBuilder(self._tokenizer, _LONGEST_LINE, self._vocab_size, **options)
 
     def _of_text(self, record: Text) -> Example:
         """The completion's tokens are those of the whole text, unless one would span the join."""
@@ -107,8 +187,7 @@ class Encoder:
 
     def _of_chat(self, chat: Chat) -> list[Example]:
         """Answers share a sequence for as long as each prompt begins with the sequence so far."""
-        options = {"tools": chat.tools, "template_kwargs": chat.template_kwargs}
-        builder = PromptBuilder(self._tokenizer, _LONGEST_LINE, self._vocab_size, **options)
+        builder = self._builder(chat)
         examples: list[Example] = []
         for index in chat.learnt:
             earlier, message = chat.messages[:index], chat.messages[index]
@@ -124,25 +203,40 @@ class Encoder:
         self, builder: PromptBuilder, earlier: list[Message], prompt: list[int], message: Message
     ) -> list[int]:
         """Return the tokens with which the model would write this message after the prompt."""
-        whole = builder.conversation_ids([*earlier, message], add_generation_prompt=False)
-        shared = _common_length(prompt, whole)
-        answer = self._after_text(whole[shared:], self._bytes(prompt[shared:]))
-        if answer is None:  # the template opens an answer otherwise than it shows a finished one
-            empty = {"role": "assistant", "content": ""}
-            opening = builder.conversation_ids([*earlier, empty], add_generation_prompt=False)
-            answer = whole[_common_length(opening, whole) :]
+        answer = self._shown_answer(builder, earlier, prompt, message)
         ends = [index for index, token in enumerate(answer) if token in self._tokenizer.end_tokens]
         answer = answer[: ends[0] + 1] if ends else answer + self._end
         block = builder.open_reasoning(prompt)
         if block is None or block.closer.encode() in self._bytes(answer):
             return answer
-        # The template has dropped the reasoning, without which the answer would pass for some.
+        # DeepSeek-R1's template ends a prompt with <think>, but shows an answer with no reasoning
+        # and no </think>. Both are put back, or the answer would be learnt as reasoning.
         written = message["content"].rpartition(block.closer)[0].strip().removeprefix(block.opener)
         reasoning = str(message.get("reasoning_content") or written).strip()
         return self._continuation(f"{reasoning}\n{block.closer}\n\n") + answer
 
-    def _after_text(self, tokens: list[int], opening: bytes) -> list[int] | None:
-        """Return the tokens of what follows an opening, or None if these do not begin with it."""
+    def _shown_answer(
+        self, builder: PromptBuilder, earlier: list[Message], prompt: list[int], message: Message
+    ) -> list[int]:
+        """Render the conversation with the message, and return the tokens that the message adds."""
+        whole = builder.conversation_ids([*earlier, message], add_generation_prompt=False)
+        shared = _common_length(prompt, whole)
+        answer = self._without_prefix(whole[shared:], self._bytes(prompt[shared:]))
+        if answer is not None:
+            return answer
+        # Gemma 4's template ends a prompt with an empty block of thought that a finished answer
+        # lacks. The answer then starts where the text differs from that with an empty answer.
+        empty = {"role": "assistant", "content": ""}
+        opening = builder.conversation_ids([*earlier, empty], add_generation_prompt=False)
+        return whole[_common_length(opening, whole) :]
+
+    def _without_prefix(self, tokens: list[int], opening: bytes) -> list[int] | None:
+        """Remove the text `opening` from the tokens' start, or return None if it is not there.
+
+        The opening is empty unless a token spans the end of the prompt. Qwen3.5's prompt ends with
+        "<think>\\n", and an answer with no reasoning goes on with "\\n</think>", so the two line
+        breaks become one token. Such a token is split, and its second part is encoded again.
+        """
         if not self._bytes(tokens).startswith(opening):
             return None
         count, decoder, text = 0, codecs.getincrementaldecoder("utf-8")("replace"), ""

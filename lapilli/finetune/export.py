@@ -140,6 +140,7 @@ class AdapterWriter:
         # Both files are whole before either takes its place.
         with replacing(folder / PEFT_CONFIG) as settings, replacing(folder / PEFT_WEIGHTS) as file:
             settings.write(json.dumps(config, indent=2).encode() + b"\n")
+            settings.flush()
             file.write(safetensors.numpy.save(tensors, {"format": "pt", RUN_KEY: run}))
 
 

@@ -1,14 +1,19 @@
 """Where a run saves its adapter, and the state from which it can resume.
 
-The state is one safetensors file that holds the adapter's matrices too, so a run that ends between
-writing it and writing the adapter loses nothing. Both name the run that wrote them.
+The state is one safetensors file that holds the adapter's matrices too. A save writes the state and
+the adapter in full before either replaces its older file, so a save that fails leaves the last one.
+Both name the run that wrote them.
+
+Users keep state files, so each later release must resume those of `_STATE_VERSION`.
 """
 
 import json
 import os
 import tempfile
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import fields, is_dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,9 +32,14 @@ from lapilli.models.adapters import PEFT_CONFIG, PEFT_WEIGHTS
 from lapilli.models.loading import DecoderSource
 
 Identity = dict[str, Any]  # all that decides a run's steps, as JSON
-_STATE_KEY, _STATE_VERSION = "lapilli.finetune.state", 1
+_STATE_KEY, _STATE_VERSION = "lapilli.finetune.state", 2
 _STATE_IN_FOLDER, _STATE_SUFFIX = "training.state", ".state"
-_DIGESTS = ("model", "data")  # the keys of an identity whose values mean nothing to a user
+# These keys of an identity hold digests, so a difference is told in words.
+_DIGESTS = {
+    "model": "another model",
+    "adapter": "another adapter to start from",
+    "data": "other data, or another tokenizer or chat template",
+}
 _START_AGAIN = "name another output, or start again with overwrite=True"
 
 
@@ -53,13 +63,16 @@ class Output:
         else:
             self._weights, self._state = self.path / PEFT_WEIGHTS, self.path / _STATE_IN_FOLDER
             self._check_folder()
-        if self._state.exists() and not overwrite:
-            self._state_header()
-        elif self._state.exists() and _STATE_KEY not in _metadata(self._state):
+        self._header = self._read_header() if self._state.exists() and not overwrite else None
+        if self._state.exists() and _STATE_KEY not in _metadata(self._state):
             raise lp.ArgumentError(
                 f"{self._state} is in the way of the training state; delete it, or name another "
                 "output"
             )
+        # A template may write the date. A run keeps its first day, so its tokens stay the same.
+        self.day = date.today()
+        if self._header is not None and self._weights.exists():
+            self.day = date.fromisoformat(self._header["day"])
         folder = next(each for each in self._state.absolute().parents if each.exists())
         try:
             tempfile.TemporaryFile(dir=folder).close()
@@ -75,22 +88,25 @@ class Output:
         """Return the state to resume from, or None to start. Another run's adapter is refused."""
         if self._overwrite:
             return None
-        has_adapter = self._weights.exists() or (self.path / PEFT_CONFIG).exists()
-        if not self._state.exists():
-            if has_adapter:
+        if (header := self._header) is None:
+            if self._weights.exists() or (self.path / PEFT_CONFIG).exists():
                 raise lp.ArgumentError(
                     f"{self.path} is an adapter with no training state; {_START_AGAIN}"
                 )
             return None
-        header = self._state_header()
+        if not self._weights.exists():
+            warnings.warn(
+                f"{self._weights} is gone, so training starts again, and its first save replaces "
+                f"{self._state}; to resume after step {header['step']}, stop and put it back",
+                stacklevel=3,  # at the call of `finetune`
+            )
+            return None
         if differences := _differences(header["identity"], identity):
-            if not has_adapter:  # its user has deleted it, to start again
-                return None
             raise lp.ArgumentError(
                 f"{self.path} was trained with {', '.join(differences)}, so this run cannot resume "
                 f"it; {_START_AGAIN}"
             )
-        if self._weights.exists() and self._adapter_metadata().get(RUN_KEY) != _digest(identity):
+        if self._adapter_metadata().get(RUN_KEY) != _digest(header["identity"]):
             raise lp.ArgumentError(
                 f"{self.path} is not the adapter that {self._state} belongs to; {_START_AGAIN}"
             )
@@ -101,11 +117,12 @@ class Output:
 
     def save(self, saved: Saved, identity: Identity, writer: AdapterWriter) -> None:
         header = {"version": _STATE_VERSION, "step": saved.step, "identity": identity}
-        header["checksum"] = _checksum(saved.tensors)
+        header |= {"day": self.day.isoformat(), "checksum": _checksum(saved.tensors)}
         self._state.parent.mkdir(parents=True, exist_ok=True)
         with replacing(self._state) as file:
             file.write(safetensors.numpy.save(saved.tensors, {_STATE_KEY: json.dumps(header)}))
-        writer.write(self.path, saved.tensors, _digest(identity))
+            file.flush()  # a full disk must show before the adapter is replaced
+            writer.write(self.path, saved.tensors, _digest(identity))
 
     def _check_gguf(self) -> None:
         if self.path.exists() and self._adapter_metadata().get("general.type") != "adapter":
@@ -143,7 +160,7 @@ class Output:
         except lp.LapilliError:
             return {}
 
-    def _state_header(self) -> dict[str, Any]:
+    def _read_header(self) -> dict[str, Any]:
         header: dict[str, Any] = json.loads(_metadata(self._state).get(_STATE_KEY, "{}"))
         if not header:
             raise lp.FormatError(
@@ -158,34 +175,55 @@ class Output:
 
 
 def identity_of(source: DecoderSource, lines: Sequence[Line], settings: Identity) -> Identity:
-    """The model counts by its weights and its config, and the data by what its lines say.
+    """The model counts by its weights and its config, and the data by the tokens that it gives.
 
-    So either may be moved or saved anew. Tokens would not do, since some templates write the date.
+    So either may be moved or saved anew.
     """
-    model = xxhash.xxh3_128(_as_json(asdict(source.config)))
+    start = source.adapter
+    model, adapter = xxhash.xxh3_128(_as_json(_without_defaults(source.config))), xxhash.xxh3_128()
     for name, tensor in sorted(source.tensors.items()):
-        model.update(f"{name} {source.precision.type_of(tensor)}".encode())
-        model.update(_bytes_of(tensor.read()))
-    if source.adapter is not None:
-        model.update(_as_json(source.adapter.scalings))
+        digest = adapter if start is not None and name in start.matrices else model
+        digest.update(f"{name} {source.precision.type_of(tensor)}".encode())
+        digest.update(_bytes_of(tensor.read()))
+    if start is not None:
+        adapter.update(_as_json(start.scalings))
     data = xxhash.xxh3_128()
     for line in lines:
-        data.update(_as_json(line.record))
+        data.update(_as_json([len(example.tokens) for example in line.examples]))
+        for tokens, is_learnt in line.examples:
+            data.update(_bytes_of(tokens))
+            data.update(_bytes_of(is_learnt))
     identity: Identity = json.loads(_as_json(settings))
-    return identity | {"model": model.hexdigest(), "data": data.hexdigest()}
+    digests = {"model": model, "adapter": adapter, "data": data}
+    return identity | {key: digest.hexdigest() for key, digest in digests.items()}
+
+
+def _without_defaults(config: Any) -> Any:
+    """Leave out the fields that have their defaults, so that a release can add one to a config."""
+    if not is_dataclass(config):
+        return config
+    values = ((field, getattr(config, field.name)) for field in fields(config))
+    return {
+        field.name: _without_defaults(value)
+        for field, value in values
+        if isinstance(value, np.ndarray) or value != field.default
+    }
 
 
 def _differences(saved: Identity, wanted: Identity) -> list[str]:
     def described(key: str) -> str:
         if key in _DIGESTS:
-            return "other data" if key == "data" else "another model"
+            return _DIGESTS[key]
         old, new = (
             ",".join(value) if isinstance(value, list) else value
             for value in (saved.get(key), wanted[key])
         )
         return f"{key}={old} (not {new})"
 
-    return [described(key) for key in wanted if saved.get(key) != wanted[key]]
+    keys = [key for key in wanted if saved.get(key) != wanted[key]]
+    if "adapter" in keys:  # which brings these settings with it
+        keys = [key for key in keys if key not in ("rank", "alpha", "targets")]
+    return [described(key) for key in keys]
 
 
 def _metadata(path: Path) -> Mapping[str, str]:

@@ -16,14 +16,15 @@ from lapilli.base.interrupts import Uninterrupted
 from lapilli.engine.engine import check_engine
 from lapilli.finetune import lora
 from lapilli.finetune.batches import Batcher, MicroBatch, batch_indices
-from lapilli.finetune.examples import Encoder, Example, Line, read_lines
+from lapilli.finetune.examples import Encoder, Example, Line, tokenize_data
 from lapilli.finetune.export import AdapterWriter
 from lapilli.finetune.memory import TrainingNeeds, needs_checkpoints
 from lapilli.finetune.output import Identity, Output, Saved, identity_of
 from lapilli.finetune.records import Data
-from lapilli.finetune.settings import ALPHA, RANK, Settings, default_steps
+from lapilli.finetune.settings import ALPHA, RANK, Settings, default_steps, steps_of_epochs
 from lapilli.finetune.trainer import Trainer, trainable_decoder
 from lapilli.generate.sampling import check_number
+from lapilli.generate.text.chat import fixed_day
 from lapilli.models.loading import DecoderSource, Name, open_decoder
 
 _EVALUATIONS = 10  # of the held-out lines, at most, after the one at the start
@@ -53,6 +54,7 @@ def finetune(
     output: str | os.PathLike[str],
     *,
     steps: int | None = None,
+    epochs: float | None = None,
     lr: float | None = None,
     batch_size: int | None = None,
     rank: int | None = None,
@@ -80,8 +82,9 @@ def finetune(
 
     `model` and the keywords from `engine` to `revision` are those of `TextGenerator`, and `adapter`
     is one to train further. `data` is a file of JSON lines or a list of dicts, each with `text`,
-    with `prompt` and `completion`, or with `messages`. An `output` that ends in .gguf becomes a
-    GGUF adapter, and any other a folder of PEFT's files.
+    with `prompt` and `completion`, with `instruction` and `output`, or with `messages`. An `output`
+    path that ends in .gguf becomes a GGUF adapter, and any other a folder of PEFT's files. Either
+    `steps` or `epochs` sets the length of the run.
 
     It saves every `save_every` seconds, at the end, and before it passes on a `KeyboardInterrupt`
     or an exception from `on_progress`. The same call then resumes, also with more `steps`. A loss
@@ -105,6 +108,12 @@ def finetune(
     )
     if steps is not None:
         check_number(steps, "steps", 1, math.inf, whole=True)
+    if epochs is not None:
+        check_number(epochs, "epochs", 1e-6, 1e6)
+        if steps is not None:
+            raise lp.ArgumentError(
+                f"steps={steps} and epochs={epochs} both set the length; give one"
+            )
     check_number(save_every, "save_every", 0, math.inf)
     check_engine(engine, "finetune")
     if not isinstance(overwrite, bool):
@@ -122,7 +131,8 @@ def finetune(
 
     assert settings.max_length is not None
     encoder = Encoder(source.text_side()[0], source.config.vocab_size)
-    lines = read_lines(data, encoding, encoder, settings.max_length, truncates=truncate)
+    with fixed_day(place.day):
+        lines = tokenize_data(data, encoding, encoder, settings.max_length, truncates=truncate)
     settings = settings.for_data(len(lines))
     dataset = _Dataset(lines, settings)
 
@@ -133,11 +143,13 @@ def finetune(
     deciding = settings if truncate else replace(settings, max_length=None)
     identity = identity_of(base, lines, asdict(deciding))
     saved = place.saved(identity)
+    if epochs is not None:
+        steps = steps_of_epochs(epochs, len(dataset.training), dataset.batch_size)
     steps = int(steps or default_steps(len(dataset.training), dataset.batch_size))
     if saved is not None and saved.step > steps:
         raise lp.ArgumentError(
-            f"{place.path} has had {saved.step} steps, which is more than steps={steps}; ask for "
-            "more, or start again with overwrite=True"
+            f"{place.path} has had {saved.step} steps, which is more than this run's {steps}; ask "
+            "for more, or start again with overwrite=True"
         )
     decoder = trainable_decoder(source, engine, dataset.context)
     trainer = Trainer(
@@ -225,7 +237,9 @@ class _Run:
         if saved is not None:
             self._trainer.restore(saved.tensors)
             self._step = saved.step
-            self._saver.save(saved)  # the adapter may be older than the state, or gone
+            self._saver.save(
+                saved
+            )  # a run that was killed while saving may have left a newer adapter
         dataset = self._dataset
         assert self._settings.lr is not None
         start = Progress(
@@ -263,7 +277,11 @@ class _Run:
         return replace(start, step=self._step, lr=rate, loss=loss, tokens_per_second=speed)
 
     def _check_and_save(self) -> None:
-        """Try the last update on a micro-batch whose program exists, and then save it."""
+        """End the run: check that the last update gives a finite loss, and then save it.
+
+        The check uses the training program, which is captured already, and so adds to the trainer's
+        gradients. They do no harm, since they are not saved and no update follows.
+        """
         if self._step > self._saver.step:
             batches = self._batches(self._dataset.of_step(self._step - 1))
             self._checked(self._trainer.gather_gradients([next(iter(batches))]))

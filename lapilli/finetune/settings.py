@@ -94,6 +94,10 @@ class Settings:
         return self.lr * min((step + 1) / max(self.warmup_steps, 1), 1)
 
 
+def steps_of_epochs(epochs: float, examples: int, batch_size: int) -> int:
+    return ceil_div(max(round(epochs * examples), 1), batch_size)
+
+
 def default_steps(examples: int, batch_size: int) -> int:
     small_file = min(ceil_div(_SMALL_FILE_EPOCHS * examples, batch_size), _SMALL_FILE_STEPS)
     return max(_FEWEST_STEPS, small_file, ceil_div(_EPOCHS * examples, batch_size))

@@ -4,8 +4,9 @@ import json
 import math
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -96,7 +97,8 @@ def _other_kind(first: str) -> str | None:
 
 def _read_json_lines(lines: Iterator[Line], name: str, columns: Columns) -> Iterator[Row]:
     has_ids: bool | None = None
-    for where, record in json_records(lines, name):
+    for where, parse in json_records(lines, name):
+        record = parse()
         text, identifier = columns.locate([key for key, _ in record], where)
         if has_ids not in (None, identifier is not None):
             raise FormatError(f"{where}: some rows have an id and some have none")
@@ -107,19 +109,24 @@ def _read_json_lines(lines: Iterator[Line], name: str, columns: Columns) -> Iter
 
 def json_records(
     lines: Iterator[Line], name: str
-) -> Iterator[tuple[str, tuple[tuple[str, Any], ...]]]:
-    """Yield each object's place and pairs, from each line or from one array that fills the file.
+) -> Iterator[tuple[str, Callable[[], tuple[tuple[str, Any], ...]]]]:
+    """Yield each object's place, and a function that parses it into pairs of a key and a value.
 
-    Nested objects are tuples of pairs too.
+    The objects come from each line, or from one array that fills the file. Only the function raises
+    for a bad one, so a caller can go on to the next. Nested objects are tuples of pairs too.
     """
     for count, line in enumerate(line for line in lines if line.text.strip()):
         where = f"{name}, line {line.number}"
         if count or not line.text.lstrip().startswith("["):
-            yield where, _pairs(_parse_json(line.text, where), where)
+            yield where, partial(_line_pairs, line.text, where)
             continue
         whole = "\n".join([line.text, *(later.text for later in lines)])
         for number, value in enumerate(_parse_json(whole, where), 1):
-            yield f"{name}, item {number}", _pairs(value, f"{name}, item {number}")
+            yield f"{name}, item {number}", partial(_pairs, value, f"{name}, item {number}")
+
+
+def _line_pairs(text: str, where: str) -> tuple[tuple[str, Any], ...]:
+    return _pairs(_parse_json(text, where), where)
 
 
 def _parse_json(text: str, where: str) -> Any:

@@ -7,7 +7,7 @@ import pytest
 
 import lapilli as lp
 from lapilli.finetune.batches import IGNORED, Batcher, batch_indices
-from lapilli.finetune.examples import Encoder, Example, read_lines
+from lapilli.finetune.examples import Encoder, Example, tokenize_data
 from lapilli.models.loading import open_decoder
 from tests.models import decoders, scripted
 from tests.text import answers
@@ -27,7 +27,7 @@ def chatml():
 
 def lines_of(tokenizer, data, max_length=4000, truncates=False):
     encoder = Encoder(tokenizer, answers.VOCAB_SIZE)
-    return read_lines(data, None, encoder, max_length, truncates=truncates)
+    return tokenize_data(data, None, encoder, max_length, truncates=truncates)
 
 
 def marked(tokenizer, data, **options):
@@ -57,10 +57,62 @@ def turn(role, text):
         {"prompt": [QUESTION], "completion": [ANSWER]},
         {"prompt": [QUESTION], "completion": "Yes."},
         {"conversations": [{"from": "human", "value": "Hi?"}, {"from": "gpt", "value": "Yes."}]},
+        {"instruction": "Hi?", "input": "", "output": "Yes."},
+        {"instruction": "Hi?", "output": "Yes.", "text": "### Task: Hi?\n### Response: Yes."},
+        {"prompt": [QUESTION], "completion": [ANSWER], "label": True, "system": ""},
     ],
 )
+@pytest.mark.filterwarnings("ignore:these keys")
 def test_each_form_of_a_conversation_gives_the_same_tokens(chatml, line):
     assert marked(chatml, [line]) == [turn("user", "Hi?") + turn("assistant", "Yes.")[:-1]]
+
+
+def test_a_lines_system_and_alpacas_input_reach_the_conversation(chatml):
+    system, question = {"role": "system", "content": "S"}, QUESTION | {"content": "Hi?\n\nYou."}
+    data = [
+        {"system": "S", "conversations": [question, ANSWER]},
+        {"system": "S", "messages": [system, question, ANSWER]},
+        {"System": "S", "instruction": "Hi?", "input": "You.", "output": "Yes."},
+    ]
+    expected = turn("system", "S") + turn("user", "Hi?\n\nYou.") + turn("assistant", "Yes.")[:-1]
+    assert marked(chatml, data) == [expected] * 3
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ({"text": "2+2=", "completion": "2"}, "read by 'text', which would drop 'completion'"),
+        ({"prompt": "Q", "text": "A"}, "drop 'prompt'"),
+        ({"prompt": "Q", "completion": None, "text": "Q"}, "drop 'prompt'"),
+        ({"text": "A fine film.", "label": "positive"}, "drop 'label'"),
+        ({"prompt": "Q", "completion": "A", "label": False}, "'label' is false"),
+        ({"prompt": "Q", "completion": "A", "label": 0}, "drop 'label'"),
+        ({"prompt": "Q", "input": "A", "completion": "A"}, "drop 'input'"),
+        ({"prompt": "Q", "completion": "A", "system": "S", "tools": [TOOL]}, "'system', 'tools'"),
+        ({"instruction": "Q", "output": "A", "history": [["q", "a"]]}, "drop 'history'"),
+        ({"instruction": "Q", "output": "A", "text": "other"}, "drop 'text'"),
+        ({"messages": [QUESTION, ANSWER], "response": "No."}, "drop 'response'"),
+        ({"messages": [QUESTION, ANSWER | {"train": False}]}, "has 'train': False"),
+        ({"messages": [QUESTION, ANSWER | {"function_call": TOOL}]}, "has 'function_call'"),
+        ({"system": "S", "messages": [{"role": "system", "content": "T"}]}, "'system' differs"),
+        ({"text": "a", "Text": "b"}, "'text' comes twice"),
+    ],
+)
+def test_a_key_that_changes_a_lines_meaning_is_never_dropped(chatml, line, words):
+    with pytest.raises(lp.FormatError, match=rf"data\[0\]: .*{words}"):
+        lines_of(chatml, [line])
+
+
+def test_ignored_keys_and_dropped_reasoning_are_each_told_once(chatml):
+    data = [{"text": "a", "id": 1}, {"text": "b", "id": 2, "date": "2020-01-01"}]
+    data += [{"messages": [QUESTION, ANSWER | {"reasoning_content": "Hm."}]}] * 2
+    data += [{"messages": [QUESTION, ANSWER | {"content": "<think>Hm.</think>Yes."}]}]
+    with pytest.warns(UserWarning, match="ignored|drops") as caught:
+        lines_of(chatml, data)
+    keys, reasoning = (str(each.message) for each in caught)
+    assert keys.endswith("ignored: 'id', 'date'")
+    assert "reasoning in 2 of 5 lines" in reasoning
+    assert reasoning.endswith("data[2]")
 
 
 def test_texts_and_completions_end_with_one_end_token(chatml):
@@ -71,7 +123,7 @@ def test_texts_and_completions_end_with_one_end_token(chatml):
 def test_a_prompt_keeps_its_own_tokens_where_one_would_span_the_join(tmp_path):
     tokenizer, _ = open_decoder(decoders.tiny_decoder(tmp_path)).text_side()
     a, b, ab = (tokenizer.encode(text, framed=False)[0] for text in ("a", "b", "ab"))
-    ((_, _, [example]),) = lines_of(tokenizer, [{"prompt": "a", "completion": "bab"}])
+    ((_, [example]),) = lines_of(tokenizer, [{"prompt": "a", "completion": "bab"}])
     assert example.tokens.tolist() == [1, a, b, ab, 2]
     assert example.is_learnt.tolist() == [False, False, True, True, True]
 
@@ -118,6 +170,7 @@ def test_under_real_templates_answers_follow_generations_prompts_and_parse_back(
         assert (parsed.text, parsed.calls) == wanted
 
 
+@pytest.mark.filterwarnings("error:the model's chat template drops")
 def test_reasoning_that_a_template_opens_and_drops_is_learnt():
     source = CHATML.replace("assistant\n", "assistant\n<think>\n")
     source = source.replace("m.content", "m.content.split('</think>')[-1]")
@@ -129,6 +182,7 @@ def test_reasoning_that_a_template_opens_and_drops_is_learnt():
         assert text.endswith("<think>\n«Hm.\n</think>\n\nYes.<|im_end|>»")
 
 
+@pytest.mark.filterwarnings("ignore:these keys")
 def test_a_file_as_windows_saves_it_gives_the_clean_files_tokens(chatml, tmp_path):
     data = [{"text": "naïve\u2028café"}, {"Prompt": "a", "Completion": "b", "source": "x"}]
     text = "\r\n\r\n".join(json.dumps(line, ensure_ascii=False) for line in data) + "\r\n\r\n"
@@ -140,7 +194,9 @@ def test_a_file_as_windows_saves_it_gives_the_clean_files_tokens(chatml, tmp_pat
 
 def test_bad_lines_are_listed_by_their_numbers(chatml, tmp_path):
     faults = {
-        '{"instruction": "a", "output": "b"}': "but it has 'instruction', 'output'",
+        "{'text': 1}": "not JSON",
+        '{"text": "a", "text": "b"}': "comes twice",
+        '{"question": "a", "answer": "b"}': "but it has 'question', 'answer'",
         '{"prompt": "a", "completion": " "}': "completion is empty",
         '{"text": ["a"]}': "text must be a text",
         json.dumps({"text": "a" * 60}): "it has 61 tokens, which is over max_length=50",
@@ -149,10 +205,11 @@ def test_bad_lines_are_listed_by_their_numbers(chatml, tmp_path):
         json.dumps({"messages": [QUESTION | {"content": [{"type": "image"}]}]}): "type 'image'",
         '{"text": "cut': "not JSON",
     }
-    (tmp_path / "data.jsonl").write_text("\n".join(['{"text": "fine"}', "", *faults]))
+    (tmp_path / "data.jsonl").write_text("\n".join(['{"text": "fine"}', "", *faults, "{"]))
     with pytest.raises(lp.FormatError) as error:
         lines_of(chatml, tmp_path / "data.jsonl", max_length=50)
-    reported = str(error.value).splitlines()
+    *reported, last = str(error.value).splitlines()
+    assert last == "the lines after that were not checked"
     for number, (message, words) in enumerate(zip(reported, faults.values(), strict=True), 3):
         assert f"data.jsonl, line {number}: " in message
         assert words in message
@@ -160,7 +217,11 @@ def test_bad_lines_are_listed_by_their_numbers(chatml, tmp_path):
 
 def test_truncation_cuts_the_end_and_refuses_a_line_that_it_leaves_without_a_target(chatml):
     options = {"max_length": 4, "truncates": True}
-    assert marked(chatml, [{"prompt": "12", "completion": "345"}], **options) == ["12«34»"]
+    with pytest.warns(UserWarning, match="1 of 1 lines are cut to 4 tokens.* answers lost: 0"):
+        assert marked(chatml, [{"prompt": "12", "completion": "345"}], **options) == ["12«34»"]
+    data = [{"text": "a"}, {"messages": [QUESTION, ANSWER] * 3}]
+    with pytest.warns(UserWarning, match=r"1 of 2 lines .* answers lost: 2; .* data\[1\]"):
+        lines_of(chatml, data, max_length=30, truncates=True)
     with pytest.raises(lp.LimitError, match=r"data\[0\]: its first 4 tokens hold nothing"):
         lines_of(chatml, [{"prompt": "1234", "completion": "5"}], **options)
 

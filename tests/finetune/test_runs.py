@@ -1,9 +1,14 @@
 """Whole runs: their losses against PEFT's, saving and resuming, and what they refuse."""
 
 import dataclasses
+import errno
+import io
 import json
 import re
 import shutil
+import threading
+from datetime import date
+from pathlib import Path
 
 import numpy as np
 import peft
@@ -11,10 +16,14 @@ import pytest
 import torch
 
 import lapilli as lp
+from lapilli.cli.finetune import _Printer
 from lapilli.cli.main import main
-from lapilli.finetune import DivergenceError, finetune
+from lapilli.cli.status import Status
+from lapilli.finetune import DivergenceError, Progress, finetune
 from lapilli.finetune.batches import batch_indices
+from lapilli.finetune.output import Output, Saved
 from lapilli.models.loading import open_decoder
+from tests.finetune import adapters
 from tests.models import decoders
 
 DATA = [{"prompt": f"{n}+{n}=", "completion": f"{'twice' if n % 3 else ''} {n}"} for n in range(6)]
@@ -97,13 +106,16 @@ def test_another_runs_adapter_is_neither_resumed_nor_replaced_unasked(train, bas
     train(path, steps=2)
     before = contents(path.parent)
     other = decoders.tiny_decoder(tmp_path / "other", num_hidden_layers=1, rms_norm_eps=0.1)
+    start = adapters.written(adapters.with_random_adapter(base), tmp_path / "start")
     for options, words in [
         ({"lr": 0.1}, r"lr=0.003 \(not 0.1\)"),
         ({"rank": 4, "seed": 1}, r"rank=8 \(not 4\), seed=0 \(not 1\)"),
         ({"data": DATA[::-1]}, "other data"),
         ({"model": other}, "another model"),
         ({"quantize": "q8_0"}, "another model"),
+        ({"adapter": start, "targets": None}, "with another adapter to start from, so"),
         ({"steps": 1}, "has had 2 steps"),
+        ({"epochs": 2}, "both set the length"),
     ]:
         with pytest.raises(lp.ArgumentError, match=words):
             train(path, **{"steps": 3} | options)
@@ -117,11 +129,58 @@ def test_another_runs_adapter_is_neither_resumed_nor_replaced_unasked(train, bas
     shutil.copy(tmp_path / "lone.gguf", path)
     with pytest.raises(lp.ArgumentError, match="is not the adapter that"):
         train(path, steps=3)
-    path.unlink()
+    path.write_bytes(before[path.name])
     state = path.with_name("adapter.gguf.state")
     state.write_bytes(state.read_bytes()[:-4] + b"\1\2\3\4")
     with pytest.raises(lp.FormatError, match="is damaged"):
         train(path, steps=3)
+
+
+@pytest.fixture
+def stored(tmp_path, one_engine):
+    """A copy of a model and of a run of two steps, which a release saved on 2 January 2020.
+
+    The model's template writes the date. Never write these files anew.
+    """
+    shutil.copytree(Path(__file__).parent / "data" / "state-2", tmp_path, dirs_exist_ok=True)
+
+    def run(**options):
+        paths = (tmp_path / name for name in ("model", "data.jsonl", "adapter.gguf"))
+        return finetune(*paths, engine=one_engine, lr=0.03, targets=["down_proj"], **options)
+
+    return run
+
+
+def test_a_stored_state_resumes_on_a_later_day_with_the_unbroken_runs_losses(stored, tmp_path):
+    reports = stored(steps=5)
+    assert [report.step for report in reports] == [2, 3, 4, 5]
+    expected = json.loads((tmp_path / "losses.json").read_text())[2:]
+    np.testing.assert_allclose([report.loss for report in reports[1:]], expected, atol=1e-3)
+
+
+def test_a_changed_chat_template_is_not_resumed(stored, tmp_path):
+    settings = tmp_path / "model" / "tokenizer_config.json"
+    settings.write_text(settings.read_text().replace("%Y", "%y"))
+    with pytest.raises(lp.ArgumentError, match="another tokenizer or chat template"):
+        stored(steps=2)
+
+
+def test_deleting_the_adapter_starts_again_and_says_so(stored, tmp_path):
+    (tmp_path / "adapter.gguf").unlink()
+    assert Output(tmp_path / "adapter.gguf", overwrite=False).day != date(2020, 1, 2)
+    with pytest.warns(UserWarning, match="is gone, so training starts again"):
+        assert [report.step for report in stored(epochs=0.5)] == [0, 1]
+
+
+def test_a_save_that_fails_leaves_the_last_one(stored, tmp_path):
+    class FullDisk:
+        def write(self, *arguments):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    before, output = contents(tmp_path), Output(tmp_path / "adapter.gguf", overwrite=True)
+    with pytest.raises(OSError, match="No space"):
+        output.save(Saved(1, {"a": np.ones(1)}), {"seed": 1}, FullDisk())
+    assert contents(tmp_path) == before
 
 
 def test_what_is_no_adapter_is_never_overwritten(train, base, tmp_path):
@@ -152,6 +211,7 @@ def test_a_loss_that_is_not_finite_leaves_the_last_adapter_that_gave_a_finite_on
     assert contents(tmp_path) == saved
 
 
+@pytest.mark.filterwarnings("ignore:1 of 7 lines are cut")
 def test_a_model_that_does_not_fit_is_refused_with_advice(train, base, one_engine, tmp_path):
     use = one_engine.memory()
     free = open_decoder(base).weight_bytes() + 2**21
@@ -181,7 +241,20 @@ def test_the_command_reports_its_losses_and_speaks_of_its_options(base, tmp_path
     first, *_, last = printed.out.splitlines()
     assert re.fullmatch(r"step 4/4  loss [\d.]+  [\d,]+ tokens/s  held-out loss [\d.]+", last)
     assert float(last.split()[-1]) < float(first.removeprefix("step 0/4  held-out loss "))
+    assert main(words) == 0
+    assert capsys.readouterr().err.endswith("has had its 4 steps; more --steps or --epochs go on\n")
     assert main([*words, "--lr", "0.01"]) == 2
     error = capsys.readouterr().err
     assert "--lr 0.001 (not 0.01)" in error
     assert error.endswith("start again with --overwrite\n")
+
+
+def test_a_log_gets_no_status_lines_once_training_has_begun():
+    log = io.StringIO()
+    line = Status(log, "loading", since=-1e9)
+    _Printer(line, "a.gguf", shows_rates=True).show(Progress(0, 30, 6, (), 1e-3))
+    watcher = threading.Thread(target=line.watch)
+    watcher.start()
+    watcher.join(1)
+    line.end()
+    assert log.getvalue() == ""

@@ -3,8 +3,10 @@
 import functools
 import json
 import time
-from collections.abc import Mapping, Sequence
-from datetime import datetime
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import date, datetime
 from typing import Any, NoReturn
 
 from lapilli.base.errors import ArgumentError, FormatError, LapilliError, LimitError
@@ -12,6 +14,17 @@ from lapilli.base.extras import needs
 
 Messages = Sequence[Mapping[str, Any]]
 MOST_SECONDS = 5.0  # of processor time, for one run of a template
+_FIXED_DAY = ContextVar[date | None]("fixed_day", default=None)
+
+
+@contextmanager
+def fixed_day(day: date) -> Iterator[None]:
+    """Within the block, a template that writes the date or the time sees the start of this day."""
+    token = _FIXED_DAY.set(day)
+    try:
+        yield
+    finally:
+        _FIXED_DAY.reset(token)
 
 
 class ChatTemplate:
@@ -105,6 +118,6 @@ def _compiled(source: str) -> Any:
     functions = {
         "namespace": namespace,
         "raise_exception": _raise_exception,
-        "strftime_now": lambda form: datetime.now().strftime(form),
+        "strftime_now": lambda form: (_FIXED_DAY.get() or datetime.now()).strftime(form),
     }
     return environment.from_string(source, functions)
