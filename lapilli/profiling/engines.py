@@ -23,12 +23,11 @@ from lapilli.profiling import process, traps
 from lapilli.profiling.counts import DeviceUse, Line
 from lapilli.profiling.evidence import RepeatedUpload
 from lapilli.profiling.process import ProcessProfile
-from lapilli.profiling.sites import Site, Via, current_site, place_of
+from lapilli.profiling.sites import Site, Via, asks_for_matrix, current_site, place_of
 
 _SMALLEST_HASHED = 2**12  # bytes; smaller transfers cost what any op does
 _SMALLEST_ROUND_TRIP = 2**14  # so that a batch norm's statistics do not count
 _KEPT_READS, _KEPT_UPLOADS = 1024, 4096
-_MATRIX_MAKERS = ("matrix", "quantized", "quantize")  # Any other op uploads an operand.
 
 
 def profile(core: Core) -> None:
@@ -132,7 +131,7 @@ class EngineMonitor:
             self._dispatches, self._cost = 0, 0.0
             self._collect(is_idle=is_idle)
 
-    def uploaded(self, storage: Storage, data: Array, op: str) -> None:
+    def uploaded(self, storage: Storage, data: Array) -> None:
         site = current_site()
         # What a front end uploads while it records are its constants.
         is_input = site.via in (Via.ONNX, Via.TORCH) and not diversion.is_recording
@@ -149,7 +148,7 @@ class EngineMonitor:
             elif digest:
                 repeated = evidence.uploads.get(digest) or RepeatedUpload()
                 evidence.uploads.put(digest, repeated).note(storage, data.nbytes)
-                repeated.is_operand = op not in _MATRIX_MAKERS or site.via is not Via.DIRECT
+                repeated.is_operand = not asks_for_matrix()
                 self._uploads.put(storage.id, repeated)
             self._shared.save_if_due()
 

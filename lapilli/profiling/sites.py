@@ -14,6 +14,7 @@ from lapilli.engine.core import is_own_file
 _PACKAGE = Path(__file__).parent.parent
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = {"site-packages", "dist-packages"}
+_MATRIX_MAKERS = {"matrix", "from_dlpack", "quantized", "quantize"}
 
 
 class Via(Enum):
@@ -81,6 +82,17 @@ def current_site() -> Site:
             via = part
         frame = frame.f_back
     return Site(NO_LINE, via)
+
+
+def asks_for_matrix() -> bool:
+    """Whether the user's line has called `lp.matrix` or its like, and not an op on an array."""
+    called = ""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and _part_of(frame.f_code.co_filename) is not None:
+        if frame.f_code.co_name != "call":  # which is the wrapper that `explained` adds
+            called = frame.f_code.co_name
+        frame = frame.f_back
+    return called in _MATRIX_MAKERS
 
 
 @functools.lru_cache(maxsize=4096)

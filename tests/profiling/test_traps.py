@@ -29,7 +29,13 @@ def test_an_array_as_an_operand(profiled):
         for _ in range(12):
             x + operand  # here
 
-    check_trap(profiled, script, "repeated-upload", "same 128 KiB array 12 times, 1.5 MiB in all")
+    check_trap(
+        profiled,
+        script,
+        "repeated-upload",
+        "same 128 KiB array 12 times, 1.5 MiB in all",
+        "with lp.matrix",
+    )
 
 
 def test_a_matrix_that_is_made_again_in_each_round(profiled):

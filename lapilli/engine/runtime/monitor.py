@@ -58,8 +58,7 @@ class Monitor(Protocol):
     def waited(self, *, is_idle: bool) -> None:
         """The host has waited for queued work, and for all of it if the device `is_idle`."""
 
-    def uploaded(self, storage: Storage, data: Array, op: str) -> None:
-        """`op` is the function that was given the array, such as "matrix" or "add"."""
+    def uploaded(self, storage: Storage, data: Array) -> None: ...
 
     def written(self, storage: Storage) -> None: ...
 

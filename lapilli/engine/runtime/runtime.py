@@ -133,7 +133,7 @@ class Runtime:
         else:
             storage = self.allocate(array.nbytes, op, idle=True)
         if storage.region is not None:
-            self._write(storage, array, op)
+            self._write(storage, array)
         return storage
 
     def overwrite(self, storage: Storage, array: Array, op: str, *, waits: bool = True) -> None:
@@ -146,7 +146,7 @@ class Runtime:
         if waits:
             self.queue.wait()
         self.note_write(storage)
-        self._write(storage, array, op)
+        self._write(storage, array)
 
     def download(self, storage: Storage, layout: Layout) -> Array:
         """A view's values, unless they rest on a fault that a kernel reported."""
@@ -305,13 +305,13 @@ class Runtime:
                     self.host_pool.close()
                     self.binding.close()
 
-    def _write(self, storage: Storage, array: Array, op: str) -> None:
+    def _write(self, storage: Storage, array: Array) -> None:
         assert storage.region is not None
         data = array.reshape(-1).view(np.uint8)
         with self.queue.guarded():
             self.binding.upload(storage.region.buffer, data)
         if self.monitor is not None:
-            self.monitor.uploaded(storage, data, op)
+            self.monitor.uploaded(storage, data)
 
     def _settle(self) -> None:
         self.pool.settle()
