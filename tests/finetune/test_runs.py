@@ -44,7 +44,16 @@ def train(base, one_engine):
 
 
 def contents(path):
-    return {each.name: each.read_bytes() for each in path.rglob("*") if each.is_file()}
+    return {each.name: content(each) for each in path.rglob("*") if each.is_file()}
+
+
+def content(path):
+    """The safetensors library writes metadata in any order, so such a header is parsed."""
+    data = path.read_bytes()
+    if path.suffix != ".safetensors":
+        return data
+    end = 8 + int.from_bytes(data[:8], "little")
+    return json.loads(data[8:end]), data[end:]
 
 
 def interrupt_at(step):
