@@ -25,6 +25,7 @@ from lapilli.trace.analysis.blame import BlameReport
 from lapilli.trace.analysis.check import CheckReport
 from lapilli.trace.analysis.diff import DiffReport
 from lapilli.trace.analysis.replay import needs_replay
+from lapilli.trace.format.container import MAGIC
 
 Verb = Callable[[Trace, argparse.Namespace], int]
 _PRIVACY = "it holds the program's weights and inputs; `lapilli trace strip` removes them"
@@ -98,6 +99,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     # Left exported in the shell, it would have a replay overwrite the very file that it reads.
     os.environ.pop("LAPILLI_TRACE", None)
+    if arguments.verb is _compare:
+        _refuse_swapped(arguments.trace, arguments.reference)
     status: int = arguments.verb(Trace.load(arguments.trace), arguments)
     return status
 
@@ -181,6 +184,21 @@ def _compare(trace: Trace, arguments: argparse.Namespace) -> int:
         why = "the recording stopped early" if report.rows else "no module has a partner"
         say(f"lapilli: error: {why}")
     return FINE if report.ok else BAD_INPUT
+
+
+def _refuse_swapped(trace: Path, reference: Path) -> None:
+    if _is_trace(reference) and trace.is_file() and not _is_trace(trace):
+        raise ArgumentError(
+            f"compare: {reference} is a trace and {trace} is not; swap them, as in "
+            "`lapilli trace compare TRACE REFERENCE`"
+        )
+
+
+def _is_trace(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
 
 
 def _reduce(trace: Trace, arguments: argparse.Namespace) -> int:

@@ -55,6 +55,12 @@ _IMAGE_CLASSIFIERS = [resnet.ResNet]
 _KINDS_OF_NAME = ("model_types", "gguf_architectures", "architectures")
 
 
+class UnknownArchitectureError(UnsupportedError):
+    """No family of the kind that was asked for has a model's architecture."""
+
+    architecture: object = None  # as the config names it
+
+
 def register_decoder(family: type[Decoder]) -> type[Decoder]:
     """Add a family from outside the package. It goes before a built-in one of the same name.
 
@@ -114,7 +120,9 @@ def _find(families: Iterable[Family], names: str, config: Config, key: str, user
     name = name or next(filter(None, map(config.raw, other_keys)), None)
     if name is None:
         raise FormatError(f"{config.origin}: {key!r} is missing")
-    raise UnsupportedError(
+    error = UnknownArchitectureError(
         f"{config.origin}: the architecture {name!r:.60} is not supported; {user} runs "
         f"{', '.join(by_name)}"
     )
+    error.architecture = name
+    raise error

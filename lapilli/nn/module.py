@@ -14,6 +14,7 @@ from lapilli.engine.engine import Engine, default_engine
 from lapilli.engine.matrix import Matrix
 from lapilli.engine.quantized import QuantizedMatrix
 from lapilli.graph.guards import Dependents, Guarded
+from lapilli.graph.returned import call_model
 from lapilli.graph.trees import elements_of
 from lapilli.nn.parameters import Slot, Weight, check_range, floating, moved
 from lapilli.nn.strays import CONTAINERS, find_in, pytorch_kinds
@@ -67,6 +68,8 @@ class Module(Guarded):
         path, engine = state.path, _engine_among([*arguments, *keywords.values()])
         if not path:
             _set_paths(_walk(self, ""))  # a child may have been put into another tree too
+            if state.children:
+                return call_model(lambda: self.forward(*arguments, **keywords))
         if not path or engine is None:
             return self.forward(*arguments, **keywords)
         core = engine.core

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+import lapilli as lp
 from lapilli import ops
 from lapilli.cli.main import main
 from lapilli.models import TextGenerator, compare_conversion
@@ -87,6 +88,10 @@ FAULTS = {
         setting("tokenizer.chat_template", decoders.TEMPLATE.replace("assistant:", "assistant: ")),
         ("template", "", "another prompt"),
     ),
+    "context": (
+        setting("llama.context_length", 4),
+        ("settings", "", "context length is 4 in the file and 256 in the original"),
+    ),
     "vocabulary": (swap_tokens, ("tokenizer", "", "differs at 2 of its ids: the first, 200,")),
 }
 MORE_FAULTS = {
@@ -163,6 +168,19 @@ def test_a_fault_in_a_quantised_file_is_named(one_engine, folder, planted, fault
     assert words in report.first_failure.cause
     assert "broken" in str(report)
     assert json.dumps(report.document(), allow_nan=False)
+
+
+def test_a_longer_context_is_only_noted(one_engine, folder, planted):
+    path = planted(setting("llama.context_length", 512))
+    report = compare_conversion(path, folder, one_engine, prompt=PROMPT)
+    assert report.ok, str(report)
+    assert "context length is 512 in the file and 256" in report.notes[0]
+
+
+def test_an_encoder_is_said_to_be_the_wrong_reference(one_engine, exact, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
+    with pytest.raises(lp.ArgumentError, match=r"is the wrong model.*'bert'"):
+        compare_conversion(exact, tmp_path, one_engine)
 
 
 def test_a_fault_of_ours_is_not_blamed_on_the_file(one_engine, folder, exact, monkeypatch):

@@ -72,7 +72,8 @@ class PortedAttention(lp.nn.Module):
     def forward(self, x):
         heads = (-1, TOKENS, HEADS, HEAD_DIM)
         q, k, v = (f(x).reshape(heads).swapaxes(1, 2) for f in (self.q, self.k, self.v))
-        y = ops.attention(self.rotated(q), self.rotated(k), v, causal=self.mistake == "causal")
+        causal, scale = self.mistake == "causal", 1 if self.mistake == "attention scale" else None
+        y = ops.attention(self.rotated(q), self.rotated(k), v, causal=causal, scale=scale)
         return self.out((y if self.mistake == "heads" else y.swapaxes(1, 2)).reshape(x.shape))
 
 

@@ -32,8 +32,9 @@ MISTAKES = {
     "heads": ("blocks.1.attn", "", "reshape"),
     "scale": ("blocks.1", "0.25", "constant factor of 0.5."),
     "between calls": ("blocks.1", "0.125", "constant offset of 0.125."),
-    "residual": ("blocks.1", "", ""),
-    "last residual": ("blocks.1", "", ""),
+    "residual": ("blocks.1", "", "Only the reference adds the input of blocks.1, as a res"),
+    "last residual": ("blocks.1", "", "Only the reference adds the input of blocks.1.up, as a"),
+    "attention scale": ("blocks.1.attn", "", "scale=1, and it agrees with scale=0.25."),
     "no activation": ("blocks.1", "", ""),
     "root": ("", "self.factor", "constant factor of 0.6667."),
 }
@@ -293,6 +294,7 @@ def test_the_command_and_its_exit_statuses(one_engine, original, tmp_path, monke
     for line, words in {
         "bad unrelated": "no module has a partner",
         "bad good": "no safetensors file",
+        "reference bad": "bad is a trace and reference is not; swap them",
         "bad missing": "missing: No such file",
         "stripped reference": "has no values",
     }.items():

@@ -9,6 +9,7 @@ weights must give transformers' states in Lapilli. If all that holds, only round
 import math
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ from lapilli.models.conversion.stages import run_stages
 from lapilli.models.conversion.tokens import compare_tokens
 from lapilli.models.conversion.weights import TensorError, Weights
 from lapilli.models.loading import DecoderSource, Name, open_decoder
+from lapilli.models.registry import UnknownArchitectureError
 
 PROMPT = (
     "A volcano is an opening in the crust of a planet, through which lava, ash and gases escape. "
@@ -59,12 +61,7 @@ def compare_conversion(
     """
     if not isinstance(prompt, str | None):
         raise lp.DTypeError(f"compare: prompt must be text, not {prompt!r:.60}")
-    ours, theirs = open_decoder(model, filename=filename), open_decoder(reference)
-    if theirs.files is None:
-        raise lp.ArgumentError(
-            f"compare: the reference {theirs.origin} is a GGUF file; name the folder or the "
-            "repository of the transformers model that it was converted from"
-        )
+    ours, theirs = open_decoder(model, filename=filename), _open_reference(reference)
     if findings := _other_sizes(ours, theirs):
         return ConversionReport(findings, [], [], 0, math.nan, math.nan)
 
@@ -72,6 +69,13 @@ def compare_conversion(
 
     original, text = Original(os.path.expanduser(reference)), prompt or PROMPT
     ids, findings, notes = _compare_text_sides(ours, theirs, original.tokenizers(text), text)
+    context, own_context = theirs.config.max_context, ours.config.max_context
+    difference = f"The context length is {own_context} in the file and {context} in the original"
+    if own_context < context:
+        findings.append(Finding("settings", "", f"{difference}, so longer texts do not fit."))
+        ours = replace(ours, config=replace(ours.config, max_context=context))  # for the prompt
+    elif own_context > context:
+        notes.append(f"{difference}. That changes nothing for a text that the original can take.")
     ids = _fitting(ids, bool(prompt), ours, theirs)
 
     engine, names = engine_or_default(engine, "compare"), stage_names(ours.config.num_layers)
@@ -97,6 +101,20 @@ def compare_conversion(
     return ConversionReport(
         findings, rows, notes, len(ids), *_divergence(results[-1][1], states[-1])
     )
+
+
+def _open_reference(reference: Name) -> DecoderSource:
+    advice = "name the folder or repository of the model that the file was converted from"
+    try:
+        source = open_decoder(reference)
+    except UnknownArchitectureError as error:
+        raise lp.ArgumentError(
+            f"compare: the reference {reference} is the wrong model: the file is a decoder, and "
+            f"{error.architecture!r:.60} is no decoder that Lapilli runs; {advice}"
+        ) from error
+    if source.files is None:
+        raise lp.ArgumentError(f"compare: the reference {source.origin} is a GGUF file; {advice}")
+    return source
 
 
 def _other_sizes(ours: DecoderSource, theirs: DecoderSource) -> list[Finding]:

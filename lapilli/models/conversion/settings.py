@@ -21,7 +21,7 @@ from lapilli.models.placement import Precision
 from lapilli.models.rope import Rope
 from lapilli.trace.analysis.compare.layouts import distance
 
-# The tensors' comparison covers the first three, and the others change no result.
+# The tensors' comparison covers the first three, and the context is compared before any run.
 _IGNORED = ("vocab_size", "tie_word_embeddings", "biases", "max_context", "context")
 _SAME = 1e-6  # GGUF stores its numbers in float32.
 _NO_EFFECT = 1e-6

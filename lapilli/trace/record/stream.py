@@ -21,12 +21,13 @@ from lapilli.base import settings
 from lapilli.base.errors import ArgumentError, CheckError, DeviceError, LimitError
 from lapilli.base.interrupts import Uninterrupted
 from lapilli.engine.core import Call
+from lapilli.engine.runtime.memory import StorageView
 from lapilli.engine.runtime.runtime import Runtime
 from lapilli.trace.format.container import MAGIC, Container, Ending, Frame, FullError
 from lapilli.trace.format.records import ARRAY
 from lapilli.trace.format.writer import Writer
 from lapilli.trace.record import describe
-from lapilli.trace.record.recorder import ArrayStore, Operands, record_of
+from lapilli.trace.record.recorder import ArrayStore, LatestResults, Operands, record_of
 
 DEFAULT_LIMIT = 4096 * 2**20
 _ROOM_FOR_NOTE = 1024
@@ -145,6 +146,7 @@ class StreamRecorder:
         self._values = ArrayStore(runtime, stream.store)
         self._inputs: Operands = ()
         self._call: int | None = None
+        self._latest = LatestResults()
         self._open = True
         stream.count_engines(+1)
         with stream.writing() as writer:
@@ -171,6 +173,7 @@ class StreamRecorder:
     def after(self, call: Call) -> None:
         if self._stream.stopped or self._call is None:
             return
+        self._latest.note(call)
         try:
             self._runtime.queue.wait()  # outside the stream's lock, which other engines need
         except (DeviceError, CheckError) as error:  # the latter is an emulated card's hazard
@@ -184,6 +187,9 @@ class StreamRecorder:
                 op = record_of(call, 0, self._runtime, self._inputs, outputs)
                 writer.result(self._call, op)
                 self._settle(self._call)
+
+    def misses(self, view: StorageView) -> bool:
+        return not self._stream.stopped and self._latest.is_view(view)
 
     def abandon(self, call: Call) -> None:
         if self._call is None or self._runtime.queue.lost:

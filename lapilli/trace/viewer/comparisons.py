@@ -38,6 +38,7 @@ def of_compare(report: CompareReport) -> dict[str, Any]:
     remarks = {
         "No partner in the trace": report.unpaired,
         "No partner in the reference": report.unpaired_scopes,
+        "Not compared, since they return their input": report.idle,
     }
     return _plotted(report.rows, layers, report.first_failure) | {
         "notes": report.notes,

@@ -7,6 +7,7 @@ recorded, but no longer does once the earlier one is replaced by the reference's
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
@@ -18,19 +19,24 @@ from lapilli.trace.analysis import judge, text
 from lapilli.trace.analysis.axes import UnjudgedError
 from lapilli.trace.analysis.compare import hints
 from lapilli.trace.analysis.compare.dataflow import Dataflow, View
-from lapilli.trace.analysis.compare.layouts import Arrangement, distance, nearest
+from lapilli.trace.analysis.compare.layouts import Arrangement, distance
+from lapilli.trace.analysis.compare.omissions import Omissions
 from lapilli.trace.analysis.compare.pairing import Pair, Pairing
-from lapilli.trace.analysis.compare.reference import ROUNDING, Reference
+from lapilli.trace.analysis.compare.paths import lineage
+from lapilli.trace.analysis.compare.reference import ROUNDING, Call, Reference
 from lapilli.trace.analysis.compare.report import CompareReport, Row, name_of
+from lapilli.trace.analysis.compare.root import is_returned
 from lapilli.trace.analysis.compare.simulation import Segment, Simulation, Variation
+from lapilli.trace.analysis.scopes import module_path
 from lapilli.trace.format.container import Ending
-from lapilli.trace.format.records import Log
+from lapilli.trace.format.records import Log, SemanticDispatch
 
 _MARGIN = 3.0  # over the measured effect of rounding
 _LEAST_ALLOWED = 8 * ROUNDING["float32"]
 # One random trial measures the noise of many elements well, but not that of a few.
 _FEW_ELEMENTS, _TRIALS_FOR_FEW, _TRIALS = 256, 12, 3
 _MOST_HINTED = 4  # failures; a hint takes many trials
+_MOST_RESIDUALS = 32  # of the latest values that were compared
 
 
 @dataclass(eq=False)
@@ -42,6 +48,7 @@ class _Verdict:
     allowed: float = _LEAST_ALLOWED
     failed: bool = True
     hint: str = ""
+    note: str = ""
 
 
 def compare(log: Log, reference: Reference) -> CompareReport:
@@ -51,41 +58,52 @@ def compare(log: Log, reference: Reference) -> CompareReport:
         return _Comparison(log, reference).report()
 
 
+def _names(results: Sequence[tuple[Call, int]]) -> list[str]:
+    return [
+        name_of(call.path, call.number) + (f" (result {slot})" if slot else "")
+        for call, slot in results
+    ]
+
+
 class _Comparison:
     def __init__(self, log: Log, reference: Reference) -> None:
         self._log, self._reference, self._flow = log, reference, Dataflow(log.ops)
         self._simulation = Simulation(self._flow, reference.rounding)
         self._pairing = Pairing(self._simulation, reference)
+        self._omissions = Omissions(self._pairing, reference)
         self._verdicts: list[_Verdict] = []
         self._misshapen: list[_Verdict] = []
         for pair in sorted(self._pairing.pairs, key=lambda pair: (pair.view.place, pair.order)):
-            self._judge(_Verdict(self._likeliest(pair) if pair.rivals else pair))
+            self._judge(_Verdict(self._likeliest(pair) if pair.alternatives else pair))
 
     def report(self) -> CompareReport:
         rows = [self._row(each) for each in self._verdicts if each.failed or not each.pair.is_input]
-        unpaired = [
-            name_of(call.path, call.number) + (f" (result {slot})" if slot else "")
-            for call, slot in self._pairing.unpaired
-        ]
-        scopes = dict.fromkeys(op.scope for op in self._flow.ops if op.scope)
-        alone = [scope for scope in scopes if not any(self._pairing.paths.modules_around(scope))]
         is_complete = self._log.ending != Ending.STOPPED
-        return CompareReport(rows, unpaired, alone, self._notes(), is_complete)
+        if rows and is_complete and (missing := self._omissions.never_computed()):
+            rows.append(self._row_of_missing(missing[0], rows[-1]))
+        unpaired, idle = _names(self._omissions.others), _names(self._omissions.idle)
+        scopes = dict.fromkeys(
+            op.scope for op in self._flow.ops if op.scope and not is_returned(op.scope)
+        )
+        alone = [scope for scope in scopes if not any(self._pairing.paths.modules_around(scope))]
+        return CompareReport(rows, unpaired, alone, self._notes(), is_complete, idle)
 
     def _likeliest(self, pair: Pair) -> Pair:
-        """Choose among rivals now, when an earlier fault no longer hides which one is meant."""
+        """Choose among the alternatives now, when no earlier fault hides which one is meant."""
 
         def apart(view: View) -> float:
-            best = nearest(self._simulation.compute(view, Variation())[0], pair.theirs)
+            best = self._simulation.nearest(
+                self._simulation.compute(view, Variation())[0], pair.theirs
+            )
             return best[0] if best else math.inf
 
-        view = min([*pair.rivals, pair.view], key=apart)
+        view = min([*pair.alternatives, pair.view], key=apart)
         return replace(pair, view=view, place=view.place)
 
     def _judge(self, verdict: _Verdict) -> None:
         pair, simulation = verdict.pair, self._simulation
         computed, verdict.segment = simulation.compute(pair.view, Variation())
-        if (best := nearest(computed, pair.theirs)) is None:
+        if (best := self._simulation.nearest(computed, pair.theirs)) is None:
             if not pair.is_input:
                 shapes = list(computed.shape), list(pair.theirs.shape)
                 verdict.hint = "Ours has the shape {}, and the reference's {}.".format(*shapes)
@@ -103,6 +121,7 @@ class _Comparison:
                 verdict.failed, verdict.added, verdict.hint = True, verdict.error, fault
         elif sum(each.failed for each in self._verdicts) < _MOST_HINTED:
             verdict.hint = self._hint(verdict, fit)
+        verdict.note = fit.note
         simulation.pin(verdict, pair.view, computed, fit)
         self._verdicts.append(verdict)
 
@@ -130,7 +149,7 @@ class _Comparison:
         It returns the value's new verdict, and how the value was then computed and arranged.
         """
         simulation, view, ignored = self._simulation, verdict.pair.view, set[_Verdict]()
-        recorded = nearest(simulation.recorded(view), verdict.pair.theirs)
+        recorded = self._simulation.nearest(simulation.recorded(view), verdict.pair.theirs)
         if recorded is None or not recorded[0] < verdict.added / 2:
             return None
         error, fit = recorded
@@ -179,6 +198,7 @@ class _Comparison:
             places,
             {start: start.pair.view for start in starts},
             verdict.allowed,
+            self._earlier_values(pair),
         )
         sentences = [hints.hint(difference)]
         if pair.is_input and not pair.view.writers:
@@ -193,14 +213,26 @@ class _Comparison:
             )
         return " ".join(filter(None, sentences))
 
+    def _earlier_values(self, pair: Pair) -> dict[str, Array]:
+        """Return by name the reference's values that a residual connection may have added here."""
+        path = (pair.call.caller or "") if pair.is_input else pair.call.path
+        inputs = {
+            f"the input of {name_of(call.path, call.number)}": call.inputs[0]
+            for call in self._reference.calls
+            if call.path == path and call.inputs
+        }
+        for each in (verdict.pair for verdict in self._verdicts[-_MOST_RESIDUALS:]):
+            kind = "input" if each.is_input else "result"
+            inputs[f"the {kind} of {name_of(each.call.path, each.call.number)}"] = each.theirs
+        return {name: array for name, array in inputs.items() if array.size == pair.theirs.size}
+
     def _lies_in(self, place: int, path: str) -> bool:
         return not path or path in self._pairing.paths.modules_around(self._flow.ops[place].scope)
 
     def _skipped_before(self, pair: Pair) -> list[str]:
         """Name a module that gave this input in the reference, and that ours does not have."""
-        for call, slot in self._pairing.unpaired:
-            is_idle = bool(call.inputs) and np.array_equal(call.inputs[0], call.outputs[slot])
-            if not is_idle and np.array_equal(call.outputs[slot], pair.theirs):
+        for call, slot in self._omissions.others:
+            if np.array_equal(call.outputs[slot], pair.theirs):
                 return [
                     f"In the reference it comes from {call.path}, which has no op in the trace."
                 ]
@@ -214,6 +246,7 @@ class _Comparison:
         if pair.is_input:
             path, child = call.caller or "", name_of(paths.scope_of(call.path), call.number)
             value = f"input {pair.slot} of {child}" if pair.slot else f"the input of {child}"
+        renamed = self._renamed(path, steps) if verdict.failed else ""
         return Row(
             paths.scope_of(path),
             path,
@@ -226,7 +259,48 @@ class _Comparison:
             verdict.added,
             verdict.allowed,
             verdict.failed,
-            verdict.hint,
+            " ".join(filter(None, [verdict.hint, renamed])),
+            verdict.note,
+        )
+
+    def _renamed(self, path: str, steps: Sequence[SemanticDispatch]) -> str:
+        """Name the children of a module that have no partner, if each side has some."""
+        paths, theirs = self._pairing.paths, self._omissions.inside(path)
+        inside = set(lineage(path))
+        scopes = [op.scope for op in steps if set(paths.modules_around(op.scope)) == inside]
+        names = dict.fromkeys(module_path(scope) for scope in scopes if not is_returned(scope))
+        own = paths.scope_of(path)
+        ours = [name for name in names if name and not (own and name.endswith(own))]
+        if not (ours and theirs):
+            return ""
+        return (
+            f"Our {', '.join(ours)} and the reference's {', '.join(theirs)} have no partner. If "
+            "they are the same under other names, check that the weights were loaded."
+        )
+
+    def _row_of_missing(self, call: Call, last: Row) -> Row:
+        """Return the failure for a final result that the port lacks, at the last op compared."""
+        hint = (
+            f"The trace has no value for this result, whose shape is {list(call.outputs[0].shape)}."
+        )
+        if children := self._omissions.inside(call.path):
+            hint += f" It has no op of {', '.join(children)}."
+        else:
+            hint += " If it is a view that no lp.nn.Module returns, record a copy() of it."
+        scope = self._pairing.paths.scope_of(call.path)
+        return Row(
+            scope,
+            call.path,
+            call.number,
+            "its result",
+            last.op,
+            [],
+            last.source,
+            math.inf,
+            math.inf,
+            _LEAST_ALLOWED,
+            True,
+            hint,
         )
 
     def _notes(self) -> list[str]:
@@ -235,7 +309,19 @@ class _Comparison:
             notes.append(
                 "No input in the trace is the reference's, so the runs may have had others."
             )
+        if reader := self._reader_of_the_result():
+            notes.append(
+                f"The {reader.contract.name} at {reader.source} goes on from the value that agrees "
+                "with the root's result. It was taken to lie outside the model, as a loss does."
+            )
         return notes
+
+    def _reader_of_the_result(self) -> SemanticDispatch | None:
+        """Return the first op that reads the root's result, if that result agrees."""
+        agreeing = (each.pair for each in self._verdicts if not each.failed)
+        roots = (p for p in agreeing if not (p.call.path or p.is_input or p.slot))
+        readers = (self._flow.readers[source] for pair in roots for source in pair.view.writers)
+        return next((self._flow.ops[place] for each in readers for place, _ in each), None)
 
     def _starts_from_other_inputs(self) -> bool:
         """Whether the very first value differs, and the reference's input is nowhere in sight."""

@@ -1,6 +1,7 @@
 """A trace as a graph of single ops, in which each fused op is replaced by its parts."""
 
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -16,6 +17,7 @@ from lapilli.trace.analysis.flow import Source, producers
 from lapilli.trace.format.records import Operand, SemanticDispatch
 
 _FEWEST_RECOGNISED = 8  # elements, below which equal bytes may be chance
+_OWN_MODELS = re.compile(r"(^|[/\\])lapilli[/\\]models[/\\]")
 
 
 class View(NamedTuple):
@@ -47,6 +49,8 @@ class Dataflow:
         pairs = [(part, op) for op in recorded for part in _parts(op, unused_storages)]
         self.ops = _through_the_host([part for part, _ in pairs])
         self.recorded = [op for _, op in pairs]  # for each place, the op that ran
+        # Lapilli's own models pad their steps, and compute logits for the last tokens only.
+        self.is_padded = any(_OWN_MODELS.search(op.source) for op in self.ops)
         self.reads: list[list[View | None]] = []
         self.readers: dict[Source, list[tuple[int, View]]] = defaultdict(list)
         for place, (op, sources) in enumerate(zip(self.ops, producers(self.ops), strict=True)):

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lapilli.engine.dtypes import Array
-from lapilli.trace.analysis.compare.dataflow import View
-from lapilli.trace.analysis.compare.layouts import Arrangement, distance
+from lapilli.trace.analysis.compare.dataflow import Dataflow, View
+from lapilli.trace.analysis.compare.layouts import Arrangement, distance, nearest
 from lapilli.trace.analysis.compare.noise import Inputs
 from lapilli.trace.analysis.compare.patterns import ROTATIONS, Mismatch, reordered, rotary_layouts
 from lapilli.trace.analysis.compare.simulation import (
@@ -22,6 +22,7 @@ from lapilli.trace.format.records import SemanticDispatch
 
 _EPSILONS = (1e-5, 1e-6, 1e-12, 1e-8, 1e-7, 1e-4, 1e-3, 1e-2)
 _ROTARY_BASES = (1e4, 5e4, 1e5, 5e5, 1e6, 1e7, 1e3, 1e2)
+_HEAD_COUNTS = (0.5, 1, 2, 4, 8, 12, 16, 32)  # A scale may come from the width of all heads.
 _OTHER_GELU = {"gelu": "gelu_tanh", "gelu_tanh": "gelu"}
 _GELU_NAMES = {"gelu": "the exact GELU, with erf", "gelu_tanh": "GELU's approximation by tanh"}
 _MOST_REPAIRED_OPS = 24
@@ -37,6 +38,7 @@ class Difference:
     places: list[int]  # of the ops that it was computed by
     starts: Mapping[Hashable, View]  # the pinned values that those read, by their pins' owners
     allowed: float
+    earlier: Mapping[str, Array]  # the reference's values of this size, by name
 
     @functools.cached_property
     def mismatch(self) -> Mismatch:
@@ -52,11 +54,11 @@ def hint(difference: Difference) -> str:
     """A sentence on the mistake that fits, or nothing."""
     if not np.isfinite(difference.mismatch.error):
         return "Only one of the two has a NaN or an infinity."
-    if any(difference.simulation.flow.ops[p].contract.name == "dropout" for p in difference.places):
-        return "Ours has dropout here, which draws other numbers than the reference; call eval()."
     sentences = itertools.chain(
         _wrong_settings(difference),
+        _dropout_in_both(difference),
         difference.mismatch.patterns(),
+        _wrong_residual(difference),
         _wrong_rotation(difference),
     )
     return next(sentences, "")
@@ -66,7 +68,8 @@ def _wrong_settings(difference: Difference) -> Iterator[str]:
     """Try other attributes, in all ops of one kind at once, and each weight transposed."""
     flow, groups = difference.simulation.flow, dict[str, dict[int, Repair]]()
     for place in difference.places[-_MOST_REPAIRED_OPS:]:
-        for sentence, repair in _repairs(flow.ops[place], flow.reads[place]):
+        repairs = _repairs(flow.ops[place], flow.reads[place]), _other_statistics(flow, place)
+        for sentence, repair in itertools.chain(*repairs):
             groups.setdefault(sentence, {})[place] = repair
     mended = {s: difference.computed(Variation(repairs=repairs)) for s, repairs in groups.items()}
     for sentence in sorted(mended, key=lambda s: distance(mended[s], difference.mismatch.theirs)):
@@ -93,6 +96,16 @@ def _repairs(op: SemanticDispatch, reads: list[View | None]) -> Iterator[tuple[s
                 f"Ours has the rotary base {attributes['base']:g}, and it agrees with {base:g}."
             )
             yield sentence, with_attributes(base=base)
+    if name == "dropout":
+        sentence = "Ours has dropout here, and it agrees without; call eval() on the port."
+        yield sentence, with_attributes(training=False)
+    if name.endswith("attention") and "scale" in attributes and reads[0] is not None:
+        head_dim = reads[0].operand.shape[-1]
+        own = head_dim**-0.5 if attributes["scale"] is None else attributes["scale"]
+        widths = (1, head_dim**2, *(head_dim * heads for heads in _HEAD_COUNTS))
+        for scale in (head_dim**0.5, *(width**-0.5 for width in widths)):
+            sentence = f"Our attention has scale={own:.4g}, and it agrees with scale={scale:.4g}."
+            yield sentence, with_attributes(scale=scale)
     if "causal" in attributes:
         side = "ours" if attributes["causal"] else "the reference"
         yield (
@@ -103,6 +116,64 @@ def _repairs(op: SemanticDispatch, reads: list[View | None]) -> Iterator[tuple[s
         shape = view.operand.shape if view and not view.writers else ()
         if slot and len(shape) > 1 and shape[-1] == shape[-2] > 1:
             yield f"The weight {list(shape)} of the {name} is transposed.", _transposing(slot)
+
+
+def _other_statistics(flow: Dataflow, place: int) -> Iterator[tuple[str, Repair]]:
+    """Try a batch norm with the batch's statistics in the place of running ones, or the reverse."""
+    op, reads = flow.ops[place], flow.reads[place]
+    if op.contract.name != "batch_norm" or reads[1] is None:
+        return
+    if not reads[1].writers:
+        sentence = "The reference's batch norm uses the batch's statistics; call eval() on it."
+        yield sentence, _with_statistics(None)
+        return
+    # In training, the module's earlier ops read the running mean and then the running variance.
+    stored = {
+        view.key: view.operand.view()
+        for earlier in range(place)
+        if flow.ops[earlier].scope == op.scope
+        for view in filter(None, flow.reads[earlier])
+        if not view.writers and view.operand.shape == reads[1].operand.shape
+    }
+    if len(stored) >= 2:
+        sentence = (
+            "Our batch norm uses the batch's statistics, and it agrees with the running ones; call "
+            "eval() on the port."
+        )
+        yield sentence, _with_statistics(list(stored.values())[:2])
+
+
+def _with_statistics(stored: list[Array] | None) -> Repair:
+    """Return the repair that gives a batch norm this mean and variance, or else the batch's."""
+
+    def repair(op: SemanticDispatch, inputs: Inputs) -> tuple[SemanticDispatch, Inputs]:
+        x = np.asarray(inputs[0], np.float64)
+        axes = (0, *range(2, x.ndim))
+        statistics = stored or [x.mean(axes), x.var(axes)]
+        return op, [inputs[0], *(each.astype(np.float32) for each in statistics), *inputs[3:]]
+
+    return repair
+
+
+def _dropout_in_both(difference: Difference) -> Iterator[str]:
+    """Find a dropout of ours that agrees once it is given the reference's mask."""
+    flow, theirs = difference.simulation.flow, difference.mismatch.theirs
+    for place in difference.places:
+        if (op := flow.ops[place]).contract.name == "dropout" and op.attributes["p"] < 1:
+            kept = difference.computed(Variation(repairs={place: with_attributes(training=False)}))
+            if difference.mismatch.is_gone_in(kept * (theirs != 0) / (1 - op.attributes["p"])):
+                yield "Both have dropout here, and each draws its own mask; call eval() on both."
+
+
+def _wrong_residual(difference: Difference) -> Iterator[str]:
+    """Find an earlier value that only one of the two adds."""
+    mismatch = difference.mismatch
+    for sign, side in ((1, "the reference"), (-1, "ours")):
+        gap = sign * (mismatch.theirs - mismatch.ours)
+        for name, value in difference.earlier.items():
+            best = nearest(gap, value)
+            if best and mismatch.is_gone_in(mismatch.ours + sign * best[1].expected):
+                yield f"Only {side} adds {name}, as a residual connection does."
 
 
 def _as_op(name: str) -> Repair:

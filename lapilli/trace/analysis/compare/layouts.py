@@ -21,21 +21,25 @@ class Arrangement(NamedTuple):
 
     expected: Array
     window: slice | None = None  # of our flattened elements, if the others are padding
+    note: str = ""  # tells the user what was passed over or reordered
 
     def of(self, ours: Array) -> Array:
         """The part of our values that `expected` stands for."""
         return ours.reshape(-1)[self.window or slice(None)].reshape(self.expected.shape)
 
 
-def arrangements(shape: Shape, theirs: Array) -> Iterator[Arrangement]:
+def arrangements(shape: Shape, theirs: Array, is_padded: bool) -> Iterator[Arrangement]:
     """Yield the arrangements that the two shapes allow, the plainest first.
 
     Equal shapes mean equal layouts, so that a square result that is transposed is a difference.
+    The sizes must be equal too, unless the trace `is_padded`.
     """
     ours, size = squeezed(shape), math.prod(shape)
     if size != theirs.size:
-        yield from _with_other_rows(shape, theirs)
+        if is_padded:
+            yield from _with_other_rows(shape, theirs)
         return
+    note = f"Ours is {list(shape)}, which is the reference's {list(theirs.shape)} in another order."
     theirs = theirs.squeeze()
     if ours == theirs.shape or _regroups(ours, theirs.shape):
         yield Arrangement(theirs.reshape(shape))
@@ -43,21 +47,23 @@ def arrangements(shape: Shape, theirs: Array) -> Iterator[Arrangement]:
         return
     for axes in _other_orders(theirs.ndim):
         if _regroups(ours, (moved := theirs.transpose(axes)).shape):
-            yield Arrangement(moved.reshape(shape))
+            yield Arrangement(moved.reshape(shape), note=note)
     for axes in _other_orders(len(ours)):
         moved_shape = tuple(ours[axis] for axis in axes)
         if moved_shape != theirs.shape and _regroups(moved_shape, theirs.shape):
             yield Arrangement(
-                theirs.reshape(moved_shape).transpose(np.argsort(axes)).reshape(shape)
+                theirs.reshape(moved_shape).transpose(np.argsort(axes)).reshape(shape), note=note
             )
     if not _regroups(ours, theirs.shape):
         yield Arrangement(theirs.reshape(shape))
 
 
-def nearest(ours: Array, theirs: Array) -> tuple[float, Arrangement] | None:
+def nearest(
+    ours: Array, theirs: Array, is_padded: bool = False
+) -> tuple[float, Arrangement] | None:
     """The arrangement that fits best, with its distance. A plainer one wins unless it is worse."""
     best: tuple[float, Arrangement] | None = None
-    for each in arrangements(ours.shape, theirs):
+    for each in arrangements(ours.shape, theirs, is_padded):
         apart = distance(each.of(ours), each.expected)
         if best is None or apart < _CLEARLY_NEARER * best[0]:
             best = apart, each
@@ -98,8 +104,11 @@ def _with_other_rows(shape: Shape, theirs: Array) -> Iterator[Arrangement]:
     if width < 2 or shape[-1:] != (width,) or not theirs.size:
         return
     rows = theirs.reshape(-1, width)
-    if size < theirs.size:
-        yield Arrangement(rows[-(size // width) :].reshape(shape))
+    count = size // width
+    if count < len(rows):
+        note = f"Ours has only the last {count} of the reference's {len(rows)} rows."
+        yield Arrangement(rows[-count:].reshape(shape), note=note)
     else:
-        yield Arrangement(rows, slice(size - theirs.size, None))
-        yield Arrangement(rows, slice(theirs.size))
+        note = f"{count - len(rows)} of our {count} rows were taken for padding."
+        yield Arrangement(rows, slice(size - theirs.size, None), note)
+        yield Arrangement(rows, slice(theirs.size), note)

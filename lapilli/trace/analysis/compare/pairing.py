@@ -1,8 +1,13 @@
 """Finds the value in a trace for each input and result of each call in the reference.
 
-A module's results are among the values that leave its scope, and its inputs among those that enter
-it. Where several could be meant, as in a module that is called twice or in a backward pass, one
-that clearly resembles the reference is taken. Otherwise the order of the ops decides.
+A *place* is an op's position in the trace, and a *slot* is a value's position among a call's inputs
+or results. A module's *exits* are the values that its ops compute and that leave its scope: an op
+outside reads them, or no op does. Its *entries* are the values that its ops read from outside.
+
+A module's results are among its exits, and its inputs among its entries. Where several could be
+meant, as in a module that is called twice or in a backward pass, one that clearly resembles the
+reference is taken. Otherwise the order of the ops decides. The root has no scope and so no exits;
+`root` says where its results may be.
 """
 
 from collections import Counter, defaultdict
@@ -13,9 +18,10 @@ import numpy as np
 
 from lapilli.engine.dtypes import FLOATS, Array
 from lapilli.trace.analysis.compare.dataflow import View
-from lapilli.trace.analysis.compare.layouts import nearest, squeezed
+from lapilli.trace.analysis.compare.layouts import squeezed
 from lapilli.trace.analysis.compare.paths import Paths, lineage
 from lapilli.trace.analysis.compare.reference import Call, Reference, is_floating
+from lapilli.trace.analysis.compare.root import Root
 from lapilli.trace.analysis.compare.simulation import Simulation
 from lapilli.trace.analysis.flow import Source
 
@@ -33,7 +39,8 @@ class Pair:
     view: View
     place: int  # of the op that gives a result, or that first reads an input
     order: tuple[float, ...]  # of the reference's events
-    rivals: Sequence[View] = ()  # that may be meant instead of `view`, and come before it
+    # Earlier values that may be the root's result instead. The comparison takes the nearest.
+    alternatives: Sequence[View] = ()
 
     @property
     def theirs(self) -> Array:
@@ -75,13 +82,14 @@ class Pairing:
         slots = [slot for slot, array in enumerate(call.outputs) if is_floating(array)]
         slots = [s for s in slots or range(len(call.outputs))[:1] if call.outputs[s].size]
         earlier = {source for view in self._taken[call.path] for source in view.writers}
-        results = self._pair_results(call, slots) if slots else {}
+        root = None if call.path else Root(self._flow, self.paths, self._cursor)
+        results = self._pair_results(call, slots, root) if slots else {}
         self.unpaired += [
             (call, slot) for slot in slots[: None if results else 1] if slot not in results
         ]
         for slot, view in results.items():
-            *rivals, last = self._in_tail(view) if not call.path and len(results) == 1 else [view]
-            self.pairs.append(Pair(call, False, slot, last, last.place, (position, 1), rivals))
+            *others, last = root.alternatives(view) if root and len(results) == 1 else [view]
+            self.pairs.append(Pair(call, False, slot, last, last.place, (position, 1), others))
         if not results:
             return
         self._cursor = max(view.place for view in results.values())
@@ -89,8 +97,9 @@ class Pairing:
         for slot, (place, view) in self._pair_inputs(call, entries).items():
             self.pairs.append(Pair(call, True, slot, view, place, (call.begins, 0, -position)))
 
-    def _pair_results(self, call: Call, slots: list[int]) -> dict[int, View]:
-        exits = self._exits_of(call.path) if call.path else self._root_exits()
+    def _pair_results(self, call: Call, slots: list[int], root: Root | None) -> dict[int, View]:
+        """Pair the results that resemble a value of ours, and then the others by their places."""
+        exits = root.candidates() if root else self._exits_of(call.path)
         exits = sorted(exits, key=self._remoteness)
         taken, results = self._taken[call.path], {}
 
@@ -106,14 +115,13 @@ class Pairing:
             theirs, views = call.outputs[slot], free(slot)
             if slot != slots[0]:
                 # Ours need not compute this one at all, so the shape and the place must fit.
-                near = self._stretch(call.path, results.values())
+                near = root.closing_ops if root else self._ops_around(call.path, results.values())
                 views = [view for view in _of_shape(views, theirs) if view.place in near]
                 if any(other.outputs[s] is theirs for other, s in self.unpaired):
                     continue  # It comes from a child that ours does not have, such as a pooler.
-            elif not call.path:
-                tail = self._stretch("", ())
-                ends = [v for v in views if v.place in tail[1:] and not results]
-                views = _of_size((v for v in views if v.place in tail), theirs) or ends[-1:]
+            elif root:
+                views = root.likeliest(views, theirs.size)
+                views = _of_size(views, theirs) if results else views
             if view := next(iter(_of_size(views, theirs) or views), None):
                 results[slot] = view
                 taken.append(view)
@@ -127,7 +135,7 @@ class Pairing:
     def _resembling(self, views: list[View], theirs: Array) -> View | None:
         """The first of the views that are nearest to the reference, if they are near at all."""
         views = (_of_size(views, theirs) or views)[:_MOST_CANDIDATES]
-        fits = [nearest(self._simulation.recorded(view), theirs) for view in views]
+        fits = [self._simulation.nearest(self._simulation.recorded(view), theirs) for view in views]
         distances = [fit[0] if fit else np.inf for fit in fits]
         if (least := min(distances, default=np.inf)) >= _RESEMBLES:
             return None
@@ -154,50 +162,13 @@ class Pairing:
             self.paths.modules_around(first.scope) == self.paths.modules_around(second.scope)
         )
 
-    def _root_exits(self) -> list[View]:
-        """The root has no scope, so its results may be anywhere among the ops outside all others.
-
-        A value does not count if only the root's own ops lead from it to a last one of its size.
-        """
-        flow, own = self._flow, self._own_places()
-        sources = [source for place in range(len(flow.ops)) for source in flow.results(place)]
-        tail, inner = self._stretch("", ()), set[tuple[Source, int]]()
-        last = [source for source in sources if not flow.readers[source]]
-        pending = [(s.op, flow.result(s).operand.layout.size) for s in last if s.op in tail]
-        while pending:
-            place, size = pending.pop()
-            for view in filter(None, flow.reads[place] if place in own else ()):
-                new = {(source, size) for source in view.writers} - inner
-                inner |= new
-                pending += [(source.op, size) for source, _ in new]
-        return [
-            view
-            for source in sources
-            if source.op in tail or not flow.readers[source] or self._is_read_by(source, own)
-            if (source, (view := flow.result(source)).operand.layout.size) not in inner
-        ]
-
-    def _in_tail(self, view: View) -> list[View]:
-        """The values that may be the root's result like this one, where a loss goes on from it."""
-        tail, size = self._stretch("", ()), view.operand.layout.size
-        views = [v for v in self._root_exits() if v.place in tail and v.operand.layout.size == size]
-        return views if view.place in tail and views else [view]
-
-    def _is_read_by(self, source: Source, places: Collection[int]) -> bool:
-        return any(place in places for place, _ in self._flow.readers[source])
-
-    def _own_places(self) -> set[int]:
-        """The ops that lie in no module but the root."""
-        ops = enumerate(self._flow.ops)
-        return {place for place, op in ops if not any(self.paths.modules_around(op.scope))}
-
-    def _stretch(self, path: str, results: Iterable[View]) -> range:
-        """The unbroken run of a module's ops round its results, or the root's after the cursor."""
-        inside = set(self._places[path]) if path else self._own_places()
-        first = last = max((view.place for view in results if path), default=self._cursor)
+    def _ops_around(self, path: str, results: Iterable[View]) -> range:
+        """Return the places of the unbroken run of a module's ops that has its last result."""
+        inside = set(self._places[path])
+        first = last = max((view.place for view in results), default=self._cursor)
         while last + 1 in inside:
             last += 1
-        while path and first - 1 in inside:
+        while first - 1 in inside:
             first -= 1
         return range(first, last + 1)
 

@@ -30,6 +30,11 @@ class Paths:
         self._by_our_name = known | {name: path for name, path in respelled.items() if name}
         self._modules = {scope: self._around(scope) for scope in scopes}
 
+    @property
+    def is_wrapped(self) -> bool:
+        """Whether the trace has the reference's root inside a module or a scope of its own."""
+        return bool(self._prefixes.ours)
+
     def modules_around(self, scope: str) -> Collection[str]:
         """The paths of all the modules that were running in this scope. The root's is ""."""
         return self._modules[scope]

@@ -1,7 +1,8 @@
 """What `compare` returns."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
@@ -32,6 +33,7 @@ class Row:
     allowed: float  # how much of that rounding and quantisation can explain
     failed: bool
     hint: str = ""
+    note: str = ""  # says so if rows were passed over, or if the axes are in another order
 
     def __repr__(self) -> str:
         return f"<Row {self.label}: {'fails' if self.failed else 'agrees'}, error {self.error:.3g}>"
@@ -46,7 +48,18 @@ class Row:
 
     def document(self) -> dict[str, Any]:
         numbers = {key: text.number(getattr(self, key)) for key in ("error", "added", "allowed")}
-        keys = ("scope", "path", "call", "label", "layer", "value", "source", "failed", "hint")
+        keys = (
+            "scope",
+            "path",
+            "call",
+            "label",
+            "layer",
+            "value",
+            "source",
+            "failed",
+            "hint",
+            "note",
+        )
         return text.reference(self.op) | {key: getattr(self, key) for key in keys} | numbers
 
 
@@ -57,6 +70,7 @@ class CompareReport:
     unpaired_scopes: list[str]  # the trace's scopes that lie in no module of the reference
     notes: list[str]
     is_complete: bool = True  # whether the recording went on to the end of its program
+    idle: list[str] = field(default_factory=list)  # unpaired modules that return their input
 
     def __repr__(self) -> str:
         return f"<CompareReport: {self._tally()}>"
@@ -96,6 +110,8 @@ class CompareReport:
             parts.append(_listed("No partner in the trace", self.unpaired))
         if self.unpaired_scopes:
             parts.append(_listed("No partner in the reference", self.unpaired_scopes))
+        if self.idle:
+            parts.append(_listed("Not compared, since they return their input", self.idle))
         return "\n\n".join(parts)
 
     def document(self) -> dict[str, Any]:
@@ -107,6 +123,7 @@ class CompareReport:
             "layers": [row.document() for row in self.layers],
             "unpaired": self.unpaired,
             "unpaired_scopes": self.unpaired_scopes,
+            "idle": self.idle,
             "notes": self.notes,
         }
 
@@ -129,7 +146,8 @@ class CompareReport:
             ("source", row.source),
             ("value", f"{row.value}, from op {row.op.index}"),
             ("steps", _listed("", list(dict.fromkeys(steps))) if len(steps) > 1 else ""),
-            ("error", amounts),
+            ("error", amounts if math.isfinite(row.added) else ""),
+            ("layout", row.note),
             ("hint", row.hint),
         ]
         return text.block(f"The first module that differs is {row.label}.", details)
@@ -139,7 +157,7 @@ class CompareReport:
             (
                 text.printable(row.label),
                 *(f"{number:.2e}" for number in (row.error, row.added, row.allowed)),
-                "differs" if row.failed else "",
+                " ".join(filter(None, ["differs" * row.failed, row.note and f"({row.note})"])),
             )
             for row in self.layers
         ]

@@ -19,7 +19,7 @@ from lapilli.engine.dtypes import FLOAT32, Array
 from lapilli.engine.layout import Layout
 from lapilli.trace.analysis.axes import UnjudgedError
 from lapilli.trace.analysis.compare.dataflow import Dataflow, View
-from lapilli.trace.analysis.compare.layouts import Arrangement, distance
+from lapilli.trace.analysis.compare.layouts import Arrangement, distance, nearest
 from lapilli.trace.analysis.compare.noise import Inputs, Noise, exact_results, row_sizes, widened
 from lapilli.trace.analysis.flow import Source
 from lapilli.trace.format.records import Operand, SemanticDispatch
@@ -63,6 +63,10 @@ class Simulation:
         if view.operand.has_value:
             return view.operand.view()
         return self.compute(view, Variation(as_recorded=True))[0]
+
+    def nearest(self, ours: Array, theirs: Array) -> tuple[float, Arrangement] | None:
+        """Return the best of the arrangements that this trace allows, with its distance."""
+        return nearest(ours, theirs, self.flow.is_padded)
 
     def compute(self, view: View, variation: Variation) -> tuple[Array, Segment]:
         run = _Run(self, variation)
