@@ -8,6 +8,7 @@ import transformers
 import lapilli as lp
 from lapilli.models import TextGenerator
 from lapilli.torch import activations
+from lapilli.trace.record.stream import Narrowing
 from tests.models import decoders
 from tests.trace import ports
 
@@ -77,6 +78,16 @@ def test_the_last_module_is_missed_in_a_reference_without_the_root(one_engine, k
     port = model(lp.nn, lambda m, x: m.a(x))
     report = compared(one_engine, model(torch.nn, both), port, keep=keep)
     assert [row.scope for row in report.failures] == ["b"]
+
+
+def test_a_narrowed_recording_need_not_reach_the_result(one_engine, monkeypatch):
+    original, port = (model(nn, both) for nn in (torch.nn, lp.nn))
+    port.to(one_engine).load_state_dict(original.state_dict())
+    trace = ports.traced(one_engine, port.a, X)
+    assert not trace.compare(activations(original, X)).ok
+    monkeypatch.setenv("LAPILLI_TRACE_SCOPE", "a")
+    trace.log.notes.append(Narrowing().note)
+    assert trace.compare(activations(original, X)).ok
 
 
 def test_only_a_view_in_a_trace_with_values_is_copied_and_the_caller_keeps_it(one_engine):

@@ -22,6 +22,7 @@ from lapilli.trace.format.patches import Values
 
 PUSH_CODES = {"uint": "I", "int": "i", "float": "f"}
 ARRAY = b"DATA"  # the kind of frame that holds values
+NARROWED = "The recording was narrowed"  # how the note begins that says so
 Word = Annotated[int, Meta(ge=0, le=U32_MAX)]
 Amount = Annotated[float, Meta(ge=0, le=1e30)]
 
@@ -270,6 +271,11 @@ class Log:
     @property
     def complete(self) -> bool:
         return self.ending == Ending.FINISHED and not self.in_flight
+
+    @property
+    def is_narrowed(self) -> bool:
+        """Whether the user chose to record only some of the program's ops."""
+        return any(note.startswith(NARROWED) for note in self.notes)
 
     @property
     def values(self) -> str:

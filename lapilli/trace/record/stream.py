@@ -24,7 +24,7 @@ from lapilli.engine.core import Call
 from lapilli.engine.runtime.memory import StorageView
 from lapilli.engine.runtime.runtime import Runtime
 from lapilli.trace.format.container import MAGIC, Container, Ending, Frame, FullError
-from lapilli.trace.format.records import ARRAY
+from lapilli.trace.format.records import ARRAY, NARROWED
 from lapilli.trace.format.writer import Writer
 from lapilli.trace.record import describe
 from lapilli.trace.record.recorder import ArrayStore, LatestResults, Operands, record_of
@@ -53,7 +53,7 @@ class Narrowing:
                 f"LAPILLI_TRACE_OPS is {given!r}; expected START:STOP, such as 100:200 or 100:"
             )
         limits = [f"ops {given}"] * bool(given) + [f"the scope {self._scope}"] * bool(self._scope)
-        self.note = f"The recording was narrowed to {' and '.join(limits)}." if limits else None
+        self.note = f"{NARROWED} to {' and '.join(limits)}." if limits else None
 
     def takes_next(self, scope: str) -> bool:
         return next(self._numbers) in self._ops and in_scope(scope, self._scope or "*")

@@ -54,6 +54,8 @@ class _Verdict:
 def compare(log: Log, reference: Reference) -> CompareReport:
     if log.ops and log.values != "all":
         raise ArgumentError('compare: the trace has no values; record it with values="all"')
+    if log.is_narrowed:  # It need not reach the root's result.
+        reference = replace(reference, calls=[call for call in reference.calls if call.path])
     with np.errstate(all="ignore"):
         return _Comparison(log, reference).report()
 
@@ -79,7 +81,8 @@ class _Comparison:
     def report(self) -> CompareReport:
         rows = [self._row(each) for each in self._verdicts if each.failed or not each.pair.is_input]
         is_complete = self._log.ending != Ending.STOPPED
-        if rows and is_complete and (missing := self._omissions.never_computed()):
+        is_whole = is_complete and not self._log.is_narrowed
+        if rows and is_whole and (missing := self._omissions.never_computed()):
             rows.append(self._row_of_missing(missing[0], rows[-1]))
         unpaired, idle = _names(self._omissions.others), _names(self._omissions.idle)
         scopes = dict.fromkeys(
