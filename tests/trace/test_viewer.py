@@ -428,7 +428,7 @@ def test_a_comparison_with_a_reference_gets_the_same_plot(view, one_engine, tmp_
             with one_engine.scope(f"layers.{number}"):
                 matrix = matrix * factor
     reference = {f"layers.{number}": x * 2 ** (number + 1) for number in range(3)}
-    page = view(trace, reference=reference | {"<b>head</b>": np.ones(3)})
+    page = view(trace, reference={"<b>head</b>": np.ones(3)} | reference)
     assert (page.url[-8:], list(bars(page))) == ("#compare", list(reference))
     assert page.inner_text(".worst").split()[:2] == ["layers.1", "0.5"]
     assert trace.compare(reference).first_failure.hint in page.inner_text(".headline")
