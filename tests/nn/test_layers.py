@@ -75,7 +75,8 @@ def test_a_layer_gives_pytorchs_results_and_state(one_engine, name, arguments, k
 
 
 @pytest.mark.parametrize(
-    "name", sorted(set(nn.__all__) - {"Module", "Sequential", "Sigmoid", "Tanh"})
+    "name",
+    sorted(set(nn.__all__) - {"Module", "Sequential", "Sigmoid", "Tanh", "chunked_cross_entropy"}),
 )
 def test_a_constructor_has_pytorchs_arguments_and_defaults(name):
     def arguments(library):

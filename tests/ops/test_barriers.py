@@ -28,7 +28,10 @@ OP_CONTROL_BARRIER = (4 << 16) | 224  # the instruction's length and opcode
 # These include teams.glsl, and call none of its reductions.
 WITHOUT_BARRIERS = (
     "index/gather.comp",
+    "index/matching_sums.comp",
     "index/move.comp",
+    "index/run_starts.comp",
+    "index/run_sums.comp",
     "norm/batch_norm.comp",
     "pool/backward.comp",
 )

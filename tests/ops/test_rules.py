@@ -97,7 +97,16 @@ def test_the_other_cases_give_autograds_gradient(card, case):
     check_gradients(card, case)
 
 
-@pytest.mark.parametrize("name", [name for name in REGISTRY if not name.startswith(INTERNAL)])
+def is_built_in(op):
+    """Other tests define custom ops, and the benchmarks have ops of their own."""
+    module = getattr(op.lower, "func", op.lower).__module__
+    return module.startswith("lapilli.ops.") and ".custom." not in module
+
+
+BUILT_IN = [name for name, op in REGISTRY.items() if is_built_in(op)]
+
+
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if not name.startswith(INTERNAL)])
 def test_an_op_from_floats_to_floats_has_a_rule_and_a_case(name):
     cases = CASES_BY_OP[name]
     if name in WITHOUT_CASES:

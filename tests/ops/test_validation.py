@@ -157,7 +157,7 @@ def test_every_contract_has_cases():
     assert own - custom - covered == {"assign", "zeros"}  # tests/engine/test_matrix.py has those
 
 
-TAKE_ARRAYS = {*FUNCTIONS, "concat", "matmul", "rope"}
+TAKE_ARRAYS = {*FUNCTIONS, "concat", "matmul", "rope", "scatter_add"}
 
 
 @pytest.fixture(scope="module")

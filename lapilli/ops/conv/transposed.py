@@ -18,9 +18,10 @@ from lapilli.ops.conv import implicit
 from lapilli.ops.conv.implicit import Convolution
 from lapilli.ops.conv.lowering import Pair, Sides, lower_sums, window_reach
 from lapilli.ops.elementwise import strided
+from lapilli.ops.elementwise.functions import FUNCTIONS
 from lapilli.ops.linear.epilogue import PLAIN, Epilogue
 
-_PLUS_BIAS = "RESULT(FLOATS(a) + FLOATS(b))"
+_PLUS_BIAS = FUNCTIONS["add"].source(None, floats=True)  # an expression that wheels carry
 _WORTHWHILE = 2**22  # multiply-adds, below which the phases do not repay their dispatches
 
 
