@@ -7,7 +7,7 @@ closes with the token that ends generation.
 import codecs
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -170,7 +170,12 @@ class Encoder:
         return False
 
     def _builder(self, chat: Chat) -> PromptBuilder:
-        options = {"tools": chat.tools, "template_kwargs": chat.template_kwargs}
+        variables = chat.template_kwargs
+        reasons = any(without_reasoning(chat.messages[i]) != chat.messages[i] for i in chat.learnt)
+        # A model reasons only when it is asked to, and by default Gemma 4 is not.
+        if reasons and isinstance(variables, Mapping | None):
+            variables = {"enable_thinking": True, **(variables or {})}
+        options = {"tools": chat.tools, "template_kwargs": variables}
         return PromptBuilder(self._tokenizer, _LONGEST_LINE, self._vocab_size, **options)
 
     def _of_text(self, record: Text) -> Example:

@@ -243,3 +243,10 @@ def test_micro_batches_hold_each_target_once_in_few_shapes():
         expected = [(t[i - 1], t[i]) for t, is_learnt in chosen for i in np.flatnonzero(is_learnt)]
         assert sorted(pairs) == sorted(expected)
     assert len(shapes) <= 5
+
+
+def test_an_answer_with_reasoning_follows_a_prompt_that_asks_for_it():
+    data = [{"messages": [QUESTION, ANSWER | {"reasoning_content": "Hm."}]}]
+    (text,) = marked(answers.tokenizer("gemma4"), data)
+    assert "<|think|>" in text
+    assert text.endswith("<|turn>model\n«<|channel>thought\nHm.\n<channel|>Yes.<turn|>»")
