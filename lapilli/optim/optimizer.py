@@ -193,7 +193,8 @@ class Optimizer:
         return parameters, gradients
 
     def _schedule(self, state: _State) -> Matrix:
-        return self._tables[state.table][state.row]
+        table: Matrix = self._tables[state.table]
+        return table[state.row]
 
     def _update(self, parameter: Matrix, gradient: Matrix, state: _State) -> None:
         if state.precise is not None:
