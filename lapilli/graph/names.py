@@ -7,7 +7,6 @@ meets on the way adds its own names. It has no limit on size, and runs none of t
 
 import collections
 import dataclasses
-import dis
 import enum
 import functools
 import itertools
@@ -20,7 +19,7 @@ import sysconfig
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import xxhash
@@ -30,6 +29,7 @@ from lapilli.engine.core import is_own_file
 from lapilli.engine.matrix import Matrix
 from lapilli.engine.quantized import QuantizedMatrix
 from lapilli.graph import trees
+from lapilli.graph.bytecode import loads_of, texts_in
 
 _TABLE_ITEMS = 256  # a longer container of plain values is compared as a whole, by its digest
 _PLAIN = frozenset({int, float, str, bytes, bool, type(None)})
@@ -49,8 +49,6 @@ _CONTAINERS: tuple[type, ...] = (
 _ACCESSORS = ("__getitem__", "__iter__", "__getattr__")
 # These often read every attribute, so that a mere count of steps would cause a new recording.
 _UNSEARCHED_METHODS = ("__repr__", "__str__", "__eq__", "__getstate__")
-_STORES = ("STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL")
-_SHUFFLES = ("SWAP", "EXTENDED_ARG")
 _ABSENT = object()
 _OUTDATED = ("outdated", None)  # a state that no value has
 _ITEMS = ("object", None)  # the state of an `_Items` that is no table
@@ -89,14 +87,6 @@ class Guarded:
     def __attribute_restorer__(self) -> Callable[[], None]:
         """Return a function that binds each attribute again to what it is now."""
         raise NotImplementedError
-
-
-class _Loads(NamedTuple):
-    """The names that a function's code loads."""
-
-    globals: frozenset[str]
-    attributes: frozenset[str]  # and its constant texts, which may be keys or `getattr`'s names
-    used: frozenset[str]  # all names and texts whose values it uses, beyond counting with `+=`
 
 
 class _Items(list[Any]):
@@ -313,11 +303,11 @@ class _Search:
     def _steps_from_class(self, kind: type) -> Iterator[tuple[Reader, Hashable]]:
         """Python calls special methods without naming them, and `super()` reaches every base."""
         if "__match_args__" in self._attributes:
-            self._attributes |= _texts(vars(kind).get("__match_args__"))
+            self._attributes |= texts_in(vars(kind).get("__match_args__"))
         for name, value in list(vars(kind).items()):
             is_function = type(value) is types.FunctionType
             if is_function and name in _ACCESSORS:
-                self._attributes |= _loads(value.__code__).attributes
+                self._attributes |= loads_of(value.__code__).attributes
             is_special = name.startswith("__") and name not in _UNSEARCHED_METHODS
             if name in self._attributes or (is_special and self._is_users_code(value)):
                 yield _attribute, name
@@ -336,7 +326,7 @@ class _Search:
             yield _global, "environ"
         if not self._is_users(function):
             return
-        names = _loads(function.__code__)
+        names = loads_of(function.__code__)
         self._attributes |= names.attributes
         self._used |= names.used
         yield from ((_cell, index) for index in range(len(function.__closure__ or ())))
@@ -433,50 +423,12 @@ def _identity(value: Any) -> Any:
     return id(value), weakref.ref(value) if type(value).__weakrefoffset__ else type(value)
 
 
-@functools.lru_cache(maxsize=1024)
-def _loads(code: types.CodeType) -> _Loads:
-    loaded_globals, attributes, used = set(), set(), set[str]()
-    loads, previous = collections.Counter[str](), ""
-    instructions = [each for each in dis.get_instructions(code) if each.opname not in _SHUFFLES]
-    for instruction, following in itertools.pairwise(instructions):
-        name = instruction.argval
-        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            loaded_globals.add(name)
-            loads[name] += 1
-        elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
-            attributes.add(name)
-            loads[name] += 1
-        elif instruction.opname == "LOAD_DEREF":
-            loads[name] += 1
-        elif instruction.opname == "LOAD_CONST" and isinstance(name, str):
-            loads[name] += following.opname not in ("COPY", "STORE_SUBSCR")  # not `d["n"] += 1`
-        elif instruction.opname == "MATCH_CLASS":
-            attributes.add("__match_args__")
-        elif instruction.opname in _STORES and previous.endswith("="):
-            loads[name] -= 1
-        previous = instruction.argrepr if instruction.opname == "BINARY_OP" else ""
-    for constant in code.co_consts:
-        attributes |= _texts(constant)
-        if isinstance(constant, types.CodeType):
-            inner = _loads(constant)
-            loaded_globals |= inner.globals
-            attributes |= inner.attributes
-            used |= inner.used
-    return _Loads(frozenset(loaded_globals), frozenset(attributes), frozenset(used | set(+loads)))
-
-
 def _name_of(holder: Any, read: Reader, key: Any) -> object:
     if read is _cell:
         return holder.__code__.co_freevars[key]
     if type(holder) is _Items:  # a dict's key comes before its value
         return holder[key - 1] if key % 2 else None
     return key
-
-
-def _texts(constant: Any) -> set[str]:
-    """Return a text, or those in a tuple, which is how `case Point(x=a)` names its attributes."""
-    items = constant if isinstance(constant, tuple) else (constant,)
-    return {item for item in items if isinstance(item, str)}
 
 
 def _package_of(function: Any) -> str:
