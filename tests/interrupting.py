@@ -1,6 +1,7 @@
 """Sending a signal at a chosen step of Lapilli's work, so that no test depends on a clock."""
 
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -52,6 +53,7 @@ def interruptions(work, count):
 
     The error stays alive meanwhile, as it does inside an `except` block.
     """
+    gc.collect()  # Freeing earlier tests' garbage would count as steps that later runs lack.
     steps, _ = run_with_signal(work, 0)
     yield None
     points, stopped = range(1, steps, steps // (MOST_POINTS or count) + 1), 0
