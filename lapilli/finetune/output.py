@@ -10,7 +10,6 @@ Users keep state files, so each later release must resume those of `_STATE_VERSI
 import json
 import os
 import tempfile
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from datetime import date
@@ -95,12 +94,10 @@ class Output:
                 )
             return None
         if not self._weights.exists():
-            warnings.warn(
-                f"{self._weights} is gone, so training starts again, and its first save replaces "
-                f"{self._state}; to resume after step {header['step']}, stop and put it back",
-                stacklevel=3,  # at the call of `finetune`
+            raise lp.ArgumentError(
+                f"{self._weights} is gone, but {self._state} still holds a run of "
+                f"{header['step']} steps; put the adapter back to resume it, or {_START_AGAIN}"
             )
-            return None
         if differences := _differences(header["identity"], identity):
             raise lp.ArgumentError(
                 f"{self.path} was trained with {', '.join(differences)}, so this run cannot resume "

@@ -174,11 +174,14 @@ def test_a_changed_chat_template_is_not_resumed(stored, tmp_path):
         stored(steps=2)
 
 
-def test_deleting_the_adapter_starts_again_and_says_so(stored, tmp_path):
+def test_a_state_whose_adapter_is_gone_is_replaced_only_on_request(stored, tmp_path):
     (tmp_path / "adapter.gguf").unlink()
     assert Output(tmp_path / "adapter.gguf", overwrite=False).day != date(2020, 1, 2)
-    with pytest.warns(UserWarning, match="is gone, so training starts again"):
-        assert [report.step for report in stored(epochs=0.5)] == [0, 1]
+    before = contents(tmp_path)
+    with pytest.raises(lp.ArgumentError, match=r"is gone, but .* still holds a run"):
+        stored(epochs=0.5)
+    assert contents(tmp_path) == before
+    assert [report.step for report in stored(epochs=0.5, overwrite=True)] == [0, 1]
 
 
 def test_a_save_that_fails_leaves_the_last_one(stored, tmp_path):
