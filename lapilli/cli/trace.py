@@ -164,20 +164,14 @@ def _diff(trace: Trace, arguments: argparse.Namespace) -> int:
 
 def _drift(trace: Trace, arguments: argparse.Namespace) -> int:
     report = trace.drift(Trace.load(arguments.other))
-    if arguments.json:
-        print_json(report.document())
-    else:
-        print(report)
+    _print(report, arguments)
     return FINE
 
 
 def _compare(trace: Trace, arguments: argparse.Namespace) -> int:
     with ExitStack() as opened:
         report = trace.compare(arguments.reference, _replay_engine(trace, arguments, opened))
-    if arguments.json:
-        print_json(report.document())
-    else:
-        print(report)
+    _print(report, arguments)
     if report.failures:
         return FAULT
     if not report.ok:
@@ -265,11 +259,15 @@ def _first_fault(trace: Trace, engine: Engine | None) -> int:
     return op.index
 
 
-def _report(report: BlameReport | CheckReport | DiffReport, arguments: argparse.Namespace) -> int:
+def _print(report: Any, arguments: argparse.Namespace) -> None:
     if arguments.json:
         print_json(report.document())
     else:
         print(report)
+
+
+def _report(report: BlameReport | CheckReport | DiffReport, arguments: argparse.Namespace) -> int:
+    _print(report, arguments)
     if report.failures:
         return FAULT
     if not report.ok:

@@ -224,10 +224,10 @@ def _evaluator(
             raise ArgumentError(
                 f"{name}: argnums is {argnums}, but the call has {count} positional arguments"
             )
-        run = _Run(name, function, (arguments, keywords), [p % count for p in positions])
+        watched = [position % count for position in positions]
+        run = _Run(name, function, (arguments, keywords), watched)
         loss = _split_aux(name, run.returned)[0] if has_aux else run.returned
         _check_loss(name, loss)
-        watched = {position % count for position in positions}
         others = [argument for place, argument in enumerate(arguments) if place not in watched]
         run.check_arguments_are_used((others, keywords))
         grads = run.gradients([(run.tape.value(loss), ops.ones_like(loss))], is_last=True)

@@ -162,8 +162,9 @@ class Optimizer:
         """Return the parameters and their gradients by name, before anything is changed."""
         op = f"{type(self).__name__}.step"
         parameters, gradients = by_name(self.__held__, op), gradients_by_name(grads, op)
-        tied = by_name(self.__held__, op, keeps_ties=True).keys() - parameters.keys()
-        gradients = {name: gradient for name, gradient in gradients.items() if name not in tied}
+        if gradients.keys() - parameters.keys():  # these may be further paths of a tied weight
+            tied = by_name(self.__held__, op, keeps_ties=True).keys() - parameters.keys()
+            gradients = {name: gradient for name, gradient in gradients.items() if name not in tied}
         if new := [name for name in gradients if name in parameters and name not in self._states]:
             raise ArgumentError(
                 f"{op}: {listed(new)} became trainable after the optimiser was made; make a new "
