@@ -1,7 +1,6 @@
 """Sending a signal at a chosen step of Lapilli's work, so that no test depends on a clock."""
 
 import contextlib
-import gc
 import os
 import signal
 import sys
@@ -51,14 +50,18 @@ def run_with_signal(work, point):
 def interruptions(work, count):
     """Cut `work` short at about `count` evenly spread steps, and yield after each.
 
-    The error stays alive meanwhile, as it does inside an `except` block.
+    The error stays alive meanwhile, as it does inside an `except` block. A run's length depends on
+    the engine's past, since it may reclaim earlier tests' buffers or fill a cache. So the steps
+    are spread over the shortest of three runs, and a run that ends before its signal is not judged.
     """
-    gc.collect()  # Freeing earlier tests' garbage would count as steps that later runs lack.
-    steps, _ = run_with_signal(work, 0)
-    yield None
-    points, stopped = range(1, steps, steps // (MOST_POINTS or count) + 1), 0
-    for point in points:
-        _, error = run_with_signal(work, point)
+    lengths = []
+    for _ in range(3):
+        lengths.append(run_with_signal(work, 0)[0])
+        yield None
+    steps, signalled, stopped = min(lengths), 0, 0
+    for point in range(1, steps, steps // (MOST_POINTS or count) + 1):
+        taken, error = run_with_signal(work, point)
+        signalled += taken >= point
         stopped += error is not None
         yield error
-    assert stopped > len(points) // 2
+    assert stopped > signalled // 2, f"{signalled} signals stopped only {stopped} runs"

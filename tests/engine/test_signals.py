@@ -80,8 +80,7 @@ def test_a_captured_call_happens_wholly_or_not_at_all(engine, stage):
             captured[0] = lp.capture(step)
         captured[0](index).numpy()
 
-    for _ in range(4):  # The first replays prepare copies for each buffer that the pool gives them.
-        work()
+    work()
     for _ in interruptions(work, 60):
         assert is_unlocked(engine)
         count = float(calls)
