@@ -163,7 +163,7 @@ def test_an_activations_gradient_is_one_dispatch_and_right_far_from_zero(card, n
     def backward(x, grad):
         return lp.vjp(ACTIVATIONS[name], x)[1](grad)[0]
 
-    x = card.matrix([-1e35, -1e19, -200, -100, 100, 200, 1e19, 1e35], dtype)
+    x = card.matrix([-3e38, -1e19, -200, -100, 100, 200, 1e19, 3e38], dtype)
     grad = ops.full_like(x, 3)
     with card.record(values="none") as trace:
         assert backward(x, grad).tolist() == [0, 0, 0, 0, 3, 3, 3, 3]

@@ -34,9 +34,11 @@ def _gelu_tanh(grad: Matrix, x: Matrix) -> Matrix:
     cubic = 0.044715 * linear
     gate = ops.sigmoid(x * (linear + cubic * (x * x)))
     rest = (1 - gate) * x
-    # The gate is 0 or 1 before its argument's slope reaches the limit, which keeps out 0 * inf.
-    slope = ops.minimum(linear + 3 * cubic * (x * x), 64)
-    return grad * (gate * (1 + rest * slope))
+    # The gate is 0 or 1 before its argument's slope reaches the limit. As a share of that limit,
+    # the slope cannot make `rest` overflow, which would give 0 * inf.
+    limit = 64
+    slope = ops.minimum(linear / limit + 3 * cubic / limit * (x * x), 1)
+    return grad * (gate * (1 / limit + rest * slope) * limit)
 
 
 # Each takes the result's gradient and the function's argument.
