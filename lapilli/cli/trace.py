@@ -176,6 +176,8 @@ def _compare(trace: Trace, arguments: argparse.Namespace) -> int:
         return FAULT
     if not report.ok:
         why = "the recording stopped early" if report.rows else "no module has a partner"
+        if report.is_ambiguous:
+            why = "the trace does not show where the model's call ends"
         say(f"lapilli: error: {why}")
     return FINE if report.ok else BAD_INPUT
 

@@ -22,7 +22,6 @@ from lapilli.engine.runtime.runtime import Runtime
 Storages = Sequence[Storage | None]
 Views = tuple[StorageView | None, ...]
 Result = TypeVar("Result")
-RETURNED_SCOPE = "(returned)"  # of the copies that show a trace which views a model returned
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MODELS = _PACKAGE + "models" + os.sep  # written on the public API, so they count as callers
 

@@ -22,6 +22,7 @@ from lapilli.generate.sampling import SamplerRow, greedy_settings
 from lapilli.generate.specs import CacheLayout
 from lapilli.generate.speculation import MOST_ROWS
 from lapilli.generate.step import PENDING, CachedStep, StepShape, Work, pack_step
+from lapilli.graph.returned import call_model
 from lapilli.ops.sampling import sample
 
 FEWEST_MIXED_DECODES = 4  # beside a chunk, padding costs little and saves programs
@@ -159,14 +160,18 @@ class _Program:
             return _Outputs(activations, None, layers, not_finite)
         hidden, (edits, samples) = activations[0], self._sampler
         if shape.decodes:
-            logits = self._decoder.logits(hidden[: shape.decodes])
+            logits = self._logits(hidden[: shape.decodes])
             tokens = step.tokens[: shape.decodes]
             with self.engine.scope("sampling"):
                 samples[: shape.decodes] = sample.sample_tokens(
                     logits, step.settings, edits, tokens
                 )
-        scores = self._decoder.logits(hidden[shape.decodes :]) if shape.scores else None
+        scores = self._logits(hidden[shape.decodes :]) if shape.scores else None
         return _Outputs((), scores, layers, not_finite)
+
+    def _logits(self, hidden: Matrix) -> Matrix:
+        """A trace learns that these are the model's result, and that sampling is no part of it."""
+        return call_model(lambda: self._decoder.logits(hidden))
 
 
 class Runner:

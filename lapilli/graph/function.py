@@ -16,11 +16,10 @@ from lapilli.engine.call import diversion
 from lapilli.engine.matrix import Matrix
 from lapilli.engine.runtime.monitor import Cause, OnCall, Recording
 from lapilli.graph import causes, trees
-from lapilli.graph.guards import Guard, Guarded
+from lapilli.graph.guards import Guard
 from lapilli.graph.names import History
 from lapilli.graph.program import Program
 from lapilli.graph.recorder import Recorder, ResultIndex
-from lapilli.graph.returned import call_model
 from lapilli.graph.transforms import optimized
 from lapilli.graph.trees import Arguments
 
@@ -180,8 +179,6 @@ class Captured:
         self._by_object: dict[int, tuple[weakref.ref[Any], _Programs]] = {}
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        if isinstance(self._function, Guarded):  # a module, whose own call a replay passes by
-            return call_model(lambda: self._programs.call(self._function, (arguments, keywords)))
         return self._programs.call(self._function, (arguments, keywords))
 
     def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., Any]:

@@ -96,12 +96,21 @@ class Node:
         return layouts(self.inputs), self.attributes, None if is_dense else layouts(self.outputs)
 
 
+class Return(NamedTuple):
+    """What a model returned inside the function. It is only for traces, and keeps nothing alive."""
+
+    scope: str
+    children: tuple[str, ...] | None
+    results: Values  # None for one that can no longer be found
+
+
 @dataclass(frozen=True)
 class Graph:
     engine: Engine
     arguments: tuple[Value, ...]
     nodes: tuple[Node, ...]
     results: tuple[Value, ...]
+    returns: tuple[Return, ...] = ()
 
     def overwritten(self) -> set[Block]:
         return {block for node in self.nodes if node.overwrites for block in blocks(node.outputs)}

@@ -16,7 +16,8 @@ from lapilli.engine.layout import Layout
 from lapilli.engine.matrix import Matrix
 from lapilli.engine.runtime.memory import Storage
 from lapilli.graph import trees
-from lapilli.graph.graph import Block, Graph, Node, Value, blocks, layouts
+from lapilli.graph.graph import Block, Graph, Node, Return, Value, blocks, layouts
+from lapilli.graph.returned import Children, call_noting
 from lapilli.ops.elementwise.copies import COPY
 
 
@@ -98,14 +99,17 @@ class Recorder:
         self._arguments: list[Value] = []
         self._nodes: list[Node] = []
         self._results: dict[Value, int] = {}
+        self._returns: list[Return] = []
         self._first_writes: dict[Block, Node] = {}  # of all that the function writes in place
 
     def run(self, function: Callable[..., Any], arguments: trees.Arguments) -> Any:
         """Call the function. Return what it returns, with a `ResultIndex` for each matrix."""
         positional, keywords = trees.mapped(arguments, self._argument)
-        return call_diverted(
-            self._note, lambda: trees.mapped(function(*positional, **keywords), self._result)
-        )
+
+        def call() -> Any:
+            return trees.mapped(function(*positional, **keywords), self._result)
+
+        return call_diverted(self._note, lambda: call_noting(self._note_return, call))
 
     def settle(self, named: Collection[int], weights: Collection[int], *, is_repeat: bool) -> bool:
         """Decide, for each matrix that the function both makes and writes, whether it is state.
@@ -146,9 +150,15 @@ class Recorder:
         if self._engine is None:
             return None
         outer = self._engine.core.scope
+
+        def relative(scope: str) -> str:
+            return scope.removeprefix(outer).removeprefix("/" if outer else "")
+
         for node in self._nodes:
-            node.scope = node.scope.removeprefix(outer).removeprefix("/" if outer else "")
-        return Graph(self._engine, tuple(self._arguments), tuple(self._nodes), tuple(self._results))
+            node.scope = relative(node.scope)
+        returns = tuple([each._replace(scope=relative(each.scope)) for each in self._returns])
+        arguments, nodes = tuple(self._arguments), tuple(self._nodes)
+        return Graph(self._engine, arguments, nodes, tuple(self._results), returns)
 
     def _argument(self, leaf: Any) -> Any:
         if not isinstance(leaf, Matrix):
@@ -187,10 +197,18 @@ class Recorder:
             self._tracers.blocks[matrices[0].storage.id] = node.result.block
         else:
             node.outputs, node.overwrites = targets, True
+            # A replay could show a model's result only as this write leaves it.
+            written = set(blocks(targets))
+            self._returns = [r for r in self._returns if written.isdisjoint(blocks(r.results))]
         for block in blocks(node.outputs[:1] if node.op.updates else node.outputs):
             if block not in blocks(self._arguments):
                 self._first_writes.setdefault(block, node)
         return matrices
+
+    def _note_return(self, matrices: Sequence[Matrix], children: Children) -> None:
+        known = self._tracers.blocks
+        values = [Value(b, m.layout) if (b := known.get(m.storage.id)) else None for m in matrices]
+        self._returns.append(Return(matrices[0].engine.core.scope, children, tuple(values)))
 
     def _result(self, leaf: Any) -> Any:
         if isinstance(leaf, Matrix):

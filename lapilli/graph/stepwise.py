@@ -9,7 +9,8 @@ from lapilli.engine.layout import Layout
 from lapilli.engine.lowering.recipe import Recipe
 from lapilli.engine.matrix import Matrix
 from lapilli.engine.runtime.memory import Storage, StorageView
-from lapilli.graph.graph import Block, Graph, Node, Value, Values, blocks, layouts
+from lapilli.graph.graph import Block, Graph, Node, Return, Value, Values, blocks, layouts
+from lapilli.graph.returned import tell_traces
 
 
 class Stepwise:
@@ -20,7 +21,9 @@ class Stepwise:
         self._recipes = recipes
         self._overwritten, self._used = graph.overwritten(), graph.used()
         last_uses = {b: node for node in graph.nodes for b in blocks(node.inputs + node.outputs)}
-        for block in blocks(graph.results + graph.arguments):
+        self._returns_after = _returns_by_node(graph)
+        returned = [v for each in graph.returns for v in each.results]
+        for block in blocks([*graph.results, *graph.arguments, *returned]):
             last_uses.pop(block, None)
         self._last_used_by: dict[Node, list[Block]] = {node: [] for node in graph.nodes}
         for block, node in last_uses.items():
@@ -40,6 +43,7 @@ class Stepwise:
         ]
         storages = {value.block: self._laid_out(matrix, value) for value, matrix in used_arguments}
         seeds: dict[SharedSeed, int] = {}
+        fused_away: dict[Block, Storage] = {}  # the tracers that the trace has for parts' results
 
         def view(value: Value) -> Matrix:
             return Matrix(engine, value.block.storage or storages[value.block], value.layout)
@@ -57,6 +61,15 @@ class Stepwise:
             for value, matrix in zip(node.outputs, made, strict=True):
                 if value is not None and matrix is not None:
                     storages[value.block] = matrix.storage
+            for part, part_call in zip(node.parts, origin.parts, strict=True):
+                if tracer := part_call.outputs[0]:
+                    fused_away[part.result.block] = tracer.storage
+            for scope, children, values in self._returns_after.get(node, ()):
+                results = [
+                    StorageView(block.storage or storages.get(block) or fused_away[block], layout)
+                    for block, layout in filter(None, values)
+                ]
+                tell_traces(engine.core, _joined(engine.core.scope, scope), children, results)
             for block in self._last_used_by[node]:
                 storages.pop(block, None)
 
@@ -102,7 +115,30 @@ class Stepwise:
             )
             for p in node.parts
         )
-        return Origin("/".join(filter(None, (outer, node.scope))), node.source, parts)
+        return Origin(_joined(outer, node.scope), node.source, parts)
+
+
+def _returns_by_node(graph: Graph) -> dict[Node, list[Return]]:
+    """Place each model's return after the last node that computes one of its results.
+
+    A result that the rules have done away with is left out, and with the first one all are.
+    """
+    writers = {
+        block: place
+        for place, node in enumerate(graph.nodes if graph.returns else ())
+        for block in blocks([*node.outputs, *(part.result for part in node.parts)])
+    }
+    returns: dict[Node, list[Return]] = {}
+    for each in graph.returns:
+        results = tuple([v if v and v.block in writers else None for v in each.results])
+        if results[0]:
+            last = graph.nodes[max(writers[block] for block in blocks(results))]
+            returns.setdefault(last, []).append(each._replace(results=results))
+    return returns
+
+
+def _joined(outer: str, scope: str) -> str:
+    return "/".join(filter(None, (outer, scope)))
 
 
 def _unlowered(part: Node) -> Recipe:

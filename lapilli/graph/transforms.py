@@ -55,6 +55,13 @@ def _with_channels_last(graph: Graph) -> Graph:
     def relaid(values: Values) -> Values:
         return tuple([v and Value(v.block, moved.get(v.block, v.layout)) for v in values])
 
+    def followed(value: Value | None) -> Value | None:
+        """A model's result moves with its image, unless it is another view of that."""
+        if value is None or value.block not in moved:
+            return value
+        is_image = value.is_whole and value.layout.shape == moved[value.block].shape
+        return Value(value.block, moved[value.block]) if is_image else None
+
     for node in graph.nodes:
         if node.name in _WRITING_ANY_LAYOUT:
             image, users = node.result, [node, *index.readers(node.result)]
@@ -64,4 +71,5 @@ def _with_channels_last(graph: Graph) -> Graph:
                 pixels = Layout.dense(image.layout.move_last(1).shape, image.layout.dtype)
                 moved[image.block] = pixels.permute((0, 3, 1, 2))
     nodes = [replace(n, inputs=relaid(n.inputs), outputs=relaid(n.outputs)) for n in graph.nodes]
-    return replace(graph, nodes=tuple(nodes))
+    returns = [each._replace(results=tuple(map(followed, each.results))) for each in graph.returns]
+    return replace(graph, nodes=tuple(nodes), returns=tuple(returns))

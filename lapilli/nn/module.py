@@ -68,13 +68,11 @@ class Module(Guarded):
         path, engine = state.path, _engine_among([*arguments, *keywords.values()])
         if not path:
             _set_paths(_walk(self, ""))  # a child may have been put into another tree too
-            if state.children:
-                return call_model(lambda: self.forward(*arguments, **keywords))
         if not path or engine is None:
-            return self.forward(*arguments, **keywords)
+            return call_model(lambda: self.forward(*arguments, **keywords), state.children)
         core = engine.core
         with core.scoped(path, within=_scope_around(path, core.scope)):
-            return self.forward(*arguments, **keywords)
+            return call_model(lambda: self.forward(*arguments, **keywords), state.children)
 
     # The tree
 

@@ -15,6 +15,7 @@ from lapilli.engine.matrix import Matrix
 from lapilli.frontend import values
 from lapilli.frontend.interpreter import Interpreter, Program, Run
 from lapilli.frontend.values import Data
+from lapilli.graph.returned import note_return
 from lapilli.onnx import sentinels
 from lapilli.onnx.elements import bits_of
 from lapilli.onnx.graph import Graph, Node, Tensor
@@ -50,6 +51,7 @@ class Model:
             data = run.on_device.get(tensor, tensor.constant)
             results.append(data.copy() if isinstance(data, Matrix) and tensor in taken else data)
             taken.add(tensor)
+        note_return(results)
         return results
 
     def as_array(self, name: str, data: Data) -> Array:

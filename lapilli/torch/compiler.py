@@ -56,6 +56,8 @@ def backend(
     """Compile Dynamo's graph. `options` may have `engine`, `dtype`, `fallback` and `frozen`."""
     chosen = _read_options(options or {}, mode)
     double_inputs = origins.double_inputs(module)
+    end: Any = getattr(module, "compile_subgraph_reason", None)
+    ends_at_break = end is not None and end.graph_break
 
     def compiled(module: GraphModule, _: Any, *, backward: bool = False) -> CompiledGraph:
         lasting = () if backward else _lasting_inputs()
@@ -66,7 +68,7 @@ def backend(
             double_inputs=double_inputs,
             fallback=chosen.fallback,
         )
-        return CompiledGraph(graph, lasting, chosen)
+        return CompiledGraph(graph, lasting, chosen, may_end_model=not (backward or ends_at_break))
 
     through_aot = aot_autograd(
         fw_compiler=compiled,
@@ -76,14 +78,11 @@ def backend(
     )
     with whole.kept():
         run: Callable[..., Any] = through_aot(module, example_inputs)
-    return _counting_breaks(module, run) if process.current() else run
+    return _counting_breaks(end, run) if ends_at_break and process.current() else run
 
 
-def _counting_breaks(module: GraphModule, run: Callable[..., Any]) -> Callable[..., Any]:
-    """If the graph ends at a graph break, tell the profile of each time that it does."""
-    end = getattr(module, "compile_subgraph_reason", None)
-    if end is None or not end.graph_break:
-        return run
+def _counting_breaks(end: Any, run: Callable[..., Any]) -> Callable[..., Any]:
+    """Tell the profile of each time that a graph ends at the graph break that `end` describes."""
     stack = [f"{frame.filename}:{frame.lineno}" for frame in end.user_stack]
 
     def counted(*arguments: Any) -> Any:

@@ -13,12 +13,15 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from lapilli.engine.core import is_own_file
+
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _FRAME = re.compile(r'File "(.+)", line (\d+), in ')
 _ROOT = re.compile(r"^([LG]\['[^']*'\]|self)")
 _KEY = re.compile(r"(?:\._modules)?\['?([^]']*)'?\]")
 _VARIABLE = re.compile(r"[LG]\['([^']*)'\]")
 _MEMBER = re.compile(r"\._(?:modules|parameters|buffers)\['([^']*)'\]")
+_RESUMED = "torch_dynamo_resume_in"  # how Dynamo names the rest of a function after a break
 _CALL = torch.nn.Module._call_impl.__code__
 _names: weakref.WeakKeyDictionary[Any, dict[int, str]] = weakref.WeakKeyDictionary()
 
@@ -61,6 +64,20 @@ def running_module() -> str:
         frame = frame.f_back
     names = (_name_in(outer, inner) for outer, inner in itertools.pairwise(reversed(modules)))
     return ".".join(name for name in names if name not in ("", "_orig_mod"))
+
+
+def is_in_outermost_forward() -> bool:
+    """Return whether the running graph's caller is the `forward` of the outermost module.
+
+    After a break, a child or a helper function may have a graph of its own, which ends sooner.
+    """
+    frame: types.FrameType | None = sys._getframe(1)
+    functions = 0
+    while frame and frame.f_code is not _CALL:
+        file, name = frame.f_code.co_filename, frame.f_code.co_name
+        functions += not (file.startswith(_TORCH) or is_own_file(file) or name.startswith(_RESUMED))
+        frame = frame.f_back
+    return frame is not None and functions <= 1 and not running_module()
 
 
 def _name_in(outer: Any, inner: Any) -> str:

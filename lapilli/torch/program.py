@@ -15,12 +15,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 import lapilli as lp
 from lapilli import Matrix, ops
 from lapilli.engine.dtypes import FLOAT32, FLOATS, DType
+from lapilli.engine.layout import Layout
 from lapilli.frontend.graph import Segment
 from lapilli.frontend.interpreter import Interpreter, Program, Results, Run, with_types
 from lapilli.frontend.values import OVERFLOW, cast
+from lapilli.graph.returned import note_return
 from lapilli.profiling import process
 from lapilli.torch import doubles, origins, tensors
-from lapilli.torch.graph import WHERE, Graph, Node, Value
+from lapilli.torch.graph import WHERE, Graph, Node, Value, base_of
 from lapilli.torch.weights import Programs, Weights, is_resident
 
 # What the forward graph saves for the backward one stays on the device, and autograd gets a tensor
@@ -40,10 +42,13 @@ class CompiledGraph:
     """AOT Autograd calls this in the place of a graph.
 
     `lasting` says which of the inputs are parameters and buffers, which outlive a call.
+    `may_end_model` is false for a backward graph, and for one that ends at a graph break.
     """
 
-    def __init__(self, graph: Graph, lasting: Collection[int], options: Options) -> None:
-        self._graph, self._options = graph, options
+    def __init__(
+        self, graph: Graph, lasting: Collection[int], options: Options, *, may_end_model: bool
+    ) -> None:
+        self._graph, self._options, self._may_end_model = graph, options, may_end_model
         used = {value for node in graph.nodes if not node.external for value in node.inputs}
         self._uploaded = [value for value in graph.inputs if value in used]
         self._lasting = {graph.inputs[index] for index in lasting}
@@ -59,6 +64,8 @@ class CompiledGraph:
         run = _Run(graph, engine, dict(zip(graph.inputs, arguments, strict=True)))
         arguments.clear()
         run.execute(*self._start(run, engine))
+        if engine.core.observers and self._may_end_model and origins.is_in_outermost_forward():
+            note_return(map_arg(graph.outputs[: graph.saved_from], run.output_on_device))
         # A hook, such as `save_on_cpu`, wants to look at what is saved.
         has_hook = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
         count = len(graph.outputs) if has_hook else graph.saved_from
@@ -173,6 +180,19 @@ class _Run(Run):
         if node not in self._graph.views:
             return self.host_data(self._graph.values[node])
         return node.target(*map_arg(node.args, self.output), **map_arg(node.kwargs, self.output))
+
+    def output_on_device(self, node: fx.Node) -> Any:
+        """Return the matrix that has an output's elements, or None if there is none."""
+        if node not in self._graph.views:
+            return self.on_device.get(self._graph.values[node])
+        matrix = self.on_device.get(self._graph.values[base_of(node)])
+        view, base = self.output(node), self.output(base_of(node))
+        if not (isinstance(matrix, Matrix) and matrix.layout.is_contiguous):
+            return None
+        if not base.is_contiguous() or view.dtype != base.dtype:
+            return None
+        offset = matrix.layout.offset + view.storage_offset() - base.storage_offset()
+        return matrix.with_layout(Layout(tuple(view.shape), view.stride(), offset, matrix.dtype))
 
     def saved(self, node: fx.Node) -> Any:
         """Return what autograd saves for a node: its tensor, or one that stands for its matrix."""

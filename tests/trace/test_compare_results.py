@@ -1,16 +1,20 @@
 """`Trace.compare` on what a port returns, leaves out, or runs in the wrong mode."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
 import transformers
 
 import lapilli as lp
+from lapilli import ops
+from lapilli.cli.main import main
 from lapilli.models import TextGenerator
 from lapilli.torch import activations
 from lapilli.trace.record.stream import Narrowing
 from tests.models import decoders
-from tests.trace import ports
+from tests.trace import frames, ports
 
 X = torch.randn(2, 8, 8, generator=torch.Generator().manual_seed(0))
 
@@ -33,7 +37,8 @@ def both(m, x):
     return m.b(m.a(x))
 
 
-VIEWS = {
+RIGHT = {
+    "a child's result": both,
     "a token": lambda m, x: (both(m, x) + x)[:, 0],
     "columns": lambda m, x: (both(m, x) * 2)[..., :4],
     "a square transpose": lambda m, x: both(m, x).swapaxes(1, 2),
@@ -50,18 +55,52 @@ WRONG = {
         lambda m, x: both(m, x).reshape(8, 2, 8),
     ),
     "the last item": (both, lambda m, x: both(m, x[1:])),
+    "an extra mean": (both, lambda m, x: both(m, x).mean(1)),
+    "an extra factor": (both, lambda m, x: both(m, x) * 2),
+    "a dropped result": (both, lambda m, x: (y := m.a(x), m.b(y))[0]),
+    "a wrong first result": (
+        lambda m, x: (y := both(m, x) * 2, y * 3),
+        lambda m, x: (y := both(m, x) * -1, y * -6),
+    ),
+    "the input": (both, lambda m, x: (x, both(m, x))[0]),
     "no pooling": (lambda m, x: m.b(m.a(x[:1])[:, -1]), lambda m, x: both(m, x[:1])),
 }
-WRAPS = pytest.mark.parametrize("wrap", [lambda port: port, lp.capture], ids=["eager", "captured"])
+
+
+def then(*steps):
+    """A program that calls the port, and goes on from its first result."""
+
+    def wrap(port):
+        def program(x):
+            y = port(x)
+            y = y[0] if isinstance(y, tuple) else y
+            for step in steps:
+                y = step(y)
+            return y
+
+        return program
+
+    return wrap
+
+
+PROGRAMS = {
+    "eager": lambda port: port,
+    "captured": lp.capture,
+    "then a softmax": then(ops.softmax),
+    "captured, then a loss": lambda port: then(ops.abs, ops.mean)(lp.capture(port)),
+    "fused with the next ops": lambda port: lp.capture(then(ops.relu, ops.exp)(port)),
+}
+WRAPS = pytest.mark.parametrize("wrap", PROGRAMS.values(), ids=PROGRAMS)
 
 
 @WRAPS
-@pytest.mark.parametrize("name", VIEWS)
-def test_a_right_port_may_return_a_view(one_engine, name, wrap):
-    original, port = (model(nn, VIEWS[name]) for nn in (torch.nn, lp.nn))
+@pytest.mark.parametrize("name", RIGHT)
+def test_a_right_port_agrees_whatever_the_program_does_next(one_engine, name, wrap):
+    original, port = (model(nn, RIGHT[name]) for nn in (torch.nn, lp.nn))
     report = compared(one_engine, original, port, wrap=wrap)
     assert report.ok, str(report)
     assert not report.unpaired
+    assert not report.notes
     assert not report.unpaired_scopes
 
 
@@ -90,35 +129,148 @@ def test_a_narrowed_recording_need_not_reach_the_result(one_engine, monkeypatch)
     assert trace.compare(activations(original, X)).ok
 
 
-def test_only_a_view_in_a_trace_with_values_is_copied_and_the_caller_keeps_it(one_engine):
-    kept, x = [], one_engine.matrix(X)
-
-    def forward(m, x, index):
-        kept.append(m.a(x))
-        return kept[-1][index]
-
-    port = model(lp.nn, forward).to(one_engine)
-    for values, index, scopes in [
-        ("all", 1, ["a", "(returned)"]),
-        ("all", ..., ["a"]),
-        ("none", 1, ["a"]),
-    ]:
-        with one_engine.record(values=values) as trace:
-            result = port(x, index)
-        assert [op.scope for op in trace.ops] == scopes
-        assert result.storage is kept[-1].storage
+def test_a_return_adds_no_op_and_the_caller_keeps_the_view(one_engine):
+    kept = []
+    port = model(lp.nn, lambda m, x: kept.append(m.a(x)) or kept[0][1]).to(one_engine)
+    with one_engine.record() as trace, one_engine.scope("step"):
+        result = port(one_engine.matrix(X))
+    assert [op.scope for op in trace.ops] == ["step/a"]
+    assert result.storage is kept[0].storage
+    ((after, scope, (operand,)),) = [(r.after, r.scope, r.results) for r in trace.log.returns]
+    assert (after, scope, operand.layout) == (1, "step", result.layout)
 
 
-def test_the_program_may_go_on_from_a_returned_view(one_engine):
-    original, port = (model(nn, VIEWS["a token"]) for nn in (torch.nn, lp.nn))
-    assert compared(one_engine, original, port, wrap=lambda port: lambda x: port(x) * 2).ok
+@pytest.mark.parametrize("program", ["then a softmax", "fused with the next ops"])
+@pytest.mark.parametrize("forward", [both, WRONG["an extra mean"][1]])
+@pytest.mark.parametrize("values", ["all", "inputs"])
+def test_a_file_and_a_replay_keep_the_return(one_engine, tmp_path, program, forward, values):
+    original, port = model(torch.nn, both), model(lp.nn, forward).to(one_engine)
+    port.load_state_dict(original.state_dict())
+    ports.traced(one_engine, PROGRAMS[program](port), X).save(tmp_path / "run", values=values)
+    report = lp.Trace.load(tmp_path / "run").compare(activations(original, X), one_engine)
+    assert not report.is_ambiguous
+    assert [row.scope for row in report.failures] == ([] if forward is both else [""])
 
 
-def test_an_op_that_is_taken_for_a_loss_is_pointed_out(one_engine):
+def test_a_streamed_trace_keeps_the_return(tmp_path, monkeypatch):
+    monkeypatch.setenv("LAPILLI_TRACE", str(tmp_path / "run"))
     original, port = (model(nn, both) for nn in (torch.nn, lp.nn))
-    report = compared(one_engine, original, port, wrap=lambda port: lambda x: port(x).mean())
-    assert report.ok
-    assert "taken to lie outside the model" in report.notes[0]
+    with lp.Engine() as engine:
+        port.to(engine).load_state_dict(original.state_dict())
+        ops.softmax(port(engine.matrix(X)))
+    assert lp.Trace.load(tmp_path / "run").compare(activations(original, X)).ok
+
+
+@pytest.mark.parametrize("path", [("layouts",), ("layouts", 0, "shape")])
+def test_a_damaged_return_is_refused(one_engine, path):
+    trace = ports.traced(one_engine, model(lp.nn, both).to(one_engine), X)
+    with pytest.raises(lp.FormatError, match="RTRN"):
+        lp.Trace.load(frames.edited(trace, b"RTRN", path, []))
+
+
+@pytest.mark.parametrize(
+    "forward", [lambda m, x: ops.softmax(both(m, x)), WRONG["an extra mean"][1]]
+)
+def test_ops_after_a_plain_functions_result_leave_no_verdict(one_engine, tmp_path, forward, capsys):
+    original, port = (model(nn, both) for nn in (torch.nn, lp.nn))
+    assert compared(one_engine, original, port, wrap=lambda port: port.forward).ok
+    trace = ports.traced(one_engine, lambda x: forward(port, x), X)
+    report = trace.compare(activations(original, X))
+    assert (report.ok, report.is_ambiguous, report.failures) == (False, True, [])
+    assert f"The {trace.ops[-1].contract.name} at" in str(report)
+    trace.save(tmp_path / "run")
+    lp.save(tmp_path / "reference.safetensors", activations(original, X))
+    files = str(tmp_path / "run"), str(tmp_path / "reference.safetensors")
+    assert main(["trace", "compare", *files]) == 2
+    assert "where the model's call ends" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("keep", [lambda key: True, lambda key: key == ""])
+@pytest.mark.parametrize("layer", [lp.nn.ReLU, lambda: lp.nn.Sequential(lp.nn.ReLU())])
+def test_a_layer_that_a_plain_function_calls_is_not_the_root(one_engine, layer, keep):
+    original, port = model(torch.nn, lambda m, x: both(m, x).relu() * 2), model(lp.nn, both)
+
+    def wrap(port):
+        return lambda x: layer()(port.forward(x)) * 2
+
+    assert compared(one_engine, original, port, wrap=wrap, keep=keep).ok
+
+
+def test_a_module_without_children_is_a_root_too(one_engine):
+    original, port = torch.nn.ReLU(), type("Port", (lp.nn.Module,), {})()
+    port.forward = ops.relu
+    assert compared(one_engine, original, port, wrap=then(ops.softmax)).ok
+    port.forward = lambda x: ops.relu(x).mean(1)
+    assert compared(one_engine, original, port).failures
+
+
+@pytest.mark.parametrize("forward", [both, WRONG["an extra mean"][1]])
+def test_the_references_root_may_be_a_child_of_ours(one_engine, forward):
+    def wrap(port):
+        return model(lp.nn, lambda m, x: ops.softmax(m.model(x)), model=port)
+
+    report = compared(one_engine, model(torch.nn, both), model(lp.nn, forward), wrap=wrap)
+    assert (report.ok, bool(report.failures)) == (forward is both, forward is not both)
+
+
+def test_a_result_that_is_stored_with_its_channels_last_is_followed():
+    original, port = (nn.Sequential(nn.Conv2d(4, 4, 1)) for nn in (torch.nn, lp.nn))
+    x = X.reshape(2, 4, 4, 4)
+    with lp.Engine("emulated:amd-rdna3") as card:
+        weight = card.matrix(np.ones((4, 4, 1, 1), np.float32))
+        port.to(card).load_state_dict(original.state_dict())
+        trace = ports.traced(card, lp.capture(lambda x: ops.conv2d(port(x), weight)), x)
+    assert not trace.ops[0].outputs[0].layout.is_contiguous
+    assert trace.compare(activations(original, x)).ok
+
+
+def compiled(engine, module, folder):
+    torch._dynamo.reset()
+    return torch.compile(module, backend="lapilli", options={"engine": engine})
+
+
+def exported(engine, module, folder):
+    from lapilli.onnx import InferenceSession
+
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(module, (X,), folder / "model.onnx", input_names=["x"], dynamo=False)
+    session = InferenceSession(folder / "model.onnx", engine=engine)
+    return lambda x: session.run(None, {"x": x.numpy()})[0]
+
+
+def doubled_after_a_break(x):
+    torch._dynamo.graph_break()
+    return x * 2
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("front_end", "forward"),
+    [
+        (compiled, lambda m, x: both(m, x) * 2 + 1),
+        (compiled, lambda m, x: doubled_after_a_break(both(m, x)) + 1),
+        (exported, lambda m, x: both(m, x) * 2 + 1),
+    ],
+    ids=["torch.compile", "a graph break", "ONNX"],
+)
+def test_the_front_ends_tell_what_they_return(one_engine, tmp_path, front_end, forward):
+    module = model(torch.nn, forward)
+    run = front_end(one_engine, module, tmp_path)
+    with one_engine.record() as trace, torch.no_grad():
+        ops.softmax(one_engine.matrix(run(X)))
+    report = trace.compare(activations(module, X))
+    assert report.ok, str(report)
+    shorter = model(torch.nn, lambda m, x: both(m, x) * 2, a=module.a, b=module.b)
+    assert [row.scope for row in trace.compare(activations(shorter, X)).failures] == [""]
+
+
+@pytest.mark.thorough
+def test_a_compiled_module_may_return_views_of_one_value(one_engine, tmp_path):
+    module = model(torch.nn, lambda m, x: both(m, x).chunk(2, -1)[::-1])
+    with one_engine.record() as trace:
+        compiled(one_engine, module, tmp_path)(X)
+    report = trace.compare(activations(module, X))
+    assert (report.ok, report.unpaired) == (True, [])
 
 
 def test_a_second_result_may_be_left_out_and_idle_modules_are_listed_apart(one_engine):

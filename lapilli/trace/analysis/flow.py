@@ -28,7 +28,7 @@ def producers(ops: Sequence[SemanticDispatch]) -> list[Sources]:
             earlier = writes[operand.storage]
             if earlier and earlier[-1][0].version != operand.version:
                 earlier.clear()  # something that is not in the trace has written since
-        found.append([_last_writers(o, writes[o.storage]) if o else [] for o in op.inputs])
+        found.append([last_writers(o, writes[o.storage]) if o else [] for o in op.inputs])
         for slot, output in enumerate(op.outputs):
             if output and output.layout.size:
                 kept = [w for w in writes[output.storage] if not _covers(output, w[0])]
@@ -42,7 +42,8 @@ def _covers(write: Operand, other: Operand) -> bool:
     return write.layout == other.layout or (dense and low <= start and end <= high)
 
 
-def _last_writers(read: Operand, writes: Sequence[tuple[Operand, Source]]) -> list[Source]:
+def last_writers(read: Operand, writes: Sequence[tuple[Operand, Source]]) -> list[Source]:
+    """Return those of the writes to a storage whose bytes a view of it shows, the oldest first."""
     low, high = read.layout.byte_span
     near = [w for w in writes if w[0].layout.byte_span[0] < high and low < w[0].layout.byte_span[1]]
     if near and _covers(near[-1][0], read):

@@ -1,6 +1,7 @@
 """`replay`: a trace's ops on another engine, each fed by the replay's own earlier results."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -27,7 +28,7 @@ from lapilli.trace.analysis import judge, text
 from lapilli.trace.analysis.axes import UnjudgedError, specs_of
 from lapilli.trace.analysis.exact import ExactRecipes
 from lapilli.trace.format.container import Ending
-from lapilli.trace.format.records import Lineage, Log, Lowering, Operand, SemanticDispatch
+from lapilli.trace.format.records import Lineage, Log, Lowering, Operand, Return, SemanticDispatch
 from lapilli.trace.record.recorder import recorded
 
 
@@ -108,13 +109,41 @@ def replay(
             memory.keep(op, outputs, position)
             _drop_bad_indices(engine, log)
             after_op()
-    for new, old in zip(list(log.ops), ops, strict=True):
-        parts = tuple(replace(part, machine=new.machine) for part in old.parts)
-        log.ops[new.index] = replace(new, parts=parts)
+    _carry_over(ops, source.returns, log)
     log.replayed, log.name = True, source.name
     if source.ending == Ending.STOPPED:
         log.ending = source.ending
     return log
+
+
+def _carry_over(ops: Sequence[SemanticDispatch], returns: Sequence[Return], log: Log) -> None:
+    """Give a replay's log the parts and the returns of the recorded ops, in its own storages."""
+    outputs = {
+        (before.storage, before.version): after
+        for old, new in zip(ops, log.ops, strict=True)
+        for before, after in zip(old.outputs, new.outputs, strict=True)
+        if before and after
+    }
+    # Any other storage gets an unused id, since its old one may come from another process.
+    unused: dict[int, int] = defaultdict(lambda: Storage(0).id)
+
+    def renamed(operand: Operand) -> Operand:
+        if output := outputs.get((operand.storage, operand.version)):
+            return replace(operand, storage=output.storage, version=output.version)
+        return replace(operand, storage=unused[operand.storage])
+
+    for new, old in zip(list(log.ops), ops, strict=True):
+        parts = tuple(
+            replace(
+                part,
+                machine=new.machine,
+                inputs=tuple(each and renamed(each) for each in part.inputs),
+                outputs=tuple(each and renamed(each) for each in part.outputs),
+            )
+            for part in old.parts
+        )
+        log.ops[new.index] = replace(new, parts=parts)
+    log.returns = [replace(each, results=tuple(map(renamed, each.results))) for each in returns]
 
 
 def _given(out: tuple[Matrix | None, ...]) -> tuple[Matrix | None, ...] | None:

@@ -21,6 +21,7 @@ from lapilli.trace.format.records import (
     Machine,
     Operand,
     RecordedDispatch,
+    Return,
     SemanticDispatch,
     StoredArray,
     Word,
@@ -81,6 +82,8 @@ class _Reader:
             self._result(_decode(frame, schema.Result))
         elif frame.kind == schema.ABANDONED:
             self._pop_call(_decode(frame, int))
+        elif frame.kind == schema.RETURN:
+            self._return(_decode(frame, schema.Return))
         elif frame.kind == schema.NOTE:
             self._log.notes.append(_decode(frame, str))
         elif frame.kind == schema.REPLAYED:
@@ -115,6 +118,11 @@ class _Reader:
         self._log.ops.append(
             replace(op, index=len(self._log.ops), outputs=outputs, timings=timings)
         )
+
+    def _return(self, stored: schema.Return) -> None:
+        _require(len(stored.results) == len(stored.layouts), "results and layouts differ")
+        results = tuple(map(self._operand, stored.results, map(_layout, stored.layouts)))
+        self._log.returns.append(Return(len(self._log.ops), stored.scope, stored.children, results))
 
     def _call(self, call: schema.Call, index: int) -> SemanticDispatch:
         lowering = _find(self._lowerings, call.lowering, "lowering")

@@ -256,6 +256,16 @@ class SemanticDispatch:
         return total / 1e9
 
 
+@dataclass(frozen=True)
+class Return:
+    """What the outermost call of a model returned. Its operands have no values of their own."""
+
+    after: int  # the number of ops that had run by then
+    scope: str  # in which the model ran
+    children: tuple[str, ...] | None  # the names of a module's children; None if it is no module
+    results: tuple[Operand, ...]
+
+
 @dataclass(eq=False)
 class Log:
     """The contents of a trace."""
@@ -267,6 +277,7 @@ class Log:
     ending: Ending = Ending.FINISHED
     replayed: bool = False
     name: str = ""  # of the file that it was read from
+    returns: list[Return] = field(default_factory=list)
 
     @property
     def complete(self) -> bool:

@@ -18,7 +18,7 @@ from lapilli.trace.format.records import Word
 
 MACHINE, SPIRV, LOWERING = b"MACH", b"SPRV", b"LOWR"
 CALL, RESULT, ABANDONED, NOTE = b"CALL", b"DONE", b"DROP", b"NOTE"
-REPLAYED = b"RPLY"
+REPLAYED, RETURN = b"RPLY", b"RTRN"
 LARGEST_JSON = 16 * 2**20
 DEEPEST_ATTRIBUTE = 64
 
@@ -59,6 +59,13 @@ class Result(Struct):
     outputs: tuple[Operand | None, ...]
     timings: tuple[tuple[Count | None, Count | None] | None, ...]
     first_uses: tuple[Count, ...] = ()  # the dispatches whose kernels had not run before
+
+
+class Return(Struct):
+    scope: str
+    children: tuple[str, ...] | None
+    layouts: tuple[Layout, ...]
+    results: tuple[Operand, ...]
 
 
 @dataclass(frozen=True)

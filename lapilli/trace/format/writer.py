@@ -3,6 +3,7 @@
 import dataclasses
 import struct
 import zlib
+from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -21,6 +22,7 @@ from lapilli.trace.format.records import (
     Machine,
     Operand,
     RecordedDispatch,
+    Return,
     SemanticDispatch,
 )
 
@@ -50,6 +52,14 @@ class Writer:
 
     def abandon(self, call: int) -> None:
         self._append(schema.ABANDONED, call)
+
+    def returned(self, record: Return) -> None:
+        """A return's place in the file says which ops came before it."""
+        children = record.children and tuple(map(schema.clean, record.children))
+        layouts = tuple(filter(None, (_layout(result.layout) for result in record.results)))
+        results = tuple(_operand(result, None) for result in record.results)
+        scope = schema.clean(record.scope)
+        self._append(schema.RETURN, schema.Return(scope, children, layouts, results))
 
     def note(self, text: str) -> None:
         self._append(schema.NOTE, schema.clean(text))
@@ -132,8 +142,11 @@ def write(log: Log, file: IO[bytes]) -> None:
     writer = Writer(container)
     for machine in log.machines:
         writer.machine(machine)
-    for op in log.ops:
+    returns = deque(log.returns)
+    for count, op in enumerate(log.ops, start=1):
         writer.result(writer.call(op), op)
+        while returns and returns[0].after <= count:
+            writer.returned(returns.popleft())
     for op in log.in_flight:
         writer.call(op)
     for text in log.notes:

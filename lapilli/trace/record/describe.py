@@ -2,6 +2,7 @@
 
 import platform
 import weakref
+from collections.abc import Sequence
 from dataclasses import asdict
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from lapilli.base.version import __version__
 from lapilli.engine.core import Call, Views
 from lapilli.engine.lowering.recipe import Dispatch, Recipe
+from lapilli.engine.runtime.memory import StorageView
 from lapilli.engine.runtime.runtime import Runtime
 from lapilli.trace.format.records import (
     BufferBinding,
@@ -17,6 +19,7 @@ from lapilli.trace.format.records import (
     Machine,
     Operand,
     RecordedDispatch,
+    Return,
     Scratch,
     SemanticDispatch,
 )
@@ -68,6 +71,12 @@ def operands(views: Views) -> tuple[Operand | None, ...]:
             for v in views
         ]
     )
+
+
+def returned(
+    after: int, scope: str, children: tuple[str, ...] | None, results: Sequence[StorageView]
+) -> Return:
+    return Return(after, scope, children, tuple(filter(None, operands(tuple(results)))))
 
 
 def part(call: Call, index: int, where: Machine) -> SemanticDispatch:

@@ -1,6 +1,6 @@
 """The observer that turns an engine's calls into records."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
@@ -12,7 +12,6 @@ from lapilli.engine.bindings.protocol import Timing
 from lapilli.engine.core import Call, Views
 from lapilli.engine.dtypes import Array
 from lapilli.engine.engine import Engine
-from lapilli.engine.layout import Layout
 from lapilli.engine.runtime.memory import StorageView
 from lapilli.engine.runtime.runtime import Runtime
 from lapilli.trace.format import patches
@@ -78,37 +77,6 @@ class ArrayStore:
         return self._views.put((contents, layout), value)
 
 
-class LatestResults:
-    """Remembers the layout in which each storage was last written."""
-
-    def __init__(self) -> None:
-        self._layouts: Lru[int, Layout] = Lru(_REMEMBERED)
-        self._copy_of_a_view: Lru[int, bool] = Lru(_REMEMBERED)
-
-    def note(self, call: Call) -> None:
-        is_copy = call.recipe.op.contract.name == "copy"
-        of_a_view = is_copy and any(map(self.is_view, filter(None, call.inputs)))
-        for view in filter(None, call.outputs):
-            self._layouts.put(view.storage.id, view.layout)
-            self._copy_of_a_view.put(view.storage.id, of_a_view)
-
-    def is_view(self, view: StorageView) -> bool:
-        """Return whether this has other axes or elements than the result whose storage it shares.
-
-        A copy of such a view counts too, because that is how a captured function returns one.
-        """
-        written = self._layouts.get(view.storage.id)
-        if written is None:
-            return False
-        is_copy = bool(self._copy_of_a_view.get(view.storage.id))
-        return is_copy or _placement(written) != _placement(view.layout)
-
-
-def _placement(layout: Layout) -> tuple[int, list[tuple[int, int]]]:
-    axes = zip(layout.shape, layout.strides, strict=True)
-    return layout.offset, [(size, stride) for size, stride in axes if size != 1]
-
-
 def record_of(
     call: Call, index: int, runtime: Runtime, inputs: Operands, outputs: Operands
 ) -> SemanticDispatch:
@@ -139,7 +107,6 @@ class Recorder:
         self._runtime = runtime
         self._inputs: Operands = ()
         self._lineage = Lineage() if values == "inputs" else None
-        self._latest = LatestResults()
         self._values = None
         if values != "none":
             scratch = Container.scratch()
@@ -152,7 +119,6 @@ class Recorder:
 
     def after(self, call: Call) -> None:
         outputs, into = describe.operands(call.outputs), self.log.ops
-        self._latest.note(call)
         try:
             if self._values and not self._lineage:
                 outputs = self._values.attach(outputs, call.outputs)
@@ -165,8 +131,10 @@ class Recorder:
         if self._lineage:
             self._lineage.note(into[-1])
 
-    def misses(self, view: StorageView) -> bool:
-        return self._values is not None and self._latest.is_view(view)
+    def returned(
+        self, scope: str, children: tuple[str, ...] | None, results: Sequence[StorageView]
+    ) -> None:
+        self.log.returns.append(describe.returned(len(self.log.ops), scope, children, results))
 
     def abandon(self, call: Call) -> None:
         pass

@@ -12,7 +12,7 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -27,7 +27,7 @@ from lapilli.trace.format.container import MAGIC, Container, Ending, Frame, Full
 from lapilli.trace.format.records import ARRAY, NARROWED
 from lapilli.trace.format.writer import Writer
 from lapilli.trace.record import describe
-from lapilli.trace.record.recorder import ArrayStore, LatestResults, Operands, record_of
+from lapilli.trace.record.recorder import ArrayStore, Operands, record_of
 
 DEFAULT_LIMIT = 4096 * 2**20
 _ROOM_FOR_NOTE = 1024
@@ -146,7 +146,6 @@ class StreamRecorder:
         self._values = ArrayStore(runtime, stream.store)
         self._inputs: Operands = ()
         self._call: int | None = None
-        self._latest = LatestResults()
         self._open = True
         stream.count_engines(+1)
         with stream.writing() as writer:
@@ -173,7 +172,6 @@ class StreamRecorder:
     def after(self, call: Call) -> None:
         if self._stream.stopped or self._call is None:
             return
-        self._latest.note(call)
         try:
             self._runtime.queue.wait()  # outside the stream's lock, which other engines need
         except (DeviceError, CheckError) as error:  # the latter is an emulated card's hazard
@@ -188,8 +186,14 @@ class StreamRecorder:
                 writer.result(self._call, op)
                 self._settle(self._call)
 
-    def misses(self, view: StorageView) -> bool:
-        return not self._stream.stopped and self._latest.is_view(view)
+    def returned(
+        self, scope: str, children: tuple[str, ...] | None, results: Sequence[StorageView]
+    ) -> None:
+        if self._stream.narrowing.note:  # The results' ops need not be in the file.
+            return
+        with self._stream.writing() as writer:
+            if not self._stream.stopped:
+                writer.returned(describe.returned(0, scope, children, results))
 
     def abandon(self, call: Call) -> None:
         if self._call is None or self._runtime.queue.lost:

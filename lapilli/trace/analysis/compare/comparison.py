@@ -3,7 +3,8 @@
 A child's input is judged before the child, so a parent's own code is blamed on the parent. A
 difference that later ops make up for is no fault: two ports may order a projection's rows
 differently, or end a module at different points. It shows when a later value agrees as it was
-recorded, but no longer does once the earlier one is replaced by the reference's.
+recorded, but no longer does once the earlier one is replaced by the reference's. Nothing makes up
+for a result of the root.
 """
 
 import math
@@ -25,7 +26,6 @@ from lapilli.trace.analysis.compare.pairing import Pair, Pairing
 from lapilli.trace.analysis.compare.paths import lineage
 from lapilli.trace.analysis.compare.reference import ROUNDING, Call, Reference
 from lapilli.trace.analysis.compare.report import CompareReport, Row, name_of
-from lapilli.trace.analysis.compare.root import is_returned
 from lapilli.trace.analysis.compare.simulation import Segment, Simulation, Variation
 from lapilli.trace.analysis.scopes import module_path
 from lapilli.trace.format.container import Ending
@@ -69,13 +69,16 @@ def _names(results: Sequence[tuple[Call, int]]) -> list[str]:
 
 class _Comparison:
     def __init__(self, log: Log, reference: Reference) -> None:
-        self._log, self._reference, self._flow = log, reference, Dataflow(log.ops)
+        self._log, self._reference = log, reference
+        self._flow = Dataflow(log.ops, log.returns)
         self._simulation = Simulation(self._flow, reference.rounding)
         self._pairing = Pairing(self._simulation, reference)
         self._omissions = Omissions(self._pairing, reference)
         self._verdicts: list[_Verdict] = []
         self._misshapen: list[_Verdict] = []
-        for pair in sorted(self._pairing.pairs, key=lambda pair: (pair.view.place, pair.order)):
+        # The root's results come last, even if it returns an earlier value than its last child's.
+        pairs = self._pairing.pairs
+        for pair in sorted(pairs, key=lambda p: (p.is_roots_result, p.view.place, p.order)):
             self._judge(_Verdict(self._likeliest(pair) if pair.alternatives else pair))
 
     def report(self) -> CompareReport:
@@ -85,11 +88,11 @@ class _Comparison:
         if rows and is_whole and (missing := self._omissions.never_computed()):
             rows.append(self._row_of_missing(missing[0], rows[-1]))
         unpaired, idle = _names(self._omissions.others), _names(self._omissions.idle)
-        scopes = dict.fromkeys(
-            op.scope for op in self._flow.ops if op.scope and not is_returned(op.scope)
-        )
+        scopes = dict.fromkeys(op.scope for op in self._flow.ops if op.scope)
         alone = [scope for scope in scopes if not any(self._pairing.paths.modules_around(scope))]
-        return CompareReport(rows, unpaired, alone, self._notes(), is_complete, idle)
+        doubt = self._doubt_about_the_end()
+        notes = [*self._notes(), *filter(None, [doubt])]
+        return CompareReport(rows, unpaired, alone, notes, is_complete, idle, bool(doubt))
 
     def _likeliest(self, pair: Pair) -> Pair:
         """Choose among the alternatives now, when no earlier fault hides which one is meant."""
@@ -100,7 +103,7 @@ class _Comparison:
             )
             return best[0] if best else math.inf
 
-        view = min([*pair.alternatives, pair.view], key=apart)
+        view = min([pair.view, *reversed(pair.alternatives)], key=apart)  # the last of equals
         return replace(pair, view=view, place=view.place)
 
     def _judge(self, verdict: _Verdict) -> None:
@@ -166,13 +169,13 @@ class _Comparison:
         if trial.failed:
             return None
         simulation.unpin(ignored)
-        for earlier in (each for each in ignored if each.failed):
+        for earlier in (each for each in ignored if each.failed and not each.pair.is_roots_result):
             earlier.failed, earlier.hint = False, earlier.hint or "Ours has another form."
         return trial, computed, fit
 
     def _acquit_misshapen(self, segment: Segment) -> None:
         for verdict in self._misshapen:
-            if verdict.pair.place in segment.places:
+            if verdict.pair.place in segment.places and not verdict.pair.is_roots_result:
                 verdict.failed = False
 
     def _fault_of_an_op(self, verdict: _Verdict) -> str:
@@ -271,7 +274,7 @@ class _Comparison:
         paths, theirs = self._pairing.paths, self._omissions.inside(path)
         inside = set(lineage(path))
         scopes = [op.scope for op in steps if set(paths.modules_around(op.scope)) == inside]
-        names = dict.fromkeys(module_path(scope) for scope in scopes if not is_returned(scope))
+        names = dict.fromkeys(module_path(scope) for scope in scopes)
         own = paths.scope_of(path)
         ours = [name for name in names if name and not (own and name.endswith(own))]
         if not (ours and theirs):
@@ -288,6 +291,8 @@ class _Comparison:
         )
         if children := self._omissions.inside(call.path):
             hint += f" It has no op of {', '.join(children)}."
+        elif self._pairing.root and self._pairing.root.is_known:
+            hint += " No recorded op computed what our model returned."
         else:
             hint += " If it is a view that no lp.nn.Module returns, record a copy() of it."
         scope = self._pairing.paths.scope_of(call.path)
@@ -312,19 +317,24 @@ class _Comparison:
             notes.append(
                 "No input in the trace is the reference's, so the runs may have had others."
             )
-        if reader := self._reader_of_the_result():
-            notes.append(
-                f"The {reader.contract.name} at {reader.source} goes on from the value that agrees "
-                "with the root's result. It was taken to lie outside the model, as a loss does."
-            )
         return notes
 
-    def _reader_of_the_result(self) -> SemanticDispatch | None:
-        """Return the first op that reads the root's result, if that result agrees."""
-        agreeing = (each.pair for each in self._verdicts if not each.failed)
-        roots = (p for p in agreeing if not (p.call.path or p.is_input or p.slot))
-        readers = (self._flow.readers[source] for pair in roots for source in pair.view.writers)
-        return next((self._flow.ops[place] for each in readers for place, _ in each), None)
+    def _doubt_about_the_end(self) -> str:
+        """Name an op that follows the root's result, if it may as well be the root's own."""
+        if (root := self._pairing.root) is None:
+            return ""
+        compared = {place for verdict in self._verdicts for place in verdict.segment.places}
+        agreeing = (verdict.pair for verdict in self._verdicts if not verdict.failed)
+        results = (pair for pair in agreeing if pair.is_roots_result and not pair.slot)
+        places = (p for pair in results for p in root.ops_after(pair.view) if p not in compared)
+        if (place := next(places, None)) is None:
+            return ""
+        op = self._flow.ops[place]
+        return (
+            f"The {op.contract.name} at {op.source} comes after the value that agrees with the "
+            "root's result, and the trace does not show whether it belongs to the model. If it "
+            "does, the port is wrong. Otherwise record only the model's call."
+        )
 
     def _starts_from_other_inputs(self) -> bool:
         """Whether the very first value differs, and the reference's input is nowhere in sight."""

@@ -1,5 +1,6 @@
 """A trace as a graph of single ops, in which each fused op is replaced by its parts."""
 
+import bisect
 import itertools
 import re
 from collections import defaultdict
@@ -13,10 +14,11 @@ from lapilli.engine.dtypes import FLOATS
 from lapilli.engine.layout import Layout
 from lapilli.ops.fused.parts import parse_parts
 from lapilli.trace.analysis.axes import specs_of
-from lapilli.trace.analysis.flow import Source, producers
-from lapilli.trace.format.records import Operand, SemanticDispatch
+from lapilli.trace.analysis.flow import Source, last_writers, producers
+from lapilli.trace.format.records import Operand, Return, SemanticDispatch
 
 _FEWEST_RECOGNISED = 8  # elements, below which equal bytes may be chance
+_Writes = dict[int, list[tuple[Operand, Source]]]
 _OWN_MODELS = re.compile(r"(^|[/\\])lapilli[/\\]models[/\\]")
 
 
@@ -41,12 +43,22 @@ class View(NamedTuple):
         return max((source.op for source in self.writers), default=-1)
 
 
+class ModelResult(NamedTuple):
+    """A trace's `Return`, in terms of places."""
+
+    scope: str
+    children: tuple[str, ...] | None
+    views: list[View]  # of the results that the trace's ops computed
+    end: int  # the place of the last op that is known to have run before the model returned
+
+
 class Dataflow:
     """The ops by their place, with what each reads and who reads each result."""
 
-    def __init__(self, recorded: Sequence[SemanticDispatch]) -> None:
+    def __init__(self, recorded: Sequence[SemanticDispatch], returns: Sequence[Return]) -> None:
         unused_storages = itertools.count(-1, -1)
-        pairs = [(part, op) for op in recorded for part in _parts(op, unused_storages)]
+        parts = [_parts(op, unused_storages) for op in recorded]
+        pairs = [(part, op) for op, each in zip(recorded, parts, strict=True) for part in each]
         self.ops = _through_the_host([part for part, _ in pairs])
         self.recorded = [op for _, op in pairs]  # for each place, the op that ran
         # Lapilli's own models pad their steps, and compute logits for the last tokens only.
@@ -59,6 +71,11 @@ class Dataflow:
             for view in filter(None, self.reads[place]):
                 for source in view.writers:
                     self.readers[source].append((place, view))
+        starts = [0, *itertools.accumulate(map(len, parts))]  # of each recorded op's places
+        writes = self._writes(recorded, starts) if returns else {}
+        self.returns = [
+            _model_result(each, writes, starts) for each in returns if each.after <= len(recorded)
+        ]
 
     def result(self, source: Source) -> View:
         operand = self.ops[source.op].outputs[source.output]
@@ -68,6 +85,36 @@ class Dataflow:
     def results(self, place: int) -> list[Source]:
         outputs = enumerate(self.ops[place].outputs)
         return [Source(place, slot) for slot, output in outputs if output and output.layout.size]
+
+    def _writes(self, recorded: Sequence[SemanticDispatch], starts: Sequence[int]) -> _Writes:
+        """List the results by their storage in the trace, which for a part's is the part's own."""
+        writes: _Writes = defaultdict(list)
+        for op, start, end in zip(recorded, starts, starts[1:], strict=False):
+            for source in (s for place in range(start, end) for s in self.results(place)):
+                named = result = self.result(source).operand
+                if result.storage < 0:
+                    named = next(filter(None, op.parts[source.op - start].outputs), result)
+                writes[named.storage].append((result, source))
+        return writes
+
+
+def _model_result(record: Return, writes: _Writes, starts: Sequence[int]) -> ModelResult:
+    views = []
+    for operand in record.results:
+        earlier = writes.get(operand.storage, [])
+        earlier = earlier[: bisect.bisect_left(earlier, starts[record.after], key=_place)]
+        if earlier and earlier[-1][0].storage < 0:  # It lies inside a fused op.
+            views.append(View(replace(earlier[-1][0], layout=operand.layout), (earlier[-1][1],)))
+        elif earlier and earlier[-1][0].version == operand.version:
+            views.append(View(operand, tuple(last_writers(operand, earlier))))
+    # A fused op may hold both the model's last steps and the program's next ones.
+    last_op = starts[record.after - 1] if record.after else -1
+    end = max([last_op, *(view.place for view in views)])
+    return ModelResult(record.scope, record.children, [v for v in views if v.writers], end)
+
+
+def _place(write: tuple[Operand, Source]) -> int:
+    return write[1].op
 
 
 def _parts(op: SemanticDispatch, unused_storages: Iterator[int]) -> list[SemanticDispatch]:

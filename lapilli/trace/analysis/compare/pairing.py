@@ -43,6 +43,10 @@ class Pair:
     alternatives: Sequence[View] = ()
 
     @property
+    def is_roots_result(self) -> bool:
+        return not (self.call.path or self.is_input)
+
+    @property
     def theirs(self) -> Array:
         return (self.call.inputs if self.is_input else self.call.outputs)[self.slot]
 
@@ -52,7 +56,7 @@ class Pairing:
 
     def __init__(self, simulation: Simulation, reference: Reference) -> None:
         self._simulation, self._flow = simulation, simulation.flow
-        scopes = {op.scope for op in self._flow.ops}
+        scopes = {op.scope for op in self._flow.ops} | {each.scope for each in self._flow.returns}
         self.paths = Paths(scopes, {call.path for call in reference.calls}, reference.aliases)
         self.pairs: list[Pair] = []
         self.unpaired: list[tuple[Call, int]] = []  # with the slot of the result
@@ -64,6 +68,7 @@ class Pairing:
         self._parents = {path for each in self._places for path in lineage(each)[1:]}
         self._exits: dict[str, list[View]] = {}
         self._taken: dict[str, list[View]] = defaultdict(list)
+        self.root: Root | None = None  # if the reference has one
         self._cursor = -1  # the place of the result that was paired last
         calls = reference.calls if reference.is_ordered else sorted(reference.calls, key=self._end)
         for position, call in enumerate(calls):
@@ -83,6 +88,7 @@ class Pairing:
         slots = [s for s in slots or range(len(call.outputs))[:1] if call.outputs[s].size]
         earlier = {source for view in self._taken[call.path] for source in view.writers}
         root = None if call.path else Root(self._flow, self.paths, self._cursor)
+        self.root = root or self.root
         results = self._pair_results(call, slots, root) if slots else {}
         self.unpaired += [
             (call, slot) for slot in slots[: None if results else 1] if slot not in results
@@ -99,7 +105,7 @@ class Pairing:
 
     def _pair_results(self, call: Call, slots: list[int], root: Root | None) -> dict[int, View]:
         """Pair the results that resemble a value of ours, and then the others by their places."""
-        exits = root.candidates() if root else self._exits_of(call.path)
+        exits = root.candidates if root else self._exits_of(call.path)
         exits = sorted(exits, key=self._remoteness)
         taken, results = self._taken[call.path], {}
 
@@ -115,7 +121,7 @@ class Pairing:
             theirs, views = call.outputs[slot], free(slot)
             if slot != slots[0]:
                 # Ours need not compute this one at all, so the shape and the place must fit.
-                near = root.closing_ops if root else self._ops_around(call.path, results.values())
+                near = root.places if root else self._ops_around(call.path, results.values())
                 views = [view for view in _of_shape(views, theirs) if view.place in near]
                 if any(other.outputs[s] is theirs for other, s in self.unpaired):
                     continue  # It comes from a child that ours does not have, such as a pooler.

@@ -30,10 +30,11 @@ class Paths:
         self._by_our_name = known | {name: path for name, path in respelled.items() if name}
         self._modules = {scope: self._around(scope) for scope in scopes}
 
-    @property
-    def is_wrapped(self) -> bool:
-        """Whether the trace has the reference's root inside a module or a scope of its own."""
-        return bool(self._prefixes.ours)
+    def is_wrapped(self, scope: str) -> bool:
+        """Whether a scope lies in the child, such as "model", that is the reference's root."""
+        spellings = (module_path(each) + "." for each in _endings(*_split(scope)))
+        prefix = self._prefixes.ours
+        return bool(prefix) and any(spelling.startswith(prefix) for spelling in spellings)
 
     def modules_around(self, scope: str) -> Collection[str]:
         """The paths of all the modules that were running in this scope. The root's is ""."""

@@ -71,6 +71,7 @@ class CompareReport:
     notes: list[str]
     is_complete: bool = True  # whether the recording went on to the end of its program
     idle: list[str] = field(default_factory=list)  # unpaired modules that return their input
+    is_ambiguous: bool = False  # whether ops after the root's result may belong to the model
 
     def __repr__(self) -> str:
         return f"<CompareReport: {self._tally()}>"
@@ -80,8 +81,8 @@ class CompareReport:
 
     @property
     def ok(self) -> bool:
-        """Something was paired, no module failed, and the recording did not stop early."""
-        return bool(self.rows) and not self.failures and self.is_complete
+        """Something was paired, no module failed, and the trace shows the model to its end."""
+        return bool(self.rows) and not self.failures and self.is_complete and not self.is_ambiguous
 
     @property
     def failures(self) -> list[Row]:
@@ -118,6 +119,7 @@ class CompareReport:
         """The report as JSON values."""
         return {
             "ok": self.ok,
+            "is_ambiguous": self.is_ambiguous,
             "first_failure": self.first_failure and self.first_failure.document(),
             "rows": [row.document() for row in self.rows],
             "layers": [row.document() for row in self.layers],
@@ -136,6 +138,8 @@ class CompareReport:
     def _heading(self) -> str:
         if not self.rows:
             return "Nothing was compared: no module of the reference has a partner in the trace."
+        if self.is_ambiguous and not self.failures:
+            return f"There is no verdict, since the model's result is not known ({self._tally()})."
         if (row := self.first_failure) is None:
             return f"No module differs by more than rounding explains ({self._tally()})."
         steps = [f"{op.contract.name} at {op.source}" for op in row.steps]

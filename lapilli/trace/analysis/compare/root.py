@@ -1,13 +1,14 @@
 """Finds the values in a trace that may be the result of the root module.
 
-The root has no scope, so the trace does not say where its call ends and the rest of the program,
-such as a loss, begins. Two terms help. An op is *the root's own* if it lies in no other module. The
-*closing ops* are the op that gives the last child's result, and the unbroken run of the root's own
-ops after it.
+The root has no scope, so its ops do not show where its call ends and the rest of the program, such
+as a loss, begins. A model tells the trace what it returns. A plain function does not, and then the
+result is sought among the *closing ops*: the op that gives the last child's result, and the
+unbroken run of ops after it that lie in no other module.
 """
 
-from lapilli.engine.core import RETURNED_SCOPE
-from lapilli.trace.analysis.compare.dataflow import Dataflow, View
+from collections.abc import Collection, Iterable
+
+from lapilli.trace.analysis.compare.dataflow import Dataflow, ModelResult, View
 from lapilli.trace.analysis.compare.paths import Paths
 from lapilli.trace.analysis.flow import Source
 
@@ -16,70 +17,88 @@ class Root:
     """`last_child` is the place of the op that gives the last child's result, or -1."""
 
     def __init__(self, flow: Dataflow, paths: Paths, last_child: int) -> None:
-        self._flow = flow
-        ops = enumerate(flow.ops)
-        self._own = {place for place, op in ops if not any(paths.modules_around(op.scope))}
-        end = last_child + 1
-        while end in self._own:
-            end += 1
-        self.closing_ops = range(last_child, end)
-        # If the model returned a view, the trace has a copy of it, and no earlier value counts. But
-        # what a wrapper round the reference's root returns says nothing about that root.
-        copies = (p for p in self.closing_ops[1:] if is_returned(flow.ops[p].scope))
-        self._earliest = 0 if paths.is_wrapped else next(copies, 0)
-
-    def candidates(self) -> list[View]:
-        """Return the values that the closing ops give, that the root reads, or that no op reads."""
-        flow, superseded = self._flow, self._superseded()
-        return [
-            flow.result(source)
-            for place in range(self._earliest, len(flow.ops))
-            for source in flow.results(place)
-            if source not in superseded
-            if place in self.closing_ops
-            or not flow.readers[source]
-            or any(reader in self._own for reader, _ in flow.readers[source])
-        ]
+        self._flow, self._paths, self._last_child = flow, paths, last_child
+        returns = [each for each in flow.returns if self._may_be_the_roots(each)]
+        if last_child >= 0:  # The others come from later runs, or from later models.
+            returns = returns[:1]
+        self.is_known = bool(returns)
+        self.candidates: list[View]
+        self.places: Collection[int]  # of the ops that are expected to give its results
+        if returns:
+            self.candidates = [view for each in returns for view in each.views]
+            self.candidates += self._handed_to_a_wrapper(returns[0])
+            if last_child < 0:  # The models may be mere layers, which a plain function calls.
+                later = self._results(range(returns[-1].end + 1, len(flow.ops)))
+                self.candidates += [flow.result(s) for s in later if not flow.readers[s]]
+            self.places = {view.place for view in self.candidates}
+        else:
+            ops = enumerate(flow.ops)
+            own = {place for place, op in ops if not any(paths.modules_around(op.scope))}
+            end = last_child + 1
+            while end in own:
+                end += 1
+            self.places = range(last_child, end)
+            self.candidates = [
+                flow.result(source)
+                for source in self._results(range(len(flow.ops)))
+                if source.op in self.places
+                or not flow.readers[source]
+                or any(reader in own for reader, _ in flow.readers[source])
+            ]
 
     def likeliest(self, candidates: list[View], size: int) -> list[View]:
         """Choose by place alone, for a result of this size that no candidate resembles.
 
-        The closing values of that size come first. Failing those, the last of the root's own is
-        taken, so that the report can show its shape.
+        Those of that size come first. Failing those, the last is taken, so that the report can show
+        its shape. A child's result stands for the root's only if the root is known to return it.
         """
-        closing = [view for view in candidates if view.place in self.closing_ops]
+        closing = [view for view in candidates if view.place in self.places]
         fitting = [view for view in closing if view.operand.layout.size == size]
-        return fitting or [view for view in closing if view.place in self._own][-1:]
+        own = [view for view in closing if self.is_known or view.place > self._last_child]
+        return fitting or own[-1:]
 
     def alternatives(self, view: View) -> list[View]:
         """Return all the closing values of this one's size, such as a loss's first steps give."""
-        if view.place not in self.closing_ops:
+        if self.is_known or view.place not in self.places:
             return [view]
         size = view.operand.layout.size
-        closing = [each for each in self.candidates() if each.place in self.closing_ops]
+        closing = [each for each in self.candidates if each.place in self.places]
         return [each for each in closing if each.operand.layout.size == size] or [view]
 
-    def _superseded(self) -> set[Source]:
-        """Return the values from which the root's own ops go on to an unread one of the same size.
+    def ops_after(self, view: View) -> list[int]:
+        """Return the places of the ops that follow this result, and yet may be the root's own."""
+        if self.is_known:
+            return []
+        readers = {place for source in view.writers for place, _ in self._flow.readers[source]}
+        return sorted(readers | {place for place in self.places if place > view.place})
 
-        If these counted, a port that wrongly doubles its result would agree before the doubling.
-        """
-        flow = self._flow
-        closing = [s for place in self.closing_ops if place >= 0 for s in flow.results(place)]
-        pending = [(s.op, self._size(s)) for s in closing if not flow.readers[s]]
-        ancestors = set[tuple[Source, int]]()  # each with the size of the value that it leads to
-        while pending:
-            place, size = pending.pop()
-            for view in filter(None, flow.reads[place] if place in self._own else ()):
-                new = {(source, size) for source in view.writers} - ancestors
-                ancestors |= new
-                pending += [(source.op, size) for source, _ in new]
-        return {source for source, size in ancestors if self._size(source) == size}
+    def _may_be_the_roots(self, result: ModelResult) -> bool:
+        """Whether this model has the reference's children, and returned after the last of them."""
+        paths = self._paths
+        if result.end < self._last_child or any(paths.modules_around(result.scope)):
+            return False
+        if self._last_child < 0 or result.children is None:
+            return True
+        scopes = {op.scope for op in self._flow.ops[: result.end + 1]}
+        return any(
+            path.lstrip(".").partition(".")[0] in result.children
+            for scope in scopes
+            if scope.startswith(result.scope) and any(paths.modules_around(scope))
+            for path in scope.removeprefix(result.scope).split("/")
+        )
 
-    def _size(self, source: Source) -> int:
-        return self._flow.result(source).operand.layout.size
+    def _handed_to_a_wrapper(self, result: ModelResult) -> list[View]:
+        """Return the values that leave the reference's root, if our model only wraps that."""
+        flow, is_wrapped = self._flow, self._paths.is_wrapped
+        inside = {place for place in range(result.end + 1) if is_wrapped(flow.ops[place].scope)}
+        if self._last_child not in inside or is_wrapped(result.scope):
+            return []
+        views = []
+        for source in self._results(sorted(inside)):
+            outside = [view for reader, view in flow.readers[source] if reader not in inside]
+            if outside or any(source in view.writers for view in result.views):
+                views += [flow.result(source), *outside]
+        return views
 
-
-def is_returned(scope: str) -> bool:
-    """Return whether this is the scope under which a model's returned views are copied."""
-    return scope.rpartition("/")[2] == RETURNED_SCOPE
+    def _results(self, places: Iterable[int]) -> list[Source]:
+        return [source for place in places for source in self._flow.results(place)]

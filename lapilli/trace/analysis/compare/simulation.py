@@ -59,7 +59,7 @@ class Simulation:
         self.pins: dict[Hashable, list[_Pin]] = defaultdict(list)  # by result, or an upload's key
 
     def recorded(self, view: View) -> Array:
-        """What the trace has for a view. A result inside a fused op is computed from that op's."""
+        """What the trace has for a view. One without values is made from the nearest that are."""
         if view.operand.has_value:
             return view.operand.view()
         return self.compute(view, Variation(as_recorded=True))[0]
@@ -122,6 +122,8 @@ class _Run:
             if self._variation.as_recorded and view.operand.has_value:
                 continue
             for key in view.writers or [view.key]:
+                if isinstance(key, Source) and self._is_given(key):
+                    continue
                 pins = self._pins_on(key)
                 self.segment.owners.update(pin.owner for pin in pins)
                 is_covered = bool(pins) and pins[0].where is None
@@ -129,6 +131,14 @@ class _Run:
                     places.add(key.op)
                     pending += filter(None, self._flow.reads[key.op])
         self.segment.places = sorted(places)
+
+    def _is_given(self, source: Source) -> bool:
+        return self._variation.as_recorded and self._flow.result(source).operand.has_value
+
+    def _result(self, source: Source) -> Array:
+        if self._is_given(source):
+            return self._read(self._flow.result(source))
+        return self._pinned(source, lambda: self._results[source])
 
     def _pins_on(self, key: Hashable) -> list[_Pin]:
         """The last pin that covers the whole, and those that came after it."""
@@ -154,7 +164,7 @@ class _Run:
         if not view.writers:
             return self._pinned(view.key, lambda: self._upload(operand))
         layers = [
-            (result, self._pinned(source, lambda s=source: self._results[s]))  # type: ignore[misc]
+            (result, self._result(source))
             for source in view.writers
             if (result := self._flow.result(source).operand).dtype == operand.dtype
         ]
