@@ -326,3 +326,65 @@ def test_runs_that_cannot_be_compared_say_why(one_engine, healthy):
         healthy.drift(programs.recorded(one_engine, "none"))
     with pytest.raises(lp.ArgumentError, match="no result of A has a partner"):
         healthy.drift(network(one_engine))
+
+
+def recorded(engine, program, shape):
+    x = engine.matrix(random(*shape))
+    with engine.record() as trace:
+        program(x)
+    return trace
+
+
+def pooled(x):
+    """Only the first op depends on the number of tokens."""
+    return ops.tanh(ops.exp(ops.relu(x.mean(axis=0))))
+
+
+@pytest.mark.parametrize(
+    ("program", "ours", "theirs"),
+    [
+        (lambda x: ops.relu(ops.relu(x)[:4]), (8, 32), (4, 32)),  # sizes that agree by chance
+        (lambda x: ops.exp(ops.relu(x)), (2, 8, 4), (4, 4, 4)),
+        (lambda x: pooled(ops.relu(x.astype("float16"))), (8, 32), (4, 32)),
+        (pooled, (8, 32), (4, 32)),
+        (lambda x: ops.relu(x.engine.matrix(random(3, 32)) @ x.T).T, (8, 32), (4, 32)),
+    ],
+)
+def test_runs_of_different_shapes_are_refused_with_the_shapes(one_engine, program, ours, theirs):
+    a, b = (recorded(one_engine, program, shape) for shape in (ours, theirs))
+    with pytest.raises(lp.ArgumentError, match=r"different shapes.*8.*\] in A.*4.*\] in B"):
+        a.drift(b)
+
+
+def test_shapes_that_differ_for_harmless_reasons_are_compared(one_engine):
+    def last_rows(count):
+        return lambda x: ops.exp(ops.tanh(ops.relu(x)).reshape(8, 32)[-count:])
+
+    a = recorded(one_engine, last_rows(8), (8, 32))
+    report = a.drift(recorded(one_engine, last_rows(1), (2, 4, 32)))
+    assert [row.error for row in report.rows] == [0, 0]
+
+
+@pytest.mark.thorough
+def test_a_decoders_runs_are_compared_as_long_as_their_padded_prompts_have_one_length(
+    one_engine, tmp_path, capsys
+):
+    folder = decoders.tiny_decoder(tmp_path)
+
+    def run(context, length):
+        model = TextGenerator.from_pretrained(folder, one_engine, context=context)
+        with one_engine.record() as trace:
+            model.logits(list(range(3, 3 + length)))
+        return trace
+
+    a = run(32, 16)
+    assert a.drift(run(64, 16)).notes == []
+    padded = a.drift(run(32, 8))
+    assert padded.different_inputs
+    assert max(row.added for row in padded.rows) < 1e-3
+    a.save(tmp_path / "a")
+    run(32, 30).save(tmp_path / "long")
+    assert main(["trace", "drift", str(tmp_path / "a"), str(tmp_path / "long")]) == 2
+    assert (
+        "reads int32[16] in A, but its counterpart reads int32[32] in B" in capsys.readouterr().err
+    )

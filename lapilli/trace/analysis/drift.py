@@ -24,6 +24,7 @@ from lapilli.trace.analysis.inputs import DifferentInput, different_inputs
 from lapilli.trace.analysis.pairing import DEEPEST, Run, is_cast, matched
 from lapilli.trace.analysis.results import results_of
 from lapilli.trace.analysis.scopes import layer_of
+from lapilli.trace.analysis.shapes import shape_mismatch
 from lapilli.trace.format.records import Log, Operand, SemanticDispatch
 
 _LISTED = 10
@@ -174,6 +175,12 @@ def drift(first: Log, second: Log) -> DriftReport:
         if log.values != "all":
             raise ArgumentError(f'drift: {name} has no outputs; replay it, or record values="all"')
     a, b = Run(first.ops), Run(second.ops)
+    if mismatch := shape_mismatch(a, b):
+        raise ArgumentError(
+            f"drift: the runs have different shapes: op {op_name(mismatch.op)} {mismatch.verb} "
+            f"{mismatch.ours} in A, but its counterpart {mismatch.verb} {mismatch.theirs} in B; "
+            "record both runs on the same inputs"
+        )
     pairs = matched(a, b)
     if not pairs:
         raise ArgumentError(

@@ -70,7 +70,7 @@ def _inputs(run: Run, place: int, paired: Collection[int]) -> _Inputs:
 def _left_over(ours: _Inputs, theirs: _Inputs) -> Iterator[tuple[tuple[int, int], Operand]]:
     """Yield each of our inputs that agrees with none of theirs, with the one that is left for it.
 
-    Fusions and front ends order their operands differently, so slots cannot be compared.
+    Fusions and front ends order their operands differently, so slots need not be the same.
     """
     agreeing = [
         (mine, other)
@@ -78,11 +78,13 @@ def _left_over(ours: _Inputs, theirs: _Inputs) -> Iterator[tuple[tuple[int, int]
         for other in theirs
         if _agree(ours[mine], theirs[other], is_data=mine[1] == other[1] == 0)
     ]
-    spare = [theirs[key] for key in theirs.keys() - {other for _, other in agreeing}]
+    spare = sorted(theirs.keys() - {other for _, other in agreeing})
     for key in sorted(ours.keys() - {mine for mine, _ in agreeing}):
-        if alike := [operand for operand in spare if _are_alike(ours[key], operand)]:
-            spare.remove(alike[0])
-            yield key, alike[0]
+        if alike := [other for other in spare if _are_alike(ours[key], theirs[other])]:
+            # Positions and cache slots are alike, so the same slot decides where there is one.
+            partner = next((other for other in alike if other[1] == key[1]), alike[0])
+            spare.remove(partner)
+            yield key, theirs[partner]
 
 
 def _are_alike(ours: Operand, theirs: Operand) -> bool:

@@ -94,14 +94,19 @@ def is_cast(op: SemanticDispatch) -> bool:
 
 def matched(a: Run, b: Run) -> dict[Source, Source]:
     """For each result of `a` that has a partner, that one. They come in the order of `a`."""
-    ours, theirs = dict(a.results()), dict(b.results())
-    keys = _respelled(ours, theirs), _respelled(theirs, ours)
+    keys = keyed_results(a, b)
     pairs = _paired(a, b, *keys, {})
     ends = _module_results(keys[0], pairs), _module_results(keys[1], set(pairs.values()))
     for source, partner in _paired(a, b, *ends, pairs).items():
-        if ours[source].scope or theirs[partner].scope:  # Ops outside all scopes are no module.
+        if a.maker(source).scope or b.maker(partner).scope:  # Unscoped ops are no module.
             pairs[source] = partner
     return dict(sorted(pairs.items()))
+
+
+def keyed_results(a: Run, b: Run) -> tuple[dict[Source, Key], dict[Source, Key]]:
+    """Return the results of each run with their keys, in which both spell a scope alike."""
+    ours, theirs = dict(a.results()), dict(b.results())
+    return _respelled(ours, theirs), _respelled(theirs, ours)
 
 
 def _respelled(keys: Mapping[Source, Key], others: Mapping[Source, Key]) -> dict[Source, Key]:
