@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import re
-import signal
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,7 @@ import msgspec
 from lapilli import ArgumentError, Device, DeviceError, devices
 from lapilli.base.files import replacing
 from lapilli.cli.common import add_json_option, say
+from lapilli.cli.signals import SignalRelay
 from lapilli.profiling import process, report, traps
 from lapilli.profiling.counts import Profile
 
@@ -48,14 +48,16 @@ def run(arguments: argparse.Namespace) -> int:
             "file, or delete that one"
         )
     command = [sys.executable, "-m" if arguments.is_module else "--", *words]
-    with ExitStack() as stack:
+    # The relay ends last, so that no signal comes between the script's end and the report.
+    with SignalRelay() as relay, ExitStack() as stack:
         # A file that cannot be written is refused now, and not after a long run.
         output = arguments.output and stack.enter_context(replacing(arguments.output))
         folder = stack.enter_context(
             tempfile.TemporaryDirectory(prefix="lapilli-profile-", ignore_cleanup_errors=True)
         )
         start = time.monotonic()
-        status = _run_script(command, folder, keeps_stdout=bool(output) or not arguments.json)
+        keeps_stdout = bool(output) or not arguments.json
+        status = _run_script(relay, command, folder, keeps_stdout=keeps_stdout)
         seconds, profile = time.monotonic() - start, process.load(Path(folder))
         if any(use.type == "cpu" for use in profile.devices):
             profile.advice[:0] = traps.of_devices(profile.devices, _devices())
@@ -85,26 +87,15 @@ def _must_be_kept(path: Path) -> bool:
     return is_source or not (start == b"" or _REPORT_START.match(start))
 
 
-def _run_script(command: Sequence[str], folder: str, *, keeps_stdout: bool) -> int:
-    """Run the script to its end, and return its exit status.
-
-    A terminal sends Ctrl-C to the script as well, so this process only has to outlive it.
-    """
-    environment = os.environ | {"LAPILLI_PROFILE": folder}
-    with ExitStack() as stack:
-        if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # which the script inherits
-            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, _ignore))
-        script = subprocess.Popen(
-            command, env=environment, stdout=None if keeps_stdout else 2, close_fds=False
-        )
-        handler = signal.signal(signal.SIGTERM, lambda *_: script.terminate())
-        stack.callback(signal.signal, signal.SIGTERM, handler)
-        status = script.wait()
+def _run_script(
+    relay: SignalRelay, command: Sequence[str], folder: str, *, keeps_stdout: bool
+) -> int:
+    """Run the script to its end, and return its exit status."""
+    environment, stdout = os.environ | {"LAPILLI_PROFILE": folder}, None if keeps_stdout else 2
+    status = relay.run(
+        lambda: subprocess.Popen(command, env=environment, stdout=stdout, close_fds=False)
+    )
     return status if status >= 0 else _KILLED_BY - status
-
-
-def _ignore(*_: object) -> None:
-    pass
 
 
 def _devices() -> list[Device]:

@@ -18,7 +18,7 @@ from lapilli.base.errors import LapilliError, LimitError
 from lapilli.engine.dtypes import BOOL, FLOAT32, FLOATS, INT32, Array, DType
 from lapilli.engine.engine import Engine
 from lapilli.engine.matrix import Matrix
-from lapilli.engine.runtime.monitor import FIRST_SEGMENT
+from lapilli.engine.runtime.monitor import FIRST_SEGMENT_NAME
 from lapilli.frontend import values
 from lapilli.frontend.graph import Call, Node, Segment, Value, needed_for, split_into_segments
 from lapilli.frontend.values import INT64, cast, on_device
@@ -240,7 +240,8 @@ def _captured(segment: Segment, walker: Callable[..., Interpreter]) -> Callable[
         downloads = dict(zip(segment.downloads, data[len(segment.inputs) :], strict=True))
         return walker(scope, inputs, downloads).run(segment.nodes, segment.outputs)
 
-    model.__name__ = f"model, segment {segment.number + 1}" if segment.number else FIRST_SEGMENT
+    is_first = segment.number == 0
+    model.__name__ = FIRST_SEGMENT_NAME if is_first else f"model, segment {segment.number + 1}"
     return capture(model)
 
 

@@ -1,7 +1,7 @@
 """The results of a profile, which each process saves, and the command adds up."""
 
-from collections.abc import Iterable
-from typing import TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from msgspec import Struct, field, structs
 
@@ -72,38 +72,54 @@ class Profile(Struct):
     advice: list[Advice]
 
 
-Counts = TypeVar("Counts", Line, DeviceUse, Recapture)
-
-
 def merged(profiles: Iterable[Profile]) -> Profile:
-    """Add up the profiles of several processes. The costliest lines come first."""
+    """Add up the profiles of several processes. The costliest lines come first.
+
+    Advice is not added up, so these may hold only such advice as has no figures in it.
+    """
     devices: dict[tuple[str, str], DeviceUse] = {}
     lines: dict[tuple[str, int], Line] = {}
-    advice: dict[tuple[str, str | None, int | None], Advice] = {}
+    advice: dict[str, Advice] = {}
     for profile in profiles:
         for use in profile.devices:
             empty = DeviceUse(use.device, use.type, use.binding, use.clock)
-            _add(devices.setdefault((use.device, use.binding), empty), use)
+            add_fields(devices.setdefault((use.device, use.binding), empty), use)
         for line in profile.lines:
             add_line(lines.setdefault((line.file, line.line), Line(line.file, line.line)), line)
         for each in profile.advice:
-            advice.setdefault((each.trap, each.file, each.line), each)
+            advice.setdefault(each.trap, each)
     ranked = sorted(lines.values(), key=_cost, reverse=True)
-    in_order = sorted(advice.values(), key=lambda each: (each.file or "", each.line or 0))
-    return Profile(list(devices.values()), ranked, in_order)
+    return Profile(list(devices.values()), ranked, list(advice.values()))
 
 
 def add_line(total: Line, line: Line) -> None:
-    _add(total, line)
+    add_fields(total, line)
     for each in line.recaptures:
-        _add(total.recapture(each.function, each.reason), each)
+        add_fields(total.recapture(each.function, each.reason), each)
 
 
-def _add(total: Counts, part: Counts) -> None:
+def add_fields(total: Struct, part: Struct) -> None:
+    """Add up two structs' counts, at any depth. Of a field named `peak_...`, the larger stays."""
     for name, value in structs.asdict(part).items():
-        if name != "line" and isinstance(value, int | float):
-            old = getattr(total, name) or 0
+        old = getattr(total, name)
+        if isinstance(value, Struct):
+            add_fields(old, value)
+        elif isinstance(value, dict):
+            add_counts(old, value)
+        elif name != "line" and isinstance(value, int | float):
+            old = old or 0
             setattr(total, name, max(old, value) if name.startswith("peak_") else old + value)
+
+
+def add_counts(total: dict[str, Any], part: Mapping[str, Any]) -> None:
+    """Add up two mappings, whose values are numbers, structs of counts, or such mappings."""
+    for key, value in part.items():
+        if isinstance(value, Struct):
+            add_fields(total.setdefault(key, type(value)()), value)
+        elif isinstance(value, dict):
+            add_counts(total.setdefault(key, {}), value)
+        else:
+            total[key] = total.get(key, 0) + value
 
 
 def _cost(line: Line) -> tuple[float, int, int]:

@@ -21,9 +21,9 @@ from lapilli.engine.runtime.monitor import OnCall, Recording
 from lapilli.engine.runtime.runtime import Runtime
 from lapilli.profiling import process, traps
 from lapilli.profiling.counts import DeviceUse, Line
-from lapilli.profiling.evidence import RepeatedUpload
 from lapilli.profiling.process import ProcessProfile
 from lapilli.profiling.sites import Site, Via, asks_for_matrix, current_site, place_of
+from lapilli.profiling.trackers import UploadTracker
 
 _SMALLEST_HASHED = 2**12  # bytes; smaller transfers cost what any op does
 _SMALLEST_ROUND_TRIP = 2**14  # so that a batch norm's statistics do not count
@@ -72,10 +72,9 @@ class EngineMonitor:
         self._runs: deque[_Run] = deque()
         self._unused: set[int] = set()  # the ids of the pipelines that have not been queued
         self._read: Lru[bytes, bool] = Lru(_KEPT_READS)  # digests
-        self._uploads: Lru[int, RepeatedUpload] = Lru(_KEPT_UPLOADS)  # by the copy's storage id
+        self._uploads: Lru[int, UploadTracker] = Lru(_KEPT_UPLOADS)  # by the copy's storage id
         self._build_seconds = 0.0  # of all runs that have been collected
         self._dispatches, self._cost = 0, 0.0  # since the last wait
-        self._rebuilt = 0
         self._is_closing = False
         device, binding = runtime.device, runtime.binding.name
         with shared.lock:
@@ -124,7 +123,7 @@ class EngineMonitor:
         with self._shared.lock:
             if not self._is_closing:
                 self._shared.line(site.place).waits += 1
-                evidence = self._shared.evidence[site]
+                evidence = self._shared.trackers[site].evidence
                 evidence.waits += 1
                 evidence.dispatches_waited_for += self._dispatches
                 evidence.cost_waited_for += self._cost
@@ -138,16 +137,16 @@ class EngineMonitor:
         is_hashed = (is_input or site.via is Via.DIRECT) and data.nbytes >= _SMALLEST_HASHED
         digest = xxhash.xxh3_128_digest(data.data) if is_hashed else None
         with self._shared.lock:
-            line, evidence = self._shared.line(site.place), self._shared.evidence[site]
+            line, tracker = self._shared.line(site.place), self._shared.trackers[site]
             line.uploads += 1
             line.uploaded_bytes += data.nbytes
             self._note_memory([line])
             if digest and self._read.get(digest):
                 self._read.put(digest, False)
-                evidence.round_trips.add(data.nbytes)
+                tracker.evidence.round_trips.add(data.nbytes)
             elif digest:
-                repeated = evidence.uploads.get(digest) or RepeatedUpload()
-                evidence.uploads.put(digest, repeated).note(storage, data.nbytes)
+                repeated = tracker.uploads_of(digest)
+                repeated.note(storage, data.nbytes)
                 repeated.is_operand = not asks_for_matrix()
                 self._uploads.put(storage.id, repeated)
             self._shared.save_if_due()
@@ -162,11 +161,11 @@ class EngineMonitor:
         if site.via in (Via.DIRECT, Via.ONNX, Via.TORCH) and data.nbytes >= _SMALLEST_ROUND_TRIP:
             self._read.put(xxhash.xxh3_128_digest(data.data), True)
         with self._shared.lock:
-            line, evidence = self._shared.line(site.place), self._shared.evidence[site]
+            line, tracker = self._shared.line(site.place), self._shared.trackers[site]
             line.reads += 1
             line.read_bytes += data.nbytes
-            evidence.reads.add(data.nbytes)
-            evidence.rereads.add((storage.id, storage.version), data.nbytes)
+            tracker.evidence.reads.add(data.nbytes)
+            tracker.rereads.add((storage.id, storage.version), data.nbytes)
             self._shared.save_after_read()
 
     def built(self, pipeline: Any) -> None:
@@ -176,8 +175,8 @@ class EngineMonitor:
 
     def repacked(self, identity: Hashable, nbytes: int, *, has_room: bool) -> None:
         with self._shared.lock:
-            evidence = self._shared.evidence[current_site()]
-            repeats = evidence.displaced_repacks if has_room else evidence.unkept_repacks
+            tracker = self._shared.trackers[current_site()]
+            repeats = tracker.displaced_repacks if has_room else tracker.unkept_repacks
             repeats.add(identity, nbytes)
 
     def recorded(self, recording: Recording) -> OnCall:
@@ -226,7 +225,7 @@ class EngineMonitor:
             if self._has_clock and dispatch.timing is not None:
                 timings.append((line, dispatch.timing, is_first))
         cost = sum(dispatch.cost for dispatch in dispatches)
-        self._shared.evidence[site].cost += cost
+        self._shared.trackers[site].evidence.cost += cost
         self._dispatches += len(dispatches)
         self._cost += cost
         self._note_memory(list(lines.values()))
@@ -260,8 +259,7 @@ class EngineMonitor:
             return
         if timing.first_use and not is_first:  # the binding has built this kernel once more
             line.kernels_built += 1
-            self._rebuilt += 1
-            self._shared.advice.update((a.trap, a) for a in traps.of_rebuilding(self._rebuilt))
+            self._shared.rebuilt_pipelines += 1
         line.build_seconds += timing.build_seconds
         self._build_seconds += timing.build_seconds
         seconds = (timing.end - timing.start) / 1e9

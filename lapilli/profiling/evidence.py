@@ -1,19 +1,12 @@
-"""What is noted of a line beyond its counts, to tell a trap from honest work. All is bounded."""
+"""What is counted of a line beyond its costs, to tell a trap from honest work.
 
-import weakref
-from collections import Counter
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+Each process saves its evidence, and the command adds that up before it gives any advice.
+"""
 
-from lapilli.base.lru import Lru
-from lapilli.engine.runtime.memory import Storage
-from lapilli.engine.runtime.monitor import Cause, Recording
-
-_KEPT = 1024  # a model's weights fit
+from msgspec import Struct, field
 
 
-@dataclass
-class Tally:
+class Tally(Struct):
     """A number of events, and their bytes."""
 
     count: int = 0
@@ -24,97 +17,50 @@ class Tally:
         self.nbytes += nbytes
 
 
-class Repeats:
-    """Counts how often the same things come again. `most` is the tally of the commonest."""
+class Repeats(Struct):
+    """How often the same things have come again."""
 
-    def __init__(self) -> None:
-        self.most, self.again = Tally(), Tally()
-        self._seen: Lru[Hashable, Tally] = Lru(_KEPT)
-
-    def add(self, identity: Hashable, nbytes: int) -> None:
-        if (tally := self._seen.get(identity)) is None:
-            tally = self._seen.put(identity, Tally())
-        else:
-            self.again.add(nbytes)
-        tally.add(nbytes)
-        if tally.count > 1 and tally.nbytes > self.most.nbytes:
-            self.most = tally
+    most: Tally = field(default_factory=Tally)  # each coming of the thing that took most bytes
+    again: Tally = field(default_factory=Tally)  # each coming of any thing, but for its first
 
 
-@dataclass
-class RepeatedUpload(Tally):
-    """The uploads of one array by one line."""
-
-    dropped: int = 0  # how often the watched copy was gone by the next upload
-    is_written: bool = False  # whether a copy has been written in place, and so must be fresh
-    is_operand: bool = True  # False if the line itself asks for a matrix
-    copy: "weakref.ref[Storage] | None" = None
-
-    def note(self, storage: Storage, nbytes: int) -> None:
-        self.add(nbytes)
-        if self.copy is None or self.copy() is None:
-            self.dropped += self.copy is not None
-            self.copy = weakref.ref(storage)
-
-    @property
-    def could_be_shared(self) -> bool:
-        """Whether one matrix could stand for all copies, which nothing writes to or keeps.
-
-        Only one copy is watched at a time. In `x = lp.matrix(array)`, it is still alive during the
-        next upload, so only every second upload finds it gone. A third leaves a margin below that.
-        """
-        return not self.is_written and 3 * self.dropped >= self.count
-
-
-@dataclass
-class CapturedCalls:
+class CapturedCalls(Struct):
     """The calls that a line makes of the captured functions of one name."""
 
     calls: int = 0
     uncaptured: int = 0
-    causes: Counter[Cause] = field(default_factory=Counter)
-    made_anew: int = 0
-    hashed: Counter[str] = field(default_factory=Counter)  # bytes in all, by name
-    same_arguments: Tally = field(default_factory=Tally)  # copied again, in each call that did so
-    _owner: "weakref.ref[object] | None" = None
-    _arguments: Mapping[int, int] = field(default_factory=dict)
+    causes: dict[str, dict[str, int]] = {}  # the recordings, by their cause's kind and reason
+    peak_new_shapes: int = 0  # the most recordings for new shapes that any one process made
+    made_anew: int = 0  # how often a new function had taken the place of one that was gone
+    hashed: dict[str, int] = {}  # bytes in all, by name
+    same_arguments: Tally = field(default_factory=Tally)  # the calls that copy the same matrices
 
-    def note_recording(self, recording: Recording) -> bool:
-        """Return whether it is the first recording of a function that replaces a dead one."""
-        self.causes[recording.cause] += 1
-        if recording.cause.kind != "first" or (self._owner and self._owner() is not None):
-            return False
-        is_anew, self._owner = self._owner is not None, weakref.ref(recording.owner)
-        self.made_anew += is_anew
-        return is_anew
+    @property
+    def recordings(self) -> int:
+        return sum(map(self.recordings_for, self.causes))
 
-    def note_call(self, copied: Mapping[int, int] | None, hashed: Mapping[str, int]) -> None:
-        self.calls += 1
-        self.hashed.update(hashed)
-        if copied is None:
-            self.uncaptured += 1
-            return
-        if same := sum(copied[storage] for storage in copied.keys() & self._arguments.keys()):
-            self.same_arguments.add(same)
-        self._arguments = copied
+    def recordings_for(self, kind: str) -> int:
+        return sum(self.causes.get(kind, {}).values())
 
 
-class Evidence:
-    """All that is noted of one site."""
+class Evidence(Struct):
+    """All that is counted of one site."""
 
-    def __init__(self) -> None:
-        self.cost = 0.0  # in floating-point operations, with memory traffic counted as some
-        self.waits = 0
-        self.dispatches_waited_for = 0  # of any line
-        self.cost_waited_for = 0.0
-        self.reads = Tally()
-        self.rereads = Repeats()  # of unchanged storages
-        self.uploads: Lru[bytes, RepeatedUpload] = Lru(_KEPT)  # by digest
-        self.round_trips = Tally()  # uploads of bytes that had been read back
-        self.captured: dict[str, CapturedCalls] = {}
-        self.displaced_repacks, self.unkept_repacks = Repeats(), Repeats()
-        self.weight_checks = Tally()
-        self.graph_breaks = Counter[str]()  # by reason
+    cost: float = 0.0  # in floating-point operations, with memory traffic counted as some
+    waits: int = 0
+    dispatches_waited_for: int = 0  # of any line
+    cost_waited_for: float = 0.0
+    reads: Tally = field(default_factory=Tally)
+    rereads: Repeats = field(default_factory=Repeats)  # of unchanged storages
+    # These are the uploads that one matrix could have replaced, by the digest of their bytes.
+    repeated_operands: dict[str, Tally] = {}  # of arrays that were passed to an op or a model
+    repeated_matrices: dict[str, Tally] = {}  # of arrays that were passed to `lp.matrix`
+    round_trips: Tally = field(default_factory=Tally)  # uploads of bytes that had been read back
+    captured: dict[str, CapturedCalls] = {}  # by the function's name
+    displaced_repacks: Repeats = field(default_factory=Repeats)
+    unkept_repacks: Repeats = field(default_factory=Repeats)
+    weight_checks: Tally = field(default_factory=Tally)
+    graph_breaks: dict[str, int] = {}  # by Dynamo's reason
 
     @property
     def calls_captured_code(self) -> bool:

@@ -18,14 +18,32 @@ from lapilli.base.files import replacing
 from lapilli.base.interrupts import Uninterrupted
 from lapilli.engine.runtime.monitor import OnCall, Recording
 from lapilli.profiling import traps
-from lapilli.profiling.counts import Advice, DeviceUse, Line, Profile, merged
-from lapilli.profiling.evidence import CapturedCalls, Evidence
+from lapilli.profiling.counts import (
+    Advice,
+    DeviceUse,
+    Line,
+    Profile,
+    add_counts,
+    add_fields,
+    merged,
+)
+from lapilli.profiling.evidence import Evidence
 from lapilli.profiling.sites import Place, Site, current_site, place_of
+from lapilli.profiling.trackers import SiteTracker
 
 _SAVE_SECONDS = 1.0  # so that a process that is killed leaves most of its profile
 # A worker may spend this long on saving after its reads, and this share of its time beyond that.
 _WORKER_SAVE_SECONDS, _WORKER_SAVE_SHARE = 0.25, 0.05
 _MADE_ANEW = "the captured function is a new one"
+
+
+class _Saved(msgspec.Struct):
+    """The file of one process. Advice that rests on counts is given once all files are added up."""
+
+    profile: Profile
+    evidence: list[tuple[Site, Evidence]]
+    rebuilt_pipelines: int
+    weights_change_unseen: bool
 
 
 class ProcessProfile:
@@ -34,7 +52,8 @@ class ProcessProfile:
     def __init__(self, folder: Path) -> None:
         self.lock = threading.RLock()
         self.devices: dict[tuple[str, str], DeviceUse] = {}
-        self.evidence: dict[Site, Evidence] = defaultdict(Evidence)
+        self.trackers: dict[Site, SiteTracker] = defaultdict(SiteTracker)
+        self.rebuilt_pipelines = 0
         self.advice: dict[str, Advice] = {}  # on the engines, by trap
         self._lines: dict[Place, Line] = {}
         self._weights_change_unseen = False
@@ -52,7 +71,7 @@ class ProcessProfile:
         with self.lock:
             line = self.line(site.place)
             line.captures += 1
-            is_anew = self._calls(site, function).note_recording(recording)
+            is_anew = self.trackers[site].calls_of(function).note_recording(recording)
             if is_anew or recording.cause.kind != "first":
                 again = line.recapture(function, _MADE_ANEW if is_anew else recording.cause.reason)
                 again.count += 1
@@ -60,7 +79,7 @@ class ProcessProfile:
 
         def on_call(copied: Mapping[int, int] | None) -> None:
             with self.lock:
-                self._calls(current_site(), function).note_call(copied, hashed)
+                self.trackers[current_site()].calls_of(function).note_call(copied, hashed)
 
         return on_call
 
@@ -69,14 +88,15 @@ class ProcessProfile:
         site = current_site()
         place = next(filter(None, map(place_of, reversed(stack))), site.place)
         with self.lock:
-            self.evidence[Site(place, site.via)].graph_breaks[reason.strip().split("\n")[0]] += 1
+            breaks = self.trackers[Site(place, site.via)].evidence.graph_breaks
+            add_counts(breaks, {reason.strip().split("\n")[0]: 1})
 
     def note_weight_check(self, nbytes: int, *, found_change: bool) -> None:
         """A compiled graph has hashed its weights. `nbytes` is 0 unless this was inference."""
         with self.lock:
             self._weights_change_unseen |= found_change
             if nbytes:
-                self.evidence[current_site()].weight_checks.add(nbytes)
+                self.trackers[current_site()].evidence.weight_checks.add(nbytes)
 
     def save_if_due(self) -> None:
         if time.monotonic() - self._saved_at >= _SAVE_SECONDS:
@@ -93,26 +113,16 @@ class ProcessProfile:
     def save(self) -> None:
         with self.lock:
             self._saved_at = time.monotonic()
-            advice = [
-                each
-                for site, evidence in list(self.evidence.items())
-                for each in traps.of_line(site, evidence)
-                if not (each.trap == traps.WEIGHT_CHECK and self._weights_change_unseen)
-            ]
             profile = Profile(
-                [*self.devices.values()], [*self._lines.values()], [*self.advice.values(), *advice]
+                [*self.devices.values()], [*self._lines.values()], [*self.advice.values()]
             )
+            evidence = [(site, t.evidence_with_uploads()) for site, t in [*self.trackers.items()]]
+            saved = _Saved(profile, evidence, self.rebuilt_pipelines, self._weights_change_unseen)
             # A full disk, or a folder that has gone with the command, must not stop the script.
             with Uninterrupted(), suppress(OSError), replacing(self._file) as file:
                 # msgspec would refuse the name of a file that is not UTF-8.
-                file.write(json.dumps(msgspec.to_builtins(profile)).encode())
+                file.write(json.dumps(msgspec.to_builtins(saved)).encode())
             self._seconds_saving += time.monotonic() - self._saved_at
-
-    def _calls(self, site: Site, function: str) -> CapturedCalls:
-        captured = self.evidence[site].captured
-        if function not in captured:
-            captured[function] = CapturedCalls()
-        return captured[function]
 
 
 _profiles: dict[tuple[int, str], ProcessProfile] = {}  # a forked child starts its own
@@ -143,6 +153,17 @@ def at_worker_exit(function: Callable[[], None]) -> None:
 
 
 def load(folder: Path) -> Profile:
-    """Add up what all processes have saved in a folder."""
+    """Add up what all processes have saved in a folder, and give advice on the sums."""
     files = sorted(folder.glob("*.json"))
-    return merged(msgspec.convert(json.loads(file.read_bytes()), Profile) for file in files)
+    processes = [msgspec.convert(json.loads(file.read_bytes()), _Saved) for file in files]
+    totals: dict[Site, Evidence] = defaultdict(Evidence)
+    for saved in processes:
+        for site, evidence in saved.evidence:
+            add_fields(totals[site], evidence)
+    advice = [each for site, evidence in totals.items() for each in traps.of_line(site, evidence)]
+    if any(saved.weights_change_unseen for saved in processes):
+        advice = [each for each in advice if each.trap != traps.WEIGHT_CHECK]
+    profile = merged(saved.profile for saved in processes)
+    profile.advice += traps.of_rebuilding(sum(saved.rebuilt_pipelines for saved in processes))
+    profile.advice += sorted(advice, key=lambda each: (each.file, each.line))
+    return profile

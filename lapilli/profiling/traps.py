@@ -3,12 +3,12 @@
 docs/profiling.md has a table of them, with these limits.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from lapilli.engine import bindings
 from lapilli.engine.bindings.device import Device
 from lapilli.engine.bindings.protocol import Binding
-from lapilli.engine.runtime.monitor import FIRST_SEGMENT
+from lapilli.engine.runtime.monitor import FIRST_SEGMENT_NAME
 from lapilli.profiling.counts import Advice, DeviceUse
 from lapilli.profiling.evidence import CapturedCalls, Evidence
 from lapilli.profiling.sites import Site, Via
@@ -74,20 +74,13 @@ def of_devices(used: Sequence[DeviceUse], available: Sequence[Device]) -> Iterat
 
 
 def _uploads(via: Via, evidence: Evidence) -> Findings:
-    """PyTorch's inputs must cross the bus in each call, and a new session's weights must too.
-
-    A line that makes matrices of several arrays in turn is loading batches, which is no trap.
-    """
+    """PyTorch's inputs must cross the bus in each call, and a new session's weights must too."""
     only_makes_sessions = via is Via.ONNX and not evidence.calls_captured_code
     if via is Via.TORCH or only_makes_sessions:
         return
-    uploads = [each for _, each in evidence.uploads.items()]
-    loads_batches = sum(not each.is_operand for each in uploads) > 1
-    arrays = [
-        each
-        for each in uploads
-        if each.count >= _OFTEN and each.could_be_shared and (each.is_operand or not loads_batches)
-    ]
+    operands = [each for each in evidence.repeated_operands.values() if each.count >= _OFTEN]
+    matrices = [each for each in evidence.repeated_matrices.values() if each.count >= _OFTEN]
+    arrays = operands + matrices
     total = sum(each.nbytes for each in arrays)
     if total < _MIB:
         return
@@ -99,7 +92,7 @@ def _uploads(via: Via, evidence: Evidence) -> Findings:
     remedy = f"upload {them} once with lp.matrix"
     if via is Via.ONNX:
         remedy += ", and feed the matrix"
-    elif not any(each.is_operand for each in arrays):
+    elif not operands:
         remedy = "make the matrix once, before the loop, and keep it"
     yield "repeated-upload", f"uploads the same {what}, {size(total)} in all; {remedy}"
 
@@ -152,7 +145,8 @@ def _captures(via: Via, evidence: Evidence) -> Findings:
         if via is Via.DIRECT:
             yield from _recordings(name, calls)
             yield from _costly_calls(name, calls)
-        elif name == FIRST_SEGMENT:
+        elif name == FIRST_SEGMENT_NAME:
+            # A later segment's shapes may depend on values, which padding would not change.
             yield from _front_end_recordings(via, calls)
 
 
@@ -161,15 +155,28 @@ def _recordings(name: str, calls: CapturedCalls) -> Findings:
     if calls.made_anew >= _OFTEN and 4 * calls.made_anew >= calls.calls:
         yield (
             "capture-in-loop",
-            f"records {name} {calls.causes.total():,} times, since it is captured anew each time; "
+            f"records {name} {calls.recordings:,} times, since it is captured anew each time; "
             "call lp.capture once, before the loop, and keep what it returns",
         )
     for kind, trap, remedy in _RECORDINGS:
-        causes = [pair for pair in calls.causes.most_common() if pair[0].kind == kind]
-        count = sum(times for _, times in causes)
-        if count >= (_MANY_SHAPES if kind == "shape" else _OFTEN) and 2 * count >= calls.calls:
-            often = f"{count:,} times in {calls.calls:,} calls"
-            yield trap, f"records {name} again {often}, because {causes[0][0].reason}; {remedy}"
+        if _is_recorded_often(calls, kind):
+            often = f"{calls.recordings_for(kind):,} times in {calls.calls:,} calls"
+            reason = _commonest(calls.causes[kind])
+            yield trap, f"records {name} again {often}, because {reason}; {remedy}"
+
+
+def _is_recorded_often(calls: CapturedCalls, kind: str) -> bool:
+    """Whether half of the calls, and many, record again for one kind of cause.
+
+    Each process must record even a few padded sizes for itself, so shapes count in one process.
+    """
+    count = calls.recordings_for(kind)
+    is_many = calls.peak_new_shapes >= _MANY_SHAPES if kind == "shape" else count >= _OFTEN
+    return is_many and 2 * count >= calls.calls
+
+
+def _commonest(counts: Mapping[str, int]) -> str:
+    return max(counts, key=counts.__getitem__)
 
 
 _RECORDINGS = (
@@ -190,8 +197,8 @@ _RECORDINGS = (
 
 
 def _front_end_recordings(via: Via, calls: CapturedCalls) -> Findings:
-    shapes = sum(times for cause, times in calls.causes.items() if cause.kind == "shape")
-    if shapes >= _MANY_SHAPES and 2 * shapes >= calls.calls:
+    if _is_recorded_often(calls, "shape"):
+        shapes = calls.recordings_for("shape")
         yield (
             "changing-shape",
             f"records the model again {shapes:,} times in {calls.calls:,} calls, because its "
@@ -200,7 +207,7 @@ def _front_end_recordings(via: Via, calls: CapturedCalls) -> Findings:
     if via is Via.ONNX and calls.made_anew >= _OFTEN and 4 * calls.made_anew >= calls.calls:
         yield (
             "capture-in-loop",
-            f"records the model {calls.causes.total():,} times, since its session is a new one "
+            f"records the model {calls.recordings:,} times, since its session is a new one "
             "each time; make the InferenceSession once, before the loop",
         )
 
@@ -212,8 +219,9 @@ def _costly_calls(name: str, calls: CapturedCalls) -> Findings:
             f"runs {name} uncaptured {calls.uncaptured:,} times, because it writes to memory that "
             "an argument shares with another, or with a weight; pass that memory only once",
         )
-    if calls.calls >= _OFTEN and calls.hashed.total() >= _MIB * calls.calls:
-        ((largest, nbytes),) = calls.hashed.most_common(1)
+    if calls.calls >= _OFTEN and sum(calls.hashed.values()) >= _MIB * calls.calls:
+        largest = _commonest(calls.hashed)
+        nbytes = calls.hashed[largest]
         yield (
             "hashed-data",
             f"hashes {size(nbytes / calls.calls)} in each of {calls.calls:,} calls of {name}, "
@@ -221,10 +229,10 @@ def _costly_calls(name: str, calls: CapturedCalls) -> Findings:
             "function use only the matrix",
         )
     same = calls.same_arguments
-    if same.count >= _OFTEN and same.nbytes >= 8 * _MIB * same.count:
+    if same.count > _OFTEN and same.nbytes >= 8 * _MIB * same.count:
         yield (
             "copied-argument",
-            f"passes the same matrices to {name} in {same.count + 1:,} calls, each of which "
+            f"passes the same matrices to {name} in {same.count:,} calls, each of which "
             f"copies {size(same.nbytes / same.count)}; let the function close over them",
         )
 
@@ -252,12 +260,12 @@ def _repacks(via: Via, evidence: Evidence) -> Findings:
 
 def _compiled_graphs(via: Via, evidence: Evidence) -> Findings:
     breaks, checks = evidence.graph_breaks, evidence.weight_checks
-    if breaks.total() >= _OFTEN:
-        ((reason, _),) = breaks.most_common(1)
+    if (count := sum(breaks.values())) >= _OFTEN:
+        reason, remedy = _explain_break(_commonest(breaks))
         yield (
             "graph-break",
-            f"breaks torch.compile's graph {breaks.total():,} times ({reason}), and each break "
-            "waits for the device and moves tensors both ways; take it out of the compiled code",
+            f"breaks torch.compile's graph {count:,} times ({reason}), and each break waits for "
+            f"the device and moves tensors both ways; {remedy}",
         )
     is_hidden = evidence.cost >= _COST_PER_BYTE_HASHED * checks.nbytes  # by the device's work
     if checks.count >= _OFTEN and checks.nbytes >= 1024 * _MIB and not is_hidden:
@@ -266,3 +274,19 @@ def _compiled_graphs(via: Via, evidence: Evidence) -> Findings:
             f"hashes the model's weights {checks.count:,} times, {size(checks.nbytes)} in all, and "
             "they never changed; compile with options={'frozen': True}",
         )
+
+
+def _explain_break(reason: str) -> tuple[str, str]:
+    """Return the reason for a graph break in plain words, and its remedy.
+
+    Dynamo describes most breaks in a phrase. For these, it gives the name of one of its functions.
+    """
+    remedy = "take it out of the compiled code"
+    if reason.startswith("generic_jump"):
+        value = "a tensor's value" if "Tensor" in reason else "a value that Dynamo cannot know"
+        return f"a branch depends on {value}", f"choose with torch.where, or {remedy}"
+    plain = {
+        "step_unsupported": "Dynamo cannot trace this line",
+        "comprehension_graph_break": "Dynamo cannot trace a part of this comprehension",
+    }
+    return plain.get(reason, reason), remedy

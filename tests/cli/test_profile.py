@@ -97,19 +97,85 @@ def test_forked_workers_count_whether_they_end_or_their_pool_kills_them(tmp_path
     assert [use["unclosed_engines"] for use in result["devices"] if use["engines"] == 1] == [0]
 
 
+def test_the_program_of_python_c_has_lines(tmp_path, capfd):
+    (tmp_path / "run.py").write_text(
+        f"import subprocess, sys\nsubprocess.run([sys.executable, '-c', {UPLOAD!r}])"
+    )
+    assert main(["profile", "--json", "run.py"]) == 0
+    (line,) = json.loads(capfd.readouterr().out)["lines"]
+    assert (line["file"], line["line"]) == ("<string>", 2)
+
+
+def started(tmp_path, *options):
+    """The command, in a process group of its own. Its temporary folder is `tmp_path / "temp"`."""
+    (tmp_path / "temp").mkdir()
+    return subprocess.Popen(
+        [sys.executable, "-m", "lapilli.cli", "profile", *options, "run.py"],
+        text=True,
+        start_new_session=True,
+        env=os.environ | {"TMPDIR": str(tmp_path / "temp")},
+        **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE),
+    )
+
+
+@pytest.fixture
+def default_signals():
+    """A shell's background job, or `nohup`, would hand ignored signals down to the command."""
+    numbers = (signal.SIGINT, signal.SIGHUP)
+    handlers = [signal.signal(number, signal.default_int_handler) for number in numbers]
+    yield
+    for number, handler in zip(numbers, handlers, strict=True):
+        signal.signal(number, handler)
+
+
 @pytest.mark.thorough
 @pytest.mark.skipif(os.name == "nt", reason="it signals a process group")
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_the_report_comes_after_a_signal(tmp_path, number):
+@pytest.mark.parametrize(
+    ("name", "send"), [("SIGINT", "kill"), ("SIGTERM", "kill"), ("SIGHUP", "killpg")]
+)
+def test_the_report_comes_after_a_signal(tmp_path, default_signals, name, send):
     (tmp_path / "run.py").write_text(f"{UPLOAD}print(flush=True)\ninput()")
-    command = [sys.executable, "-m", "lapilli.cli", "profile", "run.py"]
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(command, text=True, start_new_session=True, **pipes) as process:
+    with started(tmp_path, "-o", "out") as process:
         process.stdout.readline()
-        # A terminal's Ctrl-C goes to the whole group, and `kill` to one process.
-        (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
-        assert process.wait(60) == 128 + number
-        assert ("run.py:2" if number == signal.SIGINT else "was killed") in process.stderr.read()
+        getattr(os, send)(process.pid, getattr(signal, name))
+        assert process.wait(60) == 128 + getattr(signal, name)
+    assert ("run.py:2" if name == "SIGINT" else "was killed") in (tmp_path / "out").read_text()
+    assert list((tmp_path / "temp").iterdir()) == []
+
+
+@pytest.mark.skipif(os.name == "nt", reason="it signals a process group")
+def test_a_signal_reaches_the_script_once_whether_its_group_or_the_command_gets_it(
+    tmp_path, default_signals
+):
+    (tmp_path / "run.py").write_text(
+        "import os, signal\n"
+        "numbers = {signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGTERM}\n"
+        "signal.pthread_sigmask(signal.SIG_BLOCK, numbers)\n"
+        "signal.alarm(60)  # ends a test that would hang\n"
+        "print(flush=True)\n"
+        "while (number := signal.sigwait(numbers)) != signal.SIGTERM:\n"
+        "    print(number.name, flush=True)\n"
+    )
+    with started(tmp_path) as process:
+
+        def heard(send, number):
+            send(process.pid, number)
+            return process.stdout.readline().strip()
+
+        process.stdout.readline()
+        assert heard(os.kill, signal.SIGUSR1) == "SIGUSR1"
+        for number in (signal.SIGINT, signal.SIGHUP):
+            for send in (os.killpg, os.kill, os.killpg):
+                # The command stands still until the script has taken a group's signal, so that a
+                # second one could not merge with it. That would then come before SIGUSR1.
+                if send is os.killpg:
+                    process.send_signal(signal.SIGSTOP)
+                    os.waitpid(process.pid, os.WUNTRACED)
+                assert heard(send, number) == number.name
+                process.send_signal(signal.SIGCONT)
+                assert heard(os.kill, signal.SIGUSR1) == "SIGUSR1"
+        assert heard(os.kill, signal.SIGTERM) == ""
+        assert process.wait(60) == 0
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import gc
 import threading
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import lapilli as lp
 from lapilli import ops
 from lapilli.engine.bindings.direct.batches import BatchWriter
 from lapilli.graph.program import footprints
-from lapilli.profiling import counts, engines, evidence, report
+from lapilli.profiling import counts, engines, report, sites, trackers
 from tests.profiling.marks import by_mark
 
 SMALL = np.ones(8, np.float32)
@@ -119,7 +120,7 @@ def test_all_threads_and_engines_count(profiled):
 
 @pytest.mark.thorough
 def test_memory_does_not_grow_with_the_run(profiled, monkeypatch):
-    monkeypatch.setattr(evidence, "_KEPT", 16)
+    monkeypatch.setattr(trackers, "_KEPT", 16)
     monkeypatch.setattr(engines, "_KEPT_READS", 16)
     in_the_profiler = tracemalloc.Filter(True, "*/lapilli/profiling/*")
 
@@ -138,6 +139,23 @@ def test_memory_does_not_grow_with_the_run(profiled, monkeypatch):
         assert used[1] - used[0] < 8 * 200  # less than a pointer for each step
 
     profiled(script)
+
+
+def test_each_package_says_whether_its_work_gets_advice():
+    packages = {file.parent.name for file in Path(lp.__file__).parent.glob("*/__init__.py")}
+    assert packages == {name for name in sites.PARTS if "/" not in name}
+
+
+@pytest.mark.parametrize(
+    ("file", "is_users"),
+    [("<stdin>", True), ("<python-input-3>", True), ("<string>", False), ("<frozen os>", False)],
+)
+def test_typed_code_is_the_users_and_generated_code_is_not(profiled, file, is_users):
+    def script(engine):
+        exec(compile("engine.matrix([1.0])", file, "exec"), {"engine": engine})
+
+    (line,) = profiled(script).lines
+    assert line.file == (file if is_users else __file__)
 
 
 def test_a_long_table_keeps_each_columns_leaders_and_the_total():

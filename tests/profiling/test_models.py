@@ -97,6 +97,21 @@ def test_a_graph_break(profiled):
 
 
 @pytest.mark.thorough
+def test_a_branch_on_a_tensor_is_named_in_plain_words(profiled):
+    def script(engine, is_mended):
+        def model(x):
+            if is_mended or x[0] > 0:  # here
+                return x + 1
+            return x
+
+        function = compiled(engine, model)
+        for _ in range(10):
+            function(torch.ones(8))
+
+    check_trap(profiled, script, "graph-break", "(a branch depends on a tensor's value)")
+
+
+@pytest.mark.thorough
 def test_a_compiled_function_with_its_outputs_as_inputs(profiled):
     def script(engine, is_mended):
         def model(x):

@@ -48,6 +48,43 @@ def test_a_matrix_that_is_made_again_in_each_round(profiled):
     check_trap(profiled, script, "repeated-upload", "make the matrix once, before the loop")
 
 
+@pytest.mark.parametrize(("rounds", "words"), [(12, "36 times, 4.5 MiB"), (4, "12 times, 1.5 MiB")])
+def test_advice_counts_all_processes(profiled, rounds, words):
+    def script(engine):
+        array = floats(MIB // 8)
+        x, shift = engine.matrix(array), lp.capture(lambda x, by: x + by)
+        for _ in range(rounds):
+            x + array
+        for step in range(rounds + 1):
+            shift(x, step / 2)
+
+    uploads, recordings = profiled(script, processes=3).advice
+    assert f"same 128 KiB array {words} in all" in uploads.text
+    assert f"again {3 * rounds} times in {3 * rounds + 3} calls" in recordings.text
+
+
+def test_what_each_process_must_do_once_is_no_trap(profiled):
+    def script(engine):
+        function = lp.capture(lambda x: x + 1)
+        engine.matrix(floats(MIB))
+        for length in (8, 16, 32):
+            function(engine.matrix(floats(length)))
+
+    assert profiled(script, processes=20).advice == []
+
+
+def test_each_way_to_ask_for_a_matrix_is_told_from_an_operand(profiled):
+    def script(engine):
+        array = floats(MIB // 8)
+        for _ in range(12):
+            lp.from_dlpack(array, engine=engine)
+            lp.quantize(np.ones((512, 256), np.float32), "q8_0", engine=engine)
+            ops.add(engine.zeros(1), array)
+
+    remedies = [each.text.partition("; ")[2].split()[0] for each in profiled(script).advice]
+    assert remedies == ["make", "make", "upload"]
+
+
 def test_accumulators_and_batches_are_no_repeated_uploads(profiled):
     def script(engine):
         zeros, add_one = np.zeros(MIB // 32, np.float32), lp.capture(lambda x: x.assign(x + 1))

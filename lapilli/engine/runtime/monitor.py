@@ -12,9 +12,10 @@ from lapilli.engine.dtypes import Array
 from lapilli.engine.runtime.memory import Storage
 
 CauseKind = Literal["first", "shape", "number", "argument", "name", "module", "other"]
-# A front end gives this name to the captured function for the first segment of a model. Only that
-# segment's shapes are sure to be those of the model's inputs.
-FIRST_SEGMENT = "model"
+# The ONNX and PyTorch front ends cut a model into segments wherever the host needs a computed
+# value, and capture each segment as a function. The first one has this name. The profiler looks
+# for it, since a new shape there is a new shape of the inputs, which the script could pad.
+FIRST_SEGMENT_NAME = "model"
 
 
 class Cause(NamedTuple):
@@ -29,7 +30,7 @@ class Recording(NamedTuple):
     """One recording of a captured function."""
 
     function: str
-    owner: object  # It lives as long as the captured function does.
+    owner: object  # the captured function itself
     cause: Cause
     seconds: float
     hashed: Mapping[str, int]  # the bytes that each call hashes, by the name that leads to them
