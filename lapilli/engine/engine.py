@@ -184,7 +184,7 @@ class Engine:
     def upload(
         self, value: ArrayLike, dtype: DType | None, op: str, *, host: bool = False
     ) -> Matrix:
-        array = dtypes.as_array(value, op)
+        array = value.numpy() if isinstance(value, Matrix) else dtypes.as_array(value, op)
         spec = self._spec(array.shape, dtypes.natural(array) if dtype is None else dtype, op)
         converted = dtypes.convert(array, spec.dtype, op)
         dtypes.check_finite_stays(array, converted, op)
@@ -192,9 +192,15 @@ class Engine:
             self._runtime.check_usable(op)
             storage = self._runtime.upload(converted, op, host=host)
         uploaded = Matrix(self, storage, Layout.dense(spec.shape, spec.dtype))
-        if diversion.handler is not None and not diversion.is_recording:
+        if diversion.handler is not None and isinstance(value, Matrix):
             upper_layers.note_upload(value, uploaded)
         return uploaded
+
+    def export(self, matrix: Matrix) -> Array:
+        """Return a matrix's values for another library, whose work no gradient can follow."""
+        if diversion.handler is not None:
+            upper_layers.refuse_host_use(matrix)
+        return matrix.numpy()
 
     def is_readable(self) -> bool:
         return not diversion.is_recording and self._runtime.is_usable

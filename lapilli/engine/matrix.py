@@ -160,12 +160,13 @@ class Matrix(Methods):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ArgumentError("a Matrix lives on the device, so an array of it is always a copy")
-        return self.numpy() if dtype is None else self.numpy().astype(dtype)
+        values: Array = self.engine.export(self)
+        return values if dtype is None else values.astype(dtype)
 
     def __dlpack__(self, *, copy: bool | None = None, dl_device: Any = None, **options: Any) -> Any:
         if copy is False or tuple(dl_device or dlpack.HOST) != dlpack.HOST:
             raise BufferError("a Matrix leaves its device only as a copy on the host")
-        return dlpack.to_capsule(self.numpy())
+        return dlpack.to_capsule(self.engine.export(self))
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.HOST

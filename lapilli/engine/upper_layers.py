@@ -22,6 +22,7 @@ _MODULES = {
     "dequantize": "ops.quantized.unpack",
     "from_blocks": "ops.quantized.weights",
     "note_upload": "graph.tape",
+    "refuse_host_use": "graph.tape",
     "observers": "trace.trace",
     "profile": "profiling.engines",
     "record": "trace.trace",

@@ -16,7 +16,6 @@ from lapilli.engine.core import SharedSeed, caller
 from lapilli.engine.dtypes import FLOATS
 from lapilli.engine.layout import Layout
 from lapilli.engine.matrix import Matrix
-from lapilli.graph import trees
 from lapilli.graph.graph import Block, Node, Value
 from lapilli.graph.probing import operands_read
 from lapilli.ops.differentiation import Backward, Gradients, gradient
@@ -205,13 +204,17 @@ class Tape:
             held.keep(matrix)
 
 
-def note_upload(value: Any, uploaded: Matrix) -> None:
+def note_upload(source: Matrix, uploaded: Matrix) -> None:
     """Keep the gradient of a matrix that is copied through the host from being lost."""
     for tape in Tape.open():
-        if isinstance(value, Matrix):
-            tape.note_transfer(value, uploaded)
-        elif any(tape.is_active(m) for m in trees.leaves(value) if isinstance(m, Matrix)):
-            raise GradientError(
-                f"{caller()}: a list of matrices is joined on the host here, which would lose "
-                "their gradients; use ops.stack"
-            )
+        tape.note_transfer(source, uploaded)
+
+
+def refuse_host_use(matrix: Matrix) -> None:
+    """Raise if a gradient leads through the matrix, which some library is about to convert."""
+    if any(tape.is_active(matrix) for tape in Tape.open()):
+        raise GradientError(
+            f"grad: converting this {matrix.layout.spec} to an array on the host would lose its "
+            "gradient; use ops in the place of NumPy's functions, and ops.stack to join a list, "
+            "or call .numpy() to take the values as a constant"
+        )

@@ -47,7 +47,8 @@ def save(file: FileName, matrices: Mapping[str, Matrix | ArrayLike]) -> None:
     for name, value in matrices.items():
         if not isinstance(name, str) or name == "__metadata__":
             raise DTypeError(f"save: {name!r} cannot name a tensor; use other text")
-        array = dtypes.as_array(value, f"save: {name}")
+        values = value.numpy() if isinstance(value, Matrix) else value  # even inside `lp.grad`
+        array = dtypes.as_array(values, f"save: {name}")
         arrays[name] = np.asarray(array, array.dtype.newbyteorder("="), order="C")
     with replacing(path) as stream:
         stream.write(safetensors.numpy.save(arrays))

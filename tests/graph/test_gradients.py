@@ -75,6 +75,17 @@ def test_a_function_may_read_values_outside_capture(one_engine):
         lp.capture(lp.grad(function))(one_engine.ones(2))
 
 
+def test_numpy_may_take_the_constants_of_a_differentiated_function(one_engine, tmp_path):
+    scale = one_engine.matrix([3.0, 4.0])
+
+    def function(x):
+        lp.save(tmp_path / "x.safetensors", {"x": x})
+        factor = np.linalg.norm(scale) * np.max(x.numpy()) * np.min(lp.stop_gradient(x))
+        return x.sum() * (factor * np.sum(x > 0) * np.shape(x)[0])
+
+    assert lp.grad(function)(one_engine.matrix([2.0, 3.0])).tolist() == [120, 120]
+
+
 @pytest.mark.parametrize("captures_first", [False, True])
 def test_grad_and_capture_record_once_in_either_order_and_see_rebound_names(
     one_engine, captures_first
@@ -179,7 +190,11 @@ def test_mistakes_are_named_and_leave_the_engine_usable(one_engine):
         (lambda: lp.grad(ops.argmax)(x), "must be floating"),
         (lambda: lp.grad(square_sum)(x.astype("int32")), "of type int32"),
         (lambda: lp.grad(square_sum, 1)(x), "argnums is 1"),
-        (lambda: lp.grad(lambda a: one_engine.matrix([a, a]).sum())(x), "use ops.stack"),
+        (lambda: lp.grad(lambda a: one_engine.matrix([a, a]).sum())(x), "ops.stack"),
+        (lambda: lp.grad(lambda a: one_engine.matrix([a[0], a[1]]).sum())(x), "ops.stack"),
+        (lambda: lp.grad(lambda a: a.sum() + np.linalg.norm(a))(x), "lose its gradient"),
+        (lambda: lp.grad(lambda a: a.sum() + np.mean(a * 2))(x), "lose its gradient"),
+        (lambda: lp.grad(lambda a: (a * np.from_dlpack(a)).sum())(x), "lose its gradient"),
         (lambda: lp.vjp(ops.exp, x)[1](np.ones(3)), r"its gradient has \[3\]"),
         (lambda: lp.vjp(lambda a: {"y": a}, x)[1]({"z": x}), r"the keys \['y'\]"),
         (
