@@ -90,7 +90,13 @@ PROGRAMS = {
     "captured, then a loss": lambda port: then(ops.abs, ops.mean)(lp.capture(port)),
     "fused with the next ops": lambda port: lp.capture(then(ops.relu, ops.exp)(port)),
 }
-WRAPS = pytest.mark.parametrize("wrap", PROGRAMS.values(), ids=PROGRAMS)
+WRAPS = pytest.mark.parametrize(
+    "wrap",
+    [
+        pytest.param(wrap, id=name, marks=[pytest.mark.thorough] if "captured" in name else [])
+        for name, wrap in PROGRAMS.items()
+    ],
+)
 
 
 @WRAPS
