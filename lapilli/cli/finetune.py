@@ -50,7 +50,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--rank", type=int, metavar="R", help=f"of each pair of matrices ({RANK})")
     add("--alpha", type=float, metavar="A", help=f"the adapter is scaled by A / R ({ALPHA:g})")
     about = "the projections to adapt, such as q_proj,v_proj; by default all in the layers"
-    add("--targets", action="extend", type=_names, metavar="NAMES", help=about)
+    add("--targets", action="append", metavar="NAMES", help=about)
     add("--adapter", metavar="PATH", help="an adapter to train further, in the place of a new one")
 
     generation.add_weight_options(parser)
@@ -134,10 +134,6 @@ def _options() -> list[str]:
     """Return the keywords of `finetune` that are options too."""
     keywords = (name for name, each in _KEYWORDS.items() if each.kind is each.KEYWORD_ONLY)
     return [name for name in keywords if name not in ("engine", "on_progress")]
-
-
-def _names(text: str) -> list[str]:
-    return text.replace(",", " ").split()
 
 
 @contextmanager

@@ -5,6 +5,7 @@ closes with the token that ends generation.
 """
 
 import codecs
+import itertools
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,16 +15,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lapilli.base.errors import FormatError, LapilliError, LimitError, UnsupportedError
+from lapilli.finetune.padding import Padding
 from lapilli.finetune.records import (
     Chat,
-    Data,
     Record,
     Text,
-    data_name,
     parse_record,
-    read_objects,
+    unknown_keys,
     without_reasoning,
 )
+from lapilli.finetune.sources import Data, data_name, read_objects
 from lapilli.generate.text import PromptBuilder, Tokenizer
 from lapilli.generate.text.formats.base import Message
 
@@ -61,6 +62,8 @@ class _Omissions:
 
     def __init__(self) -> None:
         self.keys = Counter[str]()
+        self.message_keys = Counter[str]()
+        self.null_places: list[tuple[str, str]] = []  # a line's place, and a key in it
         self.cut_places: list[str] = []
         self.lost_answers = 0
         self.reasoning_places: list[str] = []
@@ -74,9 +77,19 @@ class _Omissions:
     def warn(self, line_count: int, max_length: int) -> None:
         messages = []
         if self.keys:
-            names = ", ".join(f"{key!r:.40}" for key, _ in self.keys.most_common(_MOST_KEYS))
-            more = " and others" if len(self.keys) > _MOST_KEYS else ""
-            messages.append(f"these keys of the data are ignored: {names}{more}")
+            messages.append(f"these keys of the data are ignored: {_commonest(self.keys)}")
+        if self.message_keys:
+            messages.append(
+                "these keys of messages are ignored, unless the chat template reads them: "
+                f"{_commonest(self.message_keys)}"
+            )
+        if self.null_places:
+            place, key = self.null_places[0]
+            messages.append(
+                f"{len(self.null_places)} of {line_count} lines have nulls in tool calls or tools "
+                f"that are left out as a table's padding, but may be meant; the first is "
+                f"{key!r:.40} in {place}; to keep them, give `arguments` or `tools` as a JSON text"
+            )
         if places := self.cut_places:
             messages.append(
                 f"{len(places)} of {line_count} lines are cut to {max_length} tokens, so their "
@@ -92,35 +105,45 @@ class _Omissions:
             warnings.warn(message, stacklevel=4)  # at the call of `finetune`
 
 
+def _commonest(keys: Counter[str]) -> str:
+    names = ", ".join(f"{key!r:.40}" for key, _ in keys.most_common(_MOST_KEYS))
+    return f"{names} and others" if len(keys) > _MOST_KEYS else names
+
+
 def tokenize_data(
     data: Data, encoding: str | None, encoder: "Encoder", max_length: int, *, truncates: bool
 ) -> list[Line]:
     """Read and tokenize all lines, or raise one error that lists the first bad ones."""
     lines, faults, omissions = [], list[LapilliError](), _Omissions()
-    try:
-        for place, fields in read_objects(data, encoding):
-            if len(faults) == _MOST_FAULTS:
-                faults.append(FormatError("the lines after that were not checked"))
-                break
-            if isinstance(fields, FormatError):
-                faults.append(fields)
-                continue
-            try:
-                record, ignored = parse_record(fields)
-                whole = encoder.examples(record)
-                kept = _within(whole, max_length, truncates=truncates)
-                lines.append(Line(place, kept))
-                omissions.keys.update(ignored)
-                omissions.count_cut(place, whole, kept)
-                if isinstance(record, Chat) and encoder.drops_reasoning(record):
-                    omissions.reasoning_places.append(place)
-            except UnsupportedError as error:  # this is the model's lack, and not the line's fault
-                raise UnsupportedError(f"{place}: {error}") from None
-            except LapilliError as error:
-                kind = LimitError if isinstance(error, LimitError) else FormatError
-                faults.append(kind(f"{place}: {error}"))
-    except (FormatError, LimitError) as error:  # the file cannot be read any further
-        faults.append(error)
+    objects, ahead = itertools.tee(read_objects(data, encoding))
+    padding = Padding(fields for _, fields in ahead)
+    for place, fields in objects:
+        if len(faults) == _MOST_FAULTS:
+            faults.append(FormatError("the lines after that were not checked"))
+            break
+        if isinstance(fields, LapilliError):
+            faults.append(fields)
+            continue
+        try:
+            record, ignored = parse_record(fields)
+            if isinstance(record, Chat):
+                record, doubtful = padding.removed(record)
+                omissions.null_places += [(place, key) for key in doubtful[:1]]
+                omissions.message_keys.update(k for m in record.messages for k in unknown_keys(m))
+            whole = encoder.examples(record)
+            kept = _within(whole, max_length, truncates=truncates)
+            lines.append(Line(place, kept))
+            omissions.keys.update(ignored)
+            omissions.count_cut(place, whole, kept)
+            if isinstance(record, Chat) and encoder.drops_reasoning(record):
+                omissions.reasoning_places.append(place)
+        except UnsupportedError as error:  # this is the model's lack, and not the line's fault
+            raise UnsupportedError(f"{place}: {error}") from None
+        except LapilliError as error:
+            kind = LimitError if isinstance(error, LimitError) else FormatError
+            faults.append(kind(f"{place}: {error}"))
+        except RecursionError:
+            faults.append(FormatError(f"{place}: its values are nested too deeply"))
     if faults:
         raise type(faults[0])("\n".join(map(str, faults)))
     if not lines:

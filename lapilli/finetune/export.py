@@ -51,6 +51,7 @@ class AdapterWriter:
     def __init__(self, source: DecoderSource, *, is_gguf: bool) -> None:
         assert source.adapter is not None
         self._source, self._is_gguf, self._scalings = source, is_gguf, source.adapter.scalings
+        self._dropout = source.adapter.dropout
         self._architecture = _gguf_architecture(source) if is_gguf else None
         self._row_counts = _gguf_weights(source) if is_gguf else _transformers_weights(source)
         numbers = [
@@ -133,7 +134,7 @@ class AdapterWriter:
             "rank_pattern": ranks,
             "alpha_pattern": alphas,
             "target_modules": list(pairs),
-            "lora_dropout": 0.0,
+            "lora_dropout": self._dropout,
             "bias": "none",
             "inference_mode": True,
         }

@@ -6,6 +6,7 @@ import numpy as np
 
 import lapilli as lp
 from lapilli import nn
+from lapilli.generate.sampling import check_number
 from lapilli.io.stored import in_memory
 from lapilli.models.adapters import Adapter
 from lapilli.models.decoder import Decoder
@@ -44,6 +45,7 @@ def new_adapter(
 
 def check_trainable(adapter: Adapter, decoder: Decoder) -> None:
     """Refuse to go on from an adapter that has more than could be written again."""
+    check_number(adapter.dropout, f"lora_dropout of {adapter.origin}", 0, 1)
     layers = projections(decoder)
     others = [*(path for path in adapter.scalings if path not in layers), *adapter.replacements]
     if others:

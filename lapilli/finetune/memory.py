@@ -11,6 +11,7 @@ from lapilli.engine.bindings.device import Device
 from lapilli.finetune.batches import BatchShape
 from lapilli.finetune.step import logit_rows
 from lapilli.generate.memory import ROUNDING, mebibytes
+from lapilli.models.adapters import LoraLinear
 from lapilli.models.experts import Experts
 from lapilli.models.loading import DecoderSource
 
@@ -52,12 +53,16 @@ class TrainingNeeds:
     @cached_property
     def _layer_widths(self) -> list[int]:
         """For each layer, about how many values a token leaves there for the backward pass."""
+        drops = self.source.adapter is not None and self.source.adapter.dropout > 0
 
         def width(module: nn.Module) -> int:
             if isinstance(module, Experts):
                 sizes = module.config
                 return sizes.top_k * (3 * sizes.intermediate_size + sizes.hidden_size)
-            return module.in_features + module.out_features if isinstance(module, nn.Linear) else 0
+            if not isinstance(module, nn.Linear):
+                return 0
+            copies = 2 if drops and isinstance(module, LoraLinear) else 1
+            return copies * module.in_features + module.out_features
 
         def own_modules(layer: nn.Module) -> list[nn.Module]:
             return [module for path, module in layer.named_modules() if ".lora_" not in path]

@@ -83,8 +83,12 @@ class Output:
         own = (self.path, self._weights, self.path / PEFT_CONFIG)
         return path.resolve() in [each.resolve() for each in own]
 
-    def saved(self, identity: Identity) -> Saved | None:
-        """Return the state to resume from, or None to start. Another run's adapter is refused."""
+    def check_and_load_state(self, identity: Identity) -> Saved | None:
+        """Return the state to resume from, or None to start anew.
+
+        Unless it is to be overwritten, whatever is there must be a whole run with this identity:
+        an adapter, and the undamaged state that belongs to it. Anything else is refused.
+        """
         if self._overwrite:
             return None
         if (header := self._header) is None:
@@ -184,6 +188,8 @@ def identity_of(source: DecoderSource, lines: Sequence[Line], settings: Identity
         digest.update(_bytes_of(tensor.read()))
     if start is not None:
         adapter.update(_as_json(start.scalings))
+        if start.dropout:
+            adapter.update(_as_json(start.dropout))
     data = xxhash.xxh3_128()
     for line in lines:
         data.update(_as_json([len(example.tokens) for example in line.examples]))

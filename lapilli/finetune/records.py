@@ -1,21 +1,19 @@
 """The lines of a training file, in the forms that TRL, OpenAI, ShareGPT and Alpaca give them."""
 
 import json
-import os
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from lapilli.base.errors import DTypeError, FormatError
+from lapilli.base.errors import FormatError
+from lapilli.finetune.sources import AS_JSON_LINES
 from lapilli.generate.text.formats.base import Message
-
-Data = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _OTHER_ROLE_NAMES = {"human": "user", "gpt": "assistant", "model": "assistant"}
-_OTHER_ROLE_NAMES |= {"function": "tool", "ipython": "tool"}
+_OTHER_ROLE_NAMES |= {"function": "tool", "ipython": "tool", "observation": "tool"}
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _CONVERSATION_KEYS = ("messages", "conversations", "conversation")
+MESSAGE_LIST_KEYS = (*_CONVERSATION_KEYS, "prompt", "completion")
 _SYSTEM_KEYS = ("system", "system_prompt")
 _TEMPLATE_KEYS = ("tools", "chat_template_kwargs")
 _QUESTION_KEYS = ("prompt", "instruction", "input", "inputs", "context", "question", "query")
@@ -28,8 +26,11 @@ _MEANINGFUL_KEYS = {
     *("chosen", "rejected", "label", "labels", "kto_tag", "weight"),
     *("image", "images", "audio", "audios", "video", "videos"),
 }
-# With these keys, other trainers say whether a message is learnt.
-_MESSAGE_SWITCHES = ("train", "training", "loss", "loss_mask", "label")
+_MESSAGE_KEYS = {
+    *("role", "content", "weight", "name", *_REASONING_KEYS),
+    *("tool_calls", "tool_call_id", "function_call"),
+}
+_SWITCH_WORDS = ("true", "false", "yes", "no", "0", "1")
 
 
 class Text(NamedTuple):
@@ -49,50 +50,35 @@ class Chat(NamedTuple):
 Record = Text | Chat
 
 
-def data_name(data: Data) -> str:
-    return os.fspath(data) if isinstance(data, str | os.PathLike) else "data"
-
-
-def read_objects(data: Data, encoding: str | None) -> Iterator[tuple[str, Any]]:
-    """Yield each line's place, such as "data.jsonl, line 3", and its object.
-
-    A line that holds no object gives a `FormatError` in the object's place, and reading goes on.
-    """
-    from lapilli.io.lines import read_lines
-    from lapilli.io.readers import json_records
-
-    if isinstance(data, str | os.PathLike):
-        name = data_name(data)
-        with Path(data).expanduser().open("rb") as stream:
-            for place, parse in json_records(read_lines(stream, name, encoding), name):
-                try:
-                    yield place, _pairs_to_dicts(parse(), place)
-                except FormatError as error:
-                    yield place, error
-    elif isinstance(data, Iterable) and not isinstance(data, Mapping | bytes):
-        yield from ((f"data[{index}]", item) for index, item in enumerate(data))
-    else:
-        raise DTypeError(f"data must be a file's path or a list of dicts, not {data!r:.60}")
-
-
 def parse_record(line: Any) -> tuple[Record, list[str]]:
     """Return what a line says, and the keys that were ignored.
 
     A key that bears on what is learnt must be read, or must only repeat what was read.
     """
-    fields = _fields(line)
+    if not isinstance(line, Mapping):
+        raise FormatError(f"expected a dict, not {line!r:.60}")
+    if _is_whole_table(line):
+        raise FormatError(f"it holds a whole table and not one example; save it as {AS_JSON_LINES}")
+    fields = _fields(line, _MEANINGFUL_KEYS)
     record, read = _record(fields)
     unread = {key: value for key, value in fields.items() if key not in read}
     if unread.get("label") is False:
         raise FormatError(
             "its 'label' is false, which marks an example that must not be learnt; remove the line"
         )
-    if lost := [key for key in unread if _changes_meaning(key, fields, record)]:
+    unread = {key: value for key, value in unread.items() if not _is_blank(value)}
+    meaningful = (key for key in unread if key in _MEANINGFUL_KEYS)
+    if lost := [key for key in meaningful if not _is_redundant(key, unread[key], record)]:
         raise FormatError(
             f"it is read by {_listed(read)}, which would drop {_listed(lost)}; put what is to be "
             "learnt into one form, and remove the other keys"
         )
-    return record, [key for key, value in unread.items() if not _is_blank(value)]
+    return record, list(unread)
+
+
+def unknown_keys(message: Message) -> list[str]:
+    """Return the keys of a message that only a chat template could give a meaning."""
+    return [key for key in message if key not in _MESSAGE_KEYS and not _is_blank(message[key])]
 
 
 def without_reasoning(message: Message) -> Message:
@@ -102,15 +88,23 @@ def without_reasoning(message: Message) -> Message:
     return bare | {"content": rest} if reasoning.replace("<think>", "").strip() else bare
 
 
-def _fields(line: Any) -> dict[str, Any]:
-    if not isinstance(line, Mapping):
-        raise FormatError(f"expected a dict, not {line!r:.60}")
+def _is_whole_table(line: Mapping[str, Any]) -> bool:
+    """Whether pandas wrote this object with an `orient` other than "records"."""
+    if "data" in line and ("columns" in line or "schema" in line):
+        return not _MEANINGFUL_KEYS.intersection(str(key).strip().lower() for key in line)
+    return bool(line) and all(
+        isinstance(value, dict) and "role" not in value for value in line.values()
+    )
+
+
+def _fields(line: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """Return a line or a message without its nulls, and with the known keys in lower case."""
     fields: dict[str, Any] = {}
     for written, value in line.items():
         if value is None:  # a table that is saved as JSON has null in each unused column
             continue
         plain = str(written).strip().lower()  # a spreadsheet's headings have capitals and spaces
-        if (key := plain if plain in _MEANINGFUL_KEYS else str(written)) in fields:
+        if (key := plain if plain in known else str(written)) in fields:
             raise FormatError(f"the key {key!r:.40} comes twice")
         fields[key] = value
     return fields
@@ -140,32 +134,40 @@ def _record(fields: Mapping[str, Any]) -> tuple[Record, list[str]]:
     )
 
 
-def _changes_meaning(key: str, fields: Mapping[str, Any], record: Record) -> bool:
-    """Whether a key that was not read says something about what to learn that the record lacks."""
-    value = fields[key]
-    if key not in _MEANINGFUL_KEYS or _is_blank(value):
-        return False
-    if (key in ("label", "kto_tag") and value is True) or (key == "weight" and value == 1):
-        return False
-    if isinstance(record, Chat):
-        questions, answers = (
-            [each["content"].strip() for each in record.messages if each["role"] == role]
-            for role in ("user", "assistant")
-        )
-    elif record.prompt:
-        questions, answers = [record.prompt.strip()], [record.completion.strip()]
-    else:  # a whole text does not tell its question from its answer
-        return True
+def _is_redundant(key: str, value: Any, record: Record) -> bool:
+    """Whether a key that was not read adds nothing to what the record says."""
+    if key in ("label", "kto_tag"):
+        return value is True
+    if key == "weight":
+        return bool(value == 1)
     if not isinstance(value, str | int):
-        return True
+        return False
     text = str(value).strip()
-    if key in ("text", "prompt"):  # many data sets add the same example, written out in one text
-        paragraphs = (part for each in questions + answers for part in each.split("\n\n"))
-        if all(paragraph.strip() in text for paragraph in paragraphs):
-            return False
-    if key in _QUESTION_KEYS:
-        return text not in questions
-    return key not in _ANSWER_KEYS or text not in answers
+    questions, answers = _exchange(record)
+    if not answers:
+        return key in _QUESTION_KEYS and text in questions
+    if key in _ANSWER_KEYS:
+        return text == answers[-1]
+    if key in _QUESTION_KEYS and text in questions:
+        return True
+    # Many data sets add the same example, written out in one text.
+    paragraphs = (part.strip() for each in questions + answers for part in each.split("\n\n"))
+    return key in ("text", "prompt") and all(paragraph in text for paragraph in paragraphs)
+
+
+def _exchange(record: Record) -> tuple[list[str], list[str]]:
+    """Return the questions and answers that a line's other keys may repeat.
+
+    A whole text has neither. A conversation that does not end with a learnt answer gives no
+    answers, since another key would then hold the next one, even if it equals an earlier one.
+    """
+    if isinstance(record, Text):
+        return ([record.prompt.strip()], [record.completion.strip()]) if record.prompt else ([], [])
+    questions, answers = (
+        [each["content"].strip() for each in record.messages if each["role"] == role]
+        for role in ("user", "assistant")
+    )
+    return questions, answers if record.learnt[-1] == len(record.messages) - 1 else []
 
 
 def _is_blank(value: Any) -> bool:
@@ -178,23 +180,6 @@ def _is_blank(value: Any) -> bool:
 
 def _listed(keys: list[str]) -> str:
     return ", ".join(f"{key!r:.40}" for key in keys[:8])
-
-
-def _pairs_to_dicts(value: Any, place: str) -> Any:
-    """Turn each JSON object, which `json_records` gives as a tuple of pairs, into a dict.
-
-    A key that comes twice is refused, since a dict would silently keep only its last value.
-    """
-    if isinstance(value, list):
-        return [_pairs_to_dicts(item, place) for item in value]
-    if not isinstance(value, tuple):
-        return value
-    fields: dict[str, Any] = {}
-    for key, item in value:
-        if key in fields:
-            raise FormatError(f"{place}: the key {key!r:.40} comes twice")
-        fields[key] = _pairs_to_dicts(item, place)
-    return fields
 
 
 def _text(value: Any, name: str) -> str:
@@ -241,9 +226,24 @@ def _chat(
             learnt.append(index)
     if not learnt:
         raise FormatError("no assistant's message answers a user's, so there is nothing to learn")
-    options = (_parsed(fields.get(key), key) for key in _TEMPLATE_KEYS)
+    tools, variables = (_parsed(fields.get(key), key) for key in _TEMPLATE_KEYS)
+    if isinstance(tools, list):
+        tools = [_as_function(tool) for tool in tools]
+    if isinstance(variables, dict):
+        variables = _fields(variables, ())
     others = [key for key in (*_SYSTEM_KEYS, *_TEMPLATE_KEYS) if key in fields]
-    return Chat(messages, learnt, *options), keys + others
+    return Chat(messages, learnt, tools, variables), keys + others
+
+
+def _as_function(value: Any) -> Any:
+    """Put a tool or a call into OpenAI's form. ShareGPT gives only the function itself."""
+    if not isinstance(value, dict):
+        return value
+    fields = _fields(value, ())
+    if "function" in fields or "name" not in fields:
+        return fields
+    outer = {key: fields.pop(key) for key in ("id", "type") if key in fields}
+    return {"type": "function", **outer, "function": fields}
 
 
 def _system_message(value: Any, key: str, messages: list[Message]) -> list[Message]:
@@ -271,27 +271,45 @@ def _messages(value: Any, name: str) -> list[Message]:
 def _message(item: Any, name: str) -> Message:
     if not isinstance(item, Mapping):
         raise FormatError(f'{name} must be {{"role": ..., "content": ...}}, not {item!r:.60}')
-    message = {key: value for key, value in item.items() if value is not None}
+    message = _fields(item, _MESSAGE_KEYS | {"from", "value"})
     written = message.pop("role" if "role" in message else "from", None)
     role = str(written).strip().lower()
+    content = message.pop("content" if "content" in message else "value", None)
+    if role == "function_call":  # ShareGPT's turn whose value is one call, or a list of them
+        calls = _parsed(content, f"{name}, a function_call,")
+        role, content = "assistant", None
+        message["tool_calls"] = calls if isinstance(calls, list) else [calls]
     if (role := _OTHER_ROLE_NAMES.get(role, role)) not in _ROLES:
         raise FormatError(f"{name} has the role {written!r:.40}; expected {', '.join(_ROLES)}")
-    content = message.pop("content" if "content" in message else "value", None)
     if content is None and role != "assistant":
         raise FormatError(f"{name} has no content")
     if "function_call" in message:
         raise FormatError(
             f"{name} has 'function_call', which is not read; write it as 'tool_calls'"
         )
-    for key in _MESSAGE_SWITCHES:
-        if key in message and message[key] != (role == "assistant"):
-            raise FormatError(
-                f"{name} has {key!r}: {message[key]!r:.40}, which is not read; only the "
-                "assistant's messages are learnt, and 'weight': 0 leaves one out"
-            )
-    if "tool_calls" in message:
-        message["tool_calls"] = _parsed(message["tool_calls"], f"{name}.tool_calls")
+    _refuse_switches(message, _MESSAGE_KEYS, name)
+    if calls := _parsed(message.pop("tool_calls", None), f"{name}.tool_calls"):
+        message["tool_calls"] = list(map(_as_function, calls)) if isinstance(calls, list) else calls
     return message | {"role": role, "content": _content(content, f"{name}.content")}
+
+
+def _refuse_switches(fields: Mapping[str, Any], known: Collection[str], name: str) -> None:
+    """Each trainer has its own key to say what is learnt, so such a key is told by its value."""
+    for key, value in fields.items():
+        if key not in known and _holds_switch(value):
+            raise FormatError(
+                f"{name} has {key!r:.40}: {value!r:.40}, which is not read but may say what is to "
+                "be learnt; remove it: only the assistant's messages are learnt, and 'weight': 0 "
+                "on a message leaves it out"
+            )
+
+
+def _holds_switch(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        return any(map(_holds_switch, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, str):
+        return value.strip().lower() in _SWITCH_WORDS
+    return isinstance(value, int | float) and 0 <= value <= 1
 
 
 def _content(content: Any, name: str) -> str:
@@ -301,8 +319,9 @@ def _content(content: Any, name: str) -> str:
     texts = []
     for index, part in enumerate(content):
         if isinstance(part, Mapping):
-            if (kind := part.get("type", "text")) not in _TEXT_PARTS:
+            if (kind := part.get("type") or "text") not in _TEXT_PARTS:
                 raise FormatError(f"{name}[{index}] has the type {kind!r:.40}; only text is read")
+            _refuse_switches(part, ("text",), f"{name}[{index}]")
             part = part.get("text")
         texts.append(_text(part, f"{name}[{index}]"))
     return "\n".join(texts)

@@ -20,8 +20,16 @@ from lapilli.finetune.examples import Encoder, Example, Line, tokenize_data
 from lapilli.finetune.export import AdapterWriter
 from lapilli.finetune.memory import TrainingNeeds, needs_checkpoints
 from lapilli.finetune.output import Identity, Output, Saved, identity_of
-from lapilli.finetune.records import Data
-from lapilli.finetune.settings import ALPHA, RANK, Settings, default_steps, steps_of_epochs
+from lapilli.finetune.settings import (
+    ALL_LINEAR,
+    ALPHA,
+    RANK,
+    Settings,
+    default_steps,
+    steps_of_epochs,
+    target_names,
+)
+from lapilli.finetune.sources import Data
 from lapilli.finetune.trainer import Trainer, trainable_decoder
 from lapilli.generate.sampling import check_number
 from lapilli.generate.text.chat import fixed_day
@@ -59,7 +67,7 @@ def finetune(
     batch_size: int | None = None,
     rank: int | None = None,
     alpha: float | None = None,
-    targets: Sequence[str] | None = None,
+    targets: str | Sequence[str] | None = None,
     max_length: int | None = None,
     truncate: bool = False,
     held_out: int | None = None,
@@ -81,10 +89,10 @@ def finetune(
     """Train a LoRA adapter for a decoder, write it to `output`, and return the run's reports.
 
     `model` and the keywords from `engine` to `revision` are those of `TextGenerator`, and `adapter`
-    is one to train further. `data` is a file of JSON lines or a list of dicts, each with `text`,
-    with `prompt` and `completion`, with `instruction` and `output`, or with `messages`. An `output`
-    path that ends in .gguf becomes a GGUF adapter, and any other a folder of PEFT's files. Either
-    `steps` or `epochs` sets the length of the run.
+    is one to train further. `data` is a file of JSON lines, a list of dicts or a pandas DataFrame.
+    Each line has `text`, `prompt` and `completion`, `instruction` and `output`, or `messages`. An
+    `output` path that ends in .gguf becomes a GGUF adapter, and any other a folder of PEFT's files.
+    Either `steps` or `epochs` sets the length of the run.
 
     It saves every `save_every` seconds, at the end, and before it passes on a `KeyboardInterrupt`
     or an exception from `on_progress`. The same call then resumes, also with more `steps`. A loss
@@ -97,7 +105,7 @@ def finetune(
         batch_size=batch_size,
         rank=rank,
         alpha=alpha,
-        targets=targets,
+        targets=target_names(targets),
         max_length=max_length,
         truncate=truncate,
         held_out=held_out,
@@ -142,7 +150,7 @@ def finetune(
     checkpoints = needs_checkpoints(needs, dataset.batcher.largest, dataset.longest.place)
     deciding = settings if truncate else replace(settings, max_length=None)
     identity = identity_of(base, lines, asdict(deciding))
-    saved = place.saved(identity)
+    saved = place.check_and_load_state(identity)
     if epochs is not None:
         steps = steps_of_epochs(epochs, len(dataset.training), dataset.batch_size)
     steps = int(steps or default_steps(len(dataset.training), dataset.batch_size))
@@ -171,7 +179,7 @@ def _with_adapter(base: DecoderSource, settings: Settings) -> tuple[DecoderSourc
                 )
         return base, settings
     rank, alpha = settings.rank or RANK, float(settings.alpha or ALPHA)
-    targets = settings.targets and sorted(set(settings.targets))
+    targets = None if settings.targets == [ALL_LINEAR] else settings.targets
     adapter = lora.new_adapter(base, targets, rank, alpha, settings.seed)
     return base.with_adapter(adapter), replace(settings, rank=rank, alpha=alpha, targets=targets)
 
@@ -265,7 +273,8 @@ class _Run:
 
     def _take_step(self, start: Progress) -> Progress:
         examples, began = self._dataset.of_step(self._step), time.perf_counter()
-        loss = self._checked(self._trainer.gather_gradients(self._batches(examples)))
+        seed = self._settings.dropout_seed(self._step)
+        loss = self._checked(self._trainer.gather_gradients(self._batches(examples), seed))
         seconds = time.perf_counter() - began
         if self._saver.is_due:
             self._save()

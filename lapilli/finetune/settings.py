@@ -10,6 +10,7 @@ from lapilli.generate.sampling import check_number
 from lapilli.models.decoder import DecoderConfig
 
 RANK, ALPHA, MAX_LENGTH = 8, 16.0, 2048
+ALL_LINEAR = "all-linear"  # PEFT's name for the default targets
 # A step changes a layer's output in proportion to the layer's width, so a wide one gets a low rate.
 _RATE_TIMES_WIDTH, _HIGHEST_RATE = 0.6, 1e-3
 _FEWEST_STEPS = 30
@@ -56,12 +57,6 @@ class Settings:
                 check_number(number, name, 1e-30, 1e30)
         if not isinstance(self.truncate, bool):
             raise lp.DTypeError(f"truncate must be True or False, not {self.truncate!r:.60}")
-        names = self.targets
-        is_list = isinstance(names, list | tuple) and all(isinstance(n, str) for n in names)
-        if names is not None and not (is_list and names):
-            raise lp.DTypeError(
-                f"targets must be a list of names such as ['q_proj', 'v_proj'], not {names!r:.60}"
-            )
 
     def for_model(self, origin: str, config: DecoderConfig) -> "Settings":
         if (self.max_length or 0) > config.max_context:
@@ -92,6 +87,24 @@ class Settings:
         """Return the rate of a step, from 0. It never decays, so that a run can be extended."""
         assert self.lr is not None
         return self.lr * min((step + 1) / max(self.warmup_steps, 1), 1)
+
+    def dropout_seed(self, step: int) -> int:
+        """Return a seed for each step, so that a resumed run draws an unbroken run's masks."""
+        return (int(self.seed) << 64) + step
+
+
+def target_names(targets: str | Sequence[str] | None) -> list[str] | None:
+    """Return the sorted names in a text such as "q_proj,v_proj", or in a list of such texts."""
+    if targets is None:
+        return None
+    texts = targets if isinstance(targets, list | tuple | set | frozenset) else [targets]
+    if all(isinstance(text, str) for text in texts) and (
+        names := ",".join(map(str, texts)).replace(",", " ").split()
+    ):
+        return sorted(set(names))
+    raise lp.DTypeError(
+        f"targets must be names such as 'q_proj,v_proj', or a list of them, not {targets!r:.60}"
+    )
 
 
 def steps_of_epochs(epochs: float, examples: int, batch_size: int) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 import lapilli as lp
-from lapilli import Matrix, ops
+from lapilli import Matrix, nn, ops
 from lapilli.engine.dtypes import Array
 from lapilli.finetune.batches import IGNORED, MicroBatch
 from lapilli.finetune.lora import matrix_names
@@ -23,6 +23,8 @@ def trainable_decoder(source: DecoderSource, engine: lp.Engine, context: int) ->
     for path in source.adapter.scalings:
         for name in matrix_names(path):
             decoder.get_submodule(name.removesuffix(".weight")).freeze(False)
+        if source.adapter.dropout:
+            decoder.get_submodule(path).lora_dropout = nn.Dropout(source.adapter.dropout)
     return decoder
 
 
@@ -39,15 +41,23 @@ class Trainer:
     ) -> None:
         self._decoder, self._engine, self._checkpoints = decoder, decoder.engine, checkpoints
         self._max_norm = max_grad_norm
+        self._dropouts = [m for _, m in decoder.named_modules() if isinstance(m, nn.Dropout)]
         self.parameters = decoder.trainable_parameters()
         self.gradients = {name: ops.zeros_like(each) for name, each in self.parameters.items()}
         self._optimizer = lp.optim.AdamW(self.parameters, weight_decay=weight_decay)
 
-    def gather_gradients(self, batches: Iterable[MicroBatch]) -> float:
-        """Add the gradients of the mean loss to `gradients`, and return that loss."""
+    def gather_gradients(self, batches: Iterable[MicroBatch], seed: int = 0) -> float:
+        """Add the gradients of the mean loss to `gradients`, and return that loss.
+
+        The seed decides the masks of dropout.
+        """
+        self._set_training(True)
         batches = list(batches)
         share = self._engine.matrix(1 / _target_count(batches), lp.float32)
-        losses = [self._accumulate(share, *map(self._engine.matrix, batch)) for batch in batches]
+        with self._engine.core.seeded(seed):
+            losses = [
+                self._accumulate(share, *map(self._engine.matrix, batch)) for batch in batches
+            ]
         return sum(map(float, losses))
 
     def update(self, rate: float) -> None:
@@ -56,7 +66,8 @@ class Trainer:
         self._update()
 
     def loss(self, batches: Iterable[MicroBatch]) -> float:
-        """Return the mean loss, with no gradients."""
+        """Return the mean loss, with no gradients and no dropout."""
+        self._set_training(False)
         batches = list(batches)
         sums = [self._evaluate(*map(self._engine.matrix, batch)) for batch in batches]
         return sum(map(float, sums)) / _target_count(batches)
@@ -73,6 +84,10 @@ class Trainer:
         self._optimizer.load_state_dict(moments)
         for name, parameter in self.parameters.items():
             parameter.assign(self._engine.matrix(state[name]))
+
+    def _set_training(self, mode: bool) -> None:
+        for dropout in self._dropouts:
+            dropout.train(mode)
 
     @lp.capture
     def _accumulate(self, share: Matrix, *batch: Matrix) -> Matrix:

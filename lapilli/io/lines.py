@@ -26,13 +26,14 @@ _LEAST_BYTES = 20  # of a code page: four characters of Big5 also spell Japanese
 _TIED = 0.9  # chardet cannot tell its best answer from one with this share of its confidence
 _LINE_ENDS = (b"\n", b"\n\0", b"\n\0\0\0")  # the last two are UTF-16's and UTF-32's
 _CUT_REASONS = ("unexpected end of data", "truncated data", "incomplete multibyte sequence")
+_PARQUET = b"PAR1\x15"
 _OTHER_KINDS = {
-    b"PK\x03\x04": "a workbook, document or zip archive; save it as CSV or text",
-    b"\xd0\xcf\x11\xe0": "an Excel or Word file; save it as CSV or text",
-    b"\x1f\x8b": "compressed with gzip; pipe it through `gunzip`",
-    b"%PDF-": "a PDF file; save it as text",
-    b"{\\rtf": "a rich-text file; save it as plain text",
-    b"PAR1\x15": "a Parquet file; give its path with --format parquet",
+    b"PK\x03\x04": "a workbook, document or zip archive; save it as {}",
+    b"\xd0\xcf\x11\xe0": "an Excel or Word file; save it as {}",
+    b"\x1f\x8b": "compressed with gzip; unpack it with `gunzip` first",
+    b"%PDF-": "a PDF file; save it as {}",
+    b"{\\rtf": "a rich-text file; save it as {}",
+    _PARQUET: "a Parquet file; save it as {}",
 }
 
 
@@ -49,20 +50,26 @@ def read_lines(
     keeps_ends: bool = False,
     is_interactive: bool = False,
     guesses_code_page: bool = True,
+    expected: str = "plain text",
+    parquet_advice: str = "",
 ) -> Iterator[Line]:
     """Yield a stream's lines. Its first block decides the encoding, unless that is given.
 
     The writer of an interactive stream waits for answers, so a block is the lines that have come.
     Without `guesses_code_page`, text that is not in a Unicode encoding needs its `encoding`.
+    The error for another kind of file says to save it as `expected`. A caller that can read Parquet
+    in some other way says how in `parquet_advice`.
     """
 
     def read() -> bytes:
         return _arrived_lines(stream) if is_interactive else stream.read(_BLOCK_BYTES)
 
     block = read()
+    if parquet_advice and block.startswith(_PARQUET):
+        raise FormatError(f"{name} is a Parquet file; {parquet_advice}")
     for signature, kind in _OTHER_KINDS.items():
         if block.startswith(signature):
-            raise FormatError(f"{name} is {kind}")
+            raise FormatError(f"{name} is {kind.format(expected)}")
     if len(block) == _BLOCK_BYTES:
         block += stream.readline(_BLOCK_BYTES)  # so that chardet does not see half a character
     codec = encoding or _detected(block, name, guesses_code_page)

@@ -55,7 +55,8 @@ def _read(
         yield from _read_parquet(path, columns)
         return
     with nullcontext(sys.stdin.buffer) if path is None else path.open("rb") as stream:
-        lines = read_lines(stream, name, encoding)
+        advice = "give its path to --input, with --format parquet"
+        lines = read_lines(stream, name, encoding, expected="CSV or text", parquet_advice=advice)
         if kind in ("csv", "tsv"):
             yield from read_table(lines, name, columns, "," if kind == "csv" else "\t")
         elif kind == "jsonl":

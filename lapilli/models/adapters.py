@@ -7,7 +7,7 @@ and its small changes are not rounded away in 16-bit ones.
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import lapilli as lp
@@ -39,10 +39,12 @@ class LoraLinear(nn.Linear):
         super().__init__(base.in_features, base.out_features, bias, round_inputs=base.round_inputs)
         self.lora_A = nn.Linear(base.in_features, rank, bias=False)
         self.lora_B = nn.Linear(rank, base.out_features, bias=False)
+        self.lora_dropout: nn.Dropout | None = None  # only training sets it
         self.scaling = scaling
 
     def forward(self, x: Matrix) -> Matrix:
-        result: Matrix = super().forward(x) + self.lora_B(self.lora_A(x)) * self.scaling
+        dropped = x if self.lora_dropout is None else self.lora_dropout(x)
+        result: Matrix = super().forward(x) + self.lora_B(self.lora_A(dropped)) * self.scaling
         return result
 
 
@@ -68,6 +70,7 @@ class Adapter:
     matrices: dict[str, StoredTensor] = field(default_factory=dict)  # each lora_A and lora_B
     scalings: dict[str, float] = field(default_factory=dict)  # by the path of an adapted layer
     replacements: dict[str, StoredTensor] = field(default_factory=dict)  # whole weights
+    dropout: float = 0.0  # the share of each lora_A's input that training drops
 
     def applied_to(self, base: Checkpoint) -> Checkpoint:
         """A replacement for one of two tied weights leaves the other as it was, as in PEFT."""
@@ -156,7 +159,8 @@ def from_peft(files: ModelFiles, family: type[Decoder], config: DecoderConfig) -
         alpha = _for_module(settings, "alpha_pattern", path, settings.get("lora_alpha", float, 8.0))
         return alpha / (math.sqrt(rank) if settings.get("use_rslora", bool, False) else rank)
 
-    return _adapter(stored, Arrangement(family, config, is_gguf=False), scaling)
+    adapter = _adapter(stored, Arrangement(family, config, is_gguf=False), scaling)
+    return replace(adapter, dropout=settings.get("lora_dropout", float, 0.0))
 
 
 def from_gguf(stored: Checkpoint, family: type[Decoder], config: DecoderConfig) -> Adapter:

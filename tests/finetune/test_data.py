@@ -1,8 +1,11 @@
 """From lines to tokens: the forms of a line, what is learnt, and the errors."""
 
+import gzip
 import json
 
 import numpy as np
+import pandas as pd
+import pyarrow
 import pytest
 
 import lapilli as lp
@@ -13,6 +16,7 @@ from tests.models import decoders, scripted
 from tests.text import answers
 
 QUESTION, ANSWER = {"role": "user", "content": "Hi?"}, {"role": "assistant", "content": "Yes."}
+NO = ANSWER | {"content": "No."}
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -60,6 +64,8 @@ def turn(role, text):
         {"instruction": "Hi?", "input": "", "output": "Yes."},
         {"instruction": "Hi?", "output": "Yes.", "text": "### Task: Hi?\n### Response: Yes."},
         {"prompt": [QUESTION], "completion": [ANSWER], "label": True, "system": ""},
+        {"messages": [QUESTION, ANSWER], "completion": "Yes."},
+        {"messages": [{"Role": "user", "Content": "Hi?"}, ANSWER | {"masked": None}]},
     ],
 )
 @pytest.mark.filterwarnings("ignore:these keys")
@@ -92,7 +98,15 @@ def test_a_lines_system_and_alpacas_input_reach_the_conversation(chatml):
         ({"instruction": "Q", "output": "A", "history": [["q", "a"]]}, "drop 'history'"),
         ({"instruction": "Q", "output": "A", "text": "other"}, "drop 'text'"),
         ({"messages": [QUESTION, ANSWER], "response": "No."}, "drop 'response'"),
-        ({"messages": [QUESTION, ANSWER | {"train": False}]}, "has 'train': False"),
+        ({"messages": [QUESTION, ANSWER, QUESTION], "completion": "Yes."}, "drop 'completion'"),
+        ({"messages": [QUESTION, ANSWER, QUESTION], "text": "Hi? Yes. Hi? No."}, "drop 'text'"),
+        ({"messages": [QUESTION, ANSWER, QUESTION, NO], "output": "Yes."}, "drop 'output'"),
+        ({"messages": [QUESTION, ANSWER | {"masked": True}]}, "has 'masked': True"),
+        ({"messages": [QUESTION, ANSWER | {"trainable": "False"}]}, "has 'trainable'"),
+        ({"messages": [QUESTION, ANSWER | {"loss_scale": 0.5}]}, "has 'loss_scale'"),
+        ({"messages": [QUESTION, ANSWER | {"spans": [{"train": False}]}]}, "has 'spans'"),
+        ({"messages": [ANSWER | {"content": [{"text": "a", "mask": 1}]}]}, "has 'mask'"),
+        ({"messages": [QUESTION, ANSWER | {"Weight": 0}]}, "nothing to learn"),
         ({"messages": [QUESTION, ANSWER | {"function_call": TOOL}]}, "has 'function_call'"),
         ({"system": "S", "messages": [{"role": "system", "content": "T"}]}, "'system' differs"),
         ({"text": "a", "Text": "b"}, "'text' comes twice"),
@@ -105,12 +119,13 @@ def test_a_key_that_changes_a_lines_meaning_is_never_dropped(chatml, line, words
 
 def test_ignored_keys_and_dropped_reasoning_are_each_told_once(chatml):
     data = [{"text": "a", "id": 1}, {"text": "b", "id": 2, "date": "2020-01-01"}]
-    data += [{"messages": [QUESTION, ANSWER | {"reasoning_content": "Hm."}]}] * 2
+    data += [{"messages": [QUESTION | {"turn": 17}, ANSWER | {"reasoning_content": "Hm."}]}] * 2
     data += [{"messages": [QUESTION, ANSWER | {"content": "<think>Hm.</think>Yes."}]}]
     with pytest.warns(UserWarning, match="ignored|drops") as caught:
         lines_of(chatml, data)
-    keys, reasoning = (str(each.message) for each in caught)
+    keys, message_keys, reasoning = (str(each.message) for each in caught)
     assert keys.endswith("ignored: 'id', 'date'")
+    assert message_keys.endswith("reads them: 'turn'")
     assert "reasoning in 2 of 5 lines" in reasoning
     assert reasoning.endswith("data[2]")
 
@@ -190,6 +205,104 @@ def test_a_file_as_windows_saves_it_gives_the_clean_files_tokens(chatml, tmp_pat
     for content in (text.encode("utf-8-sig"), text.encode("utf-16"), json.dumps(data).encode()):
         (tmp_path / "data.jsonl").write_bytes(content)
         assert marked(chatml, tmp_path / "data.jsonl") == expected
+
+
+@pytest.mark.filterwarnings("error")
+def test_pandas_tables_and_records_give_the_clean_lines_tokens(chatml, tmp_path):
+    data = [{"instruction": "Add", "input": "1+1", "output": "2"}, {"messages": [QUESTION, ANSWER]}]
+    table = pd.DataFrame(data)
+    with_arrays = pyarrow.Table.from_pandas(table).to_pandas().to_dict("records")
+    assert isinstance(with_arrays[1]["messages"], np.ndarray)
+    (tmp_path / "nan.jsonl").write_text(json.dumps(table.to_dict("records")))
+    for form in (table, with_arrays, tmp_path / "nan.jsonl"):
+        assert marked(chatml, form) == marked(chatml, data)
+    with pytest.raises(lp.DTypeError, match=r"a dict for each example.* not this Table"):
+        lines_of(chatml, pyarrow.Table.from_pandas(table))
+
+
+def test_a_table_in_another_form_is_refused_with_a_way_to_save_it(chatml, tmp_path):
+    table, path = pd.DataFrame({"prompt": ["a", "b"], "completion": ["c", "d"]}), tmp_path / "data"
+    forms = [table.to_json(orient=o).encode() for o in ("columns", "index", "split", "table")]
+    for content in (*forms, table.to_parquet(), b"PK\x03\x04"):
+        path.write_bytes(content)
+        with pytest.raises(lp.FormatError, match=r'save it as JSON lines.*"records", lines=True'):
+            lines_of(chatml, path)
+    path.write_bytes(gzip.compress(b"{}"))
+    with pytest.raises(lp.FormatError, match="unpack it"):
+        lines_of(chatml, path)
+
+
+def calling(arguments, properties=None, name="f", **schema):
+    """A line with one call. It has no tools unless their `properties` are given."""
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    line = {"messages": [QUESTION, {"role": "assistant", "tool_calls": [call]}]}
+    if properties is not None:
+        parameters = {"type": "object", "properties": properties, **schema}
+        line["tools"] = [{"type": "function", "function": {"name": name, "parameters": parameters}}]
+    return line
+
+
+def padded(data):
+    return pyarrow.array(data).to_pylist()
+
+
+@pytest.fixture(scope="module")
+def hermes():
+    return answers.tokenizer("hermes", scripted.FAMILIES["hermes"].template)
+
+
+TEXT, NULLABLE = {"type": "string"}, {"type": "string", "nullable": True}
+ITEMS = {"type": "array", "items": {"type": "object", "properties": {"n": {"type": "integer"}}}}
+CALLS = [
+    calling({"city": "Rome"}, {"city": TEXT, "zone": TEXT}),
+    calling({"zone": "CET"}, {"zone": TEXT | {"enum": ["CET"]}, "default": TEXT}, name="g"),
+    calling({"rows": [{"n": 1}, {}]}, {"rows": ITEMS}),
+    calling({"note": None}, {"note": NULLABLE | {"default": None}}, required=["note"]),
+    calling({}, {}) | {"chat_template_kwargs": {"enable_thinking": False}},
+    {"messages": [QUESTION, ANSWER], "chat_template_kwargs": {}},
+]
+
+
+@pytest.mark.filterwarnings("error")
+def test_tool_calls_that_a_table_padded_give_the_clean_lines_tokens(hermes):
+    expected, rows = marked(hermes, CALLS), padded(CALLS)
+    assert '{"note": null}' in expected[3]
+    assert '"default": null' in expected[3]
+    assert marked(hermes, rows) == expected
+    assert marked(hermes, pyarrow.Table.from_pylist(rows).to_pandas()) == expected
+    assert marked(hermes, rows[:1]) == expected[:1]
+    assert marked(hermes, iter(rows + CALLS)) == expected * 2
+
+
+@pytest.mark.filterwarnings("error")
+def test_nulls_are_kept_in_json_texts_and_in_lines_that_were_not_padded(hermes):
+    arguments = [{"city": "Rome", "zone": None}, {"city": None, "zone": "CET"}]
+    for data in (map(calling, arguments), padded([calling(json.dumps(a)) for a in arguments])):
+        for text, each in zip(marked(hermes, data), arguments, strict=True):
+            assert json.dumps(each) in text
+
+
+@pytest.mark.parametrize(
+    ("data", "key"),
+    [
+        ([calling({"city": "Rome"}), calling({"zone": "CET"})], "zone"),
+        ([calling(a, {"zone": NULLABLE}) for a in ({}, {"zone": "CET"})], "zone"),
+        ([calling("{}", {"zone": s}) for s in (TEXT, TEXT | {"default": "CET"})], "default"),
+    ],
+)
+def test_a_null_that_may_be_padding_or_meant_is_removed_with_a_warning(hermes, data, key):
+    with pytest.warns(UserWarning, match=rf"may be meant; the first is '{key}' in data\[0\]"):
+        assert marked(hermes, padded(data)) == marked(hermes, data)
+
+
+def test_sharegpts_calls_and_bare_tools_give_the_tokens_of_openais_form(hermes):
+    line = calling({"city": "Rome"}, {"city": TEXT})
+    call, tool = line["messages"][1]["tool_calls"][0]["function"], line["tools"][0]["function"]
+    line["messages"] += [{"role": "tool", "content": "Sun"}, ANSWER]
+    turns = {"human": "Hi?", "function_call": json.dumps(call), "observation": "Sun", "gpt": "Yes."}
+    conversation = [{"from": role, "value": value} for role, value in turns.items()]
+    sharegpt = {"conversations": conversation, "tools": json.dumps([tool])}
+    assert marked(hermes, [sharegpt]) == marked(hermes, [line])
 
 
 def test_bad_lines_are_listed_by_their_numbers(chatml, tmp_path):

@@ -1,5 +1,7 @@
 """The training step's loss and gradients, against transformers with PEFT."""
 
+from dataclasses import replace
+
 import gguf
 import numpy as np
 import pytest
@@ -10,7 +12,8 @@ import lapilli as lp
 from lapilli.finetune.batches import Batcher
 from lapilli.finetune.examples import Example
 from lapilli.finetune.step import summed_loss
-from lapilli.finetune.trainer import trainable_decoder
+from lapilli.finetune.trainer import Trainer, trainable_decoder
+from lapilli.models.loading import open_decoder
 from tests.finetune.adapters import in_peft, with_random_adapter, written
 from tests.models import decoders
 from tests.models.decoders import KINDS
@@ -87,3 +90,19 @@ def test_a_delta_nets_state_goes_from_one_piece_of_a_long_sequence_to_the_next(
     example = Example(tokens, np.arange(len(tokens)) > 2048)  # only the third piece has targets
     source = with_random_adapter(folder)
     assert_pefts_gradients(one_engine, folder, source, [example], checkpoints=False)
+
+
+@pytest.mark.thorough
+def test_a_layer_that_runs_again_draws_the_same_dropout_masks(one_engine, tmp_path):
+    folder = decoders.tiny_decoder(tmp_path / "base", num_hidden_layers=1)
+    source = with_random_adapter(folder, ["down_proj"])
+    source = open_decoder(folder).with_adapter(replace(source.adapter, dropout=0.5))
+    examples, gradients = examples_of(16), []
+    decoder = trainable_decoder(source, one_engine, 16)
+    for checkpoints, seed in ((False, 1), (True, 1), (False, 2)):
+        trainer = Trainer(decoder, checkpoints=checkpoints)
+        trainer.gather_gradients(Batcher(examples, 1).micro_batches(examples), seed)
+        gradients.append(np.concatenate([g.numpy().ravel() for g in trainer.gradients.values()]))
+    kept, recomputed, other_masks = gradients
+    np.testing.assert_allclose(recomputed, kept, atol=1e-4 * abs(kept).max())
+    assert abs(other_masks - kept).max() > 0.1 * abs(kept).max()

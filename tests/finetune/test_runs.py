@@ -22,6 +22,7 @@ from lapilli.cli.status import Status
 from lapilli.finetune import DivergenceError, Progress, finetune
 from lapilli.finetune.batches import batch_indices
 from lapilli.finetune.output import Output, Saved
+from lapilli.finetune.settings import target_names
 from lapilli.models.loading import open_decoder
 from tests.finetune import adapters
 from tests.models import decoders
@@ -108,6 +109,32 @@ def test_an_interrupted_or_extended_run_gives_an_unbroken_runs_files(train, tmp_
     assert [report.step for report in reports] == [3, 4, 5, 6, 7]
     assert [report.loss for report in reports[1:]] == [report.loss for report in expected[4:]]
     assert contents(broken) == contents(whole)
+
+
+def test_an_adapters_dropout_applies_to_steps_alone_and_resumes(train, base, tmp_path):
+    start = adapters.written(adapters.with_random_adapter(base, ["down_proj"]), tmp_path / "start")
+    options = {"adapter": start, "targets": None, "held_out": 1}
+    plain = train(tmp_path / "plain", steps=1, **options)
+    config = start / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"lora_dropout": 0.5}))
+    whole = train(tmp_path / "whole", steps=2, **options)
+    assert whole[0].held_out_loss == plain[0].held_out_loss
+    assert abs(whole[1].loss - plain[1].loss) > 1e-3
+    assert peft.LoraConfig.from_pretrained(tmp_path / "whole").lora_dropout == 0.5
+    with pytest.raises(lp.ArgumentError, match="another adapter to start from"):
+        train(tmp_path / "plain", steps=2, **options)
+    for steps in (1, 2):
+        train(tmp_path / "broken", steps=steps, **options)
+    assert contents(tmp_path / "broken") == contents(tmp_path / "whole")
+
+
+def test_targets_may_be_a_text_and_all_linear_is_the_default(train, tmp_path):
+    assert target_names("v_proj, q_proj") == target_names(["q_proj", "v_proj"])
+    for targets in ("", [], [3], 3):
+        with pytest.raises(lp.DTypeError, match="targets must be"):
+            target_names(targets)
+    train(tmp_path / "a.gguf", steps=1, targets="all-linear")
+    assert [report.step for report in train(tmp_path / "a.gguf", steps=1, targets=None)] == [1]
 
 
 def test_another_runs_adapter_is_neither_resumed_nor_replaced_unasked(train, base, tmp_path):
