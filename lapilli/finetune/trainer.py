@@ -51,7 +51,6 @@ class Trainer:
 
         The seed decides the masks of dropout.
         """
-        self._set_training(True)
         batches = list(batches)
         share = self._engine.matrix(1 / _target_count(batches), lp.float32)
         with self._engine.core.seeded(seed):
@@ -67,7 +66,6 @@ class Trainer:
 
     def loss(self, batches: Iterable[MicroBatch]) -> float:
         """Return the mean loss, with no gradients and no dropout."""
-        self._set_training(False)
         batches = list(batches)
         sums = [self._evaluate(*map(self._engine.matrix, batch)) for batch in batches]
         return sum(map(float, sums)) / _target_count(batches)
@@ -109,7 +107,12 @@ class Trainer:
 
     @lp.capture
     def _evaluate(self, *batch: Matrix) -> Matrix:
-        return summed_loss(self._decoder, *batch)
+        """The mode changes only within the capture, so neither program must be captured again."""
+        self._set_training(False)
+        try:
+            return summed_loss(self._decoder, *batch)
+        finally:
+            self._set_training(True)
 
 
 def _target_count(batches: list[MicroBatch]) -> int:
