@@ -188,7 +188,7 @@ def attention(graph: Rewriter, node: Node) -> None:
     """Find `softmax(where(condition, q @ k.T * scale, fill) + added) @ v`. Masks are optional.
 
     Exporters often follow the softmax by `where(is_empty, 0, weights)`, which gives zeros and not
-    NaN to a query that sees no key. That is recognised too.
+    NaN to a query that sees no key. That is recognised too, also with `isnan(weights)` as the test.
     """
     weights, v = _uncast(graph, node.inputs[0]), node.inputs[1]
     is_empty, zero, uncleared = (*_operands_of(_whole_producer(graph, weights, "where")), *_NONE)[
@@ -206,13 +206,14 @@ def attention(graph: Rewriter, node: Node) -> None:
     scores = _parsed_scores(graph, softmax.inputs[0], shape)
     if scores is None:
         return
+    clears_nan = clears_rows and _operands(graph, is_empty, "not_equal")[:2] == (uncleared,) * 2
     if clears_rows and (
         scores.condition
         or _shape(uncleared) != shape
-        or not _finds_empty_rows(graph, is_empty, uncleared, scores.added)
+        or not (clears_nan or _finds_empty_rows(graph, is_empty, scores.added))
     ):
-        return  # this `where` does more than the op, which clears only the rows that see no key
-    formula = _Attention(shape, scores.scale, scores.fills, clears_rows)
+        return  # this `where` may clear other weights too
+    formula = _Attention(shape, scores.scale, scores.fills, clears_rows, clears_nan)
     graph.recompute(node, formula.compute, scores.q, scores.k_t, v, scores.condition, scores.added)
 
 
@@ -255,6 +256,7 @@ class _Attention(NamedTuple):
     scale: float
     fills: tuple[float, float]  # as in `_Scores`
     clears_rows: bool  # whether the formula itself gives zeros to a query that sees no key
+    clears_nan: bool  # whether it also gives zeros to any other query whose weights are NaN
 
     def compute(
         self, q: Matrix, k_t: Matrix, v: Matrix, condition: Matrix | None, added: Matrix | None
@@ -269,7 +271,13 @@ class _Attention(NamedTuple):
             attributes["mask_fills"] = True
         if mask is not None and not self.clears_rows:
             attributes["empty_is_nan"] = True
-        y: Matrix = apply(ATTENTION, (*map(self._batched, (q, k, v)), mask), attributes)[0]
+        q, k, v = map(self._batched, (q, k, v))
+        y: Matrix = apply(ATTENTION, (q, k, v, mask), attributes)[0]
+        if self.clears_nan:
+            # A NaN comes from the weights, unless its column of v is not finite. Such a column
+            # gives NaN in the formula too, even with weights of zero.
+            is_finite = ops.isfinite(ops.mean(v, -2, keepdims=True))
+            y = ops.where(ops.isnan(y) & is_finite, 0, y)
         return y
 
     def _batched(self, x: Matrix) -> Matrix:
@@ -283,10 +291,8 @@ def _has_rows(value: Operand, shape: Shape) -> bool:
     return _shape(value) in (shape, (math.prod(shape[:-2]), *shape[-2:]))
 
 
-def _finds_empty_rows(graph: Rewriter, test: Operand, weights: Operand, mask: Operand) -> bool:
-    """Whether `test` is `isnan(weights)`, or `max(mask) == -inf` along the keys."""
-    if _operands(graph, test, "not_equal")[:2] == (weights, weights):
-        return True
+def _finds_empty_rows(graph: Rewriter, test: Operand, mask: Operand) -> bool:
+    """Whether `test` is `max(mask) == -inf` along the keys."""
     return isinstance(mask, Value) and any(
         floor == -math.inf and _reduced(graph, top, "max") == (mask, (mask.layout.ndim - 1,))
         for top, floor in _either_way(_producer(graph, test, "equal"))

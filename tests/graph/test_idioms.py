@@ -219,17 +219,23 @@ def test_a_hidden_value_that_is_not_finite_spoils_its_column_or_has_no_effect(em
     np.testing.assert_array_equal(lp.capture(attend)(*arguments).numpy(), result)
 
 
-def test_attention_whose_nan_weights_are_cleared_keeps_the_nan_of_a_query(emulated):
-    engine, x = emulated("amd-rdna3"), np.ones((2, 4))
-    x[0, 0] = np.nan
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+@pytest.mark.parametrize("places", ["q", "k", "v", "m", "qv", "kv"])
+def test_attention_whose_nan_weights_are_cleared_agrees_with_its_steps(one_engine, places, poison):
+    def attend(q, k, v, mask):
+        weights = ops.softmax(q @ k.mT + mask)
+        return ops.where(ops.isnan(weights), 0, weights) @ v
 
-    def attend(q, k):
-        weights = ops.softmax(q @ k.T)
-        return ops.where(ops.isnan(weights), 0, weights) @ k
-
-    arguments = engine.matrix(x), engine.ones((3, 4))
-    assert attend(*arguments).numpy()[0].tolist() == [0] * 4
-    assert np.isnan(lp.capture(attend)(*arguments).numpy()).all(1).tolist() == [True, False]
+    arrays = dict(zip("qkvm", np.random.default_rng(0).normal(size=(4, 2, 4, 4)), strict=True))
+    arrays["m"][1, 2] = -np.inf  # this query sees no key
+    for place in places:
+        arrays[place][0, 1, 1] = poison
+    arguments = [one_engine.matrix(array) for array in arrays.values()]
+    with one_engine.record() as trace:
+        result = lp.capture(attend)(*arguments).numpy()
+    assert contracts(trace)[0] == "attention"
+    assert np.isfinite(result).all() == ("v" not in places)
+    np.testing.assert_allclose(result, attend(*arguments).numpy(), rtol=1e-5, atol=1e-5)
 
 
 def widened_twice(x, mask):
