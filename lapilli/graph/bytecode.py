@@ -17,12 +17,13 @@ class Loads(NamedTuple):
     globals: frozenset[str]
     attributes: frozenset[str]  # and its constant texts, which may be keys or `getattr`'s names
     used: frozenset[str]  # all names and texts whose values it uses, beyond counting with `+=`
+    imports: frozenset[str]
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=4096)
 def loads_of(code: types.CodeType) -> Loads:
     """Return what some code loads, with the functions that it defines."""
-    loaded_globals, attributes, used = set(), set(), set[str]()
+    loaded_globals, attributes, used, imports = set(), set(), set[str](), set()
     loads, previous = collections.Counter[str](), ""
     instructions = [each for each in dis.get_instructions(code) if each.opname not in _SHUFFLES]
     for instruction, following in itertools.pairwise(instructions):
@@ -30,13 +31,15 @@ def loads_of(code: types.CodeType) -> Loads:
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             loaded_globals.add(name)
             loads[name] += 1
-        elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
+        elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
             attributes.add(name)
             loads[name] += 1
         elif instruction.opname == "LOAD_DEREF":
             loads[name] += 1
         elif instruction.opname == "LOAD_CONST" and isinstance(name, str):
             loads[name] += following.opname not in ("COPY", "STORE_SUBSCR")  # not `d["n"] += 1`
+        elif instruction.opname == "IMPORT_NAME":
+            imports.add(name)
         elif instruction.opname == "MATCH_CLASS":
             attributes.add("__match_args__")
         elif instruction.opname in _STORES and previous.endswith("="):
@@ -49,7 +52,8 @@ def loads_of(code: types.CodeType) -> Loads:
             loaded_globals |= inner.globals
             attributes |= inner.attributes
             used |= inner.used
-    return Loads(frozenset(loaded_globals), frozenset(attributes), frozenset(used | set(+loads)))
+            imports |= inner.imports
+    return Loads(*map(frozenset, (loaded_globals, attributes, used | set(+loads), imports)))
 
 
 def texts_in(constant: Any) -> set[str]:

@@ -18,7 +18,7 @@ from lapilli.graph import trees
 from lapilli.graph.backward import pull_back
 from lapilli.graph.function import Captured, capture
 from lapilli.graph.graph import Value
-from lapilli.graph.names import Guarded
+from lapilli.graph.search import Guarded
 from lapilli.graph.tape import Tape, contents
 
 Parameters = ParamSpec("Parameters")

@@ -17,7 +17,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from lapilli.base.errors import CaptureError
-from lapilli.graph.names import Guarded, History, Names, Roots, State, state_of, storage_ids
+from lapilli.graph.names import History, Names
+from lapilli.graph.readers import Roots
+from lapilli.graph.search import Guarded
+from lapilli.graph.states import State, state_of, storage_ids
 
 __all__ = ["Dependents", "Guard", "Guarded"]
 _MUTABLE = (list, dict, set, collections.deque)

@@ -1,0 +1,96 @@
+"""Telling the user's code from a library's and from Lapilli's, which a guard treats differently."""
+
+import functools
+import sys
+import sysconfig
+import types
+from typing import Any
+
+from lapilli.engine.core import is_own_file
+from lapilli.graph.readers import ABSENT, attribute
+
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+# These packages' objects change all the time, so watching them would record at every call.
+SERVICES = frozenset(
+    {"logging", "tqdm", "rich", "threading", "queue", "warnings", "tempfile", "random"}
+)
+# The functions of these packages use their arguments only as numbers or as containers.
+_PLAIN_CALLERS = frozenset({"builtins", "collections", "itertools", "math", "numpy", "typing"})
+
+
+class Authors:
+    """The user's code is all that is not installed, and the package of the captured function."""
+
+    def __init__(self, package: str) -> None:
+        self._package = package
+        self._library_classes: dict[int, bool] = {}  # by the id of a class
+
+    def may_read_arguments(self, function: Any) -> bool:
+        """Whether this is a library's function, class or object that may read any attribute."""
+        kind = type(function)
+        if not callable(function):
+            return False
+        if kind is types.MethodType:
+            return self.may_read_arguments(function.__func__)
+        if function is functools.partial or kind is functools.partial:
+            return kind is functools.partial and self.may_read_arguments(function.func)
+        if kind is types.BuiltinFunctionType:
+            is_plain = package_of(function) in _PLAIN_CALLERS or function.__module__ is None
+            return not is_plain or function in (getattr, vars)
+        if kind is types.FunctionType:
+            is_library = not self.is_users(function)
+        else:
+            function = function if issubclass(kind, type) else kind
+            is_library = self.is_librarys(function)
+        return is_library and package_of(function) not in {"lapilli", *_PLAIN_CALLERS, *SERVICES}
+
+    def is_users_method(self, value: Any) -> bool:
+        """Whether a class's member is the program's own method, or wraps one."""
+        return attribute(value, "__wrapped__") is not ABSENT or self.is_users(value)
+
+    def is_librarys(self, kind: type) -> bool:
+        """Whether a class is from a library other than Lapilli."""
+        if id(kind) not in self._library_classes:
+            module = sys.modules.get(str(kind.__module__))
+            is_other = module is None or package_of(kind) in ("lapilli", "builtins", "__main__")
+            self._library_classes[id(kind)] = not (is_other or self.is_users(module))
+        return self._library_classes[id(kind)]
+
+    def is_users(self, item: Any) -> bool:
+        """Whether a function or module is the program's own, and not of a library that it calls."""
+        item = code_in(item)
+        if issubclass(type(item), types.ModuleType):
+            package, file = item.__name__.partition(".")[0], vars(item).get("__file__")
+        elif type(item) is types.FunctionType:
+            package, file = package_of(item), item.__code__.co_filename
+        else:
+            return False
+        if file is None or is_own_file(file):
+            return False
+        return package == self._package or not file.startswith((*_LIBRARIES, "<frozen "))
+
+
+def is_setting_or_helper(name: str, value: Any, package: str) -> bool:
+    """Whether to follow a global that a library's code reads. Other libraries' code is left out."""
+    if name.startswith("__") or issubclass(type(value), type):
+        return False
+    if issubclass(type(value), types.ModuleType):
+        return bool(value.__name__.partition(".")[0] == package)
+    return not callable(value) or (
+        type(value) is types.FunctionType and package_of(value) == package
+    )
+
+
+def code_in(member: Any) -> Any:
+    """Return the function of a property, a static method or a class method, or else the member."""
+    if type(member) is property:
+        return member.fget
+    if type(member) is functools.cached_property:
+        return member.func
+    return member.__func__ if type(member) in (staticmethod, classmethod) else member
+
+
+def package_of(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__module__", "")).partition(".")[0]
