@@ -70,15 +70,21 @@ class Authors:
         return package == self._package or not file.startswith((*_LIBRARIES, "<frozen "))
 
 
-def is_setting_or_helper(name: str, value: Any, package: str) -> bool:
-    """Whether to follow a global that a library's code reads. Other libraries' code is left out."""
-    if name.startswith("__") or issubclass(type(value), type):
+def is_setting_or_helper(name: str, value: Any, module: str) -> bool:
+    """Whether to follow a global that the code of a library's module reads.
+
+    Other libraries are left out, and so are this one's private modules, such as a compiler.
+    """
+    if name.startswith("__"):
         return False
     if issubclass(type(value), types.ModuleType):
-        return bool(value.__name__.partition(".")[0] == package)
-    return not callable(value) or (
-        type(value) is types.FunctionType and package_of(value) == package
-    )
+        home = value.__name__
+    elif type(value) is types.FunctionType:
+        home = str(value.__globals__.get("__name__"))
+    else:
+        return not callable(value)
+    is_sibling = home.partition(".")[0] == module.partition(".")[0] and "._" not in home
+    return home == module or is_sibling
 
 
 def code_in(member: Any) -> Any:

@@ -57,6 +57,7 @@ _ROOT = "<captured>"  # the captured function itself
 _PROPERTY = "<property>"  # a function that is called when an attribute is read
 _OF_INSTANCE = "<class of an object>"
 _NAMED_CLASS = "<named class>"  # code can reach it without an instance, and so may make one
+_SETTING = "<setting>"  # a library's global data, whose objects may lead to all that it has made
 _WHOLE = "<whole>"  # any attribute may be read, at any depth
 _READ_BY = "<read by> "  # and the package whose code reads it
 
@@ -186,6 +187,10 @@ class Search:
 
     def _edges(self, holder: Any, labels: Labels) -> Iterator[_Edge]:
         kind = type(holder)
+        if labels == {_SETTING} and kind is not Items:
+            if issubclass(kind, CONTAINERS):
+                yield readers.items, None, labels
+            return
         if issubclass(kind, Guarded):  # it reports changes to its weights and other children itself
             self._attributes.add("forward")
             is_list = package_of(kind) == "lapilli"  # a `ModuleList` stands for its items
@@ -339,8 +344,8 @@ class Search:
                 yield attribute, name, [name]
         for owner, name in sorted(self._library_members):
             is_member = owner == module.__name__ and name in variables
-            if is_member and is_setting_or_helper(name, variables[name], package):
-                yield attribute, name, [_READ_BY + package]
+            if is_member and is_setting_or_helper(name, variables[name], owner):
+                yield attribute, name, _labels_of_global(variables[name], package)
 
     def _edges_of_function(self, function: Any, labels: Labels) -> Iterator[_Edge]:
         yield from _edges_of_own(function, labels)
@@ -386,9 +391,10 @@ class Search:
         yield from ((readers.cell, index, label) for index in range(len(code.co_freevars)))
         if package not in sys.stdlib_module_names:  # whose globals are only caches and tables
             for name in sorted(loads.globals & function.__globals__.keys()):
-                if is_setting_or_helper(name, function.__globals__[name], package):
-                    self._note_members(code, name, function.__globals__[name], ())
-                    yield readers.global_variable, name, label
+                value = function.__globals__[name]
+                if is_setting_or_helper(name, value, str(function.__globals__.get("__name__"))):
+                    self._note_members(code, name, value, ())
+                    yield readers.global_variable, name, _labels_of_global(value, package)
 
     def _note_members(
         self, code: types.CodeType, name: str, value: Any, path: tuple[str, ...]
@@ -427,6 +433,12 @@ def _reads_of_self(code: types.CodeType) -> Iterator[Fact]:
             yield fact
         elif fact.use is Use.VARS or (fact.use is Use.HANDED and fact.detail in _COPIERS):
             yield Fact(fact.name, Use.HANDED, "vars")
+
+
+def _labels_of_global(value: Any, package: str) -> list[str]:
+    """A library's helpers and modules are searched in turn, but of its data only the containers."""
+    is_code = issubclass(type(value), (types.FunctionType, types.ModuleType))
+    return [_READ_BY + package if is_code else _SETTING]
 
 
 def _names_among(labels: Labels) -> set[str]:
