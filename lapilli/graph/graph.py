@@ -11,6 +11,7 @@ from lapilli.engine.layout import Layout, Spec
 from lapilli.engine.lowering.planner import Layouts
 from lapilli.engine.lowering.recipe import Recipe
 from lapilli.engine.runtime.memory import Storage
+from lapilli.graph.returned import Callee
 
 
 @dataclass(eq=False)
@@ -97,10 +98,10 @@ class Node:
 
 
 class Return(NamedTuple):
-    """What a model returned inside the function. It is only for traces, and keeps nothing alive."""
+    """What a module returned inside the function. It is only for traces, and keeps no value."""
 
-    scope: str
-    children: tuple[str, ...] | None
+    callee: Callee
+    names: tuple[str, ...]
     results: Values  # None for one that can no longer be found
 
 

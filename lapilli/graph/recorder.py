@@ -4,7 +4,7 @@ import functools
 import gc
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from lapilli.base.errors import CaptureError, EngineMismatchError, ShapeError
@@ -17,7 +17,7 @@ from lapilli.engine.matrix import Matrix
 from lapilli.engine.runtime.memory import Storage
 from lapilli.graph import trees
 from lapilli.graph.graph import Block, Graph, Node, Return, Value, blocks, layouts
-from lapilli.graph.returned import Children, call_noting
+from lapilli.graph.returned import Callee, call_noting
 from lapilli.ops.elementwise.copies import COPY
 
 
@@ -100,6 +100,7 @@ class Recorder:
         self._nodes: list[Node] = []
         self._results: dict[Value, int] = {}
         self._returns: list[Return] = []
+        self._returns_before_write: dict[Block, int] = {}  # counted at the block's last write
         self._first_writes: dict[Block, Node] = {}  # of all that the function writes in place
 
     def run(self, function: Callable[..., Any], arguments: trees.Arguments) -> Any:
@@ -156,9 +157,13 @@ class Recorder:
 
         for node in self._nodes:
             node.scope = relative(node.scope)
-        returns = tuple([each._replace(scope=relative(each.scope)) for each in self._returns])
+        returns = []
+        for count, (callee, names, values) in enumerate(self._returns):
+            if any(self._returns_before_write.get(block, 0) > count for block in blocks(values)):
+                values = (None,) * len(values)  # A replay has them only as the write leaves them.
+            returns.append(Return(callee._replace(scope=relative(callee.scope)), names, values))
         arguments, nodes = tuple(self._arguments), tuple(self._nodes)
-        return Graph(self._engine, arguments, nodes, tuple(self._results), returns)
+        return Graph(self._engine, arguments, nodes, tuple(self._results), tuple(returns))
 
     def _argument(self, leaf: Any) -> Any:
         if not isinstance(leaf, Matrix):
@@ -197,18 +202,16 @@ class Recorder:
             self._tracers.blocks[matrices[0].storage.id] = node.result.block
         else:
             node.outputs, node.overwrites = targets, True
-            # A replay could show a model's result only as this write leaves it.
-            written = set(blocks(targets))
-            self._returns = [r for r in self._returns if written.isdisjoint(blocks(r.results))]
+            self._returns_before_write |= dict.fromkeys(blocks(targets), len(self._returns))
         for block in blocks(node.outputs[:1] if node.op.updates else node.outputs):
             if block not in blocks(self._arguments):
                 self._first_writes.setdefault(block, node)
         return matrices
 
-    def _note_return(self, matrices: Sequence[Matrix], children: Children) -> None:
-        known = self._tracers.blocks
+    def _note_return(self, callee: Callee, results: Mapping[str, Matrix]) -> None:
+        known, matrices = self._tracers.blocks, results.values()
         values = [Value(b, m.layout) if (b := known.get(m.storage.id)) else None for m in matrices]
-        self._returns.append(Return(matrices[0].engine.core.scope, children, tuple(values)))
+        self._returns.append(Return(callee, tuple(results), tuple(values)))
 
     def _result(self, leaf: Any) -> Any:
         if isinstance(leaf, Matrix):

@@ -20,10 +20,12 @@ class Stepwise:
         self._graph = graph
         self._recipes = recipes
         self._overwritten, self._used = graph.overwritten(), graph.used()
-        last_uses = {b: node for node in graph.nodes for b in blocks(node.inputs + node.outputs)}
         self._returns_after = _returns_by_node(graph)
-        returned = [v for each in graph.returns for v in each.results]
-        for block in blocks([*graph.results, *graph.arguments, *returned]):
+        last_uses: dict[Block, Node] = {}
+        for node in graph.nodes:
+            returned = [v for each in self._returns_after.get(node, ()) for v in each.results]
+            last_uses |= dict.fromkeys(blocks([*node.inputs, *node.outputs, *returned]), node)
+        for block in blocks(graph.results + graph.arguments):
             last_uses.pop(block, None)
         self._last_used_by: dict[Node, list[Block]] = {node: [] for node in graph.nodes}
         for block, node in last_uses.items():
@@ -48,6 +50,9 @@ class Stepwise:
         def view(value: Value) -> Matrix:
             return Matrix(engine, value.block.storage or storages[value.block], value.layout)
 
+        def storage_of(block: Block) -> Storage:
+            return block.storage or storages.get(block) or fused_away[block]
+
         def views(values: Values) -> Matrices:
             return tuple([value and view(value) for value in values])
 
@@ -64,12 +69,14 @@ class Stepwise:
             for part, part_call in zip(node.parts, origin.parts, strict=True):
                 if tracer := part_call.outputs[0]:
                     fused_away[part.result.block] = tracer.storage
-            for scope, children, values in self._returns_after.get(node, ()):
-                results = [
-                    StorageView(block.storage or storages.get(block) or fused_away[block], layout)
-                    for block, layout in filter(None, values)
-                ]
-                tell_traces(engine.core, _joined(engine.core.scope, scope), children, results)
+            for callee, names, values in self._returns_after.get(node, ()):
+                results = {
+                    name: StorageView(storage_of(value.block), value.layout)
+                    for name, value in zip(names, values, strict=True)
+                    if value
+                }
+                scope = _joined(engine.core.scope, callee.scope)
+                tell_traces(engine.core, callee._replace(scope=scope), results)
             for block in self._last_used_by[node]:
                 storages.pop(block, None)
 
@@ -119,9 +126,10 @@ class Stepwise:
 
 
 def _returns_by_node(graph: Graph) -> dict[Node, list[Return]]:
-    """Place each model's return after the last node that computes one of its results.
+    """Place each module's return after the last node that computes one of its results.
 
-    A result that the rules have done away with is left out, and with the first one all are.
+    A result that the rules have done away with is left out, and with the first one all are. A
+    return without results comes last, and tells the trace that it lacks a call of this module.
     """
     writers = {
         block: place
@@ -134,6 +142,9 @@ def _returns_by_node(graph: Graph) -> dict[Node, list[Return]]:
         if results[0]:
             last = graph.nodes[max(writers[block] for block in blocks(results))]
             returns.setdefault(last, []).append(each._replace(results=results))
+        elif each.callee.has_scope and graph.nodes:
+            lost = Return(each.callee._replace(is_model=False), (), ())
+            returns.setdefault(graph.nodes[-1], []).append(lost)
     return returns
 
 

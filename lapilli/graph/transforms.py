@@ -56,7 +56,7 @@ def _with_channels_last(graph: Graph) -> Graph:
         return tuple([v and Value(v.block, moved.get(v.block, v.layout)) for v in values])
 
     def followed(value: Value | None) -> Value | None:
-        """A model's result moves with its image, unless it is another view of that."""
+        """A module's result moves with its image, unless it is another view of that."""
         if value is None or value.block not in moved:
             return value
         is_image = value.is_whole and value.layout.shape == moved[value.block].shape

@@ -72,7 +72,7 @@ class Module(Guarded):
             return call_model(lambda: self.forward(*arguments, **keywords), state.children)
         core = engine.core
         with core.scoped(path, within=_scope_around(path, core.scope)):
-            return call_model(lambda: self.forward(*arguments, **keywords), state.children)
+            return call_model(lambda: self.forward(*arguments, **keywords), state.children, core)
 
     # The tree
 

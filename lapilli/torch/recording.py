@@ -92,16 +92,17 @@ class _Recorder:
 
     def begin(self, path: str, module: Any, arguments: Any, keywords: Any) -> None:
         caller = self._running[-1].path if self._running else None
-        inputs = [self._keep(tensor) for tensor in _tensors_in((arguments, keywords))]
+        inputs = [self._keep(tensor) for _, tensor in _tensors_in((arguments, keywords))]
         self._running.append(IndexedCall(path, caller, len(self.index.calls), inputs, []))
 
     def end(self, module: Any, arguments: Any, result: Any) -> None:
         call = self._running.pop()
-        for tensor in _tensors_in(result):
+        for position, tensor in _tensors_in(result):
             is_first = call.path not in self._arrays
             key = self._keep(tensor, call.path if is_first else None)
             if key not in call.outputs:
                 call.outputs.append(key)
+                call.names.append(position)
             if (name := str(tensor.dtype).removeprefix("torch.")) not in self.index.types:
                 self.index.types.append(name)
         self.index.calls.append(call)
@@ -131,13 +132,17 @@ class _Recorder:
         return self._keys[contents]
 
 
-def _tensors_in(value: Any) -> Iterator[Tensor]:
-    """The dense tensors in nested tuples, lists, mappings and dataclasses."""
+def _tensors_in(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, Tensor]]:
+    """Yield the dense tensors in nested tuples, lists, mappings and dataclasses.
+
+    Each comes with its position or key, such as "1.0" or "logits".
+    """
     if isinstance(value, Tensor):
         if value.layout == torch.strided and not (value.is_nested or value.is_meta):
-            yield value.dequantize() if value.is_quantized else value
+            yield ".".join(keys), value.dequantize() if value.is_quantized else value
     elif isinstance(value, Mapping | tuple | list):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors_in(item)
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _tensors_in(item, (*keys, str(key)))
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        yield from _tensors_in([getattr(value, each.name) for each in dataclasses.fields(value)])
+        fields = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+        yield from _tensors_in(fields, keys)

@@ -35,7 +35,7 @@ MISTAKES = {
     "residual": ("blocks.1", "", "Only the reference adds the input of blocks.1, as a res"),
     "last residual": ("blocks.1", "", "Only the reference adds the input of blocks.1.up, as a"),
     "attention scale": ("blocks.1.attn", "", "scale=1, and it agrees with scale=0.25."),
-    "no activation": ("blocks.1", "", ""),
+    "no activation": ("blocks.1", "", "Only the reference applies gelu to the result of blocks"),
     "root": ("", "self.factor", "constant factor of 0.6667."),
 }
 

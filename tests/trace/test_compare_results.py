@@ -142,8 +142,10 @@ def test_a_return_adds_no_op_and_the_caller_keeps_the_view(one_engine):
         result = port(one_engine.matrix(X))
     assert [op.scope for op in trace.ops] == ["step/a"]
     assert result.storage is kept[0].storage
-    ((after, scope, (operand,)),) = [(r.after, r.scope, r.results) for r in trace.log.returns]
-    assert (after, scope, operand.layout) == (1, "step", result.layout)
+    assert [(r.after, r.scope, r.is_model, r.results[0].layout) for r in trace.log.returns] == [
+        (1, "step/a", False, kept[0].layout),
+        (1, "step", True, result.layout),
+    ]
 
 
 @pytest.mark.parametrize("program", ["then a softmax", "fused with the next ops"])
@@ -167,7 +169,7 @@ def test_a_streamed_trace_keeps_the_return(tmp_path, monkeypatch):
     assert lp.Trace.load(tmp_path / "run").compare(activations(original, X)).ok
 
 
-@pytest.mark.parametrize("path", [("layouts",), ("layouts", 0, "shape")])
+@pytest.mark.parametrize("path", [("layouts",), ("names",), ("layouts", 0, "shape")])
 def test_a_damaged_return_is_refused(one_engine, path):
     trace = ports.traced(one_engine, model(lp.nn, both).to(one_engine), X)
     with pytest.raises(lp.FormatError, match="RTRN"):
@@ -210,13 +212,182 @@ def test_a_module_without_children_is_a_root_too(one_engine):
     assert compared(one_engine, original, port).failures
 
 
-@pytest.mark.parametrize("forward", [both, WRONG["an extra mean"][1]])
+@pytest.mark.parametrize(
+    "forward",
+    [both, WRONG["an extra mean"][1], WRONG["only a part"][1], RIGHT["a square transpose"]],
+)
 def test_the_references_root_may_be_a_child_of_ours(one_engine, forward):
     def wrap(port):
         return model(lp.nn, lambda m, x: ops.softmax(m.model(x)), model=port)
 
     report = compared(one_engine, model(torch.nn, both), model(lp.nn, forward), wrap=wrap)
     assert (report.ok, bool(report.failures)) == (forward is both, forward is not both)
+
+
+def nested(nn, forward, use=lambda y: y):
+    """A model that hands what its `block` returns to a linear layer."""
+    children = {"block": model(nn, forward), "head": nn.Linear(8, 8)}
+    return model(nn, lambda m, x: m.head(use(m.block(x))), **children)
+
+
+def blamed(report):
+    return [row.scope for row in report.failures]
+
+
+def residual(m, x):
+    return both(m, x) + x
+
+
+EAGER_AND_CAPTURED = pytest.mark.parametrize(
+    "wrap", [PROGRAMS["eager"], pytest.param(lp.capture, marks=pytest.mark.thorough)]
+)
+# Each has the forward of the original's block and of the port's.
+WRONG_VARIABLES = {
+    "before the residual": (residual, lambda m, x: (h := both(m, x), h + x)[0]),
+    "before the last child": (both, lambda m, x: (h := m.a(x), m.b(h))[0]),
+    "the input": (both, lambda m, x: (x, both(m, x))[0]),
+    "a transpose": (both, RIGHT["a square transpose"]),
+}
+
+
+@EAGER_AND_CAPTURED
+@pytest.mark.parametrize("name", WRONG_VARIABLES)
+def test_a_child_that_returns_the_wrong_value_is_blamed(one_engine, name, wrap):
+    original, port = map(nested, (torch.nn, lp.nn), WRONG_VARIABLES[name])
+    report = compared(one_engine, original, port, wrap=wrap)
+    is_eager = wrap is PROGRAMS["eager"]
+    # A capture drops the ops whose results nothing reads, which may leave the block without any.
+    assert blamed(report) == (["block"] if is_eager or name != "the input" else [""]), str(report)
+    if is_eager and name != "a transpose":
+        assert "gives the reference's value, but ours returns another" in report.first_failure.hint
+
+
+@EAGER_AND_CAPTURED
+def test_a_childs_view_may_be_undone_by_its_caller(one_engine, wrap):
+    port = nested(lp.nn, RIGHT["a square transpose"], lambda y: y.swapaxes(1, 2))
+    report = compared(one_engine, nested(torch.nn, both), port, wrap=wrap)
+    assert report.ok, str(report)
+
+
+def test_a_module_that_is_no_child_does_not_end_its_callers_scope(one_engine):
+    original = nested(torch.nn, lambda m, x: both(m, x).relu() * 2)
+    port = nested(lp.nn, lambda m, x: lp.nn.ReLU()(both(m, x)) * 2)
+    assert compared(one_engine, original, port).ok
+    shorter = nested(torch.nn, lambda m, x: both(m, x).relu())
+    shorter.load_state_dict(original.state_dict())
+    assert blamed(compared(one_engine, shorter, port)) == ["block"]
+
+
+def pair(m, x):
+    return m.a(x), m.b(x)
+
+
+def swapped(m, x):
+    return m.b(x), m.a(x)
+
+
+def by_key(*keys):
+    return lambda m, x: {key: getattr(m, child)(x) for key, child in keys}
+
+
+MU_LOGVAR = by_key(("mu", "a"), ("logvar", "b"))
+# Each has the original's forward, the port's, and whether the port is right.
+ORDERS = {
+    "swapped": (pair, swapped, False),
+    "nested anew": (lambda m, x: (m.a(x), None, [m.b(x)]), pair, True),
+    "of two sizes": (
+        lambda m, x: (m.a(x), m.b(x[0])),
+        lambda m, x: (m.b(x[0]), m.a(x)),
+        False,
+    ),
+    "one left out": (lambda m, x: (m.a(x), x * 2, m.b(x)), pair, True),
+    "under each other's keys": (MU_LOGVAR, by_key(("mu", "b"), ("logvar", "a")), False),
+    "keys in another order": (MU_LOGVAR, by_key(("logvar", "b"), ("mu", "a")), True),
+    "a tuple for a dict": (MU_LOGVAR, swapped, True),
+}
+
+
+@EAGER_AND_CAPTURED
+@pytest.mark.parametrize("name", ORDERS)
+def test_the_roots_results_must_be_in_the_references_order(one_engine, name, wrap):
+    theirs, ours, is_right = ORDERS[name]
+    report = compared(one_engine, model(torch.nn, theirs), model(lp.nn, ours), wrap=wrap)
+    assert blamed(report) == ([] if is_right else ["", ""]), str(report)
+    assert all("The results are swapped" in row.hint for row in report.failures)
+
+
+@pytest.mark.parametrize(
+    ("use", "wrap"),
+    [
+        (lambda y: y[0], PROGRAMS["eager"]),
+        (lambda y: y[0] - y[1], PROGRAMS["eager"]),
+        pytest.param(lambda y: y[0] - y[1], lp.capture, marks=pytest.mark.thorough),
+    ],
+)
+def test_a_childs_swapped_results_fail_unless_its_caller_swaps_them_back(one_engine, use, wrap):
+    original = nested(torch.nn, pair, use)
+    report = compared(one_engine, original, nested(lp.nn, swapped, use), wrap=wrap)
+    assert set(blamed(report)) == {"block"}, str(report)
+    report = compared(one_engine, original, nested(lp.nn, swapped, lambda y: use(y[::-1])), X, wrap)
+    assert report.ok, str(report)
+
+
+F = torch.nn.functional
+# Each has the original's forward, the port's, and words of the hint.
+HINTS = {
+    "concatenation": (
+        lambda m, x: torch.cat([m.a(x), m.b(x), x], -1),
+        lambda m, x: ops.concatenate([m.b(x), m.a(x), x], -1),
+        "agrees with its parts in the order [1, 0, 2].",
+    ),
+    "log_softmax": (
+        lambda m, x: F.log_softmax(both(m, x), -1),
+        both,
+        "Only the reference applies log_softmax along axis 2 of [2, 8, 8] here.",
+    ),
+    "no relu": (lambda m, x: m.b(m.a(x).relu()), both, "Only the reference applies relu here."),
+    "an extra relu": (both, lambda m, x: ops.relu(both(m, x)), "Only ours applies relu here."),
+    "no gate": (
+        lambda m, x: F.silu(m.a(x)) * m.b(x),
+        lambda m, x: m.a(x) * m.b(x),
+        "Only the reference applies silu to the result of a.",
+    ),
+    "an offset for each item": (
+        lambda m, x: both(m, x) + x[:, :1, :1],
+        both,
+        "Each entry along axis 0 of [2, 8, 8] has its own offset.",
+    ),
+    "a dropout function": (lambda m, x: F.dropout(both(m, x)), both, "eval() on the reference"),
+}
+
+
+@pytest.mark.parametrize("name", HINTS)
+def test_a_mistake_in_a_modules_own_code_gets_its_hint(one_engine, name):
+    theirs, ours, words = HINTS[name]
+    report = compared(one_engine, model(torch.nn, theirs), model(lp.nn, ours))
+    assert blamed(report) == [""]
+    assert words in report.first_failure.hint
+
+
+def test_a_last_module_that_is_left_out_is_named(one_engine):
+    original = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.LogSoftmax(-1))
+    failure = compared(one_engine, original, lp.nn.Sequential(lp.nn.Linear(8, 8))).first_failure
+    assert "log_softmax" in failure.hint
+    assert "it comes from 1, which has no op in the trace" in failure.hint
+
+
+def test_the_table_says_which_row_is_an_input(one_engine):
+    report = compared(one_engine, model(torch.nn, HINTS["no relu"][0]), model(lp.nn, both))
+    rows = [line.split("  ")[0] for line in str(report).splitlines() if line.startswith("the root")]
+    assert rows == ["the root module (the input of b)", "the root module"]
+
+
+def test_the_references_dropout_is_found_behind_a_residual(one_engine):
+    def build(nn):
+        return model(nn, lambda m, x: x + m.drop(m.a(x)), a=nn.Linear(8, 8), drop=nn.Dropout())
+
+    failure = compared(one_engine, build(torch.nn).train(), build(lp.nn)).first_failure
+    assert "The reference's drop is a dropout in training; call eval()" in failure.hint
 
 
 def test_a_result_that_is_stored_with_its_channels_last_is_followed():
@@ -304,11 +475,12 @@ def test_children_without_a_partner_are_named_beside_the_failure(one_engine):
         (lambda nn: nn.BatchNorm1d(8), (True, False), "The reference's batch norm uses"),
         (lambda nn: nn.Dropout(), (False, True), "it agrees without"),
         (lambda nn: nn.Dropout(), (True, True), "Both have dropout"),
+        (lambda nn: nn.Dropout(), (True, False), "call eval() on the reference"),
     ],
 )
 def test_a_forgotten_eval_is_hinted_at(one_engine, layer, trains, words):
     original, port = (
-        nn.Sequential(layer(nn)).train(mode)
+        nn.Sequential(nn.Linear(8, 8), layer(nn), nn.Linear(8, 8)).train(mode)
         for nn, mode in zip((torch.nn, lp.nn), trains, strict=True)
     )
     assert words in compared(one_engine, original, port).first_failure.hint

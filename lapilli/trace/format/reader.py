@@ -120,9 +120,11 @@ class _Reader:
         )
 
     def _return(self, stored: schema.Return) -> None:
-        _require(len(stored.results) == len(stored.layouts), "results and layouts differ")
+        counts = {len(stored.results), len(stored.layouts), len(stored.names)}
+        _require(len(counts) == 1, "results, layouts and names differ in number")
         results = tuple(map(self._operand, stored.results, map(_layout, stored.layouts)))
-        self._log.returns.append(Return(len(self._log.ops), stored.scope, stored.children, results))
+        callee = stored.scope, stored.children, stored.has_scope, stored.is_model
+        self._log.returns.append(Return(len(self._log.ops), *callee, stored.names, results))
 
     def _call(self, call: schema.Call, index: int) -> SemanticDispatch:
         lowering = _find(self._lowerings, call.lowering, "lowering")

@@ -258,12 +258,15 @@ class SemanticDispatch:
 
 @dataclass(frozen=True)
 class Return:
-    """What the outermost call of a model returned. Its operands have no values of their own."""
+    """What a call of a module or a model returned. Its operands have no values of their own."""
 
     after: int  # the number of ops that had run by then
-    scope: str  # in which the model ran
+    scope: str  # in which it ran
     children: tuple[str, ...] | None  # the names of a module's children; None if it is no module
-    results: tuple[Operand, ...]
+    has_scope: bool  # whether it opened that scope itself, as a child does
+    is_model: bool  # whether no other module was running around it
+    names: tuple[str, ...]  # each result's position or key, such as "1.0" or "logits"
+    results: tuple[Operand, ...]  # empty if a captured program no longer had them
 
 
 @dataclass(eq=False)

@@ -64,6 +64,9 @@ class Result(Struct):
 class Return(Struct):
     scope: str
     children: tuple[str, ...] | None
+    has_scope: bool
+    is_model: bool
+    names: tuple[str, ...]
     layouts: tuple[Layout, ...]
     results: tuple[Operand, ...]
 

@@ -58,8 +58,9 @@ class Writer:
         children = record.children and tuple(map(schema.clean, record.children))
         layouts = tuple(filter(None, (_layout(result.layout) for result in record.results)))
         results = tuple(_operand(result, None) for result in record.results)
-        scope = schema.clean(record.scope)
-        self._append(schema.RETURN, schema.Return(scope, children, layouts, results))
+        callee = schema.clean(record.scope), children, record.has_scope, record.is_model
+        names = tuple(map(schema.clean, record.names))
+        self._append(schema.RETURN, schema.Return(*callee, names, layouts, results))
 
     def note(self, text: str) -> None:
         self._append(schema.NOTE, schema.clean(text))

@@ -2,7 +2,7 @@
 
 import platform
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import asdict
 
 import numpy as np
@@ -12,6 +12,7 @@ from lapilli.engine.core import Call, Views
 from lapilli.engine.lowering.recipe import Dispatch, Recipe
 from lapilli.engine.runtime.memory import StorageView
 from lapilli.engine.runtime.runtime import Runtime
+from lapilli.graph.returned import Callee
 from lapilli.trace.format.records import (
     BufferBinding,
     ContractId,
@@ -73,10 +74,9 @@ def operands(views: Views) -> tuple[Operand | None, ...]:
     )
 
 
-def returned(
-    after: int, scope: str, children: tuple[str, ...] | None, results: Sequence[StorageView]
-) -> Return:
-    return Return(after, scope, children, tuple(filter(None, operands(tuple(results)))))
+def returned(after: int, callee: Callee, results: Mapping[str, StorageView]) -> Return:
+    described = tuple(filter(None, operands(tuple(results.values()))))
+    return Return(after, *callee, tuple(results), described)
 
 
 def part(call: Call, index: int, where: Machine) -> SemanticDispatch:

@@ -1,6 +1,6 @@
 """The observer that turns an engine's calls into records."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
@@ -14,6 +14,7 @@ from lapilli.engine.dtypes import Array
 from lapilli.engine.engine import Engine
 from lapilli.engine.runtime.memory import StorageView
 from lapilli.engine.runtime.runtime import Runtime
+from lapilli.graph.returned import Callee
 from lapilli.trace.format import patches
 from lapilli.trace.format.container import Container, Frame
 from lapilli.trace.format.records import ARRAY, Lineage, Log, Operand, SemanticDispatch, StoredArray
@@ -131,10 +132,8 @@ class Recorder:
         if self._lineage:
             self._lineage.note(into[-1])
 
-    def returned(
-        self, scope: str, children: tuple[str, ...] | None, results: Sequence[StorageView]
-    ) -> None:
-        self.log.returns.append(describe.returned(len(self.log.ops), scope, children, results))
+    def returned(self, callee: Callee, results: Mapping[str, StorageView]) -> None:
+        self.log.returns.append(describe.returned(len(self.log.ops), callee, results))
 
     def abandon(self, call: Call) -> None:
         pass

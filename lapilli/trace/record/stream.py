@@ -12,7 +12,7 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -23,6 +23,7 @@ from lapilli.base.interrupts import Uninterrupted
 from lapilli.engine.core import Call
 from lapilli.engine.runtime.memory import StorageView
 from lapilli.engine.runtime.runtime import Runtime
+from lapilli.graph.returned import Callee
 from lapilli.trace.format.container import MAGIC, Container, Ending, Frame, FullError
 from lapilli.trace.format.records import ARRAY, NARROWED
 from lapilli.trace.format.writer import Writer
@@ -186,14 +187,12 @@ class StreamRecorder:
                 writer.result(self._call, op)
                 self._settle(self._call)
 
-    def returned(
-        self, scope: str, children: tuple[str, ...] | None, results: Sequence[StorageView]
-    ) -> None:
+    def returned(self, callee: Callee, results: Mapping[str, StorageView]) -> None:
         if self._stream.narrowing.note:  # The results' ops need not be in the file.
             return
         with self._stream.writing() as writer:
             if not self._stream.stopped:
-                writer.returned(describe.returned(0, scope, children, results))
+                writer.returned(describe.returned(0, callee, results))
 
     def abandon(self, call: Call) -> None:
         if self._call is None or self._runtime.queue.lost:

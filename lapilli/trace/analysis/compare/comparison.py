@@ -10,7 +10,7 @@ for a result of the root.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
+from itertools import islice, takewhile
 
 import numpy as np
 
@@ -37,6 +37,8 @@ _LEAST_ALLOWED = 8 * ROUNDING["float32"]
 _FEW_ELEMENTS, _TRIALS_FOR_FEW, _TRIALS = 256, 12, 3
 _MOST_HINTED = 4  # failures; a hint takes many trials
 _MOST_RESIDUALS = 32  # of the latest values that were compared
+_MOST_DISCARDED = 4
+_SAME_RESULT = 0.1  # Quantised weights leave less, and unrelated values are 1.4 apart.
 
 
 @dataclass(eq=False)
@@ -67,6 +69,11 @@ def _names(results: Sequence[tuple[Call, int]]) -> list[str]:
     ]
 
 
+def _value_name(pair: Pair) -> str:
+    kind = "input" if pair.is_input else "result"
+    return f"the {kind} of {name_of(pair.call.path, pair.call.number)}"
+
+
 class _Comparison:
     def __init__(self, log: Log, reference: Reference) -> None:
         self._log, self._reference = log, reference
@@ -76,9 +83,7 @@ class _Comparison:
         self._omissions = Omissions(self._pairing, reference)
         self._verdicts: list[_Verdict] = []
         self._misshapen: list[_Verdict] = []
-        # The root's results come last, even if it returns an earlier value than its last child's.
-        pairs = self._pairing.pairs
-        for pair in sorted(pairs, key=lambda p: (p.is_roots_result, p.view.place, p.order)):
+        for pair in self._pairing.in_order():
             self._judge(_Verdict(self._likeliest(pair) if pair.alternatives else pair))
 
     def report(self) -> CompareReport:
@@ -113,6 +118,7 @@ class _Comparison:
             if not pair.is_input:
                 shapes = list(computed.shape), list(pair.theirs.shape)
                 verdict.hint = "Ours has the shape {}, and the reference's {}.".format(*shapes)
+                verdict.hint = self._swap(pair, computed) or verdict.hint
                 self._verdicts.append(verdict)
                 self._misshapen.append(verdict)
             return
@@ -126,7 +132,7 @@ class _Comparison:
             if fault := self._fault_of_an_op(verdict):
                 verdict.failed, verdict.added, verdict.hint = True, verdict.error, fault
         elif sum(each.failed for each in self._verdicts) < _MOST_HINTED:
-            verdict.hint = self._hint(verdict, fit)
+            verdict.hint = self._swap(pair, computed) or self._hint(verdict, fit)
         verdict.note = fit.note
         simulation.pin(verdict, pair.view, computed, fit)
         self._verdicts.append(verdict)
@@ -163,6 +169,8 @@ class _Comparison:
             ignored |= far
         if not ignored:
             return None
+        swapped = {each.pair.call for each in ignored if each.pair.is_misplaced}
+        ignored |= {v for v in self._verdicts if v.pair.is_misplaced and v.pair.call in swapped}
         computed, segment = simulation.compute(view, Variation(ignored))
         trial = _Verdict(verdict.pair, segment, error, distance(fit.of(computed), fit.expected))
         self._measure(trial, computed, fit, Variation(ignored))
@@ -194,6 +202,26 @@ class _Comparison:
                 return f"A NaN or an infinity begins in {op.title}, whose type is too narrow."
         return ""
 
+    def _swap(self, pair: Pair, computed: Array) -> str:
+        """Name the other result of the reference that ours returns in this one's place."""
+        for slot, theirs in enumerate(pair.call.outputs if pair.is_misplaced else ()):
+            best = self._simulation.nearest(computed, theirs)
+            if slot != pair.slot and best and best[0] < _SAME_RESULT:
+                found, expected = pair.call.name(slot), pair.call.name(pair.slot)
+                return (
+                    f"The results are swapped: ours has the reference's result {found} in the "
+                    f"place of its result {expected}."
+                )
+        return ""
+
+    def _discarded(self, pair: Pair) -> list[View]:
+        """Return the last values of a result's size that its module computed and nothing read."""
+        places = (p for p in range(pair.end, -1, -1) if self._lies_in(p, pair.call.path))
+        sources = (s for p in places for s in self._flow.results(p) if not self._flow.readers[s])
+        views = (self._flow.result(s) for s in sources if s not in pair.view.writers)
+        fitting = (view for view in views if view.operand.layout.size == pair.theirs.size)
+        return list(islice(fitting, _MOST_DISCARDED))
+
     def _hint(self, verdict: _Verdict, fit: Arrangement) -> str:
         pair, places = verdict.pair, verdict.segment.places
         starts = sorted(verdict.segment.owners, key=lambda owner: owner.pair.view.place)
@@ -205,12 +233,15 @@ class _Comparison:
             {start: start.pair.view for start in starts},
             verdict.allowed,
             self._earlier_values(pair),
+            {start: _value_name(start.pair) for start in starts},
+            self._discarded(pair),
         )
         sentences = [hints.hint(difference)]
         if pair.is_input and not pair.view.writers:
             sentences.append("It was uploaded, and no op of the trace computed it.")
         if self._reference.is_ordered:
-            sentences += self._skipped_before(pair) if pair.is_input and not any(sentences) else []
+            dropout = "" if any(sentences) else self._omissions.dropout_before(pair)
+            sentences.append(dropout or self._omissions.source_of(pair))
         elif outside := [p for p in places if not self._lies_in(p, pair.call.path)]:
             op = self._flow.ops[outside[-1]]
             sentences.append(
@@ -221,28 +252,17 @@ class _Comparison:
 
     def _earlier_values(self, pair: Pair) -> dict[str, Array]:
         """Return by name the reference's values that a residual connection may have added here."""
-        path = (pair.call.caller or "") if pair.is_input else pair.call.path
         inputs = {
             f"the input of {name_of(call.path, call.number)}": call.inputs[0]
             for call in self._reference.calls
-            if call.path == path and call.inputs
+            if call.path == pair.blamed and call.inputs
         }
         for each in (verdict.pair for verdict in self._verdicts[-_MOST_RESIDUALS:]):
-            kind = "input" if each.is_input else "result"
-            inputs[f"the {kind} of {name_of(each.call.path, each.call.number)}"] = each.theirs
+            inputs[_value_name(each)] = each.theirs
         return {name: array for name, array in inputs.items() if array.size == pair.theirs.size}
 
     def _lies_in(self, place: int, path: str) -> bool:
         return not path or path in self._pairing.paths.modules_around(self._flow.ops[place].scope)
-
-    def _skipped_before(self, pair: Pair) -> list[str]:
-        """Name a module that gave this input in the reference, and that ours does not have."""
-        for call, slot in self._omissions.others:
-            if np.array_equal(call.outputs[slot], pair.theirs):
-                return [
-                    f"In the reference it comes from {call.path}, which has no op in the trace."
-                ]
-        return []
 
     def _row(self, verdict: _Verdict) -> Row:
         pair, call, paths = verdict.pair, verdict.pair.call, self._pairing.paths

@@ -4,7 +4,7 @@ import bisect
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -43,13 +43,12 @@ class View(NamedTuple):
         return max((source.op for source in self.writers), default=-1)
 
 
-class ModelResult(NamedTuple):
+class Returned(NamedTuple):
     """A trace's `Return`, in terms of places."""
 
-    scope: str
-    children: tuple[str, ...] | None
-    views: list[View]  # of the results that the trace's ops computed
-    end: int  # the place of the last op that is known to have run before the model returned
+    record: Return
+    views: dict[str, View]  # by name, of the results that the trace's ops computed or read
+    end: int  # the place of the last op that is known to have run before the call returned
 
 
 class Dataflow:
@@ -73,8 +72,12 @@ class Dataflow:
                     self.readers[source].append((place, view))
         starts = [0, *itertools.accumulate(map(len, parts))]  # of each recorded op's places
         writes = self._writes(recorded, starts) if returns else {}
+        reads = (view for views in self.reads for view in views if view and not view.writers)
+        uploads: dict[Hashable, View] = {view.key: view for view in reads}
         self.returns = [
-            _model_result(each, writes, starts) for each in returns if each.after <= len(recorded)
+            _returned(each, writes, uploads, starts)
+            for each in returns
+            if each.after <= len(recorded)
         ]
 
     def result(self, source: Source) -> View:
@@ -98,19 +101,23 @@ class Dataflow:
         return writes
 
 
-def _model_result(record: Return, writes: _Writes, starts: Sequence[int]) -> ModelResult:
-    views = []
-    for operand in record.results:
+def _returned(
+    record: Return, writes: _Writes, uploads: Mapping[Hashable, View], starts: Sequence[int]
+) -> Returned:
+    views = {}
+    for name, operand in zip(record.names, record.results, strict=True):
         earlier = writes.get(operand.storage, [])
         earlier = earlier[: bisect.bisect_left(earlier, starts[record.after], key=_place)]
         if earlier and earlier[-1][0].storage < 0:  # It lies inside a fused op.
-            views.append(View(replace(earlier[-1][0], layout=operand.layout), (earlier[-1][1],)))
+            views[name] = View(replace(earlier[-1][0], layout=operand.layout), (earlier[-1][1],))
         elif earlier and earlier[-1][0].version == operand.version:
-            views.append(View(operand, tuple(last_writers(operand, earlier))))
-    # A fused op may hold both the model's last steps and the program's next ones.
+            if writers := last_writers(operand, earlier):
+                views[name] = View(operand, tuple(writers))
+        elif upload := uploads.get(View(operand, ()).key):
+            views[name] = upload
+    # A fused op may hold both the call's last steps and the program's next ones.
     last_op = starts[record.after - 1] if record.after else -1
-    end = max([last_op, *(view.place for view in views)])
-    return ModelResult(record.scope, record.children, [v for v in views if v.writers], end)
+    return Returned(record, views, max([last_op, *(view.place for view in views.values())]))
 
 
 def _place(write: tuple[Operand, Source]) -> int:

@@ -2,16 +2,22 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lapilli.engine.dtypes import Array
+from lapilli.engine.dtypes import FLOATS, Array
 from lapilli.trace.analysis.compare.dataflow import Dataflow, View
 from lapilli.trace.analysis.compare.layouts import Arrangement, distance, nearest
 from lapilli.trace.analysis.compare.noise import Inputs
-from lapilli.trace.analysis.compare.patterns import ROTATIONS, Mismatch, reordered, rotary_layouts
+from lapilli.trace.analysis.compare.patterns import (
+    ACTIVATIONS,
+    ROTATIONS,
+    Mismatch,
+    reordered,
+    rotary_layouts,
+)
 from lapilli.trace.analysis.compare.simulation import (
     Repair,
     Simulation,
@@ -26,6 +32,8 @@ _HEAD_COUNTS = (0.5, 1, 2, 4, 8, 12, 16, 32)  # A scale may come from the width 
 _OTHER_GELU = {"gelu": "gelu_tanh", "gelu_tanh": "gelu"}
 _GELU_NAMES = {"gelu": "the exact GELU, with erf", "gelu_tanh": "GELU's approximation by tanh"}
 _MOST_REPAIRED_OPS = 24
+_MOST_ORDERS = 24  # of a concatenation's parts
+_MOST_ACTIVATED = 3  # of the latest values that a difference was computed from
 
 
 @dataclass
@@ -39,11 +47,14 @@ class Difference:
     starts: Mapping[Hashable, View]  # the pinned values that those read, by their pins' owners
     allowed: float
     earlier: Mapping[str, Array]  # the reference's values of this size, by name
+    names: Mapping[Hashable, str]  # of the starts
+    discarded: Sequence[View]  # values that the module computed, and that nothing read
 
     @functools.cached_property
     def mismatch(self) -> Mismatch:
         theirs = self.fit.expected.astype(np.float64).squeeze()
-        return Mismatch(self.computed(Variation()), theirs, self.allowed)
+        has_batch = theirs.ndim > 1 and len(self.fit.expected) > 1
+        return Mismatch(self.computed(Variation()), theirs, self.allowed, has_batch)
 
     def computed(self, variation: Variation) -> Array:
         values = self.fit.of(self.simulation.compute(self.view, variation)[0])
@@ -55,13 +66,44 @@ def hint(difference: Difference) -> str:
     if not np.isfinite(difference.mismatch.error):
         return "Only one of the two has a NaN or an infinity."
     sentences = itertools.chain(
+        _wrong_variable(difference),
         _wrong_settings(difference),
         _dropout_in_both(difference),
         difference.mismatch.patterns(),
         _wrong_residual(difference),
         _wrong_rotation(difference),
+        _missing_activation(difference),
     )
     return next(sentences, "")
+
+
+def _wrong_variable(difference: Difference) -> Iterator[str]:
+    """Find a value that agrees, and that the module computed but did not return."""
+    simulation, mismatch = difference.simulation, difference.mismatch
+    for view in difference.discarded:
+        best = nearest(simulation.compute(view, Variation())[0], difference.fit.expected)
+        if best and best[0] <= min(mismatch.allowed, mismatch.error / 3):
+            op = simulation.flow.ops[view.place]
+            yield (
+                f"The {op.contract.name} at {op.source} gives the reference's value, but ours "
+                "returns another."
+            )
+
+
+def _missing_activation(difference: Difference) -> Iterator[str]:
+    """Find an activation that the reference applies to an earlier value, as in a gated MLP."""
+    if not 0 < len(difference.places) <= _MOST_REPAIRED_OPS:
+        return
+    for owner, view in list(difference.starts.items())[-_MOST_ACTIVATED:]:
+        for name, function in ACTIVATIONS.items() if view.operand.dtype in FLOATS else ():
+            change = functools.partial(_in_its_type, function)
+            mended = difference.computed(Variation(changed={owner: change}))
+            if difference.mismatch.is_gone_in(mended):
+                yield f"Only the reference applies {name} to {difference.names[owner]}."
+
+
+def _in_its_type(function: Callable[[Array], Array], x: Array) -> Array:
+    return np.asarray(function(x.astype(np.float64)), x.dtype)
 
 
 def _wrong_settings(difference: Difference) -> Iterator[str]:
@@ -96,6 +138,11 @@ def _repairs(op: SemanticDispatch, reads: list[View | None]) -> Iterator[tuple[s
                 f"Ours has the rotary base {attributes['base']:g}, and it agrees with {base:g}."
             )
             yield sentence, with_attributes(base=base)
+    if name == "concat":
+        orders = itertools.permutations(range(sum(view is not None for view in reads)))
+        for order in itertools.islice(orders, 1, _MOST_ORDERS):
+            sentence = f"The concatenation at {op.source} agrees with its parts in the order"
+            yield f"{sentence} {list(order)}.", _reordering(order)
     if name == "dropout":
         sentence = "Ours has dropout here, and it agrees without; call eval() on the port."
         yield sentence, with_attributes(training=False)
@@ -190,6 +237,10 @@ def _transposing(slot: int) -> Repair:
         op,
         [x.swapaxes(-1, -2) if i == slot and x is not None else x for i, x in enumerate(inputs)],
     )
+
+
+def _reordering(order: Sequence[int]) -> Repair:
+    return lambda op, inputs: (op, [*(inputs[slot] for slot in order), *inputs[len(order) :]])
 
 
 def _rotation(ours_is_interleaved: bool) -> str:

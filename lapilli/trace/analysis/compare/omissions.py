@@ -9,8 +9,9 @@ from collections.abc import Collection
 
 import numpy as np
 
-from lapilli.trace.analysis.compare.pairing import Pairing
+from lapilli.trace.analysis.compare.pairing import Pair, Pairing
 from lapilli.trace.analysis.compare.paths import lineage
+from lapilli.trace.analysis.compare.patterns import is_dropout
 from lapilli.trace.analysis.compare.reference import Call, Reference, is_floating
 
 
@@ -41,6 +42,30 @@ class Omissions:
         paired = {pair.call.path for pair in self._pairing.pairs}
         alone = dict.fromkeys(call.path for call, _ in self.others if call.path not in paired)
         return [each for each in alone if self._owner(each, alone, paired) == path]
+
+    def source_of(self, pair: Pair) -> str:
+        """Name a module that gave this value in the reference, and that ours does not have."""
+        for call in self._skipped_before(pair):
+            if any(np.array_equal(result, pair.theirs) for result in call.outputs):
+                return f"In the reference it comes from {call.path}, which has no op in the trace."
+        return ""
+
+    def dropout_before(self, pair: Pair) -> str:
+        """Name a dropout that the blamed module ran in the reference, and that ours did not."""
+        for call in self._skipped_before(pair):
+            is_child = call.caller == pair.blamed and call.inputs
+            if is_child and is_dropout(call.inputs[0], call.outputs[0], self._reference.rounding):
+                return (
+                    f"The reference's {call.path} is a dropout in training; call eval() on the "
+                    "reference."
+                )
+        return ""
+
+    def _skipped_before(self, pair: Pair) -> list[Call]:
+        """Return the calls without a partner that had finished before this value was there."""
+        paired = {each.call for each in self._pairing.pairs}
+        alone = {call for call, _ in self.others} - paired
+        return [call for call in self._reference.calls[: int(pair.order[0])] if call in alone]
 
     @staticmethod
     def _owner(path: str, alone: Collection[str], paired: Collection[str]) -> str | None:

@@ -4,14 +4,14 @@ A *place* is an op's position in the trace, and a *slot* is a value's position a
 or results. A module's *exits* are the values that its ops compute and that leave its scope: an op
 outside reads them, or no op does. Its *entries* are the values that its ops read from outside.
 
-A module's results are among its exits, and its inputs among its entries. Where several could be
-meant, as in a module that is called twice or in a backward pass, one that clearly resembles the
-reference is taken. Otherwise the order of the ops decides. The root has no scope and so no exits;
-`root` says where its results may be.
+A module's results are among those that the trace says it returned, or else among its exits. Its
+inputs are among its entries. Where several could be meant, as in a module that is called twice or
+in a backward pass, one that clearly resembles the reference is taken. Otherwise the order of the
+ops decides. The root has no scope and so no exits; `root` says where its results may be.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +21,7 @@ from lapilli.trace.analysis.compare.dataflow import View
 from lapilli.trace.analysis.compare.layouts import squeezed
 from lapilli.trace.analysis.compare.paths import Paths, lineage
 from lapilli.trace.analysis.compare.reference import Call, Reference, is_floating
+from lapilli.trace.analysis.compare.results import Result, misplaced, results_of, returns_by_module
 from lapilli.trace.analysis.compare.root import Root
 from lapilli.trace.analysis.compare.simulation import Simulation
 from lapilli.trace.analysis.flow import Source
@@ -41,10 +42,17 @@ class Pair:
     order: tuple[float, ...]  # of the reference's events
     # Earlier values that may be the root's result instead. The comparison takes the nearest.
     alternatives: Sequence[View] = ()
+    end: int = -1  # the place of the last op before the call returned this, if the trace says
+    is_misplaced: bool = False  # whether ours has another of the call's results in this place
 
     @property
     def is_roots_result(self) -> bool:
         return not (self.call.path or self.is_input)
+
+    @property
+    def blamed(self) -> str:
+        """The path of the module whose code gives this value."""
+        return (self.call.caller or "") if self.is_input else self.call.path
 
     @property
     def theirs(self) -> Array:
@@ -56,7 +64,8 @@ class Pairing:
 
     def __init__(self, simulation: Simulation, reference: Reference) -> None:
         self._simulation, self._flow = simulation, simulation.flow
-        scopes = {op.scope for op in self._flow.ops} | {each.scope for each in self._flow.returns}
+        scopes = {op.scope for op in self._flow.ops}
+        scopes |= {each.record.scope for each in self._flow.returns}
         self.paths = Paths(scopes, {call.path for call in reference.calls}, reference.aliases)
         self.pairs: list[Pair] = []
         self.unpaired: list[tuple[Call, int]] = []  # with the slot of the result
@@ -66,13 +75,34 @@ class Pairing:
                 self._places[path].append(place)
         self._call_counts = Counter(call.path for call in reference.calls)
         self._parents = {path for each in self._places for path in lineage(each)[1:]}
-        self._exits: dict[str, list[View]] = {}
+        # A module without ops gets no partner, since its input could not be judged before it.
+        returns = returns_by_module(self._flow.returns, self.paths).items()
+        self._returned = {path: results_of(each) for path, each in returns if path in self._places}
+        self._exits = {
+            path: [result.view for result in results.values()]
+            for path, results in self._returned.items()
+        }
         self._taken: dict[str, list[View]] = defaultdict(list)
         self.root: Root | None = None  # if the reference has one
         self._cursor = -1  # the place of the result that was paired last
         calls = reference.calls if reference.is_ordered else sorted(reference.calls, key=self._end)
         for position, call in enumerate(calls):
             self._pair(call, position)
+
+    def in_order(self) -> list[Pair]:
+        """Return the pairs in the order of the trace, in which they are to be judged.
+
+        A module may return an early value. That is judged as its result only after the module's
+        last op, and before what others make of it. The root's results come last.
+        """
+        turns: dict[Pair, int] = {}
+        delays: dict[Hashable, int] = {}  # by result, or an upload's key
+        for pair in sorted(self.pairs, key=lambda pair: (pair.order, pair.view.place)):
+            keys = pair.view.writers or [pair.view.key]
+            turns[pair] = max(pair.view.place, pair.end, *(delays.get(key, -1) for key in keys))
+            if pair.end > pair.view.place:
+                delays |= dict.fromkeys(keys, turns[pair])
+        return sorted(turns, key=lambda pair: (pair.is_roots_result, turns[pair]))
 
     def _end(self, call: Call) -> tuple[float, int]:
         """Where a module's first call seems to end, for a reference that does not say."""
@@ -93,12 +123,22 @@ class Pairing:
         self.unpaired += [
             (call, slot) for slot in slots[: None if results else 1] if slot not in results
         ]
-        for slot, view in results.items():
+        returned = results_of(root.returns) if root else self._returned.get(call.path, {})
+        known = {s: returned.get(view.key, Result(view, "", -1)) for s, view in results.items()}
+        moved = misplaced(call, {slot: result.name for slot, result in known.items()})
+        if not root and any(call.outputs[s].size != call.outputs[o].size for s, o in moved.items()):
+            moved = {}  # Its caller could hardly take the one for the other.
+        places = []
+        for slot in results:
+            view, _, end = known[moved.get(slot, slot)]
             *others, last = root.alternatives(view) if root and len(results) == 1 else [view]
-            self.pairs.append(Pair(call, False, slot, last, last.place, (position, 1), others))
+            place = last.place if last.writers else end
+            places.append(view.place if view.writers else end)
+            pair = Pair(call, False, slot, last, place, (position, 1), others, end, slot in moved)
+            self.pairs.append(pair)
         if not results:
             return
-        self._cursor = max(view.place for view in results.values())
+        self._cursor = max(places)
         entries = self._entries(call.path, results.values(), earlier)
         for slot, (place, view) in self._pair_inputs(call, entries).items():
             self.pairs.append(Pair(call, True, slot, view, place, (call.begins, 0, -position)))

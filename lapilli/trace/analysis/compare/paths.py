@@ -36,6 +36,17 @@ class Paths:
         prefix = self._prefixes.ours
         return bool(prefix) and any(spelling.startswith(prefix) for spelling in spellings)
 
+    def is_wrapped_root(self, scope: str) -> bool:
+        """Whether this is the very scope of that child."""
+        spellings = (module_path(each) + "." for each in _endings(*_split(scope)))
+        return self._prefixes.ours in spellings
+
+    def module_at(self, scope: str) -> str | None:
+        """Return the module whose own scope this is, if the reference has it."""
+        spellings = (module_path(each) for each in _endings(*_split(scope)))
+        paths = (self._by_our_name.get(spelling) for spelling in spellings)
+        return next((path for path in paths if path in self._modules[scope]), None)
+
     def modules_around(self, scope: str) -> Collection[str]:
         """The paths of all the modules that were running in this scope. The root's is ""."""
         return self._modules[scope]

@@ -1,18 +1,30 @@
-"""Recognises a factor, an offset, a transposition or a permutation between two arrays."""
+"""Recognises a function, a factor, an offset or another order between two arrays."""
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from lapilli.engine.dtypes import Array
+from lapilli.ops.elementwise.functions import FUNCTIONS
 from lapilli.trace.analysis.compare.layouts import MOST_PERMUTED_AXES, distance
 
 ROTATIONS = {True: "interleaved pairs (2i, 2i + 1)", False: "split halves (i, i + d/2)"}
 _MOST_ORDERED = 4096  # entries of an axis whose order is searched for
 _FEWEST_PER_ENTRY = 4  # values, from which an entry's own factor, offset or partner is told
+_LEAST_DROPOUT_SCALE = 1.005
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    name: FUNCTIONS[name].compute
+    for name in ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
+}
+_NORMALISATIONS: dict[str, Callable[[Array, int], Array]] = {
+    "softmax": lambda x, axis: np.exp(x - np.logaddexp.reduce(x, axis, keepdims=True)),
+    "log_softmax": lambda x, axis: x - np.logaddexp.reduce(x, axis, keepdims=True),
+    "an L2 normalisation": lambda x, axis: x / np.linalg.norm(x, axis=axis, keepdims=True),
+}
 
 
 @dataclass
@@ -22,6 +34,7 @@ class Mismatch:
     ours: Array
     theirs: Array
     allowed: float  # the distance that noise explains
+    has_batch: bool = False  # whether the first axis is the batch's, along which no bias lies
 
     @functools.cached_property
     def error(self) -> float:
@@ -33,8 +46,44 @@ class Mismatch:
 
     def patterns(self) -> Iterator[str]:
         """Yield a sentence for each pattern that fits, the simplest first."""
+        if is_dropout(self.ours, self.theirs, self.allowed):
+            yield "The reference has dropout here, and ours does not; call eval() on the reference."
+        yield from _one_sided_function(self)
         yield from _wrong_scale(self)
         yield from _wrong_order(self)
+
+
+def is_dropout(before: Array, after: Array, allowed: float) -> bool:
+    """Whether some values have become zeros, and all the others have grown by one factor."""
+    if before.shape != after.shape or not before[after == 0].any():
+        return False
+    x, y = (array[after != 0].astype(np.float64) for array in (before, after))
+    if x.size < _FEWEST_PER_ENTRY:
+        return False
+    scale = np.vdot(x, y) / np.vdot(x, x)
+    return bool(scale > _LEAST_DROPOUT_SCALE + allowed) and distance(scale * x, y) <= 2 * allowed
+
+
+def _one_sided_function(mismatch: Mismatch) -> Iterator[str]:
+    """Find an activation or a normalisation that only one of the two ends with."""
+    ours, theirs = mismatch.ours, mismatch.theirs
+    if ours.size < 2:
+        return
+    functions = dict(ACTIVATIONS)
+    for axis in reversed(range(ours.ndim)):
+        for name, function in _NORMALISATIONS.items():
+            along = f"{name} along {_axis_name(ours, axis)}"
+            functions[along] = functools.partial(_along, function, axis)
+    reverse = Mismatch(theirs, ours, mismatch.allowed)
+    for side, each in (("the reference", mismatch), ("ours", reverse)):
+        errors = {name: distance(f(each.ours), each.theirs) for name, f in functions.items()}
+        name = min(errors, key=errors.__getitem__)
+        if each.is_gone_in(functions[name](each.ours)):
+            yield f"Only {side} applies {name} here."
+
+
+def _along(function: Callable[[Array, int], Array], axis: int, x: Array) -> Array:
+    return function(x, axis)
 
 
 def _wrong_scale(mismatch: Mismatch) -> Iterator[str]:
@@ -52,7 +101,8 @@ def _wrong_scale(mismatch: Mismatch) -> Iterator[str]:
             continue
         where = _axis_name(ours, axis)
         if mismatch.is_gone_in(ours - np.mean(ours - theirs, others, keepdims=True)):
-            yield f"Each entry along {where} has its own offset, as from a wrong or missing bias."
+            cause = "" if mismatch.has_batch and not axis else ", as from a wrong or missing bias"
+            yield f"Each entry along {where} has its own offset{cause}."
         products, squares = (np.sum(ours * x, others, keepdims=True) for x in (theirs, ours))
         if mismatch.is_gone_in(ours * products / squares):
             yield f"Each entry along {where} has its own factor."

@@ -7,7 +7,7 @@ safetensors file does not keep that of its keys.
 """
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,7 @@ class IndexedCall(msgspec.Struct):
     begins: int  # how many calls had finished when this one began
     inputs: list[str]  # keys of the mapping
     outputs: list[str]
+    names: list[str] = []  # each result's position or key, such as "1.0" or "logits"
 
 
 class Index(msgspec.Struct):
@@ -51,6 +52,11 @@ class Call:
     number: int = 0  # among the calls of this module
     caller: str | None = None
     begins: int = 0
+    names: Sequence[str] = ()
+
+    def name(self, slot: int) -> str:
+        """Return a result's position or key. A plain mapping has only positions."""
+        return self.names[slot] if len(self.names) == len(self.outputs) else str(slot)
 
 
 @dataclass(frozen=True)
@@ -83,7 +89,7 @@ def read(source: Activations) -> Reference:
         )
         if call.outputs and call.outputs[0] not in arrays:
             outputs = []  # The user has taken this module out.
-        calls.append(Call(call.path, outputs, inputs, number, call.caller, call.begins))
+        calls.append(Call(call.path, outputs, inputs, number, call.caller, call.begins, call.names))
     added = [key for key in arrays if key not in counts and not key.startswith(".")]
     if added:  # The mapping is plain, or its modules were renamed, so the index does not hold.
         calls = [Call(key, arrays[key], []) for key in arrays if not key.startswith(".")]

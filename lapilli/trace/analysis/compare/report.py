@@ -102,7 +102,7 @@ class CompareReport:
     def __str__(self) -> str:
         parts = [self._heading(), *map(text.printable, self.notes)]
         if later := self.failures[1:]:
-            parts.append(_listed("Also differing", [f"{r.label} ({r.value})" for r in later]))
+            parts.append(_listed("Also differing", [_with_value(row) for row in later]))
         if self.rows:
             parts.append(self._table())
         if other := [row.label for row in self.rows if row.hint and not row.failed]:
@@ -159,7 +159,7 @@ class CompareReport:
     def _table(self) -> str:
         lines = [
             (
-                text.printable(row.label),
+                text.printable(row.label if row.value == "its result" else _with_value(row)),
                 *(f"{number:.2e}" for number in (row.error, row.added, row.allowed)),
                 " ".join(filter(None, ["differs" * row.failed, row.note and f"({row.note})"])),
             )
@@ -173,6 +173,10 @@ class CompareReport:
 
 def name_of(path: str, call: int = 0) -> str:
     return (path or "the root module") + (f" (call {call + 1})" if call else "")
+
+
+def _with_value(row: Row) -> str:
+    return f"{row.label} ({row.value})"
 
 
 def _listed(title: str, names: Sequence[str]) -> str:

@@ -8,7 +8,7 @@ unbroken run of ops after it that lie in no other module.
 
 from collections.abc import Collection, Iterable
 
-from lapilli.trace.analysis.compare.dataflow import Dataflow, ModelResult, View
+from lapilli.trace.analysis.compare.dataflow import Dataflow, Returned, View
 from lapilli.trace.analysis.compare.paths import Paths
 from lapilli.trace.analysis.flow import Source
 
@@ -22,11 +22,14 @@ class Root:
         if last_child >= 0:  # The others come from later runs, or from later models.
             returns = returns[:1]
         self.is_known = bool(returns)
+        self.returns = returns  # of the calls that may be the root's
         self.candidates: list[View]
         self.places: Collection[int]  # of the ops that are expected to give its results
         if returns:
-            self.candidates = [view for each in returns for view in each.views]
-            self.candidates += self._handed_to_a_wrapper(returns[0])
+            wrapped, handed = self._inside_a_wrapper(returns[0])
+            self.returns = returns + wrapped
+            views = (view for each in self.returns for view in each.views.values())
+            self.candidates = [view for view in views if view.writers] + handed
             if last_child < 0:  # The models may be mere layers, which a plain function calls.
                 later = self._results(range(returns[-1].end + 1, len(flow.ops)))
                 self.candidates += [flow.result(s) for s in later if not flow.readers[s]]
@@ -72,33 +75,42 @@ class Root:
         readers = {place for source in view.writers for place, _ in self._flow.readers[source]}
         return sorted(readers | {place for place in self.places if place > view.place})
 
-    def _may_be_the_roots(self, result: ModelResult) -> bool:
+    def _may_be_the_roots(self, result: Returned) -> bool:
         """Whether this model has the reference's children, and returned after the last of them."""
-        paths = self._paths
-        if result.end < self._last_child or any(paths.modules_around(result.scope)):
+        paths, model = self._paths, result.record
+        if not model.is_model or any(paths.modules_around(model.scope)):
             return False
-        if self._last_child < 0 or result.children is None:
+        if result.end < self._last_child:
+            return False
+        if self._last_child < 0 or model.children is None:
             return True
         scopes = {op.scope for op in self._flow.ops[: result.end + 1]}
         return any(
-            path.lstrip(".").partition(".")[0] in result.children
+            path.lstrip(".").partition(".")[0] in model.children
             for scope in scopes
-            if scope.startswith(result.scope) and any(paths.modules_around(scope))
-            for path in scope.removeprefix(result.scope).split("/")
+            if scope.startswith(model.scope) and any(paths.modules_around(scope))
+            for path in scope.removeprefix(model.scope).split("/")
         )
 
-    def _handed_to_a_wrapper(self, result: ModelResult) -> list[View]:
-        """Return the values that leave the reference's root, if our model only wraps that."""
-        flow, is_wrapped = self._flow, self._paths.is_wrapped
-        inside = {place for place in range(result.end + 1) if is_wrapped(flow.ops[place].scope)}
-        if self._last_child not in inside or is_wrapped(result.scope):
-            return []
+    def _inside_a_wrapper(self, result: Returned) -> tuple[list[Returned], list[View]]:
+        """If our model only wraps the reference's root, return what that child returned.
+
+        Where the trace does not say, return the values that leave the child instead.
+        """
+        flow, paths = self._flow, self._paths
+        inside = {p for p in range(result.end + 1) if paths.is_wrapped(flow.ops[p].scope)}
+        if self._last_child not in inside or paths.is_wrapped(result.record.scope):
+            return [], []
+        for each in flow.returns:
+            is_childs = each.record.has_scope and paths.is_wrapped_root(each.record.scope)
+            if is_childs and each.views and self._last_child <= each.end <= result.end:
+                return [each], []
         views = []
         for source in self._results(sorted(inside)):
             outside = [view for reader, view in flow.readers[source] if reader not in inside]
-            if outside or any(source in view.writers for view in result.views):
+            if outside or any(source in view.writers for view in result.views.values()):
                 views += [flow.result(source), *outside]
-        return views
+        return [], views
 
     def _results(self, places: Iterable[int]) -> list[Source]:
         return [source for place in places for source in self._flow.results(place)]
