@@ -193,6 +193,16 @@ def test_ops_after_a_plain_functions_result_leave_no_verdict(one_engine, tmp_pat
     assert "where the model's call ends" in capsys.readouterr().err
 
 
+def test_a_later_op_on_integers_alone_leaves_the_verdict(one_engine):
+    original, port = (model(nn, both) for nn in (torch.nn, lp.nn))
+    flags = one_engine.matrix(np.zeros(2, np.int32))
+
+    def wrap(port):
+        return lambda x: (port.forward(x), ops.concat([flags, flags]))
+
+    assert compared(one_engine, original, port, wrap=wrap).ok
+
+
 @pytest.mark.parametrize("keep", [lambda key: True, lambda key: key == ""])
 @pytest.mark.parametrize("layer", [lp.nn.ReLU, lambda: lp.nn.Sequential(lp.nn.ReLU())])
 def test_a_layer_that_a_plain_function_calls_is_not_the_root(one_engine, layer, keep):

@@ -8,6 +8,7 @@ unbroken run of ops after it that lie in no other module.
 
 from collections.abc import Collection, Iterable
 
+from lapilli.engine.dtypes import FLOATS
 from lapilli.trace.analysis.compare.dataflow import Dataflow, Returned, View
 from lapilli.trace.analysis.compare.paths import Paths
 from lapilli.trace.analysis.flow import Source
@@ -69,11 +70,22 @@ class Root:
         return [each for each in closing if each.operand.layout.size == size] or [view]
 
     def ops_after(self, view: View) -> list[int]:
-        """Return the places of the ops that follow this result, and yet may be the root's own."""
+        """Return the places of the ops that follow this result, and yet may be the root's own.
+
+        An op without floats, such as a compiled graph's check of its indices, is no step towards a
+        floating result.
+        """
         if self.is_known:
             return []
         readers = {place for source in view.writers for place, _ in self._flow.readers[source]}
-        return sorted(readers | {place for place in self.places if place > view.place})
+        later = {place for place in self.places if place > view.place}
+        if view.operand.dtype in FLOATS:
+            later = set(filter(self._has_floats, later))
+        return sorted(readers | later)
+
+    def _has_floats(self, place: int) -> bool:
+        op = self._flow.ops[place]
+        return any(operand.dtype in FLOATS for operand in filter(None, op.inputs + op.outputs))
 
     def _may_be_the_roots(self, result: Returned) -> bool:
         """Whether this model has the reference's children, and returned after the last of them."""
