@@ -26,6 +26,15 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MODELS = _PACKAGE + "models" + os.sep  # written on the public API, so they count as callers
 
 
+class Callee(NamedTuple):
+    """The module or model that has returned, as a trace is told of it."""
+
+    scope: str  # in which it ran
+    children: tuple[str, ...] | None  # the names of a module's children; None if it is no module
+    has_scope: bool  # whether it opened that scope itself, as a child does
+    is_model: bool
+
+
 class Origin(NamedTuple):
     """Where an op came from. A fused op also has the calls that it stands for."""
 

@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from lapilli.engine.contract import Op
-from lapilli.engine.core import SharedSeed
+from lapilli.engine.core import Callee, SharedSeed
 from lapilli.engine.engine import Engine
 from lapilli.engine.layout import Layout, Spec
 from lapilli.engine.lowering.planner import Layouts
 from lapilli.engine.lowering.recipe import Recipe
 from lapilli.engine.runtime.memory import Storage
-from lapilli.graph.returned import Callee
 
 
 @dataclass(eq=False)

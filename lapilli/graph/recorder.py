@@ -10,14 +10,14 @@ from typing import Any
 from lapilli.base.errors import CaptureError, EngineMismatchError, ShapeError
 from lapilli.engine.call import Matrices, Request, call_diverted
 from lapilli.engine.contract import Op
-from lapilli.engine.core import caller, require_values
+from lapilli.engine.core import Callee, caller, require_values
 from lapilli.engine.engine import Engine
 from lapilli.engine.layout import Layout
 from lapilli.engine.matrix import Matrix
 from lapilli.engine.runtime.memory import Storage
 from lapilli.graph import trees
 from lapilli.graph.graph import Block, Graph, Node, Return, Value, blocks, layouts
-from lapilli.graph.returned import Callee, call_noting
+from lapilli.graph.returned import call_noting
 from lapilli.ops.elementwise.copies import COPY
 
 

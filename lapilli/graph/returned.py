@@ -8,26 +8,15 @@ A *model* is the outermost module that is running, or what a front end runs in t
 import dataclasses
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from lapilli.engine.call import diversion
-from lapilli.engine.core import Core
+from lapilli.engine.core import Callee, Core
 from lapilli.engine.matrix import Matrix
 from lapilli.engine.runtime.memory import StorageView
 
 Result = TypeVar("Result")
 _DEEPEST = 4  # containers in a result that are searched
-
-
-class Callee(NamedTuple):
-    """The module or model that has returned."""
-
-    scope: str  # in which it ran
-    children: tuple[str, ...] | None  # the names of a module's children; None if it is no module
-    has_scope: bool  # whether it opened that scope itself, as a child does
-    is_model: bool
-
-
 Note = Callable[[Callee, Mapping[str, Matrix]], None]
 
 

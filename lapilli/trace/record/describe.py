@@ -8,11 +8,10 @@ from dataclasses import asdict
 import numpy as np
 
 from lapilli.base.version import __version__
-from lapilli.engine.core import Call, Views
+from lapilli.engine.core import Call, Callee, Views
 from lapilli.engine.lowering.recipe import Dispatch, Recipe
 from lapilli.engine.runtime.memory import StorageView
 from lapilli.engine.runtime.runtime import Runtime
-from lapilli.graph.returned import Callee
 from lapilli.trace.format.records import (
     BufferBinding,
     ContractId,

@@ -9,12 +9,11 @@ import numpy as np
 from lapilli.base.errors import ArgumentError, DeviceError
 from lapilli.base.lru import Lru
 from lapilli.engine.bindings.protocol import Timing
-from lapilli.engine.core import Call, Views
+from lapilli.engine.core import Call, Callee, Views
 from lapilli.engine.dtypes import Array
 from lapilli.engine.engine import Engine
 from lapilli.engine.runtime.memory import StorageView
 from lapilli.engine.runtime.runtime import Runtime
-from lapilli.graph.returned import Callee
 from lapilli.trace.format import patches
 from lapilli.trace.format.container import Container, Frame
 from lapilli.trace.format.records import ARRAY, Lineage, Log, Operand, SemanticDispatch, StoredArray

@@ -20,10 +20,9 @@ from typing import IO
 from lapilli.base import settings
 from lapilli.base.errors import ArgumentError, CheckError, DeviceError, LimitError
 from lapilli.base.interrupts import Uninterrupted
-from lapilli.engine.core import Call
+from lapilli.engine.core import Call, Callee
 from lapilli.engine.runtime.memory import StorageView
 from lapilli.engine.runtime.runtime import Runtime
-from lapilli.graph.returned import Callee
 from lapilli.trace.format.container import MAGIC, Container, Ending, Frame, FullError
 from lapilli.trace.format.records import ARRAY, NARROWED
 from lapilli.trace.format.writer import Writer
