@@ -371,10 +371,13 @@ HINTS = {
 }
 
 
-@pytest.mark.parametrize("name", HINTS)
-def test_a_mistake_in_a_modules_own_code_gets_its_hint(one_engine, name):
+@pytest.mark.parametrize(
+    ("name", "wrap"),
+    [(name, PROGRAMS["eager"]) for name in HINTS] + [("concatenation", lambda port: port.forward)],
+)
+def test_a_mistake_in_a_modules_own_code_gets_its_hint(one_engine, name, wrap):
     theirs, ours, words = HINTS[name]
-    report = compared(one_engine, model(torch.nn, theirs), model(lp.nn, ours))
+    report = compared(one_engine, model(torch.nn, theirs), model(lp.nn, ours), wrap=wrap)
     assert blamed(report) == [""]
     assert words in report.first_failure.hint
 

@@ -85,6 +85,7 @@ class Pairing:
         self._taken: dict[str, list[View]] = defaultdict(list)
         self.root: Root | None = None  # if the reference has one
         self._cursor = -1  # the place of the result that was paired last
+        self._furthest = -1  # that the cursor has been
         calls = reference.calls if reference.is_ordered else sorted(reference.calls, key=self._end)
         for position, call in enumerate(calls):
             self._pair(call, position)
@@ -117,7 +118,7 @@ class Pairing:
         slots = [slot for slot, array in enumerate(call.outputs) if is_floating(array)]
         slots = [s for s in slots or range(len(call.outputs))[:1] if call.outputs[s].size]
         earlier = {source for view in self._taken[call.path] for source in view.writers}
-        root = None if call.path else Root(self._flow, self.paths, self._cursor)
+        root = None if call.path else Root(self._flow, self.paths, self._cursor, self._furthest)
         self.root = root or self.root
         results = self._pair_results(call, slots, root) if slots else {}
         self.unpaired += [
@@ -139,6 +140,7 @@ class Pairing:
         if not results:
             return
         self._cursor = max(places)
+        self._furthest = max(self._furthest, self._cursor)
         entries = self._entries(call.path, results.values(), earlier)
         for slot, (place, view) in self._pair_inputs(call, entries).items():
             self.pairs.append(Pair(call, True, slot, view, place, (call.begins, 0, -position)))

@@ -15,9 +15,13 @@ from lapilli.trace.analysis.flow import Source
 
 
 class Root:
-    """`last_child` is the place of the op that gives the last child's result, or -1."""
+    """`last_child` is the place of the op that gives the result of the reference's last child.
 
-    def __init__(self, flow: Dataflow, paths: Paths, last_child: int) -> None:
+    Ours may call the children in another order, and `latest_child` is the place for the one that it
+    calls last. Both are -1 if no child has a partner.
+    """
+
+    def __init__(self, flow: Dataflow, paths: Paths, last_child: int, latest_child: int) -> None:
         self._flow, self._paths, self._last_child = flow, paths, last_child
         returns = [each for each in flow.returns if self._may_be_the_roots(each)]
         if last_child >= 0:  # The others come from later runs, or from later models.
@@ -38,10 +42,10 @@ class Root:
         else:
             ops = enumerate(flow.ops)
             own = {place for place, op in ops if not any(paths.modules_around(op.scope))}
-            end = last_child + 1
+            self._last_child, end = latest_child, latest_child + 1
             while end in own:
                 end += 1
-            self.places = range(last_child, end)
+            self.places = range(latest_child, end)
             self.candidates = [
                 flow.result(source)
                 for source in self._results(range(len(flow.ops)))
