@@ -2,14 +2,14 @@
 
 import functools
 import sys
-import sysconfig
 import types
 from typing import Any
 
 from lapilli.engine.core import is_own_file
-from lapilli.graph.readers import ABSENT, attribute
+from lapilli.graph.readers import ABSENT, attribute, variables
+from lapilli.graph.states import LIBRARIES
 
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType)
 # These packages' objects change all the time, so watching them would record at every call.
 SERVICES = frozenset(
     {"logging", "tqdm", "rich", "threading", "queue", "warnings", "tempfile", "random"}
@@ -60,14 +60,15 @@ class Authors:
         """Whether a function or module is the program's own, and not of a library that it calls."""
         item = code_in(item)
         if issubclass(type(item), types.ModuleType):
-            package, file = item.__name__.partition(".")[0], vars(item).get("__file__")
+            own = variables(item)  # any other way to read them would load a lazy module
+            package, file = str(own.get("__name__")).partition(".")[0], own.get("__file__")
         elif type(item) is types.FunctionType:
             package, file = package_of(item), item.__code__.co_filename
         else:
             return False
         if file is None or is_own_file(file):
             return False
-        return package == self._package or not file.startswith((*_LIBRARIES, "<frozen "))
+        return package == self._package or not file.startswith((*LIBRARIES, "<frozen "))
 
 
 def is_setting_or_helper(name: str, value: Any, module: str) -> bool:
@@ -97,6 +98,8 @@ def code_in(member: Any) -> Any:
 
 
 def package_of(function: Any) -> str:
-    while isinstance(function, functools.partial):
+    while issubclass(type(function), functools.partial):
         function = function.func
+    if not issubclass(type(function), _CODE):
+        return str(attribute(function, "__module__")).partition(".")[0]
     return str(getattr(function, "__module__", "")).partition(".")[0]

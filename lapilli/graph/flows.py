@@ -27,6 +27,9 @@ class Use(enum.Enum):
     CONVERTED = enum.auto()  # the special method that compares or formats it
     CALLED = enum.auto()
     OPERAND = enum.auto()  # it is indexed, iterated over, or the like
+    # For these two, the name is just the one in the code: a variable, an attribute or a text key.
+    READ = enum.auto()  # its value matters, which it does not in `n += 1` or `history.append(n)`
+    REPORTED = enum.auto()  # it would be read, but only for a message
 
 
 class Fact(NamedTuple):
@@ -80,6 +83,14 @@ class Flows:
 def result_of(function_name: str) -> str:
     """Return the name of what a function returns."""
     return function_name.removesuffix("()") + "()"
+
+
+def drawn_from(name: str) -> str:
+    """Return the name that is read by `name["key"]` or by the result of `name.add(item)`.
+
+    Neither depends on the whole of a dict or a set, but both may on the whole of a data frame.
+    """
+    return "<drawn from> " + name.removeprefix("<drawn from> ")
 
 
 def self_of(class_name: str) -> str:

@@ -31,12 +31,18 @@ class Guard:
     """What one recording depended on. Once it has ended, a guard keeps none of that alive."""
 
     def __init__(self, history: History) -> None:
-        self.is_stale = False  # a module has changed
+        self.has_changed_module = False
+        self.flipped: set[Dependents] = set()  # the modules that are now in the other mode
         self.names = Names(history)
         self.weights: set[int] = set()  # the storage ids of the modules' parameters and buffers
         # The modules that the recording has met. One that it made itself has no snapshot.
         self.modules: dict[Dependents, _Snapshot | None] = {}
         self._changed: list[_Snapshot] = []
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether a module is not as it was during the recording."""
+        return self.has_changed_module or bool(self.flipped)
 
     def holds(self, roots: Roots) -> bool:
         return not self.is_stale and self.names.are_unchanged(roots)
@@ -84,12 +90,17 @@ class Dependents:
         if guard is not None and self not in guard.modules:
             self._add(guard, _Snapshot(module))
 
-    def note_change(self) -> None:
-        """A recording's own changes count only at its end, since it may yet take them back."""
+    def note_change(self, *, is_of_mode: bool = False) -> None:
+        """A recording's own changes count only at its end, since it may yet take them back.
+
+        A change between training and evaluation is undone by the next such change.
+        """
         if _thread.guard is None or self not in _thread.guard.modules:
-            for reference in list(self._guards):
-                if guard := reference():
-                    guard.is_stale = True
+            for guard in filter(None, (reference() for reference in list(self._guards))):
+                if is_of_mode and self not in guard.modules:  # no other thread is recording it
+                    guard.flipped ^= {self}
+                else:
+                    guard.has_changed_module = True
 
     def _add(self, guard: Guard, snapshot: "_Snapshot | None") -> None:
         guard.modules[self] = snapshot

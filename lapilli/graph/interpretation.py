@@ -10,30 +10,50 @@ import types
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from lapilli.graph.flows import ANY_TEXT, COMPUTED, PASSED, Fact, Use, result_of, self_of
+from lapilli.graph.bytecode import texts_in
+from lapilli.graph.flows import (
+    ANY_TEXT,
+    COMPUTED,
+    PASSED,
+    Fact,
+    Use,
+    drawn_from,
+    result_of,
+    self_of,
+)
 
 # These builtins read no attributes of their arguments, and call no function with them.
 _INERT = frozenset({"len", "range", "isinstance", "id", "int", "float", "bool", "print"})
 _APPLIERS = frozenset({"map", "filter", "sorted", "min", "max", "partial"})
 _FORMATTERS = frozenset({"str", "repr", "ascii", "format", "format_map"})
 _ITEM_GETTERS = frozenset({"get", "values", "items", "keys", "pop", "copy", "setdefault"})
-_ITEM_SETTERS = frozenset({"append", "extend", "add", "update", "insert", "setdefault"})
+_ITEM_WRITERS = frozenset({"append", "appendleft", "extend", "add", "update", "insert", "clear"})
+_ITEM_SETTERS = _ITEM_WRITERS | {"setdefault"}
+_ITEM_FINDERS = frozenset({"count", "index", "remove"})
+# A message may be put together with these. Any other call in it may have effects of its own.
+_HARMLESS = _INERT | _FORMATTERS | {"vars", "getattr", "asdict", "type", "round", "join", "time"}
 # As a statement, such a call shows its arguments to a person, and no op depends on them.
-_REPORTERS = frozenset(
+REPORTERS = frozenset(
     {"print", "pprint", "log", "debug", "info", "warning", "warn", "error"}
     | {"set_description", "set_postfix", "add_scalar", "add_text"}
 )
 _COMPREHENSIONS = frozenset({"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"})
 _WITHOUT_RESULT = ("POP_", "STORE_", "DELETE_", "JUMP", "END_", "RERAISE", "RETURN_")
 _ENDS_OF_BLOCKS = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS")
+_LOCAL = "<local> "  # and the name of a local variable, as the source of an operand
 _COLLECTORS = ("LIST_APPEND", "LIST_EXTEND", "SET_ADD", "SET_UPDATE", "MAP_ADD", "DICT_")
 
 
 @functools.lru_cache(maxsize=4096)
-def facts_of(code: types.CodeType) -> frozenset[Fact]:
-    """Return what some code does with its values, with the functions that it defines."""
-    inner = (facts_of(each) for each in code.co_consts if isinstance(each, types.CodeType))
-    return frozenset(_Interpreter(code).run()).union(*inner)
+def facts_of(code: types.CodeType, reporters: frozenset[str] = frozenset()) -> frozenset[Fact]:
+    """Return what some code does with its values, with the functions that it defines.
+
+    What goes only into a call of one of the `reporters` is left out.
+    """
+    inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
+    reporters -= {*code.co_varnames, *code.co_cellvars}  # a variable may hold any function
+    facts = frozenset(_Interpreter(code, reporters).run())
+    return facts.union(*(facts_of(each, reporters) for each in inner))
 
 
 class _Operand(NamedTuple):
@@ -44,8 +64,11 @@ class _Operand(NamedTuple):
     pattern: str = ANY_TEXT  # a regular expression that it matches if it is a text
     is_constant: bool = False
     owner: frozenset[str] = frozenset()  # for an attribute, the names of its object
-    # If the result of a call such as `print` is dropped, the facts from this offset on are void.
-    void_from: int | None = None
+    sources: frozenset[str] = frozenset()  # the names that are `Use.READ` if this value is used
+    # For the result of a call, the facts from this offset on are void if it only shows a message.
+    void_from: int = 0
+    is_report: bool = False  # it is the result of a call such as `print`
+    is_of_texts: bool = False  # it is the result of a call whose arguments are all texts
 
 
 _NULL = _Operand()  # the padding that the interpreter puts beside a function
@@ -54,11 +77,13 @@ _NULL = _Operand()  # the padding that the interpreter puts beside a function
 class _Interpreter:
     """One pass over a function's instructions, with names in the place of values."""
 
-    def __init__(self, code: types.CodeType) -> None:
-        self._code = code
+    def __init__(self, code: types.CodeType, reporters: frozenset[str]) -> None:
+        self._code, self._reporters = code, reporters
         self._stack: list[_Operand] = []
         self._facts: list[tuple[int, Fact]] = []
         self._offset = 0
+        self._last_effect = 0  # the offset of the latest assignment, or call that is not harmless
+        self._locals: dict[str, set[str]] = collections.defaultdict(set)  # each one's sources
         classes = re.findall(r"(\w+)\.(?!<locals>)", code.co_qualname)
         self._self = self_of(classes[-1]) if classes else "self"
 
@@ -80,64 +105,84 @@ class _Interpreter:
             self._step(instruction)
             if instruction.opname.startswith(_ENDS_OF_BLOCKS):
                 self._stack = []
-        return (fact for _, fact in self._facts)
+        read = [fact.name for _, fact in self._facts if fact.use is Use.READ]
+        for name in read:  # to read a local variable is to read all that was assigned to it
+            read += self._locals.pop(name, ())
+        facts = [fact for _, fact in self._facts] + [Fact(name, Use.READ) for name in read]
+        return (fact for fact in facts if not fact.name.startswith(_LOCAL))
 
     def _step(self, instruction: dis.Instruction) -> None:
         op, argument = instruction.opname, instruction.argval
         effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
         if op in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
-            owner = self._pop(3 if op == "LOAD_SUPER_ATTR" else 1)[-1]
-            self._stack += [owner] if op == "IMPORT_FROM" else []
-            self._stack.append(self._attribute(owner, argument))
-            if effect == {"LOAD_SUPER_ATTR": -1, "IMPORT_FROM": None}.get(op, 1):
-                self._stack.append(_NULL)
+            self._load_attribute(op, argument, effect)
         elif op.endswith(("_GLOBAL", "_DEREF", "_NAME")) or "_FAST" in op:
             self._access_variables(op, argument, effect)
         elif op in ("LOAD_CONST", "LOAD_SMALL_INT"):
             self._stack.append(self._constant(argument))
         elif op in ("CALL", "CALL_KW", "CALL_FUNCTION_EX"):
             count = argument + 2 if op == "CALL" else 1 - effect
-            callee, *arguments = [each for each in self._pop(count) if each is not _NULL] or [_NULL]
+            operands = [each for each in self._take(count) if each is not _NULL]
+            callee, *arguments = operands or [_NULL]
             self._stack.append(self._call(callee, arguments))
         elif op in ("COPY", "SWAP"):
-            self._stack += self._pop(argument)  # this fills a stack that is too short
+            self._stack += self._take(argument)  # this fills a stack that is too short
             if op == "COPY":
                 self._stack.append(self._stack[-argument])
             else:
                 self._stack[-1], self._stack[-argument] = self._stack[-argument], self._stack[-1]
         elif op == "PUSH_NULL":
             self._stack.append(_NULL)
-        elif op != "PRECALL" and not self._consume(
-            op, argument, effect
-        ):  # CALL does PRECALL's part
+        elif op == "PRECALL":
+            pass  # the CALL that follows takes all the operands
+        elif not self._consume(op, argument, effect):
             self._operate(op, instruction.argrepr, effect)
+
+    def _load_attribute(self, op: str, name: str, effect: int) -> None:
+        count = 3 if op == "LOAD_SUPER_ATTR" else 1  # `super`, the class and `self`, or the object
+        owner = (self._take if name in _ITEM_WRITERS else self._pop)(count)[-1]
+        if op == "IMPORT_FROM":  # the module stays, for the next name
+            self._stack += [owner, self._attribute(owner, name)]
+            return
+        self._stack.append(self._attribute(owner, name))
+        if count + effect == 2:  # a method that is about to be called takes two places
+            self._stack.append(_NULL)
 
     def _access_variables(self, op: str, argument: str | tuple[str, ...], effect: int) -> None:
         """Load or store a variable. Since Python 3.13, one instruction may do so for two."""
         names = argument if isinstance(argument, tuple) else (argument,)
         for verb, name in zip(re.findall("LOAD|STORE|IMPORT", op), names, strict=False):
+            source = _LOCAL + name if "_FAST" in op else name
             if verb == "STORE":
-                self._note(self._pop(1)[0].names, Use.ASSIGNED, self._variable(name))
+                (value,) = self._take(1) if "_FAST" in op else self._pop(1)
+                self._note(value.names, Use.ASSIGNED, self._variable(name))
+                self._locals[_LOCAL + name] |= value.sources
+                self._last_effect = self._offset
                 continue
             if verb == "IMPORT":
                 self._pop(2)
-            self._stack.append(_Operand(frozenset({self._variable(name)}), self._offset))
+            known_as = frozenset({self._variable(name)})
+            self._stack.append(_Operand(known_as, self._offset, sources=frozenset({source})))
         if op == "LOAD_GLOBAL" and effect == 2:
             self._stack.insert(-1, _NULL)
 
     def _consume(self, op: str, argument: object, effect: int) -> bool:
         """Carry out an instruction that leaves no result. Return False if it is not one."""
         if op == "POP_TOP":
-            self._void(self._pop(1)[0].void_from)
-        elif op == "RAISE_VARARGS":  # an error's message
-            self._void(min((each.start for each in self._pop(-effect)), default=None))
+            if (result := self._take(1)[0]).is_report:
+                self._void(result.void_from)
+        elif op == "RAISE_VARARGS":
+            if (errors := self._pop(-effect)) and errors[0].is_of_texts:
+                self._void(errors[0].void_from)
         elif op in ("RETURN_VALUE", "YIELD_VALUE"):
             self._note(self._pop(1)[0].names, Use.ASSIGNED, result_of(self._code.co_name))
             self._stack.append(_NULL)
         elif op == "STORE_ATTR":
-            self._note(self._pop(2)[0].names, Use.ASSIGNED, str(argument))
+            self._take(1)
+            self._note(self._pop(1)[0].names, Use.ASSIGNED, str(argument))
         elif op == "STORE_SUBSCR":
-            value, container, _ = self._pop(3)
+            container, _ = self._take_item()
+            (value,) = self._pop(1)
             self._note(value.names, Use.ASSIGNED, *container.names)
         elif op.startswith(_COLLECTORS) and isinstance(argument, int):
             items = self._merged(self._pop(-effect))
@@ -160,7 +205,19 @@ class _Interpreter:
         is_format = op.startswith(("FORMAT_", "CONVERT_VALUE"))
         if effect == 0 and not (is_format or op.startswith(("UNARY_", "GET_", "BUILD_"))):
             return
-        operands = self._pop(max(1 - effect, 1))
+        if op == "BINARY_SUBSCR" or symbol == "[]":
+            container, key = self._take_item()
+            item = self._merged([container, key])
+            self._note(item.names, Use.OPERAND)
+            is_named = key.is_constant and key.pattern != ANY_TEXT
+            sources = key.sources | _drawn_from(container) if is_named else container.sources
+            self._stack.append(item._replace(sources=sources))
+            return
+        if op == "BINARY_OP" and symbol.endswith("="):  # the result goes back into the target
+            (added,), (target,) = self._pop(1), self._take(1)
+            operands = [target._replace(sources=frozenset()), added]
+        else:
+            operands = self._pop(max(1 - effect, 1))
         result, first = self._merged(operands), operands[0]
         is_equality = op == "CONTAINS_OP" or "==" in symbol or "!=" in symbol
         if op == "IS_OP":
@@ -182,15 +239,29 @@ class _Interpreter:
             return _Operand(frozenset({COMPUTED}), owner.start)
         names = owner.names if name == "__class__" else frozenset({name})
         pattern = _template_pattern(owner, "{") if name == "format" else ANY_TEXT
-        return _Operand(names, owner.start, pattern, owner=owner.names)
+        sources = frozenset({name, *(_drawn_from(owner) if name in _ITEM_WRITERS else ())})
+        return _Operand(names, owner.start, pattern, owner=owner.names, sources=sources)
 
     def _call(self, callee: _Operand, arguments: list[_Operand]) -> _Operand:
         functions, given = callee.names, self._merged(arguments).names
-        void_from = callee.start if functions & _REPORTERS else None
-        names = given.union(map(result_of, functions))
-        result = _Operand(names, callee.start, callee.pattern, void_from=void_from)
+        result = _Operand(
+            given.union(map(result_of, functions)),
+            callee.start,
+            callee.pattern,
+            sources=callee.sources - functions,
+            void_from=max(self._merged(arguments).start, self._last_effect + 1),
+            is_report=bool(functions) and functions <= self._reporters,
+            is_of_texts=all(each.pattern != ANY_TEXT for each in arguments),
+        )
+        if not (functions and functions <= _HARMLESS):
+            self._last_effect = self._offset
+        self._note(self._merged(arguments).sources, Use.READ)
+        # A method's name is only `Use.CALLED`, so `optimizer.step()` does not read `trainer.step`.
+        self._note(() if callee.owner else callee.sources, Use.READ)
         self._note(functions, Use.CALLED)
         self._note(given, Use.OPERAND)
+        if functions & {"locals", "eval"} or (functions == {"vars"} and not arguments):
+            self._note((_LOCAL + name for name in self._code.co_varnames), Use.READ)
         if functions & {"getattr", "hasattr"} and len(arguments) > 1:
             self._note(arguments[0].names, Use.GETATTR, arguments[1].pattern)
             return result._replace(names=self._merged(arguments[2:]).names | {COMPUTED})
@@ -202,7 +273,9 @@ class _Interpreter:
             return result._replace(names=frozenset({COMPUTED}))
         if functions == {"super"}:
             return result._replace(names=frozenset({self._self}))
-        if functions & _FORMATTERS:
+        if functions & _ITEM_FINDERS:
+            self._note(given | callee.owner, Use.CONVERTED, "__eq__")
+        if functions & _FORMATTERS or (functions & _APPLIERS and given & _FORMATTERS):
             self._note(given, Use.CONVERTED, "__format__", "__str__", "__repr__")
             if callee.owner or "format" in functions:  # a template may name attributes
                 self._note(given, Use.HANDED, "format")
@@ -225,7 +298,8 @@ class _Interpreter:
         if isinstance(value, types.CodeType):
             return _Operand(frozenset({value.co_name}), self._offset)
         pattern = re.escape(value) if isinstance(value, str) else ANY_TEXT
-        return _Operand(start=self._offset, pattern=pattern, is_constant=True)
+        sources = frozenset(texts_in(value))
+        return _Operand(start=self._offset, pattern=pattern, is_constant=True, sources=sources)
 
     def _variable(self, name: str) -> str:
         return self._self if name in ("self", "cls") else name
@@ -233,25 +307,42 @@ class _Interpreter:
     def _merged(self, operands: list[_Operand]) -> _Operand:
         names = frozenset[str]().union(*(each.names for each in operands))
         starts = (each.start for each in operands if each is not _NULL)
-        return _Operand(names, min(starts, default=self._offset))
+        sources = frozenset[str]().union(*(each.sources for each in operands))
+        return _Operand(names, min(starts, default=self._offset), sources=sources)
 
     def _pop(self, count: int) -> list[_Operand]:
-        """Pop operands, deepest first. An exception's handler starts with an unknown stack."""
+        """Take operands whose values the instruction uses."""
+        operands = self._take(count)
+        self._note((name for each in operands for name in each.sources), Use.READ)
+        return operands
+
+    def _take_item(self) -> tuple[_Operand, _Operand]:
+        """Take a container and a key. A constant key only says which item is meant."""
+        container, key = self._take(2)
+        self._note(() if key.is_constant else key.sources, Use.READ)
+        return container, key
+
+    def _take(self, count: int) -> list[_Operand]:
+        """Remove operands, deepest first. An exception's handler starts with an unknown stack."""
         return [self._stack.pop() if self._stack else _NULL for _ in range(count)][::-1]
 
     def _note(self, names: Iterable[str], use: Use, *details: str) -> None:
-        has_details = use not in (Use.VARS, Use.CALLED, Use.OPERAND)
+        has_details = use not in (Use.VARS, Use.CALLED, Use.OPERAND, Use.READ)
         pairs = itertools.product(names, details if has_details else [""])
         self._facts += [(self._offset, Fact(name, use, detail)) for name, detail in pairs]
 
-    def _void(self, start: int | None) -> None:
-        """Forget the uses from an offset on, since what they computed is dropped."""
-        if start is not None:
-            self._facts = [
-                (offset, fact)
-                for offset, fact in self._facts
-                if offset < start or fact.use is Use.ASSIGNED
-            ]
+    def _void(self, start: int) -> None:
+        """Forget the uses from an offset on, since what they computed only goes into a message."""
+        facts, self._facts = self._facts, []
+        for offset, fact in facts:
+            if offset < start or fact.use in (Use.ASSIGNED, Use.REPORTED):
+                self._facts.append((offset, fact))
+            elif fact.use is Use.READ:
+                self._facts.append((offset, Fact(fact.name, Use.REPORTED)))
+
+
+def _drawn_from(owner: _Operand) -> set[str]:
+    return {name if name.startswith(_LOCAL) else drawn_from(name) for name in owner.sources}
 
 
 def _template_pattern(template: _Operand, marker: str) -> str:

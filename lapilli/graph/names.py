@@ -54,7 +54,11 @@ class Names:
     def around(self, roots: Roots, work: Callable[[], Result]) -> Result:
         """Search before and after `work` runs the function, and decide what calls must find."""
         numbers = self._history.numbers
-        before = Search(roots, numbers).states
+        first = Search(
+            roots, numbers
+        )  # it keeps its objects alive, so that no new one has their ids
+        before = first.states
+        known = {_which(state) for state in before.values()}
         result = work()
         search = Search(roots, numbers)
         after = search.states
@@ -62,7 +66,8 @@ class Names:
         needed = set()
         for step, number in reversed(numbers.items()):
             states = before.get(number), after.get(number)
-            expected = self._expected(number, *states, is_used=search.is_used(number))
+            is_outdated = number in search.used_steps and _has_moved_on(*states, known)
+            expected = _OUTDATED if is_outdated else self._expected(number, *states)
             if expected is not None or number in needed:
                 needed.add(step[0])
                 self._steps.append((number, step, expected))
@@ -114,22 +119,42 @@ class Names:
         return None
 
     def _expected(
-        self, number: int, before: State | None, after: State | None, *, is_used: bool
+        self, number: int, before: State | None, after: State | None
     ) -> State | _OwnChange | None:
         """Return what a replay needs of a value, from its states before and after the recording.
 
         If the function has stored a tracer, as by `total = total + x`, the old state is expected.
         That check fails, so the next call records again, and raises if it reads the tracer.
-
-        If it changes a number or a flag that it also uses, as in `t += 1; beta**t`, its next call
-        would record other ops, so this program serves only once.
         """
         if after is None:
             return None
         if after[0] == "tracer":
             return None if before is None or before[0] == "tracer" else before
-        if after[0] in ("matrix", "table") or after == before:
+        if after[0] == "matrix" or after == before:
             return after
-        if after[0] == "data" and is_used:
-            return _OUTDATED
         return self._history.note_change(number, before, after)
+
+
+def _has_moved_on(before: State | None, after: State | None, known: set[object]) -> bool:
+    """Whether the function has changed a value so that, if it uses it, its next call may differ.
+
+    Its program then serves only once. That is so after `t += 1`, `stack.pop()` or `a, b = b, a`.
+    A new object in the place of an old one does not count, since its contents are compared too.
+    `known` has the objects and matrices that the function could reach before it ran.
+    """
+    if after is None or after == before or after[0] == "tracer":
+        return False
+    if after[0] in ("data", "table"):
+        return True
+    if after[0] == "container" and (before is None or _size(before) != _size(after)):
+        return True
+    return before is not None and before[0] == after[0] and _which(after) in known
+
+
+def _which(state: State) -> object:
+    """Return what tells one object, or one matrix's storage, from all others."""
+    return None if state[0] in ("data", "table") else (state[0], state[1][0])
+
+
+def _size(state: State) -> int | None:
+    return state[1][2] if state[0] == "container" else None

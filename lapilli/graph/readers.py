@@ -1,6 +1,9 @@
 """The functions by which a guard reads one value from another. They run none of the user's code."""
 
+import collections
+import contextlib
 import functools
+import gc
 import itertools
 import re
 import sys
@@ -10,9 +13,11 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import numpy as np
+
 from lapilli.engine.matrix import Matrix
 from lapilli.graph import trees
-from lapilli.graph.states import DICT_ITEMS, MAPPINGS, SCALARS, Items
+from lapilli.graph.states import DICT_ITEMS, SCALARS, Items, builtin_method
 
 ABSENT = object()
 Reader = Callable[[Any, Any], Any]
@@ -27,14 +32,29 @@ def opaque_arguments(roots: Roots, _: None) -> list[Any]:
 
 
 def items(container: Any, _: None) -> Items:
-    if isinstance(container, MAPPINGS):
-        return Items(itertools.chain.from_iterable(container.items()))
-    if issubclass(type(container), DICT_ITEMS):  # its pairs are made anew each time
+    kind = type(container)
+    if issubclass(kind, dict):
+        return Items(itertools.chain.from_iterable(builtin_method(kind, "items")(container)))
+    if issubclass(kind, DICT_ITEMS):  # its pairs are made anew each time
         return Items(itertools.chain.from_iterable(container))
-    return Items(container)
+    if issubclass(kind, np.ndarray):
+        return Items(np.asarray(container).flat)
+    return Items(builtin_method(kind, "__iter__")(container))
+
+
+def subclasses(kind: type, _: None) -> Items:
+    """Return the number of a class's subclasses, which shows a new one, and then each of them."""
+    found: list[type] = type.__subclasses__(kind)
+    return Items([len(found), *found])
+
+
+def default_factory(table: Any, _: None) -> Any:
+    return vars(collections.defaultdict)["default_factory"].__get__(table)
 
 
 def referent(reference: Any, _: None) -> Any:
+    if type(reference) is types.MappingProxyType:
+        return gc.get_referents(reference)[0]
     if type(reference) in weakref.ProxyTypes:  # a proxy hands out its object's bound methods
         return reference.__repr__.__self__
     return weakref.ref.__call__(reference)
@@ -68,8 +88,11 @@ def attribute(holder: Any, name: str) -> Any:
     for kind in type(holder).__mro__:
         if name in vars(kind):
             found = vars(kind)[name]
-            is_slot = type(found) is types.MemberDescriptorType and "__slots__" in vars(kind)
-            return getattr(holder, name, ABSENT) if is_slot else found
+            if type(found) is not types.MemberDescriptorType or "__slots__" not in vars(kind):
+                return found
+            with contextlib.suppress(AttributeError):  # the slot is empty
+                return found.__get__(holder)
+            break
     return ABSENT
 
 
@@ -86,5 +109,13 @@ def matching(pattern: str, names: tuple[object, ...]) -> str:
 
 
 def variables(holder: Any) -> Any:
-    has_dict = type(holder).__dictoffset__ or issubclass(type(holder), threading.local)
-    return getattr(holder, "__dict__", ()) if has_dict else ()
+    """Return an object's `__dict__`, without calling a `__getattribute__` of the user's."""
+    kind = type(holder)
+    if issubclass(kind, type):
+        return type.__getattribute__(holder, "__dict__")
+    base = threading.local if issubclass(kind, threading.local) else object
+    try:
+        has_dict = kind.__dictoffset__ or base is not object
+        return base.__getattribute__(holder, "__dict__") if has_dict else ()
+    except AttributeError:
+        return ()

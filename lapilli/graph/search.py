@@ -21,21 +21,34 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Sized
 from typing import Any
 
+import numpy as np
+
 from lapilli.engine.core import is_own_file
 from lapilli.engine.matrix import Matrix
 from lapilli.graph import readers
 from lapilli.graph.authors import SERVICES, Authors, code_in, is_setting_or_helper, package_of
 from lapilli.graph.bytecode import loads_of, texts_in
-from lapilli.graph.flows import ANY_TEXT, COMPUTED, PASSED, Fact, Flows, Use, result_of, self_of
-from lapilli.graph.interpretation import facts_of
+from lapilli.graph.flows import (
+    ANY_TEXT,
+    COMPUTED,
+    PASSED,
+    Fact,
+    Flows,
+    Use,
+    drawn_from,
+    result_of,
+    self_of,
+)
+from lapilli.graph.interpretation import REPORTERS, facts_of
 from lapilli.graph.readers import ABSENT, Reader, Roots, Step, attribute
-from lapilli.graph.states import CONTAINERS, ITEMS, Items, State, state_of
+from lapilli.graph.states import CONTAINERS, ITEMS, SCALARS, Items, State, class_member, state_of
 
-_SMALL_WALK = 1024  # objects
+_SMALL_WALK = 1024  # After this many objects, a walk stops if it is sure not to be the last one.
 # These often read every attribute, so they are searched only if the object is compared or shown.
 _CONVERSIONS = ("__repr__", "__str__", "__format__", "__eq__", "__getstate__")
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _COPIERS = ("asdict", "astuple", "copy", "deepcopy", "replace", "dumps")  # these read everything
+_IMPORTERS = frozenset({"import_module", "__import__"})
 _MAKERS = ("type", "__class__", "replace")  # code that uses these may make an object from another
 # Python may call these methods of a library's object at any use.
 _ACCESSORS = frozenset({"__getattr__", "__getattribute__", "__get__"})
@@ -59,6 +72,7 @@ _OF_INSTANCE = "<class of an object>"
 _NAMED_CLASS = "<named class>"  # code can reach it without an instance, and so may make one
 _SETTING = "<setting>"  # a library's global data, whose objects may lead to all that it has made
 _WHOLE = "<whole>"  # any attribute may be read, at any depth
+_USED = "<used>"  # its value matters to some code, and so do those of its items
 _READ_BY = "<read by> "  # and the package whose code reads it
 
 Labels = frozenset[str]
@@ -91,10 +105,14 @@ class Guarded:
 
 
 class Search:
-    """One search. `states` has what each step led to, by the step's number in `numbers`."""
+    """One search. `states` has what each step led to, by the step's number in `numbers`.
+
+    `used_steps` has those whose values some code may use, and does not merely count with or add to.
+    """
 
     def __init__(self, roots: Roots, numbers: dict[Step, int]) -> None:
         self.states: dict[int, State] = {}
+        self.used_steps: set[int] = set()
         self._numbers = numbers
         self._attributes = {"__wrapped__"}  # those that the user's code loads
         self._library_attributes: dict[str, set[str]] = collections.defaultdict(set)  # by package
@@ -103,12 +121,15 @@ class Search:
         self._library_callees = {"getattr", "vars", "format"}  # the labels of those that were found
         self._callee_names: tuple[object, set[str]] = None, set()  # a cache, with its version
         self._library_members: set[tuple[str, str]] = set()  # of modules, that libraries read
-        self._used: set[str] = set()
+        self._stored: set[str] = set()  # the attributes that the user's code sets
+        self._names: dict[Use, set[str]] = {use: set() for use in Use}  # in the user's code, by use
         self._library_used: set[str] = set()
-        self._unnamed: set[int] = set()  # the steps to values that code may use without naming them
-        self._names: dict[int, object] = {}  # by which code would load each step's value
+        self._reporters = REPORTERS  # without the names that other functions go by
+        self._other_callees: set[str] = set()  # the labels of those that may do more than report
         self._labels: dict[int, tuple[Any, Labels]] = {}  # by the id of the object that it holds
-        self._late_labels = 0  # how often an object got a label after it had been searched
+        # An object that is met again by another name may have been searched without that name's
+        # uses. This counts those meetings, so that each leads to another walk.
+        self._relabellings = 0
         function = _without_own_wrappers(roots[0])
         self._authors = Authors(package_of(function))
         # Lapilli's own models and front ends never rebind what their programs hold. One of its
@@ -119,16 +140,16 @@ class Search:
         while is_searched and known < self._knowledge():
             known = self._knowledge()  # what one walk finds may lead the next one further
             self._walk(roots)
-
-    def is_used(self, number: int) -> bool:
-        """Whether some code that was found may use the value, and does not merely count with it."""
-        name = self._names.get(number)
-        return number in self._unnamed or (isinstance(name, str) and name in self._used)
+            self._reporters -= self._flows.aliases(self._other_callees)
+            if "getvalue" in self._attributes:  # the code may read its messages back
+                self._reporters = frozenset()
 
     def _knowledge(self) -> int:
+        """Return a number that grows whenever the search learns what could lead a walk further."""
         sets: list[Sized] = [self._attributes, self._library_callees, self._library_members]
+        sets += [self._stored, self._library_used, REPORTERS - self._reporters]
         sets += self._library_attributes.values()
-        return sum(map(len, sets)) + self._flows.size + self._late_labels
+        return sum(map(len, sets)) + self._flows.size + self._relabellings
 
     def _number(self, *step: Any) -> int:
         return self._numbers.setdefault(step, len(self._numbers) + 1)
@@ -146,7 +167,7 @@ class Search:
                 seen.add(id(value))
                 pending.append((number, value))
             elif not labels <= old:
-                self._late_labels += 1
+                self._relabellings += 1
 
         meet(self._number(0, operator.getitem, 0), roots[0], Labels({_ROOT}))
         arguments = self._number(0, readers.opaque_arguments, None)
@@ -154,8 +175,8 @@ class Search:
             meet(self._number(arguments, operator.getitem, index), argument, Labels({PASSED}))
         known = self._knowledge()
         for count, (source, holder) in enumerate(pending):
-            if count >= _SMALL_WALK and count.bit_count() == 1 and known < self._knowledge():
-                return  # another walk must follow anyway, so large data is left to the last one
+            if count and count % _SMALL_WALK == 0 and known < self._knowledge():
+                return  # It has learnt something, so another walk follows, and can take the rest.
             for read, key, names in self._edges(holder, self._labels[id(holder)][1]):
                 try:
                     value = read(holder, key)
@@ -163,20 +184,34 @@ class Search:
                     continue
                 number, labels = self._number(source, read, key), Labels(names)
                 state = self.states.get(number) or state_of(value)
-                if state[0] == "data":
-                    self._names[number] = _name_of(holder, read, key)
-                    if self._is_used_unnamed(key, labels):
-                        self._unnamed.add(number)
+                if self._is_used(value, _name_of(holder, read, key), labels):
+                    self.used_steps.add(number)
+                    labels |= {_USED} if labels - {_SETTING} else set()
+                elif state[0] == "data" and read is attribute and self._is_idle(key, labels):
+                    self.states.pop(number, None)
+                    continue
                 if state != ITEMS and not self._is_library_internal(value, labels):
                     self.states[number] = state
-                if state[0] == "object":
+                if state[0] in ("object", "container") or _holds_objects(value):
                     meet(number, value, labels)
 
-    def _is_used_unnamed(self, key: Hashable, labels: Labels) -> bool:
-        """Whether a number is read by a computed name, or by a library that does not just count."""
-        if COMPUTED in labels or _WHOLE in labels:
+    def _is_used(self, value: Any, name: object, labels: Labels) -> bool:
+        """Whether some code may use a value, by its name, by a computed one, or as an item."""
+        if type(value) is Matrix or not labels.isdisjoint((_USED, COMPUTED, PASSED, _WHOLE)):
             return True
-        return bool(_readers_among(labels)) and (type(key) is int or key in self._library_used)
+        if type(name) is not str:
+            return bool(_readers_among(labels))
+        if callable(value) and name in self._names[Use.CALLED]:
+            return True
+        names = {name} if issubclass(type(value), CONTAINERS) else {name, drawn_from(name)}
+        return bool(
+            names & self._names[Use.READ] or (names & self._library_used and _readers_among(labels))
+        )
+
+    def _is_idle(self, name: Hashable, labels: Labels) -> bool:
+        """Whether an unused number was found only since a message or a method has its name."""
+        is_mentioned = name in self._names[Use.REPORTED] or name in self._names[Use.CALLED]
+        return is_mentioned and labels == {name}
 
     def _is_library_internal(self, value: Any, labels: Labels) -> bool:
         """Whether it is a library's code that only a library names, so that no call checks it."""
@@ -199,6 +234,8 @@ class Search:
                     yield getattr, name, {name, *labels} if is_list else {name, COMPUTED}
         if _OF_INSTANCE not in labels and self._authors.may_read_arguments(holder):
             self._library_callees |= _names_among(labels)
+        elif _OF_INSTANCE not in labels and callable(holder) and package_of(holder) not in SERVICES:
+            self._other_callees |= _names_among(labels)
         if kind is Items:
             yield from ((operator.getitem, index, labels) for index in range(len(holder)))
         elif kind is types.FunctionType:
@@ -207,7 +244,7 @@ class Search:
             yield from ((getattr, "__func__", labels), (getattr, "__self__", labels))
         elif kind in (types.BuiltinMethodType, types.MethodWrapperType):  # such as `table.get`
             yield getattr, "__self__", labels
-        elif issubclass(kind, (weakref.ref, *weakref.ProxyTypes)):
+        elif issubclass(kind, (weakref.ref, *weakref.ProxyTypes, types.MappingProxyType)):
             yield readers.referent, None, labels
         elif kind is contextvars.ContextVar:
             yield readers.context_value, None, labels
@@ -221,13 +258,15 @@ class Search:
             if name != "__func__" and labels:
                 labels |= {_PROPERTY, _READ_BY + package_of(code_in(holder))}
             yield getattr, name, labels
+            if kind is property and not self._stored.isdisjoint(labels):
+                yield from ((getattr, name, labels) for name in ("fset", "fdel"))
         elif package_of(kind) == "lapilli":
             yield from _edges_of_own(holder, labels)
         elif issubclass(kind, type):
             yield from self._edges_of_class(holder, labels)
         elif issubclass(kind, types.ModuleType) and not self._authors.is_users(holder):
             yield from self._edges_of_library(holder, labels)
-        elif kind in CONTAINERS:
+        elif kind in CONTAINERS or issubclass(kind, np.ndarray):
             yield readers.items, None, labels
         else:
             yield from self._edges_of_object(holder, labels)
@@ -251,6 +290,8 @@ class Search:
             self._note_special_results(holder, names, uses[Use.MEMBER])
         if issubclass(type(holder), CONTAINERS):
             yield readers.items, None, labels
+        if issubclass(type(holder), collections.defaultdict):
+            yield readers.default_factory, None, labels
         yield from self._edges_by_name(holder, labels, classes, packages)
         yield readers.class_of, None, labels | {_OF_INSTANCE}
 
@@ -259,23 +300,27 @@ class Search:
         results = {"__getitem__": names, "__iter__": names, "__getattr__": members}
         results["__call__"] = results["forward"] = set(map(result_of, names))
         for method, targets in results.items():
-            if hasattr(type(holder), method):
+            if class_member(type(holder), method) is not None:
                 self._flows.add(Fact(result_of(method), Use.ASSIGNED, name) for name in targets)
 
     def _edges_of_class(self, kind: type, labels: Labels) -> Iterator[_Edge]:
         """Python calls special methods without naming them, and `super()` reaches every base."""
         if "__match_args__" in self._attributes:
             self._attributes |= texts_in(vars(kind).get("__match_args__"))
-        is_made = _NAMED_CLASS in labels or not self._used.isdisjoint(_MAKERS)
+        used = self._names[Use.READ], self._names[Use.CALLED]
+        is_made = _NAMED_CLASS in labels or any(names.intersection(_MAKERS) for names in used)
         skipped = _CONVERSIONS if is_made else _CONVERSIONS + _CONSTRUCTORS
         for name, value in list(vars(kind).items()):
             is_searched = name.startswith("__") and name not in skipped
-            if is_searched and self._authors.is_users_method(value):
+            is_set = name in self._stored and class_member(type(value), "__set__") is not None
+            if is_set or (is_searched and self._authors.is_users_method(value)):
                 yield attribute, name, [name]
         package = package_of(kind)
         own_labels = Labels() if package == "lapilli" or package in SERVICES else labels
         packages = {package} if self._authors.is_librarys(kind) else set()
         yield from self._edges_by_name(kind, own_labels, (), packages)
+        if "__subclasses__" in self._attributes and not packages and package != "builtins":
+            yield readers.subclasses, None, [result_of("__subclasses__")]
         if kind.__bases__ != (object,):
             yield getattr, "__bases__", labels
 
@@ -295,8 +340,8 @@ class Search:
         if labels:
             for name, package in self._read_by_libraries(holder, labels, present, packages):
                 found[name].add(_READ_BY + package)
-                if type(attribute(holder, name)) not in _FUNCTIONS:  # a method may hand it out
-                    found[name] |= _handed_out(labels, uses[Use.MEMBER])
+                if type(attribute(holder, name)) not in _FUNCTIONS:
+                    found[name] |= _names_of_part(labels, uses[Use.MEMBER])
         patterns = uses[Use.GETATTR] | ({ANY_TEXT} if uses[Use.VARS] or _WHOLE in labels else set())
         if patterns and (classes or not packages):
             pattern = "|".join(sorted(patterns))
@@ -319,7 +364,8 @@ class Search:
                 names |= _OPERATORS & present if uses[Use.OPERAND] or reading else set()
                 names |= {"__call__"} & present if uses[Use.CALLED] or reading else set()
             for name in names:
-                if not name.startswith("__") or type(attribute(holder, name)) in _FUNCTIONS:
+                is_dict = type(value := attribute(holder, name)) is dict  # `__pydantic_extra__`
+                if not name.startswith("__") or is_dict or type(value) in _FUNCTIONS:
                     yield name, package
 
     def _is_read_unnamed(self, value: Any, *, is_fetched: bool) -> bool:
@@ -357,8 +403,11 @@ class Search:
         code = function.__code__
         loads = loads_of(code)
         self._attributes |= loads.attributes
-        self._used |= loads.used
-        self._flows.add(facts_of(code))
+        self._stored |= loads.stored
+        facts = facts_of(code, self._reporters)
+        self._flows.add(facts)
+        for name, use, _ in facts:
+            self._names[use].add(name)
         # What it returns goes by every name that the function has, or that its property has.
         names = _names_among(labels)
         results = [*map(result_of, names), *(names if _PROPERTY in labels else ())]
@@ -375,6 +424,12 @@ class Search:
         for name in sorted(loads.imports):  # `import a.b` binds a, and an import may be relative
             modules = (name, name.partition(".")[0], f"{package}.{name}".rstrip("."))
             yield from ((readers.imported, each, [name]) for each in modules if each in sys.modules)
+        if Fact("sys", Use.MEMBER, "modules") in facts or _IMPORTERS & (
+            loads.globals | loads.attributes
+        ):
+            for name, module in list(sys.modules.items()):
+                if name in loads.attributes or self._authors.is_users(module):
+                    yield readers.imported, name, ["modules", *map(result_of, _IMPORTERS)]
         yield from ((getattr, name, [PASSED]) for name in ("__defaults__", "__kwdefaults__"))
 
     def _edges_of_library_function(self, function: Any, labels: Labels) -> Iterator[_Edge]:
@@ -385,10 +440,11 @@ class Search:
             return
         loads, label = loads_of(code), [_READ_BY + package]
         self._library_attributes[package] |= loads.attributes
-        self._library_used |= loads.used
+        self._library_used |= {name for name, use, _ in facts_of(code) if use is Use.READ}
         if code.co_name not in _ACCESSORS:  # those read the names that the user's code loads
             self._flows.add(_reads_of_self(function.__code__))
-        yield from ((readers.cell, index, label) for index in range(len(code.co_freevars)))
+        for index, name in enumerate(code.co_freevars):
+            yield readers.cell, index, [_OF_INSTANCE] if name == "__class__" else label
         if package not in sys.stdlib_module_names:  # whose globals are only caches and tables
             for name in sorted(loads.globals & function.__globals__.keys()):
                 value = function.__globals__[name]
@@ -435,6 +491,13 @@ def _reads_of_self(code: types.CodeType) -> Iterator[Fact]:
             yield Fact(fact.name, Use.HANDED, "vars")
 
 
+def _holds_objects(data: Any) -> bool:
+    """Whether a value that is compared as data has methods or items too, like an enum's member."""
+    if issubclass(type(data), np.ndarray):
+        return bool(np.asarray(data).dtype == object)
+    return issubclass(type(data), SCALARS) and bool(type(data).__dictoffset__)
+
+
 def _labels_of_global(value: Any, package: str) -> list[str]:
     """A library's helpers and modules are searched in turn, but of its data only the containers."""
     is_code = issubclass(type(value), (types.FunctionType, types.ModuleType))
@@ -445,8 +508,12 @@ def _names_among(labels: Labels) -> set[str]:
     return {label for label in labels if not label.startswith("<")}
 
 
-def _handed_out(labels: Labels, members: set[str]) -> set[str]:
-    """Return the names that a part of an object may have as its item, attribute or result."""
+def _names_of_part(labels: Labels, members: set[str]) -> set[str]:
+    """Return the names that the user's code may know an inner part of a library's object by.
+
+    The library's code is not followed, so any part may be what `owner[key]`, `owner.member` or
+    `owner.member()` gives. It gets the owner's names, and those of the `members` that code reads.
+    """
     names = {name for name in _names_among(labels) if not name.startswith(self_of(""))}
     return names | members | set(map(result_of, members))
 

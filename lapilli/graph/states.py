@@ -5,6 +5,7 @@ import enum
 import marshal
 import numbers
 import pickle
+import sysconfig
 import types
 import weakref
 from collections.abc import Hashable, Iterable
@@ -17,6 +18,8 @@ from lapilli.base.errors import CaptureError
 from lapilli.engine.matrix import Matrix
 from lapilli.engine.quantized import QuantizedMatrix
 
+LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_BUILTIN_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
 _TABLE_ITEMS = 256  # a longer container of plain values is compared as a whole, by its digest
 _PLAIN = frozenset({int, float, str, bytes, bool, type(None)})
 SCALARS = (
@@ -24,22 +27,37 @@ SCALARS = (
     *(enum.Enum, np.generic, np.dtype, numbers.Number),
 )
 _CODE = frozenset({type, types.FunctionType, types.ModuleType})  # most of what a search meets
-MAPPINGS = (dict, types.MappingProxyType)
 DICT_ITEMS: type = type({}.items())
 CONTAINERS: tuple[type, ...] = (
-    *(list, tuple, set, frozenset, collections.deque, bytearray, *MAPPINGS),
+    *(list, tuple, set, frozenset, collections.deque, bytearray, dict),
     *(type({}.keys()), type({}.values()), DICT_ITEMS),
 )
 ITEMS = ("object", None)  # the state of an `Items` that is no table
 
 # What a program depends on in a value: its kind, and details. The kinds are "matrix", "tracer",
-# "data", "table" and "object", which is searched further. Every call makes these, so they are
-# plain tuples.
+# "data", "table", "container" and "object". The last two are searched further. Every call makes
+# these, so they are plain tuples.
 State = tuple[str, Any]
 
 
 class Items(list[Any]):
     """The items of a container, listed so that a step can take one by its position."""
+
+
+def class_member(kind: type, name: str) -> Any:
+    """Return what a class or its bases define, or None. `hasattr` would run a descriptor's code."""
+    for base in kind.__mro__:
+        if name in base.__dict__:
+            return base.__dict__[name]
+    return None
+
+
+def builtin_method(kind: type, name: str) -> Any:
+    """Return the method of a builtin type, whatever a subclass has put in its place."""
+    for base in kind.__mro__:
+        if type(method := base.__dict__.get(name)) in _BUILTIN_METHODS:
+            return method
+    return None
 
 
 def storage_ids(states: Iterable[State]) -> set[int]:
@@ -61,14 +79,24 @@ def state_of(value: Any) -> State:
     if kind in _CODE:
         return "object", _identity(value)
     if issubclass(kind, SCALARS):
-        is_real = issubclass(kind, float | complex | np.inexact)
-        return "data", (kind, repr(value) if is_real else value)  # so that NaN equals NaN
+        if issubclass(kind, float | complex | np.inexact):  # as a text, NaN equals NaN
+            return "data", (kind, builtin_method(kind, "__repr__")(value))
+        return "data", (kind, value)
     if issubclass(kind, CONTAINERS):
-        return "object", (id(value), kind, len(value))
-    if hasattr(kind, "shape") and (hasattr(kind, "tolist") or hasattr(kind, "to_numpy")):
-        # It is an array or a data frame, of NumPy, PyTorch, pandas or another library.
+        return "container", (id(value), kind, builtin_method(kind, "__len__")(value))
+    if _is_array(kind):
         return "data", _digest(value)
-    return "object", (_identity(value), _buffer_digest(value))
+    return "object", (*_identity(value), _buffer_digest(value))
+
+
+def _is_array(kind: type) -> bool:
+    """Whether it is an array or a data frame, of NumPy, PyTorch, pandas or another library."""
+    if class_member(kind, "shape") is None:
+        return False
+    export = class_member(kind, "tolist") or class_member(kind, "to_numpy")
+    if type(export) is types.FunctionType:
+        return export.__code__.co_filename.startswith(LIBRARIES)
+    return export is not None
 
 
 def hashed_bytes(value: Any) -> int:
@@ -78,7 +106,7 @@ def hashed_bytes(value: Any) -> int:
     if type(value) is Matrix or issubclass(type(value), (*SCALARS, *CONTAINERS)):
         return 0
     try:
-        if hasattr(type(value), "tolist") and hasattr(type(value), "nbytes"):
+        if _is_array(type(value)) and class_member(type(value), "nbytes"):
             return int(value.nbytes)
         with memoryview(value) as view:
             return view.nbytes
@@ -97,7 +125,7 @@ def _buffer_digest(value: Any) -> bytes | None:
 
 def _digest(array: Any) -> Hashable:
     try:
-        if hasattr(type(array), "tobytes"):
+        if class_member(type(array), "tobytes"):
             data = array.tobytes()
             return array.shape, getattr(array, "dtype", None), xxhash.xxh3_128_digest(data)
         return xxhash.xxh3_128_digest(pickle.dumps(array))  # this also serves sparse tensors
@@ -108,6 +136,6 @@ def _digest(array: Any) -> Hashable:
         ) from error
 
 
-def _identity(value: Any) -> Any:
+def _identity(value: Any) -> tuple[int, object]:
     """A new object may get a dead one's `id`, but not its weak reference."""
     return id(value), weakref.ref(value) if type(value).__weakrefoffset__ else type(value)

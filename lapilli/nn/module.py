@@ -169,7 +169,7 @@ class Module(Guarded):
         state = _read(self)
         if state.training != mode:
             state.training = mode
-            state.dependents.note_change()
+            state.dependents.note_change(is_of_mode=True)
 
     def train(self, mode: bool = True) -> Self:
         if not isinstance(mode, bool):

@@ -377,6 +377,61 @@ def test_a_count_that_the_function_raises_and_uses_moves_on(one_engine):
         assert [function(one_engine.ones(())).item() for _ in range(3)] == [1, 2, 3]
 
 
+def raised(counts):
+    counts[0] += 1
+    return counts[0]
+
+
+# Each case makes a container from an engine, and both changes and reads it.
+MOVING = {
+    "item": (lambda _: [0], raised),
+    "append": (lambda _: [], lambda v: v.append(1) or len(v)),
+    "pop": (lambda _: [1, 2, 3], lambda v: v.pop()),
+    "long": (lambda _: list(range(1000)), lambda v: v.pop()),
+    "key": (lambda _: {}, lambda v: v.update({len(v): 0}) or len(v)),
+    "rotate": (lambda _: collections.deque([1, 2, 3]), lambda v: v.rotate() or v[0]),
+    "matrices": (lambda e: [e.ones(()), e.zeros(())], lambda v: v.reverse() or v[0]),
+    "functions": (lambda _: [lambda: 1, lambda: 2], lambda v: v.reverse() or v[0]()),
+}
+
+
+@pytest.mark.parametrize("case", MOVING)
+def test_a_container_that_the_function_changes_and_uses_moves_on(one_engine, case):
+    make, advance = MOVING[case]
+    held, twin, x = make(one_engine), make(one_engine), one_engine.ones(())
+    captured = lp.capture(lambda x: x * advance(held))
+    assert [captured(x).item() for _ in range(3)] == [float(advance(twin)) for _ in range(3)]
+
+
+def test_a_history_and_a_cache_cause_no_endless_recordings(one_engine):
+    history, state, cache = [0] * 1000, {"seen": [], "calls": 0, "gain": 2}, {}
+
+    @lp.capture
+    def step(x):
+        history.append(1)
+        seen = state["seen"]
+        seen.append(1)
+        state["calls"] += 1
+        print(len(history), state["calls"])
+        if x.shape not in cache:
+            cache[x.shape] = x.size
+        return x * cache[x.shape] * state["gain"]
+
+    for size in (1, 1, 2, 2, 1) * 3:
+        assert step(one_engine.ones(size)).tolist() == [2 * size] * size
+    assert state["calls"] == 5  # two for each shape, and one since the cache has grown
+
+
+def test_a_mode_that_is_changed_and_changed_back_records_nothing(one_engine):
+    dropout, x, recordings = lp.nn.Dropout(1.0), one_engine.ones(1), []
+    captured = lp.capture(lambda x: recordings.append(1) or dropout(x))
+    for _ in range(3):
+        dropout.eval().train()
+        assert (captured(x).item(), len(recordings)) == (0, 1)
+    dropout.eval()
+    assert captured(x).item() == 1
+
+
 def test_a_branch_for_the_first_call_is_not_replayed(one_engine):
     holder, total = types.SimpleNamespace(is_ready=False, recordings=0), one_engine.ones(())
 

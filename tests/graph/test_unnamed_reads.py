@@ -6,7 +6,9 @@ import configparser
 import contextvars
 import copy
 import dataclasses
+import enum
 import functools
+import importlib
 import io
 import json
 import logging
@@ -14,8 +16,10 @@ import math
 import operator
 import queue
 import string
+import sys
 import threading
 import types
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -25,6 +29,7 @@ import tqdm
 import lapilli as lp
 from lapilli.engine.call import diversion
 
+SINK = io.StringIO()
 NAME = "gain"  # the code below never spells this name out, except to change the value
 
 
@@ -139,6 +144,80 @@ def set_nested(outer):
     outer.inner[0].gain = 2.0
 
 
+def member_with_a_method():
+    config = Config()
+
+    class Kind(enum.Enum):
+        ONLY = 1
+
+        def scale(self):
+            return config.gain
+
+    return Kind.ONLY, config
+
+
+class Scaler(Plain):
+    def _set(self, target):
+        target.append(self.gain)
+
+    receiver = property(fset=_set)
+
+
+def through_a_setter(scaler):
+    scaler.receiver = received = []
+    return received[0]
+
+
+def table_with_a_factory():
+    config = Config()
+    return collections.defaultdict(lambda: config.gain), config
+
+
+class Notes:
+    """Its method has a logger's name, but what it is given matters."""
+
+    def log(self, values):
+        self.last = values
+
+    def keep(self, values):
+        self.last = values
+
+
+def through_own_log(config):
+    notes = Notes()
+    notes.log(dataclasses.asdict(config))
+    return notes.last[NAME]
+
+
+def through_a_call_in_a_message(config):
+    notes = Notes()
+    print(notes.keep(dataclasses.asdict(config)), file=io.StringIO())
+    return notes.last[NAME]
+
+
+def through_a_buffer(config):
+    buffer = io.StringIO()
+    print(config.gain, file=buffer)
+    return buffer.getvalue()
+
+
+def through_a_logarithm(config):
+    result = np.zeros((), "float32")
+    np.log(config.gain, out=result)
+    return result
+
+
+def settings():
+    pydantic = pytest.importorskip("pydantic")
+
+    class Settings(pydantic.BaseModel, extra="allow"):
+        scale: float = 1.0
+        step: int = 0
+        _hidden: float = 1.0
+
+    return Settings(more=1.0)
+
+
 GAIN, GETTER, FIRST, DERIVED = setting(NAME), operator.attrgetter(NAME), Config(), "derived"
 namespace = functools.partial(argparse.Namespace, gain=1.0)
 simple = functools.partial(types.SimpleNamespace, gain=1.0)
@@ -213,6 +292,18 @@ SEEN = {
     ),
     "thread-local": (local, lambda v: v.gain, GAIN),
     "context": (lambda: contextvars.ContextVar(NAME), lambda v: v.get(1.0), lambda v: v.set(2.0)),
+    "enum": (member_with_a_method, lambda v: v[0].scale(), lambda v: GAIN(v[1])),
+    "setter": (Scaler, through_a_setter, GAIN),
+    "factory": (table_with_a_factory, lambda v: v[0].copy()[0], lambda v: GAIN(v[1])),
+    "object array": (lambda: np.array([Config()]), lambda v: v[0].gain, lambda v: GAIN(v[0])),
+    "count": (Config, lambda v: 1 + [FIRST].count(v), GAIN),
+    "map of str": (Plain, lambda v: float(*map(str, [v])), GAIN),
+    "own log": (Config, through_own_log, GAIN),
+    "buffer": (Config, through_a_buffer, GAIN),
+    "logarithm": (Config, through_a_logarithm, GAIN),
+    "call in a message": (Config, through_a_call_in_a_message, GAIN),
+    "pydantic's extra": (settings, lambda v: v.more, setting("more")),
+    "pydantic's private": (settings, lambda v: v._hidden, setting("_hidden")),
     "transformers": (bert_config, lambda v: v.to_dict()[NAME], GAIN),
     "transformers' getattr": (bert_config, lambda v: getattr(v, NAME), GAIN),
 }
@@ -237,6 +328,9 @@ def test_a_change_is_seen_though_no_code_of_the_user_names_it(one_engine, case):
     make, read, change = SEEN[case]
     held, x = make(), one_engine.ones(1)
     captured, recordings = counted(lambda x: x * float(read(held)))
+    if case == "cached_property":  # the call that fills a cache is recorded for itself alone
+        captured(x)
+        recordings.clear()
     before = captured(x).item()
     assert (captured(x).item(), len(recordings)) == (before, 1)
     change(held)
@@ -252,6 +346,54 @@ def test_a_setting_in_a_librarys_module_is_seen(one_engine, monkeypatch, read):
         assert captured(x).item() == value
 
 
+@pytest.mark.parametrize(
+    "read", [lambda name: sys.modules[name].gain, lambda name: importlib.import_module(name).gain]
+)
+def test_a_module_that_is_looked_up_by_its_name_is_seen(one_engine, monkeypatch, read):
+    monkeypatch.setitem(sys.modules, "plugin", types.ModuleType("plugin"))
+    sys.modules["plugin"].__file__ = __file__
+    captured, x = lp.capture(lambda x: x * read("plugin")), one_engine.ones(1)
+    for value in (1.0, 2.0):
+        sys.modules["plugin"].gain = value
+        assert captured(x).item() == value
+
+
+def test_the_subclasses_of_a_class_are_seen(one_engine):
+    base, x = type("Base", (), {}), one_engine.ones(1)
+    captured = lp.capture(lambda x: x * sum(each.gain for each in base.__subclasses__()))
+    children = [type("First", (base,), {NAME: 1.0})]
+    assert captured(x).item() == 1
+    children[0].gain = 2.0
+    assert captured(x).item() == 2
+    children.append(type("Second", (base,), {NAME: 1.0}))
+    assert captured(x).item() == 3
+
+
+def test_the_search_runs_none_of_the_users_code(one_engine):
+    def trap(*_):
+        pytest.fail("the search ran this")
+
+    stream = type("Stream", (list,), {"__iter__": trap, "__len__": trap})([2.0])
+    table = type("Table", (dict,), {"items": trap, "__getattribute__": trap})(key=3.0)
+    members = {"shape": property(trap), "to_numpy": trap, "__reduce_ex__": trap, NAME: 5.0}
+    dataset, logger = type("Dataset", (), members)(), mock.MagicMock()  # a mock grows when read
+
+    @lp.capture
+    def scaled(x):
+        logger.log(1)
+        return x * (stream[0] * table["key"] * dataset.gain)
+
+    assert scaled(one_engine.ones(1)).item() == 30
+
+
+def test_a_field_of_pydantic_that_is_not_read_records_nothing(one_engine):
+    held = settings()
+    captured, recordings = counted(lambda x: x * held.scale)
+    for held.step in range(3):
+        captured(one_engine.ones(1))
+    assert len(recordings) == 1
+
+
 def test_a_scheduler_that_the_function_steps_moves_on(one_engine):
     schedule = scheduler()
 
@@ -261,6 +403,9 @@ def test_a_scheduler_that_the_function_steps_moves_on(one_engine):
         return x * schedule.get_last_lr()[0]
 
     assert [step(one_engine.ones(())).item() for _ in range(3)] == [2, 4, 8]
+
+
+STEPPER = types.SimpleNamespace(step=lambda: 1)
 
 
 class Trainer(Plain):
@@ -289,9 +434,10 @@ class Trainer(Plain):
             self.logger.info(f"{self.config} {vars(self)}")
             self.bar.set_postfix(dataclasses.asdict(self.config))
             self.bar.update()
-        print(self.config, file=io.StringIO())
+        self.logger.debug(f"{self.step}")
+        print(self.config, self.config.step, file=SINK)
         if self.config.gain < 0:
-            raise ValueError(f"{self.config!r} is wrong")
+            raise ValueError(f"{self.config!r} is wrong at {self.step}")
         return 1
 
     def passes_itself(self):
@@ -307,6 +453,7 @@ def scaled_root(trainer, number):
     [
         Trainer.reports,
         Trainer.product,
+        lambda trainer: trainer.gain * STEPPER.step(),
         Trainer.passes_itself,
         lambda trainer: dataclasses.asdict(trainer.other)[NAME] * trainer.config.gain,
         lambda trainer: getattr(trainer.other, NAME) * trainer.config.gain,
