@@ -131,13 +131,33 @@ class Core:
         return self._thread.scope
 
     @contextmanager
-    def scoped(self, name: str, within: str | None = None) -> Iterator[None]:
-        """A block in the scope `name`, inside `within` or else inside the current scope."""
+    def scoped(self, name: str) -> Iterator[None]:
+        """A block in the scope `name`, inside the current scope.
+
+        An exception from a signal's handler can skip a block's exit, which then runs only when the
+        generator is collected. By that time an outer block may have closed this scope already.
+        """
         outer = self._thread.scope
-        within = outer if within is None else within
-        self._thread.scope = f"{within}/{name}" if within else name
+        own = _joined(outer, name)
+        length = len(own) + 1  # The exit makes no call, since a handler could raise there.
         try:
+            self._thread.scope = own
             yield
+        finally:
+            if f"{self._thread.scope}/"[:length] == f"{own}/":
+                self._thread.scope = outer
+
+    def call_in_scope(
+        self, name: str, work: Callable[[], Result], within: str | None = None
+    ) -> Result:
+        """Call `work` in the scope `name`, inside `within` or else inside the current scope.
+
+        Unlike a `with` block, a call restores the scope at once, wherever a signal arrives.
+        """
+        outer = self._thread.scope
+        try:
+            self._thread.scope = _joined(outer if within is None else within, name)
+            return work()
         finally:
             self._thread.scope = outer
 
@@ -259,6 +279,10 @@ def caller() -> str:
             break
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def _joined(scope: str, name: str) -> str:
+    return f"{scope}/{name}" if scope else name
 
 
 def _views(storages: Storages, layouts: Sequence[Layout | None]) -> Views:

@@ -7,7 +7,6 @@ A `Run` holds the values of one call, and takes them through the segments.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -182,10 +181,13 @@ class Interpreter(ABC):
 
     def record_in_scope(self, node: Any) -> list[Any]:
         scope = ".".join(filter(None, (self._scope, node.scope)))
+
+        def record() -> list[Any]:
+            operands = [self._operand(node, *pair) for pair in enumerate(node.inputs)]
+            return self.record(node, operands)
+
         try:
-            with self.engine.scope(scope) if scope else nullcontext():
-                operands = [self._operand(node, *pair) for pair in enumerate(node.inputs)]
-                return self.record(node, operands)
+            return self.engine.core.call_in_scope(scope, record) if scope else record()
         except LapilliError as error:
             raise _naming(node, error) from None
 

@@ -162,10 +162,12 @@ class _Program:
         if shape.decodes:
             logits = self._logits(hidden[: shape.decodes])
             tokens = step.tokens[: shape.decodes]
-            with self.engine.scope("sampling"):
-                samples[: shape.decodes] = sample.sample_tokens(
-                    logits, step.settings, edits, tokens
-                )
+
+            def choose() -> None:
+                chosen = sample.sample_tokens(logits, step.settings, edits, tokens)
+                samples[: shape.decodes] = chosen
+
+            self.engine.core.call_in_scope("sampling", choose)
         scores = self._logits(hidden[shape.decodes :]) if shape.scores else None
         return _Outputs((), scores, layers, not_finite)
 

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from numpy.typing import ArrayLike, DTypeLike
@@ -68,11 +69,12 @@ class Module(Guarded):
         path, engine = state.path, _engine_among([*arguments, *keywords.values()])
         if not path:
             _set_paths(_walk(self, ""))  # a child may have been put into another tree too
+        forward = partial(self.forward, *arguments, **keywords)
         if not path or engine is None:
-            return call_model(lambda: self.forward(*arguments, **keywords), state.children)
+            return call_model(forward, state.children)
         core = engine.core
-        with core.scoped(path, within=_scope_around(path, core.scope)):
-            return call_model(lambda: self.forward(*arguments, **keywords), state.children, core)
+        work = partial(call_model, forward, state.children, core)
+        return core.call_in_scope(path, work, within=_scope_around(path, core.scope))
 
     # The tree
 

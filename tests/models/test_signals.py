@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from lapilli import nn
 from lapilli.models import TextEncoder, TextGenerator
 from lapilli.onnx import InferenceSession
 from tests.interrupting import interruptions
@@ -21,6 +22,7 @@ def test_a_generator(engine, tmp_path):
     expected = [decoders.greedy(folder, prompt, 2) for prompt in (longer, other)]
     assert model.generate(other, max_tokens=2).tokens == expected[1]
     for _ in interruptions(lambda: model.generate(first, max_tokens=3), 12):
+        assert engine.core.scope == ""
         assert [model.generate(p, max_tokens=2).tokens for p in (longer, other)] == expected
 
 
@@ -32,6 +34,7 @@ def test_an_encoder(engine, tmp_path):
     )
     encoder.encode(texts)
     for _ in interruptions(lambda: encoder.encode(["other", "words"]), 20):
+        assert engine.core.scope == ""
         np.testing.assert_allclose(encoder.encode(texts), expected, atol=1e-5)
 
 
@@ -49,7 +52,22 @@ def test_an_onnx_session(engine, stage):
         session.run(None, {"i": indices[::-1]})
 
     for _ in interruptions(work, 20):
+        assert engine.core.scope == ""
         (y,) = session.run(None, {"i": indices})
         np.testing.assert_allclose(y, weight[indices] @ weight, atol=1e-5)
         if stage == "first run":
             session = InferenceSession(model, engine=engine)
+
+
+def test_no_signal_leaves_a_modules_scope_open(one_engine):
+    model, x = nn.Sequential(nn.Sequential(nn.Identity())), one_engine.ones(2)
+    for _ in interruptions(lambda: model(x), 1000):
+        assert one_engine.core.scope == ""
+
+
+def test_a_scope_whose_exit_was_skipped_does_not_come_back(one_engine):
+    with one_engine.scope("outer"):
+        inner = one_engine.scope("inner")
+        inner.__enter__()  # A handler raises before its exit, and the traceback keeps it alive.
+    del inner
+    assert one_engine.core.scope == ""
