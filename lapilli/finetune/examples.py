@@ -63,7 +63,6 @@ class _Omissions:
     def __init__(self) -> None:
         self.keys = Counter[str]()
         self.message_keys = Counter[str]()
-        self.null_places: list[tuple[str, str]] = []  # a line's place, and a key in it
         self.cut_places: list[str] = []
         self.lost_answers = 0
         self.reasoning_places: list[str] = []
@@ -82,13 +81,6 @@ class _Omissions:
             messages.append(
                 "these keys of messages are ignored, unless the chat template reads them: "
                 f"{_commonest(self.message_keys)}"
-            )
-        if self.null_places:
-            place, key = self.null_places[0]
-            messages.append(
-                f"{len(self.null_places)} of {line_count} lines have nulls in tool calls or tools "
-                f"that are left out as a table's padding, but may be meant; the first is "
-                f"{key!r:.40} in {place}; to keep them, give `arguments` or `tools` as a JSON text"
             )
         if places := self.cut_places:
             messages.append(
@@ -127,8 +119,7 @@ def tokenize_data(
         try:
             record, ignored = parse_record(fields)
             if isinstance(record, Chat):
-                record, doubtful = padding.removed(record)
-                omissions.null_places += [(place, key) for key in doubtful[:1]]
+                record = padding.removed(record)
                 omissions.message_keys.update(k for m in record.messages for k in unknown_keys(m))
             whole = encoder.examples(record)
             kept = _within(whole, max_length, truncates=truncates)

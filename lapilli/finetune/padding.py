@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from lapilli.base.errors import FormatError
 from lapilli.finetune.records import MESSAGE_LIST_KEYS, Chat
 from lapilli.generate.text.formats.base import Message
 
@@ -31,11 +32,11 @@ class Padding:
     def __init__(self, lines: Iterable[Any]) -> None:
         self._lines = lines
 
-    def removed(self, chat: Chat) -> tuple[Chat, list[str]]:
-        """Return a conversation without padding, and the removed keys that may have been meant."""
+    def removed(self, chat: Chat) -> Chat:
+        """Return a conversation without padding. A null that may also be meant is an error."""
         calls = [message.get("tool_calls") for message in chat.messages]
         if not any(None in each.values() for _, each in _objects([chat.tools, calls], ())):
-            return chat, []
+            return chat
         # Only padding makes a property's schema null. This shows it in files that were joined, too.
         is_padded = any(
             place[-1:] == ("properties",) and None in each.values()
@@ -47,7 +48,13 @@ class Padding:
         if is_padded or _MESSAGES in self._survey.tables:
             messages = [_message(each, chat.tools, doubtful) for each in chat.messages]
             chat = chat._replace(messages=messages)
-        return chat, doubtful
+        if doubtful:
+            raise FormatError(
+                f"the null of {doubtful[0]!r:.40} in its tool calls or tools may be a table's "
+                "padding, or may be meant; give `arguments` and `tools` as JSON texts, with only "
+                "the nulls that are meant"
+            )
+        return chat
 
     @cached_property
     def _survey(self) -> _Survey:

@@ -290,9 +290,10 @@ def test_nulls_are_kept_in_json_texts_and_in_lines_that_were_not_padded(hermes):
         ([calling("{}", {"zone": s}) for s in (TEXT, TEXT | {"default": "CET"})], "default"),
     ],
 )
-def test_a_null_that_may_be_padding_or_meant_is_removed_with_a_warning(hermes, data, key):
-    with pytest.warns(UserWarning, match=rf"may be meant; the first is '{key}' in data\[0\]"):
-        assert marked(hermes, padded(data)) == marked(hermes, data)
+def test_a_null_that_may_be_padding_or_meant_is_refused(hermes, data, key):
+    assert len(marked(hermes, data)) == len(data)
+    with pytest.raises(lp.FormatError, match=rf"data\[0\]: the null of '{key}' .* may be meant"):
+        marked(hermes, padded(data))
 
 
 def test_sharegpts_calls_and_bare_tools_give_the_tokens_of_openais_form(hermes):
